@@ -1,0 +1,1 @@
+"""An environment server for reinforcement learning."""

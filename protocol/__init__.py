@@ -1,0 +1,1 @@
+"""What workers and clients agree on. Nothing here opens a socket."""

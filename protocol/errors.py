@@ -1,0 +1,145 @@
+"""Every error that envwire raises, and the codes that stand for them on the wire."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from enum import IntEnum
+
+
+class ErrorCode(IntEnum):
+    """Codes below 16 are faults of an env and appear in `info["error_code"]`; the rest refuse."""
+
+    NONE = 0
+    STEP_ERROR = 1
+    RESET_ERROR = 2
+    CRASH = 3
+    TIMEOUT = 4
+    PROTOCOL = 5
+    BAD_REQUEST = 16
+    VERSION_MISMATCH = 17
+    NEEDS_RESET = 18
+    BAD_STATE = 19
+    DENIED = 20
+    BUSY = 21
+    ENV_ERROR = 22
+
+
+class Error(Exception):
+    """The base of all envwire errors."""
+
+    code = ErrorCode.ENV_ERROR
+
+
+class UsageError(Error, ValueError):
+    """The caller passed a bad value or called at the wrong time. Nothing has changed."""
+
+    code = ErrorCode.BAD_REQUEST
+
+
+class UsageTypeError(UsageError, TypeError):
+    """The caller passed a value of the wrong type, or an unknown keyword."""
+
+
+class NeedsResetError(UsageError):
+    """An env was used before its first reset, or after a fault that only a reset clears."""
+
+    code = ErrorCode.NEEDS_RESET
+
+
+class SnapshotError(UsageError):
+    """A snapshot is damaged, belongs to another env, or cannot be taken."""
+
+    code = ErrorCode.BAD_STATE
+
+
+class ProtocolError(Error):
+    """A peer sent bytes that break the protocol or its limits."""
+
+    code = ErrorCode.PROTOCOL
+
+
+class ConnectError(Error, ConnectionError):
+    """An address cannot be reached or bound."""
+
+    code = ErrorCode.CRASH
+
+
+class VersionMismatchError(ConnectError):
+    """The two sides have no protocol version in common."""
+
+    code = ErrorCode.VERSION_MISMATCH
+
+
+class DeniedError(ConnectError):
+    """The operator has not allowed this client, env, option or attribute."""
+
+    code = ErrorCode.DENIED
+
+
+class BusyError(ConnectError):
+    """The daemon or worker is at one of its limits, or is shutting down."""
+
+    code = ErrorCode.BUSY
+
+
+class WorkerError(Error):
+    """An env raised, or its worker died, fell silent or answered garbage.
+
+    `envs` holds the pool indices that it struck, `code` the kind of fault.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        code: ErrorCode = ErrorCode.ENV_ERROR,
+        envs: Iterable[int] = (),
+        remote_traceback: str = "",
+    ) -> None:
+        super().__init__(message)
+        self.code = code
+        self.envs = tuple(envs)
+        self.remote_traceback = remote_traceback
+
+    def __str__(self) -> str:
+        if not self.remote_traceback:
+            return str(self.args[0])
+        return f"{self.args[0]}\n\nIn the worker:\n{self.remote_traceback}"
+
+
+class FaultWarning(RuntimeWarning):
+    """A worker was replaced, or an episode was cut short by a fault."""
+
+
+_REFUSALS = {
+    kind.code: kind
+    for kind in (
+        UsageError,
+        NeedsResetError,
+        SnapshotError,
+        VersionMismatchError,
+        DeniedError,
+        BusyError,
+    )
+}
+
+
+def error_for(code: int, message: str, traceback: str = "", envs: Iterable[int] = ()) -> Error:
+    """Return the exception that a peer's error code stands for."""
+    known = next((each for each in ErrorCode if each == code), ErrorCode.ENV_ERROR)
+    message, traceback = printable(message, keep="\n"), printable(traceback, keep="\n")
+    if known in _REFUSALS:
+        return _REFUSALS[known](message)
+    return WorkerError(message, known or ErrorCode.ENV_ERROR, envs, traceback)
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Escape control characters, so that a peer's text cannot forge a log line or drive a tty."""
+    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """Return a sentence that offers the choices nearest to a mistyped word, or nothing."""
+    by_folded = {choice.casefold(): choice for choice in choices}
+    near = difflib.get_close_matches(word[:100].casefold(), by_folded, n=3)
+    return f" Did you mean {' or '.join(repr(by_folded[n]) for n in near)}?" if near else ""

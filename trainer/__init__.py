@@ -1,0 +1,1 @@
+"""Shared-memory batches and PPO."""
