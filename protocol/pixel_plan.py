@@ -36,7 +36,7 @@ class Plan:
     screen_shape: tuple[int, int]
     shape: tuple[int, ...]
     dtype: np.dtype
-    pooled: np.ndarray  # float32 (channels, 65536): the colour of `first << 8 | second`.
+    pooled: np.ndarray  # float32 (channels, 65536): the color of `first << 8 | second`.
     rows: Taps
     columns: Taps
     # If set, the sums down the columns are integers with terms `weight * (x >> a) >> b`, and
