@@ -1,12 +1,14 @@
 """One Atari console that can be cloned and restored exactly, at any moment.
 
-ALE's saved state leaves out part of the console, and its Python API offers no way to that part:
+ALE's `restoreState` leaves out part of the console, and its Python API offers no way to that part:
 
 - Both frame buffers. They take turns and are never cleared, so a frame that ends early shows rows
   from two frames before (amidar, koolaid, trondead, tic_tac_toe_3d).
 - Whether a frame is half drawn, and where the next pixel goes. qbert and tetris start mid-frame;
   without these a restore runs other cycles, and repeated restores draw past the buffer's end.
 - The six object masks, which decide pixels and collisions until the game next moves the object.
+- Which ROM slices an E0 cartridge has mapped in (jamesbond, montezuma_revenge, tutankham). ALE
+  saves their numbers, but does not map them on a restore.
 - A few fields of single games, listed in `_UNSAVED`.
 
 `_Internals` reads and writes these in ALE's memory, which makes a restore exact with no replay and
@@ -65,15 +67,23 @@ _GENERATOR_WORDS = 624
 # Winding the generator this far takes a few seconds. A reset draws one number in most games.
 _MAX_DRAWS = 1 << 30
 
-# With sticky actions off, ALE's own generator matters only here: it scatters Adventure's objects.
-_RANDOM_MODE = ("adventure", 2)
+# With sticky actions off, ALE's own generator matters only in these modes, where it decides for
+# how long a reset holds the select switch.
+_RANDOM_MODES = {("adventure", 1), ("adventure", 2)}
 # What Gymnasium's `reset(seed=0)` hands to ALE.
 _ALE_SEED = int(np.random.SeedSequence(0).generate_state(2).view(np.int32)[1])
 
-# Fields that ALE saves wrongly or not at all: game -> (owner, byte offset, length).
+# Fields that ALE saves wrongly or not at all: game -> (owner, byte offset, length). The rules are
+# the game's `RomSettings`; every byte of each game's was tried through a save and a load.
 _UNSAVED = {
-    "miniature_golf": ("rules", 0x10, 20),  # Five counters of the reward, saved as booleans.
+    "atlantis2": ("rules", 0x14, 4),  # Lives.
+    "chopper_command": ("rules", 0x08, 1),  # Whether the game has begun, and so can end.
+    "demon_attack": ("rules", 0x18, 1),  # Whether a mode was just set, which defers the end.
+    "hangman": ("rules", 0x0C, 8),  # The last two readings of the timer that ends the game.
+    "miniature_golf": ("rules", 0x08, 20),  # Five counters behind the reward, saved as booleans.
     "pitfall2": ("cartridge", 0x5170, 8),  # The phase of the music chip, saved truncated.
+    "video_checkers": ("rules", 0x10, 1),  # Whether the mode reverses the reward.
+    "video_cube": ("rules", 0x14, 8),  # The last two readings of the timer that ends the game.
 }
 
 
@@ -81,6 +91,7 @@ class Emulator:
     """A single-player Atari game, without sticky actions or a frame cap.
 
     Screens hold palette indices; `rgb_palette` and `gray_palette` turn them into ALE's colors.
+    A new emulator stands where `loadROM` leaves it: call `restart` to apply mode and difficulty.
     """
 
     def __init__(
@@ -91,7 +102,7 @@ class Emulator:
         ale.setFloat("repeat_action_probability", 0.0)
         ale.setInt("max_num_frames_per_episode", 0)
         ale.setInt("random_seed", _ALE_SEED)
-        self._game, self._digest = _load_rom(ale, rom)
+        self._game, self._digest = _load_rom(ale, Path(rom))
         self._modes = ale.getAvailableModes()
         self._difficulties = ale.getAvailableDifficulties()
         if mode is not None:
@@ -111,14 +122,13 @@ class Emulator:
         self._generator_is_stale = False
         self._mode = ale.cloneState().getCurrentMode()
 
-        # A mode that the caller may ask for is not always the one that a game starts in.
-        self._modes = sorted({*self._modes, self._mode})
         self._first_generator = _generator_numbers(ale)
         loaded = self.clone()
         self.restart(fresh=False)
         self._fresh = self.clone()
         drawn = _generator_numbers(ale)[-1] - self._first_generator[-1]
         self._draws_per_reset = drawn % _GENERATOR_WORDS
+        self._load(loaded)  # Measuring plays a frame, and some modes are over right after a reset.
         self.rgb_palette, self.gray_palette = self._internals.measure_palettes()
         self._load(loaded)
 
@@ -180,7 +190,7 @@ class Emulator:
 
     def clone(self) -> bytes:
         """Return the whole state, as laid out at the top of this module."""
-        state = self._ale.cloneState(include_rng=(self._game, self._mode) == _RANDOM_MODE)
+        state = self._ale.cloneState(include_rng=(self._game, self._mode) in _RANDOM_MODES)
         # The generator's 7 KB of digits neither compress nor parse quickly.
         saved = _with_generator(state.serialize(), b"")
         header = _HEADER.pack(
@@ -266,6 +276,7 @@ class Emulator:
         self._tia.half_drawn, self._tia.grayed = header.half_drawn, header.grayed
         self._tia.cursor = self._tia.current + header.cursor
         self._internals.set_masks(header.masks)
+        self._internals.map_slices(saved)
         current, difference = self._pixels(state)
         self._buffers[self._tia.current][:] = current
         np.bitwise_xor(current, difference, out=self._buffers[self._tia.other])
@@ -319,9 +330,9 @@ def _load_rom(ale: ALEInterface, rom: Path) -> tuple[str, bytes]:
         path = Path(f"/proc/self/fd/{copy.fileno()}")
         game = ALEInterface.isSupportedROM(path) if image else None
         if game is None:
-            problem = "it is none of the single-player games that ALE knows"
+            problem = "none of the single-player games that ALE knows" if image else "empty"
             raise UsageError(
-                f"Cannot load the ROM {str(rom)!r}: {problem if image else 'it is empty'}. {remedy} "
+                f"Cannot load the ROM {str(rom)!r}: it is {problem}. {remedy} "
                 "Combat, Joust, Maze Craze and Warlords need several players: use PettingZoo's."
             )
         ale.loadROM(path)
@@ -417,7 +428,7 @@ class _Internals:
         interface = id(ale) + ctypes.c_int32.from_address(id(ale) + object.__basicsize__).value
         console = _pointer_at(_pointer_at(interface) + 0x28)
         tia = _pointer_at(console + 0x28) - 0x10  # The console points at its second base class.
-        if _pointer_at(tia) != _symbol("_ZTVN3ale6stella3TIAE") + 0x10:
+        if not _is_instance(tia, "TIA"):
             raise _unknown_build()
         self.tia = _Tia.from_address(tia)
 
@@ -436,6 +447,22 @@ class _Internals:
         owner, offset, size = _UNSAVED.get(game, ("rules", 0, 0))
         holder = {"rules": interface + 0x10, "cartridge": self.tia.system + 0x20}[owner]
         self.unsaved = _view(_pointer_at(holder) + offset, size)
+
+        self._cartridge = _pointer_at(self.tia.system + 0x20)
+        self._slice_mappers = []
+        if _is_instance(self._cartridge, "CartridgeE0"):
+            method = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_uint16)
+            self._slice_mappers = [
+                method(_symbol(f"_ZN3ale6stella11CartridgeE0{len(name)}{name}Et"))
+                for name in ("segmentZero", "segmentOne", "segmentTwo")
+            ]
+
+    def map_slices(self, saved: bytes) -> None:
+        """Map in the slices that ALE's serialized state names, if the cartridge has slices."""
+        if self._slice_mappers:
+            numbers = struct.unpack_from("<4x3I", saved.rpartition(b"CartridgeE0")[2])
+            for map_slice, number in zip(self._slice_mappers, numbers, strict=True):
+                map_slice(self._cartridge, number % 8)
 
     def mask_offsets(self) -> tuple[int, ...]:
         pairs = zip(self.tia.masks, self._tables, strict=True)
@@ -472,6 +499,10 @@ def _symbol(name: str) -> int:
         return ctypes.addressof(ctypes.c_char.in_dll(ctypes.CDLL(_ale_py.__file__), name))
     except ValueError:
         raise _unknown_build() from None
+
+
+def _is_instance(address: int, name: str) -> bool:
+    return _pointer_at(address) == _symbol(f"_ZTVN3ale6stella{len(name)}{name}E") + 0x10
 
 
 def _tia_table(name: str) -> int:
