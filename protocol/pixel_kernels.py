@@ -7,22 +7,24 @@ it is never compiled with fastmath.
 All compiled code stays in this file, because numba's disk cache notices changes to no other.
 """
 
+# numba's extension API is typed in part, and differently in each release; llvmlite not at all.
+# mypy: disable-error-code="import-untyped, no-untyped-call"
+
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 
 from envwire.protocol.pixel_plan import Plan, Taps
 
-if numba.config.DISABLE_JIT:
+if cast(Any, numba.config).DISABLE_JIT:
     raise ImportError("NUMBA_DISABLE_JIT is set")
 
 _WORD = 8
@@ -142,8 +144,7 @@ def _compile() -> Callable[..., None]:
 
 
 def _inline(function: _Function) -> _Function:
-    inlined: _Function = numba.njit(inline="always")(function)
-    return inlined
+    return cast(_Function, numba.njit(inline="always")(function))
 
 
 def _update(
@@ -165,11 +166,11 @@ def _update(
             words |= scratch.changed[plan.rows.starts[out_y] + _index(tap)]
         while words:
             # Adding the lowest set bit carries through the first run of changed words.
-            first = trailing_zeros(words)
+            first = _trailing_zeros(words)
             carried = words + (_index(1) << first)
             words &= carried
             start = _int(plan.reach_start[first])
-            stop = _int(plan.reach_stop[trailing_zeros(carried) - _index(1)])
+            stop = _int(plan.reach_stop[_trailing_zeros(carried) - _index(1)])
             if start < stop:
                 for channel in range(plan.channels):
                     _sum_span(plan, scratch, screens, pooled, channel, out_y, start, stop)
@@ -338,6 +339,12 @@ def _stack_scratch(builder: ir.IRBuilder) -> ir.Value:
         memory = builder.alloca(ir.ArrayType(ir.IntType(8), _SCRATCH.itemsize))
     memory.align = 32
     return memory
+
+
+@_emits(types.uint64)
+def _trailing_zeros(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
+    """Count the zeros below the lowest set bit: 64 if none is set."""
+    return builder.cttz(bits, cgutils.false_bit)
 
 
 @_emits(types.boolean)

@@ -104,8 +104,7 @@ def _pooled_colors(color: str, rgb_palette: bytes, gray_palette: bytes) -> np.nd
         red, green, blue = pooled.astype(np.int32)
         pooled = (9798 * red + 19235 * green + 3735 * blue + (1 << 14)) >> 15
     elif color == "luma":
-        red, green, blue = pooled.astype(np.float64)
-        pooled = 0.299 * red + 0.587 * green + 0.114 * blue
+        pooled = 0.299 * pooled[0] + 0.587 * pooled[1] + 0.114 * pooled[2]
     return np.ascontiguousarray(np.atleast_2d(pooled), np.float32)
 
 

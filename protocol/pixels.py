@@ -23,10 +23,11 @@ RESIZES = ("area", "bilinear")
 DTYPES = ("uint8", "float32")
 
 Reducer = Callable[[np.ndarray, np.ndarray], None]
+_MakeUpdater = Callable[[Plan], Callable[[np.ndarray], np.ndarray]]
 
-# Rows are reduced in batches of about this many values: larger temporaries come straight from the
-# operating system and page-fault on every step.
-_BATCH_VALUES = 8192
+# Rows are reduced in batches, because larger temporaries come straight from the operating system
+# and page-fault on every step.
+_BATCH_BYTES = 96 * 1024
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -127,55 +128,55 @@ class _NumpyUpdater:
         (height, width), (out_height, out_width) = plan.screen_shape, plan.shape[:2]
         channels = len(plan.pooled)
         self._plan = plan
-        self._batch_rows = max(1, _BATCH_VALUES // (max(width, out_width) * channels))
         self._word = np.uint8 if width % 8 else np.uint64
         self._previous = np.zeros((2, height, width), np.uint8).view(self._word)
         self._narrowed = np.zeros((channels, height, out_width), np.float32)
         self._frame = np.zeros(plan.shape, plan.dtype)
         self._planes = self._frame.reshape(out_height, out_width, channels).transpose(2, 0, 1)
         self._stale = True
+        # The largest temporary of each pass, per row: intp indices, or float32 terms.
+        self._source_row_bytes = max(
+            8 * width, 4 * channels * max(width, plan.columns.sources.size)
+        )
+        self._frame_row_bytes = 4 * channels * len(plan.rows.sources) * out_width
 
     def __call__(self, screens: np.ndarray) -> np.ndarray:
         words = screens.view(self._word)
-        changed = (words != self._previous).any(axis=(0, 2)) | self._stale
+        unequal = words != self._previous
+        changed = np.full(words.shape[1], self._stale)
+        changed[(unequal[0] | unequal[1]).ravel().nonzero()[0] // words.shape[2]] = True
+
         self._stale = True  # A KeyboardInterrupt below must not leave half a frame behind.
-
-        rows = changed.nonzero()[0]
-        for start in range(0, len(rows), self._batch_rows):
-            batch = rows[start : start + self._batch_rows]
-            pair = screens.take(batch, axis=1)
-            self._previous[:, batch] = pair.view(self._word)
-            self._narrowed[:, batch] = self._sum_along_rows(pair)
-
-        rows = changed[self._plan.rows.sources].any(axis=0).nonzero()[0]
-        for start in range(0, len(rows), self._batch_rows):
-            batch = rows[start : start + self._batch_rows]
-            self._planes[:, batch] = self._finish(self._sum_down_columns(batch))
-
+        self._previous[...] = words
+        for rows in _batches(changed, self._source_row_bytes):
+            self._narrowed[:, rows] = self._sum_along_rows(screens.take(rows, axis=1))
+        reached = changed[self._plan.rows.sources].any(axis=0)
+        for rows in _batches(reached, self._frame_row_bytes):
+            self._planes[:, rows] = self._finish(self._sum_down_columns(rows))
         self._stale = False
         return self._frame
 
-    def _sum_along_rows(self, pair: np.ndarray) -> np.ndarray:
+    def _sum_along_rows(self, screens: np.ndarray) -> np.ndarray:
         plan = self._plan
-        colors = plan.pooled.take(pair[0].astype(np.uint16) << 8 | pair[1], axis=1)
-        total: np.ndarray = np.zeros((*colors.shape[:2], plan.shape[1]), np.float32)
-        for sources, weights in zip(plan.columns.sources, plan.columns.weights, strict=True):
-            total += colors[:, :, sources] * weights
-        return total
+        pairs = screens[0].astype(np.uint16)
+        pairs <<= 8
+        pairs |= screens[1]
+        # No index wraps, but this mode is twice as fast as the one that checks.
+        colors = plan.pooled.take(pairs, axis=1, mode="wrap")
+        terms = colors[:, :, plan.columns.sources]
+        terms *= plan.columns.weights
+        return _add_in_order(terms.transpose(2, 0, 1, 3))
 
     def _sum_down_columns(self, rows: np.ndarray) -> np.ndarray:
         plan = self._plan
-        kind = np.int32 if plan.shifts else np.float32
-        total = np.zeros((len(plan.pooled), len(rows), plan.shape[1]), kind)
-        taps = zip(plan.rows.sources[:, rows], plan.rows.weights[:, rows, None], strict=True)
-        for sources, weights in taps:
-            values = self._narrowed.take(sources, axis=1)
-            if plan.shifts:
-                before, after = plan.shifts
-                total += weights.astype(kind) * (values.astype(kind) >> before) >> after
-            else:
-                total += values * weights
-        return total.astype(np.float32, copy=False)
+        terms = self._narrowed.take(plan.rows.sources.take(rows, axis=1), axis=1)
+        weights = plan.rows.weights.take(rows, axis=1)[:, :, None]
+        if plan.shifts is None:
+            terms *= weights
+            return _add_in_order(terms.swapaxes(0, 1))
+        before, after = plan.shifts
+        integers = (terms.astype(np.int32) >> before) * weights.astype(np.int32) >> after
+        return _add_in_order(integers.swapaxes(0, 1)).astype(np.float32)
 
     def _finish(self, total: np.ndarray) -> np.ndarray:
         plan = self._plan
@@ -191,24 +192,37 @@ class _NumpyUpdater:
         return total
 
 
-def _choose_updater(compiled: bool | None) -> Callable[[Plan], Callable[[np.ndarray], np.ndarray]]:
+def _batches(mask: np.ndarray, row_bytes: int) -> list[np.ndarray]:
+    rows, count = mask.nonzero()[0], max(1, _BATCH_BYTES // row_bytes)
+    return [rows[start : start + count] for start in range(0, len(rows), count)]
+
+
+def _add_in_order(terms: np.ndarray) -> np.ndarray:
+    """Sum along the first axis, in place. `np.sum` promises no order, and so no last bit."""
+    total: np.ndarray = terms[0]
+    for tap in range(1, len(terms)):
+        total += terms[tap]
+    return total
+
+
+def _choose_updater(compiled: bool | None) -> _MakeUpdater:
     if compiled is None and os.environ.get("ENVWIRE_NO_COMPILE", "") not in ("", "0"):
         compiled = False
     if compiled is not None and not compiled:
         return _NumpyUpdater
-    kernels = _import_kernels()
-    if not isinstance(kernels, Exception):
-        return kernels
+    imported = _import_compiled_updater()
+    if not isinstance(imported, Exception):
+        return imported
     if compiled:
         raise UsageError(
-            f"The compiled pixel reduction needs numba, which can't be used here: {kernels}. "
+            f"The compiled pixel reduction needs numba, which can't be used here: {imported}. "
             "Install a numba that fits this numpy, or leave `compiled` unset to use numpy."
-        ) from kernels
+        ) from imported
     return _NumpyUpdater
 
 
 @functools.cache  # Python repeats a failed import in full, and a pool asks once per env.
-def _import_kernels() -> Callable[[Plan], Callable[[np.ndarray], np.ndarray]] | Exception:
+def _import_compiled_updater() -> _MakeUpdater | Exception:
     try:
         from envwire.protocol.pixel_kernels import make_updater
     except (ImportError, OSError) as error:  # llvmlite raises OSError when LLVM won't load.
