@@ -58,6 +58,10 @@ class ProtocolError(Error):
 
     code = ErrorCode.PROTOCOL
 
+    def __init__(self, message: str, request_id: int = 0) -> None:
+        super().__init__(message)
+        self.request_id = request_id
+
 
 class ConnectError(Error, ConnectionError):
     """An address cannot be reached or bound."""

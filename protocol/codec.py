@@ -1,0 +1,142 @@
+"""Messages to frames and back. Decoding checks each field against the message's annotations."""
+
+from __future__ import annotations
+
+import dataclasses
+import traceback
+import types
+import typing
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from envwire.protocol import errors, limits, messages, values
+from envwire.protocol.errors import ErrorCode, ProtocolError
+
+_Reader = Callable[[Any], Any]
+
+
+class Envelope(NamedTuple):
+    """A message with what identifies it. A reply echoes `id` and `generation`."""
+
+    message: Any
+    id: int
+    token: bytes = b""
+    generation: int = 0
+
+
+class _MismatchError(Exception):
+    pass
+
+
+def _reader(hint: Any) -> _Reader:
+    """Return a function that checks an unpacked value against `hint` and builds its records."""
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if hint is Any:
+        return values.settle
+    if origin is types.UnionType:
+        present = _reader(arguments[0])
+        return lambda value: None if value is None else present(value)
+    if dataclasses.is_dataclass(hint):
+        return _record_reader(hint)
+
+    def exactly(value: Any) -> Any:
+        if type(value) is not (origin or hint):
+            raise _MismatchError(f"expected {(origin or hint).__name__}, got {type(value).__name__}")
+        return value
+
+    if origin is dict:
+        key = _reader(arguments[0])
+        return lambda value: {key(k): values.settle(v) for k, v in exactly(value).items()}
+    if origin is list:
+        item, only = _reader(arguments[0]), {arguments[0]}
+        return lambda value: (
+            value if set(map(type, exactly(value))) == only else [item(each) for each in value]
+        )
+    return exactly
+
+
+def _record_reader(record: Any) -> _Reader:
+    hints = typing.get_type_hints(record)
+    readers = {name: _reader(hint) for name, hint in hints.items()}
+
+    def read(data: Any) -> Any:
+        if type(data) is not dict:
+            raise _MismatchError(f"expected a map, got {type(data).__name__}")
+        found = {}
+        for name, reader in readers.items():  # Unknown keys are ignored, so fields can be added.
+            if name in data:
+                try:
+                    found[name] = reader(data[name])
+                except _MismatchError as error:
+                    raise _MismatchError(f"{name}: {error}") from None
+        try:
+            return record(**found)
+        except TypeError as error:
+            raise _MismatchError(str(error).partition("() ")[2]) from None
+
+    return read
+
+
+_KINDS = typing.get_args(messages.Message)
+_READERS = {kind.__name__: _record_reader(kind) for kind in _KINDS}
+_FIELDS = {kind: [field.name for field in dataclasses.fields(kind)] for kind in _KINDS}
+
+
+def encode(message: Any, id: int, token: bytes = b"", generation: int = 0) -> list[bytes]:
+    """Return one or two frames. Raises UsageError if the message is unsendable or too large."""
+    header = {"type": type(message).__name__, "id": id}
+    if token:
+        header["token"] = token
+    if generation:
+        header["generation"] = generation
+    for name in _FIELDS[type(message)]:
+        if (value := getattr(message, name)) is not None:
+            header[name] = value
+    return values.pack(header)
+
+
+def decode(frames: Sequence[Any]) -> Envelope:
+    """Return the checked message or raise ProtocolError, with `request_id` if it was legible."""
+    if not 1 <= len(frames) <= limits.MAX_FRAMES:
+        raise ProtocolError(f"A message has 1 or {limits.MAX_FRAMES} frames, not {len(frames)}.")
+    header = values.unpack(*frames)
+    if type(header) is not dict:
+        raise ProtocolError("The header must be a msgpack map.")
+    kind, id = header.get("type"), header.get("id")
+    token, generation = header.get("token", b""), header.get("generation", 0)
+    if not (type(kind) is str and type(id) is type(generation) is int and type(token) is bytes):
+        raise ProtocolError(
+            "The header needs a string 'type' and an integer 'id'; 'token' is binary and "
+            "'generation' an integer."
+        )
+    try:
+        if kind not in _READERS:
+            raise _MismatchError("no such type")
+        return Envelope(_READERS[kind](header), id, token, generation)
+    except (_MismatchError, ProtocolError) as error:
+        raise ProtocolError(f"Bad {kind[:40]!r} message: {error}.", request_id=id) from None
+
+
+def describe(error: BaseException, code: ErrorCode = ErrorCode.ENV_ERROR) -> messages.Error:
+    """Return what a peer is told of an exception. Our own refusals keep their code."""
+    limit = limits.MAX_TEXT_LENGTH
+
+    def sendable(text: str) -> str:
+        return text.encode(errors="backslashreplace").decode()
+
+    if isinstance(error, errors.Error):
+        return messages.Error(code=int(error.code), message=sendable(str(error)[:limit]))
+    return messages.Error(
+        code=int(code),
+        message=sendable(f"{type(error).__name__}: {error}"[:limit]),
+        traceback=sendable("".join(traceback.format_exception(error))[-limit:]),
+    )
+
+
+def agree_on_version(hello: messages.Hello) -> int:
+    """Return the version to speak: the older of the two sides' newest."""
+    if hello.version < 1:
+        raise errors.VersionMismatchError(
+            f"Protocol {hello.version} is unknown here; use 1 to {limits.PROTOCOL_VERSION}."
+        )
+    return min(hello.version, limits.PROTOCOL_VERSION)

@@ -1,0 +1,20 @@
+"""The protocol's version and the sizes beyond which either side refuses."""
+
+PROTOCOL_VERSION = 1
+
+# msgpack can unpack to 70 times its size, so the header is small and bulk goes in the payload.
+MAX_HEADER_BYTES = 1 << 20
+MAX_PAYLOAD_BYTES = 128 << 20
+MAX_FRAMES = 2
+MAX_CONTAINER_LENGTH = 1 << 16
+MAX_DEPTH = 32
+MAX_ARRAY_DIMENSIONS = 8
+MAX_TEXT_LENGTH = 1 << 14
+
+MAX_ENVS_PER_WORKER = 1024
+MAX_ENVS_PER_POOL = 16_384
+MAX_FRAMES_PER_STEP = 1024
+MAX_ROLLOUT_STEPS = 4096
+MAX_SPACE_LEAVES = 256
+MAX_MASKED_ACTIONS = 1 << 16
+MAX_SEED = 2**64 - 1

@@ -1,0 +1,47 @@
+"""What this process may use of the machine."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import math
+import os
+import resource
+from pathlib import Path
+
+from envwire.protocol.errors import UsageError
+
+
+def usable_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
+    """Count the cores that both the affinity mask and the cgroup quotas allow."""
+    cores = len(os.sched_getaffinity(0))
+    own = next((line[3:] for line in _words(Path("/proc/self/cgroup")) if line[:3] == "0::"), "/")
+    quotas = [_words(cgroups / f"./{group}/cpu.max") for group in (own, *Path(own).parents)]
+    quotas.append([w for n in ("quota", "period") for w in _words(cgroups / f"cpu/cpu.cfs_{n}_us")])
+    for quota in quotas:
+        if len(quota) == 2 and quota[0].isdigit():
+            cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
+    return max(cores, 1)
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
+
+
+def reserve_files(count: int) -> None:
+    """Make room for `count` more descriptors by raising the soft limit, or say why not."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = len(os.listdir("/proc/self/fd")) + count
+    if needed > hard:
+        raise UsageError(
+            f"This needs {needed} open files, and the hard limit is {hard}. Raise it with "
+            "`ulimit -Hn`, or use fewer workers with envs_per_worker='auto'."
+        )
+    if needed + 256 > soft:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, needed + 1024), hard))
+
+
+def version_of(package: str = "envwire") -> str:
+    return importlib.metadata.version(package)

@@ -1,0 +1,314 @@
+"""The messages of docs/protocol.md. A field with a default may be left out on the wire.
+
+`envs` always lists positions within one worker, in ascending order.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+NO_FRAME = 255  # Pads the rows of an array of ALE action codes.
+
+
+@dataclass(slots=True, kw_only=True)
+class EnvSpec:
+    """One env that a worker is asked to host."""
+
+    kind: str  # "atari", "mock", "gym" or "callable"
+    name: str
+    options: dict[str, Any] = field(default_factory=dict)
+    index: int = 0  # Its place in the pool, for error texts and the mock's script.
+
+
+@dataclass(slots=True, kw_only=True)
+class Console:
+    """What a client must know to drive an Atari env or a mock, and to read its screens."""
+
+    screen_size: list[int]
+    actions: list[int]  # The minimal set, as ALE action codes.
+    action_meanings: list[str]
+    rgb_palette: np.ndarray
+    gray_palette: np.ndarray
+
+
+@dataclass(slots=True, kw_only=True)
+class Description:
+    """One hosted env. States move only between envs of the same `identity`."""
+
+    name: str
+    identity: str
+    console: Console | None = None
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(slots=True, kw_only=True)
+class Failure:
+    """One env's part of a request failed; the others went on."""
+
+    env: int
+    code: int
+    message: str
+    traceback: str = ""
+
+
+@dataclass(slots=True, kw_only=True)
+class Hello:
+    """Ask a server or worker who it is. Answered by Welcome."""
+
+    version: int
+
+
+@dataclass(slots=True, kw_only=True)
+class Welcome:
+    version: int
+    role: str  # "server" or "worker"
+    software: str = ""
+    capabilities: list[str] = field(default_factory=list)
+    cores: int = 1
+    pid: int = 0
+    env: EnvSpec | None = None  # What a worker that runs on its own hosts.
+
+
+@dataclass(slots=True, kw_only=True)
+class Open:
+    """Create a worker's envs, dropping any earlier ones. Answered by Opened."""
+
+    envs: list[EnvSpec]
+    observe: str = "screens"  # Consoles only: "screens", "reduced" or "ram".
+    reduction: dict[str, Any] = field(default_factory=dict)
+    extras: list[str] = field(default_factory=list)  # Consoles only: "ram", "screen".
+    max_episode_frames: int | None = None
+    illegal_action: str = "allow"
+
+
+@dataclass(slots=True, kw_only=True)
+class Opened:
+    envs: list[Description]
+    observation_space: dict[str, Any]
+    action_space: dict[str, Any]
+    fields: list[Any]  # [name, dtype, shape, offset] of each field of a row.
+    row_bytes: int
+    seats: int = 1
+    action_meta_size: int = 0
+
+
+@dataclass(slots=True, kw_only=True)
+class Share:
+    """Write rows to the memfd waiting on the worker's side socket. Answered by Done."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Reset:
+    """Start new episodes. Answered by Result."""
+
+    envs: list[int]
+    seeds: list[int | None]
+    options: dict[str, Any] | None = None
+    prologue: np.ndarray | None = None  # Consoles only: ALE codes to play first, (envs, frames).
+    keep_game: list[bool] | None = None  # Consoles only: go on with a game that is not over.
+    pool_prologue: bool = False  # Consoles only: show its last two frames, not only the last.
+
+
+@dataclass(slots=True, kw_only=True)
+class Step:
+    """Advance envs once. Answered by Result."""
+
+    envs: list[int]
+    actions: list[np.ndarray]  # One array per leaf of the action space, (envs, ...).
+
+
+@dataclass(slots=True, kw_only=True)
+class Rollout:
+    """Advance envs many times, each until its episode ends. Answered by Result, with a trace."""
+
+    envs: list[int]
+    actions: list[np.ndarray]  # (envs, steps, ...)
+    stop_at_life_loss: bool = False
+
+
+@dataclass(slots=True, kw_only=True)
+class CloneState:
+    """Answered by States."""
+
+    envs: list[int]
+
+
+@dataclass(slots=True, kw_only=True)
+class RestoreState:
+    """Answered by Result, with the rows of clone time."""
+
+    envs: list[int]
+    states: list[np.ndarray]
+    seeds: list[int | None] | None = None  # New random streams to go on with.
+
+
+@dataclass(slots=True, kw_only=True)
+class Render:
+    """Answered by Values."""
+
+    envs: list[int]
+
+
+@dataclass(slots=True, kw_only=True)
+class Call:
+    """Read an attribute, and call it if it is a method. Answered by Values."""
+
+    envs: list[int]
+    name: str
+    args: list[Any] = field(default_factory=list)
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(slots=True, kw_only=True)
+class SetAttr:
+    """Answered by Values, all None."""
+
+    envs: list[int]
+    name: str
+    values: list[Any]
+
+
+@dataclass(slots=True, kw_only=True)
+class Ping:
+    """Answered by Done, once everything sent before it is finished."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Close:
+    """Close a worker's envs, or a whole session at a server. Answered by Done."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Result:
+    rows: np.ndarray | None = None  # uint8 (envs, row_bytes); absent with shared memory.
+    infos: list[dict[Any, Any]] | None = None
+    failures: list[Failure] | None = None
+    trace: list[np.ndarray] | None = None  # Per env, the row of each step that a rollout played.
+
+
+@dataclass(slots=True, kw_only=True)
+class States:
+    states: list[np.ndarray | None]
+    failures: list[Failure] | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class Values:
+    values: list[Any]
+    failures: list[Failure] | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class Done:
+    """A request with nothing to report has succeeded."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Error:
+    """The whole request was refused or failed."""
+
+    code: int
+    message: str
+    traceback: str = ""
+
+
+@dataclass(slots=True, kw_only=True)
+class Order:
+    """One worker that a client wants."""
+
+    envs: int
+    generation: int = 0
+    game: str = ""  # A hint: the server may load this game before it forks.
+    reduces: bool = False  # A hint: the server may load the pixel kernel before it forks.
+
+
+@dataclass(slots=True, kw_only=True)
+class Launch:
+    """Ask a server for workers, in a new session unless the token names one. See Launched."""
+
+    workers: list[Order]
+    label: str = ""
+
+
+@dataclass(slots=True, kw_only=True)
+class Lease:
+    """Where a launched worker listens: on `path` for ipc, else on the server's host at `port`."""
+
+    worker: int
+    pid: int
+    path: str = ""
+    port: int = 0
+
+
+@dataclass(slots=True, kw_only=True)
+class Launched:
+    session: bytes  # The token for the server and for these workers.
+    workers: list[Lease]
+
+
+@dataclass(slots=True, kw_only=True)
+class Release:
+    """End one of the session's workers after a fault. Answered by Released."""
+
+    worker: int
+    gone: bool = False  # Its connection closed, so it is probably about to exit by itself.
+
+
+@dataclass(slots=True, kw_only=True)
+class Released:
+    exit_code: int | None = None  # Negative for a signal; absent if it was still alive.
+
+
+@dataclass(slots=True, kw_only=True)
+class Status:
+    """Answered by Report."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Report:
+    status: dict[str, Any]
+
+
+EnvRequest = Reset | Step | Rollout | CloneState | RestoreState | Render | Call | SetAttr
+EnvReply = Result | States | Values
+Message = (
+    EnvRequest
+    | EnvReply
+    | Hello
+    | Welcome
+    | Open
+    | Opened
+    | Share
+    | Ping
+    | Close
+    | Done
+    | Error
+    | Launch
+    | Launched
+    | Release
+    | Released
+    | Status
+    | Report
+)
+
+REPLY_TO: dict[type, type] = {
+    Hello: Welcome,
+    Open: Opened,
+    Share: Done,
+    Reset: Result,
+    Step: Result,
+    Rollout: Result,
+    CloneState: States,
+    RestoreState: Result,
+    Render: Values,
+    Call: Values,
+    SetAttr: Values,
+    Ping: Done,
+    Close: Done,
+    Launch: Launched,
+    Release: Released,
+    Status: Report,
+}

@@ -1,0 +1,90 @@
+"""Env names as people type them."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import re
+from pathlib import Path
+
+from envwire.protocol.errors import UsageError, suggest
+from envwire.protocol.messages import EnvSpec
+
+CONSOLES = ("atari", "mock")
+WEISS = "weiss-sim"
+_TWO_PLAYER_ONLY = ("combat", "joust", "maze_craze", "warlords")
+_ROM_SUFFIXES = (".bin", ".a26", ".rom")
+_ATARI_ID = re.compile(r"(?:ale_py:)?(?:ale/)?(.+?)(noframeskip|deterministic)?(?:-v([045]))?")
+
+
+@functools.cache
+def bundled_roms() -> dict[str, Path]:
+    """Return ale-py's loadable ROMs by game name."""
+    package = importlib.util.find_spec("ale_py")
+    assert package is not None and package.origin is not None
+    paths = sorted(Path(package.origin).with_name("roms").glob("*.bin"))
+    return {path.stem: path for path in paths if path.stem not in _TWO_PLAYER_ONLY}
+
+
+def _fold(name: str) -> str:
+    return re.sub(r"[\s_.'\u2019-]", "", name.casefold())
+
+
+def _parse(name: str) -> re.Match[str] | None:
+    return _ATARI_ID.fullmatch(name.strip().casefold())
+
+
+def game_name(name: str) -> str | None:
+    """Return the ALE game that `name` spells, or None."""
+    if not (parsed := _parse(name)):
+        return None
+    folded = _fold(parsed[1])
+    if folded in map(_fold, _TWO_PLAYER_ONLY):
+        raise UsageError(
+            f"ALE cannot load {name!r}: the game has no one-player mode. Choose another game."
+        )
+    return _games_by_folded_name().get(folded)
+
+
+@functools.cache
+def _games_by_folded_name() -> dict[str, str]:
+    games = {_fold(game): game for game in bundled_roms()}
+    return games | {"montezumasrevenge": "montezuma_revenge", "q*bert": "qbert"}
+
+
+def resolve(name: str | os.PathLike[str]) -> EnvSpec:
+    """Say what kind of env a name means. What is no game, ROM or mock is a Gymnasium id."""
+    text = os.fspath(name)
+    if isinstance(name, os.PathLike) or text.strip().casefold().endswith(_ROM_SUFFIXES):
+        return EnvSpec(kind="atari", name=os.path.abspath(os.path.expanduser(text.strip())))
+    if len(text) > 1000:
+        raise UsageError(f"An env name has at most 1,000 characters, not {len(text):,}.")
+    if _fold(text) == "mock":
+        return EnvSpec(kind="mock", name="mock")
+    if _fold(text) == _fold(WEISS):
+        return EnvSpec(kind="gym", name=WEISS)
+    if game := game_name(text):
+        return EnvSpec(kind="atari", name=game)
+    if text.startswith(("/", "./", "../", "~")):
+        return resolve(Path(text))
+    return EnvSpec(kind="gym", name=text.strip())
+
+
+def usual_preset(name: str) -> tuple[str, str] | None:
+    """If this Atari id means no sticky actions elsewhere, return where, and the preset for it."""
+    parsed = _parse(name)
+    if parsed and parsed[3] == "4":
+        return "Gymnasium", "sb3"
+    if parsed and parsed[3] == "5" and "ale/" not in name.casefold():
+        return "EnvPool", "envpool"
+    return None
+
+
+def unknown_env(name: str, registered: list[str]) -> UsageError:
+    parsed = _parse(name)
+    near = suggest(parsed[1] if parsed else name, [*bundled_roms(), "mock", WEISS, *registered])
+    return UsageError(
+        f"There is no env named {name!r}.{near} Give an Atari game (`envwire games` lists them), "
+        "the path of a ROM, a registered Gymnasium id, or 'mock'."
+    )

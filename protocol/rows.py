@@ -1,0 +1,133 @@
+"""The one buffer schema: each env's latest result is a row of fixed size.
+
+Rows are the same bytes in shared memory and in a frame. Whatever belongs to an agent has a leading
+seat axis. The observation comes last, so that rows agree up to it wherever pixels are reduced.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces as gym_spaces
+
+from envwire.protocol import limits, spaces
+from envwire.protocol.errors import UsageError
+from envwire.protocol.messages import Open
+from envwire.protocol.pixels import Reduction
+from envwire.protocol.values import DTYPE_NAMES, DTYPES
+
+Field = tuple[str, str, tuple[int, ...]]
+
+SEATS = 1
+RAM_BYTES = 128
+_COMMON: list[Field] = [
+    ("reward", "f8", (SEATS,)),
+    ("terminated", "b1", (SEATS,)),
+    ("truncated", "b1", (SEATS,)),
+    ("check", "u4", ()),  # A CRC of the env's state: a faithful replay arrives at the same one.
+]
+
+
+def console_observation(request: Open, screen_sizes: list[list[int]]) -> gym_spaces.Box:
+    """Return what the `obs` field of these consoles holds."""
+    if request.observe not in ("screens", "reduced", "ram") or {*request.extras} - {"ram", "screen"}:
+        raise UsageError("observe must be screens, reduced or ram, and extras ram or screen.")
+    try:
+        reduction = Reduction(**request.reduction)
+    except TypeError:
+        raise UsageError("A reduction has the keys size, color, resize and dtype.") from None
+    sizes = {(height, width) for height, width in screen_sizes}
+    native = request.observe != "ram" and reduction.size is None
+    if len(sizes) > 1 and (native or "screen" in request.extras):
+        raise UsageError(
+            f"These games have screens of different sizes ({sorted(sizes)}), so native frames do "
+            "not fit one batch. Set screen_size, and leave 'screen' out of info_keys."
+        )
+    largest = max(sizes, key=math.prod)
+    if request.observe == "ram":
+        return gym_spaces.Box(0, 255, (RAM_BYTES,), np.uint8)
+    if request.observe == "screens":
+        return gym_spaces.Box(0, 255, (2, *largest), np.uint8)
+    if reduction.dtype == "float32":
+        return gym_spaces.Box(0, 1, reduction.shape(largest), np.float32)
+    return gym_spaces.Box(0, 255, reduction.shape(largest), np.uint8)
+
+
+def console_row(request: Open, screen_sizes: list[list[int]]) -> np.dtype[np.void]:
+    observation = console_observation(request, screen_sizes)
+    fields = [*_COMMON, ("lives", "i4", ()), ("frame_number", "i8", ()), ("action", "u1", (SEATS,))]
+    if "ram" in request.extras:
+        fields.append(("ram", "u1", (RAM_BYTES,)))
+    if "screen" in request.extras:
+        fields.append(("screen", "u1", (*screen_sizes[0], 3)))
+    return _lay_out(fields + _observation_fields(observation), len(screen_sizes))
+
+
+def env_row(
+    observation_space: spaces.Space, action_space: spaces.Space, action_meta_size: int, envs: int
+) -> np.dtype[np.void]:
+    fields = list(_COMMON)
+    if count := masked_actions(action_space):
+        fields += [("illegal", "b1", (SEATS,)), ("mask", "b1", (SEATS, count))]
+        if action_meta_size > 0:
+            fields.append(("action_meta", "i4", (SEATS, count, action_meta_size)))
+    return _lay_out(fields + _observation_fields(observation_space), envs)
+
+
+def masked_actions(action_space: spaces.Space) -> int:
+    """Return the length of this space's legal-action mask, or 0 if it has none."""
+    if isinstance(action_space, gym_spaces.Discrete) and action_space.n <= limits.MAX_MASKED_ACTIONS:
+        return int(action_space.n)
+    return 0
+
+
+def observation_names(space: spaces.Space) -> list[str]:
+    return [f"obs{index}" for index in range(len(spaces.leaves(space)))]
+
+
+def _observation_fields(space: spaces.Space) -> list[Field]:
+    return [
+        (name, DTYPE_NAMES[np.dtype(leaf.dtype)], (SEATS, *(leaf.shape or ())))
+        for name, leaf in zip(observation_names(space), spaces.leaves(space), strict=True)
+    ]
+
+
+def _lay_out(fields: list[Field], envs: int) -> np.dtype[np.void]:
+    offsets, end = [], 0
+    for _, dtype, shape in fields:
+        offsets.append(end)
+        end += (DTYPES[dtype].itemsize * math.prod(shape) + 7) // 8 * 8
+    if end * envs > limits.MAX_PAYLOAD_BYTES:
+        raise UsageError(
+            f"{envs} envs of {end:,} bytes a step are past one worker's limit of "
+            f"{limits.MAX_PAYLOAD_BYTES:,}. Lower envs_per_worker or shrink the observation."
+        )
+    names = [name for name, _, _ in fields]
+    formats = [(DTYPES[dtype], shape) for _, dtype, shape in fields]
+    return np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": end})
+
+
+def field_table(row: np.dtype[np.void]) -> list[Any]:
+    """Return [name, dtype, shape, offset] for each field, as Opened carries it."""
+    return [
+        [name, DTYPE_NAMES[dtype.base], list(dtype.shape), offset]
+        for name, (dtype, offset, *_) in (row.fields or {}).items()
+    ]
+
+
+class Rows:
+    """A block of rows, as raw bytes and as one view per field."""
+
+    def __init__(self, row: np.dtype[np.void], count: int, memory: Any = None) -> None:
+        size = count * row.itemsize
+        flat = np.zeros(size, np.uint8) if memory is None else np.frombuffer(memory, np.uint8, size)
+        records = flat.view(row)
+        self.row = row
+        self.raw = flat.reshape(count, row.itemsize)
+        self.fields: dict[str, np.ndarray] = {name: records[name] for name in row.names or ()}
+
+    def of(self, index: int) -> dict[str, np.ndarray]:
+        """Return writable views of one row's fields; a scalar is a view of shape ()."""
+        return {name: field[index, ...] for name, field in self.fields.items()}
