@@ -43,13 +43,14 @@ import ctypes
 import hashlib
 import os
 import struct
+import sys
 import zlib
 from pathlib import Path
 from typing import NamedTuple
 
 import ale_py
 import numpy as np
-from ale_py import ALEInterface, ALEState, LoggerMode, _ale_py
+from ale_py import ALEInterface, ALEState, LoggerMode
 
 from envwire.protocol.errors import Error, SnapshotError, UsageError
 
@@ -78,7 +79,6 @@ _ALE_SEED = int(np.random.SeedSequence(0).generate_state(2).view(np.int32)[1])
 _UNSAVED = {
     "atlantis2": ("rules", 0x14, 4),  # Lives.
     "chopper_command": ("rules", 0x08, 1),  # Whether the game has begun, and so can end.
-    "demon_attack": ("rules", 0x18, 1),  # Whether a mode was just set, which defers the end.
     "hangman": ("rules", 0x0C, 8),  # The last two readings of the timer that ends the game.
     "miniature_golf": ("rules", 0x08, 20),  # Five counters behind the reward, saved as booleans.
     "pitfall2": ("cartridge", 0x5170, 8),  # The phase of the music chip, saved truncated.
@@ -103,12 +103,14 @@ class Emulator:
         ale.setInt("max_num_frames_per_episode", 0)
         ale.setInt("random_seed", _ALE_SEED)
         self._game, self._digest = _load_rom(ale, Path(rom))
-        self._modes = ale.getAvailableModes()
-        self._difficulties = ale.getAvailableDifficulties()
+        modes, difficulties = ale.getAvailableModes(), ale.getAvailableDifficulties()
+        default = ale.cloneState()  # Not always on offer: backgammon's difficulty is not.
+        self._modes = {*modes, default.getCurrentMode()}
+        self._difficulties = {*difficulties, default.getDifficulty()}
         if mode is not None:
-            ale.setMode(self._checked("mode", mode, self._modes))
+            ale.setMode(self._checked("mode", mode, modes))
         if difficulty is not None:
-            ale.setDifficulty(self._checked("difficulty", difficulty, self._difficulties))
+            ale.setDifficulty(self._checked("difficulty", difficulty, difficulties))
 
         height, width = ale.getScreenDims()
         self.screen_shape: tuple[int, int] = (height, width)
@@ -426,7 +428,7 @@ class _Internals:
 
         # nanobind notes after the Python header where the C++ object starts.
         interface = id(ale) + ctypes.c_int32.from_address(id(ale) + object.__basicsize__).value
-        console = _pointer_at(_pointer_at(interface) + 0x28)
+        console = _pointer_at(_pointer_at(interface) + 0x28)  # theOSystem->myConsole
         tia = _pointer_at(console + 0x28) - 0x10  # The console points at its second base class.
         if not _is_instance(tia, "TIA"):
             raise _unknown_build()
@@ -445,10 +447,10 @@ class _Internals:
         }
 
         owner, offset, size = _UNSAVED.get(game, ("rules", 0, 0))
-        holder = {"rules": interface + 0x10, "cartridge": self.tia.system + 0x20}[owner]
-        self.unsaved = _view(_pointer_at(holder) + offset, size)
+        self._cartridge = _pointer_at(self.tia.system + 0x20)  # The third of the system's devices.
+        owners = {"rules": _pointer_at(interface + 0x10), "cartridge": self._cartridge}
+        self.unsaved = _view(owners[owner] + offset, size)
 
-        self._cartridge = _pointer_at(self.tia.system + 0x20)
         self._slice_mappers = []
         if _is_instance(self._cartridge, "CartridgeE0"):
             method = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_uint16)
@@ -495,8 +497,9 @@ class _Internals:
 
 
 def _symbol(name: str) -> int:
+    library = ctypes.CDLL(sys.modules[ALEInterface.__module__].__file__)
     try:
-        return ctypes.addressof(ctypes.c_char.in_dll(ctypes.CDLL(_ale_py.__file__), name))
+        return ctypes.addressof(ctypes.c_char.in_dll(library, name))
     except ValueError:
         raise _unknown_build() from None
 
