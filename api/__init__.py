@@ -1,1 +1,66 @@
-"""An environment server for reinforcement learning."""
+"""An environment server for reinforcement learning. Start with `envwire.make`.
+
+The public names are those in `__all__` and in `envwire.testing`. They load on first use, so that
+the command line starts quickly and a server imports no client.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from envwire.protocol.errors import (
+    ConnectError,
+    Error,
+    ErrorCode,
+    FaultWarning,
+    ProtocolError,
+    SnapshotError,
+    UsageError,
+    WorkerError,
+)
+
+if TYPE_CHECKING:
+    from envwire.client.layout import Buffers, Layout
+    from envwire.client.pool import Pool
+    from envwire.client.snapshot import Snapshot
+    from envwire.factory import make
+    from envwire.workers.backend import CloneableEnv
+
+__all__ = [
+    "Buffers",
+    "CloneableEnv",
+    "ConnectError",
+    "Error",
+    "ErrorCode",
+    "FaultWarning",
+    "Layout",
+    "Pool",
+    "ProtocolError",
+    "Snapshot",
+    "SnapshotError",
+    "UsageError",
+    "WorkerError",
+    "make",
+]
+
+_HOMES = {
+    "Buffers": "client.layout",
+    "CloneableEnv": "workers.backend",
+    "Layout": "client.layout",
+    "Pool": "client.pool",
+    "Snapshot": "client.snapshot",
+    "make": "factory",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("envwire.protocol.machine").version_of()
+    if name not in _HOMES:
+        raise AttributeError(f"module 'envwire' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"envwire.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -21,7 +21,11 @@ class Address:
     def __str__(self) -> str:
         if self.path:
             return f"ipc://{self.path}"
-        return f"tcp://[{self.host}]:{self.port}" if ":" in self.host else f"tcp://{self.host}:{self.port}"
+        return (
+            f"tcp://[{self.host}]:{self.port}"
+            if ":" in self.host
+            else f"tcp://{self.host}:{self.port}"
+        )
 
     @property
     def side_path(self) -> str:

@@ -21,7 +21,9 @@ def integer(name: str, value: Any, low: int, high: int) -> int:
 
 def number(name: str, value: Any, low: float, high: float) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise UsageTypeError(f"{name} must be a number from {low:g} to {high:g}, not {value!r:.80}.")
+        raise UsageTypeError(
+            f"{name} must be a number from {low:g} to {high:g}, not {value!r:.80}."
+        )
     if not low <= float(value) <= high:
         raise UsageError(f"{name} must be from {low:g} to {high:g}, not {value}.")
     return float(value)

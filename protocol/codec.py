@@ -41,7 +41,9 @@ def _reader(hint: Any) -> _Reader:
 
     def exactly(value: Any) -> Any:
         if type(value) is not (origin or hint):
-            raise _MismatchError(f"expected {(origin or hint).__name__}, got {type(value).__name__}")
+            raise _MismatchError(
+                f"expected {(origin or hint).__name__}, got {type(value).__name__}"
+            )
         return value
 
     if origin is dict:
@@ -92,7 +94,8 @@ def encode(message: Any, id: int, token: bytes = b"", generation: int = 0) -> li
     for name in _FIELDS[type(message)]:
         if (value := getattr(message, name)) is not None:
             header[name] = value
-    return values.pack(header)
+    # An odd object in an env's info is no reason to lose the step.
+    return values.pack(header, lenient=type(message) is messages.Result)
 
 
 def decode(frames: Sequence[Any]) -> Envelope:

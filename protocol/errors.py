@@ -23,6 +23,8 @@ class ErrorCode(IntEnum):
     DENIED = 20
     BUSY = 21
     ENV_ERROR = 22
+    NOT_DETERMINISTIC = 23
+    BAD_TYPE = 24
 
 
 class Error(Exception):
@@ -40,6 +42,8 @@ class UsageError(Error, ValueError):
 class UsageTypeError(UsageError, TypeError):
     """The caller passed a value of the wrong type, or an unknown keyword."""
 
+    code = ErrorCode.BAD_TYPE
+
 
 class NeedsResetError(UsageError):
     """An env was used before its first reset, or after a fault that only a reset clears."""
@@ -51,6 +55,12 @@ class SnapshotError(UsageError):
     """A snapshot is damaged, belongs to another env, or cannot be taken."""
 
     code = ErrorCode.BAD_STATE
+
+
+class NotDeterministicError(SnapshotError):
+    """A replay went elsewhere. Unlike after other refusals, the env's old state is gone."""
+
+    code = ErrorCode.NOT_DETERMINISTIC
 
 
 class ProtocolError(Error):
@@ -121,6 +131,8 @@ _REFUSALS = {
         UsageError,
         NeedsResetError,
         SnapshotError,
+        NotDeterministicError,
+        UsageTypeError,
         VersionMismatchError,
         DeniedError,
         BusyError,

@@ -54,4 +54,6 @@ def _read(path: Path, entry: str) -> bytes:
     except Exception:  # z85 raises KeyError, ValueError or struct.error.
         pass
     wanted = "NAME.key_secret" if entry == "secret-key" else "NAME.key"
-    raise UsageError(f"{str(path)!r} holds no valid {entry}. Give a {wanted} from `envwire keygen`.")
+    raise UsageError(
+        f"{str(path)!r} holds no valid {entry}. Give a {wanted} from `envwire keygen`."
+    )

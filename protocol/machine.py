@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.metadata
 import math
 import os
 import resource
+import signal
 from pathlib import Path
 
 from envwire.protocol.errors import UsageError
@@ -43,5 +45,14 @@ def reserve_files(count: int) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, needed + 1024), hard))
 
 
+@functools.cache
 def version_of(package: str = "envwire") -> str:
     return importlib.metadata.version(package)
+
+
+def describe_exit(code: int) -> str:
+    """Word an exit code, which is negative for a signal."""
+    if code >= 0:
+        return f"exited with status {code}"
+    name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
+    return f"was killed by {name}"

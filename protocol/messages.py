@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+_STICK = ("UP", "RIGHT", "LEFT", "DOWN", "UPRIGHT", "UPLEFT", "DOWNRIGHT", "DOWNLEFT")
+ACTION_MEANINGS = ("NOOP", "FIRE", *_STICK, *(f"{way}FIRE" for way in _STICK))
 NO_FRAME = 255  # Pads the rows of an array of ALE action codes.
 
 
@@ -109,7 +111,9 @@ class Reset:
     options: dict[str, Any] | None = None
     prologue: np.ndarray | None = None  # Consoles only: ALE codes to play first, (envs, frames).
     keep_game: list[bool] | None = None  # Consoles only: go on with a game that is not over.
-    pool_prologue: bool = False  # Consoles only: show its last two frames, not only the last.
+    pool_prologue: list[bool] | None = (
+        None  # Consoles only: show its last two frames, not only the last.
+    )
 
 
 @dataclass(slots=True, kw_only=True)
@@ -126,7 +130,7 @@ class Rollout:
 
     envs: list[int]
     actions: list[np.ndarray]  # (envs, steps, ...)
-    stop_at_life_loss: bool = False
+    life_loss_floor: int | None = None  # Also stop at a lost life that leaves at least so many.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -198,6 +202,7 @@ class States:
 @dataclass(slots=True, kw_only=True)
 class Values:
     values: list[Any]
+    spaces: list[int] | None = None  # The positions in `values` that describe a space.
     failures: list[Failure] | None = None
 
 
@@ -221,7 +226,7 @@ class Order:
 
     envs: int
     generation: int = 0
-    game: str = ""  # A hint: the server may load this game before it forks.
+    game: str = ""  # A hint: the server may load this game, once per env, before it forks.
     reduces: bool = False  # A hint: the server may load the pixel kernel before it forks.
 
 

@@ -12,9 +12,19 @@ from envwire.protocol.errors import UsageError, suggest
 from envwire.protocol.messages import EnvSpec
 
 CONSOLES = ("atari", "mock")
+MOCK_SCRIPT = ("episode_length", "rewards", "lives", "frames", "num_actions", "echo")
+MOCK_OPTIONS = (
+    *MOCK_SCRIPT,
+    "raise_at",
+    "hang_at",
+    "crash_at",
+    "garbage_at",
+    "fault_envs",
+    "faults",
+)
 WEISS = "weiss-sim"
 _TWO_PLAYER_ONLY = ("combat", "joust", "maze_craze", "warlords")
-_ROM_SUFFIXES = (".bin", ".a26", ".rom")
+ROM_SUFFIXES = (".bin", ".a26", ".rom")
 _ATARI_ID = re.compile(r"(?:ale_py:)?(?:ale/)?(.+?)(noframeskip|deterministic)?(?:-v([045]))?")
 
 
@@ -27,7 +37,7 @@ def bundled_roms() -> dict[str, Path]:
     return {path.stem: path for path in paths if path.stem not in _TWO_PLAYER_ONLY}
 
 
-def _fold(name: str) -> str:
+def fold(name: str) -> str:
     return re.sub(r"[\s_.'\u2019-]", "", name.casefold())
 
 
@@ -39,8 +49,8 @@ def game_name(name: str) -> str | None:
     """Return the ALE game that `name` spells, or None."""
     if not (parsed := _parse(name)):
         return None
-    folded = _fold(parsed[1])
-    if folded in map(_fold, _TWO_PLAYER_ONLY):
+    folded = fold(parsed[1])
+    if folded in map(fold, _TWO_PLAYER_ONLY):
         raise UsageError(
             f"ALE cannot load {name!r}: the game has no one-player mode. Choose another game."
         )
@@ -49,20 +59,20 @@ def game_name(name: str) -> str | None:
 
 @functools.cache
 def _games_by_folded_name() -> dict[str, str]:
-    games = {_fold(game): game for game in bundled_roms()}
+    games = {fold(game): game for game in bundled_roms()}
     return games | {"montezumasrevenge": "montezuma_revenge", "q*bert": "qbert"}
 
 
 def resolve(name: str | os.PathLike[str]) -> EnvSpec:
     """Say what kind of env a name means. What is no game, ROM or mock is a Gymnasium id."""
     text = os.fspath(name)
-    if isinstance(name, os.PathLike) or text.strip().casefold().endswith(_ROM_SUFFIXES):
+    if isinstance(name, os.PathLike) or text.strip().casefold().endswith(ROM_SUFFIXES):
         return EnvSpec(kind="atari", name=os.path.abspath(os.path.expanduser(text.strip())))
     if len(text) > 1000:
         raise UsageError(f"An env name has at most 1,000 characters, not {len(text):,}.")
-    if _fold(text) == "mock":
+    if fold(text) == "mock":
         return EnvSpec(kind="mock", name="mock")
-    if _fold(text) == _fold(WEISS):
+    if fold(text) == fold(WEISS):
         return EnvSpec(kind="gym", name=WEISS)
     if game := game_name(text):
         return EnvSpec(kind="atari", name=game)

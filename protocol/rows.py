@@ -22,6 +22,7 @@ Field = tuple[str, str, tuple[int, ...]]
 
 SEATS = 1
 RAM_BYTES = 128
+PER_ENV_FIELDS = ("check", "lives", "frame_number", "ram", "screen")  # These have no seat axis.
 _COMMON: list[Field] = [
     ("reward", "f8", (SEATS,)),
     ("terminated", "b1", (SEATS,)),
@@ -32,7 +33,10 @@ _COMMON: list[Field] = [
 
 def console_observation(request: Open, screen_sizes: list[list[int]]) -> gym_spaces.Box:
     """Return what the `obs` field of these consoles holds."""
-    if request.observe not in ("screens", "reduced", "ram") or {*request.extras} - {"ram", "screen"}:
+    if request.observe not in ("screens", "reduced", "ram") or {*request.extras} - {
+        "ram",
+        "screen",
+    }:
         raise UsageError("observe must be screens, reduced or ram, and extras ram or screen.")
     try:
         reduction = Reduction(**request.reduction)
@@ -78,7 +82,10 @@ def env_row(
 
 def masked_actions(action_space: spaces.Space) -> int:
     """Return the length of this space's legal-action mask, or 0 if it has none."""
-    if isinstance(action_space, gym_spaces.Discrete) and action_space.n <= limits.MAX_MASKED_ACTIONS:
+    if (
+        isinstance(action_space, gym_spaces.Discrete)
+        and action_space.n <= limits.MAX_MASKED_ACTIONS
+    ):
         return int(action_space.n)
     return 0
 
@@ -107,6 +114,11 @@ def _lay_out(fields: list[Field], envs: int) -> np.dtype[np.void]:
     names = [name for name, _, _ in fields]
     formats = [(DTYPES[dtype], shape) for _, dtype, shape in fields]
     return np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": end})
+
+
+def rollout_limit(row: np.dtype[np.void], envs: int) -> int:
+    """Return how many steps fit one reply, beside the rows themselves."""
+    return min(limits.MAX_ROLLOUT_STEPS, limits.MAX_PAYLOAD_BYTES // (row.itemsize * envs) - 1)
 
 
 def field_table(row: np.dtype[np.void]) -> list[Any]:

@@ -26,7 +26,12 @@ def to_data(space: Space) -> dict[str, Any]:
     if space.dtype in DTYPE_NAMES:
         dtype = DTYPE_NAMES[space.dtype]
         if isinstance(space, spaces.Discrete):
-            return {"type": "Discrete", "dtype": dtype, "n": int(space.n), "start": int(space.start)}
+            return {
+                "type": "Discrete",
+                "dtype": dtype,
+                "n": int(space.n),
+                "start": int(space.start),
+            }
         if isinstance(space, spaces.MultiDiscrete):
             return {"type": "MultiDiscrete", "nvec": space.nvec, "start": space.start}
         if isinstance(space, spaces.Box):

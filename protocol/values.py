@@ -29,8 +29,11 @@ _SHAPES = [struct.Struct(f"<{ndim}I") for ndim in range(limits.MAX_ARRAY_DIMENSI
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes, np.ndarray})
 
 
-def pack(value: Any) -> list[bytes]:
-    """Return the header frame, then a payload frame if `value` holds large arrays."""
+def pack(value: Any, lenient: bool = False) -> list[bytes]:
+    """Return the header frame, then a payload frame if `value` holds large arrays.
+
+    What is no plain data is refused, or if `lenient` goes as its `repr`.
+    """
     payload: list[bytes] = []
 
     def extend(item: Any) -> Any:
@@ -42,7 +45,12 @@ def pack(value: Any) -> list[bytes]:
             if item.nbytes % 8:
                 payload.append(bytes(-item.nbytes % 8))
             return _ext(_ARRAY_IN_PAYLOAD, head)
-        return _simplify(item)
+        try:
+            return _simplify(item)
+        except UsageError:
+            if lenient:
+                return repr(item)[: limits.MAX_TEXT_LENGTH]
+            raise
 
     try:
         header: bytes = msgpack.packb(value, default=extend, strict_types=True)
@@ -69,7 +77,7 @@ def _simplify(item: Any) -> Any:
         return _ext(_SCALAR, _TAGS[item.dtype] + item.tobytes())
     if isinstance(item, tuple):
         return [_TUPLE_MARK, *item]
-    if dataclasses.is_dataclass(item):
+    if dataclasses.is_dataclass(item) and not isinstance(item, type):
         return {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
     if isinstance(item, Mapping):
         return dict(item)

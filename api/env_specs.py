@@ -1,0 +1,88 @@
+"""Turns what users pass as `env` into specs, and into pickled factories for a private server."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import gymnasium
+from gymnasium.envs.registration import load_env_creator
+
+from envwire.protocol import names
+from envwire.protocol.errors import UsageError, UsageTypeError
+from envwire.protocol.messages import EnvSpec
+
+EnvName = str | os.PathLike[str] | Callable[..., Any]
+
+
+def read_envs(
+    env: Any, rom_dir: str | os.PathLike[str] | None, private: bool
+) -> tuple[list[EnvSpec], dict[str, bytes]]:
+    listed = list(env) if isinstance(env, list | tuple) else [env]
+    if not listed:
+        raise UsageError("The list of envs is empty. Name at least one.")
+    factories: dict[str, bytes] = {}
+    specs = []
+    for each in listed:
+        if isinstance(each, str | os.PathLike):
+            spec = names.resolve(each)
+            if spec.kind == "atari" and rom_dir is not None and not os.path.isabs(spec.name):
+                spec.name = _find_rom(spec.name, Path(rom_dir).expanduser())
+            factory = _own_registration(spec.name) if spec.kind == "gym" and private else None
+            name = spec.name
+        elif callable(each):
+            if not private:
+                raise UsageError(
+                    "A callable cannot go to a daemon, which unpickles nothing. Register the env "
+                    "there (`envwire serve --import MODULE --allow ID`) and pass its id."
+                )
+            factory, name = each, f"{getattr(each, '__name__', 'callable')} {id(each):x}"
+        else:
+            raise UsageTypeError(
+                f"env must be a name, a path, a callable that makes an env, or a list of these; "
+                f"not {each!r:.80}."
+            )
+        if factory is not None:
+            if name not in factories:
+                factories[name] = _pickled(factory)
+            spec = EnvSpec(kind="callable", name=name)
+        specs.append(spec)
+    return specs, factories
+
+
+def _own_registration(name: str) -> Callable[..., Any] | None:
+    """Return a factory for an id that this process has registered, and a new one would lack."""
+    spec = gymnasium.registry.get(name)
+    if spec is None or str(spec.entry_point).startswith("gymnasium."):
+        return None
+    if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
+        spec = dataclasses.replace(spec, entry_point=load_env_creator(spec.entry_point))
+    return functools.partial(gymnasium.make, spec)
+
+
+def _pickled(factory: Callable[..., Any]) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(factory))
+    except Exception as error:
+        raise UsageTypeError(
+            f"The callable cannot be sent to the workers ({error!r:.200}). Create locks, files "
+            "and the env itself inside it."
+        ) from None
+
+
+def _find_rom(game: str, folder: Path) -> str:
+    try:
+        paths = sorted(folder.iterdir())
+    except OSError as error:
+        raise UsageError(f"Cannot list rom_dir {str(folder)!r}: {error.strerror}.") from None
+    for path in paths:
+        if path.suffix.casefold() in names.ROM_SUFFIXES and names.fold(path.stem) == names.fold(
+            game
+        ):
+            return str(path.absolute())
+    raise UsageError(f"There is no {game}.bin in {str(folder)!r}. Add it, or pass the ROM's path.")

@@ -1,0 +1,184 @@
+"""`make`: from names and keywords to a running pool."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import inspect
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from gymnasium.vector import AutoresetMode
+
+from envwire.client import presets, selection
+from envwire.client.assembly import assemble
+from envwire.client.calls import warn
+from envwire.client.layout import Layout
+from envwire.client.pool import Pool
+from envwire.client.settings import PoolSettings, autoreset_mode_of
+from envwire.client.sources import Source
+from envwire.env_specs import EnvName, read_envs
+from envwire.protocol import checks, messages, names, values
+from envwire.protocol.addresses import Address, parse_address
+from envwire.protocol.errors import ProtocolError, UsageError, UsageTypeError
+from envwire.protocol.keys import KeyFile, Keys, load_keys
+from envwire.server.private import PrivateServer
+
+
+def make(
+    env: EnvName | Sequence[EnvName] | None = None,
+    num_envs: int | None = None,
+    *,
+    seed: int | Sequence[int | None] | None = None,
+    address: str | Sequence[str] | None = None,
+    envs_per_worker: int | str = 1,
+    preprocess_at: str | None = None,
+    preset: str | None = None,
+    autoreset_mode: AutoresetMode | str = "NextStep",
+    batch_size: int | None = None,
+    layout: Layout | None = None,
+    illegal_action: str = "allow",
+    copy: bool = True,
+    on_fault: str = "recover",
+    fault_reward: float = 0.0,
+    max_restarts: int = 10,
+    step_timeout_s: float = 60.0,
+    connect_timeout_s: float = 10.0,
+    reconnect_timeout_s: float = 60.0,
+    key: KeyFile | None = None,
+    server_key: KeyFile | Sequence[KeyFile] | None = None,
+    rom_dir: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> Pool:
+    """Return a pool of envs, on a private server or on the daemons at `address`.
+
+    `env` is an Atari game, a ROM's path, a Gymnasium id, "mock", a callable that returns an env,
+    or a list with one of these per env. `options` are the Atari settings, the mock's script, or
+    keywords for the Gymnasium env. docs/pool.md explains each argument.
+    """
+    addresses = _addresses(address)
+    keys = _keys(key, server_key, len(addresses))
+    with contextlib.ExitStack() as cleanup:
+
+        def connect(place: Address | PrivateServer, keys: Keys | None) -> Source:
+            source = Source(
+                place, keys, checks.number("connect_timeout_s", connect_timeout_s, 0.001, 1e9)
+            )
+            cleanup.callback(source.close)
+            return source
+
+        sources = [connect(*each) for each in zip(addresses, keys, strict=True)]
+        standalone = bool(sources) and not any(source.is_server for source in sources)
+        given = _offered(sources) if env is None else env
+        specs, factories = read_envs(given, rom_dir, private=not addresses)
+        if num_envs is None:
+            num_envs = len(specs) if len(specs) > 1 or not standalone else len(sources)
+        settings = PoolSettings(
+            num_envs=num_envs,
+            batch_size=batch_size,
+            envs_per_worker=envs_per_worker,
+            preprocess_at=preprocess_at,
+            autoreset_mode=autoreset_mode_of(autoreset_mode),
+            illegal_action=illegal_action,
+            layout=Layout() if layout is None else layout,
+            copy=copy,
+            on_fault=on_fault,
+            fault_reward=fault_reward,
+            max_restarts=max_restarts,
+            step_timeout_s=step_timeout_s,
+            connect_timeout_s=connect_timeout_s,
+            reconnect_timeout_s=reconnect_timeout_s,
+        )
+        if len(specs) not in (1, settings.num_envs):
+            raise UsageError(f"Got {len(specs)} envs for num_envs={num_envs}. List one for each.")
+        seeds = selection.seeds_for(seed, settings.num_envs)
+        atari, env_options = _split_options(specs, preset, options)
+        if atari is not None and preset is None and "sticky_p" not in options:
+            _warn_of_stickiness(given)
+        specs = [
+            dataclasses.replace(specs[slot % len(specs)], options=env_options, index=slot)
+            for slot in range(settings.num_envs)
+        ]
+        sources = sources or [connect(PrivateServer(factories), None)]
+        described = {"preset": atari and (preset or "machado"), "env_options": env_options}
+        return assemble(specs, seeds, sources, settings, atari, described, cleanup)
+
+
+def _split_options(
+    specs: list[messages.EnvSpec], preset: str | None, options: dict[str, Any]
+) -> tuple[presets.AtariSettings | None, dict[str, Any]]:
+    """Return the Atari settings, if these are consoles, and the options for the envs themselves."""
+    kinds = {spec.kind if spec.kind in names.CONSOLES else "gym" for spec in specs}
+    if len(kinds) > 1:
+        known = [spec for spec in specs if spec.kind != "gym"]
+        raise UsageError(
+            f"A pool holds only Atari games, only mocks or only Gymnasium envs, and "
+            f"{next(s.name for s in specs if s.kind != known[0].kind)!r} is not like "
+            f"{known[0].name!r}. Check its spelling, or make one pool for each kind."
+        )
+    atari = None
+    if kinds == {"gym"}:
+        if preset is not None:
+            raise UsageError(
+                f"preset is for Atari games, and {specs[0].name!r} is none. Check its spelling "
+                "(`envwire games` lists them), or leave preset out."
+            )
+    else:
+        options = dict(options)
+        checks.choice("render_mode", options.pop("render_mode", None) or "rgb_array", ["rgb_array"])
+        own = [*presets.FIELDS, *inspect.signature(make).parameters.keys() - {"options"}]
+        checks.keywords("make()", options, own + list(names.MOCK_OPTIONS) * (kinds == {"mock"}))
+        chosen = {name: options.pop(name) for name in presets.FIELDS if name in options}
+        atari = presets.atari_settings("machado" if preset is None else preset, chosen)
+        game = {"mode": atari.mode, "difficulty": atari.difficulty}
+        options |= {name: value for name, value in game.items() if value is not None}
+    try:
+        return atari, values.from_blob(values.to_blob(options))
+    except (UsageError, ProtocolError) as error:
+        raise UsageTypeError(f"{error} Or pass a callable that makes the env.") from None
+
+
+def _warn_of_stickiness(env: Any) -> None:
+    listed = env if isinstance(env, list | tuple) else [env]
+    for name in listed:
+        if isinstance(name, str) and (usual := names.usual_preset(name)):
+            warn(
+                f"{name!r} has no sticky actions in {usual[0]}, but here an id picks only the game, "
+                f"and sticky_p is 0.25. Pass preset={usual[1]!r} for the usual settings of that id, "
+                "or set preset or sticky_p yourself.",
+                UserWarning,
+            )
+            return
+
+
+def _offered(sources: list[Source]) -> list[str] | str:
+    offers = [source.welcome.env for source in sources]
+    if not offers or not all(offers):
+        raise UsageError("Name an env, as in make('pong'). Only `envwire worker` brings its own.")
+    listed = [offer.name for offer in offers if offer]
+    return listed if len(set(listed)) > 1 else listed[0]
+
+
+def _addresses(address: Any) -> list[Address]:
+    if address is None:
+        return []
+    parsed = [
+        parse_address(a) for a in (address if isinstance(address, list | tuple) else [address])
+    ]
+    if not parsed or len(set(parsed)) < len(parsed):
+        raise UsageError("List each address once, or pass address=None for a private server.")
+    return parsed
+
+
+def _keys(key: KeyFile | None, server_key: Any, count: int) -> list[Keys | None]:
+    if key is None and server_key is None:
+        return [None] * count
+    if key is None or server_key is None or not count:
+        raise UsageError("key, server_key and address go together. Pass all three, or no keys.")
+    listed = server_key if isinstance(server_key, list | tuple) else [server_key] * count
+    if len(listed) != count:
+        raise UsageError(
+            f"Got {len(listed)} server keys for {count} addresses. Pass one, or one each."
+        )
+    return [load_keys(key, [each]) for each in listed]

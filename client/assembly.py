@@ -1,0 +1,146 @@
+"""Puts a pool together: shares the envs out among sources and workers, and starts them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import json
+import math
+import os
+import secrets
+from typing import Any
+
+from gymnasium import spaces
+
+from envwire.client.atari import AtariPipeline
+from envwire.client.engine import Engine
+from envwire.client.link import Link
+from envwire.client.pipeline import Pipeline
+from envwire.client.pool import Pool
+from envwire.client.presets import AtariSettings
+from envwire.client.record import Record
+from envwire.client.settings import PoolSettings
+from envwire.client.sources import Source
+from envwire.protocol import limits, machine
+from envwire.protocol import messages as m
+from envwire.protocol.errors import UsageError
+
+_FILES_PER_WORKER = 3  # Its connection, its memory, and a connection that is being replaced.
+
+
+def assemble(
+    specs: list[m.EnvSpec],
+    seeds: list[int | None],
+    sources: list[Source],
+    settings: PoolSettings,
+    atari: AtariSettings | None,
+    described: dict[str, Any],
+    cleanup: contextlib.ExitStack,
+) -> Pool:
+    """Return a running pool, which takes over `cleanup`."""
+    links, remaining = [], iter(specs)
+    for source, share in zip(sources, _shares(len(specs), sources), strict=True):
+        for size in _packing(share, source, settings):
+            request = _open_request(
+                list(itertools.islice(remaining, size)), source, settings, atari
+            )
+            links.append(
+                Link(source, request, settings.step_timeout_s, settings.on_fault == "recover")
+            )
+    machine.reserve_files(_FILES_PER_WORKER * len(links) + 16)
+    engine = Engine(links, settings)
+    cleanup.callback(engine.close)
+    engine.start()
+
+    entropy = secrets.randbits(62)
+    first_seeds = [entropy + slot if seed is None else seed for slot, seed in enumerate(seeds)]
+    record, schema = Record(first_seeds), engine.schema
+    pipeline: Pipeline
+    if atari is None:
+        pipeline = Pipeline(record, engine.stage, schema.observation_space, schema.action_space)
+        pipeline.settings = {"illegal_action": settings.illegal_action}
+        render = {key: engine.envs[0].metadata.get(key) for key in ("render_mode", "render_fps")}
+    else:
+        assert isinstance(schema.observation_space, spaces.Box)
+        pipeline = AtariPipeline(record, engine.stage, schema.observation_space, engine.envs, atari)
+        render = {"render_mode": "rgb_array", "render_fps": 60 / atari.frame_skip}
+    config = {
+        "envs": engine.names,
+        "identities": [each.identity for each in engine.envs],
+        "seeds": first_seeds,
+        **dataclasses.asdict(settings),
+        "autoreset_mode": settings.autoreset_mode.value,
+        **(dataclasses.asdict(atari) if atari else {}),
+        **described,
+        **render,
+        "workers": [_describe(link) for link in links],
+        "versions": {
+            name: machine.version_of(name) for name in ("envwire", "ale-py", "gymnasium", "numpy")
+        }
+        | {"protocol": limits.PROTOCOL_VERSION, "servers": [s.welcome.software for s in sources]},
+    }
+    config = json.loads(json.dumps(config, default=_as_json, skipkeys=True))
+    owner, owned = os.getpid(), contextlib.ExitStack()
+
+    def shut_down() -> None:
+        if os.getpid() == owner:  # A forked child that exits must leave its parent's pool alone.
+            owned.close()
+
+    pool = Pool(engine, record, pipeline, settings, config, shut_down)
+    owned.push(cleanup.pop_all())
+    return pool
+
+
+def _shares(count: int, sources: list[Source]) -> list[int]:
+    """Give each source one env, and the rest by its cores."""
+    if count < len(sources):
+        raise UsageError(f"{count} envs cannot use {len(sources)} addresses. Raise num_envs.")
+    cores = list(itertools.accumulate((_cores(source) for source in sources), initial=0))
+    cuts = [(count - len(sources)) * total // cores[-1] for total in cores]
+    return [1 + end - start for start, end in itertools.pairwise(cuts)]
+
+
+def _cores(source: Source) -> int:
+    return max(1, source.welcome.cores) if source.is_server else 1
+
+
+def _packing(count: int, source: Source, settings: PoolSettings) -> list[int]:
+    size = settings.envs_per_worker
+    if not source.is_server:
+        return [count]
+    if isinstance(size, int):
+        return [min(size, count - start) for start in range(0, count, size)]
+    workers = max(min(_cores(source), count), math.ceil(count / limits.MAX_ENVS_PER_WORKER))
+    return [(count + worker) // workers for worker in reversed(range(workers))]
+
+
+def _open_request(
+    specs: list[m.EnvSpec], source: Source, settings: PoolSettings, atari: AtariSettings | None
+) -> m.Open:
+    if atari is None:
+        return m.Open(envs=specs, illegal_action=settings.illegal_action)
+    alone_and_near = settings.envs_per_worker == len(specs) == 1 and source.address.path
+    place = settings.preprocess_at or ("client" if alone_and_near else "worker")
+    return m.Open(
+        envs=specs,
+        observe="ram" if atari.obs_type == "ram" else "screens" if place == "client" else "reduced",
+        reduction=atari.reduction,
+        extras=list(atari.info_keys),
+        max_episode_frames=atari.max_episode_frames,
+    )
+
+
+def _describe(link: Link) -> dict[str, Any]:
+    request = link.open_request
+    reduces = {"screens": "client", "reduced": "worker"}.get(request.observe)
+    return {
+        "address": str(link.source.address),
+        "envs": len(link.envs),
+        "transport": "frames" if link.shared is None else "shared_memory",
+        "preprocess_at": reduces if request.reduction else None,
+    }
+
+
+def _as_json(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else repr(value)

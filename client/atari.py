@@ -1,0 +1,198 @@
+"""The Atari pipeline: sticky actions, reset prologues, lives, scores and the frame stack."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+from gymnasium import spaces as gym_spaces
+
+from envwire.client import streams
+from envwire.client.pipeline import Pipeline
+from envwire.client.presets import AtariSettings
+from envwire.client.record import Index, Record
+from envwire.client.stack import FrameStack
+from envwire.protocol import messages as m
+from envwire.protocol.errors import UsageError
+from envwire.protocol.rows import Rows
+
+_NOOP, _FIRE = 0, 1
+
+
+class AtariPipeline(Pipeline):
+    def __init__(
+        self,
+        record: Record,
+        stage: Rows,
+        frame: gym_spaces.Box,
+        envs: list[m.Description],
+        options: AtariSettings,
+    ) -> None:
+        self._options = options
+        codes = _action_codes(envs, options.full_action_space)
+        self.action_meanings = [m.ACTION_MEANINGS[code] for code in codes]
+        self._codes = np.array(codes, np.uint8)
+        self._actions = np.full(256, -1, np.int64)  # From an ALE code back to an action.
+        self._actions[codes] = range(len(codes))
+        self._stack = FrameStack(record, frame, options.frame_stack, options.stack_padding)
+        super().__init__(record, stage, self._stack.space, gym_spaces.Discrete(len(codes)))
+        self.settings = dataclasses.asdict(options)
+        del self.settings["info_keys"]
+        # Some games show zero lives for a while before they end, and there is nothing to go on with.
+        self.life_loss_floor = {"ignore": None, "restart": 0, "continue": 1}[options.life_loss]
+
+        self._draws = options.frame_skip if options.sticky_per == "frame" else 1
+        self._stride = streams.stride(self._draws)
+        self._threshold = np.uint64(min(int(options.sticky_p * 2**64), 2**64 - 1))
+        self._previous = record.add("previous_action", np.uint8)
+        self._executed = record.add("executed_action", np.int64)
+        self._lives = record.add("lives", np.int64)
+        self._frame_number = record.add("frame_number", np.int64)
+        self._raw_reward = record.add("raw_reward", np.float64)
+        self._game_over = record.add("game_over", np.bool_)
+        self._resumable = record.add("resumable", np.bool_)  # Its episode has ended, its game not.
+        self._game_return = record.add("game_return", np.float64)
+        self._game_length = record.add("game_length", np.int64)
+        self._ended = np.zeros(record.count, np.bool_)
+        self._ended_return = np.zeros(record.count, np.float64)
+        self._ended_length = np.zeros(record.count, np.int64)
+        self._any_ended = False
+
+    def _add_observations(self) -> list[str]:
+        return ["frames"]
+
+    def encode(self, at: Index, actions: list[np.ndarray]) -> list[np.ndarray]:
+        return [self._stick(self._record.stream[at], self._previous[at], actions[0])]
+
+    def encode_rollout(self, at: Index, actions: list[np.ndarray]) -> list[np.ndarray]:
+        stream, previous, windows = self._record.stream[at], self._previous[at], []
+        for chosen in actions[0]:
+            windows.append(self._stick(stream, previous, chosen))
+            stream, previous = stream + self._stride, windows[-1][:, -1]
+        return [np.stack(windows, axis=1)]
+
+    def _stick(self, stream: np.ndarray, previous: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        """Return one ALE code per frame. `after_step` uses up the draws, for steps really played."""
+        codes = self._codes.take(actions)[:, None].repeat(self._options.frame_skip, axis=1)
+        if self._threshold:
+            # Once the new action has got through, repeating the previous frame's changes nothing.
+            sticks = streams.peek(stream, self._draws) <= self._threshold
+            np.copyto(codes, previous[:, None], where=np.logical_and.accumulate(sticks, axis=1))
+        return codes
+
+    def prepare_reset(self, at: np.ndarray, request: m.Reset, resume: np.ndarray) -> None:
+        options, record = self._options, self._record
+        self._resumable[at] &= resume
+        keep = self._resumable[at]
+        noops = np.zeros(len(at), np.int64)
+        if options.noop_max:
+            noops[:] = streams.peek(record.stream[at], 1)[:, 0] % np.uint64(options.noop_max) + 1
+            record.stream[at] += streams.stride(1)
+        fire: list[int] = []
+        if options.fire_on_reset == "frame" and _FIRE in self._codes:  # As EnvPool does.
+            fire, noops = [_FIRE], np.maximum(noops - 1, 0)
+        elif options.fire_on_reset is True and list(self._codes[1:2]) == [_FIRE]:
+            fire = self._codes[1:3].repeat(options.frame_skip).tolist()  # As in Baselines.
+        if options.fire_on_reset != "frame":
+            noops[keep] = options.frame_skip  # One idle step leaves the lost life behind.
+            request.pool_prologue = (keep | bool(fire)).tolist()
+        request.keep_game = keep.tolist()
+        if width := int(noops.max()) + len(fire):
+            request.prologue = np.full((len(at), width), m.NO_FRAME, np.uint8)
+            for row, count in zip(request.prologue, noops.tolist(), strict=True):
+                row[: count + len(fire)] = [_NOOP] * count + fire
+
+    def after_step(self, at: Index) -> None:
+        record, staged, options = self._record, self._staged, self._options
+        raw, lives = staged["reward"][at], staged["lives"][at]
+        over, truncated = staged["terminated"][at], staged["truncated"][at]
+        terminated = over
+        game_ends = over | truncated
+        if self.life_loss_floor is not None:
+            life_lost = (lives < self._lives[at]) & (lives >= self.life_loss_floor)
+            terminated = over | life_lost
+            if options.life_loss == "continue":
+                self._resumable[at] = life_lost & ~game_ends
+            else:
+                game_ends |= life_lost
+        record.stream[at] += self._stride
+        record.reward[at] = np.sign(raw) if options.reward_clip else raw
+        record.terminated[at], record.truncated[at] = terminated, truncated
+        self._raw_reward[at], self._game_over[at] = raw, over
+        self._previous[at] = code = staged["action"][at]
+        self._executed[at] = self._actions.take(code)
+        self._lives[at], self._frame_number[at] = lives, staged["frame_number"][at]
+        self._game_return[at] += raw
+        self._game_length[at] += 1
+        self._stack.push(at, staged["obs0"][at])
+        if np.count_nonzero(game_ends):
+            self._end_games(self._stack.slots[at][game_ends])
+
+    def after_reset(self, at: Index) -> None:
+        staged, slots = self._staged, self._stack.slots[at]
+        gained, kept, restarted = (
+            staged["reward"][at],
+            self._resumable[at],
+            staged["terminated"][at],
+        )
+        self._game_return[slots[kept]] += gained[kept]
+        self._end_games(slots[kept & restarted])  # It ended during the prologue after all.
+        new = ~kept | restarted
+        self._game_return[slots[new]] = np.where(restarted, 0, gained)[new]
+        self._game_length[slots[new]] = 0
+        self._previous[at] = _NOOP
+        self._resumable[at] = self._game_over[at] = False
+        self.after_idle(slots)
+        self.adopt(slots)
+
+    def after_idle(self, at: np.ndarray) -> None:
+        self._raw_reward[at], self._executed[at] = 0, -1
+
+    def after_fault(self, at: np.ndarray) -> None:
+        self.after_idle(at)
+        self._resumable[at] = self._game_over[at] = False
+
+    def adopt(self, at: np.ndarray) -> None:
+        staged = self._staged
+        self._lives[at], self._frame_number[at] = staged["lives"][at], staged["frame_number"][at]
+        self._stack.fill(at, staged["obs0"][at])
+
+    def observe(self, at: Index, out: list[np.ndarray]) -> None:
+        self._stack.read(at, out[0])
+
+    def transition_info(self) -> dict[str, np.ndarray]:
+        return {
+            "executed_action": self._executed,
+            "raw_reward": self._raw_reward,
+            "game_over": self._game_over,
+        }
+
+    def state_info(self) -> dict[str, np.ndarray]:
+        extras = {key: self._staged[key] for key in self._options.info_keys}
+        return {"lives": self._lives, "frame_number": self._frame_number, **extras}
+
+    def _end_games(self, slots: np.ndarray) -> None:
+        self._ended[slots] = True
+        self._ended_return[slots] = self._game_return[slots]
+        self._ended_length[slots] = self._game_length[slots]
+        self._any_ended |= bool(len(slots))
+
+    def take_games(self, at: Index) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+        if not (self._any_ended and self._ended[at].any()):
+            return None
+        ended = self._ended[at].copy()
+        self._ended[at] = False
+        self._any_ended = bool(self._ended.any())
+        return ended, np.where(ended, self._ended_return[at], 0), self._ended_length[at] * ended
+
+
+def _action_codes(envs: list[m.Description], full: bool) -> list[int]:
+    sets = {tuple(each.console.actions): each.name for each in envs if each.console}
+    if full:
+        return list(range(len(m.ACTION_MEANINGS)))
+    if len(sets) > 1:
+        raise UsageError(
+            f"The games {sorted(sets.values())} have different action sets. Pass "
+            "full_action_space=True to mix them."
+        )
+    return list(next(iter(sets)))

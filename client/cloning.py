@@ -1,0 +1,107 @@
+"""Takes snapshots from slots and puts them back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from envwire.client.engine import Engine
+from envwire.client.faults import Fault
+from envwire.client.pipeline import Pipeline
+from envwire.client.record import DONE, RUNNING, Record
+from envwire.client.snapshot import Snapshot
+from envwire.protocol import messages as m
+from envwire.protocol.errors import SnapshotError, UsageTypeError
+
+_NO_STATE = np.zeros(0, np.uint8)
+_OBSERVED = ("frames", "pushes")  # Made anew when the settings differ.
+
+
+class Cloning:
+    def __init__(self, engine: Engine, record: Record, pipeline: Pipeline) -> None:
+        self._engine, self._record, self._pipeline = engine, record, pipeline
+
+    def clone(self, slots: list[int]) -> tuple[dict[int, Snapshot], dict[int, Fault]]:
+        engine, record = self._engine, self._record
+        # A faulted env has no episode in any worker. Its record alone says how it goes on.
+        live = [slot for slot in slots if not record.error_code[slot]]
+        engine.submit(live, lambda envs, _: m.CloneState(envs=envs))
+        engine.collect(live)
+        snapshots = {}
+        for slot in slots:
+            state, env = engine.answers.pop(slot, None), engine.envs[slot]
+            state = (
+                _NO_STATE if state is None else state.copy()
+            )  # A view would pin the whole reply.
+            settings = dict(self._pipeline.settings)
+            snapshots[slot] = Snapshot(env.name, env.identity, settings, record.row(slot), state)
+        return snapshots, engine.take_faults(live)
+
+    def check(self, slot: int, snapshot: Any, strict: bool) -> None:
+        if not isinstance(snapshot, Snapshot):
+            raise UsageTypeError(
+                f"Expected a Snapshot, not {type(snapshot).__name__}. Snapshot.from_bytes reads bytes."
+            )
+        env, record = self._engine.envs[slot], self._record
+        if snapshot.identity != env.identity:
+            raise SnapshotError(
+                f"The snapshot is foreign: it is of {snapshot.env!r:.80} ({snapshot.identity!r:.80}), "
+                f"and env {slot} is {env.name!r} ({env.identity!r}). Restore it into the same env."
+            )
+        differences = self._differences(snapshot)
+        if differences and strict:
+            raise SnapshotError(
+                f"The snapshot is foreign: it was taken with {', '.join(differences)}. Use the same "
+                "settings, or pass strict=False to start a new frame stack from its screen."
+            )
+        saved = snapshot._record
+        needed = [name for name in record.arrays if not (differences and name in _OBSERVED)]
+        if not (
+            all(record.fits(name, saved.get(name)) for name in needed)
+            and int(saved["phase"]) in (RUNNING, DONE)
+            and int(saved.get("previous_action", 0)) < len(m.ACTION_MEANINGS)
+            and (snapshot._state.size or (saved["error_code"] and saved["phase"] == DONE))
+        ):
+            raise SnapshotError(
+                "The snapshot is damaged: its record does not fit. Use another copy."
+            )
+
+    def restore(
+        self, slots: list[int], snapshots: list[Snapshot], seeds: list[int | None]
+    ) -> dict[int, Fault]:
+        engine, record = self._engine, self._record
+        live = [index for index, snapshot in enumerate(snapshots) if snapshot._state.size]
+        live_slots = [slots[index] for index in live]
+
+        def request(envs: list[int], part: slice) -> m.RestoreState:
+            states = [snapshots[index]._state for index in live[part]]
+            return m.RestoreState(envs=envs, states=states, seeds=[seeds[i] for i in live[part]])
+
+        engine.submit(live_slots, request)
+        engine.collect(live_slots)
+        failed = engine.take_faults(live_slots)
+        for slot, snapshot, seed in zip(slots, snapshots, seeds, strict=True):
+            if slot in failed:
+                continue
+            foreign = bool(self._differences(snapshot))
+            for name, array in record.arrays.items():
+                if not (foreign and name in _OBSERVED):
+                    array[slot] = snapshot._record[name]
+            if foreign:
+                (self._pipeline.adopt if snapshot._state.size else self._pipeline.blank)(
+                    np.array([slot])
+                )
+            if seed is not None:
+                record.reseed([slot], [seed])
+        return failed
+
+    def _differences(self, snapshot: Snapshot) -> list[str]:
+        ours, theirs = self._pipeline.settings, snapshot.settings
+        if repr(ours) == repr(theirs):  # The common case; also safe for any stored value.
+            return []
+        return [
+            f"{name}={theirs.get(name)!r:.40} (here {value!r})"
+            for name, value in ours.items()
+            if repr(theirs.get(name)) != repr(value)
+        ]

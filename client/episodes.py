@@ -1,0 +1,260 @@
+"""The life of each env's episodes: steps, resets, autoresets, and what a fault does to them."""
+
+from __future__ import annotations
+
+import hashlib
+import struct
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from envwire.client import faults
+from envwire.client.engine import Engine
+from envwire.client.faults import Fault
+from envwire.client.journal import narrowed
+from envwire.client.pipeline import Pipeline
+from envwire.client.record import DONE, RUNNING, UNSTARTED, Index, Record
+from envwire.client.selection import Selection
+from envwire.client.settings import PoolSettings
+from envwire.protocol import messages as m
+from envwire.protocol.errors import ErrorCode
+
+_IDLE, _STEPPING, _RESETTING, _WAITING = range(4)
+
+
+@dataclass(slots=True)
+class Aftermath:
+    """Faults that the current call has to report, once its bookkeeping is complete."""
+
+    raised: dict[int, Fault] = field(default_factory=dict)
+    truncated: dict[int, Fault] = field(default_factory=dict)
+
+
+class Episodes:
+    """Takes selections that are already checked. Results land in the record."""
+
+    def __init__(
+        self, engine: Engine, record: Record, pipeline: Pipeline, settings: PoolSettings
+    ) -> None:
+        self._engine, self._record, self._pipeline = engine, record, pipeline
+        self._settings = settings
+        self.doing = np.zeros(record.count, np.uint8)  # Nonzero between `begin` and `finish`.
+        self.aftermath = Aftermath()
+
+    def begin(self, chosen: Selection, actions: list[np.ndarray], queued: bool) -> None:
+        """Start a step. A finished env resets instead, or waits if autoreset is disabled."""
+        at, slots = chosen.at, chosen.slots
+        finished = self._record.phase[at] == DONE
+        resetting = None
+        if np.count_nonzero(finished):
+            resetting, at = chosen.ascending[finished], chosen.ascending[~finished]
+            slots, actions = at.tolist(), [leaf[~finished] for leaf in actions]
+        if slots:
+            self.doing[at] = _STEPPING
+            leaves = self._pipeline.encode(at, actions)
+            self._engine.submit(
+                slots,
+                lambda envs, part: m.Step(envs=envs, actions=[x[part] for x in leaves]),
+                queued,
+            )
+        if resetting is None:
+            return
+        if self._settings.autoreset_mode is not AutoresetMode.DISABLED:
+            self.doing[resetting] = _RESETTING
+            self._begin_reset(resetting, None, None, resume=True, queued=queued)
+        else:
+            self.doing[resetting] = _WAITING
+            if queued:
+                self._engine.skip(resetting.tolist())
+
+    def finish(self, chosen: Selection) -> None:
+        self._engine.collect(chosen.slots)
+        doing = self.doing[chosen.at]
+        if self._engine.faults or np.count_nonzero(doing != _STEPPING):
+            stepped, reset, waited = (
+                chosen.ascending[doing == what] for what in (_STEPPING, _RESETTING, _WAITING)
+            )
+            self._finish_steps(stepped)
+            self._finish_resets(reset)
+            self._stay_finished(waited)
+        else:
+            self._absorb_step(chosen.at)
+        self.doing[chosen.at] = _IDLE
+
+    def reset(
+        self,
+        at: np.ndarray,
+        seeds: list[int | None] | None = None,
+        options: dict[str, Any] | None = None,
+        resume: bool = False,
+    ) -> None:
+        self._begin_reset(at, seeds, options, resume)
+        self._engine.collect(at.tolist())
+        self._finish_resets(at, options)
+
+    def rollout(
+        self, chosen: Selection, actions: list[np.ndarray]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return rewards (steps, pool) and how many steps each env of the pool played."""
+        engine, record = self._engine, self._record
+        running = record.phase[chosen.at] == RUNNING
+        at = chosen.ascending[running]
+        self._stay_finished(chosen.ascending[~running])
+        leaves = self._pipeline.encode_rollout(at, [leaf[:, running] for leaf in actions])
+        whole = m.Rollout(envs=[], actions=leaves, life_loss_floor=self._pipeline.life_loss_floor)
+        self._submit(at, whole)
+        engine.collect(at.tolist())
+        traces = {slot: engine.answers.pop(slot, ()) for slot in at.tolist()}
+        rewards = np.zeros((len(actions[0]), record.count))
+        played = np.zeros(record.count, np.int64)
+        for step in range(max(map(len, traces.values()), default=0)):
+            active = np.array([slot for slot, trace in traces.items() if step < len(trace)])
+            for slot in active.tolist():
+                engine.restage(slot, traces[slot][step])
+            self._absorb_step(active)
+            rewards[step, active] = record.reward[active]
+            played[active] += 1
+        failed = engine.take_faults(at.tolist())
+        self._fail(failed, mid_episode=True)
+        for slot in failed:
+            rewards[min(played[slot], len(rewards) - 1), slot] += record.reward[slot]
+        return rewards, played
+
+    def discard(self, chosen: Selection) -> None:
+        """Finish steps whose results nobody will see."""
+        self.finish(chosen)
+        self._pipeline.take_games(chosen.at)
+        for slot in chosen.slots:
+            self._engine.infos.pop(slot, None)
+            self.aftermath.raised.pop(slot, None)
+
+    def fail_restores(self, failed: dict[int, Fault]) -> None:
+        """A refused snapshot is the caller's to hear of, whatever `on_fault` says."""
+        refused = {slot: f for slot, f in failed.items() if f.code >= ErrorCode.BAD_REQUEST}
+        self.aftermath.raised |= refused
+        self.abandon([slot for slot, fault in refused.items() if not fault.harmless])
+        self._fail({s: f for s, f in failed.items() if s not in refused}, mid_episode=False)
+
+    def abandon(self, slots: list[int]) -> None:
+        """Mark envs whose state is no longer known: only a reset or a restore brings them back."""
+        self._record.phase[slots] = UNSTARTED
+        self._record.draw_seed(slots)
+        self.doing[slots] = _IDLE
+
+    def _submit(self, at: np.ndarray, whole: Any, queued: bool = False) -> None:
+        def part_of(envs: list[int], part: slice) -> Any:
+            request = narrowed(whole, list(range(part.start, part.stop)))
+            request.envs = envs
+            return request
+
+        whole.envs = at.tolist()
+        self._engine.submit(whole.envs, part_of, queued)
+
+    def _begin_reset(
+        self,
+        at: np.ndarray,
+        seeds: list[int | None] | None,
+        options: dict[str, Any] | None,
+        resume: bool,
+        queued: bool = False,
+    ) -> None:
+        record, slots = self._record, at.tolist()
+        if self._engine.lost:
+            record.draw_seed([slot for slot in slots if slot in self._engine.lost])
+        seeds = [
+            int(record.seed[slot]) if seed is None and record.seed_due[slot] else seed
+            for slot, seed in zip(slots, seeds or [None] * len(slots), strict=True)
+        ]
+        if seeded := {slot: s for slot, s in zip(slots, seeds, strict=True) if s is not None}:
+            record.reseed(list(seeded), list(seeded.values()))
+            record.episode[list(seeded)] = -1
+        record.seed_due[at] = False
+        request = m.Reset(envs=[], seeds=seeds, options=options or None)
+        self._pipeline.prepare_reset(at, request, np.array([resume and s is None for s in seeds]))
+        self._submit(at, request, queued)
+
+    def _finish_steps(self, at: np.ndarray) -> None:
+        failed = self._engine.take_faults(at.tolist())
+        self._absorb_step(_without(at, failed))
+        self._fail(failed, mid_episode=True)
+
+    def _finish_resets(self, at: np.ndarray, options: dict[str, Any] | None = None) -> None:
+        if not len(at):
+            return
+        failed = self._engine.take_faults(at.tolist())
+        self._absorb_reset(_without(at, failed))
+        # No episode was under way, so one that could not be replayed needs only a new seed.
+        if again := [slot for slot, fault in failed.items() if fault.unreplayable]:
+            self._engine.notices.append(
+                faults.describe({s: failed.pop(s) for s in again}, self._engine.names)
+            )
+            failed |= self._rebuild(again, options)
+            self._absorb_reset(_without(np.array(again), failed))
+        self._fail(failed, mid_episode=False)
+
+    def _absorb_step(self, at: Index) -> None:
+        record = self._record
+        self._pipeline.after_step(at)
+        record.steps[at] += 1
+        record.phase[at] = (record.terminated[at] | record.truncated[at]).view(np.uint8) + RUNNING
+
+    def _absorb_reset(self, at: np.ndarray) -> None:
+        record = self._record
+        self._pipeline.after_reset(at)
+        record.phase[at] = RUNNING
+        record.episode[at] += 1
+        for cleared in (record.reward, record.terminated, record.truncated, record.steps):
+            cleared[at] = 0
+        record.error_code[at] = record.fault_id[at] = 0
+
+    def _stay_finished(self, at: np.ndarray) -> None:
+        if len(at):
+            self._record.reward[at] = 0
+            self._pipeline.after_idle(at)
+
+    def _rebuild(self, slots: list[int], options: dict[str, Any] | None = None) -> dict[int, Fault]:
+        """Start the slots' envs afresh, and return the faults of those that fail at that too."""
+        self._record.draw_seed(slots)
+        self._begin_reset(np.array(slots), None, options, resume=False)
+        self._engine.collect(slots)
+        return self._engine.take_faults(slots)
+
+    def _fail(self, failed: dict[int, Fault], mid_episode: bool) -> None:
+        if not failed:
+            return
+        record, truncating = self._record, self._settings.on_fault == "truncate"
+        cut = {s: f for s, f in failed.items() if f.unreplayable or (truncating and not f.harmless)}
+        raised = {slot: fault for slot, fault in failed.items() if slot not in cut}
+        self.aftermath.raised |= raised
+        self.aftermath.truncated |= cut
+        self.abandon(list(raised))
+        if not cut:
+            return
+        at = np.array(list(cut))
+        ids = [self._fault_id(slot, fault.code) for slot, fault in cut.items()]
+        rewards = np.where(record.error_code[at] == 0, self._settings.fault_reward, 0)
+        broken = self._rebuild(list(cut))
+        for slot in cut:
+            self._engine.infos.pop(slot, None)
+        if not mid_episode:  # Otherwise the last real observation stays, to bootstrap from.
+            self._absorb_reset(_without(at, broken))
+        self._pipeline.blank(np.array(list(broken), np.int64))
+        self._pipeline.after_fault(at)
+        record.draw_seed(list(cut))
+        record.phase[at], record.terminated[at], record.truncated[at] = DONE, False, True
+        record.reward[at] = rewards
+        record.error_code[at] = [min(fault.code, ErrorCode.PROTOCOL) for fault in cut.values()]
+        record.fault_id[at] = np.array(ids, np.uint64)
+
+    def _fault_id(self, slot: int, code: int) -> int:
+        record = self._record
+        facts = struct.pack(
+            "<qqQqq", slot, record.episode[slot], record.seed[slot], record.steps[slot], code
+        )
+        return int.from_bytes(hashlib.blake2b(facts, digest_size=8).digest(), "little")
+
+
+def _without(at: np.ndarray, failed: dict[int, Fault]) -> np.ndarray:
+    return at[~np.isin(at, list(failed))] if failed else at

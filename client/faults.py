@@ -1,0 +1,41 @@
+"""A fault as data, until the pool decides whether to raise it or to truncate."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from envwire.protocol.errors import Error, ErrorCode, error_for
+
+Names = list[str] | dict[int, str]  # Of the envs, by slot.
+
+
+@dataclass(frozen=True, slots=True)
+class Fault:
+    code: int
+    cause: str
+    traceback: str = ""
+    unreplayable: bool = False  # The worker is back, but this env's episode could not follow.
+
+    @property
+    def harmless(self) -> bool:
+        """Whether the env is as it was before the request."""
+        return self.code >= ErrorCode.BAD_REQUEST and self.code != ErrorCode.NOT_DETERMINISTIC
+
+
+def name_envs(slots: list[int], names: Names) -> str:
+    listed = ", ".join(map(str, slots[:8])) + (f" and {len(slots) - 8} more" * (len(slots) > 8))
+    kinds = ", ".join(sorted({names[slot] for slot in slots})[:8])
+    return f"Env{'s' * (len(slots) > 1)} {listed} ({kinds})"
+
+
+def describe(faults: dict[int, Fault], names: Names) -> str:
+    by_cause: dict[str, list[int]] = {}
+    for slot, fault in sorted(faults.items()):
+        by_cause.setdefault(fault.cause.rstrip("."), []).append(slot)
+    return " ".join(f"{name_envs(s, names)}: {cause}." for cause, s in list(by_cause.items())[:8])
+
+
+def as_error(faults: dict[int, Fault], names: Names, remedy: str = "") -> Error:
+    first = faults[min(faults)]
+    message = f"{describe(faults, names)} {remedy}".strip()
+    return error_for(first.code, message, first.traceback, sorted(faults))

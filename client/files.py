@@ -1,0 +1,31 @@
+"""Writes a file so that a reader, or a crash, finds either the old one or the new."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+from pathlib import Path
+
+from envwire.protocol.errors import UsageError
+
+
+def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
+    target = Path(path).expanduser().resolve()  # Through a link, so that the link stays.
+    partial = target.parent / f".envwire-{secrets.token_hex(8)}.partial"
+    try:
+        if target.exists() and not target.is_file():
+            raise OSError(0, "it is not a regular file")
+        with partial.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write {os.fspath(path)!r}: {error.strerror}. Choose a file in a folder that "
+            "exists, is writable and has room."
+        ) from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()

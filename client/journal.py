@@ -1,0 +1,72 @@
+"""What it takes to rebuild one worker's envs: a checkpoint, and the requests answered since."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from typing import Any
+
+import numpy as np
+
+from envwire.protocol import messages as m
+
+# A checkpoint costs most of an Atari step and a replay half the interval, on average. Fast envs
+# wait longer, by the clock, because their checkpoints cost many steps and their replays little.
+_STEPS, _SECONDS, _MAX_STEPS, _MAX_BYTES = 128, 0.1, 2048, 32 << 20
+_PER_ENV = ("envs", "seeds", "keep_game", "pool_prologue", "states", "values")
+
+
+@dataclasses.dataclass(slots=True)
+class Job:
+    """A request, and what became of it."""
+
+    request: Any
+    slots: list[int]  # The pool's indices of the request's envs; empty for the link's own jobs.
+    queued: bool = False  # Its envs join the queue that `recv` takes from.
+    id: int = 0
+    size: int = 0
+    strikes: int = 0  # How many workers in a row failed while it was their turn.
+    reply: Any = None
+
+
+class Journal:
+    def __init__(self) -> None:
+        self.checkpoint: Job | None = None
+        self.jobs: list[Job] = []
+        self._steps = self._bytes = 0
+        self._since = time.monotonic()
+
+    def count(self, job: Job) -> bool:
+        """Note a job as sent, and say whether a checkpoint should follow it."""
+        request = job.request
+        self._steps += request.actions[0].shape[1] if type(request) is m.Rollout else 1
+        self._bytes += job.size
+        due = (
+            self._steps >= _STEPS
+            and (self._steps >= _MAX_STEPS or time.monotonic() - self._since >= _SECONDS)
+        ) or self._bytes >= _MAX_BYTES
+        if due:
+            self._steps = self._bytes = 0
+            self._since = time.monotonic()
+        return due
+
+    def restart(self, states: list[np.ndarray | None]) -> None:
+        """Replies come in order, so a checkpoint covers every job that is in the journal."""
+        envs = [env for env, state in enumerate(states) if state is not None]
+        kept = [state for state in states if state is not None]
+        self.checkpoint = Job(m.RestoreState(envs=envs, states=kept), []) if envs else None
+        self.jobs = []
+
+
+def narrowed(request: Any, positions: list[int]) -> Any:
+    """Return the same request for only some of its envs."""
+    changes: dict[str, Any] = {
+        name: [items[position] for position in positions]
+        for name in _PER_ENV
+        if (items := getattr(request, name, None)) is not None
+    }
+    if hasattr(request, "actions"):
+        changes["actions"] = [leaf[positions] for leaf in request.actions]
+    if getattr(request, "prologue", None) is not None:
+        changes["prologue"] = request.prologue[positions]
+    return dataclasses.replace(request, **changes)

@@ -1,0 +1,171 @@
+"""The client's end of one worker, across all the processes that take its place."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from envwire.client.faults import Fault
+from envwire.client.journal import Job, Journal
+from envwire.client.schema import Schema
+from envwire.client.sources import Lease, Source
+from envwire.client.switchboard import Switchboard
+from envwire.protocol import codec, spaces
+from envwire.protocol import messages as m
+from envwire.protocol.errors import ProtocolError
+from envwire.protocol.names import CONSOLES
+from envwire.protocol.pixels import Reduction, make_reducer
+from envwire.protocol.rows import Rows
+
+_OPEN_TIMEOUT_S = 120.0
+
+
+class Link:
+    """Sends jobs, matches replies to them in order, and copies results to the pool's stage."""
+
+    schema: Schema
+
+    def __init__(self, source: Source, request: m.Open, timeout_s: float, journaled: bool) -> None:
+        self.source, self.open_request = source, request
+        self.slots = [spec.index for spec in request.envs]
+        self.envs = list(range(len(self.slots)))
+        self.journal = Journal() if journaled else None
+        self.attributes: dict[tuple[int, str], Any] = {}  # What SetAttr has set, by env and name.
+        self.pending: deque[Job] = deque()
+        self.lease: Lease | None = None
+        self.peer = b""
+        self.generation = -1
+        self.fault: Fault | None = None  # Set until the supervisor has dealt with it.
+        self.ready = False  # Whether the worker holds the envs as the pool knows them.
+        self.failures = 0  # In a row, with no progress between them.
+        self.retry_at = 0.0
+        self.deadline = math.inf
+        self.timeout_s = timeout_s
+        self.shared: Rows | None = None
+        self._last_id = 0
+        self._reducers: list[tuple[Any, tuple[int, ...]]] = []
+
+    def order(self) -> m.Order:
+        """Describe the next generation's worker."""
+        request = self.open_request
+        games = {spec.name for spec in request.envs}
+        plain_game = request.envs[0].kind == "atari" and not request.envs[0].options
+        return m.Order(
+            envs=len(self.envs),
+            generation=self.generation + 1,
+            game=games.pop() if plain_game and len(games) == 1 else "",
+            reduces=request.observe == "reduced",
+        )
+
+    def connect(self, board: Switchboard) -> None:
+        assert self.lease is not None
+        self._board = board
+        self.pending.clear()
+        self.fault, self.deadline = None, math.inf
+        self.peer = board.connect(self.lease.address, self.source.keys)
+
+    def attach(self, stage: Rows) -> None:
+        """Direct results to `stage`, which has a row for each env of the pool."""
+        self._own_rows = stage.raw[self.slots[0] : self.slots[-1] + 1]
+        if self.open_request.observe == "screens" and self.open_request.envs[0].kind in CONSOLES:
+            reduction = Reduction(**self.open_request.reduction)
+            self._obs_offset = self.schema.row.fields["obs0"][1]  # type: ignore[index]
+            self._frames = [stage.fields["obs0"][slot, 0] for slot in self.slots]
+            for each in self.schema.envs:
+                assert each.console is not None
+                height, width = each.console.screen_size
+                palettes = each.console.rgb_palette, each.console.gray_palette
+                reducer = make_reducer(reduction, (height, width), *palettes)
+                self._reducers.append((reducer, (2, height, width)))
+
+    def send(self, job: Job) -> None:
+        assert self.lease is not None
+        self._last_id += 1
+        frames = codec.encode(job.request, self._last_id, self.lease.token, self.generation)
+        job.id, job.size, job.reply = self._last_id, len(frames[-1]), None
+        self.pending.append(job)
+        if len(self.pending) == 1:
+            self._start_clock()
+        self._board.send(self.peer, frames)
+
+    def _start_clock(self) -> None:
+        opening = type(self.pending[0].request) is m.Open  # Imports and ROMs take their time.
+        self.allowed_s = max(self.timeout_s, _OPEN_TIMEOUT_S) if opening else self.timeout_s
+        self.deadline = time.monotonic() + self.allowed_s
+
+    def accept(self, frames: list[Any]) -> tuple[Job, Any]:
+        """Return the job that `frames` answer and the reply, or raise ProtocolError."""
+        reply, id, _, generation = codec.decode(frames)
+        if not self.pending or (id, generation) != (self.pending[0].id, self.generation):
+            said = f": {reply.message:.200}" if type(reply) is m.Error else ""
+            raise ProtocolError(f"A reply with id {id} answers no request{said}.")
+        job = self.pending[0]
+        if type(reply) is not m.Error:
+            self._check(job.request, reply)
+        self.pending.popleft()
+        job.strikes = 0
+        if self.pending:
+            self._start_clock()
+        else:
+            self.deadline = math.inf
+        return job, reply
+
+    def _check(self, request: Any, reply: Any) -> None:
+        kind = type(reply)
+        if kind is not m.REPLY_TO[type(request)]:
+            raise ProtocolError(f"{kind.__name__} does not answer {type(request).__name__}.")
+        if not isinstance(reply, m.EnvReply):
+            return
+        count, fits = len(request.envs), True
+        if isinstance(reply, m.Result):
+            fits = reply.infos is None or len(reply.infos) == count
+            if self.shared is None:
+                fits = fits and self._are_rows(reply.rows, count, count)
+            if type(request) is m.Rollout:
+                trace, most = reply.trace or [], request.actions[0].shape[1]
+                fits = (
+                    fits and len(trace) == count and all(self._are_rows(t, 0, most) for t in trace)
+                )
+        else:
+            fits = len(self.answers_of(reply) or ()) == count
+        if isinstance(reply, m.Values):
+            for place in set(reply.spaces or ()).intersection(range(len(reply.values))):
+                reply.values[place] = spaces.from_data(reply.values[place])
+        if not fits or (reply.failures and any(f.env not in request.envs for f in reply.failures)):
+            raise ProtocolError(f"{kind.__name__} does not fit the {count} envs of its request.")
+
+    def _are_rows(self, rows: np.ndarray | None, least: int, most: int) -> bool:
+        return (
+            rows is not None
+            and rows.dtype == np.uint8
+            and rows.shape[1:] == (self.schema.row.itemsize,)
+            and least <= len(rows) <= most
+        )
+
+    def rows_of(self, envs: list[int], reply: m.Result) -> Any:
+        if self.shared is None:
+            return reply.rows
+        return self.shared.raw if len(envs) == len(self.envs) else self.shared.raw[envs]
+
+    def answers_of(self, reply: m.EnvReply) -> list[Any] | None:
+        if isinstance(reply, m.Values):
+            return reply.values
+        return reply.states if isinstance(reply, m.States) else reply.trace
+
+    def stage(self, envs: list[int], rows: np.ndarray) -> None:
+        """Copy rows to the stage, reducing their pixels if the worker has not."""
+        if self._reducers:
+            start = self._obs_offset
+            for position, env in enumerate(envs):
+                reducer, shape = self._reducers[env]
+                self._own_rows[env, :start] = rows[position, :start]
+                screens = rows[position, start : start + 2 * shape[1] * shape[2]]
+                reducer(screens.reshape(shape), self._frames[env])
+        elif len(envs) == len(self.envs):
+            self._own_rows[:] = rows
+        else:
+            self._own_rows[envs] = rows

@@ -1,0 +1,99 @@
+"""What is particular to a kind of env, between the pool and the engine's stage."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from envwire.client.record import Index, Record
+from envwire.protocol import messages as m
+from envwire.protocol import rows, spaces
+
+
+class Pipeline:
+    """Passes an env's results through as they are. `AtariPipeline` overrides it."""
+
+    life_loss_floor: int | None = None
+
+    def __init__(
+        self,
+        record: Record,
+        stage: rows.Rows,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+    ) -> None:
+        self.observation_space, self.action_space = observation_space, action_space
+        self.settings: dict[str, Any] = {}  # Snapshots of other settings are foreign.
+        self._record = record
+        # The one seat of each row.
+        self._staged = {
+            name: field if name in rows.PER_ENV_FIELDS else field[:, 0]
+            for name, field in stage.fields.items()
+        }
+        self._observed = self._add_observations()
+        self.mask = record.arrays.get("mask")
+        self.action_meta = record.arrays.get("action_meta")
+
+    def _add_observations(self) -> list[str]:
+        names = rows.observation_names(self.observation_space)
+        self._kept = names + [n for n in ("mask", "action_meta", "illegal") if n in self._staged]
+        for name in self._kept:
+            self._record.add(name, self._staged[name].dtype, self._staged[name].shape[1:])
+        return names
+
+    def encode(self, at: Index, actions: list[np.ndarray]) -> list[np.ndarray]:
+        """Return the actions of a Step. They are the journal's to keep, so never the caller's."""
+        return [leaf.copy() for leaf in actions]
+
+    def encode_rollout(self, at: Index, actions: list[np.ndarray]) -> list[np.ndarray]:
+        """Likewise, from (steps, envs, ...) to (envs, steps, ...)."""
+        return [leaf.swapaxes(0, 1).copy() for leaf in actions]
+
+    def prepare_reset(self, at: np.ndarray, request: m.Reset, resume: np.ndarray) -> None:
+        """Complete a Reset. Where `resume` is set, a game may go on after a lost life."""
+
+    def after_step(self, at: Index) -> None:
+        record, staged = self._record, self._staged
+        record.reward[at] = staged["reward"][at]
+        record.terminated[at] = staged["terminated"][at]
+        record.truncated[at] = staged["truncated"][at]
+        self.after_reset(at)
+
+    def after_reset(self, at: Index) -> None:
+        for name in self._kept:
+            self._record.arrays[name][at] = self._staged[name][at]
+
+    def after_idle(self, at: np.ndarray) -> None:
+        """Note that these envs took part in a step without playing."""
+
+    def after_fault(self, at: np.ndarray) -> None:
+        self.after_idle(at)
+
+    def adopt(self, at: np.ndarray) -> None:
+        """Observe envs that were restored from snapshots of other settings."""
+        self.after_reset(at)
+
+    def blank(self, at: np.ndarray) -> None:
+        for name in self._observed:
+            self._record.arrays[name][at] = 0
+        if self.mask is not None:
+            self.mask[at] = True  # A policy must find something to choose.
+
+    def observe(self, at: Index, out: list[np.ndarray]) -> None:
+        for name, leaf in zip(self._observed, out, strict=True):
+            leaf[...] = self._record.arrays[name][at]
+
+    def transition_info(self) -> dict[str, np.ndarray]:
+        """Return whole-pool arrays that describe the latest step."""
+        illegal = self._record.arrays.get("illegal")
+        judged = self.settings.get("illegal_action") in ("replace", "terminate")
+        return {"illegal_action": illegal} if judged and illegal is not None else {}
+
+    def state_info(self) -> dict[str, np.ndarray]:
+        """Return whole-pool arrays that describe the current observation."""
+        return {}
+
+    def take_games(self, at: Index) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+        """Return, once, which of these envs finished a game, with its return and length."""
+        return None

@@ -1,0 +1,53 @@
+"""A whole pool in one file: magic, u16 format, u32 count, then each snapshot after its u32 size."""
+
+from __future__ import annotations
+
+import os
+import struct
+from pathlib import Path
+
+from envwire.client.files import write_atomically
+from envwire.client.snapshot import Snapshot
+from envwire.protocol.errors import SnapshotError, UsageError
+
+FORMAT = 1
+_MAGIC = b"ENVWPOOL"
+_HEAD, _SIZE = struct.Struct("<8sHI"), struct.Struct("<I")
+
+
+def write_pool(path: str | os.PathLike[str], snapshots: list[Snapshot]) -> None:
+    parts = [_HEAD.pack(_MAGIC, FORMAT, len(snapshots))]
+    for snapshot in snapshots:
+        data = snapshot.to_bytes()
+        parts += [_SIZE.pack(len(data)), data]
+    write_atomically(path, b"".join(parts))
+
+
+def read_pool(path: str | os.PathLike[str], num_envs: int) -> list[Snapshot]:
+    name = repr(os.fspath(path))
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            head = file.read(_HEAD.size)
+            if len(head) < _HEAD.size or not head.startswith(_MAGIC):
+                raise SnapshotError(f"{name} is no saved pool. Pass a file that pool.save() wrote.")
+            rest = memoryview(file.read())
+    except OSError as error:
+        raise UsageError(f"Cannot read {name}: {error.strerror}. Check the path.") from None
+    _, version, count = _HEAD.unpack(head)
+    if version != FORMAT:
+        raise SnapshotError(
+            f"{name} has format {version}; this envwire reads {FORMAT}. Upgrade it."
+        )
+    if count != num_envs:
+        raise SnapshotError(f"{name} holds {count} envs, not {num_envs}. Make a pool of that size.")
+    snapshots = []
+    for slot in range(count):
+        end = _SIZE.size + int.from_bytes(rest[: _SIZE.size], "little")
+        try:
+            snapshots.append(Snapshot.from_bytes(rest[_SIZE.size : end]))
+        except SnapshotError as error:
+            raise SnapshotError(f"{name}, env {slot}: {error}") from None
+        rest = rest[end:]
+    if len(rest):
+        raise SnapshotError(f"{name} is damaged: bytes follow its last env. Use an intact copy.")
+    return snapshots

@@ -1,0 +1,83 @@
+"""A snapshot, and its byte form. docs/snapshots.md describes the format."""
+
+from __future__ import annotations
+
+import struct
+import zlib
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from envwire.protocol import limits, values
+from envwire.protocol.errors import ProtocolError, SnapshotError, UsageTypeError
+
+FORMAT = 1
+_MAGIC = b"ENVWSNAP"
+_HEAD = struct.Struct("<8sHII")  # Magic, format, bytes before and after compression.
+_CRC = struct.Struct("<I")
+_MAX_BYTES = limits.MAX_PAYLOAD_BYTES + limits.MAX_HEADER_BYTES + 4
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Snapshot:
+    """One env at one moment. It can be restored any number of times, in any pool of that env."""
+
+    env: str
+    identity: str  # For a game, "rom:" and the ROM's MD5.
+    settings: dict[str, Any]
+    _record: dict[str, np.ndarray] = field(repr=False)
+    _state: np.ndarray = field(repr=False)  # The worker's blob; empty for a faulted env.
+
+    def to_bytes(self) -> bytes:
+        parts = {"record": self._record, "state": self._state}
+        raw = values.to_blob(
+            {"env": self.env, "identity": self.identity, "settings": self.settings} | parts
+        )
+        body = zlib.compress(raw, 6)
+        data = _HEAD.pack(_MAGIC, FORMAT, len(raw), len(body)) + body
+        return data + _CRC.pack(zlib.crc32(data))
+
+    @classmethod
+    def from_bytes(cls, data: bytes | bytearray | memoryview) -> Snapshot:
+        if not isinstance(data, bytes | bytearray | memoryview):
+            raise UsageTypeError(f"Pass the bytes from to_bytes(), not a {type(data).__name__}.")
+        try:
+            saved = values.from_blob(_unwrap(bytes(data)))
+            snapshot = cls(
+                *(saved[key] for key in ("env", "identity", "settings", "record", "state"))
+            )
+        except (ProtocolError, zlib.error, TypeError, LookupError):
+            raise _refusal("is damaged: its content cannot be read") from None
+        if not (
+            type(snapshot.env) is type(snapshot.identity) is str
+            and type(snapshot.settings) is type(snapshot._record) is dict
+            and all(type(a) is np.ndarray for a in (snapshot._state, *snapshot._record.values()))
+        ):
+            raise _refusal("is damaged: its fields have the wrong types")
+        return snapshot
+
+
+def _unwrap(data: bytes) -> bytes:
+    if not _MAGIC.startswith(data[: len(_MAGIC)]):
+        raise SnapshotError("These bytes are no envwire snapshot. Pass what to_bytes() returned.")
+    if len(data) < _HEAD.size:
+        raise _refusal(f"is truncated: it has only {len(data)} bytes")
+    _, version, raw_size, body_size = _HEAD.unpack_from(data)
+    if version != FORMAT:
+        raise SnapshotError(
+            f"The snapshot is damaged, or has format {version} where this envwire reads {FORMAT}. "
+            "Upgrade envwire."
+        )
+    end = _HEAD.size + body_size
+    if len(data) < end + _CRC.size:
+        raise _refusal(f"is truncated: it has {len(data)} of {end + _CRC.size} bytes")
+    if data[end:] != _CRC.pack(zlib.crc32(data[:end])):
+        raise _refusal("is damaged: its checksum does not match")
+    if not 0 < raw_size <= _MAX_BYTES:
+        raise _refusal(f"is damaged: it claims {raw_size:,} bytes, and the limit is {_MAX_BYTES:,}")
+    return zlib.decompressobj().decompress(data[_HEAD.size : end], raw_size)
+
+
+def _refusal(what: str) -> SnapshotError:
+    return SnapshotError(f"The snapshot {what}. Use an intact copy, saved in binary mode.")

@@ -1,0 +1,124 @@
+"""The server's loop: hands out workers, and takes them back when their client is gone."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import signal
+import time
+from collections.abc import Callable
+from typing import Any
+
+from envwire.protocol import codec, limits, machine
+from envwire.protocol import messages as m
+from envwire.protocol.addresses import Address
+from envwire.protocol.errors import BusyError, Error, ProtocolError, UsageError
+from envwire.server.folders import socket_folder
+from envwire.server.sessions import Sessions
+from envwire.server.settings import ServerSettings
+from envwire.server.status import Meter
+from envwire.server.template import Template
+from envwire.workers import binding
+from envwire.workers.listener import Listener
+
+log = logging.getLogger("envwire.server")
+
+
+def serve(settings: ServerSettings, ready: Callable[[Address], None]) -> None:
+    """Serve on the main thread until SIGTERM or SIGINT; `ready` gets the real address."""
+    machine.reserve_files(2 * settings.max_sessions + 64)
+    with contextlib.ExitStack() as cleanup:
+        # First, so that no worker inherits the daemon's socket or its locks.
+        template = Template(settings.catalog, settings.keys, settings.max_envs)
+        cleanup.callback(template.close)
+        folder = cleanup.enter_context(socket_folder())
+        wanted = settings.address or Address(path=str(folder / "server"))
+        server, address = cleanup.enter_context(binding.claimed(wanted))
+        settings.check_exposure(address)
+        listener = Listener(
+            server, address, settings.keys, max_frame_bytes=limits.MAX_HEADER_BYTES, track=True
+        )
+        cleanup.callback(listener.close)
+        daemon = _Daemon(settings, listener, Sessions(settings, template, address, folder))
+        for stop in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(stop, daemon.drain)
+        log.info("Listening at %s", address)
+        ready(address)
+        daemon.run()
+
+
+class _Daemon:
+    def __init__(self, settings: ServerSettings, listener: Listener, sessions: Sessions) -> None:
+        self._settings, self._listener, self._sessions = settings, listener, sessions
+        self._meter = Meter(sessions)
+        self._stop_at: float | None = None
+
+    def drain(self, *_: Any) -> None:
+        """Refuse new sessions, and stop when the last has left. A second call stops at once."""
+        wait_s = self._settings.drain_timeout_s if self._stop_at is None else 0.0
+        self._stop_at = time.monotonic() + wait_s
+
+    def run(self) -> None:
+        sessions, next_sample, announced = self._sessions, 0.0, False
+        while self._stop_at is None or (sessions.live and time.monotonic() < self._stop_at):
+            if self._stop_at is not None and not announced:
+                log.info("Draining %d sessions; signal again to stop now", len(sessions.live))
+                announced = True
+            if received := self._listener.receive():
+                self._answer(*received)
+            for session in list(sessions.live.values()):
+                if not self._listener.connected(session.connection):
+                    sessions.close(session, "its client is gone")
+            if self._settings.owner not in (None, os.getppid()):
+                break
+            if time.monotonic() >= next_sample:
+                next_sample = time.monotonic() + 1.0
+                sessions.template.exits()  # Reaps the dead, and notices a dead template.
+                self._meter.sample()
+        for session in list(sessions.live.values()):
+            sessions.close(session, "the daemon is stopping")
+        log.info("Stopped")
+
+    def _answer(self, peer: bytes, frames: list[Any], connection: int) -> None:
+        id = 0
+        try:
+            request, id, token, _ = codec.decode(frames)
+            frames = codec.encode(self._handle(request, token, connection), id)
+        except Error as error:
+            id = error.request_id if isinstance(error, ProtocolError) else id
+            frames = codec.encode(codec.describe(error), id)
+        self._listener.send(peer, frames)
+
+    def _handle(self, request: Any, token: bytes, connection: int) -> Any:
+        sessions = self._sessions
+        session = sessions.live.get(token)
+        match request:
+            case m.Hello():
+                return m.Welcome(
+                    version=codec.agree_on_version(request),
+                    role="server",
+                    software=f"envwire {machine.version_of()}",
+                    capabilities=["launch", "status"],
+                    cores=machine.usable_cores(),
+                    pid=os.getpid(),
+                )
+            case m.Launch():
+                if self._stop_at is not None and session is None:
+                    raise BusyError("The daemon is shutting down. Try again once it is back.")
+                return sessions.launch(request, token, connection)
+            case m.Release():
+                return sessions.release(session, request) if session else m.Released()
+            case m.Status():
+                return m.Report(status=self._meter.report() | {"draining": bool(self._stop_at)})
+            case m.Close():
+                if session is not None:
+                    sessions.close(session, "its client closed it")
+                if self._settings.owner is not None:
+                    self.drain()
+                return m.Done()
+            case m.Ping():
+                return m.Done()
+        raise UsageError(
+            f"A server does not take {type(request).__name__}. Launch a worker for it."
+        )

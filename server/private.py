@@ -1,0 +1,104 @@
+"""A server for one pool, in a fresh interpreter.
+
+Unlike a fork it is safe after threads or CUDA have started, and unlike multiprocessing's spawn it
+never imports the owner's `__main__`.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from multiprocessing.connection import Connection, Pipe
+
+from envwire.protocol import limits, machine
+from envwire.protocol.addresses import Address
+from envwire.protocol.errors import ConnectError, Error
+
+_START_TIMEOUT_S = 120.0
+_BOOT = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv.pop());"
+    "from envwire.server.private import main; main()"
+)
+# Workers are the parallelism, and a thread pool does not survive a fork.
+ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+
+
+class PrivateServer:
+    """The owner's handle. `factories` are pickled callables, by the name that an EnvSpec uses."""
+
+    def __init__(self, factories: dict[str, bytes]) -> None:
+        self._factories = factories
+        self._process: subprocess.Popen[bytes] | None = None
+        self._address = Address()
+
+    def address(self) -> Address:
+        """Return where the server listens, starting it if it is not running."""
+        if self._process is None or self._process.poll() is not None:
+            self._start()
+        return self._address
+
+    def _start(self) -> None:
+        ours, theirs = Pipe()
+        paths = json.dumps([os.fspath(path) for path in sys.path])
+        with ours:
+            with theirs:
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-c", _BOOT, str(theirs.fileno()), paths],
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno()],
+                    env=ONE_THREAD | dict(os.environ),
+                    start_new_session=True,  # The owner decides what a Ctrl-C means.
+                )
+            try:
+                ours.send((os.getpid(), self._factories))
+                answer = ours.recv() if ours.poll(_START_TIMEOUT_S) else None
+            except (EOFError, OSError):
+                answer = None
+        if not isinstance(answer, Address):
+            code = self.stop()
+            raise answer or ConnectError(
+                f"The private server {machine.describe_exit(code or 0)} before it was ready. Its "
+                "error output says why."
+            )
+        self._address = answer
+
+    def stop(self) -> int | None:
+        """Ask, then kill. Return the exit code, if it was running."""
+        process, self._process = self._process, None
+        if process is None:
+            return None
+        process.terminate()
+        process.send_signal(signal.SIGCONT)
+        try:
+            return process.wait(5)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            return process.wait()
+
+
+def main() -> None:
+    # Imported here: the owner needs only the class above, and no emulator.
+    import logging
+
+    from envwire.server.daemon import serve
+    from envwire.server.settings import ServerSettings
+    from envwire.workers.catalog import Catalog
+
+    logging.getLogger("envwire").addHandler(logging.NullHandler())  # The pool reports faults.
+    pipe: Connection[object, tuple[int, dict[str, bytes]]] = Connection(int(sys.argv.pop()))
+    owner, factories = pipe.recv()
+    settings = ServerSettings(
+        catalog=Catalog(trusting=True, factories=factories),
+        max_envs=limits.MAX_ENVS_PER_POOL,
+        max_sessions=2,
+        drain_timeout_s=0,
+        owner=owner,
+    )
+    try:
+        serve(settings, pipe.send)
+    except Error as error:
+        pipe.send(error)
+    os._exit(0)  # Everything is closed, and the owner is waiting.

@@ -1,0 +1,160 @@
+"""Who has which workers, within the operator's limits."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import secrets
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from envwire.protocol import checks, limits, machine
+from envwire.protocol import messages as m
+from envwire.protocol.addresses import Address
+from envwire.protocol.errors import BusyError, Error, printable
+from envwire.server.settings import ServerSettings
+from envwire.server.template import Plan, Template
+from envwire.workers import binding
+
+log = logging.getLogger("envwire.server")
+
+_SPIN_S = 0.001
+
+
+@dataclass(slots=True, kw_only=True)
+class WorkerRecord:
+    pid: int
+    address: Address
+    order: m.Order
+    counter: int
+
+
+@dataclass(slots=True, kw_only=True)
+class Tally:
+    """What workers that no longer exist have added up to."""
+
+    steps: int = 0
+    faults: int = 0
+
+
+@dataclass(slots=True, kw_only=True)
+class Session:
+    number: int
+    label: str
+    connection: int
+    token: bytes = field(default_factory=lambda: secrets.token_bytes(16), repr=False)
+    started: float = field(default_factory=time.monotonic)
+    workers: dict[int, WorkerRecord] = field(default_factory=dict)
+    past: Tally = field(default_factory=Tally)
+
+
+class Sessions:
+    """Workers start and end only when their client asks or leaves: it alone can rebuild them."""
+
+    def __init__(
+        self, settings: ServerSettings, template: Template, address: Address, folder: Path
+    ) -> None:
+        self.live: dict[bytes, Session] = {}
+        self.past = Tally()
+        self.template = template
+        self._settings, self._address, self._folder = settings, address, folder
+        self._free_counters = list(range(len(template.counters)))
+        self._session_numbers, self._worker_numbers = itertools.count(1), itertools.count(1)
+
+    @property
+    def workers(self) -> list[WorkerRecord]:
+        return [worker for session in self.live.values() for worker in session.workers.values()]
+
+    def launch(self, request: m.Launch, token: bytes, connection: int) -> m.Launched:
+        session = self.live.get(token)
+        self._check_limits(request, new_session=session is None)
+        if is_new := session is None:
+            label = printable(request.label[:100])
+            session = Session(
+                number=next(self._session_numbers), label=label, connection=connection
+            )
+            self.live[session.token] = session
+            log.info("Session %d opened by %s", session.number, label or "an unnamed client")
+        assert session is not None
+        session.connection = connection
+        # Spinning shortens the wake-up only while every worker has a core to itself.
+        spin = len(self.workers) + len(request.workers) <= machine.usable_cores()
+        leases: list[m.Lease] = []
+        try:
+            for order in request.workers:
+                leases.append(self._start(session, order, _SPIN_S * spin))
+        except Error:
+            self._end_workers(session, [lease.worker for lease in leases])
+            if is_new:
+                self.close(session, "its workers could not start")
+            raise
+        return m.Launched(session=session.token, workers=leases)
+
+    def _check_limits(self, request: m.Launch, new_session: bool) -> None:
+        settings = self._settings
+        checks.integer("The number of workers", len(request.workers), 1, limits.MAX_ENVS_PER_POOL)
+        for order in request.workers:
+            checks.integer("A worker's number of envs", order.envs, 1, limits.MAX_ENVS_PER_WORKER)
+        if new_session and len(self.live) >= settings.max_sessions:
+            raise BusyError(
+                f"The daemon is at its limit of {settings.max_sessions} sessions. Close another "
+                "pool, or ask its operator to raise --max-sessions."
+            )
+        used = sum(worker.order.envs for worker in self.workers)
+        wanted = sum(order.envs for order in request.workers)
+        if used + wanted > settings.max_envs:
+            raise BusyError(
+                f"{wanted} more envs are past the daemon's limit of {settings.max_envs}, with "
+                f"{used} in use. Ask for fewer, or ask its operator to raise --max-envs."
+            )
+
+    def _start(self, session: Session, order: m.Order, spin_s: float) -> m.Lease:
+        number = next(self._worker_numbers)
+        local = bool(self._address.path)
+        plan = Plan(
+            order=order,
+            session=session.token,
+            address=Address(path=f"{self._folder}/{number}")
+            if local
+            else Address(host=self._address.host),
+            ports=None if local else self._settings.worker_ports,
+            counter=self._free_counters[-1],
+            spin_s=spin_s,
+        )
+        pid, address = self.template.spawn(plan)
+        counter = self._free_counters.pop()
+        session.workers[number] = WorkerRecord(
+            pid=pid, address=address, order=order, counter=counter
+        )
+        return m.Lease(worker=number, pid=pid, path=address.path, port=address.port)
+
+    def release(self, session: Session, request: m.Release) -> m.Released:
+        if request.worker not in session.workers:
+            return m.Released()
+        pid = session.workers[request.worker].pid
+        (code,) = self._end_workers(session, [request.worker], 0.1 if request.gone else 0.0)
+        session.past.faults += 1
+        how = "was ended at its client's request" if code is None else machine.describe_exit(code)
+        log.warning("Session %d: worker %d (pid %d) %s", session.number, request.worker, pid, how)
+        return m.Released(exit_code=code)
+
+    def close(self, session: Session, reason: str) -> None:
+        self._end_workers(session, list(session.workers))
+        del self.live[session.token]
+        self.past.steps += session.past.steps
+        self.past.faults += session.past.faults
+        log.info("Session %d closed: %s", session.number, reason)
+
+    def _end_workers(
+        self, session: Session, numbers: list[int], grace_s: float = 0.0
+    ) -> list[int | None]:
+        workers = [session.workers.pop(number) for number in numbers]
+        codes = self.template.end([worker.pid for worker in workers], grace_s)
+        for worker in workers:
+            steps, errors = self.template.counters[worker.counter, :2].tolist()
+            session.past.steps += steps
+            session.past.faults += errors
+            self._free_counters.append(worker.counter)
+            binding.remove_sockets(worker.address)
+        return codes

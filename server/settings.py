@@ -1,0 +1,37 @@
+"""What the operator decides."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from envwire.protocol import checks, limits
+from envwire.protocol.addresses import Address
+from envwire.protocol.errors import UsageError
+from envwire.protocol.keys import Keys
+from envwire.workers import binding
+from envwire.workers.catalog import Catalog
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ServerSettings:
+    address: Address | None = None  # None: a socket in the server's own private folder.
+    catalog: Catalog = field(default_factory=Catalog)
+    keys: Keys | None = None
+    insecure: bool = False
+    worker_ports: range | None = None
+    max_envs: int = 1024
+    max_sessions: int = 64
+    drain_timeout_s: float = 30.0
+    owner: int | None = None  # A private server ends with this parent process, or its session.
+
+    def __post_init__(self) -> None:
+        checks.integer("--max-envs", self.max_envs, 1, 4 * limits.MAX_ENVS_PER_POOL)
+        checks.integer("--max-sessions", self.max_sessions, 1, 4096)
+        checks.number("--drain-timeout", self.drain_timeout_s, 0, 7 * 86400)
+
+    def check_exposure(self, bound: Address) -> None:
+        if not (binding.is_local(bound) or self.keys or self.insecure):
+            raise UsageError(
+                f"{bound} is open to other hosts. Pass --key and --allow-client (`envwire keygen` "
+                "makes keys), or --insecure to serve anybody who can connect."
+            )

@@ -1,0 +1,87 @@
+"""An episode as its start and its actions: the snapshot of an env that cannot save itself."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from envwire.protocol import spaces
+from envwire.protocol.errors import SnapshotError
+
+MAX_LOG_BYTES = 1 << 20
+_STEP, _RESEED = 0, 1
+
+
+def random_state(env: gymnasium.Env[Any, Any]) -> Any:
+    return env.unwrapped.np_random.bit_generator.state
+
+
+def dump_random_state(state: Any) -> str:
+    """JSON, because the state holds integers wider than msgpack's."""
+    return json.dumps(state, default=np.ndarray.tolist)
+
+
+def load_random_state(env: gymnasium.Env[Any, Any], text: str) -> None:
+    env.unwrapped.np_random.bit_generator.state = json.loads(text)
+
+
+class EpisodeLog:
+    """Events are a tag byte, then a u64 seed, or per action leaf its item size and raw bytes."""
+
+    def __init__(self, action_space: spaces.Space) -> None:
+        self._leaves = spaces.leaves(action_space)
+        self.begin(None, None, None)
+
+    def begin(self, seed: int | None, options: dict[str, Any] | None, random: Any) -> None:
+        self._start = (seed, options, random)
+        self._events = bytearray()
+
+    def step(self, parts: tuple[Any, ...]) -> None:
+        events = self._events
+        if len(events) <= MAX_LOG_BYTES:
+            events.append(_STEP)
+            for part in parts:
+                events.append(part.itemsize)  # Floats reach the env as wide as they were given.
+                events += part.tobytes()
+
+    def reseed(self, seed: int) -> None:
+        self._events += bytes([_RESEED]) + seed.to_bytes(8, "little")
+
+    def dump(self) -> dict[str, Any]:
+        if len(self._events) > MAX_LOG_BYTES:
+            raise SnapshotError(
+                f"This episode's action log is past its cap of {MAX_LOG_BYTES:,} bytes. Reset the "
+                "env, or derive it from envwire.CloneableEnv."
+            )
+        seed, options, random = self._start
+        return {
+            "seed": seed,
+            "options": options,
+            "random": dump_random_state(random),
+            "events": np.frombuffer(bytes(self._events), np.uint8),
+        }
+
+    def read(self, events: bytes) -> Iterator[int | tuple[Any, ...]]:
+        """Yield each event: a new seed, or the parts of an action."""
+        at = 0
+        while at < len(events):
+            tag, at = events[at], at + 1
+            if tag == _RESEED:
+                yield int.from_bytes(events[at : at + 8], "little")
+                at += 8
+                continue
+            parts = []
+            for leaf in self._leaves:
+                dtype, shape = (
+                    np.dtype(f"<{np.dtype(leaf.dtype).kind}{events[at]}"),
+                    leaf.shape or (),
+                )
+                part = np.frombuffer(events, dtype, math.prod(shape), at + 1)
+                parts.append(part.reshape(shape).copy()[()])
+                at += 1 + part.nbytes
+            yield tuple(parts)

@@ -1,0 +1,227 @@
+"""The back end for any Gymnasium env."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import json
+import zlib
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.utils import seeding
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
+
+from envwire.protocol import rows as row_schema
+from envwire.protocol import spaces, values
+from envwire.protocol.errors import NotDeterministicError, ProtocolError, SnapshotError
+from envwire.protocol.messages import Description, Reset
+from envwire.workers import episode_log
+from envwire.workers.backend import Backend, CloneableEnv, Info
+
+Env = gymnasium.Env[Any, Any]
+_STATE_FORMAT = 1
+
+
+class GymBackend(Backend):
+    """Clones natively where the env can, and otherwise by replaying the episode."""
+
+    def __init__(self, env: Env, name: str, illegal_action: str) -> None:
+        self.env = env
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+        self.action_meta_size = int(self._optional("action_metadata_size") or 0)
+        self._illegal_action = illegal_action
+        self._first_action = int(getattr(self.action_space, "start", np.zeros(1)).flat[0])
+        self._flat_action = spaces.leaves(self.action_space)[0] is self.action_space
+        self._action_masks = self._optional("action_masks")
+        self._log = episode_log.EpisodeLog(self.action_space)
+        self._was_reset = False
+
+        wrappers = []
+        while isinstance(env, gymnasium.Wrapper):
+            wrappers.append(env)
+            env = env.env
+        self._time_limits = [each for each in wrappers if type(each) is TimeLimit]
+        # Any other wrapper may hold state that a native clone would miss.
+        known = all(type(w) in (TimeLimit, OrderEnforcing, PassiveEnvChecker) for w in wrappers)
+        self._native = env if known and isinstance(env, CloneableEnv) else None
+
+        label = env.spec.id if env.spec else name or type(env).__name__
+        settings = {
+            k: v for k, v in (env.spec.kwargs if env.spec else {}).items() if k != "render_mode"
+        }
+        traits = [
+            settings,
+            [limit._max_episode_steps for limit in self._time_limits],
+            spaces.to_data(self.observation_space),
+            spaces.to_data(self.action_space),
+        ]
+        digest = hashlib.sha256(json.dumps(traits, default=_stable, sort_keys=True).encode())
+        self.description = Description(
+            name=label,
+            identity=f"{label}:{digest.hexdigest()[:16]}",
+            metadata={
+                "render_mode": self.env.render_mode,
+                "render_fps": env.metadata.get("render_fps"),
+            },
+        )
+
+    def bind(self, rows: row_schema.Rows, index: int) -> None:
+        self._row = row = rows.of(index)
+        self._raw = rows.raw[index]
+        self._obs = [
+            row[name][0, ...] for name in row_schema.observation_names(self.observation_space)
+        ]
+        self._mask = row["mask"][0] if "mask" in row else None
+
+    def reset(self, request: Reset, position: int) -> Info:
+        return self._begin(request.seeds[position], request.options)
+
+    def _begin(self, seed: int | None, options: dict[str, Any] | None) -> Info:
+        random = episode_log.random_state(self.env) if seed is None else None
+        self._log.begin(seed, options, random)
+        obs, info = self.env.reset(seed=seed, options=options and copy.deepcopy(options))
+        self._was_reset = True
+        self._raw[:] = 0
+        self._row["check"][()] = zlib.crc32(repr(random or seed).encode())
+        if self._mask is not None:
+            self._mask[:] = True
+        self._observe(obs, info)
+        self._finish(0.0, False, False)
+        return info
+
+    def allows(self, parts: tuple[Any, ...]) -> bool:
+        return self._mask is None or bool(self._mask[int(parts[0]) - self._first_action])
+
+    def step(self, action: tuple[Any, ...]) -> Info | None:
+        if self._illegal_action != "allow" and self._mask is not None:
+            self._row["illegal"][0] = illegal = not self.allows(action)
+            if illegal and self._illegal_action == "replace" and self._mask.any():
+                return self._play(
+                    action, (action[0].dtype.type(self._mask.argmax() + self._first_action),)
+                )
+            if illegal:
+                self._log.step(action)
+                self._finish(0.0, True, False)
+                return None
+        return self._play(action, action)
+
+    def _play(self, asked: tuple[Any, ...], parts: tuple[Any, ...]) -> Info:
+        self._log.step(asked)
+        action = parts[0] if self._flat_action else spaces.join(self.action_space, iter(parts))
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        self._observe(obs, info)
+        self._finish(reward, terminated, truncated)
+        return info
+
+    def _observe(self, obs: Any, info: Info) -> None:
+        for target, part in zip(self._obs, spaces.split(self.observation_space, obs), strict=True):
+            # Assignment alone would broadcast a wrong shape in silence.
+            if getattr(part, "shape", None) != target.shape and np.shape(part) != target.shape:
+                raise ValueError(
+                    f"The observation has shape {np.shape(part)}; its space says {target.shape}."
+                )
+            target[...] = part
+        if self._mask is None:
+            return
+        mask = info.get("action_mask")
+        if mask is None and self._action_masks is not None:
+            mask = self._action_masks()
+        if mask is None and type(obs) is dict:
+            mask = obs.get("action_mask")
+        self._mask[:] = True if mask is None else np.reshape(mask, self._mask.shape)
+        if self.action_meta_size:
+            self._row["action_meta"][0] = self.env.get_wrapper_attr("action_metadata")()
+
+    def _finish(self, reward: Any, terminated: bool, truncated: bool) -> None:
+        row = self._row
+        row["reward"][:] = reward
+        row["terminated"][0] = terminated
+        row["truncated"][0] = truncated
+        # The row still holds the previous check, so each one covers the whole episode.
+        row["check"][()] = zlib.crc32(self._raw.data)
+        self.running = not (terminated or truncated)
+
+    def clone(self) -> bytes:
+        if self._native is None:
+            state = self._log.dump() | {"check": int(self._row["check"])}
+        else:
+            state = {
+                "native": np.frombuffer(self._native.clone_state(), np.uint8),
+                "random": episode_log.dump_random_state(episode_log.random_state(self.env)),
+                "elapsed": [limit._elapsed_steps for limit in self._time_limits],
+                "row": self._raw,
+            }
+        return values.to_blob(state | {"format": _STATE_FORMAT, "env": self.description.identity})
+
+    def restore(self, state: bytes, seed: int | None) -> None:
+        try:
+            saved = values.from_blob(state)
+            fits = (saved["format"], saved["env"]) == (_STATE_FORMAT, self.description.identity)
+        except (ProtocolError, TypeError, LookupError, ValueError):
+            fits = False
+        if not fits or ("native" in saved and self._native is None):
+            raise SnapshotError(
+                f"This is no state of {self.description.identity}. Use what CloneState returned."
+            )
+        if not self._was_reset:  # Gives the env its generator, and satisfies OrderEnforcing.
+            self._begin(0, None)
+        if "native" in saved and self._native is not None:
+            self._native.restore_state(saved["native"].tobytes())
+            episode_log.load_random_state(self.env, saved["random"])
+            for limit, elapsed in zip(self._time_limits, saved["elapsed"], strict=True):
+                limit._elapsed_steps = elapsed
+            self._raw[:] = saved["row"]
+            self.running = not (self._row["terminated"][0] or self._row["truncated"][0])
+        else:
+            self._replay(saved)
+        if seed is not None:
+            self._reseed(seed)
+
+    def _replay(self, saved: dict[str, Any]) -> None:
+        if saved["seed"] is None:
+            episode_log.load_random_state(self.env, saved["random"])
+        self._begin(saved["seed"], saved["options"])
+        for event in self._log.read(saved["events"].tobytes()):
+            if isinstance(event, int):
+                self._reseed(event)
+            elif self.running:
+                self.step(event)
+        if int(self._row["check"]) != saved["check"]:
+            raise NotDeterministicError(
+                f"{self.description.name} is not deterministic: replaying the episode from its "
+                "seed and actions led elsewhere. Draw all its randomness from self.np_random, or "
+                "derive it from envwire.CloneableEnv."
+            )
+
+    def _reseed(self, seed: int) -> None:
+        self._log.reseed(seed)
+        # In place where possible: an env may have handed its generator to other objects.
+        generator = seeding.np_random(seed)[0]
+        current = self.env.unwrapped.np_random
+        if type(current.bit_generator) is type(generator.bit_generator):
+            current.bit_generator.state = generator.bit_generator.state
+        else:
+            self.env.unwrapped.np_random = generator
+
+    def render(self) -> Any:
+        return self.env.render()
+
+    def get_attr(self, name: str) -> Any:
+        return self.env.get_wrapper_attr(name)
+
+    def set_attr(self, name: str, value: Any) -> None:
+        self.env.set_wrapper_attr(name, value)
+
+    def close(self) -> None:
+        super().close()
+        self.env.close()
+
+    def _optional(self, name: str) -> Any:
+        return self.env.get_wrapper_attr(name) if self.env.has_wrapper_attr(name) else None
+
+
+def _stable(value: Any) -> Any:
+    """Stand in for what JSON lacks, without the addresses that `repr` would show."""
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else type(value).__name__

@@ -1,0 +1,296 @@
+"""A worker's envs and their rows: carries out requests, and knows nothing of sockets."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from envwire.protocol import checks, codec, limits, rows, spaces
+from envwire.protocol import messages as m
+from envwire.protocol.actions import ILLEGAL_ACTION_POLICIES, ActionFormat
+from envwire.protocol.errors import (
+    ErrorCode,
+    NeedsResetError,
+    NotDeterministicError,
+    SnapshotError,
+    UsageError,
+)
+from envwire.workers import actions
+from envwire.workers.backend import Backend
+from envwire.workers.catalog import Catalog
+from envwire.workers.gym_backend import GymBackend
+
+
+class Host:
+    """A request is checked whole before any env moves. After that, each env fails by itself."""
+
+    def __init__(self, request: m.Open, catalog: Catalog, generation: int) -> None:
+        checks.choice("illegal_action", request.illegal_action, ILLEGAL_ACTION_POLICIES)
+        if request.max_episode_frames is not None:
+            checks.integer("max_episode_frames", request.max_episode_frames, 1, 2**62)
+        self._request, self._catalog, self._generation = request, catalog, generation
+        self._backends = [catalog.build(spec, request, generation) for spec in request.envs]
+        self._started = [False] * len(self._backends)
+        self._broken: set[int] = set()  # Raised midway; built anew at their next reset.
+        self._attributes: list[dict[str, Any]] = [{} for _ in self._backends]
+        self._all = list(range(len(self._backends)))
+        self._form: ActionFormat | None = None
+        self._shared = False
+        self.opened = self._describe()
+        self._bind(None)
+
+    def _describe(self) -> m.Opened:
+        descriptions = [backend.description for backend in self._backends]
+        sizes = [each.console.screen_size for each in descriptions if each.console]
+        envs = [backend for backend in self._backends if isinstance(backend, GymBackend)]
+        traits = [(e.observation_space, e.action_space, e.action_meta_size) for e in envs]
+        if (sizes and envs) or any(each != traits[0] for each in traits):
+            listed = sorted({each.name for each in descriptions})
+            raise UsageError(f"{listed} differ in their spaces. Make one pool for each.")
+        if envs:
+            observation, action, meta_size = traits[0]
+            self._row = rows.env_row(*traits[0], len(envs))
+            self._form = ActionFormat(action)
+        else:
+            observation = rows.console_observation(self._request, sizes)
+            action, meta_size = gymnasium.spaces.Discrete(18), 0
+            self._row = rows.console_row(self._request, sizes)
+        return m.Opened(
+            envs=descriptions,
+            observation_space=spaces.to_data(observation),
+            action_space=spaces.to_data(action),
+            fields=rows.field_table(self._row),
+            row_bytes=self._row.itemsize,
+            action_meta_size=meta_size,
+        )
+
+    @property
+    def size(self) -> int:
+        """The bytes that all rows take."""
+        return self._row.itemsize * len(self._backends)
+
+    def share(self, memory: mmap.mmap) -> None:
+        memory[: self.size] = self._rows.raw.tobytes()
+        self._bind(memory)
+        self._shared = True
+
+    def _bind(self, memory: mmap.mmap | None) -> None:
+        self._rows = rows.Rows(self._row, len(self._backends), memory)
+        for env, backend in enumerate(self._backends):
+            backend.bind(self._rows, env)
+
+    def close(self) -> None:
+        for backend in self._backends:
+            with contextlib.suppress(Exception):  # One env must not keep the others open.
+                backend.close()
+
+    def handle(self, request: m.EnvRequest) -> m.EnvReply:
+        envs = request.envs
+        if envs != self._all and not (
+            envs and envs == sorted(set(envs)) and envs[0] >= 0 and envs[-1] < len(self._all)
+        ):
+            raise UsageError(f"envs must ascend, without repeats, from 0 to {self._all[-1]}.")
+        match request:
+            case m.Step():
+                return self._step(request)
+            case m.Reset():
+                return self._reset(request)
+            case m.CloneState():
+                blobs, failures = self._query(envs, lambda backend, _: backend.clone(), True)
+                states = [b if b is None else np.frombuffer(b, np.uint8) for b in blobs]
+                return m.States(states=states, failures=failures)
+            case m.RestoreState():
+                return self._restore(request)
+            case m.Rollout():
+                return self._rollout(request)
+            case m.Render():
+                return _values(*self._query(envs, lambda backend, _: backend.render(), True))
+            case m.Call():
+                return self._call(request)
+            case m.SetAttr():
+                return self._set_attr(request)
+
+    def _step(self, request: m.Step) -> m.Result:
+        envs, backends = request.envs, self._backends
+        chosen = actions.per_env(request.actions, len(envs), self._form)
+        self._need_reset([env for env in envs if not backends[env].running])
+        if self._refuses and not all(map(self._allows, envs, chosen)):
+            raise UsageError("An action is not legal now. Choose one that the mask allows.")
+        infos, failures = [], []
+        for env, action in zip(envs, chosen, strict=True):
+            try:
+                infos.append(backends[env].step(action))
+            except Exception as error:
+                infos.append(None)
+                failures.append(self._break(env, error, ErrorCode.STEP_ERROR))
+        return self._result(envs, infos, failures)
+
+    def _reset(self, request: m.Reset) -> m.Result:
+        envs = request.envs
+        _check_seeds(request.seeds, envs)
+        _check_lengths(envs, request.keep_game)
+        _check_lengths(envs, request.pool_prologue)
+        self._catalog.check_options(request.options or ())
+        if request.prologue is not None:
+            actions.frame_codes([request.prologue], len(envs), may_be_empty=True)
+        infos, failures = [], []
+        for position, env in enumerate(envs):
+            try:
+                infos.append(self._mended(env).reset(request, position))
+                self._started[env] = True
+            except Exception as error:
+                infos.append(None)
+                failures.append(self._break(env, error, ErrorCode.RESET_ERROR))
+        return self._result(envs, infos, failures)
+
+    def _restore(self, request: m.RestoreState) -> m.Result:
+        envs = request.envs
+        seeds = request.seeds or [None] * len(envs)
+        _check_seeds(seeds, envs)
+        _check_lengths(envs, request.states)
+        failures = []
+        for env, state, seed in zip(envs, request.states, seeds, strict=True):
+            try:
+                self._mended(env).restore(state.tobytes(), seed)
+                self._started[env] = True
+            except NotDeterministicError as error:
+                failures.append(self._break(env, error, error.code))
+            except SnapshotError as error:  # Refused before anything changed.
+                failures.append(_failure(env, error))
+            except Exception as error:
+                failures.append(self._break(env, error, ErrorCode.RESET_ERROR))
+        return self._result(envs, [], failures)
+
+    def _rollout(self, request: m.Rollout) -> m.Result:
+        envs, arrays = request.envs, request.actions
+        if not arrays or any(a.shape[:2] != arrays[0].shape[:2] or a.ndim < 2 for a in arrays):
+            raise UsageError("A rollout's actions are shaped (envs, steps, ...).")
+        most = rows.rollout_limit(self._row, len(envs))
+        steps = checks.integer("A rollout's length", arrays[0].shape[1], 1, most)
+        plans = [
+            actions.per_env([a[:, t] for a in arrays], len(envs), self._form) for t in range(steps)
+        ]
+        self._need_reset([env for env in envs if not self._backends[env].running])
+        floor = request.life_loss_floor
+        lives = None if floor is None else self._rows.fields.get("lives")
+        infos: list[Any] = [None] * len(envs)
+        trace, failures = [], []
+        for position, env in enumerate(envs):
+            backend, played = self._backends[env], []
+            try:
+                for plan in plans:
+                    if self._refuses and not self._allows(env, plan[position]):
+                        break
+                    before = lives is not None and int(lives[env])
+                    infos[position] = backend.step(plan[position])
+                    played.append(self._rows.raw[env].copy())
+                    if not backend.running or (lives is not None and floor <= lives[env] < before):
+                        break
+            except Exception as error:
+                failures.append(self._break(env, error, ErrorCode.STEP_ERROR))
+            trace.append(np.array(played, np.uint8).reshape(-1, self._row.itemsize))
+        result = self._result(envs, infos, failures)
+        result.trace = trace
+        return result
+
+    def _call(self, request: m.Call) -> m.Values:
+        self._catalog.check_attribute(request.name)
+
+        def call(backend: Backend, _: int) -> Any:
+            found = backend.get_attr(request.name)
+            return found(*request.args, **request.kwargs) if callable(found) else found
+
+        return _values(*self._query(request.envs, call))
+
+    def _set_attr(self, request: m.SetAttr) -> m.Values:
+        self._catalog.check_attribute(request.name)
+        _check_lengths(request.envs, request.values)
+
+        def assign(backend: Backend, position: int) -> None:
+            backend.set_attr(request.name, request.values[position])
+            self._attributes[request.envs[position]][request.name] = request.values[position]
+
+        return _values(*self._query(request.envs, assign))
+
+    def _query(
+        self, envs: list[int], ask: Callable[[Backend, int], Any], needs_episode: bool = False
+    ) -> tuple[list[Any], list[m.Failure] | None]:
+        """Run something whose failure leaves the episode as it is."""
+        answers, failures = [], []
+        for position, env in enumerate(envs):
+            try:
+                if needs_episode and not self._started[env]:
+                    self._need_reset([env])
+                answers.append(ask(self._backends[env], position))
+            except Exception as error:
+                answers.append(None)
+                failures.append(_failure(env, error))
+        return answers, failures or None
+
+    @property
+    def _refuses(self) -> bool:
+        return self._request.illegal_action == "refuse"
+
+    def _allows(self, env: int, action: Any) -> bool:
+        backend = self._backends[env]
+        return not isinstance(backend, GymBackend) or backend.allows(action)
+
+    def _need_reset(self, envs: list[int]) -> None:
+        if envs:
+            raise NeedsResetError(f"Env {envs[0]} of this worker has no episode. Send Reset.")
+
+    def _break(self, env: int, error: Exception, code: ErrorCode) -> m.Failure:
+        self._broken.add(env)
+        self._started[env] = self._backends[env].running = False
+        failure = _failure(env, error)
+        failure.code = int(code)
+        return failure
+
+    def _mended(self, env: int) -> Backend:
+        if env in self._broken:
+            with contextlib.suppress(Exception):
+                self._backends[env].close()
+            backend = self._catalog.build(self._request.envs[env], self._request, self._generation)
+            backend.bind(self._rows, env)
+            for name, value in self._attributes[env].items():
+                backend.set_attr(name, value)
+            self._backends[env] = backend
+            self._broken.remove(env)
+        return self._backends[env]
+
+    def _result(self, envs: list[int], infos: list[Any], failures: list[m.Failure]) -> m.Result:
+        result = m.Result(failures=failures or None)
+        if any(infos):
+            result.infos = [info or {} for info in infos]
+        if not self._shared:
+            result.rows = self._rows.raw if len(envs) == len(self._all) else self._rows.raw[envs]
+        return result
+
+
+def _failure(env: int, error: Exception) -> m.Failure:
+    told = codec.describe(error)
+    return m.Failure(env=env, code=told.code, message=told.message, traceback=told.traceback)
+
+
+def _values(answers: list[Any], failures: list[m.Failure] | None) -> m.Values:
+    places = [i for i, answer in enumerate(answers) if isinstance(answer, gymnasium.Space)]
+    for place in places:
+        answers[place] = spaces.to_data(answers[place])
+    return m.Values(values=answers, spaces=places or None, failures=failures)
+
+
+def _check_lengths(envs: list[int], items: Sequence[Any] | None) -> None:
+    if items is not None and len(items) != len(envs):
+        raise UsageError(f"Got {len(items)} values for {len(envs)} envs. Send one for each.")
+
+
+def _check_seeds(seeds: Sequence[int | None], envs: list[int]) -> None:
+    _check_lengths(envs, seeds)
+    for seed in seeds:
+        if seed is not None:
+            checks.integer("A seed", seed, 0, limits.MAX_SEED)

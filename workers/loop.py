@@ -1,0 +1,162 @@
+"""The worker: answers one request at a time, for one pool at a time."""
+
+from __future__ import annotations
+
+import hmac
+import os
+import signal
+import socket
+import threading
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from envwire.protocol import checks, codec, limits, machine
+from envwire.protocol import messages as m
+from envwire.protocol.addresses import Address
+from envwire.protocol.errors import BusyError, DeniedError, ProtocolError, UsageError
+from envwire.protocol.keys import Keys
+from envwire.workers import binding
+from envwire.workers.catalog import Catalog
+from envwire.workers.host import Host
+from envwire.workers.listener import Listener
+from envwire.workers.memory import take_memory
+from envwire.workers.mock import ScriptedFault
+
+_CAPABILITIES = ["clone", "render", "rollout", "call", "reduce"]
+
+
+@dataclass(slots=True, kw_only=True)
+class Charter:
+    """What a worker may do, and for whom."""
+
+    catalog: Catalog
+    max_envs: int = limits.MAX_ENVS_PER_WORKER
+    keys: Keys | None = None
+    session: bytes = b""  # Set by a server. Without it the worker stands alone, for any client.
+    env: m.EnvSpec | None = None  # What a worker that stands alone offers.
+    spin_s: float = 0.0
+    counters: np.ndarray = field(default_factory=lambda: np.zeros(2, np.int64))  # Steps, errors.
+
+
+class Worker:
+    """Owns `server`, a listening socket. `run` returns at `stop`, or at its session's Close."""
+
+    def __init__(self, server: socket.socket, address: Address, charter: Charter) -> None:
+        self.stop = threading.Event()
+        self._charter = charter
+        self._side = binding.listen(Address(path=address.side_path))[0] if address.path else None
+        self._listener = Listener(server, address, charter.keys, track=not charter.session)
+        self._host: Host | None = None
+        self._token = charter.session
+        self._generation = self._last_id = self._owner = 0
+
+    def run(self) -> None:
+        listener, spin_s = self._listener, 0.0
+        try:
+            while not self.stop.is_set():
+                if received := listener.receive(spin_s):
+                    self._answer(*received)
+                spin_s = self._charter.spin_s if received else 0.0
+        finally:
+            self._drop_envs()
+            if self._side is not None:
+                self._side.close()
+            listener.close()
+
+    def _answer(self, peer: bytes, frames: list[Any], connection: int) -> None:
+        id = generation = 0
+        owner = False
+        try:
+            request, id, token, generation = codec.decode(frames)
+            if type(request) is m.Hello:
+                reply = self._welcome(request)
+            else:
+                self._admit(request, id, token, generation, connection)
+                owner = True
+                reply = self._handle(request)
+            frames = codec.encode(reply, id, generation=generation)
+        except ScriptedFault as fault:
+            frames = self._act_out(str(fault))
+        except Exception as error:
+            id = error.request_id if isinstance(error, ProtocolError) and not id else id
+            frames = codec.encode(codec.describe(error), id, generation=generation)
+        if frames:
+            self._listener.send(peer, frames, wait=owner)
+
+    def _welcome(self, hello: m.Hello) -> m.Welcome:
+        return m.Welcome(
+            version=codec.agree_on_version(hello),
+            role="worker",
+            software=f"envwire {machine.version_of()}",
+            capabilities=_CAPABILITIES + ["shared_memory"] * (self._side is not None),
+            pid=os.getpid(),
+            env=self._charter.env,
+        )
+
+    def _admit(self, request: Any, id: int, token: bytes, generation: int, connection: int) -> None:
+        opens = type(request) is m.Open
+        if not hmac.compare_digest(token, self._token):
+            if self._charter.session or not opens:
+                raise DeniedError("This worker belongs to another session. Use your own, or Open.")
+            if self._host is not None and self._listener.connected(self._owner):
+                raise BusyError(
+                    "This worker is serving another pool. Close that, or start another."
+                )
+        if opens:
+            checks.integer("The token's length", len(token), 1, 64)
+        elif generation != self._generation or id <= self._last_id:
+            # This is what keeps a delayed or repeated request from being applied.
+            raise UsageError(
+                f"Request {id} of generation {generation} is stale: this is generation "
+                f"{self._generation}, and ids must rise above {self._last_id}."
+            )
+        self._token, self._generation, self._last_id = token, generation, id
+        self._owner = connection
+
+    def _handle(self, request: Any) -> Any:
+        host, charter = self._host, self._charter
+        if host is not None and isinstance(request, m.EnvRequest):
+            reply = host.handle(request)
+            if type(request) is m.Step:
+                charter.counters[0] += len(request.envs)
+            elif type(reply) is m.Result and reply.trace:
+                charter.counters[0] += sum(map(len, reply.trace))
+            if reply.failures and type(reply) is m.Result:
+                charter.counters[1] += len(reply.failures)
+            return reply
+        match request:
+            case m.Open():
+                checks.integer("The number of envs", len(request.envs), 1, charter.max_envs)
+                self._drop_envs()
+                self._host = Host(request, charter.catalog, self._generation)
+                return self._host.opened
+            case m.Close():
+                self._drop_envs()
+                if charter.session:
+                    self.stop.set()
+            case m.Ping():
+                pass
+            case m.Share() if host is not None:
+                host.share(take_memory(self._side, self._token, host.size))
+            case _ if isinstance(request, m.EnvRequest | m.Share):
+                raise UsageError("This worker has no envs. Send Open first.")
+            case _:
+                raise UsageError(f"A worker does not take {type(request).__name__}.")
+        return m.Done()
+
+    def _drop_envs(self) -> None:
+        host, self._host = self._host, None
+        if host is not None:
+            host.close()
+
+    def _act_out(self, fault: str) -> list[bytes]:
+        if fault == "garbage":
+            return [b"\xc1 scripted garbage"]
+        if fault == "hang":
+            self.stop.wait()
+        elif threading.current_thread() is threading.main_thread():
+            os.kill(os.getpid(), signal.SIGKILL)
+        self.stop.set()  # In a thread, a crash is the socket closing without an answer.
+        return []
