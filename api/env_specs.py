@@ -61,7 +61,8 @@ def _own_registration(name: str) -> Callable[..., Any] | None:
     if spec is None or str(spec.entry_point).startswith("gymnasium."):
         return None
     if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
-        spec = dataclasses.replace(spec, entry_point=load_env_creator(spec.entry_point))
+        creator: Any = load_env_creator(spec.entry_point)
+        spec = dataclasses.replace(spec, entry_point=creator)
     return functools.partial(gymnasium.make, spec)
 
 

@@ -250,7 +250,7 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         """
         self._calls.check_usable()
         chosen = self._select(indices)
-        listed = list(snapshots) if isinstance(snapshots, list | tuple) else [snapshots]
+        listed: list[Any] = list(snapshots) if isinstance(snapshots, list | tuple) else [snapshots]
         if len(listed) not in (1, len(chosen)):
             raise UsageError(
                 f"Got {len(listed)} snapshots for {len(chosen)} envs. Pass one for each of "

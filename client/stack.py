@@ -11,7 +11,7 @@ from envwire.client.record import Index, Record
 class FrameStack:
     def __init__(self, record: Record, frame: spaces.Box, depth: int, padding: str) -> None:
         dtype = np.dtype(frame.dtype)
-        self.space = spaces.Box(0, frame.high.max(), (depth, *frame.shape), dtype.type)  # type: ignore[arg-type]
+        self.space = spaces.Box(0, frame.high.max(), (depth, *frame.shape), dtype.type)
         self.slots = np.arange(record.count)
         self._depth, self._zero_padded = depth, padding == "zero"
         self._frames = record.add("frames", dtype, self.space.shape)

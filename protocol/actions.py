@@ -77,6 +77,6 @@ def _range(leaf: spaces.Space) -> tuple[Any, Any] | None:
     if isinstance(leaf, gym_spaces.MultiBinary):
         return 0, 1
     if np.dtype(leaf.dtype).kind in "iu":  # Narrowing must not wrap around.
-        limit = np.iinfo(np.dtype(leaf.dtype))
+        limit = np.iinfo(str(leaf.dtype))
         return limit.min, limit.max
     return None

@@ -12,6 +12,9 @@ from pathlib import Path
 
 from envwire.protocol.errors import UsageError
 
+# Workers are the parallelism, and a thread pool does not survive a fork.
+ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+
 
 def usable_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
     """Count the cores that both the affinity mask and the cgroup quotas allow."""

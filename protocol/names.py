@@ -32,7 +32,8 @@ _ATARI_ID = re.compile(r"(?:ale_py:)?(?:ale/)?(.+?)(noframeskip|deterministic)?(
 def bundled_roms() -> dict[str, Path]:
     """Return ale-py's loadable ROMs by game name."""
     package = importlib.util.find_spec("ale_py")
-    assert package is not None and package.origin is not None
+    assert package is not None
+    assert package.origin is not None
     paths = sorted(Path(package.origin).with_name("roms").glob("*.bin"))
     return {path.stem: path for path in paths if path.stem not in _TWO_PLAYER_ONLY}
 

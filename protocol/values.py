@@ -85,9 +85,9 @@ def _simplify(item: Any) -> Any:
         raise UsageError("An integer beyond 64 bits cannot be sent. Send it as a string.")
     if isinstance(item, str):
         return item.encode().decode()
-    for plain in (int, float, list):
-        if isinstance(item, plain):
-            return plain(item)
+    plain: Any = next((kind for kind in (int, float, list) if isinstance(item, kind)), None)
+    if plain is not None:
+        return plain(item)
     what = f"array of {item.dtype}" if isinstance(item, np.ndarray) else type(item).__name__
     raise UsageTypeError(
         f"A value of type {what} cannot be sent. Use None, numbers, text, bytes, numeric arrays, "

@@ -22,8 +22,6 @@ _BOOT = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop());"
     "from envwire.server.private import main; main()"
 )
-# Workers are the parallelism, and a thread pool does not survive a fork.
-ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
 class PrivateServer:
@@ -49,7 +47,7 @@ class PrivateServer:
                     [sys.executable, "-P", "-c", _BOOT, str(theirs.fileno()), paths],
                     stdin=subprocess.DEVNULL,
                     pass_fds=[theirs.fileno()],
-                    env=ONE_THREAD | dict(os.environ),
+                    env=machine.ONE_THREAD | dict(os.environ),
                     start_new_session=True,  # The owner decides what a Ctrl-C means.
                 )
             try:

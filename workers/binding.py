@@ -88,5 +88,5 @@ def _lock(address: Address) -> int:
 
 def _cannot_bind(address: Address, reason: str) -> ConnectError:
     return ConnectError(
-        f"Cannot listen at {address}: {reason}. Choose another address, or stop what holds this one."
+        f"Cannot listen at {address}: {reason}. Choose another address, or stop its holder."
     )

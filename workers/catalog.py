@@ -52,9 +52,10 @@ class Catalog:
             spec = names.resolve(entry)
             if os.path.isabs(spec.name):
                 Emulator(Path(spec.name))
-            elif spec.kind == "gym" and entry not in ("atari", names.WEISS):
-                if not fnmatch.filter(gymnasium.registry, entry):
-                    raise names.unknown_env(entry, list(gymnasium.registry))
+            elif spec.kind == "gym" and not fnmatch.filter(
+                ["atari", names.WEISS, *gymnasium.registry], spec.name
+            ):
+                raise names.unknown_env(entry, list(gymnasium.registry))
 
     def build(self, spec: EnvSpec, request: Open, generation: int) -> Backend:
         if spec.kind == "callable" and spec.name in self.factories:

@@ -87,7 +87,7 @@ class Listener:
         connection = 0
         if self._monitor is not None:
             self._read_events()
-            connection = self._connections.get(frame.get(zmq.SRCFD), 0)  # type: ignore[arg-type]
+            connection = self._connections.get(frame.get(zmq.SRCFD), 0)
         while frame.more:
             frame = router.recv(copy=False)
             if len(frames) <= limits.MAX_FRAMES:  # One too many is enough to be refused.

@@ -1,0 +1,3 @@
+from envwire.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Measures envwire beside its peers."""
