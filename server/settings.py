@@ -26,7 +26,7 @@ class ServerSettings:
 
     def __post_init__(self) -> None:
         checks.integer("--max-envs", self.max_envs, 1, 4 * limits.MAX_ENVS_PER_POOL)
-        checks.integer("--max-sessions", self.max_sessions, 1, 4096)
+        checks.integer("--max-sessions", self.max_sessions, 1, 1024)
         checks.number("--drain-timeout", self.drain_timeout_s, 0, 7 * 86400)
 
     def check_exposure(self, bound: Address) -> None:

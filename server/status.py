@@ -13,7 +13,7 @@ from envwire.protocol.errors import printable
 from envwire.server.sessions import Session, Sessions
 
 _RATE_WINDOW_S = 3
-_MAX_LISTED_WORKERS = 4096  # Keeps a report within the header's limit.
+_MAX_LISTED_WORKERS = 2048  # Keeps a report within the header's limit.
 
 
 class Meter:
@@ -78,6 +78,7 @@ class Meter:
             / max(now - max(then, session.started), 1e-3),
             "faults": faults,
             "memory_bytes": sum(worker["memory_bytes"] for worker in workers),
+            "worker_count": len(workers),
             "workers": workers,
         }
 
