@@ -1,0 +1,76 @@
+"""Prints a run's results as tables."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+_TARGET_ENVS = 16
+_ENOUGH_SLICES = 10  # A bootstrap of fewer understates the noise.
+
+
+def show(results: dict[str, Any]) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 200  # A file has no edge to wrap at.
+    settings, hardware = results["settings"], results["hardware"]
+    console.print(
+        f"{settings['game']}, {settings['num_envs']} envs, {settings['slices']} slices of "
+        f"{settings['slice_s']:g} s; the run took {results['seconds']:.0f} s\n"
+        f"{hardware['cpu']}, {hardware['usable_cores']} usable cores, {hardware['memory_gb']} GB, "
+        f"{hardware['system']}"
+    )
+    console.print(", ".join(map(" ".join, results["versions"].items())))
+    for name, variant in results["peer_settings"].items():
+        console.print(f"{name}: {variant}")
+    console.print("After each +- stands half the width of a 95% interval.")
+    if settings["slices"] < _ENOUGH_SLICES:
+        console.print(f"With fewer than {_ENOUGH_SLICES} slices, the intervals are too narrow.")
+
+    targets = _table(["section", "case", "measure"], ["figure", "target", "verdict"])
+    for name, section in results["sections"].items():
+        console.print(f"\n{section['title']}", style="bold")
+        if section["figures"]:
+            console.print(_pivot(section["figures"]))
+        for note in section["notes"]:
+            console.print(note)
+        for figure in section["figures"]:
+            if target := figure.get("target"):
+                verdict = "met" if target["met"] else "missed"
+                targets.add_row(
+                    name,
+                    figure["case"],
+                    figure["measure"],
+                    _cell(figure),
+                    f"{target['side']} {target['bound']:g}",
+                    verdict + ", within noise" * target["within_noise"],
+                )
+    if targets.rows:
+        console.print("\nTargets", style="bold")
+        console.print(targets)
+        if settings["num_envs"] != _TARGET_ENVS:
+            console.print(f"The targets are set for {_TARGET_ENVS} envs.")
+
+
+def _pivot(figures: list[dict[str, Any]]) -> Table:
+    cells = {(figure["case"], figure["measure"]): _cell(figure) for figure in figures}
+    measures = list(dict.fromkeys(measure for _, measure in cells))
+    table = _table([""], measures)
+    for case in dict.fromkeys(case for case, _ in cells):
+        table.add_row(case, *(cells.get((case, measure), "") for measure in measures))
+    return table
+
+
+def _table(labels: list[str], values: list[str]) -> Table:
+    columns = [Column(name, overflow="fold") for name in labels]
+    columns += [Column(name, justify="right", overflow="fold") for name in values]
+    return Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+
+
+def _cell(figure: dict[str, Any]) -> str:
+    value, spread = figure["value"], (figure["high"] - figure["low"]) / 2
+    digits = 0 if abs(value) >= 100 else 1 if abs(value) >= 10 else 2 if abs(value) >= 0.3 else 3
+    return f"{value:,.{digits}f}" + (f" +-{spread:,.{digits}f}" if spread else "")
