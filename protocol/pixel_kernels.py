@@ -20,6 +20,7 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 from envwire.protocol.pixel_plan import Plan, Taps
@@ -155,6 +156,7 @@ def _update(
     unsettled: np.ndarray,
     frame: np.ndarray,
 ) -> None:
+    _forbid_wide_vectors()
     plan, scratch = record[0], _stack_scratch()
     for x in range(_SIDE):
         scratch.colors[x] = 0  # Overshooting lanes read anywhere in it, and denormals are slow.
@@ -339,6 +341,19 @@ def _stack_scratch(builder: ir.IRBuilder) -> ir.Value:
         memory = builder.alloca(ir.ArrayType(ir.IntType(8), _SCRATCH.itemsize))
     memory.align = 32
     return memory
+
+
+@_emits(types.boolean)
+def _forbid_wide_vectors(builder: ir.IRBuilder) -> ir.Value:
+    """Keep the function that this is inlined in from using AVX-512 registers.
+
+    On a Skylake Xeon, one use slowed the emulator frames that followed it by 35%.
+    """
+    features = cpu_target.target_context.codegen().magic_tuple()[2]
+    if "+avx512f" in features:
+        # llvmlite's own `add` admits only the attributes that it knows.
+        set.add(builder.function.attributes, f'"target-features"="{features},-avx512f"')
+    return cgutils.true_bit
 
 
 @_emits(types.uint64)
