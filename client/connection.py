@@ -38,14 +38,19 @@ class Connection:
                 f"{self.address} speaks protocol {welcome.version}; this client speaks "
                 f"{limits.PROTOCOL_VERSION}. Upgrade the older side."
             )
+        if welcome.role not in ("server", "worker") or not 0 <= welcome.pid < 2**31:
+            raise ProtocolError(f"{self.address} is neither an envwire server nor a worker.")
         return welcome
 
     def ask(self, request: Any, timeout_s: float, token: bytes = b"") -> Any:
         """Return the reply that belongs to `request`, or raise the peer's refusal."""
         self._last_id += 1
+        deadline = time.monotonic() + timeout_s
         reply = self.exchange(codec.encode(request, self._last_id, token), timeout_s)
         while 0 < reply.id < self._last_id:  # The answer to a request that was interrupted.
-            reply = self.exchange([], timeout_s)
+            if (left_s := deadline - time.monotonic()) <= 0:
+                raise ProtocolError(f"{self.address} keeps answering earlier requests.")
+            reply = self.exchange([], left_s)
         message = reply.message
         if isinstance(message, m.Error):
             raise error_for(message.code, message.message, message.traceback)

@@ -79,6 +79,8 @@ class Source:
         launched: m.Launched = connection.ask(
             m.Launch(workers=orders, label=label), _LAUNCH_TIMEOUT_S, self._token
         )
+        if not 0 < len(launched.session) <= 64:
+            raise ProtocolError(f"{self.address} gave a session token of a bad length.")
         self._token = launched.session
         leases = [self._lease(each) for each in launched.workers]
         if len({lease.address for lease in leases}) != len(orders) or len(leases) != len(orders):
@@ -90,7 +92,10 @@ class Source:
     def _lease(self, offer: m.Lease) -> Lease:
         # A server on TCP can name only a port of its own host, never a path or another host.
         server = self._connection.resolved
-        if server.path and offer.path[:1] == "/" and len(os.fsencode(offer.path)) <= MAX_PATH_BYTES:
+        is_path = offer.path[:1] == "/" and offer.path.isprintable()
+        if not 0 <= offer.pid < 2**31:
+            raise ProtocolError(f"{self.address} launched a worker with a bad pid.")
+        if server.path and is_path and len(os.fsencode(offer.path)) <= MAX_PATH_BYTES:
             address = Address(path=offer.path)
         elif server.host and 0 < offer.port < 65536:
             address = Address(host=server.host, port=offer.port)

@@ -6,18 +6,20 @@ import contextlib
 import itertools
 import socket
 import struct
+import threading
 from dataclasses import dataclass, replace
 from typing import Any
 
 import zmq
 
-from envwire.protocol import limits
+from envwire.protocol import backlog, limits
 from envwire.protocol.addresses import Address
 from envwire.protocol.errors import ConnectError
 from envwire.protocol.keys import Keys
 
 TICK_S = 0.02
 _MORE, _NOW = int(zmq.SNDMORE), int(zmq.DONTWAIT)
+_SOURCE, _EVENTS, _READABLE = int(zmq.SRCFD), int(zmq.EVENTS), 1
 _names = itertools.count(1)
 
 
@@ -38,11 +40,13 @@ _LOSSES = {
     ),
     zmq.EVENT_HANDSHAKE_FAILED_AUTH: Loss("it does not allow this client's key", True),
 }
+_FLOODED = Loss(f"it sent more than {limits.MAX_BACKLOG_BYTES:,} bytes that were not yet readable")
 
 
 def new_context() -> zmq.Context[Any]:
     context = zmq.Context()
     context.linger = 0  # Before any connect: a connection keeps the value it started with.
+    context.set(zmq.THREAD_NAME_PREFIX, backlog.new_label())
     return context
 
 
@@ -56,12 +60,16 @@ class Switchboard:
         router.rcvtimeo = int(TICK_S * 1000)
         router.sndhwm, router.rcvhwm = 0, 64
         events = f"inproc://events-{next(_names)}"
-        router.monitor(events, sum(_LOSSES))
+        router.monitor(events, sum(_LOSSES) | zmq.EVENT_CONNECTED)
         self._monitor = context.socket(zmq.PAIR)
         self._monitor.rcvhwm = 0  # ZeroMQ's I/O thread would block on a full queue.
         self._monitor.connect(events)
         self._peers: dict[str, bytes] = {}
         self._lost: dict[bytes, Loss] = {}
+        self._label = int(context.get(zmq.THREAD_NAME_PREFIX))  # type: ignore[arg-type]
+        self._backlog: backlog.Backlog | None = None  # Its thread starts with the first TCP peer.
+        self._descriptors: dict[bytes, int] = {}
+        self._events_lock = threading.RLock()
 
     def connect(self, address: Address, keys: Keys | None) -> bytes:
         """Return the name under which the peer is reached. Failure shows later, in `lost`."""
@@ -73,15 +81,23 @@ class Switchboard:
             router.curve_publickey, router.curve_secretkey = keys.public, keys.secret
             router.curve_serverkey = keys.trusted[0]
         router.setsockopt(zmq.CONNECT_ROUTING_ID, peer)
-        try:
-            router.connect(endpoint)
-        except zmq.ZMQError as error:
-            raise ConnectError(f"Cannot connect to {endpoint}: {error}.") from None
-        self._peers[endpoint] = peer
+        if address.host and self._backlog is None:
+            self._backlog = backlog.Backlog(
+                self._label, self._open_connections, self._flooded, limits.MAX_BACKLOG_BYTES, False
+            )
+        with self._events_lock:
+            try:
+                router.connect(endpoint)
+            except zmq.ZMQError as error:
+                raise ConnectError(f"Cannot connect to {endpoint}: {error}.") from None
+            self._peers[endpoint] = peer
         return peer
 
     def drop(self, address: Address) -> None:
-        self._lost.pop(self._peers.pop(str(address), b""), None)
+        with self._events_lock:
+            peer = self._peers.pop(str(address), b"")
+            self._lost.pop(peer, None)
+            self._descriptors.pop(peer, None)
         with contextlib.suppress(zmq.ZMQError):
             self._socket.disconnect(str(address))
 
@@ -102,21 +118,45 @@ class Switchboard:
             return None
         frame = router.recv(0, False)
         frames = [frame.bytes]
-        while frame.more:
+        watch = self._backlog
+        descriptor: Any = watch and frame.get(_SOURCE)
+        while True:
+            if watch is not None:
+                watch.credit(descriptor, len(frame))
+            if not frame.more:
+                return peer, frames
             frame = router.recv(0, False)
             if len(frames) <= limits.MAX_FRAMES:  # One too many is enough to be refused.
                 frames.append(frame.buffer)
-        return peer, frames
 
     def lost(self) -> dict[bytes, Loss]:
         """Return the peers, not yet dropped, whose connection has failed or ended."""
-        while self._monitor.poll(0):
-            event, endpoint = self._monitor.recv_multipart()
-            if peer := self._peers.get(endpoint.decode(errors="replace")):
-                self._lost.setdefault(peer, _LOSSES[struct.unpack("=HI", event)[0]])
-        return self._lost
+        with self._events_lock:
+            while not self._monitor.closed and self._monitor.get(_EVENTS) & _READABLE:  # type: ignore[operator]
+                frames = self._monitor.recv_multipart()
+                peer = self._peers.get(frames[-1].decode(errors="replace"))
+                if peer is None or len(frames) < 2:  # An interrupt can leave half an event.
+                    continue
+                event, descriptor = struct.unpack("=HI", frames[0])
+                if event != zmq.EVENT_CONNECTED:
+                    self._lost.setdefault(peer, _LOSSES[event])
+                    self._descriptors.pop(peer, None)
+                elif frames[1].startswith(b"tcp"):
+                    self._descriptors[peer] = descriptor
+            return dict(self._lost)
+
+    def _open_connections(self) -> dict[int, object]:
+        with self._events_lock:
+            self.lost()
+            return {descriptor: peer for peer, descriptor in self._descriptors.items()}
+
+    def _flooded(self, peer: Any) -> None:
+        with self._events_lock:
+            self._lost[peer] = _FLOODED
 
     def close(self) -> None:
+        if self._backlog is not None:
+            self._backlog.close()
         if not self._socket.closed:
             self._socket.disable_monitor()
         self._monitor.close()

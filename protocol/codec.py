@@ -129,9 +129,15 @@ def describe(error: BaseException, code: ErrorCode = ErrorCode.ENV_ERROR) -> mes
 
     if isinstance(error, errors.Error):
         return messages.Error(code=int(error.code), message=sendable(str(error)[:limit]))
+    try:
+        message = f"{type(error).__name__}: {error}"
+    except Exception:  # An env's exception can have a broken __str__.
+        message = type(error).__name__
+    if isinstance(error, MemoryError):
+        message += ". Ask for less, or have a daemon's operator raise --max-worker-memory."
     return messages.Error(
         code=int(code),
-        message=sendable(f"{type(error).__name__}: {error}"[:limit]),
+        message=sendable(message[:limit]),
         traceback=sendable("".join(traceback.format_exception(error))[-limit:]),
     )
 

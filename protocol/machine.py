@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import importlib.metadata
 import math
@@ -11,6 +12,8 @@ import signal
 from pathlib import Path
 
 from envwire.protocol.errors import UsageError
+
+_PR_SET_PDEATHSIG = 1
 
 # Workers are the parallelism, and a thread pool does not survive a fork.
 ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1")
@@ -46,6 +49,20 @@ def reserve_files(count: int) -> None:
         )
     if needed + 256 > soft:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, needed + 1024), hard))
+
+
+def limit_memory(more_bytes: int) -> None:
+    """Make allocations fail once this process's private memory has grown by so much."""
+    status = _words(Path("/proc/self/status"))
+    limit = int(status[status.index("VmData:") + 1]) * 1024 + more_bytes
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    if soft == resource.RLIM_INFINITY or limit < soft:
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
+
+
+def signal_at_parents_death(number: signal.Signals) -> None:
+    """Have the kernel send us a signal when the thread that started us ends."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number))
 
 
 @functools.cache

@@ -6,11 +6,12 @@ import contextlib
 import logging
 import os
 import signal
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from envwire.protocol import codec, limits, machine
+from envwire.protocol import codec, machine
 from envwire.protocol import messages as m
 from envwire.protocol.addresses import Address
 from envwire.protocol.errors import BusyError, Error, ProtocolError, UsageError
@@ -36,11 +37,11 @@ def serve(settings: ServerSettings, ready: Callable[[Address], None]) -> None:
         wanted = settings.address or Address(path=str(folder / "server"))
         server, address = cleanup.enter_context(binding.claimed(wanted))
         settings.check_exposure(address)
-        listener = Listener(
-            server, address, settings.keys, max_frame_bytes=limits.MAX_HEADER_BYTES, track=True
-        )
+        listener = Listener(server, address, settings.keys, headers_only=True, track=True)
         cleanup.callback(listener.close)
         daemon = _Daemon(settings, listener, Sessions(settings, template, address, folder))
+        if settings.metrics is not None:
+            cleanup.enter_context(_exporting(settings, settings.metrics, daemon.report))
         for stop in (signal.SIGTERM, signal.SIGINT):
             signal.signal(stop, daemon.drain)
         log.info("Listening at %s", address)
@@ -48,11 +49,34 @@ def serve(settings: ServerSettings, ready: Callable[[Address], None]) -> None:
         daemon.run()
 
 
+@contextlib.contextmanager
+def _exporting(
+    settings: ServerSettings, wanted: Address, report: Callable[[], dict[str, Any]]
+) -> Iterator[None]:
+    from envwire.server import metrics  # Imports an optional extra.
+
+    probe, address = binding.listen(wanted)
+    probe.close()
+    if not (binding.is_local(address) or settings.insecure):
+        raise UsageError(
+            f"Metrics have no keys, and {address} is open to other hosts. Pass only a port to keep "
+            "them on loopback, or --insecure."
+        )
+    with metrics.exporting(address, report):
+        log.info("Metrics at %s/metrics", str(address).replace("tcp", "http", 1))
+        yield
+
+
 class _Daemon:
     def __init__(self, settings: ServerSettings, listener: Listener, sessions: Sessions) -> None:
         self._settings, self._listener, self._sessions = settings, listener, sessions
         self._meter = Meter(sessions)
         self._stop_at: float | None = None
+        self._lock = threading.RLock()  # The metrics' threads read the sessions too.
+
+    def report(self) -> dict[str, Any]:
+        with self._lock:
+            return self._meter.report() | {"draining": self._stop_at is not None}
 
     def drain(self, *_: Any) -> None:
         """Refuse new sessions, and stop when the last has left. A second call stops at once."""
@@ -65,19 +89,22 @@ class _Daemon:
             if self._stop_at is not None and not announced:
                 log.info("Draining %d sessions; signal again to stop now", len(sessions.live))
                 announced = True
-            if received := self._listener.receive():
-                self._answer(*received)
-            for session in list(sessions.live.values()):
-                if not self._listener.connected(session.connection):
-                    sessions.close(session, "its client is gone")
+            received = self._listener.receive()
+            with self._lock:
+                if received:
+                    self._answer(*received)
+                for session in list(sessions.live.values()):
+                    if not self._listener.connected(session.connection):
+                        sessions.close(session, "its client is gone")
+                if time.monotonic() >= next_sample:
+                    next_sample = time.monotonic() + 1.0
+                    sessions.template.exits()  # Reaps the dead, and notices a dead template.
+                    self._meter.sample()
             if self._settings.owner not in (None, os.getppid()):
                 break
-            if time.monotonic() >= next_sample:
-                next_sample = time.monotonic() + 1.0
-                sessions.template.exits()  # Reaps the dead, and notices a dead template.
-                self._meter.sample()
-        for session in list(sessions.live.values()):
-            sessions.close(session, "the daemon is stopping")
+        with self._lock:
+            for session in list(sessions.live.values()):
+                sessions.close(session, "the daemon is stopping")
         log.info("Stopped")
 
     def _answer(self, peer: bytes, frames: list[Any], connection: int) -> None:
@@ -88,6 +115,10 @@ class _Daemon:
         except Error as error:
             id = error.request_id if isinstance(error, ProtocolError) else id
             frames = codec.encode(codec.describe(error), id)
+        except Exception:
+            log.exception("A request failed unexpectedly")
+            failure = Error("The daemon failed at this request. Its log says why.")
+            frames = codec.encode(codec.describe(failure), id)
         self._listener.send(peer, frames)
 
     def _handle(self, request: Any, token: bytes, connection: int) -> Any:
@@ -110,7 +141,7 @@ class _Daemon:
             case m.Release():
                 return sessions.release(session, request) if session else m.Released()
             case m.Status():
-                return m.Report(status=self._meter.report() | {"draining": bool(self._stop_at)})
+                return m.Report(status=self.report())
             case m.Close():
                 if session is not None:
                     sessions.close(session, "its client closed it")

@@ -85,6 +85,8 @@ def main() -> None:
     from envwire.server.settings import ServerSettings
     from envwire.workers.catalog import Catalog
 
+    # A stopped server must wake to notice that its owner is gone. At a thread's end it is harmless.
+    machine.signal_at_parents_death(signal.SIGCONT)
     logging.getLogger("envwire").addHandler(logging.NullHandler())  # The pool reports faults.
     pipe: Connection[object, tuple[int, dict[str, bytes]]] = Connection(int(sys.argv.pop()))
     owner, factories = pipe.recv()
@@ -92,6 +94,7 @@ def main() -> None:
         catalog=Catalog(trusting=True, factories=factories),
         max_envs=limits.MAX_ENVS_PER_POOL,
         max_sessions=2,
+        max_worker_memory_mib=0,
         drain_timeout_s=0,
         owner=owner,
     )

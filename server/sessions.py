@@ -12,7 +12,7 @@ from pathlib import Path
 from envwire.protocol import checks, limits, machine
 from envwire.protocol import messages as m
 from envwire.protocol.addresses import Address
-from envwire.protocol.errors import BusyError, Error, printable
+from envwire.protocol.errors import BusyError, printable
 from envwire.server.settings import ServerSettings
 from envwire.server.template import Plan, Template
 from envwire.workers import binding
@@ -70,7 +70,7 @@ class Sessions:
         session = self.live.get(token)
         self._check_limits(request, new_session=session is None)
         if is_new := session is None:
-            label = printable(request.label[:100])
+            label = printable(request.label[:100])[:100]
             session = Session(
                 number=next(self._session_numbers), label=label, connection=connection
             )
@@ -84,7 +84,7 @@ class Sessions:
         try:
             for order in request.workers:
                 leases.append(self._start(session, order, _SPIN_S * spin))
-        except Error:
+        except Exception:
             self._end_workers(session, [lease.worker for lease in leases])
             if is_new:
                 self.close(session, "its workers could not start")
@@ -111,6 +111,7 @@ class Sessions:
 
     def _start(self, session: Session, order: m.Order, spin_s: float) -> m.Lease:
         number = next(self._worker_numbers)
+        order.game = order.game[:100]
         local = bool(self._address.path)
         plan = Plan(
             order=order,
@@ -121,6 +122,7 @@ class Sessions:
             ports=None if local else self._settings.worker_ports,
             counter=self._free_counters[-1],
             spin_s=spin_s,
+            memory_bytes=self._settings.worker_memory_bytes,
         )
         pid, address = self.template.spawn(plan)
         counter = self._free_counters.pop()

@@ -21,6 +21,8 @@ class ServerSettings:
     worker_ports: range | None = None
     max_envs: int = 1024
     max_sessions: int = 64
+    max_worker_memory_mib: int = 2048  # 0: no limit.
+    metrics: Address | None = None
     drain_timeout_s: float = 30.0
     owner: int | None = None  # A private server ends with this parent process, or its session.
 
@@ -28,6 +30,14 @@ class ServerSettings:
         checks.integer("--max-envs", self.max_envs, 1, 4 * limits.MAX_ENVS_PER_POOL)
         checks.integer("--max-sessions", self.max_sessions, 1, 1024)
         checks.number("--drain-timeout", self.drain_timeout_s, 0, 7 * 86400)
+        if checks.integer("--max-worker-memory", self.max_worker_memory_mib, 0, 2**30):
+            checks.integer("--max-worker-memory, unless 0,", self.max_worker_memory_mib, 64, 2**30)
+        if self.worker_ports is not None and not (self.address and self.address.host):
+            raise UsageError("--worker-ports is for TCP. Pass --bind tcp://HOST:PORT with it.")
+
+    @property
+    def worker_memory_bytes(self) -> int | None:
+        return self.max_worker_memory_mib << 20 or None
 
     def check_exposure(self, bound: Address) -> None:
         if not (binding.is_local(bound) or self.keys or self.insecure):

@@ -60,7 +60,7 @@ class Meter:
         workers: list[dict[str, Any]] = [
             {
                 "pid": worker.pid,
-                "game": printable(worker.order.game[:40]),
+                "game": printable(worker.order.game)[:40],
                 "envs": worker.order.envs,
                 "generation": worker.order.generation,
                 "alive": worker.pid not in exits,

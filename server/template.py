@@ -7,7 +7,6 @@ its own. The template has imported everything and loaded the games, and a child 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import gc
 import mmap
 import os
@@ -24,7 +23,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from envwire.protocol import pixels
+from envwire.protocol import machine, pixels
 from envwire.protocol.addresses import Address
 from envwire.protocol.errors import BusyError, ConnectError, Error
 from envwire.protocol.keys import Keys
@@ -33,7 +32,6 @@ from envwire.workers import binding
 from envwire.workers.catalog import Catalog, preload
 from envwire.workers.loop import Charter, Worker
 
-_PR_SET_PDEATHSIG = 1
 _ANSWER_TIMEOUT_S = 120.0
 
 
@@ -47,6 +45,7 @@ class Plan:
     ports: range | None  # The TCP ports to try; None leaves the choice to the kernel.
     counter: int  # Its row in `Template.counters`.
     spin_s: float
+    memory_bytes: int | None  # How much it may allocate.
 
 
 class Template:
@@ -117,10 +116,14 @@ class _Forker:
                     answer = error
                 except OSError as error:
                     answer = BusyError(f"Cannot start a worker: {error}. Use fewer workers.")
+                except Exception as error:
+                    traceback.print_exc()
+                    answer = Error(f"Cannot start a worker: {error!r:.200}. See the daemon's log.")
                 self._pipe.send(answer)
 
     def spawn(self, plan: Plan) -> tuple[int, Address]:
-        preload(plan.order.game, plan.order.envs)
+        if self._catalog.serves_game(plan.order.game):
+            preload(plan.order.game, plan.order.envs)
         if plan.order.reduces and not self._warm:
             pixels.warm_up()
             self._warm = True
@@ -143,6 +146,8 @@ class _Forker:
             # A woken batch task waits its turn, so the client gets to send all its requests.
             with contextlib.suppress(OSError):
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            if plan.memory_bytes is not None:
+                machine.limit_memory(plan.memory_bytes)
             worker.run()
 
         gc.freeze()  # Or each child's collector would copy the pages it shares with us.
@@ -198,7 +203,7 @@ def _fork(main: Callable[[], None]) -> int:
 def _run_child(main: Callable[[], None], parent: int) -> NoReturn:
     code = 1
     try:
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        machine.signal_at_parents_death(signal.SIGKILL)
         if os.getppid() == parent:
             main()
         code = 0

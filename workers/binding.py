@@ -31,7 +31,7 @@ def listen(address: Address) -> tuple[socket.socket, Address]:
         server.listen(128)
     except (OSError, UnicodeError) as error:
         server.close()
-        raise _cannot_bind(address, getattr(error, "strerror", None) or str(error)) from None
+        raise cannot_bind(address, getattr(error, "strerror", None) or str(error)) from None
     server.setblocking(False)
     return server, address
 
@@ -61,7 +61,7 @@ def claimed(address: Address) -> Iterator[tuple[socket.socket, Address]]:
             with socket.socket(socket.AF_UNIX) as probe:
                 probe.setblocking(False)
                 if probe.connect_ex(address.path) == 0:
-                    raise _cannot_bind(address, "another program listens there")
+                    raise cannot_bind(address, "another program listens there")
             remove_sockets(address)
         server, bound = listen(address)
         cleanup.callback(remove_sockets, bound)
@@ -75,18 +75,18 @@ def _lock(address: Address) -> int:
         try:
             lock = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         except OSError as error:
-            raise _cannot_bind(address, str(error.strerror)) from None
+            raise cannot_bind(address, str(error.strerror)) from None
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError:
             os.close(lock)
-            raise _cannot_bind(address, "it is in use by another envwire daemon") from None
+            raise cannot_bind(address, "it is in use by another envwire daemon") from None
         if os.fstat(lock).st_nlink:  # Else its last owner removed it just as we opened it.
             return lock
         os.close(lock)
 
 
-def _cannot_bind(address: Address, reason: str) -> ConnectError:
+def cannot_bind(address: Address, reason: str) -> ConnectError:
     return ConnectError(
         f"Cannot listen at {address}: {reason}. Choose another address, or stop its holder."
     )

@@ -11,8 +11,9 @@ from typing import Any
 
 import cloudpickle
 import gymnasium
+import numpy as np
 
-from envwire.protocol import checks, names
+from envwire.protocol import checks, limits, names
 from envwire.protocol.errors import DeniedError, UsageError, UsageTypeError
 from envwire.protocol.messages import EnvSpec, Open
 from envwire.workers.backend import Backend
@@ -65,6 +66,7 @@ class Catalog:
             return GymBackend(env, "", request.illegal_action)
         name = self._admit(spec)
         if spec.kind == "mock":
+            _check_script(spec.options)
             return MockBackend(spec, request, generation)
         if spec.kind == "atari":
             return _atari(name, spec.options, request)
@@ -74,6 +76,12 @@ class Catalog:
             if key != "max_episode_steps" and (key, value) != ("render_mode", "rgb_array")
         )
         return GymBackend(_gym_env(name, spec.options), name, request.illegal_action)
+
+    def serves_game(self, game: str) -> bool:
+        """Say whether `game` is a bundled one that clients may ask for."""
+        return game in names.bundled_roms() and (
+            self.trusting or any(e == "atari" or names.resolve(e).name == game for e in self.envs)
+        )
 
     def check_options(self, keys: Iterable[str]) -> None:
         for key in keys:
@@ -113,6 +121,15 @@ class Catalog:
             f"{spec.name!r:.200} is not served here, only: {served}. Its operator can list it "
             "with --allow."
         )
+
+
+def _check_script(options: dict[str, Any]) -> None:
+    """The mock turns these arrays into lists, which take forty times the memory."""
+    for name, value in options.items():
+        if name != "frames" and isinstance(value, np.ndarray):
+            checks.integer(
+                f"The length of {name!r:.40}", value.size, 0, limits.MAX_CONTAINER_LENGTH
+            )
 
 
 def _atari(name: str, options: dict[str, Any], request: Open) -> Backend:

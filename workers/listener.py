@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import socket
 import struct
@@ -13,11 +14,15 @@ from typing import Any
 import zmq
 from zmq.utils import z85
 
-from envwire.protocol import limits
+from envwire.protocol import backlog, limits
 from envwire.protocol.addresses import Address
 from envwire.protocol.keys import Keys
 
+log = logging.getLogger("envwire.server")
+
 _ZAP_DOMAIN = b"envwire"
+_LARGE_BYTES = 1 << 20
+_SOURCE = int(zmq.SRCFD)
 _MORE, _NOW, _EVENTS, _READABLE = int(zmq.SNDMORE), int(zmq.DONTWAIT), int(zmq.EVENTS), 1
 TICK_MS = 200
 
@@ -31,15 +36,18 @@ class Listener:
         address: Address,
         keys: Keys | None = None,
         *,
-        max_frame_bytes: int = limits.MAX_PAYLOAD_BYTES,
+        headers_only: bool = False,
         track: bool = False,
     ) -> None:
         """With `track`, `receive` gives up after a tick and `connected` works."""
         self._context = zmq.Context()
+        self._context.set(zmq.THREAD_NAME_PREFIX, label := backlog.new_label())
         self._context.linger = 0
         self._socket = router = self._context.socket(zmq.ROUTER)
-        router.maxmsgsize = max_frame_bytes
-        router.rcvhwm = router.sndhwm = 64
+        router.maxmsgsize = limits.MAX_HEADER_BYTES if headers_only else limits.MAX_PAYLOAD_BYTES
+        # A shallow queue wakes the other thread more often, which a worker's steps would feel.
+        router.rcvhwm = router.sndhwm = 8 if headers_only else 64
+        router.sndtimeo = TICK_MS
         router.router_mandatory = True  # A full queue must hold a reply back, not drop it.
         router.rcvtimeo = TICK_MS if track else -1
         # The kernel answers these probes, so a client in a debugger stays and a dead host goes.
@@ -49,8 +57,11 @@ class Listener:
             self._require_keys(keys)
         self._connections: dict[int, int] = {}  # Descriptors are reused, their serials are not.
         self._serial = 0
-        self._monitor = None
-        if track:
+        self._track = track
+        self._events_lock = threading.Lock()
+        self._large: zmq.MessageTracker | None = None
+        self._monitor = self._backlog = None
+        if track or address.host:
             router.monitor("inproc://events", zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
             self._monitor = self._context.socket(zmq.PAIR)
             self._monitor.rcvhwm = 0  # ZeroMQ's I/O thread would block on a full queue.
@@ -58,6 +69,13 @@ class Listener:
         router.ipv6 = ":" in address.host
         router.setsockopt(zmq.USE_FD, server.detach())
         router.bind(str(address))
+        if address.host:
+            limit = limits.MAX_SERVER_BACKLOG_BYTES if headers_only else limits.MAX_BACKLOG_BYTES
+
+            def report(_: object) -> None:
+                log.warning("Cut a connection to %s: its backlog is past %d bytes", address, limit)
+
+            self._backlog = backlog.Backlog(label, self._open_connections, report, limit, True)
 
     def _require_keys(self, keys: Keys) -> None:
         gate = self._context.socket(zmq.REP)
@@ -84,40 +102,67 @@ class Listener:
             return None
         frame = router.recv(copy=False)
         frames: list[Any] = [frame.bytes]
-        connection = 0
+        connection = descriptor = 0
         if self._monitor is not None:
-            self._read_events()
-            connection = self._connections.get(frame.get(zmq.SRCFD), 0)
-        while frame.more:
+            descriptor = frame.get(_SOURCE)
+            if self._track:
+                self._read_events()
+                connection = self._connections.get(descriptor, 0)
+        while True:
+            if self._backlog is not None:
+                self._backlog.credit(descriptor, len(frame))
+            if not frame.more:
+                return peer, frames, connection
             frame = router.recv(copy=False)
             if len(frames) <= limits.MAX_FRAMES:  # One too many is enough to be refused.
                 frames.append(frame.buffer)
-        return peer, frames, connection
 
-    def send(self, peer: bytes, frames: list[bytes], wait: bool = False) -> None:
-        """Send a reply, unless the peer is gone or, without `wait`, is not reading."""
-        router = self._socket
-        try:
-            router.send(peer, _MORE if wait else _MORE | _NOW)
-        except zmq.ZMQError:
-            return
+    def send(self, peer: bytes, frames: list[bytes], until: threading.Event | None = None) -> None:
+        """Send a reply, unless the peer is gone. One that is not reading is awaited `until`."""
+        router, large = self._socket, len(frames[-1]) > _LARGE_BYTES
+        # ZeroMQ's queue counts messages, not bytes, so only one large reply at a time goes in.
+        while large and self._large is not None and not self._large.done:
+            if until is None or until.is_set():
+                return
+            with contextlib.suppress(zmq.NotDone):
+                self._large.wait(TICK_MS / 1000)
+            router.get(_EVENTS)  # Lets ZeroMQ free the queue of a peer that has left.
+        while True:
+            try:
+                router.send(peer, _MORE | _NOW if until is None else _MORE)
+                break
+            except zmq.ZMQError as error:
+                if error.errno != zmq.EAGAIN or until is None or until.is_set():
+                    return
         if len(frames) > 1:
             router.send(frames[0], _MORE)
-        router.send(frames[-1])
+        if large:
+            self._large = router.send(frames[-1], copy=False, track=True)
+        else:
+            router.send(frames[-1])
 
     def connected(self, connection: int) -> bool:
-        return connection in self._connections.values()
+        with self._events_lock:
+            return connection in self._connections.values()
+
+    def _open_connections(self) -> dict[int, object]:
+        self._read_events()
+        with self._events_lock:
+            return dict(self._connections)
 
     def _read_events(self) -> None:
-        while self._monitor is not None and self._monitor.poll(0):
-            event, descriptor = struct.unpack("=HI", self._monitor.recv_multipart()[0])
-            if event == zmq.EVENT_ACCEPTED:
-                self._serial += 1
-                self._connections[descriptor] = self._serial
-            else:
-                self._connections.pop(descriptor, None)
+        with self._events_lock:
+            while self._monitor is not None and self._monitor.get(_EVENTS) & _READABLE:  # type: ignore[operator]
+                event, descriptor = struct.unpack("=HI", self._monitor.recv_multipart()[0])
+                if event == zmq.EVENT_ACCEPTED:
+                    self._serial += 1
+                    self._connections[descriptor] = self._serial
+                else:
+                    self._connections.pop(descriptor, None)
 
     def close(self) -> None:
+        if self._backlog is not None:
+            self._backlog.close()
         if self._monitor is not None:
             self._socket.disable_monitor()
             self._monitor.close()

@@ -83,7 +83,7 @@ class Worker:
             id = error.request_id if isinstance(error, ProtocolError) and not id else id
             frames = codec.encode(codec.describe(error), id, generation=generation)
         if frames:
-            self._listener.send(peer, frames, wait=owner)
+            self._listener.send(peer, frames, self.stop if owner else None)
 
     def _welcome(self, hello: m.Hello) -> m.Welcome:
         return m.Welcome(

@@ -1,5 +1,6 @@
 """`envwire serve` and `envwire worker`."""
 
+import contextlib
 import importlib
 import logging
 import re
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from envwire.protocol import machine
 from envwire.protocol.addresses import Address, parse_address
 from envwire.protocol.errors import UsageError
 
@@ -30,6 +32,7 @@ Key = Annotated[Path | None, Option(help="This daemon's NAME.key_secret, from `e
 Clients = Annotated[list[Path] | None, Option(help="A client's NAME.key, or a folder of them.")]
 Insecure = Annotated[bool, Option("--insecure", help="Serve other hosts without keys.")]
 MaxEnvs = Annotated[int, Option(help="The most envs to host at once.")]
+MaxMemory = Annotated[int, Option(help="MiB that one worker may allocate; 0 for no limit.")]
 
 
 def serve(
@@ -49,6 +52,10 @@ def serve(
     worker_ports: Annotated[str | None, Option(help="TCP ports for workers: FIRST-LAST.")] = None,
     max_envs: MaxEnvs = 1024,
     max_sessions: Annotated[int, Option(help="The most pools to serve at once.")] = 64,
+    max_worker_memory: MaxMemory = 2048,
+    metrics: Annotated[
+        str | None, Option(help="Serve Prometheus metrics at PORT on loopback, or at HOST:PORT.")
+    ] = None,
     drain_timeout: Annotated[float, Option(help="Seconds that SIGTERM waits for pools.")] = 30.0,
 ) -> None:
     """Run a daemon that gives each connecting pool its own workers."""
@@ -66,6 +73,8 @@ def serve(
         worker_ports=None if worker_ports is None else _port_range(worker_ports),
         max_envs=max_envs,
         max_sessions=max_sessions,
+        max_worker_memory_mib=max_worker_memory,
+        metrics=None if metrics is None else _metrics_address(metrics),
         drain_timeout_s=drain_timeout,
     )
     daemon.serve(settings, _announce)
@@ -81,6 +90,7 @@ def worker(
     allow_client: Clients = None,
     insecure: Insecure = False,
     max_envs: MaxEnvs = 64,
+    max_worker_memory: MaxMemory = 2048,
 ) -> None:
     """Run one worker as a daemon, for one pool at a time."""
     from envwire.server.standalone import standalone_worker
@@ -95,8 +105,11 @@ def worker(
         address=parse_address(bind),
         insecure=insecure,
         max_envs=max_envs,
+        max_worker_memory_mib=max_worker_memory,
     )
     with standalone_worker(game, settings) as (running, address):
+        if settings.worker_memory_bytes is not None:
+            machine.limit_memory(settings.worker_memory_bytes)
         for stop in (signal.SIGTERM, signal.SIGINT):
             signal.signal(stop, lambda *_: running.stop.set())
         _announce(address)
@@ -139,6 +152,15 @@ def _port_range(text: str) -> range:
     if not found or not 0 < int(found[1]) <= int(found[2]) <= 65535:
         raise UsageError(f"--worker-ports takes FIRST-LAST, such as 6000-6099, not {text!r}.")
     return range(int(found[1]), int(found[2]) + 1)
+
+
+def _metrics_address(text: str) -> Address:
+    place = text.strip().removeprefix("http://").removesuffix("/metrics").removeprefix(":")
+    with contextlib.suppress(UsageError):
+        address = parse_address(f"127.0.0.1:{place}" if place.isdigit() else place)
+        if address.host:
+            return address
+    raise UsageError(f"--metrics takes PORT or HOST:PORT, not {text!r}.")
 
 
 def _announce(address: Address) -> None:
