@@ -27,7 +27,8 @@ class BareEmulator:
         ale.setInt("max_num_frames_per_episode", MAX_EPISODE_FRAMES)
         ale.loadROM(str(names.bundled_roms()[settings.game]))
         codes = [action.value for action in ale.getMinimalActionSet()]
-        self._codes = itertools.cycle(codes[i] for i in random_actions(len(codes), 1)[:, 0])
+        # A plain list: after numpy's AVX-512 code, some CPUs run the emulator a third slower.
+        self._codes = itertools.cycle([codes[i] for i in random_actions(len(codes), 1)[:, 0]])
 
     def step(self) -> int:
         ale, code = self.ale, next(self._codes)

@@ -32,7 +32,7 @@ def measure(lineup: Lineup) -> Section:
         with contextlib.ExitStack() as cleanup:
             twins = {}
             for mode in ("recover", "raise"):
-                twins[mode] = envwire_player(settings, on_fault=mode, max_restarts=10**6, **options)
+                twins[mode] = envwire_player(settings, on_fault=mode, **options)
                 cleanup.callback(twins[mode].close)
             # With the same seeds and actions, both slices of a pair play the same frames.
             cases = {m: functools.partial(repeated, twins[m].step, _PAIRED_STEPS) for m in twins}

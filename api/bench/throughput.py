@@ -10,6 +10,7 @@ from envwire.bench.figures import Section, Target
 from envwire.bench.peers import UnavailableError
 from envwire.bench.slices import interleave
 
+_BASELINES = ["limit", "gymnasium", "envpool"]
 _TARGETS = {
     ("envwire", "gymnasium"): Target("at least", 1.8),
     ("envwire", "envpool"): Target("at least", 1.0),
@@ -32,7 +33,7 @@ def measure(lineup: Lineup) -> Section:
     taken = interleave(cases, settings.slices)
     rates = {name: figures.rate(slices) for name, slices in taken.items()}
 
-    baselines = {name: taken[name] for name in ("limit", "gymnasium", "envpool") if name in taken}
+    baselines = {name: taken[name] for name in _BASELINES if name in taken}
     if peers := [name for name in PEERS if name in taken]:
         fastest = max(peers, key=lambda name: rates[name].value)
         baselines["fastest peer"] = taken[fastest]
