@@ -24,15 +24,22 @@ if TYPE_CHECKING:
     from envwire.client.layout import Buffers, Layout
     from envwire.client.pool import Pool
     from envwire.client.snapshot import Snapshot
+    from envwire.collecting import attach_batches, open_batches, serve_batches
+    from envwire.evaluation import Evaluation, evaluate
     from envwire.factory import make
+    from envwire.trainer.batches import Batch, BatchData, Batches
     from envwire.workers.backend import CloneableEnv
 
 __all__ = [
+    "Batch",
+    "BatchData",
+    "Batches",
     "Buffers",
     "CloneableEnv",
     "ConnectError",
     "Error",
     "ErrorCode",
+    "Evaluation",
     "FaultWarning",
     "Layout",
     "Pool",
@@ -41,16 +48,28 @@ __all__ = [
     "SnapshotError",
     "UsageError",
     "WorkerError",
+    "attach_batches",
+    "evaluate",
     "make",
+    "open_batches",
+    "serve_batches",
 ]
 
 _HOMES = {
+    "Batch": "trainer.batches",
+    "BatchData": "trainer.batches",
+    "Batches": "trainer.batches",
     "Buffers": "client.layout",
     "CloneableEnv": "workers.backend",
+    "Evaluation": "evaluation",
     "Layout": "client.layout",
     "Pool": "client.pool",
     "Snapshot": "client.snapshot",
+    "attach_batches": "collecting",
+    "evaluate": "evaluation",
     "make": "factory",
+    "open_batches": "collecting",
+    "serve_batches": "collecting",
 }
 
 

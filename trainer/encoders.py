@@ -1,0 +1,110 @@
+"""From observations to features: the Nature CNN for images, an MLP for everything else.
+
+An observation is a list of tensors, one per leaf of its space, with one leading batch axis.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from gymnasium import spaces as gym_spaces
+from torch import Tensor, nn
+
+from envwire.protocol import spaces
+from envwire.protocol.errors import UsageError
+
+Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
+_MIN_SIDE = 36  # The smallest image that the three convolutions leave a pixel of.
+_MAX_MLP_INPUTS = 1 << 20
+
+
+def orthogonal(layer: Layer, gain: float = math.sqrt(2)) -> Layer:
+    nn.init.orthogonal_(layer.weight, gain)
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)
+    return layer
+
+
+def is_image(space: spaces.Space) -> bool:
+    if not (isinstance(space, gym_spaces.Box) and 2 <= len(space.shape) <= 4):
+        return False
+    return min(_channels_first(torch.empty(0, *space.shape)).shape[2:]) >= _MIN_SIDE
+
+
+def _channels_first(images: Tensor) -> Tensor:
+    """Accept (H, W), (C, H, W), (H, W, color) and (stack, H, W, color), after the batch axis."""
+    if images.ndim == 3:
+        return images[:, None]
+    if images.shape[-1] <= 4:
+        images = images.movedim(-1, -3)
+    return images.flatten(1, -3)
+
+
+def _scale(leaf: spaces.Space) -> float:
+    """Bytes are brought to the range 0 to 1."""
+    is_bytes = isinstance(leaf, gym_spaces.Box) and leaf.dtype == np.uint8
+    return 1 / max(int(np.max(getattr(leaf, "high", 1))), 1) if is_bytes else 1.0
+
+
+class NatureCNN(nn.Module):
+    """Mnih et al. (2015)."""
+
+    def __init__(self, space: spaces.Space, size: int, bfloat16: bool) -> None:
+        super().__init__()
+        self._scale, self._bfloat16 = _scale(space), bfloat16
+        example = _channels_first(torch.zeros(1, *(space.shape or ())))
+        self.convolutions = nn.Sequential(
+            orthogonal(nn.Conv2d(example.shape[1], 32, 8, stride=4)),
+            nn.ReLU(inplace=True),
+            orthogonal(nn.Conv2d(32, 64, 4, stride=2)),
+            nn.ReLU(inplace=True),
+            orthogonal(nn.Conv2d(64, 64, 3)),
+            nn.ReLU(inplace=True),
+        )
+        self.dense = orthogonal(nn.Linear(self.convolutions(example).numel(), size))
+
+    def forward(self, obs: list[Tensor]) -> Tensor:
+        dtype = torch.bfloat16 if self._bfloat16 else torch.float32
+        images = _channels_first(obs[0]).to(dtype, memory_format=torch.channels_last, copy=True)
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=self._bfloat16):
+            maps = self.convolutions(images.mul_(self._scale))
+            features: Tensor = self.dense(maps.permute(0, 2, 3, 1).flatten(1))  # In memory order.
+        return features.float().relu()
+
+
+class MLP(nn.Module):
+    """Two tanh layers on all leaves side by side. Discrete values become one-hot."""
+
+    def __init__(self, space: spaces.Space, size: int) -> None:
+        super().__init__()
+        self._leaves: list[Any] = spaces.leaves(space)
+        self._scales = [_scale(leaf) for leaf in self._leaves]
+        if (inputs := gym_spaces.flatdim(space)) > _MAX_MLP_INPUTS:
+            raise UsageError(
+                f"The observation flattens to {inputs:,} numbers, and the MLP takes at most "
+                f"{_MAX_MLP_INPUTS:,}. Wrap the env so that it shows one image, or less."
+            )
+        self.layers = nn.Sequential(
+            orthogonal(nn.Linear(inputs, size)),
+            nn.Tanh(),
+            orthogonal(nn.Linear(size, size)),
+            nn.Tanh(),
+        )
+
+    def forward(self, obs: list[Tensor]) -> Tensor:
+        columns = []
+        for leaf, scale, values in zip(self._leaves, self._scales, obs, strict=True):
+            values = values.reshape(len(values), -1)
+            if isinstance(leaf, gym_spaces.Discrete | gym_spaces.MultiDiscrete):
+                counts = leaf.n if isinstance(leaf, gym_spaces.Discrete) else leaf.nvec
+                ranges = zip(np.ravel(leaf.start).tolist(), np.ravel(counts).tolist(), strict=True)
+                for column, (start, count) in enumerate(ranges):
+                    choices = torch.arange(start, start + count, device=values.device)
+                    columns.append((values[:, column, None] == choices).float())
+            else:
+                columns.append(values.float() * scale)
+        features: Tensor = self.layers(torch.cat(columns, dim=1))
+        return features

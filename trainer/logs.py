@@ -1,0 +1,89 @@
+"""What a run leaves to read: progress.csv, TensorBoard events and curve.png."""
+
+from __future__ import annotations
+
+import csv
+import io
+from pathlib import Path
+from typing import Any
+
+from envwire.client.files import write_atomically
+from envwire.protocol.errors import Error, printable
+
+CSV_NAME = "progress.csv"
+
+
+class Logs:
+    """Rows after `steps` are from work that the checkpoint lacks, so they are dropped."""
+
+    def __init__(self, folder: Path, title: str, steps: int) -> None:
+        from torch.utils.tensorboard.writer import SummaryWriter
+
+        self._folder, self._title = folder, title
+        self._earlier = _read_rows(folder / CSV_NAME, steps)
+        self._curve = [(row["steps"], row["return"]) for row in self._earlier]
+        self._started = False
+        self._board: Any = SummaryWriter(  # type: ignore[no-untyped-call]
+            str(folder.absolute()), purge_step=steps + 1 if steps else None, flush_secs=10
+        )
+
+    def add(self, row: dict[str, Any]) -> None:
+        text, path = io.StringIO(), self._folder / CSV_NAME
+        writer = csv.DictWriter(text, list(row), extrasaction="ignore", lineterminator="\n")
+        if not self._started:
+            writer.writeheader()
+            writer.writerows(self._earlier)
+        writer.writerow({k: f"{v:.7g}" if type(v) is float else v for k, v in row.items()})
+        try:
+            if self._started:
+                with path.open("a", encoding="utf-8") as file:
+                    file.write(text.getvalue())
+            else:
+                write_atomically(path, text.getvalue().encode())
+            for name, value in row.items():
+                if value is not None and name != "steps":
+                    self._board.add_scalar(name.replace("share_", "share/"), value, row["steps"])
+        except OSError as error:
+            raise Error(
+                f"Cannot write the logs in {str(self._folder)!r}: {error.strerror}. Make room, and "
+                "go on with --resume."
+            ) from None
+        self._started, self._earlier = True, []
+        self._curve.append((row["steps"], row["return"]))
+
+    def draw(self) -> None:
+        from matplotlib.figure import Figure
+        from matplotlib.ticker import EngFormatter
+
+        points = [(int(x), float(y)) for x, y in self._curve if y not in (None, "")]
+        figure = Figure(figsize=(6.4, 3.6), layout="constrained")
+        axes = figure.subplots()
+        axes.plot([x for x, _ in points], [y for _, y in points])
+        axes.set_title(printable(self._title), parse_math=False)
+        axes.set(xlabel="env steps", ylabel="mean score of the last 100 games")
+        axes.xaxis.set_major_formatter(EngFormatter())
+        axes.grid(alpha=0.3)
+        image = io.BytesIO()
+        figure.savefig(image, format="png", dpi=100)
+        write_atomically(self._folder / "curve.png", image.getvalue())
+
+    def close(self) -> None:
+        self._board.close()
+
+
+def _read_rows(path: Path, steps: int) -> list[dict[str, Any]]:
+    """Return the rows up to `steps`. A file that is no longer as we wrote it is set aside."""
+    if not path.is_file():
+        return []
+    try:
+        with path.open(newline="", encoding="utf-8-sig") as file:
+            # A crash may have cut the last line short, and a spreadsheet adds empty ones.
+            rows = [
+                row for row in csv.DictReader(file) if None not in row.values() and row["steps"]
+            ]
+        for row in rows:
+            float(row["return"] or 0)
+        return [row for row in rows if int(row["steps"]) <= steps]
+    except (ValueError, KeyError, csv.Error):
+        path.replace(path.with_name(f"progress-before-{steps}.csv"))
+        return []

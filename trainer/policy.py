@@ -1,0 +1,46 @@
+"""A checkpoint's agent as a policy for `envwire.evaluate`."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import torch
+
+from envwire.client.pool import Pool
+from envwire.protocol import spaces
+from envwire.trainer.agent import new_agent
+from envwire.trainer.checkpoint import Checkpoint
+from envwire.trainer.learner import interface_of, load_into
+
+
+class AgentPolicy:
+    """Samples as in training, or without a `seed` takes the likeliest action."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, pool: Pool, device: torch.device, seed: int | None
+    ) -> None:
+        self._space, actions = pool.single_observation_space, pool.single_action_space
+        checkpoint.check_same(
+            "an agent for",
+            checkpoint.task.interface,
+            interface_of(self._space, actions),
+            "Use the env and the options that it was trained with.",
+        )
+        torch.set_num_threads(1)  # More would fight the envs for their cores.
+        settings = dataclasses.replace(checkpoint.settings, precision="float32", compile=False)
+        self._device, self._agent = device, new_agent(self._space, actions, settings, device)
+        load_into(self._agent.state_dict(), checkpoint, "agent")
+        self._memory = self._agent.new_memory(pool.num_envs)
+        self._generator = None if seed is None else torch.Generator(device).manual_seed(seed)
+
+    @torch.no_grad()
+    def __call__(self, obs: Any, info: dict[str, Any]) -> np.ndarray:
+        def upload(array: np.ndarray) -> torch.Tensor:
+            return torch.as_tensor(array, device=self._device)
+
+        legal = upload(info["legal_mask"]) if "legal_mask" in info else None
+        leaves = [upload(leaf) for leaf in spaces.split(self._space, obs)]
+        policy, _, self._memory = self._agent(leaves, legal, upload(info["first"]), self._memory)
+        return self._agent.head.for_env(self._agent.head.sample(policy, self._generator))

@@ -1,0 +1,43 @@
+"""Whole-game scores, for any pool whose autoreset mode is NextStep."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from envwire.client.pool import Pool
+
+
+class Scores:
+    """Follows each env's episodes. An Atari pool keeps the scores itself, unclipped."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._atari = pool.action_meanings is not None
+        self.returns = np.zeros(pool.num_envs)
+        self.lengths = np.zeros(pool.num_envs, np.int64)
+        self.ended = np.zeros(pool.num_envs, np.bool_)  # The next step is a reset.
+
+    def clear(self, at: Any = slice(None)) -> None:
+        self.returns[at], self.lengths[at], self.ended[at] = 0, 0, False
+
+    def add(
+        self, at: Any, reward: np.ndarray, ended: np.ndarray, info: dict[str, Any]
+    ) -> dict[str, np.ndarray]:
+        """Take one step of the envs `at`. A game that a fault cuts short has no score."""
+        first, healthy = self.ended[at].copy(), info["error_code"] == 0
+        self.ended[at] = ended
+        self.returns[at] = returns = np.where(first, 0, self.returns[at] + reward)
+        self.lengths[at] = lengths = np.where(first, 0, self.lengths[at] + 1)
+        over = ended & healthy
+        if self._atari and "game" in info:
+            over, returns, lengths = info["_game"], info["game"]["r"], info["game"]["l"]
+        elif self._atari:
+            over = np.zeros_like(over)
+        return {
+            "first": first,
+            "valid": healthy & ~first,
+            "game_ended": over,
+            "game_return": np.where(over, returns, 0),
+            "game_length": np.where(over, lengths, 0),
+        }
