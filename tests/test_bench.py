@@ -3,13 +3,14 @@
 import contextlib
 import itertools
 import json
+import multiprocessing
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 
-from envwire import cli
+from envwire import Error, cli
 from envwire.bench import figures, report, run
 from envwire.bench.contenders import CONTENDERS, OURS, PEERS, envwire_player
 from envwire.bench.limit import BareEmulator
@@ -93,6 +94,8 @@ def test_all_contenders_show_the_same_frames_and_rewards(ipc):
 @pytest.mark.parametrize("name", IN_STEP)
 def test_actions_stick_in_every_contender(name, ipc):
     with start(name, tiny(), ipc) as player:
+        if name == "ale":  # Until they are seeded, its envs all draw alike.
+            player.env.reset(seed=0)
         same_for_both = [np.full(2, 2 + step % 2, np.int32) for step in range(60)]
         observations = [player.env.step(actions)[0] for actions in same_for_both]
     assert any((first != second).any() for first, second in observations)
@@ -139,6 +142,20 @@ def test_a_tuned_peer_is_named_with_its_threads_and_a_missing_one_with_its_remed
     assert "envpool is left out" in section["notes"][0]
     assert "pip install 'envwire[bench]'" in section["notes"][0]
     assert "num_threads=" in results["peer_settings"]["ale"]
+
+
+def test_a_contender_that_dies_ends_the_run_with_an_error():
+    others = set(multiprocessing.active_children())
+
+    def kill_one(news):
+        if news.startswith("Timing"):
+            victim = (set(multiprocessing.active_children()) - others).pop()
+            victim.kill()
+            victim.join()
+
+    with pytest.raises(Error, match="ended during the run"):
+        run.run(tiny(contenders=("limit",), sections=("throughput",)), kill_one)
+    assert set(multiprocessing.active_children()) <= others
 
 
 def test_interleaving_warms_up_and_gives_each_case_each_place():

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import functools
 import importlib
+import multiprocessing
+import signal
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -50,11 +52,18 @@ def gymnasium_async(settings: Settings) -> Player:
     _require("cv2", "OpenCV, which Gymnasium's Atari wrapper uses,")
     makers = [functools.partial(_wrapped_env, settings)] * settings.num_envs
     env = gymnasium.vector.AsyncVectorEnv(makers, shared_memory=True, copy=True, context="fork")
-    env.reset(seed=0)
-    return Player(env, _choices(env.single_action_space), settings.num_envs)
+    env.reset()  # A seed would make it load every ROM again.
+    return _GymnasiumPlayer(env, _choices(env.single_action_space), settings.num_envs)
+
+
+class _GymnasiumPlayer(Player):
+    def close(self) -> None:
+        self.env.close(terminate=True)  # After a Ctrl-C, it would wait for replies already read.
 
 
 def _wrapped_env(settings: Settings) -> gymnasium.Env[Any, Any]:
+    if multiprocessing.parent_process():  # The parent makes one env too, to read its spaces.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
     importlib.import_module("cv2").setNumThreads(1)  # The processes already fill the cores.
     ALEInterface.setLoggerMode(LoggerMode.Error)
     env = AtariEnv(
@@ -83,7 +92,7 @@ def ale(settings: Settings, threads: Threads, halves: bool = False) -> Player:
         reward_clipping=False,
         **_common_options(settings, threads),
     )
-    env.reset(seed=0)
+    env.reset()  # A seed would make it load every ROM again.
     return (_AleAsyncPlayer if halves else Player)(env, _choices(env.single_action_space), batch)
 
 

@@ -24,7 +24,7 @@ def random_actions(choices: int, width: int) -> np.ndarray:
 
 
 class Player:
-    """Steps all envs together. Owns `env`, which must be seeded or reset already."""
+    """Steps all envs together. Owns `env`, which must be reset already."""
 
     def __init__(self, env: Any, choices: int, width: int) -> None:
         self.env = env
