@@ -144,9 +144,9 @@ def _warn_of_stickiness(env: Any) -> None:
     for name in listed:
         if isinstance(name, str) and (usual := names.usual_preset(name)):
             warn(
-                f"{name!r} has no sticky actions in {usual[0]}, but here an id picks only the game, "
-                f"and sticky_p is 0.25. Pass preset={usual[1]!r} for the usual settings of that id, "
-                "or set preset or sticky_p yourself.",
+                f"{name!r} has no sticky actions in {usual[0]}, but here an id picks only the "
+                f"game, and sticky_p is 0.25. Pass preset={usual[1]!r} for the usual settings of "
+                "that id, or set preset or sticky_p yourself.",
                 UserWarning,
             )
             return

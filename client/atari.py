@@ -38,7 +38,7 @@ class AtariPipeline(Pipeline):
         super().__init__(record, stage, self._stack.space, gym_spaces.Discrete(len(codes)))
         self.settings = dataclasses.asdict(options)
         del self.settings["info_keys"]
-        # Some games show zero lives for a while before they end, and there is nothing to go on with.
+        # Some games show zero lives for a while before they end: no game to go on with.
         self.life_loss_floor = {"ignore": None, "restart": 0, "continue": 1}[options.life_loss]
 
         self._draws = options.frame_skip if options.sticky_per == "frame" else 1
@@ -56,7 +56,6 @@ class AtariPipeline(Pipeline):
         self._ended = np.zeros(record.count, np.bool_)
         self._ended_return = np.zeros(record.count, np.float64)
         self._ended_length = np.zeros(record.count, np.int64)
-        self._any_ended = False
 
     def _add_observations(self) -> list[str]:
         return ["frames"]
@@ -72,7 +71,7 @@ class AtariPipeline(Pipeline):
         return [np.stack(windows, axis=1)]
 
     def _stick(self, stream: np.ndarray, previous: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        """Return one ALE code per frame. `after_step` uses up the draws, for steps really played."""
+        """Return one ALE code per frame. Only `after_step` uses up the draws."""
         codes = self._codes.take(actions)[:, None].repeat(self._options.frame_skip, axis=1)
         if self._threshold:
             # Once the new action has got through, repeating the previous frame's changes nothing.
@@ -175,14 +174,12 @@ class AtariPipeline(Pipeline):
         self._ended[slots] = True
         self._ended_return[slots] = self._game_return[slots]
         self._ended_length[slots] = self._game_length[slots]
-        self._any_ended |= bool(len(slots))
 
     def take_games(self, at: Index) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
-        if not (self._any_ended and self._ended[at].any()):
+        if not np.count_nonzero(self._ended[at]):
             return None
         ended = self._ended[at].copy()
         self._ended[at] = False
-        self._any_ended = bool(self._ended.any())
         return ended, np.where(ended, self._ended_return[at], 0), self._ended_length[at] * ended
 
 

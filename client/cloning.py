@@ -41,19 +41,20 @@ class Cloning:
     def check(self, slot: int, snapshot: Any, strict: bool) -> None:
         if not isinstance(snapshot, Snapshot):
             raise UsageTypeError(
-                f"Expected a Snapshot, not {type(snapshot).__name__}. Snapshot.from_bytes reads bytes."
+                f"Expected a Snapshot, not {type(snapshot).__name__}. See Snapshot.from_bytes."
             )
         env, record = self._engine.envs[slot], self._record
         if snapshot.identity != env.identity:
             raise SnapshotError(
-                f"The snapshot is foreign: it is of {snapshot.env!r:.80} ({snapshot.identity!r:.80}), "
-                f"and env {slot} is {env.name!r} ({env.identity!r}). Restore it into the same env."
+                f"The snapshot is foreign: it is of {snapshot.env!r:.80} "
+                f"({snapshot.identity!r:.80}), and env {slot} is {env.name!r} ({env.identity!r}). "
+                "Restore it into the same env."
             )
         differences = self._differences(snapshot)
         if differences and strict:
             raise SnapshotError(
-                f"The snapshot is foreign: it was taken with {', '.join(differences)}. Use the same "
-                "settings, or pass strict=False to start a new frame stack from its screen."
+                f"The snapshot is foreign: it was taken with {', '.join(differences)}. Use the "
+                "same settings, or pass strict=False to start a new frame stack from its screen."
             )
         saved = snapshot._record
         needed = [name for name in record.arrays if not (differences and name in _OBSERVED)]

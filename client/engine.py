@@ -1,4 +1,4 @@
-"""The one stepping engine: submit an operation for some slots, then collect a group or the first."""
+"""The one stepping engine: submit an operation for some slots, then collect some."""
 
 from __future__ import annotations
 
@@ -99,7 +99,9 @@ class Engine:
 
     def first(self, count: int) -> list[int]:
         """Return the `count` queued slots that finished first, so that none starves."""
-        while len(self._queue) < count:
+        if len(self._queue) >= count:  # Or envs that are always ready would keep the rest unseen.
+            self._exchange.catch_up()
+        while len(self._queue) < count or self._exchange.faulty:
             self._pump()
         return list(itertools.islice(self._queue, count))
 

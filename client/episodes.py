@@ -141,6 +141,7 @@ class Episodes:
         """Mark envs whose state is no longer known: only a reset or a restore brings them back."""
         self._record.phase[slots] = UNSTARTED
         self._record.draw_seed(slots)
+        self._pipeline.take_games(np.array(slots, np.int64))
         self.doing[slots] = _IDLE
 
     def _submit(self, at: np.ndarray, whole: Any, queued: bool = False) -> None:

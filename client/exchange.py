@@ -52,6 +52,12 @@ class Exchange:
         if received is None or time.monotonic() >= self._inspect_at:
             self._inspect()
 
+    def catch_up(self) -> None:
+        """Handle what has arrived, without waiting."""
+        self._drain()
+        if time.monotonic() >= self._inspect_at:
+            self._inspect()
+
     def wait_for(self, link: Link, job: Job) -> Any:
         """Return the reply to one of the link's own jobs, or None if the worker failed."""
         while job.reply is None and link.fault is None:
@@ -69,17 +75,19 @@ class Exchange:
             else:
                 self._deliver(link, job, reply)
 
+    def _drain(self) -> None:
+        for _ in range(sum(len(link.pending) for link in self._links.values())):
+            if (received := self._board.receive(wait=False)) is None:
+                break
+            self._dispatch(*received)
+
     def _inspect(self) -> None:
         now = time.monotonic()
         self._inspect_at = now + 5 * TICK_S
         lost = dict(self._board.lost())
         if not lost and all(link.deadline > now for link in self._links.values()):
             return
-        # It may be we who were late, in a debugger say: what has arrived is on time.
-        for _ in range(sum(len(link.pending) for link in self._links.values())):
-            if (received := self._board.receive(wait=False)) is None:
-                break
-            self._dispatch(*received)
+        self._drain()  # It may be we who were late, in a debugger say: what has arrived is on time.
         for peer, link in self._links.items():
             if peer in lost:
                 self.fail(link, ErrorCode.CRASH, f"was lost ({lost[peer].reason})")

@@ -10,9 +10,11 @@ import numpy as np
 
 from envwire.protocol import messages as m
 
-# A checkpoint costs most of an Atari step and a replay half the interval, on average. Fast envs
-# wait longer, by the clock, because their checkpoints cost many steps and their replays little.
-_STEPS, _SECONDS, _MAX_STEPS, _MAX_BYTES = 128, 0.1, 2048, 32 << 20
+# A replay takes half the interval between checkpoints, on average, so a worker with more envs gets
+# a shorter one. At the shortest, checkpoints cost about 1% of an Atari run.
+_ENV_STEPS, _LONGEST, _SHORTEST = 256, 128, 40
+# Fast envs go on by the clock, because their checkpoints cost many steps and their replays little.
+_SECONDS, _MAX_STEPS, _MAX_BYTES = 0.1, 2048, 32 << 20
 _PER_ENV = ("envs", "seeds", "keep_game", "pool_prologue", "states", "values")
 
 
@@ -30,7 +32,8 @@ class Job:
 
 
 class Journal:
-    def __init__(self) -> None:
+    def __init__(self, envs: int) -> None:
+        self._interval = min(max(_ENV_STEPS // envs, _SHORTEST), _LONGEST)
         self.checkpoint: Job | None = None
         self.jobs: list[Job] = []
         self._steps = self._bytes = 0
@@ -42,7 +45,7 @@ class Journal:
         self._steps += request.actions[0].shape[1] if type(request) is m.Rollout else 1
         self._bytes += job.size
         due = (
-            self._steps >= _STEPS
+            self._steps >= self._interval
             and (self._steps >= _MAX_STEPS or time.monotonic() - self._since >= _SECONDS)
         ) or self._bytes >= _MAX_BYTES
         if due:

@@ -33,7 +33,7 @@ class Link:
         self.source, self.open_request = source, request
         self.slots = [spec.index for spec in request.envs]
         self.envs = list(range(len(self.slots)))
-        self.journal = Journal() if journaled else None
+        self.journal = Journal(len(self.envs)) if journaled else None
         self.attributes: dict[tuple[int, str], Any] = {}  # What SetAttr has set, by env and name.
         self.pending: deque[Job] = deque()
         self.lease: Lease | None = None

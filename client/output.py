@@ -201,8 +201,8 @@ class Output:
                     f"{getattr(array, 'dtype', type(array).__name__)} {getattr(array, 'shape', '')}"
                 )
                 raise UsageError(
-                    f"out.{name.rstrip('0123456789')} must be a writable, contiguous numpy array of "
-                    f"{dtype} {shape}, not {found}. pool.buffers() makes a set that fits."
+                    f"out.{name.rstrip('0123456789')} must be a writable, contiguous numpy array "
+                    f"of {dtype} {shape}, not {found}. pool.buffers() makes a set that fits."
                 )
         return given
 

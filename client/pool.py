@@ -298,7 +298,7 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         return self.call(name)
 
     def set_attr(self, name: str, values: Any) -> None:
-        """Set an attribute of each env, from a list or tuple with one value each, or to one value."""
+        """Set an attribute of all envs to one value, or from a list or tuple with one each."""
         each = _sendable(
             list(values) if isinstance(values, list | tuple) else [values] * self.num_envs
         )

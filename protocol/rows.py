@@ -7,6 +7,7 @@ seat axis. The observation comes last, so that rows agree up to it wherever pixe
 from __future__ import annotations
 
 import math
+import struct
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,10 @@ _COMMON: list[Field] = [
     ("truncated", "b1", (SEATS,)),
     ("check", "u4", ()),  # A CRC of the env's state: a faithful replay arrives at the same one.
 ]
+_CONSOLE = [*_COMMON, ("lives", "i4", ()), ("frame_number", "i8", ()), ("action", "u1", (SEATS,))]
+# Writes those fields in one call, which a step feels. Each starts at a multiple of eight.
+_PADDED = {"f8": "d", "i8": "q", "u4": "I4x", "i4": "i4x", "b1": "?7x", "u1": "B7x"}
+CONSOLE_STATUS = struct.Struct("<" + "".join(_PADDED[dtype] for _, dtype, _ in _CONSOLE))
 
 
 def console_observation(request: Open, screen_sizes: list[list[int]]) -> gym_spaces.Box:
@@ -61,7 +66,7 @@ def console_observation(request: Open, screen_sizes: list[list[int]]) -> gym_spa
 
 def console_row(request: Open, screen_sizes: list[list[int]]) -> np.dtype[np.void]:
     observation = console_observation(request, screen_sizes)
-    fields = [*_COMMON, ("lives", "i4", ()), ("frame_number", "i8", ()), ("action", "u1", (SEATS,))]
+    fields = list(_CONSOLE)
     if "ram" in request.extras:
         fields.append(("ram", "u1", (RAM_BYTES,)))
     if "screen" in request.extras:

@@ -11,7 +11,7 @@ import numpy as np
 from envwire.protocol.errors import SnapshotError
 from envwire.protocol.messages import ACTION_MEANINGS, NO_FRAME, Console, Description, Open, Reset
 from envwire.protocol.pixels import Reduction, make_reducer
-from envwire.protocol.rows import RAM_BYTES, Rows
+from envwire.protocol.rows import CONSOLE_STATUS, RAM_BYTES, Rows
 from envwire.workers.backend import Backend
 
 PADDING = bytes([NO_FRAME])
@@ -59,6 +59,7 @@ class ConsoleBackend(Backend):
         self._row = row = rows.of(index)
         self._obs = row["obs0"][0]
         self._ram = self._obs if observe == "ram" else row.get("ram", np.zeros(RAM_BYTES, np.uint8))
+        self._raw, self._ram_bytes = rows.raw[index].data, self._ram.data
         self._reducer = None
         shape = (2, *game.screen_shape)
         if observe == "screens":  # The field fits the worker's tallest game.
@@ -135,13 +136,9 @@ class ConsoleBackend(Backend):
     def _write(self, reward: float, terminated: bool, truncated: bool) -> None:
         row, game = self._row, self._game
         game.ram(self._ram)
-        row["reward"][0] = reward
-        row["terminated"][0] = terminated
-        row["truncated"][0] = truncated
-        row["action"][0] = self._action
-        row["lives"][()] = game.lives()
-        row["frame_number"][()] = self._frame
-        row["check"][()] = zlib.crc32(self._ram.data, self._frame & 0xFFFFFFFF)
+        check = zlib.crc32(self._ram_bytes, self._frame & 0xFFFFFFFF)
+        status = (reward, terminated, truncated, check, game.lives(), self._frame, self._action)
+        CONSOLE_STATUS.pack_into(self._raw, 0, *status)
         if self._reducer is not None:
             self._reducer(self._screens, self._obs)
         if self._request.extras:

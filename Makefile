@@ -1,0 +1,44 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+FOLDERS := protocol workers server client trainer
+
+.PHONY: demo test lint bench sweep chaos clean
+
+demo: $(VENV)/core.done  ## Play Pong through the pool.
+	$(BIN)/envwire demo
+
+test: $(VENV)/dev.done  ## Run the tests.
+	$(BIN)/pytest -n 2 --dist loadfile $(PYTEST_FLAGS)
+
+# mypy cannot follow an editable install's package-dir mapping, so it gets the same tree as links.
+lint: $(VENV)/dev.done  ## Check style, types and the import rules.
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/types && mkdir -p build/types/envwire
+	cd build/types/envwire && ln -s ../../../api/* $(FOLDERS:%=../../../%) .
+	cd build/types && "$(abspath $(BIN))/mypy" --config-file ../../pyproject.toml --cache-dir ../mypy -p envwire
+	$(BIN)/python scripts/check_imports.py
+
+bench: $(VENV)/dev.done  ## Measure envwire beside its peers.
+	$(BIN)/envwire bench
+
+sweep: $(VENV)/dev.done  ## Check snapshots and pixels in all 104 games.
+	ENVWIRE_ALL_GAMES=1 $(BIN)/pytest -n 2 tests/test_snapshots.py tests/test_emulator.py tests/test_atari_reference.py
+
+chaos: $(VENV)/core.done  ## Kill and stop 1,000 workers during one run.
+	$(BIN)/python scripts/chaos.py 1000
+
+clean:
+	rm -rf $(VENV) build *.egg-info
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/core.done: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/dev.done: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@ $(VENV)/core.done

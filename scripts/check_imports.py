@@ -1,0 +1,47 @@
+"""Check which parts may import which. docs/architecture.md gives the rules."""
+
+import ast
+import sys
+from pathlib import Path
+
+MAY_IMPORT = {
+    "protocol": set(),
+    "workers": {"protocol"},
+    "server": {"protocol", "workers"},
+    "client": {"protocol"},
+    "trainer": {"protocol", "client"},
+}
+
+
+def imported(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from ((node.lineno, alias.name) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = "." * node.level + (node.module or "")
+            yield from ((node.lineno, f"{module}.{alias.name}") for alias in node.names)
+
+
+def is_allowed(folder, name):
+    top, part, *_ = [*name.split("."), ""]
+    if top == "envwire":
+        return folder == "api" or part in MAY_IMPORT[folder] | {folder}
+    if top == "torch":
+        return folder == "trainer"
+    if folder == "protocol" and top in ("socket", "zmq"):
+        return part == "utils"  # Only the key encoding.
+    return top != ""  # A relative import would get past these rules.
+
+
+def breaches(root):
+    return [
+        f"{path.relative_to(root)}:{line}: {folder} may not import {name}"
+        for folder in (*MAY_IMPORT, "api")
+        for path in sorted((root / folder).rglob("*.py"))
+        for line, name in imported(path)
+        if not is_allowed(folder, name)
+    ]
+
+
+if __name__ == "__main__":
+    sys.exit("\n".join(breaches(Path(__file__).resolve().parents[1])) or None)

@@ -1,0 +1,145 @@
+"""Small Gymnasium envs. A private server imports this module through the tests' sys.path."""
+
+import os
+import struct
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+import envwire
+
+
+class Nested(gymnasium.Env):
+    """Uses every kind of space, and makes each result depend on each part of the action."""
+
+    def __init__(self):
+        self.observation_space = spaces.Dict(
+            position=spaces.Box(-np.inf, np.inf, (2, 2), np.float64),
+            inner=spaces.Dict(
+                bits=spaces.MultiBinary(3),
+                pair=spaces.Tuple([spaces.Discrete(9, start=-4), spaces.MultiDiscrete([4, 5])]),
+            ),
+        )
+        self.action_space = spaces.Dict(
+            push=spaces.Box(-1, 1, (2,), np.float32),
+            rest=spaces.Tuple(
+                [spaces.Discrete(3, start=-1), spaces.MultiBinary(3), spaces.MultiDiscrete([4, 5])]
+            ),
+        )
+        self.scale = 1.0
+        self.closed_marker = None
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.position = self.np_random.normal(size=(2, 2)) + (options or {}).get("shift", 0)
+        return self._observe(0, np.zeros(3, np.int8), np.zeros(2, np.int64)), {"fresh": True}
+
+    def step(self, action):
+        turn, bits, pair = action["rest"]
+        self.position = self.position + action["push"] + self.np_random.normal()
+        info = {"deep": {"sum": self.position.sum(), "row": self.position[0]}, "text": f"t{turn}"}
+        ends = self.np_random.random(2) < 0.1
+        reward = float(self.position[0, 0]) * self.scale
+        return self._observe(turn, bits, pair), reward, bool(ends[0]), bool(ends[1]), info
+
+    def _observe(self, turn, bits, pair):
+        return {"position": self.position, "inner": {"bits": bits, "pair": (np.int64(turn), pair)}}
+
+    def add(self, left, right=0):
+        return (left + right, self.scale)
+
+    def close(self):
+        if self.closed_marker:
+            open(self.closed_marker, "w").close()
+
+
+class Walk(gymnasium.Env):
+    """A random walk whose legal actions change at each step."""
+
+    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+    render_mode = "rgb_array"
+    action_metadata_size = 2
+
+    def __init__(self, length=7, stride=1):
+        self.observation_space = spaces.Box(-(10**9), 10**9, (2,), np.int32)
+        self.action_space = spaces.Discrete(5)
+        self.length, self.stride = length, stride
+        self.place = self.steps = 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.steps = int(self.np_random.integers(100)), 0
+        return self._observe(), {}
+
+    def step(self, action):
+        self.place += int(action) + int(self.np_random.integers(3))
+        self.steps += 1
+        return self._observe(), float(action), self.steps >= self.length, False, {}
+
+    def _observe(self):
+        return np.array([self.place * self.stride, -self.steps * self.stride], np.int32)
+
+    def action_masks(self):
+        return walk_mask(self.place)
+
+    def action_metadata(self):
+        return np.stack([np.arange(5), np.full(5, self.place)], axis=1)
+
+    def render(self):
+        return np.full((2, 2, 3), self.place % 256, np.uint8)
+
+
+def walk_mask(place):
+    return (np.arange(5) + np.asarray(place)[..., None]) % 3 != 0
+
+
+class NativeWalk(Walk, envwire.CloneableEnv):
+    """Counts the steps that it really computes, so that a test can tell a replay."""
+
+    computed = 0
+
+    def step(self, action):
+        self.computed += 1
+        return super().step(action)
+
+    def clone_state(self):
+        return struct.pack("<2q", self.place, self.steps)
+
+    def restore_state(self, state):
+        self.place, self.steps = struct.unpack("<2q", state)
+
+
+class Wild(Walk):
+    """Not deterministic."""
+
+    def step(self, action):
+        self.place += int.from_bytes(os.urandom(3), "little")
+        return super().step(action)
+
+
+class Wide(Walk):
+    """Takes 80 KB of actions a step, so that its log is soon past the cap."""
+
+    action_metadata_size = 0
+
+    def __init__(self):
+        super().__init__(length=10**6)
+        self.action_space = spaces.Box(0, 1, (10_000,), np.float64)
+
+    def step(self, action):
+        return super().step(1)
+
+
+class Brittle(Walk):
+    """Raises at action 4, and cannot be made while the file `blocker` exists."""
+
+    def __init__(self, blocker=""):
+        if os.path.exists(blocker):
+            raise OSError("the licence server is down")
+        super().__init__(length=100)
+
+    def step(self, action):
+        if action == 4:
+            raise ZeroDivisionError("the env's own bug")
+        return super().step(action)
