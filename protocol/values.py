@@ -53,7 +53,7 @@ def pack(value: Any, lenient: bool = False) -> list[bytes]:
             raise
 
     try:
-        header: bytes = msgpack.packb(value, default=extend, strict_types=True)
+        header: bytes = msgpack.packb(value, default=extend, strict_types=True, buf_size=1024)
     except UsageError:
         raise
     except (ValueError, OverflowError, struct.error) as error:

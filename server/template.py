@@ -195,15 +195,23 @@ def _listen(plan: Plan) -> tuple[socket.socket, Address]:
 def _fork(main: Callable[[], None]) -> int:
     """Run `main` in a child that the kernel kills when we die, even if it is stopped then."""
     parent = os.getpid()
-    if pid := os.fork():
-        return pid
-    _run_child(main, parent)
+    ours, theirs = Pipe(duplex=False)
+    with ours:
+        with theirs:
+            if not (pid := os.fork()):
+                _run_child(main, parent, [ours, theirs])
+        # A child that was stopped before it asked for that signal would outlive us.
+        if not ours.poll(_ANSWER_TIMEOUT_S / 2):
+            os.kill(pid, signal.SIGKILL)
+    return pid
 
 
-def _run_child(main: Callable[[], None], parent: int) -> NoReturn:
+def _run_child(main: Callable[[], None], parent: int, armed: list[Any]) -> NoReturn:
     code = 1
     try:
         machine.signal_at_parents_death(signal.SIGKILL)
+        for end in armed:
+            end.close()
         if os.getppid() == parent:
             main()
         code = 0

@@ -34,7 +34,8 @@ A state is laid out as follows. Numbers are little-endian.
             H * W  the other frame buffer XOR the current one, which compresses better
                 4  CRC-32 of all that precedes the frame buffers, then of their sum as uint64 words
 
-The checksum catches damage, not forgery: ALE's parser trusts what it is given.
+The checksum catches damage, not forgery. ALE's parser trusts what it is given, so `ale_state`
+checks its part first.
 """
 
 from __future__ import annotations
@@ -53,6 +54,7 @@ import numpy as np
 from ale_py import ALEInterface, ALEState, LoggerMode
 
 from envwire.protocol.errors import Error, SnapshotError, UsageError
+from envwire.workers.ale_state import StateCheck
 
 FORMAT_VERSION = 1
 
@@ -128,6 +130,7 @@ class Emulator:
         loaded = self.clone()
         self.restart(fresh=False)
         self._fresh = self.clone()
+        self._check = StateCheck(_ale_part(self._fresh))
         drawn = _generator_numbers(ale)[-1] - self._first_generator[-1]
         self._draws_per_reset = drawn % _GENERATOR_WORDS
         self._load(loaded)  # Measuring plays a frame, and some modes are over right after a reset.
@@ -190,6 +193,10 @@ class Emulator:
     def lives(self) -> int:
         return self._ale.lives()
 
+    def frame_number(self) -> int:
+        """Count this game's frames as ALE's frame cap does, with any that its reset played."""
+        return self._ale.getEpisodeFrameNumber()
+
     def clone(self) -> bytes:
         """Return the whole state, as laid out at the top of this module."""
         state = self._ale.cloneState(include_rng=(self._game, self._mode) in _RANDOM_MODES)
@@ -250,7 +257,8 @@ class Emulator:
         if state[-_UINT.size :] != _checksum(state[:pixels_at], self._pixels(state)):
             raise _damaged("its checksum is wrong")
         if (
-            header.mode not in self._modes
+            not self._check.passes(_ale_part(state), header.half_drawn, header.cursor)
+            or header.mode not in self._modes
             or header.difficulty not in self._difficulties
             or (header.mode, header.difficulty)
             != struct.unpack_from("<II", state, _HEADER.size + _ALE_MODE_AT)
@@ -268,7 +276,7 @@ class Emulator:
         """Take on a sound state. Only a reset draws from the generator, so that can wait."""
         header = _Header.of(state)
         unsaved_at = _HEADER.size + header.saved_bytes
-        saved = bytes(state[_HEADER.size : unsaved_at])
+        saved = _ale_part(state)
         self._ale.restoreState(ALEState(_with_generator(saved, generator) if generator else saved))
         self._mode, self._resets = header.mode, header.resets
         self._generator_is_stale = not generator
@@ -300,6 +308,11 @@ class _Header(NamedTuple):
     def of(cls, state: bytes) -> _Header:
         fields = _HEADER.unpack_from(state)
         return cls._make((*fields[:8], fields[8:-1], fields[-1]))
+
+
+def _ale_part(state: bytes) -> bytes:
+    (size,) = _UINT.unpack_from(state, _HEADER.size - _UINT.size)
+    return bytes(state[_HEADER.size : _HEADER.size + size])
 
 
 def _checksum(front: bytes, pixels: np.ndarray) -> bytes:
