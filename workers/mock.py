@@ -100,6 +100,9 @@ class _MockGame:
         counts = struct.pack("<3Q", self._games, self.steps, self._frames)
         out[:] = np.frombuffer(self._window.ljust(64, b"\xff") + counts.ljust(64, b"\0"), np.uint8)
 
+    def frame_number(self) -> int:
+        return self._frames
+
     def lives(self) -> int:
         return self._lives[min(self.steps, len(self._lives) - 1)]
 
@@ -123,19 +126,9 @@ class MockBackend(ConsoleBackend):
         self._mock = _MockGame(
             **{name: options[name] for name in names.MOCK_SCRIPT if name in options}
         )
-        faults = [
-            _Fault(kind=kind, at=options[f"{kind}_at"], envs=options.get("fault_envs"))
-            for kind in _FAULTS
-            if options.get(f"{kind}_at") is not None
-        ]
-        for fault in _listed("faults", options["faults"]) if options.get("faults") else []:
-            if not isinstance(fault, dict) or "kind" not in fault:
-                raise UsageTypeError("Each of faults is a dict such as {'kind': 'hang', 'at': 3}.")
-            checks.keywords("A fault", fault, [field.name for field in dataclasses.fields(_Fault)])
-            faults.append(_Fault(**fault))
         self._faults = [
             fault
-            for fault in faults
+            for fault in _read_faults(options)
             if (fault.envs is None or spec.index in _listed("envs", fault.envs))
             and (fault.generations is None or generation in _listed("", fault.generations))
         ]
@@ -168,6 +161,26 @@ class MockBackend(ConsoleBackend):
                 if fault.kind == "raise":
                     raise RuntimeError(f"scripted fault in {moment} {count}")
                 raise ScriptedFault(fault.kind)
+
+
+def _read_faults(options: dict[str, Any]) -> list[_Fault]:
+    envs, listed = options.get("fault_envs"), options.get("faults")
+    faults = [
+        _Fault(kind=kind, at=checks.integer(f"{kind}_at", at, 1, 2**62), envs=envs)
+        for kind in _FAULTS
+        if (at := options.get(f"{kind}_at")) is not None
+    ]
+    if envs is not None and not faults:
+        raise UsageError(
+            "fault_envs goes with raise_at, hang_at, crash_at or garbage_at. In faults, give each "
+            "its own 'envs'."
+        )
+    for fault in listed if isinstance(listed, list | tuple) else [listed] * (listed is not None):
+        if not isinstance(fault, dict) or "kind" not in fault:
+            raise UsageTypeError("Each of faults is a dict such as {'kind': 'hang', 'at': 3}.")
+        checks.keywords("A fault", fault, [field.name for field in dataclasses.fields(_Fault)])
+        faults.append(_Fault(**fault))
+    return faults
 
 
 def _listed(name: str, value: Any) -> list[Any]:

@@ -60,7 +60,7 @@ class _WeissEnv(gymnasium.Env[Any, Any]):
             )
         except (library.WeissSimError, ValueError, TypeError, RuntimeError, OSError) as error:
             raise UsageError(f"weiss-sim refuses these options: {error}") from None
-        # The spec decides which snapshots fit, so it holds the cards and not the way they were named.
+        # The spec decides which snapshots fit, so it holds the cards, however they were named.
         config = game.effective_config()
         self.spec = EnvSpec(
             names.WEISS,

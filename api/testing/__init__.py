@@ -1,5 +1,35 @@
-"""Workers and daemons for your tests. docs/testing.md shows how to use them."""
+"""Workers, daemons and a compliance suite for your tests. docs/testing.md shows how to use them."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from envwire.testing.processes import Daemon, server_process, worker_process, worker_thread
 
-__all__ = ["Daemon", "server_process", "worker_process", "worker_thread"]
+if TYPE_CHECKING:
+    from envwire.testing.compliance import WorkerCompliance
+    from envwire.testing.console_compliance import ConsoleCompliance
+
+__all__ = [
+    "ConsoleCompliance",
+    "Daemon",
+    "WorkerCompliance",
+    "server_process",
+    "worker_process",
+    "worker_thread",
+]
+
+# Only the suites need pytest, so they load on first use.
+_SUITES = {"WorkerCompliance": "compliance", "ConsoleCompliance": "console_compliance"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _SUITES:
+        raise AttributeError(f"module 'envwire.testing' has no attribute {name!r}")
+    try:
+        import pytest
+    except ImportError:
+        raise ImportError(f"{name} needs pytest. Install it with: pip install pytest") from None
+    pytest.register_assert_rewrite(*(f"{__name__}.{each}" for each in ("probe", *_SUITES.values())))
+    return getattr(importlib.import_module(f"{__name__}.{_SUITES[name]}"), name)

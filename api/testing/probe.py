@@ -1,0 +1,176 @@
+"""A client for one worker that sends exactly what it is told to, and checks every reply."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import secrets
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from envwire.client.connection import Connection
+from envwire.client.memory import offer_memory
+from envwire.client.schema import read_schema
+from envwire.client.sources import Lease, Source
+from envwire.protocol import codec, names, spaces
+from envwire.protocol import messages as m
+from envwire.protocol.addresses import parse_address
+from envwire.protocol.errors import Error, ErrorCode, UsageError
+from envwire.protocol.rows import Rows
+
+ENVS = (0, 1)
+FRAMES = 4  # Of a console's step.
+GENERATION = 3  # Not 0, which a worker that ignores generations would echo by accident.
+
+
+@contextlib.contextmanager
+def probing(
+    address: str, env: str | None, options: dict[str, Any], timeout_s: float
+) -> Iterator[Probe]:
+    """Yield a probe of the worker at `address`, or of a new one from the server there."""
+    with contextlib.closing(Source(parse_address(address), None, timeout_s)) as source:
+        spec = source.welcome.env if env is None else names.resolve(env)
+        if spec is None:
+            raise UsageError(f"{address} offers no env of its own. Set `env` in your test class.")
+        spec = dataclasses.replace(spec, options=spec.options | options)
+        game = spec.name if spec.kind == "atari" else ""
+        (lease,) = source.launch([m.Order(envs=len(ENVS), generation=GENERATION, game=game)])
+        with Connection(lease.address) as connection:
+            probe = Probe(connection, lease, spec, timeout_s)
+            try:
+                yield probe
+            finally:
+                with contextlib.suppress(Error, AssertionError):  # Keep the test's own failure.
+                    probe.send(m.Close())
+
+
+class Probe:
+    """After `open`, `rows` holds each env's latest row, whichever way it came."""
+
+    def __init__(
+        self, connection: Connection, lease: Lease, spec: m.EnvSpec, timeout_s: float
+    ) -> None:
+        self.connection, self.lease, self.spec, self.timeout_s = connection, lease, spec, timeout_s
+        self.is_console = spec.kind in names.CONSOLES
+        self.capabilities = connection.hello(timeout_s).capabilities
+        self.last_id = 0
+        self.shared: Rows | None = None
+
+    def frames(self, request: Any, **envelope: Any) -> list[bytes]:
+        """Encode `request` as the next one, but for the id, token or generation given."""
+        self.last_id += 1
+        ours: dict[str, Any] = {"id": self.last_id, "token": self.lease.token}
+        return codec.encode(request, **ours | {"generation": GENERATION} | envelope)
+
+    def exchange(self, frames: list[bytes]) -> codec.Envelope:
+        return self.connection.exchange(frames, self.timeout_s)
+
+    def send(self, request: Any, **envelope: Any) -> Any:
+        """Return the reply, which may be an Error."""
+        frames = self.frames(request, **envelope)
+        sent, reply = codec.decode(frames), self.exchange(frames)
+        assert (reply.id, reply.generation) == (sent.id, sent.generation), "replies echo both"
+        return reply.message
+
+    def refusal(self, request: Any, **envelope: Any) -> ErrorCode:
+        reply = self.send(request, **envelope)
+        assert type(reply) is m.Error, f"{request} was not refused"
+        assert reply.message, "an Error says what is wrong"
+        return ErrorCode(reply.code)
+
+    def ask(self, request: Any, may_fail: bool = False) -> Any:
+        """Return the reply to a request that must be granted."""
+        reply = self.send(request)
+        assert type(reply) is m.REPLY_TO[type(request)], f"{request} was answered by {reply}"
+        assert may_fail or not getattr(reply, "failures", None)
+        if type(reply) is m.Result:
+            assert reply.infos is None or len(reply.infos) == len(request.envs)
+            if self.shared is not None:
+                assert reply.rows is None, "with shared memory a Result has no rows"
+                self.rows.raw[:] = self.shared.raw
+            else:
+                assert reply.rows is not None, "without shared memory a Result has rows"
+                assert reply.rows.dtype == np.uint8
+                assert reply.rows.shape == (len(request.envs), self.schema.row.itemsize)
+                self.rows.raw[request.envs] = reply.rows
+        return reply
+
+    def opening(self, **fields: Any) -> m.Open:
+        return m.Open(envs=[dataclasses.replace(self.spec, index=env) for env in ENVS], **fields)
+
+    def open(self, share: bool = True, **fields: Any) -> m.Opened:
+        request = self.opening(**fields)
+        opened: m.Opened = self.ask(request)
+        self.schema = read_schema(request, opened)
+        self.rows, self.shared = Rows(self.schema.row, len(ENVS)), None
+        if share and "shared_memory" in self.capabilities:
+            self.share()
+        return opened
+
+    def share(self) -> None:
+        memory = offer_memory(self.lease, self.rows.raw.nbytes)
+        self.ask(m.Share())
+        self.shared = Rows(self.schema.row, len(ENVS), memory)
+
+    @contextlib.contextmanager
+    def another(self, same_session: bool) -> Iterator[Probe]:
+        """Yield a probe of the same worker on a connection of its own."""
+        other = copy.copy(self)
+        if not same_session:
+            other.lease = dataclasses.replace(self.lease, token=secrets.token_bytes(16))
+        with Connection(self.lease.address) as other.connection:
+            yield other
+        self.last_id = other.last_id
+
+    def reset(self, seed: int | None, envs: Sequence[int] = ENVS, **fields: Any) -> None:
+        self.ask(m.Reset(envs=list(envs), seeds=[seed] * len(envs), **fields))
+
+    def stepping(self, envs: Sequence[int] = ENVS, turn: int = 0) -> m.Step:
+        """Return a step of legal actions that depend only on `turn` and on each env's row."""
+        actions = [self._action(env, turn) for env in envs]
+        leaves = [np.array(leaf) for leaf in zip(*actions, strict=True)]
+        return m.Step(envs=list(envs), actions=leaves)
+
+    def _action(self, env: int, turn: int) -> list[Any]:
+        random, space = np.random.default_rng(turn), self.schema.action_space
+        if console := self.schema.envs[env].console:
+            return [random.choice(console.actions, FRAMES).astype(np.uint8)]
+        if "mask" in self.rows.fields and (mask := self.rows.fields["mask"][env, 0]).any():
+            chosen = random.choice(np.flatnonzero(mask)) + getattr(space, "start", 0)
+            return [np.asarray(chosen, space.dtype)]
+        space.seed(turn)
+        return spaces.split(space, space.sample())
+
+    def field(self, name: str, env: int = 0) -> Any:
+        return self.rows.fields[name][env].copy()
+
+    def row(self, env: int = 0) -> bytes:
+        return bytes(self.rows.raw[env])
+
+    def ended(self, env: int = 0) -> bool:
+        return bool(self.field("terminated", env).any() or self.field("truncated", env).any())
+
+    def play(self, turns: int = 6, env: int = 0) -> list[bytes]:
+        """Step one env, or reset it without a seed where it has ended. Return each row."""
+        played = []
+        for turn in range(turns):
+            if self.ended(env):
+                self.reset(None, [env])
+            else:
+                self.ask(self.stepping([env], turn))
+            played.append(self.row(env))
+        return played
+
+    @contextlib.contextmanager
+    def unchanged(self, env: int = 0) -> Iterator[None]:
+        """Start both envs afresh, and check that the block leaves `env` alone."""
+        self.reset(5)
+        expected = self.play(env=env)
+        self.reset(5)
+        start = self.row(env)
+        yield
+        assert self.shared is None or bytes(self.shared.raw[env]) == start, "its row was written"
+        assert self.play(env=env) == expected, f"env {env} has changed"

@@ -1,0 +1,96 @@
+"""The presets "sb3" and "envpool" against the libraries that they are named after."""
+
+import ale_py
+import envpool
+import gymnasium
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from stable_baselines3.common.atari_wrappers import AtariWrapper, NoopResetEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
+
+gymnasium.register_envs(ale_py)
+
+# Asterix has no FIRE, and what follows a reset in Berzerk depends on the game before.
+GAMES = ["Breakout", "Asterix", "Berzerk"]
+
+
+def random_actions(pool, endings):
+    """Yield actions until `endings` has an entry, and then some for the game that follows."""
+    random, more = np.random.default_rng(0), 30
+    while more := more - bool(endings):
+        yield random.integers(pool.single_action_space.n, size=1)
+
+
+@pytest.mark.parametrize("game", GAMES)
+def test_sb3_preset_equals_its_wrappers_across_lost_lives_and_games(make, game):
+    pool = make(game, preset="sb3", autoreset_mode="SameStep")
+    wrapped = noops = AtariWrapper(gymnasium.make(f"{game}NoFrameskip-v4"))
+    while not isinstance(noops, NoopResetEnv):
+        noops = noops.env
+    peer = VecFrameStack(DummyVecEnv([lambda: wrapped]), 4)
+    fire_frames = 8 * ("FIRE" in pool.action_meanings)
+
+    obs, info = pool.reset(seed=0)
+    noops.override_num_noops = info["frame_number"][0] - fire_frames
+    peer.seed(0)
+    assert_array_equal(obs, np.moveaxis(peer.reset(), -1, 1))
+    endings, lives_lost = [], 0
+    for actions in random_actions(pool, endings):
+        obs, reward, terminated, _, info = pool.step(actions)
+        if info["game_over"][0]:
+            endings.append(info)
+            noops.override_num_noops = info["frame_number"][0] - fire_frames
+            assert 1 <= noops.override_num_noops <= noops.noop_max
+        peer_obs, peer_reward, peer_done, (peer_info,) = peer.step(actions)
+        assert (reward[0], terminated[0]) == (peer_reward[0], peer_done[0])
+        assert_array_equal(obs, np.moveaxis(peer_obs, -1, 1))
+        if terminated[0] and not info["game_over"][0]:  # At a game's end theirs has stale pixels.
+            lives_lost += 1
+            final = np.moveaxis(peer_info["terminal_observation"], -1, 0)
+            assert_array_equal(info["final_obs"][0], final)
+    assert lives_lost >= 2
+
+
+def envpool_prologues(seed):
+    """Yield the frames of each reset: std::mt19937 through libstdc++'s uniform 1 to 30."""
+    twister = np.random.RandomState(seed)
+    while True:
+        yield (int(twister.randint(2**32, dtype=np.uint32)) * 30 >> 32) + 1
+
+
+def reset_with_prologue(reset, frames):
+    """Try random streams until one draws a prologue of this length."""
+    for seed in range(1000):
+        obs, info = reset(seed)
+        assert 1 <= info["frame_number"][0] <= 30
+        if info["frame_number"][0] == frames:
+            return obs
+    raise AssertionError(f"No prologue had {frames} frames.")
+
+
+@pytest.mark.parametrize("game", GAMES)
+def test_envpool_preset_equals_its_defaults_across_games(make, game):
+    pool = make(game, preset="envpool", autoreset_mode="Disabled")
+    peer = envpool.make_gymnasium(f"{game}-v5", num_envs=1, seed=7)
+    prologues = envpool_prologues(7)
+
+    obs = reset_with_prologue(lambda seed: pool.reset(seed=seed), next(prologues))
+    assert_array_equal(obs, peer.reset()[0])
+    endings = []
+    for actions in random_actions(pool, endings):
+        obs, reward, terminated, _, info = pool.step(actions)
+        peer_obs, peer_reward, peer_terminated, _, peer_info = peer.step(actions)
+        assert (reward[0], terminated[0]) == (peer_reward[0], peer_terminated[0])
+        assert info["lives"][0] == peer_info["lives"][0]
+        if not terminated[0]:
+            assert_array_equal(obs, peer_obs)
+            continue
+        assert_array_equal(obs[:, :-1], peer_obs[:, :-1])  # Their last frame can be a stale one.
+        endings.extend(pool.clone_state())
+
+        def next_game(seed):
+            pool.restore_state(endings[-1], seeds=[seed])
+            return pool.reset_done([True])
+
+        assert_array_equal(reset_with_prologue(next_game, next(prologues)), peer.step(actions)[0])
