@@ -86,9 +86,7 @@ class Cloning:
             if slot in failed:
                 continue
             foreign = bool(self._differences(snapshot))
-            for name, array in record.arrays.items():
-                if not (foreign and name in _OBSERVED):
-                    array[slot] = snapshot._record[name]
+            record.put(slot, snapshot._record, but=_OBSERVED if foreign else ())
             if foreign:
                 (self._pipeline.adopt if snapshot._state.size else self._pipeline.blank)(
                     np.array([slot])

@@ -90,9 +90,18 @@ class Episodes:
         options: dict[str, Any] | None = None,
         resume: bool = False,
     ) -> None:
+        engine, record = self._engine, self._record
+        # Only a daemon knows which options it allows, and its refusal must change nothing.
+        before = {slot: record.row(slot) for slot in at.tolist()} if options else {}
         self._begin_reset(at, seeds, options, resume)
-        self._engine.collect(at.tolist())
-        self._finish_resets(at, options)
+        engine.collect(at.tolist())
+        refused = engine.take_faults(
+            [s for s, f in engine.faults.items() if s in before and f.harmless]
+        )
+        for slot in refused:
+            record.put(slot, before[slot])
+        self.aftermath.raised |= refused
+        self._finish_resets(_without(at, refused), options)
 
     def rollout(
         self, chosen: Selection, actions: list[np.ndarray]

@@ -47,6 +47,11 @@ class Record:
     def row(self, slot: int) -> dict[str, np.ndarray]:
         return {name: array[slot, ...].copy() for name, array in self.arrays.items()}
 
+    def put(self, slot: int, row: dict[str, np.ndarray], but: tuple[str, ...] = ()) -> None:
+        for name, array in self.arrays.items():
+            if name not in but:
+                array[slot] = row[name]
+
     def fits(self, name: str, value: np.ndarray | None) -> bool:
         array = self.arrays[name]
         return value is not None and (value.dtype, value.shape) == (array.dtype, array.shape[1:])

@@ -192,6 +192,17 @@ def test_a_refused_call_changes_nothing(make):
         assert_same(pool.step(actions), twin.step(actions))
 
 
+def test_reset_options_that_a_daemon_denies_change_nothing(make):
+    pool, twin = (make("CartPole-v1", 2, seed=0) for _ in range(2))
+    for _ in range(2):
+        with pytest.raises(envwire.Error, match="--allow-option"):
+            pool.reset(seed=9, options={"low": 0.0})
+        assert_same(pool.reset(), twin.reset())
+        with pytest.raises(envwire.Error, match="--allow-option"):
+            pool.reset(options={"low": 0.0})
+        assert_same(pool.step([0, 1]), twin.step([0, 1]))
+
+
 def test_use_before_reset_or_after_close_is_refused(make):
     pool = make("mock", 2)
     for call in (lambda: pool.step([0, 0]), pool.render, pool.clone_state):

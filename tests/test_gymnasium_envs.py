@@ -10,6 +10,7 @@ import sample_envs
 from gymnasium.vector import SyncVectorEnv
 from gymnasium.wrappers import vector as vector_wrappers
 from helpers import assert_same
+from jupyter_client import KernelManager
 
 import envwire
 
@@ -199,3 +200,21 @@ def test_an_env_defined_in_main_works_by_callable_and_by_id():
         [sys.executable, "-c", SCRIPT], capture_output=True, text=True, check=False
     )
     assert (done.stdout, done.stderr, done.returncode) == ("[4 5]\n" * 2, "", 0)
+
+
+def test_an_env_defined_in_a_notebook_cell_works(tmp_path_factory):
+    kernel = KernelManager(transport="ipc", ip=str(tmp_path_factory.mktemp("k") / "k"))
+    kernel.start_kernel()
+    client, printed = kernel.client(), []
+    try:
+        client.start_channels()
+        client.wait_for_ready(120)
+        reply = client.execute_interactive(
+            SCRIPT,
+            timeout=120,
+            output_hook=lambda told: printed.append(told["content"].get("text", "")),
+        )
+    finally:
+        client.stop_channels()
+        kernel.shutdown_kernel()
+    assert (reply["content"]["status"], "".join(printed)) == ("ok", "[4 5]\n" * 2)
