@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 FOLDERS := protocol workers server client trainer
 
-.PHONY: demo test lint bench sweep chaos clean
+.PHONY: demo test lint bench sweep chaos kills soak fuzz clean
 
 demo: $(VENV)/core.done  ## Play Pong through the pool.
 	$(BIN)/envwire demo
@@ -28,6 +28,16 @@ sweep: $(VENV)/dev.done  ## Check snapshots and pixels in all 104 games.
 
 chaos: $(VENV)/core.done  ## Kill and stop 1,000 workers during one run.
 	$(BIN)/python scripts/chaos.py 1000
+
+kills: $(VENV)/core.done  ## Kill trainers and servers, and look for what they leave behind.
+	$(BIN)/python scripts/kills.py
+
+soak: $(VENV)/core.done  ## Watch memory and descriptors over 1M steps and 500 connections.
+	$(BIN)/python scripts/soak.py
+
+fuzz: $(VENV)/dev.done  ## Fuzz the codec and the snapshot reader.
+	$(BIN)/pip install --quiet atheris
+	$(BIN)/python scripts/fuzz.py --seconds 120
 
 clean:
 	rm -rf $(VENV) build *.egg-info

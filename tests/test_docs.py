@@ -10,7 +10,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The other pages' examples need a daemon or a test session, and run in their own tests.
-SELF_CONTAINED = ("README", "pool", "snapshots", "output", "environments", "faults")
+SELF_CONTAINED = ("README", "pool", "snapshots", "output", "environments", "faults", "weiss")
 
 
 @pytest.mark.parametrize(
