@@ -26,6 +26,8 @@ _ALERT_BYTES = 1 << 20
 _FRAME_OVERHEAD = 64  # More than ZMTP and CURVE add to a frame.
 _MAX_BLOWUP = 256  # A frame of 36 bytes can pin a read buffer of 8 KB.
 _IPPROTO_TCP, _TCP_INFO, _SHUT_RDWR = 6, 11, 2
+_SOL_SOCKET, _SO_LINGER = 1, 13
+_RESET = struct.pack("ii", 1, 0)  # Closes with a reset, or the sender would wait for room for ever.
 _BYTES_RECEIVED = struct.Struct("=128xQ")  # Within `struct tcp_info`.
 _libc = ctypes.CDLL(None)
 _labels = itertools.cycle(range(1, 10_000))
@@ -130,6 +132,7 @@ class Backlog:
                 # ZeroMQ reports a connection's end before its descriptor is free for another use.
                 if self._connections().get(descriptor) == account.name:
                     self._on_cut(account.name)
+                    _libc.setsockopt(copy, _SOL_SOCKET, _SO_LINGER, _RESET, len(_RESET))
                     _libc.shutdown(copy, _SHUT_RDWR)
                 os.close(copy)
             account.waiting = account.held = 0

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import codecs
 import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import zmq
 from zmq.utils import z85
 
 from envwire.protocol.errors import UsageError
@@ -33,7 +35,13 @@ def load_keys(own: KeyFile, trusted: list[KeyFile]) -> Keys:
         raise UsageError("No public key to trust was found. Give a NAME.key file or their folder.")
     peers = tuple(_read(path, "public-key") for path in paths)
     path = Path(own).expanduser()
-    return Keys(_read(path, "public-key"), _read(path, "secret-key"), peers)
+    keys = Keys(_read(path, "public-key"), _read(path, "secret-key"), peers)
+    if zmq.curve_public(keys.secret) != keys.public:
+        raise UsageError(
+            f"The two keys in {str(path)!r} do not belong together. Use the file as `envwire "
+            "keygen` wrote it."
+        )
+    return keys
 
 
 def _read(path: Path, entry: str) -> bytes:
@@ -47,7 +55,8 @@ def _read(path: Path, entry: str) -> bytes:
         ) from None
     if text.startswith((b"\xff\xfe", b"\xfe\xff")):
         text = text.decode("utf-16", "replace").encode()
-    found = re.search(rb"""(?:^|[\r\n])\s*%b\s*=\s*["'](.{40})["']""" % entry.encode(), text)
+    text = text.removeprefix(codecs.BOM_UTF8)
+    found = re.search(rb"""(?:^|[\r\n])[ \t]*%b\s*=\s*["'](.{40})["']""" % entry.encode(), text)
     try:
         if found and z85.decode(found[1]):
             return found[1]
