@@ -66,7 +66,7 @@ class Switchboard:
         self._monitor.connect(events)
         self._peers: dict[str, bytes] = {}
         self._lost: dict[bytes, Loss] = {}
-        self._label = int(context.get(zmq.THREAD_NAME_PREFIX))  # type: ignore[arg-type]
+        self._label = int(context.get(zmq.THREAD_NAME_PREFIX))
         self._backlog: backlog.Backlog | None = None  # Its thread starts with the first TCP peer.
         self._descriptors: dict[bytes, int] = {}
         self._events_lock = threading.RLock()
@@ -132,7 +132,7 @@ class Switchboard:
     def lost(self) -> dict[bytes, Loss]:
         """Return the peers, not yet dropped, whose connection has failed or ended."""
         with self._events_lock:
-            while not self._monitor.closed and self._monitor.get(_EVENTS) & _READABLE:  # type: ignore[operator]
+            while not self._monitor.closed and self._monitor.get(_EVENTS) & _READABLE:
                 frames = self._monitor.recv_multipart()
                 peer = self._peers.get(frames[-1].decode(errors="replace"))
                 if peer is None or len(frames) < 2:  # An interrupt can leave half an event.

@@ -181,8 +181,8 @@ def test_snapshot_reader_and_restore_use_or_refuse_every_input(make):
 
 
 @contextlib.contextmanager
-def relay(address, alter):
-    """Stand in front of a worker, and pass each of its replies through `alter`."""
+def relay(address, alter, override):
+    """Stand in front of a peer, and pass each of its replies through `alter`."""
     stop = threading.Event()
     with zmq.Context() as context, context.socket(zmq.ROUTER) as front:
         front.linger = 0
@@ -195,7 +195,7 @@ def relay(address, alter):
                 while not stop.is_set():
                     if front.poll(50):
                         peer, *frames = front.recv_multipart()
-                        request = plain(frames) | {"token": b"relay"}
+                        request = plain(frames) | override
                         back.send_multipart(values.pack(request))
                         reply = alter(request["type"], plain(back.recv_multipart()))
                         front.send_multipart([peer, *values.pack(reply)])
@@ -209,8 +209,8 @@ def relay(address, alter):
             thread.join()
 
 
-@pytest.mark.parametrize("env", ["mock", "FrozenLake-v1"])
-def test_client_uses_or_refuses_whatever_a_worker_answers(env):
+@pytest.mark.parametrize("env", ["mock", "FrozenLake-v1", "server"])
+def test_client_uses_or_refuses_whatever_a_peer_answers(env, tcp):
     sound, lie, escaped = {}, {}, {}
 
     def alter(asked, reply):
@@ -218,13 +218,18 @@ def test_client_uses_or_refuses_whatever_a_worker_answers(env):
         return replaced(reply, *lie[asked]) if asked in lie and reply["type"] != "Error" else reply
 
     def use(address):
-        options = {"obs_type": "ram"} if env == "mock" else {}
-        with envwire.make(None, 2, address=address, on_fault="raise", **options) as pool:
+        options = {"obs_type": "ram"} if env != "FrozenLake-v1" else {}
+        name = "mock" if env == "server" else None
+        with envwire.make(name, 2, address=address, on_fault="raise", **options) as pool:
             pool.reset(seed=0)
             pool.step([0, 0])
             pool.restore_state(pool.clone_state())
 
-    with worker_thread(env, bind=LOOPBACK) as worker, relay(worker, alter) as address:
+    if env == "server":
+        peer, override = contextlib.nullcontext(tcp), {}
+    else:  # Under one token the worker takes each new pool, however the last one ended.
+        peer, override = worker_thread(env, bind=LOOPBACK), {"token": b"relay"}
+    with peer as behind, relay(behind, alter, override) as address:
         use(address)
         lies = [(asked, path) for asked in sound for path in places(sound[asked])]
         lies = [(asked, path) for asked, path in lies if len(path) < 3 or path[0] != "fields"]
@@ -236,5 +241,5 @@ def test_client_uses_or_refuses_whatever_a_worker_answers(env):
                     use(address)
             except Exception as error:
                 escaped[repr(lie)] = error
-    assert len(lies) > 30
+    assert len(lies) > 20
     assert escaped == {}

@@ -79,7 +79,7 @@ class StateCheck:
         self._display = (top - began, bottom - began)
 
     def _numbers(self, state: bytes) -> np.ndarray:
-        return np.frombuffer(state, np.uint8).take(self._bytes).view("<i4")
+        return np.frombuffer(np.frombuffer(state, np.uint8).take(self._bytes), "<i4")
 
     def passes(self, state: bytes, half_drawn: bool, cursor: int) -> bool:
         """`half_drawn` and `cursor` say whether and where the frame goes on being drawn."""
