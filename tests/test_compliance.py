@@ -80,7 +80,7 @@ class TestAtariOverSharedMemory(ConsoleCompliance):
 
 
 class TestAtariOverTcp(ConsoleCompliance):
-    env, place, bind = "breakout", "server", LOOPBACK
+    env, place, bind = "berzerk", "server", LOOPBACK
 
 
 class TestMockInAThread(ConsoleCompliance):

@@ -8,9 +8,10 @@ from typing import Any, ClassVar
 import msgpack
 import numpy as np
 import pytest
+import zmq
 from gymnasium.spaces import Discrete
 
-from envwire.protocol import limits, rows
+from envwire.protocol import codec, limits, rows
 from envwire.protocol import messages as m
 from envwire.protocol.errors import ErrorCode
 from envwire.testing.probe import ENVS, FRAMES, GENERATION, Probe, probing
@@ -95,8 +96,15 @@ class WorkerCompliance:
             owner.ask(m.Ping())
 
     def test_close_is_answered(self, worker: Probe) -> None:
-        worker.ask(m.Close())
-        worker.timeout_s = 0.01  # A launched worker is gone now, and will not answer again.
+        # On a plain socket: ours does not reconnect, and can lose a reply whose sender exits.
+        with zmq.Context() as context, context.socket(zmq.DEALER) as dealer:
+            dealer.linger, dealer.ipv6 = 0, ":" in worker.lease.address.host
+            dealer.connect(str(worker.lease.address))
+            dealer.send_multipart(worker.frames(m.Close()))
+            assert dealer.poll(int(1000 * worker.timeout_s)), "no answer"
+            assert type(codec.decode(dealer.recv_multipart()).message) is m.Done
+        if worker.lease.number:  # Only a launched worker has one.
+            worker.timeout_s = 0.01  # It is gone now, and will not answer again.
 
     # Opening
 

@@ -16,6 +16,12 @@ def _step(*codes: int) -> m.Step:
     return m.Step(envs=[0], actions=[np.array([codes], np.uint8)])
 
 
+def _start(worker: Probe) -> int:
+    """Reset, and return the frame number: some games play frames of their own in a reset."""
+    worker.reset(0)
+    return int(worker.field("frame_number"))
+
+
 def _console(worker: Probe) -> m.Console:
     console = worker.schema.envs[0].console
     assert console is not None
@@ -30,10 +36,9 @@ class ConsoleCompliance(WorkerCompliance):
         assert console.action_meanings == [m.ACTION_MEANINGS[code] for code in console.actions]
 
     def test_step_plays_one_frame_per_code_and_reports_the_last(self, worker: Probe) -> None:
-        worker.reset(0)
-        assert worker.field("frame_number") == 0
+        start = _start(worker)
         worker.ask(_step(0, 1, 17, m.NO_FRAME, m.NO_FRAME))
-        assert (worker.field("frame_number"), worker.field("action")) == (3, 17)
+        assert (worker.field("frame_number"), worker.field("action")) == (start + 3, 17)
 
     def test_step_needs_frames_within_the_limit_and_padding_last(self, worker: Probe) -> None:
         too_many = [0] * (limits.MAX_FRAMES_PER_STEP + 1)
@@ -41,22 +46,30 @@ class ConsoleCompliance(WorkerCompliance):
             for codes in ([], [m.NO_FRAME], [m.NO_FRAME, 0], too_many):
                 assert worker.refusal(_step(*codes)) == ErrorCode.BAD_REQUEST
 
-    def test_frame_cap_truncates_in_the_middle_of_a_step(self, unopened: Probe) -> None:
-        unopened.open(max_episode_frames=FRAMES + 1)
-        unopened.reset(0)
-        unopened.play(2)
-        assert (unopened.field("truncated"), unopened.field("frame_number")) == (True, FRAMES + 1)
+    def test_step_of_one_frame_shows_it_twice(self, worker: Probe) -> None:
+        worker.reset(0)
+        for _ in range(20):
+            worker.ask(_step(3))
+            np.testing.assert_array_equal(*worker.field("obs0")[0])
+
+    def test_frame_cap_truncates_in_the_middle_of_a_step(self, worker: Probe) -> None:
+        cap = _start(worker) + FRAMES + 1
+        worker.open(max_episode_frames=cap)
+        worker.reset(0)
+        worker.play(2)
+        assert (worker.field("truncated"), worker.field("frame_number")) == (True, cap)
 
     def test_reset_plays_its_prologue_and_shows_one_frame(self, worker: Probe) -> None:
+        start = _start(worker)
         worker.reset(0, prologue=np.array([[0, 0, 1], [0, m.NO_FRAME, m.NO_FRAME]], np.uint8))
-        assert worker.rows.fields["frame_number"].tolist() == [3, 1]
+        assert worker.rows.fields["frame_number"].tolist() == [start + 3, start + 1]
         np.testing.assert_array_equal(*worker.field("obs0")[0])
 
     def test_keep_game_goes_on_unless_there_is_a_seed(self, worker: Probe) -> None:
-        worker.reset(0)
+        start = _start(worker)
         worker.ask(worker.stepping())
         worker.ask(m.Reset(envs=[0, 1], seeds=[None, 0], keep_game=[True, True]))
-        assert worker.rows.fields["frame_number"].tolist() == [FRAMES, 0]
+        assert worker.rows.fields["frame_number"].tolist() == [start + FRAMES, start]
 
     def test_render_and_screen_show_the_last_frame_in_rgb(self, unopened: Probe) -> None:
         self._require(unopened, "render")

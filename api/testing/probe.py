@@ -62,8 +62,9 @@ class Probe:
     def frames(self, request: Any, **envelope: Any) -> list[bytes]:
         """Encode `request` as the next one, but for the id, token or generation given."""
         self.last_id += 1
-        ours: dict[str, Any] = {"id": self.last_id, "token": self.lease.token}
-        return codec.encode(request, **ours | {"generation": GENERATION} | envelope)
+        ours = {"id": self.last_id, "token": self.lease.token, "generation": GENERATION}
+        fields: dict[str, Any] = ours | envelope
+        return codec.encode(request, **fields)
 
     def exchange(self, frames: list[bytes]) -> codec.Envelope:
         return self.connection.exchange(frames, self.timeout_s)
