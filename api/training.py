@@ -25,8 +25,7 @@ from envwire.trainer.logs import CSV_NAME
 from envwire.trainer.settings import FIXED, PASSING, TrainSettings, flag_of, settings_for
 
 if TYPE_CHECKING:
-    import torch
-
+    from envwire.trainer.devices import Device
     from envwire.trainer.learner import Learner
     from envwire.trainer.ranks import Ranks
 
@@ -103,7 +102,7 @@ def train(
 
 @contextlib.contextmanager
 def started(
-    env: str, options: dict[str, Any], settings: TrainSettings, device: torch.device, ranks: Ranks
+    env: str, options: dict[str, Any], settings: TrainSettings, device: Device, ranks: Ranks
 ) -> Iterator[tuple[Learner, str]]:
     """Yield a new learner with a collector of its own, and the env's identity."""
     from envwire.trainer.learner import Learner

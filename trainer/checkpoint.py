@@ -55,7 +55,9 @@ class Checkpoint:
 
     def write(self) -> None:
         parts = {"task": self.task, "settings": self.settings, "counters": self.counters}
-        run = {"format": FORMAT} | {name: dataclasses.asdict(part) for name, part in parts.items()}
+        run: dict[str, Any] = {name: dataclasses.asdict(part) for name, part in parts.items()}
+        run["format"] = FORMAT
+        run["arrays"] = len(self.arrays)  # A zip's own directory has no checksum.
         entries: dict[str, Any] = {"run": np.frombuffer(json.dumps(run).encode(), np.uint8)}
         file = io.BytesIO()
         np.savez(file, **entries | self.arrays)
@@ -92,6 +94,8 @@ def read_checkpoint(place: str | os.PathLike[str]) -> Checkpoint:
         arrays = _arrays(data)
         run = json.loads(arrays.pop("run").tobytes())
         if (version := run["format"]) == FORMAT:
+            if len(arrays) != run["arrays"]:
+                raise ValueError("entries are missing")
             return Checkpoint(
                 path=path,
                 task=_typed(Task(**run["task"])),

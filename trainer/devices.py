@@ -12,6 +12,8 @@ import torch
 from envwire.protocol.errors import UsageError
 from envwire.trainer.settings import device_name
 
+Device = torch.device
+
 
 def choose_device(name: str, local_rank: int = 0) -> torch.device:
     name = device_name(name)

@@ -64,6 +64,7 @@ class NatureCNN(nn.Module):
             orthogonal(nn.Conv2d(64, 64, 3)),
             nn.ReLU(inplace=True),
         )
+        self.convolutions.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.dense = orthogonal(nn.Linear(self.convolutions(example).numel(), size))
 
     def forward(self, obs: list[Tensor]) -> Tensor:

@@ -42,7 +42,8 @@ class Learner:
         # A GPU's host has nothing to share out, and its cores belong to the envs.
         cores = max(machine.usable_cores() // self._ranks.local_size, 1)
         self._threads = settings.threads or (cores if device.type == "cpu" else 1)
-        torch.set_num_threads(1)  # Also makes the first weights the same on every rank.
+        self.acting_threads = 1  # More would fight the envs that step meanwhile for their cores.
+        torch.set_num_threads(1)  # So that the first weights do not depend on the cores.
         seen, actions = batches.single_observation_space, batches.single_action_space
         seen = stacking.space(seen) if stacking else seen
         self.interface = interface_of(seen, actions)
@@ -62,7 +63,7 @@ class Learner:
         left = 1 - counters.steps / settings.total_steps if settings.anneal else 1
         self._optimizer.param_groups[0]["lr"] = rate = settings.learning_rate * left
 
-        torch.set_num_threads(1)  # More would fight the envs for their cores.
+        torch.set_num_threads(self.acting_threads)
         experience = rollout.collect(self._generator)
         with rollout.stopwatch.timing("learning"):
             torch.set_num_threads(self._threads)

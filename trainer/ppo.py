@@ -115,7 +115,7 @@ def update(
         optimizer.zero_grad()
         loss.backward()  # type: ignore[no-untyped-call]
         share_gradients([each.grad for each in parameters if each.grad is not None])
-        torch.nn.utils.clip_grad_norm_(parameters, settings.max_grad_norm, foreach=True)
+        torch.nn.utils.clip_grad_norm_(parameters, settings.max_grad_norm)
         optimizer.step()
         totals += metrics.detach()
     means = totals / (settings.epochs * settings.minibatches)
