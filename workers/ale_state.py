@@ -16,6 +16,7 @@ import numpy as np
 _TRUE, _FALSE = struct.unpack("<2i", struct.pack("<2I", 0xFAB1FAB2, 0xBAD1BAD2))
 _ANY = (-(2**31), 2**31 - 1)
 _CONSOLE_AT = 24  # After the paddles, the frame numbers, the mode and the difficulty.
+_GENERATOR_WORDS = 624
 _LINE_CLOCKS, _LINE_PIXELS, _BUFFER_BYTES = 228, 160, 300 * 160
 
 _Ranges = dict[int, tuple[int, int]]
@@ -49,10 +50,29 @@ _SECTIONS: dict[bytes, _Ranges] = {
 }
 
 
+def _without_own_generator(state: bytes) -> bytes:
+    """Cut out ALE's own generator, which some modes save before the last two numbers, if sound."""
+    front, _, rest = state[:-8].rpartition(struct.pack("<i", _TRUE))
+    words = rest[4:].split(b" ")
+    if not (
+        len(front) > _CONSOLE_AT + 4
+        and rest[:4] == struct.pack("<i", len(rest) - 4)
+        and len(words) == _GENERATOR_WORDS + 1
+        and all(word.isdigit() and len(word) <= 10 and int(word) < 2**32 for word in words)
+        and int(words[-1]) <= _GENERATOR_WORDS
+    ):
+        return state
+    cut = bytearray(front + struct.pack("<i", _FALSE) + state[-8:])
+    (console_bytes,) = struct.unpack_from("<I", cut, _CONSOLE_AT)
+    struct.pack_into("<I", cut, _CONSOLE_AT, (console_bytes - len(rest)) % 2**32)
+    return bytes(cut)
+
+
 class StateCheck:
     """Made from one sound state of a ROM, without its generator."""
 
     def __init__(self, sample: bytes) -> None:
+        sample = _without_own_generator(sample)
         self._size = len(sample)
         self._names: list[tuple[int, bytes]] = []  # With their lengths, as they are stored.
         self._starts: dict[bytes, int] = {}
@@ -83,11 +103,14 @@ class StateCheck:
 
     def passes(self, state: bytes, half_drawn: bool, cursor: int) -> bool:
         """`half_drawn` and `cursor` say whether and where the frame goes on being drawn."""
+        if len(state) != self._size:
+            state = _without_own_generator(state)
         if len(state) != self._size or not all(state.startswith(n, at) for at, n in self._names):
             return False
         numbers = self._numbers(state)
         if not (
             ((self._low <= numbers) & (numbers <= self._high)).all()
+            and numbers[-3] == _FALSE  # Or ALE would go on to read a generator.
             and {*numbers.take(self._booleans).tolist()} <= {_TRUE, _FALSE}
         ):
             return False
