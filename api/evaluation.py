@@ -145,8 +145,10 @@ def _play(
     quotas = [len(range(env, games, count)) for env in range(count)]
     played: list[list[tuple[float, int, bool]]] = [[] for _ in quotas]
     so_far, steps, faults = np.zeros(count), np.zeros(count, np.int64), np.zeros(count, np.int64)
-    legal = "mask" if rows.masked_actions(pool.single_action_space) else "none"
-    out = pool.buffers(Layout(**{"legal": legal} | _own_layout(pool)))
+    layout = pool.config["layout"]
+    if layout["legal"] == "none" and rows.masked_actions(pool.single_action_space):
+        layout["legal"] = "mask"
+    out = pool.buffers(Layout(**layout))
     obs, info = pool.reset(out=out)
     first = np.ones(count, np.bool_)
     if film is not None:
@@ -179,10 +181,6 @@ def _play(
             scores.clear(cut)
             first = first | cut
     return [game for own in played for game in own]
-
-
-def _own_layout(pool: Pool) -> dict[str, Any]:
-    return {name: value for name, value in pool.config["layout"].items() if value != "none"}
 
 
 def _random_policy(pool: Pool, seed: int) -> Policy:

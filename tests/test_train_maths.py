@@ -100,7 +100,7 @@ def test_an_update_stays_on_its_device_and_reads_nothing_back_until_the_end(lstm
         obs=[floats.new_zeros(2, 2, *shape).byte()],
         legal=floats.new_zeros(2, 2, 3).bool(),
         memory=agent.new_memory(2),
-        actions=agent.head.sample(floats.new_zeros(2, 2, 3), torch.Generator()),
+        actions=floats.long(),
         log_probs=floats,
         values=floats.new_zeros(3, 2),
         rewards=floats,

@@ -50,7 +50,8 @@ class Agent(nn.Module):
         features = self.encoder(obs)
         if self.lstm is not None:
             state, outputs, envs = memory.unbind(1), [], len(memory)
-            for step, begins in zip(features.split(envs), first[:, None].split(envs), strict=True):
+            steps = torch.split(features, envs)
+            for step, begins in zip(steps, torch.split(first[:, None], envs), strict=True):
                 state = self.lstm(step, tuple(part.masked_fill(begins, 0) for part in state))
                 outputs.append(state[0])
             features, memory = torch.cat(outputs), torch.stack(state, dim=1)

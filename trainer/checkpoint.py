@@ -54,13 +54,18 @@ class Checkpoint:
     arrays: dict[str, np.ndarray]
 
     def write(self) -> None:
-        parts = {"task": self.task, "settings": self.settings, "counters": self.counters}
+        parts: dict[str, Any] = {
+            "task": self.task,
+            "settings": self.settings,
+            "counters": self.counters,
+        }
         run: dict[str, Any] = {name: dataclasses.asdict(part) for name, part in parts.items()}
         run["format"] = FORMAT
         run["arrays"] = len(self.arrays)  # A zip's own directory has no checksum.
         entries: dict[str, Any] = {"run": np.frombuffer(json.dumps(run).encode(), np.uint8)}
+        entries |= self.arrays
         file = io.BytesIO()
-        np.savez(file, **entries | self.arrays)
+        np.savez(file, **entries)
         write_atomically(self.path, file.getvalue())
 
     def array(self, name: str, shape: tuple[int, ...] | None = None) -> np.ndarray:

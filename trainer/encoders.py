@@ -6,6 +6,7 @@ An observation is a list of tensors, one per leaf of its space, with one leading
 from __future__ import annotations
 
 import math
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import numpy as np
@@ -70,7 +71,7 @@ class NatureCNN(nn.Module):
     def forward(self, obs: list[Tensor]) -> Tensor:
         dtype = torch.bfloat16 if self._bfloat16 else torch.float32
         images = _channels_first(obs[0]).to(dtype, memory_format=torch.channels_last, copy=True)
-        with torch.autocast(images.device.type, torch.bfloat16, enabled=self._bfloat16):
+        with torch.autocast(images.device.type, dtype) if self._bfloat16 else nullcontext():
             maps = self.convolutions(images.mul_(self._scale))
             features: Tensor = self.dense(maps.permute(0, 2, 3, 1).flatten(1))  # In memory order.
         return features.float().relu()

@@ -48,7 +48,7 @@ class Categorical(nn.Module):
         return -(log_probs.exp() * log_probs).sum(-1)
 
     def for_env(self, actions: Tensor) -> np.ndarray:
-        return actions.cpu().numpy() + self._start
+        return np.asarray(actions.cpu().numpy() + self._start)
 
 
 class Gaussian(nn.Module):

@@ -23,7 +23,7 @@ class Logs:
         self._earlier = _read_rows(folder / CSV_NAME, steps)
         self._curve = [(row["steps"], row["return"]) for row in self._earlier]
         self._started = False
-        self._board: Any = SummaryWriter(  # type: ignore[no-untyped-call]
+        self._board: Any = SummaryWriter(
             str(folder.absolute()), purge_step=steps + 1 if steps else None, flush_secs=10
         )
 

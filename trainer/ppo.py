@@ -113,7 +113,7 @@ def update(
         policy_loss, value_loss, entropy = metrics[:3]
         loss = policy_loss + settings.value_weight * value_loss - settings.entropy_weight * entropy
         optimizer.zero_grad()
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         share_gradients([each.grad for each in parameters if each.grad is not None])
         torch.nn.utils.clip_grad_norm_(parameters, settings.max_grad_norm)
         optimizer.step()

@@ -44,7 +44,7 @@ class Ranks:
             flat = torch.cat([tensor.flatten() for tensor in tensors])
             with _talking():
                 dist.all_reduce(flat)
-            parts = flat.div_(self.size).split([tensor.numel() for tensor in tensors])
+            parts = torch.split(flat.div_(self.size), [tensor.numel() for tensor in tensors])
             for tensor, part in zip(tensors, parts, strict=True):
                 tensor.copy_(part.view(tensor.shape))
 

@@ -86,7 +86,7 @@ class Rollout:
         ]
         self._actions = zeros(rows, *agent.head.shape, dtype=agent.head.dtype)
         self._log_probs, self._values = zeros(rows), zeros(rows)
-        self._memory = agent.new_memory(batches.num_envs).unflatten(0, (batches.groups, rows))
+        self._memory = torch.stack([agent.new_memory(rows) for _ in range(batches.groups)])
         self.catch_up()
 
     def catch_up(self) -> None:
