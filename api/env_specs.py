@@ -56,14 +56,21 @@ def read_envs(
 
 
 def _own_registration(name: str) -> Callable[..., Any] | None:
-    """Return a factory for an id that this process has registered, and a new one would lack."""
+    """Return a factory for an id as this process has it registered; a new one may lack it."""
     spec = gymnasium.registry.get(name)
-    if spec is None or str(spec.entry_point).startswith("gymnasium."):
+    if spec is None:
         return None
     if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
         creator: Any = load_env_creator(spec.entry_point)
         spec = dataclasses.replace(spec, entry_point=creator)
-    return functools.partial(gymnasium.make, spec)
+    return functools.partial(_make_registered, spec)
+
+
+def _make_registered(spec: Any, /, **options: Any) -> Any:
+    from envwire.workers.catalog import _gym_env  # This runs in a worker.
+
+    gymnasium.registry[spec.id] = spec
+    return _gym_env(spec.id, options)
 
 
 def _pickled(factory: Callable[..., Any]) -> bytes:

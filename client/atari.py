@@ -124,6 +124,7 @@ class AtariPipeline(Pipeline):
         self._game_return[at] += raw
         self._game_length[at] += 1
         self._stack.push(at, staged["obs0"][at])
+        self.look(at)
         if np.count_nonzero(game_ends):
             self._end_games(self._stack.slots[at][game_ends])
 
@@ -155,6 +156,7 @@ class AtariPipeline(Pipeline):
         staged = self._staged
         self._lives[at], self._frame_number[at] = staged["lives"][at], staged["frame_number"][at]
         self._stack.fill(at, staged["obs0"][at])
+        self.look(at)
 
     def observe(self, at: Index, out: list[np.ndarray]) -> None:
         self._stack.read(at, out[0])
@@ -167,7 +169,7 @@ class AtariPipeline(Pipeline):
         }
 
     def state_info(self) -> dict[str, np.ndarray]:
-        extras = {key: self._staged[key] for key in self._options.info_keys}
+        extras = {key: self.seen[key] for key in self._options.info_keys}
         return {"lives": self._lives, "frame_number": self._frame_number, **extras}
 
     def _end_games(self, slots: np.ndarray) -> None:

@@ -82,6 +82,7 @@ class Cloning:
         engine.submit(live_slots, request)
         engine.collect(live_slots)
         failed = engine.take_faults(live_slots)
+        self._pipeline.look(np.array([s for s in live_slots if s not in failed], np.int64))
         for slot, snapshot, seed in zip(slots, snapshots, seeds, strict=True):
             if slot in failed:
                 continue

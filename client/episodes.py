@@ -240,6 +240,7 @@ class Episodes:
         self.aftermath.raised |= raised
         self.aftermath.truncated |= cut
         self.abandon(list(raised))
+        record.error_code[list(raised)] = [min(f.code, ErrorCode.PROTOCOL) for f in raised.values()]
         if not cut:
             return
         at = np.array(list(cut))

@@ -21,7 +21,7 @@ from envwire.protocol.names import CONSOLES
 from envwire.protocol.pixels import Reduction, make_reducer
 from envwire.protocol.rows import Rows
 
-_OPEN_TIMEOUT_S = 120.0
+_OPEN_TIMEOUT_S, _REPLAY_TIMEOUT_S = 120.0, 3600.0
 
 
 class Link:
@@ -47,6 +47,7 @@ class Link:
         self.timeout_s = timeout_s
         self.shared: Rows | None = None
         self._last_id = 0
+        self._consoles = request.envs[0].kind in CONSOLES
         self._reducers: list[tuple[Any, tuple[int, ...]]] = []
 
     def order(self) -> m.Order:
@@ -71,7 +72,7 @@ class Link:
     def attach(self, stage: Rows) -> None:
         """Direct results to `stage`, which has a row for each env of the pool."""
         self._own_rows = stage.raw[self.slots[0] : self.slots[-1] + 1]
-        if self.open_request.observe == "screens" and self.open_request.envs[0].kind in CONSOLES:
+        if self.open_request.observe == "screens" and self._consoles:
             reduction = Reduction(**self.open_request.reduction)
             self._obs_offset = self.schema.row.fields["obs0"][1]  # type: ignore[index]
             self._frames = [stage.fields["obs0"][slot, 0] for slot in self.slots]
@@ -93,8 +94,13 @@ class Link:
         self._board.send(self.peer, frames)
 
     def _start_clock(self) -> None:
-        opening = type(self.pending[0].request) is m.Open  # Imports and ROMs take their time.
-        self.allowed_s = max(self.timeout_s, _OPEN_TIMEOUT_S) if opening else self.timeout_s
+        request, self.allowed_s = self.pending[0].request, self.timeout_s
+        if type(request) is m.Open:  # Imports and ROMs take their time.
+            self.allowed_s = max(self.timeout_s, _OPEN_TIMEOUT_S)
+        elif type(request) is m.RestoreState and not self._consoles:
+            # It may replay whole episodes, whose logs take ten bytes a step or more.
+            steps = sum(state.nbytes for state in request.states) / 10
+            self.allowed_s += min(steps * min(self.timeout_s, 0.1), _REPLAY_TIMEOUT_S)
         self.deadline = time.monotonic() + self.allowed_s
 
     def accept(self, frames: list[Any]) -> tuple[Job, Any]:

@@ -33,11 +33,9 @@ class Target:
 
 
 class Output:
-    def __init__(
-        self, record: Record, pipeline: Pipeline, checks: np.ndarray, layout: Layout, copy: bool
-    ) -> None:
+    def __init__(self, record: Record, pipeline: Pipeline, layout: Layout, copy: bool) -> None:
         self.overflows = 0
-        self._record, self._pipeline, self._checks = record, pipeline, checks
+        self._record, self._pipeline = record, pipeline
         self._layout, self._copy = layout, copy
         self._space = pipeline.observation_space
         self._leaves = spaces.leaves(self._space)
@@ -133,7 +131,7 @@ class Output:
             arrays["legal_meta"][: len(ids)] = pipeline.action_meta[self._slots[at][places], ids]
 
     def _fingerprint(self, slot: int) -> np.uint64:
-        digest = hashlib.blake2b(self._checks[slot].tobytes(), digest_size=8)
+        digest = hashlib.blake2b(self._pipeline.seen["check"][slot].tobytes(), digest_size=8)
         for name in sorted(self._record.arrays):
             digest.update(self._record.arrays[name][slot].tobytes())
         return np.uint64(int.from_bytes(digest.digest(), "little"))
@@ -202,7 +200,7 @@ class Output:
                 )
                 raise UsageError(
                     f"out.{name.rstrip('0123456789')} must be a writable, contiguous numpy array "
-                    f"of {dtype} {shape}, not {found}. pool.buffers() makes a set that fits."
+                    f"of {dtype} {shape}, not {found}. pool.buffers(rows=...) makes some."
                 )
         return given
 

@@ -31,6 +31,12 @@ class Pipeline:
             name: field if name in rows.PER_ENV_FIELDS else field[:, 0]
             for name, field in stage.fields.items()
         }
+        # Copies, as the stage may be ahead of the record. A restore brings them, not a snapshot.
+        self.seen = {
+            name: np.zeros_like(self._staged[name], order="C")
+            for name in ("check", "ram", "screen")
+            if name in self._staged
+        }
         self._observed = self._add_observations()
         self.mask = record.arrays.get("mask")
         self.action_meta = record.arrays.get("action_meta")
@@ -63,6 +69,11 @@ class Pipeline:
     def after_reset(self, at: Index) -> None:
         for name in self._kept:
             self._record.arrays[name][at] = self._staged[name][at]
+        self.look(at)
+
+    def look(self, at: Index) -> None:
+        for name, seen in self.seen.items():
+            seen[at] = self._staged[name][at]
 
     def after_idle(self, at: np.ndarray) -> None:
         """Note that these envs took part in a step without playing."""

@@ -55,8 +55,7 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
     ) -> None:
         self._engine, self._record, self._pipeline = engine, record, pipeline
         self._settings, self._config = settings, config
-        checksums = engine.stage.fields["check"]
-        self._output = Output(record, pipeline, checksums, settings.layout, settings.copy)
+        self._output = Output(record, pipeline, settings.layout, settings.copy)
         self._parts = (record, pipeline, self._output)
         self._episodes = Episodes(engine, record, pipeline, settings)
         self._cloning = Cloning(engine, record, pipeline)
@@ -146,7 +145,9 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
             if len(ended):
                 report.add_finals(ended.tolist(), self._engine.infos)
                 self._episodes.reset(ended, resume=True)
-                report.add_failed_resets(ended.tolist())
+                if len(failed := ended[self._record.phase[ended] == DONE]):
+                    report.add_failed_resets(failed.tolist())
+                    self._episodes.reset(failed)  # Or the next action would be lost to a reset.
         return self._complete(report, with_ids)
 
     def _complete(self, report: Report, with_ids: bool = False) -> Stepped:
@@ -198,8 +199,9 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         return self._reset(selection.by_mask(mask, self.num_envs), None, out, resume=True)
 
     def reset_faulted(self, *, out: Any = None) -> Observed:
-        """Reset the envs whose error code is nonzero. `info["reset_count"]` says how many."""
-        chosen = selection.by_mask(self._record.error_code != 0, self.num_envs)
+        """Reset the envs that a fault has struck. `info["reset_count"]` says how many."""
+        faulted = {*np.flatnonzero(self._record.error_code).tolist(), *self._engine.lost}
+        chosen = selection.by_indices(faulted, self.num_envs)
         obs, info = self._reset(chosen, None, out)
         self._fault_resets += len(chosen)
         return obs, info | {"reset_count": len(chosen)}

@@ -67,15 +67,13 @@ class Report:
 
     def add_failed_resets(self, slots: list[int]) -> None:
         """Show the faults of same-step resets, which come after the transition was taken."""
-        codes, ids = (
-            self._record.error_code[self._rows.rows],
-            self._record.fault_id[self._rows.rows],
-        )
-        failed = np.isin(self._rows.given, slots) & (codes != 0)
-        if failed.any():
-            self.info["error_code"][failed] = codes[failed]
-            self.info["fault_id"] = np.where(failed, ids, self.info.get("fault_id", np.uint64(0)))
-            self.info["_fault_id"] = self.info["error_code"] != 0
+        record, at = self._record, self._rows.rows
+        failed, codes = np.isin(self._rows.given, slots), self.info["error_code"]
+        self.arrays["reward"][failed & (codes == 0)] += record.reward[at][failed & (codes == 0)]
+        codes[failed] = record.error_code[at][failed]
+        earlier = self.info.get("fault_id", np.uint64(0))
+        self.info["fault_id"] = np.where(failed, record.fault_id[at], earlier)
+        self.info["_fault_id"] = codes != 0
 
     def complete(self, env_infos: dict[int, Info], with_ids: bool) -> Any:
         """Add all that belongs to the observation, and return the observation."""

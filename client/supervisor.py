@@ -81,9 +81,11 @@ class Supervisor:
             try:
                 self._launch_patiently(link)
                 self._open([link])
+                checks = self._replay(link) if replay else {}
                 for (env, name), value in link.attributes.items():
-                    self._ask(link, Job(m.SetAttr(envs=[env], name=name, values=[value]), []))
-                return self._replay(link) if replay else {}
+                    if env not in checks:  # The others' states and journal have brought theirs.
+                        self._ask(link, Job(m.SetAttr(envs=[env], name=name, values=[value]), []))
+                return checks
             except _FailedAgainError:
                 fault = self.retire(link)
             except Error as error:

@@ -9,6 +9,7 @@ from gymnasium import spaces as gym_spaces
 
 from envwire.protocol import spaces
 from envwire.protocol.errors import UsageError, UsageTypeError
+from envwire.protocol.values import DTYPE_NAMES
 
 ILLEGAL_ACTION_POLICIES = ("allow", "refuse", "replace", "terminate")
 
@@ -64,7 +65,7 @@ class ActionFormat:
                     "Draw actions from single_action_space."
                 )
             # Floats keep their width, so that the env computes what it would in process.
-            keep = part.dtype == dtype or (part.dtype.kind == dtype.kind == "f")
+            keep = part.dtype == dtype or (part.dtype.kind == "f" and part.dtype in DTYPE_NAMES)
             checked.append(part if keep else part.astype(dtype))
         return checked
 

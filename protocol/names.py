@@ -6,6 +6,7 @@ import functools
 import importlib.util
 import os
 import re
+import sys
 from pathlib import Path
 
 from envwire.protocol.errors import UsageError, suggest
@@ -75,6 +76,10 @@ def resolve(name: str | os.PathLike[str]) -> EnvSpec:
         return EnvSpec(kind="mock", name="mock")
     if fold(text) == fold(WEISS):
         return EnvSpec(kind="gym", name=WEISS)
+    # Somebody's own Tetris-v0 is not the Atari game. Without gymnasium, nothing is registered.
+    registered = getattr(sys.modules.get("gymnasium"), "registry", {}).get(text.strip())
+    if registered is not None and "ale_py" not in str(registered.entry_point):
+        return EnvSpec(kind="gym", name=registered.id)
     if game := game_name(text):
         return EnvSpec(kind="atari", name=game)
     if text.startswith(("/", "./", "../", "~")):

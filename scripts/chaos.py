@@ -52,7 +52,10 @@ def strike(pool, faults, struck, done):
 def run(faults, timeout_s=1.0):
     """Return the two hashes, the steps played, the signals sent and the recoveries counted."""
     struck, done = {}, threading.Event()
-    with envwire.make("breakout", ENVS, step_timeout_s=timeout_s, **OPTIONS) as pool:
+    # Strikes can come faster than recoveries, so the default budget of restarts would not do.
+    with envwire.make(
+        "breakout", ENVS, step_timeout_s=timeout_s, max_restarts=faults, **OPTIONS
+    ) as pool:
         striker = threading.Thread(target=strike, args=(pool, faults, struck, done))
         striker.start()
         try:

@@ -2,6 +2,7 @@
 
 import os
 import struct
+import time
 
 import gymnasium
 import numpy as np
@@ -142,4 +143,47 @@ class Brittle(Walk):
     def step(self, action):
         if action == 4:
             raise ZeroDivisionError("the env's own bug")
+        return super().step(action)
+
+
+class Levels(Walk):
+    level, weights = 0, np.zeros(2)
+
+    def next_level(self):
+        self.level += 1
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place += 1000 * self.level
+        return self._observe(), {}
+
+    def step(self, action):
+        if self.weights.any():
+            self.weights += 1
+        return super().step(action + int(self.weights[0]))
+
+
+class Unseeded(Walk):
+    """Deterministic, and never touches np_random."""
+
+    def reset(self, *, seed=None, options=None):
+        self.place = self.steps = 0
+        return self._observe(), {}
+
+    def step(self, action):
+        self.steps += 1
+        return self._observe(), 0.0, self.steps >= self.length, False, {}
+
+
+class Legacy(Unseeded):
+    def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            self.np_random = np.random.RandomState(seed % 2**32)
+        self.place, self.steps = self.np_random.randint(1000), 0
+        return self._observe(), {}
+
+
+class Slow(Walk):
+    def step(self, action):
+        time.sleep(0.015)
         return super().step(action)

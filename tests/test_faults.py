@@ -247,3 +247,35 @@ def test_ctrl_c_at_any_line_of_a_step_leaves_a_pool_that_a_reset_makes_usable(
         assert_same([pool.reset(seed=1), pool.step([1, 2])], expected)
         line += stride
     assert line > 300
+
+
+def test_a_fault_in_a_same_step_reset_is_paid_and_costs_no_action(make):
+    faults = [{"kind": "crash", "during": "reset", "at": 2}]
+    options = {"on_fault": "truncate", "autoreset_mode": "SameStep", "fault_reward": -9}
+    pool = make("mock", episode_length=2, faults=faults, **options)
+    pool.reset()
+    _, ended, after = play(pool, [[0]] * 3)
+    assert (ended[1][0], ended[2][0], ended[4]["error_code"][0]) == (-8, True, ErrorCode.CRASH)
+    assert (after[4]["frame_number"][0], after[4]["error_code"][0]) == (4, 0)
+
+
+@pytest.mark.parametrize("on_fault", ["truncate", "raise"])
+def test_reset_faulted_also_takes_envs_whose_fault_was_raised(make, on_fault):
+    faults = [
+        {"kind": "crash", "during": "clone", "envs": [1]},
+        {"kind": "raise", "at": 2, "envs": [0]},
+    ]
+    pool = make("mock", 2, on_fault=on_fault, faults=faults, info_keys="ram", obs_type="ram")
+    pool.reset()
+    with pytest.raises(WorkerError, match="Env 1"):
+        pool.clone_state()
+    assert pool.reset_faulted()[1]["reset_count"] == 1
+    pool.step([0, 0])
+    if on_fault == "raise":
+        with pytest.raises(WorkerError, match="Env 0"):
+            pool.step([0, 0])
+    else:
+        obs, *_, info = pool.step([0, 0])
+        assert np.array_equal(info["ram"], obs[:, -1])
+    assert pool.reset_faulted()[1]["reset_count"] == 1
+    assert pool.step([0, 0])[4]["frame_number"].tolist() == [4, 12]

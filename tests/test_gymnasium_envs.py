@@ -1,5 +1,6 @@
 """Any Gymnasium env, against SyncVectorEnv."""
 
+import collections
 import subprocess
 import sys
 
@@ -218,3 +219,50 @@ def test_an_env_defined_in_a_notebook_cell_works(tmp_path_factory):
         client.stop_channels()
         kernel.shutdown_kernel()
     assert (reply["content"]["status"], "".join(printed)) == ("ok", "[4 5]\n" * 2)
+
+
+class Tabular(sample_envs.Walk):
+    def __init__(self, walls=None):
+        super().__init__()
+        self.table, self.long = {(0, 1): 2}, [0] * 70_000
+
+    def step(self, action):
+        return *super().step(action)[:4], {"visits": self.table, "long": self.long}
+
+
+def test_values_that_a_client_would_not_read_cost_no_worker(make, monkeypatch):
+    spec = gymnasium.envs.registration.EnvSpec("Tetris-v0", Tabular, kwargs={"walls": {(0, 1): 1}})
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)  # Not the Atari game of that name.
+    pool = make("Tetris-v0", address=None, on_fault="raise")
+    pool.reset()
+    for name in ("table", "long"):
+        with pytest.raises(TypeError, match="cannot be sent"):
+            pool.get_attr(name)
+    info = pool.step([0])[4]
+    assert (info["visits"]["(0, 1)"][0], info["long"][0][:5]) == (2, "[0, 0")
+
+
+def test_an_id_registered_for_one_of_gymnasiums_own_classes_is_found(make, monkeypatch):
+    spec = gymnasium.envs.registration.EnvSpec(
+        "Big-v0", "gymnasium.envs.toy_text:FrozenLakeEnv", kwargs={"map_name": "8x8"}
+    )
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    assert make("Big-v0", address=None).single_observation_space.n == 64
+
+
+class Masked(gymnasium.Env):
+    action_space = gymnasium.spaces.Discrete(3)
+    observation_space = gymnasium.spaces.Dict(action_mask=gymnasium.spaces.MultiBinary(3))
+
+    def __init__(self, as_attribute):
+        if as_attribute:
+            self.action_masks = np.array([False, True, False])
+
+    def reset(self, *, seed=None, options=None):
+        return collections.OrderedDict(action_mask=np.array([1, 0, 0], np.int8)), {}
+
+
+def test_masks_may_be_an_attribute_or_part_of_any_dict(make):
+    envs = [lambda: Masked(False), lambda: Masked(True)]
+    info = make(envs, address=None, layout=envwire.Layout(legal="ids")).reset()[1]
+    assert info["legal_ids"].tolist() == [0, 1]

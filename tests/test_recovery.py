@@ -10,6 +10,7 @@ import pytest
 import sample_envs
 from helpers import assert_same, play, random_actions, wait_until
 
+import envwire
 from envwire import ErrorCode, FaultWarning, WorkerError
 from envwire.testing import server_process, worker_process
 
@@ -272,3 +273,59 @@ def test_random_kills_and_stops_leave_breakouts_trajectory_as_it_was():
     assert disturbed == calm
     assert {signal.SIGKILL, signal.SIGSTOP} == set(signals)
     assert recoveries >= 10
+
+
+def test_what_call_and_set_attr_changed_survives_checkpoints_kills_and_restores(make):
+    pool = make(sample_envs.Levels, 2, address=None, length=40)
+    pool.reset(seed=[0, 0])
+    pool.call("next_level")  # Shows only after the next reset.
+    journal, actions = pool._engine.links[0].journal, [[1, 1]]
+    while not journal.checkpoint:
+        pool.step(actions[0])
+    for stride in (2, 3):
+        pool.set_attr("stride", stride)
+        pool.set_attr("weights", np.ones(2))
+        play(pool, actions * 2)
+    early = pool.clone_state([1])
+    kill(pool, 0)
+    expected = play(pool, actions * 50)
+    for obs, *_, info in expected:
+        assert np.array_equal(obs[0], obs[1])
+        assert not info["error_code"].any()
+    pool.call("next_level")
+    pool.set_attr("length", 3)
+    pool.restore_state(early)
+    assert_same(play(pool, actions * 50), expected)
+    assert pool.get_attr("level") == (1, 1)
+
+
+def test_a_snapshot_cannot_do_on_a_daemon_what_its_client_may_not(make):
+    private, served = make("CartPole-v1", address=None), make("CartPole-v1")
+    before = served.reset()[0]
+    private.reset(options={"low": 0.0})
+    with pytest.raises(envwire.Error, match="--allow-option"):
+        served.restore_state(private.clone_state())
+    private.reset()
+    private.set_attr("gravity", 1.0)
+    with pytest.raises(envwire.Error, match="--allow-attribute"):
+        served.restore_state(private.clone_state())
+    assert_same(served.restore_state(served.clone_state())[0], before)
+
+
+@pytest.mark.parametrize("env", [sample_envs.Unseeded, sample_envs.Legacy])
+def test_envs_that_use_np_random_oddly_or_not_at_all_recover(make, env):
+    pool = make(env, 2, address=None, seed=[3, 3], length=2, layout=envwire.Layout(debug=True))
+    pool.reset()
+    play(pool, [[1, 1]] * 4)
+    pool.restore_state(pool.clone_state(), seeds=[2**63, 2**63])
+    kill(pool, 0)
+    for *_, info in play(pool, [[1, 1]] * 4):
+        assert info["fingerprint"][0] == info["fingerprint"][1]
+
+
+def test_a_replay_may_take_longer_than_one_steps_timeout(make):
+    pool = make(sample_envs.Slow, address=None, length=1000, step_timeout_s=1.5)
+    pool.reset()
+    play(pool, [[1]] * 130)
+    kill(pool, 0)
+    assert pool.step([1])[0][0, 1] == -131

@@ -55,7 +55,8 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def render(self) -> Any: ...
 
-    def get_attr(self, name: str) -> Any:
+    def call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """Return an attribute, or its result if it is a method."""
         raise self._no_attributes()
 
     def set_attr(self, name: str, value: Any) -> None:

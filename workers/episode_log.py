@@ -14,11 +14,14 @@ from envwire.protocol import spaces
 from envwire.protocol.errors import SnapshotError
 
 MAX_LOG_BYTES = 1 << 20
-_STEP, _RESEED = 0, 1
+_STEP, _RESEED, _EDIT = 0, 1, 2
 
 
 def random_state(env: gymnasium.Env[Any, Any]) -> Any:
-    return env.unwrapped.np_random.bit_generator.state
+    random: Any = env.unwrapped.np_random
+    if isinstance(random, np.random.RandomState):  # As envs written for Gym may have.
+        return random.get_state(legacy=False)
+    return random.bit_generator.state
 
 
 def dump_random_state(state: Any) -> str:
@@ -27,11 +30,27 @@ def dump_random_state(state: Any) -> str:
 
 
 def load_random_state(env: gymnasium.Env[Any, Any], text: str) -> None:
-    env.unwrapped.np_random.bit_generator.state = json.loads(text)
+    random: Any = env.unwrapped.np_random
+    if isinstance(random, np.random.RandomState):
+        random.set_state(json.loads(text))
+    else:
+        random.bit_generator.state = json.loads(text)
+
+
+def seed_random(env: gymnasium.Env[Any, Any], seed: int) -> None:
+    """Work in place: an env may have handed its generator to other objects."""
+    random: Any = env.unwrapped.np_random
+    if isinstance(random, np.random.RandomState):
+        random.seed([seed & 0xFFFFFFFF, seed >> 32])
+    else:
+        random.bit_generator.state = type(random.bit_generator)(seed).state
 
 
 class EpisodeLog:
-    """Events are a tag byte, then a u64 seed, or per action leaf its item size and raw bytes."""
+    """Each event is a tag byte, then an action, a u64 seed, or an edit after its u64 size.
+
+    An action is, for each leaf, its item size in one byte and its raw bytes.
+    """
 
     def __init__(self, action_space: spaces.Space) -> None:
         self._leaves = spaces.leaves(action_space)
@@ -52,6 +71,10 @@ class EpisodeLog:
     def reseed(self, seed: int) -> None:
         self._events += bytes([_RESEED]) + seed.to_bytes(8, "little")
 
+    def edit(self, edit: bytes) -> None:
+        if len(self._events) <= MAX_LOG_BYTES:
+            self._events += bytes([_EDIT]) + len(edit).to_bytes(8, "little") + edit
+
     def dump(self) -> dict[str, Any]:
         if len(self._events) > MAX_LOG_BYTES:
             raise SnapshotError(
@@ -66,14 +89,15 @@ class EpisodeLog:
             "events": np.frombuffer(bytes(self._events), np.uint8),
         }
 
-    def read(self, events: bytes) -> Iterator[int | tuple[Any, ...]]:
-        """Yield each event: a new seed, or the parts of an action."""
+    def read(self, events: bytes) -> Iterator[int | bytes | tuple[Any, ...]]:
+        """Yield each event: a new seed, an edit, or the parts of an action."""
         at = 0
         while at < len(events):
             tag, at = events[at], at + 1
-            if tag == _RESEED:
-                yield int.from_bytes(events[at : at + 8], "little")
-                at += 8
+            if tag != _STEP:
+                number, at = int.from_bytes(events[at : at + 8], "little"), at + 8
+                yield number if tag == _RESEED else events[at : at + number]
+                at += number * (tag != _RESEED)
                 continue
             parts = []
             for leaf in self._leaves:

@@ -6,18 +6,18 @@ import copy
 import hashlib
 import json
 import zlib
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.utils import seeding
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from envwire.protocol import rows as row_schema
 from envwire.protocol import spaces, values
 from envwire.protocol.errors import NotDeterministicError, ProtocolError, SnapshotError
 from envwire.protocol.messages import Description, Reset
-from envwire.workers import episode_log
+from envwire.workers import edits, episode_log
 from envwire.workers.backend import Backend, CloneableEnv, Info
 
 Env = gymnasium.Env[Any, Any]
@@ -34,7 +34,11 @@ class GymBackend(Backend):
         self._illegal_action = illegal_action
         self._first_action = int(getattr(self.action_space, "start", np.zeros(1)).flat[0])
         self._flat_action = spaces.leaves(self.action_space)[0] is self.action_space
+        self._has_masks = env.has_wrapper_attr("action_masks")
         self._action_masks = self._optional("action_masks")
+        self.edits = edits.Edits()
+        self._edits_at_start: list[bytes] = []
+        self._seeds_itself: bool | None = None
         self._log = episode_log.EpisodeLog(self.action_space)
         self._was_reset = False
 
@@ -57,7 +61,7 @@ class GymBackend(Backend):
             spaces.to_data(self.observation_space),
             spaces.to_data(self.action_space),
         ]
-        digest = hashlib.sha256(json.dumps(traits, default=_stable, sort_keys=True).encode())
+        digest = hashlib.sha256(json.dumps(_stable(traits), sort_keys=True).encode())
         self.description = Description(
             name=label,
             identity=f"{label}:{digest.hexdigest()[:16]}",
@@ -82,7 +86,11 @@ class GymBackend(Backend):
         random = episode_log.random_state(self.env) if seed is None else None
         self._log.begin(seed, options, random)
         obs, info = self.env.reset(seed=seed, options=options and copy.deepcopy(options))
-        self._was_reset = True
+        self._was_reset, self._edits_at_start = True, self.edits.listed.copy()
+        if self._seeds_itself is None:
+            self._seeds_itself = self.env.unwrapped._np_random is not None
+        if seed is not None and not self._seeds_itself:  # Or its unused generator would be random.
+            episode_log.seed_random(self.env, seed)
         self._raw[:] = 0
         self._row["check"][()] = zlib.crc32(repr(random or seed).encode())
         if self._mask is not None:
@@ -126,9 +134,10 @@ class GymBackend(Backend):
         if self._mask is None:
             return
         mask = info.get("action_mask")
-        if mask is None and self._action_masks is not None:
-            mask = self._action_masks()
-        if mask is None and type(obs) is dict:
+        if mask is None and self._has_masks:
+            method = callable(self._action_masks)
+            mask = self._action_masks() if method else self.env.get_wrapper_attr("action_masks")
+        if mask is None and isinstance(obs, dict):
             mask = obs.get("action_mask")
         self._mask[:] = True if mask is None else np.reshape(mask, self._mask.shape)
         if self.action_meta_size:
@@ -144,10 +153,20 @@ class GymBackend(Backend):
         self.running = not (terminated or truncated)
 
     def clone(self) -> bytes:
+        if not self.edits.complete:
+            raise SnapshotError(
+                f"The log of this env's set_attr and method calls is past its cap of "
+                f"{edits.MAX_EDITS} or {edits.MAX_EDIT_BYTES:,} bytes. Read with get_attr or info, "
+                "and pass large settings when you make it."
+            )
         if self._native is None:
-            state = self._log.dump() | {"check": int(self._row["check"])}
+            state = self._log.dump() | {
+                "check": int(self._row["check"]),
+                "edits": self._edits_at_start,
+            }
         else:
             state = {
+                "edits": self.edits.listed,
                 "native": np.frombuffer(self._native.clone_state(), np.uint8),
                 "random": episode_log.dump_random_state(episode_log.random_state(self.env)),
                 "elapsed": [limit._elapsed_steps for limit in self._time_limits],
@@ -155,18 +174,35 @@ class GymBackend(Backend):
             }
         return values.to_blob(state | {"format": _STATE_FORMAT, "env": self.description.identity})
 
-    def restore(self, state: bytes, seed: int | None) -> None:
+    def read(self, state: bytes) -> dict[str, Any]:
+        """Return what `clone` saved, or refuse it."""
         try:
-            saved = values.from_blob(state)
+            saved: dict[str, Any] = values.from_blob(state)
             fits = (saved["format"], saved["env"]) == (_STATE_FORMAT, self.description.identity)
+            fits = fits and "edits" in saved and ("native" not in saved or self._native is not None)
         except (ProtocolError, TypeError, LookupError, ValueError):
             fits = False
-        if not fits or ("native" in saved and self._native is None):
+        if not fits:
             raise SnapshotError(
                 f"This is no state of {self.description.identity}. Use what CloneState returned."
             )
+        return saved
+
+    def attributes_in(self, saved: dict[str, Any]) -> set[str]:
+        """Name all that restoring this state would set or call."""
+        events = self._log.read(saved["events"].tobytes()) if "events" in saved else ()
+        return set(map(edits.name_of, [*saved["edits"], *(e for e in events if type(e) is bytes)]))
+
+    def can_reach(self, saved: dict[str, Any]) -> bool:
+        """Say whether this instance has no edit that the state lacks. None can be undone."""
+        listed = self.edits.listed
+        return bool(self.edits.complete and listed == saved["edits"][: len(listed)])
+
+    def restore(self, state: bytes, seed: int | None) -> None:
+        saved = self.read(state)
         if not self._was_reset:  # Gives the env its generator, and satisfies OrderEnforcing.
             self._begin(0, None)
+        self.edits.redo(self.env, saved["edits"][len(self.edits.listed) :])
         if "native" in saved and self._native is not None:
             self._native.restore_state(saved["native"].tobytes())
             episode_log.load_random_state(self.env, saved["random"])
@@ -186,33 +222,41 @@ class GymBackend(Backend):
         for event in self._log.read(saved["events"].tobytes()):
             if isinstance(event, int):
                 self._reseed(event)
+            elif isinstance(event, bytes):
+                self._log.edit(event)
+                self.edits.redo(self.env, [event])
             elif self.running:
                 self.step(event)
         if int(self._row["check"]) != saved["check"]:
             raise NotDeterministicError(
                 f"{self.description.name} is not deterministic: replaying the episode from its "
-                "seed and actions led elsewhere. Draw all its randomness from self.np_random, or "
-                "derive it from envwire.CloneableEnv."
+                "seed and actions led elsewhere. Draw all its randomness from self.np_random, and "
+                "keep no state across episodes, in wrappers either; or derive it from "
+                "envwire.CloneableEnv."
             )
 
     def _reseed(self, seed: int) -> None:
         self._log.reseed(seed)
-        # In place where possible: an env may have handed its generator to other objects.
-        generator = seeding.np_random(seed)[0]
-        current = self.env.unwrapped.np_random
-        if type(current.bit_generator) is type(generator.bit_generator):
-            current.bit_generator.state = generator.bit_generator.state
-        else:
-            self.env.unwrapped.np_random = generator
+        episode_log.seed_random(self.env, seed)
 
     def render(self) -> Any:
         return self.env.render()
 
-    def get_attr(self, name: str) -> Any:
-        return self.env.get_wrapper_attr(name)
+    def call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        found = self.env.get_wrapper_attr(name)
+        if not callable(found):
+            return found
+        edit = edits.method_call(name, args, kwargs)
+        return found(*args, **kwargs) if edit is None else self._edit(edit)
 
     def set_attr(self, name: str, value: Any) -> None:
-        self.env.set_wrapper_attr(name, value)
+        self._edit(edits.assignment(name, value))
+
+    def _edit(self, edit: bytes) -> Any:
+        result = edits.apply(self.env, edit)
+        self.edits.add(edit)
+        self._log.edit(edit)
+        return result
 
     def close(self) -> None:
         super().close()
@@ -223,5 +267,11 @@ class GymBackend(Backend):
 
 
 def _stable(value: Any) -> Any:
-    """Stand in for what JSON lacks, without the addresses that `repr` would show."""
-    return value.tolist() if isinstance(value, np.ndarray | np.generic) else type(value).__name__
+    """Return JSON data, without the addresses that `repr` would show."""
+    if isinstance(value, Mapping):
+        return {str(key): _stable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_stable(item) for item in value]
+    if isinstance(value, np.ndarray | np.generic):
+        return _stable(value.tolist())
+    return value if isinstance(value, str | int | float | None) else type(value).__name__

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import mmap
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,13 +15,14 @@ from envwire.protocol import checks, codec, limits, rows, spaces
 from envwire.protocol import messages as m
 from envwire.protocol.actions import ILLEGAL_ACTION_POLICIES, ActionFormat
 from envwire.protocol.errors import (
+    DeniedError,
     ErrorCode,
     NeedsResetError,
     NotDeterministicError,
     SnapshotError,
     UsageError,
 )
-from envwire.workers import actions
+from envwire.workers import actions, portable
 from envwire.workers.backend import Backend
 from envwire.workers.catalog import Catalog
 from envwire.workers.gym_backend import GymBackend
@@ -34,15 +36,18 @@ class Host:
         if request.max_episode_frames is not None:
             checks.integer("max_episode_frames", request.max_episode_frames, 1, 2**62)
         self._request, self._catalog, self._generation = request, catalog, generation
-        self._backends = [catalog.build(spec, request, generation) for spec in request.envs]
+        self._backends = [self._build(spec) for spec in request.envs]
         self._started = [False] * len(self._backends)
         self._broken: set[int] = set()  # Raised midway; built anew at their next reset.
-        self._attributes: list[dict[str, Any]] = [{} for _ in self._backends]
         self._all = list(range(len(self._backends)))
         self._form: ActionFormat | None = None
         self._shared = False
         self.opened = self._describe()
         self._bind(None)
+
+    def _build(self, spec: m.EnvSpec) -> Backend:
+        # A copy, because an env may write to its options and a frame is read-only.
+        return self._catalog.build(copy.deepcopy(spec), self._request, self._generation)
 
     def _describe(self) -> m.Opened:
         descriptions = [backend.description for backend in self._backends]
@@ -156,11 +161,11 @@ class Host:
         failures = []
         for env, state, seed in zip(envs, request.states, seeds, strict=True):
             try:
-                self._mended(env).restore(state.tobytes(), seed)
+                self._fit_for(env, blob := state.tobytes()).restore(blob, seed)
                 self._started[env] = True
             except NotDeterministicError as error:
                 failures.append(self._break(env, error, error.code))
-            except SnapshotError as error:  # Refused before anything changed.
+            except (SnapshotError, DeniedError) as error:  # Refused before anything changed.
                 failures.append(_failure(env, error))
             except Exception as error:
                 failures.append(self._break(env, error, ErrorCode.RESET_ERROR))
@@ -202,8 +207,7 @@ class Host:
         self._catalog.check_attribute(request.name)
 
         def call(backend: Backend, _: int) -> Any:
-            found = backend.get_attr(request.name)
-            return found(*request.args, **request.kwargs) if callable(found) else found
+            return portable.answer(backend.call(request.name, request.args, request.kwargs))
 
         return _values(*self._query(request.envs, call))
 
@@ -213,7 +217,6 @@ class Host:
 
         def assign(backend: Backend, position: int) -> None:
             backend.set_attr(request.name, request.values[position])
-            self._attributes[request.envs[position]][request.name] = request.values[position]
 
         return _values(*self._query(request.envs, assign))
 
@@ -252,21 +255,38 @@ class Host:
         return failure
 
     def _mended(self, env: int) -> Backend:
-        if env in self._broken:
-            with contextlib.suppress(Exception):
-                self._backends[env].close()
-            backend = self._catalog.build(self._request.envs[env], self._request, self._generation)
-            backend.bind(self._rows, env)
-            for name, value in self._attributes[env].items():
-                backend.set_attr(name, value)
-            self._backends[env] = backend
-            self._broken.remove(env)
+        old = self._backends[env]
+        if env in self._broken and isinstance(new := self._renew(env), GymBackend):
+            assert isinstance(old, GymBackend)
+            new.edits.redo(new.env, old.edits.listed)
         return self._backends[env]
+
+    def _fit_for(self, env: int, state: bytes) -> Backend:
+        """Return a back end that can take this state, which may do only what a client may."""
+        backend = self._backends[env]
+        fits = env not in self._broken
+        if isinstance(backend, GymBackend):
+            saved = backend.read(state)
+            if not self._catalog.trusting:
+                self._catalog.check_options(saved.get("options") or ())
+                for name in backend.attributes_in(saved):
+                    self._catalog.check_attribute(name)
+            fits = fits and backend.can_reach(saved)
+        return backend if fits else self._renew(env)
+
+    def _renew(self, env: int) -> Backend:
+        with contextlib.suppress(Exception):
+            self._backends[env].close()
+        backend = self._build(self._request.envs[env])
+        backend.bind(self._rows, env)
+        self._backends[env] = backend
+        self._broken.discard(env)
+        return backend
 
     def _result(self, envs: list[int], infos: list[Any], failures: list[m.Failure]) -> m.Result:
         result = m.Result(failures=failures or None)
         if any(infos):
-            result.infos = [info or {} for info in infos]
+            result.infos = [portable.info(info or {}) for info in infos]
         if not self._shared:
             result.rows = self._rows.raw if len(envs) == len(self._all) else self._rows.raw[envs]
         return result

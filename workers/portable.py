@@ -1,0 +1,44 @@
+"""Keeps an env's values within what a client will read, or it would take them for garbage."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from envwire.protocol import limits, values
+from envwire.protocol.errors import ProtocolError, UsageTypeError
+
+_MAX_DEPTH = limits.MAX_DEPTH - 4  # The message itself takes a few levels.
+_KEYS = (str, int, float, bytes, np.number, type(None))
+
+
+def info(value: Any, depth: int = 0) -> Any:
+    """Return an info with text in place of other keys, and of what is too long or too deep."""
+    if isinstance(value, str | float | int | np.ndarray | np.generic):
+        return value
+    if not isinstance(value, Mapping | list | tuple):
+        return value  # The codec sends it, or its repr.
+    if depth >= _MAX_DEPTH or len(value) >= limits.MAX_CONTAINER_LENGTH:
+        return repr(value)[: limits.MAX_TEXT_LENGTH]
+    if isinstance(value, Mapping):
+        return {
+            k if isinstance(k, _KEYS) else repr(k): info(v, depth + 1) for k, v in value.items()
+        }
+    items = [info(item, depth + 1) for item in value]
+    return items if isinstance(value, list) else tuple(items)
+
+
+def answer(value: Any) -> Any:
+    """Return what a Call found, or refuse it: text in its place would be a wrong answer."""
+    if not isinstance(value, gymnasium.Space):
+        try:
+            values.from_blob(values.to_blob([[value]]))
+        except ProtocolError as error:
+            raise UsageTypeError(
+                f"This value cannot be sent: {error} Keys are text or numbers, and a list has at "
+                f"most {limits.MAX_CONTAINER_LENGTH:,} items. Return an array instead."
+            ) from None
+    return value
