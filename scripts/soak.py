@@ -22,7 +22,7 @@ def usage(pid):
     """Return resident MiB and open descriptors. The least of a few looks skips passing ones."""
     looks = []
     for _ in range(5):
-        time.sleep(0.1)
+        time.sleep(0.04)
         looks.append(len(os.listdir(f"/proc/{pid}/fd")))
     pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
     return pages * os.sysconf("SC_PAGESIZE") / 2**20, min(looks)
