@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 FOLDERS := protocol workers server client trainer
 
-.PHONY: demo test lint bench sweep chaos kills soak fuzz clean
+.PHONY: demo test lint bench sweep chaos kills soak fuzz gpu-checks clean
 
 demo: $(VENV)/core.done  ## Play Pong through the pool.
 	$(BIN)/envwire demo
@@ -38,6 +38,9 @@ soak: $(VENV)/core.done  ## Watch memory and descriptors over 1M steps and 500 c
 fuzz: $(VENV)/dev.done  ## Fuzz the codec and the snapshot reader.
 	$(BIN)/pip install --quiet atheris
 	$(BIN)/python scripts/fuzz.py --seconds 120
+
+gpu-checks: $(VENV)/dev.done  ## Run all checks of the CUDA path.
+	$(BIN)/python scripts/gpu_checks.py
 
 clean:
 	rm -rf $(VENV) build *.egg-info

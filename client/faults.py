@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from envwire.protocol.errors import Error, ErrorCode, error_for
+from envwire.protocol.errors import Error, ErrorCode, error_for, printable
 
 Names = list[str] | dict[int, str]  # Of the envs, by slot.
 
@@ -31,7 +31,7 @@ def name_envs(slots: list[int], names: Names) -> str:
 def describe(faults: dict[int, Fault], names: Names) -> str:
     by_cause: dict[str, list[int]] = {}
     for slot, fault in sorted(faults.items()):
-        by_cause.setdefault(fault.cause.rstrip("."), []).append(slot)
+        by_cause.setdefault(printable(fault.cause).rstrip("."), []).append(slot)
     return " ".join(f"{name_envs(s, names)}: {cause}." for cause, s in list(by_cause.items())[:8])
 
 

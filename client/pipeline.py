@@ -32,7 +32,7 @@ class Pipeline:
             for name, field in stage.fields.items()
         }
         # Copies, as the stage may be ahead of the record. A restore brings them, not a snapshot.
-        self.seen = {
+        self.seen: dict[str, np.ndarray] = {
             name: np.zeros_like(self._staged[name], order="C")
             for name in ("check", "ram", "screen")
             if name in self._staged

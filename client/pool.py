@@ -152,6 +152,7 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
 
     def _complete(self, report: Report, with_ids: bool = False) -> Stepped:
         obs, arrays = report.complete(self._engine.infos, with_ids), report.arrays
+        self._engine.notices += report.notices
         self._calls.close()
         return obs, arrays["reward"], arrays["terminated"], arrays["truncated"], report.info
 

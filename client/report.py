@@ -41,6 +41,7 @@ class Report:
             self._mask[asked.at] = True
         self.arrays = target.arrays
         self.info: Info = {}
+        self.notices: list[str] = []
 
     def add_transition(self) -> None:
         """Take the reward, flags and faults, before a same-step reset clears them."""
@@ -120,5 +121,12 @@ class Report:
         batcher, batched = _Batcher(len(self._rows)), dict[str, Any]()
         for row, slot in enumerate(self._rows.given.tolist()):
             if self._mask[row] and (info := infos.pop(slot, None)):
-                batched = batcher._add_info(batched, info, row)
+                for key, value in info.items():
+                    try:
+                        batched = batcher._add_info(batched, {key: value}, row)
+                    except Exception:  # Numpy's errors for a mismatch are of many types.
+                        self.notices.append(
+                            f"info[{key!r:.80}] is left out for some envs, because its type or shape "
+                            "differs between them. Make the envs agree."
+                        )
         return batched

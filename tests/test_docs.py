@@ -10,7 +10,17 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The other pages' examples need a daemon or a test session, and run in their own tests.
-SELF_CONTAINED = ("README", "pool", "snapshots", "output", "environments", "faults", "weiss")
+SELF_CONTAINED = (
+    "README",
+    "pool",
+    "snapshots",
+    "output",
+    "environments",
+    "faults",
+    "weiss",
+    "batches",
+    "training",
+)
 
 
 @pytest.mark.parametrize(

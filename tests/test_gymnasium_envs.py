@@ -155,6 +155,19 @@ def test_odd_infos_go_as_text_and_a_misshapen_observation_is_an_error(make):
         pool.step([4])
 
 
+class Ragged(sample_envs.Walk):
+    def step(self, action):
+        return *super().step(action)[:4], {"ragged": np.zeros(2 + action), "fine": 1}
+
+
+def test_an_info_that_cannot_be_batched_is_left_out_with_a_warning(make):
+    pool = make(Ragged, 2, address=None, envs_per_worker=2)
+    pool.reset()
+    with pytest.warns(envwire.FaultWarning, match="'ragged'"):
+        info = pool.step([0, 1])[4]
+    assert (info["_ragged"].tolist(), info["_fine"].tolist()) == ([True, False], [True, True])
+
+
 def with_text_space():
     env = sample_envs.Walk()
     env.observation_space = gymnasium.spaces.Text(5)
