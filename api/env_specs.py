@@ -67,10 +67,10 @@ def _own_registration(name: str) -> Callable[..., Any] | None:
 
 
 def _make_registered(spec: Any, /, **options: Any) -> Any:
-    from envwire.workers.catalog import _gym_env  # This runs in a worker.
+    from envwire.workers.catalog import gym_env  # This runs in a worker.
 
     gymnasium.registry[spec.id] = spec
-    return _gym_env(spec.id, options)
+    return gym_env(spec.id, options)
 
 
 def _pickled(factory: Callable[..., Any]) -> bytes:

@@ -12,6 +12,7 @@ from envwire.client.pipeline import Pipeline
 from envwire.client.presets import AtariSettings
 from envwire.client.record import Index, Record
 from envwire.client.stack import FrameStack
+from envwire.client.stickiness import Stickiness
 from envwire.protocol import messages as m
 from envwire.protocol.errors import UsageError
 from envwire.protocol.rows import Rows
@@ -41,9 +42,7 @@ class AtariPipeline(Pipeline):
         # Some games show zero lives for a while before they end: no game to go on with.
         self.life_loss_floor = {"ignore": None, "restart": 0, "continue": 1}[options.life_loss]
 
-        self._draws = options.frame_skip if options.sticky_per == "frame" else 1
-        self._stride = streams.stride(self._draws)
-        self._threshold = np.uint64(min(int(options.sticky_p * 2**64), 2**64 - 1))
+        self._sticky = Stickiness(options.sticky_p, options.sticky_per, options.frame_skip)
         self._previous = record.add("previous_action", np.uint8)
         self._executed = record.add("executed_action", np.int64)
         self._lives = record.add("lives", np.int64)
@@ -61,23 +60,17 @@ class AtariPipeline(Pipeline):
         return ["frames"]
 
     def encode(self, at: Index, actions: list[np.ndarray]) -> list[np.ndarray]:
-        return [self._stick(self._record.stream[at], self._previous[at], actions[0])]
+        stuck = self._sticky.next_step(self._record.stream[at])
+        return [np.where(stuck, self._previous[at, None], self._codes.take(actions[0])[:, None])]
 
     def encode_rollout(self, at: Index, actions: list[np.ndarray]) -> list[np.ndarray]:
-        stream, previous, windows = self._record.stream[at], self._previous[at], []
-        for chosen in actions[0]:
-            windows.append(self._stick(stream, previous, chosen))
-            stream, previous = stream + self._stride, windows[-1][:, -1]
+        """The draws are used up later, by `after_step`, for the steps that were really played."""
+        previous, windows = self._previous[at, None], []
+        draws = self._sticky.steps(self._record.stream[at], len(actions[0]))
+        for stuck, chosen in zip(draws, self._codes.take(actions[0]), strict=True):
+            windows.append(np.where(stuck, previous, chosen[:, None]))
+            previous = windows[-1][:, -1:]
         return [np.stack(windows, axis=1)]
-
-    def _stick(self, stream: np.ndarray, previous: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        """Return one ALE code per frame. Only `after_step` uses up the draws."""
-        codes = self._codes.take(actions)[:, None].repeat(self._options.frame_skip, axis=1)
-        if self._threshold:
-            # Once the new action has got through, repeating the previous frame's changes nothing.
-            sticks = streams.peek(stream, self._draws) <= self._threshold
-            np.copyto(codes, previous[:, None], where=np.logical_and.accumulate(sticks, axis=1))
-        return codes
 
     def prepare_reset(self, at: np.ndarray, request: m.Reset, resume: np.ndarray) -> None:
         options, record = self._options, self._record
@@ -114,7 +107,7 @@ class AtariPipeline(Pipeline):
                 self._resumable[at] = life_lost & ~game_ends
             else:
                 game_ends |= life_lost
-        record.stream[at] += self._stride
+        record.stream[at] += self._sticky.stride
         record.reward[at] = np.sign(raw) if options.reward_clip else raw
         record.terminated[at], record.truncated[at] = terminated, truncated
         self._raw_reward[at], self._game_over[at] = raw, over

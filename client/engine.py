@@ -17,6 +17,7 @@ from envwire.client.journal import Job, narrowed
 from envwire.client.link import Link
 from envwire.client.settings import PoolSettings
 from envwire.client.supervisor import GaveUpError, Supervisor
+from envwire.protocol import machine
 from envwire.protocol import messages as m
 from envwire.protocol.errors import ErrorCode, UsageError, printable
 from envwire.protocol.rows import Rows
@@ -36,7 +37,9 @@ class Engine:
 
     def __init__(self, links: list[Link], settings: PoolSettings) -> None:
         self.links, self._settings = links, settings
-        self._exchange = Exchange(self._deliver)
+        local = sum(bool(link.source.address.path) for link in links)
+        with machine.batch_threads(local > machine.usable_cores()):  # ZeroMQ's threads start here.
+            self._exchange = Exchange(self._deliver)
         self._supervisor = Supervisor(self._exchange, settings)
         self._link_of = [link for link in links for _ in link.slots]
         self.count = len(self._link_of)

@@ -14,11 +14,12 @@ from envwire.client.journal import Job, Journal
 from envwire.client.schema import Schema
 from envwire.client.sources import Lease, Source
 from envwire.client.switchboard import Switchboard
-from envwire.protocol import codec, spaces
 from envwire.protocol import messages as m
+from envwire.protocol import spaces
 from envwire.protocol.errors import ProtocolError
 from envwire.protocol.names import CONSOLES
 from envwire.protocol.pixels import Reduction, make_reducer
+from envwire.protocol.repeats import Repeats
 from envwire.protocol.rows import Rows
 
 _OPEN_TIMEOUT_S, _REPLAY_TIMEOUT_S = 120.0, 3600.0
@@ -65,6 +66,7 @@ class Link:
     def connect(self, board: Switchboard) -> None:
         assert self.lease is not None
         self._board = board
+        self._outgoing, self._incoming = Repeats(), Repeats()
         self.pending.clear()
         self.fault, self.deadline = None, math.inf
         self.peer = board.connect(self.lease.address, self.source.keys)
@@ -86,7 +88,9 @@ class Link:
     def send(self, job: Job) -> None:
         assert self.lease is not None
         self._last_id += 1
-        frames = codec.encode(job.request, self._last_id, self.lease.token, self.generation)
+        frames = self._outgoing.encode(
+            job.request, self._last_id, self.lease.token, self.generation
+        )
         job.id, job.size, job.reply = self._last_id, len(frames[-1]), None
         self.pending.append(job)
         if len(self.pending) == 1:
@@ -105,7 +109,7 @@ class Link:
 
     def accept(self, frames: list[Any]) -> tuple[Job, Any]:
         """Return the job that `frames` answer and the reply, or raise ProtocolError."""
-        reply, id, _, generation = codec.decode(frames)
+        reply, id, _, generation = self._incoming.decode(frames)
         if not self.pending or (id, generation) != (self.pending[0].id, self.generation):
             said = f": {reply.message:.200}" if type(reply) is m.Error else ""
             raise ProtocolError(f"A reply with id {id} answers no request{said}.")

@@ -126,7 +126,7 @@ class Report:
                         batched = batcher._add_info(batched, {key: value}, row)
                     except Exception:  # Numpy's errors for a mismatch are of many types.
                         self.notices.append(
-                            f"info[{key!r:.80}] is left out for some envs, because its type or shape "
-                            "differs between them. Make the envs agree."
+                            f"info[{key!r:.80}] is left out for some envs, because its type or "
+                            "shape differs between them. Make the envs agree."
                         )
         return batched

@@ -25,7 +25,19 @@ class ActionFormat:
 
     def from_user(self, actions: Any, batch: tuple[int, ...]) -> list[np.ndarray]:
         """Return a user's batch as checked leaves, which may share its memory."""
+        if self._plainly_fit(actions, batch):
+            return [actions.astype(self.space.dtype, copy=False)]
         return self.check(self._parts(actions), batch)
+
+    def _plainly_fit(self, actions: Any, batch: tuple[int, ...]) -> bool:
+        """Pass the usual batch, a few discrete actions, without numpy's cost for each call."""
+        if type(self.space) is not gym_spaces.Discrete or type(actions) is not np.ndarray:
+            return False
+        bounds = self._leaves[0][2]
+        if bounds and actions.shape == batch and actions.dtype.kind == "i" and 0 < batch[0] < 100:
+            listed = actions.tolist()
+            return bool(bounds[0] <= min(listed) and max(listed) <= bounds[1])
+        return False
 
     def sequence_from_user(self, actions: Any, count: int) -> list[np.ndarray]:
         """Likewise for any number of steps, shaped (steps, count, ...)."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import importlib.metadata
@@ -9,6 +10,7 @@ import math
 import os
 import resource
 import signal
+from collections.abc import Iterator
 from pathlib import Path
 
 from envwire.protocol.errors import UsageError
@@ -36,6 +38,27 @@ def _words(path: Path) -> list[str]:
         return path.read_text().split()
     except OSError:
         return []
+
+
+@contextlib.contextmanager
+def batch_threads(wanted: bool = True) -> Iterator[None]:
+    """Make this thread a batch task meanwhile, and the threads that it starts for good.
+
+    A woken batch task waits its turn. Where workers outnumber cores, that lets the client send all
+    its requests before any worker runs, and saves many context switches.
+    """
+
+    def become(policy: int) -> None:
+        with contextlib.suppress(OSError):  # A sandbox may forbid it.
+            os.sched_setscheduler(0, policy, os.sched_param(0))
+
+    if wanted := wanted and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        become(os.SCHED_BATCH)
+    try:
+        yield
+    finally:
+        if wanted:
+            become(os.SCHED_OTHER)
 
 
 def reserve_files(count: int) -> None:

@@ -15,7 +15,7 @@ from envwire.protocol import limits
 from envwire.protocol.errors import ProtocolError, UsageError, UsageTypeError
 
 _ARRAY, _ARRAY_IN_PAYLOAD, _SCALAR, _TUPLE = 1, 2, 3, 4
-_INLINE_BYTES = 512
+INLINE_BYTES = 512
 _TUPLE_MARK = msgpack.ExtType(_TUPLE, b"")
 
 DTYPES = {
@@ -39,7 +39,7 @@ def pack(value: Any, lenient: bool = False) -> list[bytes]:
     def extend(item: Any) -> Any:
         if isinstance(item, np.ndarray) and item.dtype in _TAGS and item.ndim < len(_SHAPES):
             head = _TAGS[item.dtype] + bytes((item.ndim,)) + _SHAPES[item.ndim].pack(*item.shape)
-            if item.nbytes <= _INLINE_BYTES:
+            if item.nbytes <= INLINE_BYTES:
                 return _ext(_ARRAY, head + item.tobytes())
             payload.append(item.tobytes())
             if item.nbytes % 8:

@@ -142,13 +142,13 @@ class _Forker:
             self._pipe.close()
             np.random.seed()  # Or all children would share the global streams.
             random.seed()
-            worker = Worker(server, address, charter)
-            # A woken batch task waits its turn, so the client gets to send all its requests.
-            with contextlib.suppress(OSError):
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            # With a core to itself, a worker is better off if its I/O thread wakes at once.
+            with machine.batch_threads(not plan.spin_s):
+                worker = Worker(server, address, charter)
             if plan.memory_bytes is not None:
                 machine.limit_memory(plan.memory_bytes)
-            worker.run()
+            with machine.batch_threads():
+                worker.run()
 
         gc.freeze()  # Or each child's collector would copy the pages it shares with us.
         with server:

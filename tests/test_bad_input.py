@@ -143,6 +143,8 @@ BAD_CALLS = [
     (lambda p: p.step(None), ValueError, "shaped"),
     (lambda p: p.step([0, 6, 0]), ValueError, "action 6 at position 1"),
     (lambda p: p.step([0, 0, -1]), ValueError, "action -1 at position 2"),
+    (lambda p: p.step(np.array([0, 6, 0])), ValueError, "action 6 at position 1"),
+    (lambda p: p.step(np.array([-1, 0, 0], np.int8)), ValueError, "action -1 at position 0"),
     (lambda p: p.step([0], env_ids=[3]), ValueError, "no env 3"),
     (lambda p: p.step([0, 0, 0], out=np.zeros(3)), ValueError, "out.obs must be"),
     (

@@ -30,7 +30,7 @@ class CloneableEnv(gymnasium.Env[Any, Any], abc.ABC):
 
 
 class Backend(abc.ABC):
-    """One hosted env. Reset, step and restore leave their result in the env's row."""
+    """One hosted env. Reset, restore, and step with publish leave their result in the env's row."""
 
     description: Description
     running = False  # Whether it may be stepped: an episode has begun and has not ended.
@@ -45,6 +45,9 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def step(self, action: Any) -> Info | None: ...
+
+    def publish(self) -> None:  # noqa: B027
+        """Finish a step's row. A worker does this for all envs in one go, which is faster."""
 
     @abc.abstractmethod
     def clone(self) -> bytes: ...

@@ -75,7 +75,7 @@ class Catalog:
             for key, value in spec.options.items()
             if key != "max_episode_steps" and (key, value) != ("render_mode", "rgb_array")
         )
-        return GymBackend(_gym_env(name, spec.options), name, request.illegal_action)
+        return GymBackend(gym_env(name, spec.options), name, request.illegal_action)
 
     def serves_game(self, game: str) -> bool:
         """Say whether `game` is a bundled one that clients may ask for."""
@@ -140,7 +140,7 @@ def _atari(name: str, options: dict[str, Any], request: Open) -> Backend:
     return ConsoleBackend(emulator, rom.stem, f"rom:{emulator.rom_md5}", request)
 
 
-def _gym_env(name: str, options: dict[str, Any]) -> gymnasium.Env[Any, Any]:
+def gym_env(name: str, options: dict[str, Any]) -> gymnasium.Env[Any, Any]:
     if name == names.WEISS:
         from envwire.workers.weiss import make_weiss  # Imports an optional extra.
 

@@ -107,7 +107,10 @@ class ConsoleBackend(Backend):
         if capped:
             self._show_unpooled()
         self.running = not (capped or self._over)
-        self._write(reward, self._over, capped)
+        self._outcome = (reward, self._over, capped)
+
+    def publish(self) -> None:
+        self._write(*self._outcome)
 
     def clone(self) -> bytes:
         return _STATE.pack(self._frame, self._over, self._action) + self._game.clone()

@@ -133,6 +133,9 @@ class Host:
             except Exception as error:
                 infos.append(None)
                 failures.append(self._break(env, error, ErrorCode.STEP_ERROR))
+        for env in envs:
+            if env not in self._broken:
+                backends[env].publish()
         return self._result(envs, infos, failures)
 
     def _reset(self, request: m.Reset) -> m.Result:
@@ -193,6 +196,7 @@ class Host:
                         break
                     before = lives is not None and int(lives[env])
                     infos[position] = backend.step(plan[position])
+                    backend.publish()
                     played.append(self._rows.raw[env].copy())
                     if not backend.running or (lives is not None and floor <= lives[env] < before):
                         break

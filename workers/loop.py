@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import threading
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +18,7 @@ from envwire.protocol import messages as m
 from envwire.protocol.addresses import Address
 from envwire.protocol.errors import BusyError, DeniedError, ProtocolError, UsageError
 from envwire.protocol.keys import Keys
+from envwire.protocol.repeats import Repeats
 from envwire.workers import binding
 from envwire.workers.catalog import Catalog
 from envwire.workers.host import Host
@@ -49,16 +51,20 @@ class Worker:
         self._side = binding.listen(Address(path=address.side_path))[0] if address.path else None
         self._listener = Listener(server, address, charter.keys, track=not charter.session)
         self._host: Host | None = None
+        self._incoming, self._outgoing = Repeats(), Repeats()
         self._token = charter.session
         self._generation = self._last_id = self._owner = 0
 
     def run(self) -> None:
-        listener, spin_s = self._listener, 0.0
+        listener, longest_s, spin_s = self._listener, self._charter.spin_s, 0.0
         try:
             while not self.stop.is_set():
-                if received := listener.receive(spin_s):
+                began = time.perf_counter()
+                received = listener.receive(spin_s)
+                # A spin that ends before the request comes has only taken time from the client.
+                spin_s = longest_s if time.perf_counter() - began < longest_s else 0.0
+                if received:
                     self._answer(*received)
-                spin_s = self._charter.spin_s if received else 0.0
         finally:
             self._drop_envs()
             if self._side is not None:
@@ -69,14 +75,14 @@ class Worker:
         id = generation = 0
         owner = False
         try:
-            request, id, token, generation = codec.decode(frames)
+            request, id, token, generation = self._incoming.decode(frames)
             if type(request) is m.Hello:
                 reply = self._welcome(request)
             else:
                 self._admit(request, id, token, generation, connection)
                 owner = True
                 reply = self._handle(request)
-            frames = codec.encode(reply, id, generation=generation)
+            frames = self._outgoing.encode(reply, id, b"", generation)
         except ScriptedFault as fault:
             frames = self._act_out(str(fault))
         except Exception as error:
@@ -106,7 +112,10 @@ class Worker:
                 )
         if opens:
             checks.integer("The token's length", len(token), 1, 64)
-        elif generation != self._generation or id <= self._last_id:
+            stale = token == self._token and generation < self._generation
+        else:
+            stale = generation != self._generation or id <= self._last_id
+        if stale:
             # This is what keeps a delayed or repeated request from being applied.
             raise UsageError(
                 f"Request {id} of generation {generation} is stale: this is generation "
