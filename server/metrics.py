@@ -15,7 +15,9 @@ try:
     from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
     from prometheus_client.registry import Collector
 except ImportError:
-    raise UsageError("--metrics needs an extra: pip install 'envwire[metrics]'") from None
+    raise UsageError(
+        "--metrics needs an extra: pip install '.[metrics]' in envwire's folder"
+    ) from None
 
 _FIGURES: dict[str, tuple[Any, str]] = {
     "envs": (GaugeMetricFamily, "Envs hosted"),
