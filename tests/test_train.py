@@ -7,6 +7,7 @@ import contextlib
 import csv
 import os
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import envwire
 from envwire import training
 from envwire.testing import server_process
+from envwire.trainer import progress
 from envwire.trainer.agent import Agent
 from envwire.trainer.checkpoint import read_checkpoint
 from envwire.trainer.logs import Logs
@@ -127,6 +129,20 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_is_not_saved(toys, tmp_path
     with pytest.raises(envwire.Error, match="no longer finite"):
         training.train("Poisoned-v0", toys, QUICK | {"rollout_steps": 2}, out=tmp_path)
     assert not list(tmp_path.glob("*.npz"))
+
+
+def test_a_terminal_gets_a_bar_with_the_rate_the_return_and_the_time_left(monkeypatch, capsys):
+    for name, value in {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "100"}.items():
+        monkeypatch.setenv(name, value)
+    clock = mock.Mock()
+    monkeypatch.setattr(progress, "time", clock)
+    clock.monotonic.return_value = 0
+    with contextlib.closing(progress.ProgressBar(1000, 8000, time_limit_s=0)) as bar:
+        clock.monotonic.return_value = 20
+        bar.show({"steps": 2000, "return": -3.5})
+    shown = capsys.readouterr().err
+    assert "25%" in shown
+    assert "2,000 steps, 50 steps/s, return -3.5, 0:02:00 left" in shown
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import warnings
 from collections.abc import Iterator
 
@@ -36,6 +37,17 @@ def uses_bfloat16(precision: str, device: torch.device) -> bool:
     if precision != "auto":
         return precision == "bfloat16"
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+
+
+def keep_freed_memory() -> None:
+    """Make malloc reuse large blocks, as CUDA's allocator does. This holds for the whole process.
+
+    By default it returns each to the kernel: 8,000 page faults for a minibatch of 256 Atari stacks.
+    """
+    trim_threshold, most_mappings = -1, -4  # From glibc's malloc.h.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(most_mappings, 0)
+        mallopt(trim_threshold, 1 << 30)
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from envwire.protocol import machine, spaces
 from envwire.protocol.errors import Error, SnapshotError
-from envwire.trainer import ppo
+from envwire.trainer import devices, ppo
 from envwire.trainer.agent import new_agent
 from envwire.trainer.batches import Batches
 from envwire.trainer.checkpoint import Checkpoint, Counters
@@ -44,6 +44,8 @@ class Learner:
         self._threads = settings.threads or (cores if device.type == "cpu" else 1)
         self.acting_threads = 1  # More would fight the envs that step meanwhile for their cores.
         torch.set_num_threads(1)  # So that the first weights do not depend on the cores.
+        if device.type == "cpu":
+            devices.keep_freed_memory()
         seen, actions = batches.single_observation_space, batches.single_action_space
         seen = stacking.space(seen) if stacking else seen
         self.interface = interface_of(seen, actions)

@@ -46,8 +46,11 @@ class Stacking:
         return gym_spaces.Box(0, frame.high.max(), shape, np.dtype(frame.dtype).type)
 
     def push(self, before: Tensor, frame: Tensor, first: Tensor, out: Tensor) -> None:
-        begins = first.view(-1, *[1] * (frame.ndim - 1))
-        out[:, :-1] = torch.where(begins, 0 if self.zero_padded else frame, before[:, 1:])
+        # On a CPU, multiplying by 0 or 1 is six times as fast as torch.where on bytes.
+        begins = first.view(-1, *[1] * (frame.ndim - 1)).to(frame.dtype)
+        torch.mul(before[:, 1:], 1 - begins, out=out[:, :-1])
+        if not self.zero_padded:
+            out[:, :-1].add_(frame * begins)
         out[:, -1:] = frame
 
 
