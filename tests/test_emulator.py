@@ -13,6 +13,7 @@ import pytest
 from ale_py import AtariEnv, roms
 
 from envwire.protocol.errors import Error, SnapshotError, UsageError
+from envwire.workers import ale_memory
 from envwire.workers import emulator as emulator_module
 from envwire.workers.emulator import Emulator
 
@@ -366,7 +367,7 @@ def test_files_that_are_no_rom_are_refused_without_showing_their_content(tmp_pat
 
 def test_an_unknown_build_of_ale_is_an_error_and_no_crash(monkeypatch):
     with pytest.raises(Error, match=r"ale-py==0\.12\.1"):
-        emulator_module._pointer_at(8)
+        ale_memory._pointer_at(8)
     monkeypatch.setattr("ale_py.__version__", "0.12.9")
     with pytest.raises(Error, match=r"ale-py 0\.12\.9"):
         load("pong")

@@ -1,18 +1,6 @@
 """One Atari console that can be cloned and restored exactly, at any moment.
 
-ALE's `restoreState` leaves out part of the console, and its Python API offers no way to that part:
-
-- Both frame buffers. They take turns and are never cleared, so a frame that ends early shows rows
-  from two frames before (amidar, koolaid, trondead, tic_tac_toe_3d).
-- Whether a frame is half drawn, and where the next pixel goes. qbert and tetris start mid-frame;
-  without these a restore runs other cycles, and repeated restores draw past the buffer's end.
-- The six object masks, which decide pixels and collisions until the game next moves the object.
-- Which ROM slices an E0 cartridge has mapped in (jamesbond, montezuma_revenge, tutankham). ALE
-  saves their numbers, but does not map them on a restore.
-- A few fields of single games, listed in `_UNSAVED`.
-
-`_Internals` reads and writes these in ALE's memory, which makes a restore exact with no replay and
-costs `play` nothing. It knows the layout of ale-py 0.12.1 and checks it before the first write.
+It adds to ALE's own state the parts that `ale_memory` reaches.
 
 A state is laid out as follows. Numbers are little-endian.
 
@@ -29,7 +17,7 @@ A state is laid out as follows. Numbers are little-endian.
                    players 0 and 1, playfield); -1 for the blank mask
         64      4  A, the length of ALE's part
         68      A  `ALEState.serialize()`, with the console's random generator as an empty string
-                U  the game's `_UNSAVED` fields; none for most games
+                U  the game's fields that ALE does not save; none for most games
             H * W  the current frame buffer, as palette indices
             H * W  the other frame buffer XOR the current one, which compresses better
                 4  CRC-32 of all that precedes the frame buffers, then of their sum as uint64 words
@@ -40,20 +28,18 @@ checks its part first.
 
 from __future__ import annotations
 
-import ctypes
 import hashlib
 import os
 import struct
-import sys
 import zlib
 from pathlib import Path
 from typing import NamedTuple
 
-import ale_py
 import numpy as np
 from ale_py import ALEInterface, ALEState, LoggerMode
 
-from envwire.protocol.errors import Error, SnapshotError, UsageError
+from envwire.protocol.errors import SnapshotError, UsageError
+from envwire.workers.ale_memory import Internals, unknown_build
 from envwire.workers.ale_state import StateCheck
 
 FORMAT_VERSION = 1
@@ -75,18 +61,6 @@ _MAX_DRAWS = 1 << 30
 _RANDOM_MODES = {("adventure", 1), ("adventure", 2)}
 # What Gymnasium's `reset(seed=0)` hands to ALE.
 _ALE_SEED = int(np.random.SeedSequence(0).generate_state(2).view(np.int32)[1])
-
-# Fields that ALE saves wrongly or not at all: game -> (owner, byte offset, length). The rules are
-# the game's `RomSettings`; every byte of each game's was tried through a save and a load.
-_UNSAVED = {
-    "atlantis2": ("rules", 0x14, 4),  # Lives.
-    "chopper_command": ("rules", 0x08, 1),  # Whether the game has begun, and so can end.
-    "hangman": ("rules", 0x0C, 8),  # The last two readings of the timer that ends the game.
-    "miniature_golf": ("rules", 0x08, 20),  # Five counters behind the reward, saved as booleans.
-    "pitfall2": ("cartridge", 0x5170, 8),  # The phase of the music chip, saved truncated.
-    "video_checkers": ("rules", 0x10, 1),  # Whether the mode reverses the reward.
-    "video_cube": ("rules", 0x14, 8),  # The last two readings of the timer that ends the game.
-}
 
 
 class Emulator:
@@ -120,7 +94,7 @@ class Emulator:
         self.rom_md5 = self._digest.hex()
 
         self._act, self._game_over = ale.act, ale.game_over
-        self._internals = _Internals(ale, self._game)
+        self._internals = Internals(ale, self._game)
         self._tia, self._buffers = self._internals.tia, self._internals.buffers
         self._resets = 0
         self._generator_is_stale = False
@@ -376,7 +350,7 @@ def _generator_numbers(ale: ALEInterface) -> list[int]:
     (text_bytes,) = _UINT.unpack_from(saved, _ALE_GENERATOR_AT)
     numbers = saved[_ALE_GENERATOR_AT + _UINT.size :][:text_bytes].split()
     if len(numbers) != _GENERATOR_WORDS + 1:
-        raise _unknown_build()
+        raise unknown_build()
     return [int(number) for number in numbers]
 
 
@@ -388,156 +362,3 @@ def _generator_text(numbers: list[int], draws: int) -> bytes:
     twister.random_raw(draws, output=False)
     state = twister.state["state"]
     return " ".join(map(str, [*state["key"].tolist(), state["pos"]])).encode()
-
-
-def _unknown_build() -> Error:
-    return Error(
-        f"This build of ale-py {ale_py.__version__} lays out its emulator in a way that envwire "
-        "does not know, so its states could not be restored exactly. Install the 64-bit wheel "
-        "from PyPI: pip install --force-reinstall --only-binary ale-py ale-py==0.12.1"
-    )
-
-
-class _Tia(ctypes.Structure):
-    """The members that we need of Stella's video chip, class `TIA`."""
-
-    _fields_ = (
-        ("_vtable", ctypes.c_size_t),
-        ("system", ctypes.c_size_t),
-        ("_gap_1", ctypes.c_char * 0x21),
-        ("half_drawn", ctypes.c_bool),  # 0x31, myPartialFrameFlag
-        ("current", ctypes.c_size_t),  # 0x38, myCurrentFrameBuffer
-        ("other", ctypes.c_size_t),  # 0x40, myPreviousFrameBuffer
-        ("cursor", ctypes.c_size_t),  # 0x48, myFramePointer
-        ("_gap_2", ctypes.c_char * 0x28),
-        ("last_clock", ctypes.c_int32),  # 0x78, myClockStopDisplay
-        ("drawn_to_clock", ctypes.c_int32),  # 0x7C, myClockAtLastUpdate
-        ("_gap_3", ctypes.c_char * 0x278),
-        ("masks", ctypes.c_size_t * 6),  # 0x2F8, myCurrentBLMask to myCurrentPFMask
-        ("_gap_4", ctypes.c_char * 0x22),
-        ("grayed", ctypes.c_bool),  # 0x34A, myFrameGreyed
-    )
-
-
-class _Internals:
-    """Views of the parts of a loaded ALE that its API hides. They last until it loads a ROM."""
-
-    _BUFFER_BYTES = 300 * 160
-    _BLANK = -1
-    # For each mask: its table, and the last byte offset that leaves a whole scanline in it.
-    _MASK_TABLES = (
-        ("ourBallMaskTable", 16 * 320 - 160),
-        ("ourMissleMaskTable", 128 * 320 - 160),
-        ("ourMissleMaskTable", 128 * 320 - 160),
-        ("ourPlayerMaskTable", 64 * 320 - 160),
-        ("ourPlayerMaskTable", 64 * 320 - 160),
-        ("ourPlayfieldTable", 160 * 4),
-    )
-
-    def __init__(self, ale: ALEInterface, game: str) -> None:
-        self._ale = ale  # Owns all the memory below.
-        self._tables = [_tia_table(name) for name, _ in self._MASK_TABLES]
-        self._blank = _tia_table("ourDisabledMaskTable")
-
-        # nanobind notes after the Python header where the C++ object starts.
-        interface = id(ale) + ctypes.c_int32.from_address(id(ale) + object.__basicsize__).value
-        console = _pointer_at(_pointer_at(interface) + 0x28)  # theOSystem->myConsole
-        tia = _pointer_at(console + 0x28) - 0x10  # The console points at its second base class.
-        if not _is_instance(tia, "TIA"):
-            raise _unknown_build()
-        self.tia = _Tia.from_address(tia)
-
-        screen = ale.getScreen()
-        if (
-            ale_py.__version__ != "0.12.1"
-            or not self.can_hold(self.tia.cursor - self.tia.current, self.mask_offsets())
-            or _read(self.tia.current, screen.size) != screen.tobytes()
-        ):
-            raise _unknown_build()
-        self.buffers: dict[int, np.ndarray] = {
-            address: _view(address, screen.size).reshape(screen.shape)
-            for address in (self.tia.current, self.tia.other)
-        }
-
-        owner, offset, size = _UNSAVED.get(game, ("rules", 0, 0))
-        self._cartridge = _pointer_at(self.tia.system + 0x20)  # The third of the system's devices.
-        owners = {"rules": _pointer_at(interface + 0x10), "cartridge": self._cartridge}
-        self.unsaved = _view(owners[owner] + offset, size)
-
-        self._slice_mappers = []
-        if _is_instance(self._cartridge, "CartridgeE0"):
-            method = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_uint16)
-            self._slice_mappers = [
-                method(_symbol(f"_ZN3ale6stella11CartridgeE0{len(name)}{name}Et"))
-                for name in ("segmentZero", "segmentOne", "segmentTwo")
-            ]
-
-    def map_slices(self, saved: bytes) -> None:
-        """Map in the slices that ALE's serialized state names, if the cartridge has slices."""
-        if self._slice_mappers:
-            numbers = struct.unpack_from("<4x3I", saved.rpartition(b"CartridgeE0")[2])
-            for map_slice, number in zip(self._slice_mappers, numbers, strict=True):
-                map_slice(self._cartridge, number % 8)
-
-    def mask_offsets(self) -> tuple[int, ...]:
-        pairs = zip(self.tia.masks, self._tables, strict=True)
-        return tuple(self._BLANK if mask == self._blank else mask - table for mask, table in pairs)
-
-    def set_masks(self, offsets: tuple[int, ...]) -> None:
-        pairs = zip(offsets, self._tables, strict=True)
-        self.tia.masks[:] = [
-            self._blank if at == self._BLANK else table + at for at, table in pairs
-        ]
-
-    def can_hold(self, cursor: int, mask_offsets: tuple[int, ...]) -> bool:
-        pairs = zip(mask_offsets, self._MASK_TABLES, strict=True)
-        return 0 <= cursor <= self._BUFFER_BYTES and all(
-            self._BLANK <= at <= last for at, (_, last) in pairs
-        )
-
-    def measure_palettes(self) -> tuple[np.ndarray, np.ndarray]:
-        """Have ALE show all 256 indices, and return its RGB and gray. This spoils the game."""
-        indices = np.arange(256, dtype=np.uint8)
-        self.buffers[self.tia.current].reshape(-1)[:256] = indices
-        # A half-drawn frame with nothing left to draw is shown as it is.
-        self.tia.half_drawn = self.tia.grayed = True
-        self.tia.drawn_to_clock = self.tia.last_clock
-        self._ale.act(0)
-        if not np.array_equal(self._ale.getScreen().reshape(-1)[:256], indices):
-            raise _unknown_build()
-        rgb = self._ale.getScreenRGB().reshape(-1, 3)[:256].copy()
-        return rgb, self._ale.getScreenGrayscale().reshape(-1)[:256].copy()
-
-
-def _symbol(name: str) -> int:
-    library = ctypes.CDLL(sys.modules[ALEInterface.__module__].__file__)
-    try:
-        return ctypes.addressof(ctypes.c_char.in_dll(library, name))
-    except ValueError:
-        raise _unknown_build() from None
-
-
-def _is_instance(address: int, name: str) -> bool:
-    return _pointer_at(address) == _symbol(f"_ZTVN3ale6stella{len(name)}{name}E") + 0x10
-
-
-def _tia_table(name: str) -> int:
-    return _symbol(f"_ZN3ale6stella3TIA{len(name)}{name}E")
-
-
-def _view(address: int, size: int) -> np.ndarray:
-    return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
-
-
-def _read(address: int, size: int) -> bytes:
-    """Copy memory through the kernel, so that a wrong address is an error and not a crash."""
-    with open(os.memfd_create("probe"), "r+b", buffering=0) as file:
-        try:
-            file.write((ctypes.c_char * size).from_address(address))
-        except OSError:
-            raise _unknown_build() from None
-        return os.pread(file.fileno(), size, 0)
-
-
-def _pointer_at(address: int) -> int:
-    return int.from_bytes(_read(address, 8), "little")
