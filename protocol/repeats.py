@@ -56,9 +56,7 @@ class Repeats:
         if type(message) is m.Step and len(message.actions) == 1:
             array = message.actions[0]
             key = (token, generation, message.envs, array.shape, array.dtype, array.nbytes)
-        elif type(message) is m.Result and (
-            message.rows is message.infos is message.failures is message.trace is None
-        ):
+        elif type(message) is m.Result and message.rows is None and _is_bare(message):
             key = (token, generation, None, None, None, 0)
         else:
             return False
@@ -69,3 +67,7 @@ class Repeats:
             before, mark, after = frame[: len(frame) - key[-1]].partition(b"\xa2id\x00")
             self._parts = (before + mark[:-1], after)
         return self._parts is not None
+
+
+def _is_bare(result: m.Result) -> bool:
+    return result.infos is None and result.failures is None and result.trace is None
