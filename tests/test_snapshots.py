@@ -52,7 +52,8 @@ def test_a_game_continues_in_another_process_through_a_reset(make, game):
     source, target = (make(game, max_episode_frames=160) for _ in range(2))
     assert source.worker_pids != target.worker_pids
     check_restores(source, target, 43, moments={0, 1, 25, 41}, follow=45)
-    assert len(source.clone_state()[0].to_bytes()) < 10_000
+    # Turmoil's screen is the one that compresses so badly; docs/snapshots.md names it.
+    assert len(source.clone_state()[0].to_bytes()) < (12_000 if game == "turmoil" else 10_000)
 
 
 @pytest.mark.parametrize("preset", ["machado", "thrust", "envpool", "sb3"])
