@@ -179,7 +179,8 @@ class GymBackend(Backend):
         try:
             saved: dict[str, Any] = values.from_blob(state)
             fits = (saved["format"], saved["env"]) == (_STATE_FORMAT, self.description.identity)
-            fits = fits and "edits" in saved and ("native" not in saved or self._native is not None)
+            fits = fits and ("native" not in saved or self._native is not None)
+            saved.setdefault("edits", [])
         except (ProtocolError, TypeError, LookupError, ValueError):
             fits = False
         if not fits:
