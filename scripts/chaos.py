@@ -18,7 +18,8 @@ import envwire
 
 OPTIONS = {"seed": 0, "envs_per_worker": 2, "noop_max": 5, "life_loss": "continue"}
 ENVS = 4
-STOP_SHARE = 0.15  # A stop costs a whole timeout, so they are the rarer kind.
+MAX_IN_A_ROW = 2  # Strikes within one step. Ones that outrun recovery would stop all play.
+STOP_SHARE = 0.1  # A stop costs a whole timeout, so they are the rarer kind.
 
 
 def play(pool, keep_going):
@@ -38,29 +39,35 @@ def play(pool, keep_going):
     return digest.hexdigest(), step
 
 
-def strike(pool, faults, struck, done):
-    chance = random.Random(0)
-    while len(struck) < faults and not done.wait(chance.expovariate(1 / 0.25)):
-        pid = chance.choice(pool.worker_pids)
-        if pid and pid not in struck:  # 0 while the worker is being replaced.
+def strike(pool, faults, struck, stepped, done):
+    chance, in_a_row = random.Random(0), 0
+    while len(struck) < faults and not done.wait(chance.expovariate(1 / 0.15)):
+        if stepped.is_set():
+            stepped.clear()
+            in_a_row = 0
+        pid = chance.choice(pool.worker_pids)  # 0 while the worker is being replaced.
+        if pid and pid not in struck and in_a_row < MAX_IN_A_ROW:
             kind = signal.SIGSTOP if chance.random() < STOP_SHARE else signal.SIGKILL
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, kind)
                 struck[pid] = kind
+                in_a_row += 1
 
 
 def run(faults, timeout_s=1.0):
     """Return the two hashes, the steps played, the signals sent and the recoveries counted."""
-    struck, done = {}, threading.Event()
-    # Strikes can come faster than recoveries, so the default budget of restarts would not do.
-    with envwire.make(
-        "breakout", ENVS, step_timeout_s=timeout_s, max_restarts=faults, **OPTIONS
-    ) as pool:
-        striker = threading.Thread(target=strike, args=(pool, faults, struck, done))
+    struck, stepped, done = {}, threading.Event(), threading.Event()
+
+    def keep_going(step):
+        stepped.set()
+        return striker.is_alive() or step % 10
+
+    with envwire.make("breakout", ENVS, step_timeout_s=timeout_s, **OPTIONS) as pool:
+        striker = threading.Thread(target=strike, args=(pool, faults, struck, stepped, done))
         striker.start()
         try:
             with warnings.catch_warnings(action="ignore", category=envwire.FaultWarning):
-                disturbed, steps = play(pool, lambda step: striker.is_alive() or step % 10)
+                disturbed, steps = play(pool, keep_going)
         finally:
             done.set()
             striker.join()

@@ -14,7 +14,6 @@ from pathlib import Path
 import envwire
 from envwire.testing import server_process
 
-ENVS = 4
 MAX_GROWTH_MIB = 4  # The allocator and the recovery log rise and fall by less than this.
 
 
@@ -62,7 +61,9 @@ def main():
     parser.add_argument("--steps", type=int, default=1_000_000, help="summed over the envs")
     parser.add_argument("--cycles", type=int, default=500, help="for each transport")
     parser.add_argument("--game", default="pong")
+    parser.add_argument("--envs", type=int, default=4, help="half on each transport")
     arguments = parser.parse_args()
+    envs = arguments.envs
     with contextlib.ExitStack() as cleanup:
         pids, addresses = {"client": os.getpid()}, []
         for name, bind in (("ipc", None), ("tcp", "tcp://127.0.0.1:0")):
@@ -80,7 +81,7 @@ def main():
         flat = stays_flat(f"{arguments.cycles:,} cycles", cycle, arguments.cycles, pids)
         # One worker with half of the envs on each daemon, so that both transports are covered.
         with envwire.make(
-            arguments.game, ENVS, address=addresses, envs_per_worker=ENVS // 2
+            arguments.game, envs, address=addresses, envs_per_worker=envs // 2
         ) as pool:
             pool.reset(seed=0)
             pids |= {"ipc work": pool.worker_pids[0], "tcp work": pool.worker_pids[-1]}
@@ -88,7 +89,7 @@ def main():
             def step():
                 pool.step(pool.action_space.sample())
 
-            flat &= stays_flat(f"{arguments.steps:,} steps", step, arguments.steps // ENVS, pids)
+            flat &= stays_flat(f"{arguments.steps:,} steps", step, arguments.steps // envs, pids)
     sys.exit(0 if flat else 1)
 
 
