@@ -6,7 +6,7 @@ import numpy as np
 
 from envwire.client import streams
 
-_STEPS_AHEAD = 32
+_STEPS_AHEAD = 16
 
 
 class Stickiness:

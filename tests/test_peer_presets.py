@@ -22,6 +22,11 @@ def random_actions(pool, endings):
         yield random.integers(pool.single_action_space.n, size=1)
 
 
+def own_frames(make, game):
+    """Count the frames that the game's reset plays by itself, before any prologue."""
+    return make(game).reset()[1]["frame_number"][0]
+
+
 @pytest.mark.parametrize("game", GAMES)
 def test_sb3_preset_equals_its_wrappers_across_lost_lives_and_games(make, game):
     pool = make(game, preset="sb3", autoreset_mode="SameStep")
@@ -29,10 +34,10 @@ def test_sb3_preset_equals_its_wrappers_across_lost_lives_and_games(make, game):
     while not isinstance(noops, NoopResetEnv):
         noops = noops.env
     peer = VecFrameStack(DummyVecEnv([lambda: wrapped]), 4)
-    fire_frames = 8 * ("FIRE" in pool.action_meanings)
+    other_frames = 8 * ("FIRE" in pool.action_meanings) + own_frames(make, game)
 
     obs, info = pool.reset(seed=0)
-    noops.override_num_noops = info["frame_number"][0] - fire_frames
+    noops.override_num_noops = info["frame_number"][0] - other_frames
     peer.seed(0)
     assert_array_equal(obs, np.moveaxis(peer.reset(), -1, 1))
     endings, lives_lost = [], 0
@@ -40,7 +45,7 @@ def test_sb3_preset_equals_its_wrappers_across_lost_lives_and_games(make, game):
         obs, reward, terminated, _, info = pool.step(actions)
         if info["game_over"][0]:
             endings.append(info)
-            noops.override_num_noops = info["frame_number"][0] - fire_frames
+            noops.override_num_noops = info["frame_number"][0] - other_frames
             assert 1 <= noops.override_num_noops <= noops.noop_max
         peer_obs, peer_reward, peer_done, (peer_info,) = peer.step(actions)
         assert (reward[0], terminated[0]) == (peer_reward[0], peer_done[0])
@@ -59,12 +64,12 @@ def envpool_prologues(seed):
         yield (int(twister.randint(2**32, dtype=np.uint32)) * 30 >> 32) + 1
 
 
-def reset_with_prologue(reset, frames):
+def reset_with_prologue(reset, frames, own):
     """Try random streams until one draws a prologue of this length."""
     for seed in range(1000):
         obs, info = reset(seed)
-        assert 1 <= info["frame_number"][0] <= 30
-        if info["frame_number"][0] == frames:
+        assert 1 <= info["frame_number"][0] - own <= 30
+        if info["frame_number"][0] - own == frames:
             return obs
     raise AssertionError(f"No prologue had {frames} frames.")
 
@@ -73,9 +78,9 @@ def reset_with_prologue(reset, frames):
 def test_envpool_preset_equals_its_defaults_across_games(make, game):
     pool = make(game, preset="envpool", autoreset_mode="Disabled")
     peer = envpool.make_gymnasium(f"{game}-v5", num_envs=1, seed=7)
-    prologues = envpool_prologues(7)
+    prologues, own = envpool_prologues(7), own_frames(make, game)
 
-    obs = reset_with_prologue(lambda seed: pool.reset(seed=seed), next(prologues))
+    obs = reset_with_prologue(lambda seed: pool.reset(seed=seed), next(prologues), own)
     assert_array_equal(obs, peer.reset()[0])
     endings = []
     for actions in random_actions(pool, endings):
@@ -93,4 +98,6 @@ def test_envpool_preset_equals_its_defaults_across_games(make, game):
             pool.restore_state(endings[-1], seeds=[seed])
             return pool.reset_done([True])
 
-        assert_array_equal(reset_with_prologue(next_game, next(prologues)), peer.step(actions)[0])
+        assert_array_equal(
+            reset_with_prologue(next_game, next(prologues), own), peer.step(actions)[0]
+        )

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import dataclasses
 import secrets
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -45,6 +46,13 @@ def probing(
             finally:
                 with contextlib.suppress(Error, AssertionError):  # Keep the test's own failure.
                     probe.send(m.Close())
+
+
+class _Row(bytes):
+    """Has a short repr: in CI, pytest takes many minutes to show how two screens differ."""
+
+    def __repr__(self) -> str:
+        return f"<row of {len(self)} bytes, CRC {zlib.crc32(self):08x}>"
 
 
 class Probe:
@@ -149,7 +157,7 @@ class Probe:
         return self.rows.fields[name][env].copy()
 
     def row(self, env: int = 0) -> bytes:
-        return bytes(self.rows.raw[env])
+        return _Row(self.rows.raw[env])
 
     def ended(self, env: int = 0) -> bool:
         return bool(self.field("terminated", env).any() or self.field("truncated", env).any())
