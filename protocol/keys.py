@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import zmq
+from zmq import curve_public
 from zmq.utils import z85
 
 from envwire.protocol.errors import UsageError
@@ -36,7 +36,7 @@ def load_keys(own: KeyFile, trusted: list[KeyFile]) -> Keys:
     peers = tuple(_read(path, "public-key") for path in paths)
     path = Path(own).expanduser()
     keys = Keys(_read(path, "public-key"), _read(path, "secret-key"), peers)
-    if zmq.curve_public(keys.secret) != keys.public:
+    if curve_public(keys.secret) != keys.public:
         raise UsageError(
             f"The two keys in {str(path)!r} do not belong together. Use the file as `envwire "
             "keygen` wrote it."

@@ -29,7 +29,7 @@ def is_allowed(folder, name):
     if top == "torch":
         return folder == "trainer"
     if folder == "protocol" and top in ("socket", "zmq"):
-        return part == "utils"  # Only the key encoding.
+        return part in ("utils", "curve_public")  # The encoding and arithmetic of keys: no socket.
     return top != ""  # A relative import would get past these rules.
 
 
