@@ -1,0 +1,1 @@
+"""A pool behind the interfaces of other libraries. `envwire.compat` makes them."""
