@@ -77,7 +77,9 @@ def test_an_upload_is_seen_inside_its_block_and_frees_its_source_after_it(device
     [("breakout", {}), ("mock", {"preset": "sb3", "lives": [3, 3, 2], "episode_length": 7})],
 )
 def test_frames_stacked_on_the_device_are_those_that_the_pool_would_stack(ipc, device, env, game):
-    settings = TrainSettings(num_envs=4, rollout_steps=8, seed=3, hidden_size=8)
+    settings = TrainSettings(
+        num_envs=4, rollout_steps=8, seed=3, hidden_size=8, epochs=1, minibatches=1
+    )
     options, order, ends = SHORT_GAMES | game | {"address": ipc}, [0, 2, 1, 3], 0
     with (
         training.started(env, options, settings, device, Ranks()) as (learner, _),
@@ -85,7 +87,8 @@ def test_frames_stacked_on_the_device_are_those_that_the_pool_would_stack(ipc, d
     ):
         obs, _ = pool.reset()
         for _ in range(3):
-            x = learner.rollout.collect(torch.Generator(device))
+            learner.iterate()
+            x = learner.rollout.experience()
             assert (x.obs[0].device, x.obs[0].dtype) == (device, torch.uint8)
             for seen, actions in zip(x.obs[0].cpu().numpy(), x.actions.cpu().numpy(), strict=True):
                 assert_same(seen, obs[order])
@@ -110,6 +113,28 @@ def test_a_resumed_run_equals_one_that_never_stopped(ipc, device, tmp_path):
     ours.counters.seconds = theirs.counters.seconds
     assert ours.counters == theirs.counters
     assert (parts / "progress.csv").read_text().count("\n") == 4
+
+
+@needs_cuda
+@pytest.mark.parametrize(
+    ("env", "options", "lstm"),
+    [("pong", SHORT_GAMES, False), ("Taxi-v4", {}, True), ("Pendulum-v1", {}, False)],
+)
+def test_graphs_are_replayed_and_change_no_weight(ipc, monkeypatch, env, options, lstm):
+    options, arrays, replayed = {"address": ipc, "envs_per_worker": 4} | options, [], []
+    replay = torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replayed.append(replay(g)))
+    for graphs in (False, True):
+        settings = TrainSettings(
+            num_envs=4, rollout_steps=6, total_steps=120, lstm=lstm, epochs=2, graphs=graphs
+        )
+        with training.started(env, options, settings, choose_device("cuda"), Ranks()) as (own, _):
+            for _ in range(5):  # The learning rate falls meanwhile.
+                replayed.clear()
+                own.iterate()
+            arrays.append(own.arrays())
+        assert len(replayed) == graphs * (2 * 6 + 2 * 7 + 1)  # Arrivals, actions and the update.
+    assert_same(*arrays)
 
 
 @needs_cuda

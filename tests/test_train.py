@@ -86,7 +86,8 @@ def test_a_rollout_holds_true_final_observations_and_marks_resets_and_faults(toy
     agent = Agent(spaces.Box(0, 9, (1,)), spaces.Discrete(3), 8)
     with envwire.open_batches("Count-v0", 2, on_fault="truncate", **toys) as batches:
         rollout = Rollout(batches, agent, 9, None, CPU)
-        x = rollout.collect(torch.Generator())
+        rollout.collect(torch.Generator())
+    x = rollout.experience()
     assert x.obs[0][:, 1, 0].tolist() == [0, 1, 2, 0, 1, 2, 0, 1, 1]
     assert x.rewards[:, 1].tolist() == [1, 2, 0, 1, 2, 0, 1, 0, 0]
     assert x.terminated[:, 1].tolist() == [0, 1, 0, 0, 0, 0, 0, 0, 0]

@@ -12,7 +12,7 @@ import envwire
 from envwire.trainer import ppo
 from envwire.trainer.agent import Agent
 from envwire.trainer.encoders import MLP, NatureCNN
-from envwire.trainer.heads import Categorical, Gaussian
+from envwire.trainer.heads import Categorical, Gaussian, head_for
 from envwire.trainer.settings import TrainSettings, settings_for
 
 VECTOR = spaces.Box(-1, 1, (2,))
@@ -165,6 +165,15 @@ def test_images_in_any_usual_shape_get_the_cnn(shape, channels):
     assert agent.encoder([torch.zeros(5, *shape, dtype=torch.uint8)]).shape == (5, 8)
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32])
+@pytest.mark.parametrize(("count", "shape"), [(3, (4, 36, 36)), (1, (1, 39, 45)), (2, (3, 36, 38))])
+def test_the_cnn_computes_what_its_plain_layers_do(count, shape, dtype):
+    cnn = NatureCNN(spaces.Box(0, 255, shape, np.uint8), 16, False)
+    images = torch.randint(256, (count, *shape), dtype=dtype)
+    plain = cnn.dense(cnn.convolutions(images / 255).permute(0, 2, 3, 1).flatten(1)).relu()
+    torch.testing.assert_close(cnn([images]), plain)
+
+
 def test_the_cnn_leaves_its_input_alone_and_bfloat16_stays_close():
     space, images = spaces.Box(0, 255, (1, 36, 36), np.uint8), torch.rand(4, 1, 36, 36) * 255
     exact, rough, before = NatureCNN(space, 16, False), NatureCNN(space, 16, True), images.clone()
@@ -176,9 +185,32 @@ def test_the_cnn_leaves_its_input_alone_and_bfloat16_stays_close():
     assert rough.dense.weight.grad.dtype == torch.float32
 
 
-def test_other_action_spaces_are_refused():
+@pytest.mark.parametrize(
+    ("space", "counts"),
+    [
+        (spaces.MultiDiscrete([[2, 4], [1, 3]], start=[[5, -1], [0, 0]]), [2, 4, 1, 3]),
+        (spaces.MultiBinary([1, 3]), [2, 2, 2]),
+    ],
+)
+def test_each_part_of_an_action_has_a_distribution_of_its_own(space, counts):
+    head = head_for(space, 1)
+    logits = head.logits.bias.data.normal_().view(len(counts), -1)
+    policy = head(torch.zeros(200, 1), None).detach()
+    actions = head.sample(policy, torch.Generator().manual_seed(0))
+    assert all(action in space for action in head.for_env(actions))
+    assert [len(part.unique()) for part in actions.T] == counts
+    parts = [torch.distributions.Categorical(logits=logits[i, :n]) for i, n in enumerate(counts)]
+    log_probs = sum(part.log_prob(actions[:, i]) for i, part in enumerate(parts))
+    torch.testing.assert_close(head.log_prob(policy, actions), log_probs)
+    torch.testing.assert_close(head.entropy(policy)[0], sum(part.entropy() for part in parts))
+
+
+@pytest.mark.parametrize(
+    "space", [spaces.Tuple([VECTOR]), spaces.Box(0, 9, (2,), int), spaces.MultiDiscrete([9, 2**40])]
+)
+def test_other_action_spaces_are_refused(space):
     with pytest.raises(envwire.UsageError, match="Discrete actions"):
-        Agent(VECTOR, spaces.MultiBinary(3), 8)
+        Agent(VECTOR, space, 8)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ import numpy as np
 
 from envwire.client.files import write_atomically
 from envwire.protocol.errors import UsageError
-from envwire.trainer.settings import TrainSettings
+from envwire.trainer.settings import PASSING, TrainSettings
 
 FORMAT = 1
 FILE_NAME = "checkpoint.npz"
@@ -60,6 +60,7 @@ class Checkpoint:
             "counters": self.counters,
         }
         run: dict[str, Any] = {name: dataclasses.asdict(part) for name, part in parts.items()}
+        run["settings"] = {k: v for k, v in run["settings"].items() if k not in PASSING}
         run["format"] = FORMAT
         run["arrays"] = len(self.arrays)  # A zip's own directory has no checksum.
         entries: dict[str, Any] = {"run": np.frombuffer(json.dumps(run).encode(), np.uint8)}

@@ -44,6 +44,24 @@ def _channels_first(images: Tensor) -> Tensor:
     return images.flatten(1, -3)
 
 
+def _in_blocks(images: Tensor) -> Tensor:
+    """Make each block of 4x4 pixels one pixel with 16 times the channels, stored channels last.
+
+    Done to images and weights alike, this turns the 8x8 convolution with stride 4 into a 2x2 one
+    with stride 1 and the same result. Tensor cores need many channels, and a stack has only four.
+    """
+    count, channels, height, width = images.shape
+    rows, columns = height // 4, width // 4
+    images = images[..., : 4 * rows, : 4 * columns].contiguous()
+    # Four bytes that stay side by side move as one word.
+    words = images.view(torch.int32) if images.dtype == torch.uint8 else images
+    blocks = words.view(count, channels, rows, 4, columns, -1).permute(0, 2, 4, 1, 3, 5)
+    blocks = blocks.reshape(count, rows, columns, -1)
+    return (blocks if words is images else blocks.contiguous().view(torch.uint8)).permute(
+        0, 3, 1, 2
+    )
+
+
 def _scale(leaf: spaces.Space) -> float:
     """Bytes are brought to the range 0 to 1."""
     is_bytes = isinstance(leaf, gym_spaces.Box) and leaf.dtype == np.uint8
@@ -70,9 +88,14 @@ class NatureCNN(nn.Module):
 
     def forward(self, obs: list[Tensor]) -> Tensor:
         dtype = torch.bfloat16 if self._bfloat16 else torch.float32
-        images = _channels_first(obs[0]).to(dtype, memory_format=torch.channels_last, copy=True)
+        first, *others = self.convolutions
+        assert isinstance(first, nn.Conv2d)
+        images = _in_blocks(_channels_first(obs[0])).to(dtype)
+        weights = _in_blocks(first.weight * self._scale)
         with torch.autocast(images.device.type, dtype) if self._bfloat16 else nullcontext():
-            maps = self.convolutions(images.mul_(self._scale))
+            maps = nn.functional.conv2d(images, weights, first.bias)
+            for layer in others:
+                maps = layer(maps)
             features: Tensor = self.dense(maps.permute(0, 2, 3, 1).flatten(1))  # In memory order.
         return features.float().relu()
 

@@ -18,6 +18,7 @@ from envwire.protocol.errors import UsageError
 from envwire.trainer.encoders import orthogonal
 
 _ILLEGAL = -1e9  # Finite, so that an illegal action adds 0 to the entropy and not NaN.
+_MAX_CHOICES = 1 << 16
 
 
 class Categorical(nn.Module):
@@ -32,7 +33,7 @@ class Categorical(nn.Module):
         self.logits = orthogonal(nn.Linear(features, int(space.n)), 0.01)
 
     def forward(self, features: Tensor, legal: Tensor) -> Tensor:
-        return torch.where(legal, self.logits(features), _ILLEGAL).log_softmax(-1)
+        return _log_probs(self.logits(features), legal)
 
     def sample(self, log_probs: Tensor, generator: torch.Generator | None) -> Tensor:
         """Draw actions, or without a generator take the likeliest."""
@@ -49,6 +50,32 @@ class Categorical(nn.Module):
 
     def for_env(self, actions: Tensor) -> np.ndarray:
         return np.asarray(actions.cpu().numpy() + self._start)
+
+
+class Factored(Categorical):
+    """Several independent choices. The parameters are a row of log-probabilities for each."""
+
+    _offered: Tensor
+
+    def __init__(self, space: spaces.Space, counts: np.ndarray, features: int) -> None:
+        width = int(counts.max())  # Shorter rows are padded with illegal choices.
+        super().__init__(gym_spaces.Discrete(counts.size * width), features)
+        self._space, self.shape = space, (counts.size,)
+        offered = torch.from_numpy(np.arange(width) < counts.reshape(-1, 1))
+        self.register_buffer("_offered", offered, persistent=False)
+
+    def forward(self, features: Tensor, legal: Tensor | None) -> Tensor:
+        return _log_probs(self.logits(features).unflatten(-1, self._offered.shape), self._offered)
+
+    def log_prob(self, log_probs: Tensor, actions: Tensor) -> Tensor:
+        return super().log_prob(log_probs, actions).sum(-1)
+
+    def entropy(self, log_probs: Tensor) -> Tensor:
+        return super().entropy(log_probs).sum(-1)
+
+    def for_env(self, actions: Tensor) -> np.ndarray:
+        shaped = actions.cpu().numpy().reshape(-1, *(self._space.shape or ()))
+        return np.asarray(shaped + getattr(self._space, "start", 0), self._space.dtype)
 
 
 class Gaussian(nn.Module):
@@ -90,7 +117,16 @@ def head_for(space: spaces.Space, features: int) -> Categorical | Gaussian:
         return Categorical(space, features)
     if isinstance(space, gym_spaces.Box) and np.dtype(space.dtype).kind == "f":
         return Gaussian(space, features)
+    if isinstance(space, gym_spaces.MultiDiscrete | gym_spaces.MultiBinary):
+        counts = getattr(space, "nvec", np.full(space.shape, 2))
+        if 0 < counts.size * int(counts.max(initial=0)) <= _MAX_CHOICES:
+            return Factored(space, counts, features)
     raise UsageError(
-        f"The trainer takes Discrete actions, up to 65,536, or a Box of floats; not {space}. Wrap "
-        "the env, or use envwire.open_batches with a learner of your own."
+        f"The trainer takes Discrete actions, MultiDiscrete or MultiBinary, with up to "
+        f"{_MAX_CHOICES:,} choices, or a Box of floats; not {space!s:.200}. Wrap the env, or use "
+        "envwire.open_batches with a learner of your own."
     )
+
+
+def _log_probs(logits: Tensor, legal: Tensor) -> Tensor:
+    return logits.masked_fill(~legal, _ILLEGAL).log_softmax(-1)

@@ -6,7 +6,7 @@ import statistics
 import time
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -19,25 +19,44 @@ from envwire.trainer.agent import new_agent
 from envwire.trainer.batches import Batches
 from envwire.trainer.checkpoint import Checkpoint, Counters
 from envwire.trainer.ranks import Ranks
-from envwire.trainer.rollout import Rollout, Stacking
+from envwire.trainer.replays import Replays
+from envwire.trainer.rollout import Rollout, Stacking, Stopwatch
 from envwire.trainer.settings import TrainSettings
 
 ACTIVITIES = ("waiting", "copying", "acting", "learning")
 _RECENT_GAMES = 100
+_MAX_RECORDED_PASSES = 2048  # Through the network or the LSTM, in the graph of one update.
 
 
-class Learner:
-    """Under torchrun, every rank has one and must make the same calls."""
+class Collecting(Protocol):
+    """Where a learner's experience comes from. The counts are those of the last rollout."""
+
+    stopwatch: Stopwatch
+    games: list[tuple[float, int]]
+    faults: int
+    env_steps: int
+
+    def collect(self, generator: torch.Generator) -> None: ...
+
+    def experience(self) -> ppo.Experience: ...
+
+
+class BaseLearner:
+    """An agent and its optimizer. Under torchrun, every rank must make the same calls."""
+
+    rollout: Collecting  # A subclass sets it.
 
     def __init__(
         self,
-        batches: Batches,
+        seen: spaces.Space,
+        actions: spaces.Space,
         settings: TrainSettings,
         device: torch.device,
-        stacking: Stacking | None = None,
         ranks: Ranks | None = None,
+        graphs: bool = False,
     ) -> None:
-        self._batches, self._ranks = batches, ranks or Ranks()
+        """`graphs` needs a `rollout.experience` that only reads tensors which stay in place."""
+        self._ranks = ranks or Ranks()
         self.settings, self.counters = settings, Counters()
         # A GPU's host has nothing to share out, and its cores belong to the envs.
         cores = max(machine.usable_cores() // self._ranks.local_size, 1)
@@ -46,14 +65,18 @@ class Learner:
         torch.set_num_threads(1)  # So that the first weights do not depend on the cores.
         if device.type == "cpu":
             devices.keep_freed_memory()
-        seen, actions = batches.single_observation_space, batches.single_action_space
-        seen = stacking.space(seen) if stacking else seen
         self.interface = interface_of(seen, actions)
         self.agent = new_agent(seen, actions, settings, device)
         self._ranks.average([weights.data for weights in self.agent.parameters()])
         self._optimizer = torch.optim.Adam(self.agent.parameters(), eps=1e-5, fused=True)
         self._generator = torch.Generator(device)
-        self.rollout = Rollout(batches, self.agent, settings.rollout_steps, stacking, device)
+        self._rate = torch.zeros((), device=device) if device.type == "cuda" else None
+        self._metrics = torch.zeros(len(ppo.METRICS), device=device)
+        unrolled = settings.rollout_steps if settings.lstm else 1
+        passes = settings.epochs * settings.minibatches * unrolled
+        # Several ranks exchange gradients in the middle of an update, and that is not recorded.
+        recordable = self._ranks.size == 1 and passes <= _MAX_RECORDED_PASSES
+        self._replays = Replays(device, graphs and recordable)
 
     def iterate(self) -> dict[str, Any]:
         """Collect one rollout and learn from it. Return a row for the logs."""
@@ -63,20 +86,18 @@ class Learner:
         entropy = np.random.SeedSequence([settings.seed, self._ranks.rank, counters.updates])
         self._generator.manual_seed(int(entropy.generate_state(1, np.uint64)[0]) >> 1)
         left = 1 - counters.steps / settings.total_steps if settings.anneal else 1
-        self._optimizer.param_groups[0]["lr"] = rate = settings.learning_rate * left
+        rate = settings.learning_rate * left
+        # A graph would keep a number as it was when recorded, but reads a tensor anew.
+        self._optimizer.param_groups[0]["lr"] = (
+            rate if self._rate is None else self._rate.fill_(rate)
+        )
 
         torch.set_num_threads(self.acting_threads)
-        experience = rollout.collect(self._generator)
+        rollout.collect(self._generator)
         with rollout.stopwatch.timing("learning"):
             torch.set_num_threads(self._threads)
-            metrics = ppo.update(
-                self.agent,
-                self._optimizer,
-                experience,
-                settings,
-                self._generator,
-                self._ranks.average,
-            )
+            self._replays.run(self._learn, self._generator)
+            metrics = dict(zip(ppo.METRICS, self._metrics.tolist(), strict=True))
             reports = self._ranks.gather((rollout.games, rollout.faults, metrics))
         metrics = {name: sum(r[2][name] for r in reports) / len(reports) for name in metrics}
         if not np.isfinite(list(metrics.values())).all():
@@ -86,7 +107,7 @@ class Learner:
             )
 
         seconds = time.perf_counter() - began
-        steps = settings.rollout_steps * self._batches.num_envs * self._ranks.size
+        steps = rollout.env_steps * self._ranks.size
         self._count(steps, seconds, [game for games, _, _ in reports for game in games])
         spent = rollout.stopwatch.seconds
         return {
@@ -102,6 +123,15 @@ class Learner:
             **{f"share_{name}": (spent[name] - before[name]) / seconds for name in ACTIVITIES},
         }
 
+    def _learn(self, generator: torch.Generator) -> None:
+        # Fused Adam computes the same either way, but complains unless this matches.
+        recording = self._metrics.is_cuda and torch.cuda.is_current_stream_capturing()
+        self._optimizer.param_groups[0]["capturable"] = recording
+        experience, share = self.rollout.experience(), self._ranks.average
+        self._metrics.copy_(
+            ppo.learn(self.agent, self._optimizer, experience, self.settings, generator, share)
+        )
+
     def _count(self, steps: int, seconds: float, games: list[tuple[float, int]]) -> None:
         counters = self.counters
         counters.updates += 1
@@ -113,19 +143,14 @@ class Learner:
         del counters.recent_returns[:-_RECENT_GAMES], counters.recent_lengths[:-_RECENT_GAMES]
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """Return what a checkpoint holds, with every rank's envs."""
-        own = _to_numpy(f"rank{self._ranks.rank}", self.rollout.carried())
-        try:
-            for env, state in enumerate(self._batches.clone_state()):
-                own[f"rank{self._ranks.rank}/env{env}"] = np.frombuffer(state, np.uint8)
-        except SnapshotError as error:
-            warnings.warn(f"The checkpoint holds no envs. {error}", RuntimeWarning, stacklevel=1)
-        arrays = _to_numpy("agent", self.agent.state_dict())
+        """Return what a checkpoint holds."""
+        arrays = to_numpy("agent", self.agent.state_dict())
         for name, weights in self.agent.named_parameters():
-            arrays |= _to_numpy(f"adam/{name}", self._optimizer.state[weights])
-        return arrays | {name: a for part in self._ranks.gather(own) for name, a in part.items()}
+            arrays |= to_numpy(f"adam/{name}", self._optimizer.state[weights])
+        return arrays
 
     def restore(self, checkpoint: Checkpoint) -> None:
+        """Call this before the first iteration: it replaces tensors that a graph would hold."""
         self.counters = checkpoint.counters
         load_into(self.agent.state_dict(), checkpoint, "agent")
         adam = self._optimizer.state_dict()
@@ -135,6 +160,38 @@ class Learner:
             load_into(adam["state"][index], checkpoint, f"adam/{name}")
         self._optimizer.load_state_dict(adam)
 
+
+class Learner(BaseLearner):
+    """Learns from shared-memory batches. Its checkpoints also hold every rank's envs."""
+
+    rollout: Rollout
+
+    def __init__(
+        self,
+        batches: Batches,
+        settings: TrainSettings,
+        device: torch.device,
+        stacking: Stacking | None = None,
+        ranks: Ranks | None = None,
+    ) -> None:
+        seen, actions = batches.single_observation_space, batches.single_action_space
+        seen, steps = stacking.space(seen) if stacking else seen, settings.rollout_steps
+        super().__init__(seen, actions, settings, device, ranks, settings.graphs)
+        self._batches = batches
+        self.rollout = Rollout(batches, self.agent, steps, stacking, device, settings.graphs)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        own = to_numpy(f"rank{self._ranks.rank}", self.rollout.carried())
+        try:
+            for env, state in enumerate(self._batches.clone_state()):
+                own[f"rank{self._ranks.rank}/env{env}"] = np.frombuffer(state, np.uint8)
+        except SnapshotError as error:
+            warnings.warn(f"The checkpoint holds no envs. {error}", RuntimeWarning, stacklevel=1)
+        envs = {name: array for part in self._ranks.gather(own) for name, array in part.items()}
+        return super().arrays() | envs
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        super().restore(checkpoint)
         own, count = f"rank{self._ranks.rank}", self._batches.num_envs
         try:
             if f"{own}/env0" not in checkpoint.arrays:
@@ -160,7 +217,9 @@ def interface_of(observation_space: spaces.Space, action_space: spaces.Space) ->
             for leaf in spaces.leaves(space)
         )
 
-    return f"observations {describe(observation_space)}, actions {describe(action_space)}"
+    text = f"observations {describe(observation_space)}, actions {describe(action_space)}"
+    counts = getattr(action_space, "nvec", None)
+    return text if counts is None else f"{text} of {counts.tolist()}"
 
 
 def load_into(tensors: Mapping[str, Tensor], checkpoint: Checkpoint, prefix: str) -> None:
@@ -168,7 +227,7 @@ def load_into(tensors: Mapping[str, Tensor], checkpoint: Checkpoint, prefix: str
         tensor.copy_(torch.tensor(checkpoint.array(f"{prefix}/{name}", tuple(tensor.shape))))
 
 
-def _to_numpy(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
+def to_numpy(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
     return {f"{prefix}/{name}": tensor.cpu().numpy().copy() for name, tensor in tensors.items()}
 
 

@@ -83,6 +83,19 @@ def update(
     share_gradients: Callable[[list[Tensor]], None],
 ) -> dict[str, float]:
     """Learn from one rollout, and return the means of the `METRICS`."""
+    means = learn(agent, optimizer, experience, settings, generator, share_gradients)
+    return dict(zip(METRICS, means.tolist(), strict=True))
+
+
+def learn(
+    agent: Agent,
+    optimizer: torch.optim.Optimizer,
+    experience: Experience,
+    settings: TrainSettings,
+    generator: torch.Generator,
+    share_gradients: Callable[[list[Tensor]], None],
+) -> Tensor:
+    """Like `update`, but the means stay on the device, so that a CUDA graph can hold it all."""
     x, parameters = experience, list(agent.parameters())
     advantages = advantages_of(
         x.rewards * settings.reward_scale,
@@ -118,8 +131,7 @@ def update(
         torch.nn.utils.clip_grad_norm_(parameters, settings.max_grad_norm)
         optimizer.step()
         totals += metrics.detach()
-    means = totals / (settings.epochs * settings.minibatches)
-    return dict(zip(METRICS, means.tolist(), strict=True))
+    return totals / (settings.epochs * settings.minibatches)
 
 
 def _minibatches(

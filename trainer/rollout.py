@@ -18,6 +18,7 @@ from envwire.trainer.agent import Agent
 from envwire.trainer.batches import Batches
 from envwire.trainer.devices import Uploader
 from envwire.trainer.ppo import Experience
+from envwire.trainer.replays import Replays
 
 
 class Stopwatch:
@@ -67,14 +68,15 @@ class Rollout:
         steps: int,
         stacking: Stacking | None,
         device: torch.device,
+        graphs: bool = True,
     ) -> None:
         self._batches, self._agent, self._steps, self._stacking = batches, agent, steps, stacking
-        self._uploader = Uploader(device)
+        self._uploader, self._replays = Uploader(device), Replays(device, graphs)
         if device.type == "cuda":
             batches.pin()
         self.stopwatch = Stopwatch()
         self.games: list[tuple[float, int]] = []  # Scores and lengths, from the last rollout.
-        self.faults = 0
+        self.faults, self.env_steps = 0, steps * batches.num_envs
 
         def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
             return torch.zeros(steps + 1, batches.groups, *shape, dtype=dtype, device=device)
@@ -90,6 +92,7 @@ class Rollout:
         self._actions = zeros(rows, *agent.head.shape, dtype=agent.head.dtype)
         self._log_probs, self._values = zeros(rows), zeros(rows)
         self._memory = torch.stack([agent.new_memory(rows) for _ in range(batches.groups)])
+        self._first_memory = self._memory.clone()
         self.catch_up()
 
     def catch_up(self) -> None:
@@ -103,26 +106,31 @@ class Rollout:
         return obs | {"first": self._data.first[-1], "memory": self._memory}
 
     @torch.no_grad()
-    def collect(self, generator: torch.Generator) -> Experience:
-        """Play one rollout. The result is valid until the next."""
+    def collect(self, generator: torch.Generator) -> None:
+        """Play one rollout."""
         self.games, self.faults = [], 0
         for tensor in (self._packed, *self._obs):
             tensor[0] = tensor[-1]
-        memory = self._memory.flatten(0, 1).clone()
+        self._first_memory.copy_(self._memory)
         # The order is fixed, so runs repeat. While one group is served, the others are stepping.
         for step in range(self._steps + 1):
             for group in range(self._batches.groups):
                 if step:
                     self._receive(step, group)
                 with self.stopwatch.timing("acting"):
-                    self._act(step, group, generator)
+                    self._replays.run(self._act, step, group, generator)
+                    if step < self._steps:
+                        actions = self._agent.head.for_env(self._actions[step, group])
+                        self._batches.send(group, actions)
 
+    def experience(self) -> Experience:
+        """Return the last rollout. It is valid until the next."""
         data, legal = self._data, self._data.legal_mask
         return Experience(
             obs=[leaf[:-1].flatten(1, 2) for leaf in self._obs],
             legal=None if legal is None else legal[:-1].flatten(1, 2),
             first=data.first[:-1].flatten(1, 2),
-            memory=memory,
+            memory=self._first_memory.flatten(0, 1),
             actions=self._actions[:-1].flatten(1, 2),
             log_probs=self._log_probs[:-1].flatten(1, 2),
             values=self._values.flatten(1, 2),
@@ -136,22 +144,25 @@ class Rollout:
         with self.stopwatch.timing("waiting"):
             batch = self._batches.take()
         assert batch.group == group
-        at = (step, group)
         with (
             self.stopwatch.timing("copying"),
             batch,
-            self._uploader.copying(batch.packed(), self._packed[at]),
+            self._uploader.copying(batch.packed(), self._packed[step, group]),
         ):
-            for arrived, kept in zip(self._arrived, self._obs, strict=True):
-                if self._stacking is None:
-                    kept[at] = arrived[at]
-                else:
-                    first = self._data.first[at]
-                    self._stacking.push(kept[step - 1, group], arrived[at], first, kept[at])
+            self._replays.run(self._keep, step, group)
             host = batch.arrays()
             self.faults += int(np.count_nonzero(host.error_code))
             for row in np.flatnonzero(host.game_ended):
                 self.games.append((float(host.game_return[row]), int(host.game_length[row])))
+
+    def _keep(self, step: int, group: int) -> None:
+        at = (step, group)
+        for arrived, kept in zip(self._arrived, self._obs, strict=True):
+            if self._stacking is None:
+                kept[at] = arrived[at]
+            else:
+                first = self._data.first[at]
+                self._stacking.push(kept[step - 1, group], arrived[at], first, kept[at])
 
     def _act(self, step: int, group: int, generator: torch.Generator) -> None:
         at, head, legal = (step, group), self._agent.head, self._data.legal_mask
@@ -164,7 +175,6 @@ class Rollout:
         if step == self._steps:  # Only its value is needed; the next rollout acts on it.
             return
         actions = head.sample(policy, generator)
-        self._batches.send(group, head.for_env(actions))
         self._actions[at], self._log_probs[at] = actions, head.log_prob(policy, actions)
         self._memory[group] = memory
 

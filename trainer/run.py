@@ -10,13 +10,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from envwire.trainer.checkpoint import FILE_NAME, Checkpoint, Task
-from envwire.trainer.learner import ACTIVITIES, Learner
+from envwire.trainer.learner import ACTIVITIES, BaseLearner
 from envwire.trainer.logs import Logs
 from envwire.trainer.progress import ProgressBar
 from envwire.trainer.ranks import Ranks
 
 
-def run(learner: Learner, task: Task, folder: Path, ranks: Ranks) -> None:
+def run(learner: BaseLearner, task: Task, folder: Path, ranks: Ranks) -> None:
     """Train until total_steps, the time limit or a signal. Only rank 0 shows and writes."""
     settings, counters = learner.settings, learner.counters
     with contextlib.ExitStack() as cleanup:
@@ -54,7 +54,7 @@ def run(learner: Learner, task: Task, folder: Path, ranks: Ranks) -> None:
                 saved = time.monotonic()
 
 
-def summary(learner: Learner, steps_before: int, seconds_before: float) -> str:
+def summary(learner: BaseLearner, steps_before: int, seconds_before: float) -> str:
     """Say what this start of the run has reached, how fast, and where its time went."""
     counters, spent = learner.counters, learner.rollout.stopwatch.seconds
     seconds, recent = counters.seconds - seconds_before, counters.recent_returns

@@ -45,6 +45,7 @@ class TrainSettings:
         *("auto", "float32", "bfloat16"),
     )
     compile: bool = _setting(False, "Run the encoder through torch.compile.")
+    graphs: bool = _setting(True, "On a GPU, replay the steps and the update as CUDA graphs.")
     threads: int = _setting(0, "Torch's threads for updates; 0 chooses.", 0, 4096)
     checkpoint_every_s: float = _setting(120.0, "Seconds between checkpoints.", 0, 1e9)
 
@@ -90,7 +91,7 @@ ATARI_ON_GPU: dict[str, Any] = {
 # These shape what a checkpoint holds, so a resumed run cannot change them.
 FIXED = ("seed", "num_envs", "groups", "hidden_size", "lstm")
 # These describe one start on one machine, so a resumed run does not inherit them.
-PASSING = ("time_limit_s", "device", "compile", "threads")
+PASSING = ("time_limit_s", "device", "compile", "graphs", "threads")
 
 
 def settings_for(given: dict[str, Any], atari: bool, gpu: bool) -> TrainSettings:
