@@ -1,7 +1,7 @@
 """An environment server for reinforcement learning. Start with `envwire.make`.
 
-The public names are those in `__all__` and in `envwire.testing`. They load on first use, so that
-the command line starts quickly and a server imports no client.
+The public names are those in `__all__`, `envwire.compat`, `envwire.ray` and `envwire.testing`. They
+load on first use, so that the command line starts quickly and a server imports no client.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from envwire.client.pool import Pool
     from envwire.client.snapshot import Snapshot
     from envwire.collecting import attach_batches, open_batches, serve_batches
+    from envwire.compat.gymnasium import make_env
     from envwire.evaluation import Evaluation, evaluate
     from envwire.factory import make
     from envwire.trainer.batches import Batch, BatchData, Batches
@@ -51,6 +52,7 @@ __all__ = [
     "attach_batches",
     "evaluate",
     "make",
+    "make_env",
     "open_batches",
     "serve_batches",
 ]
@@ -68,6 +70,7 @@ _HOMES = {
     "attach_batches": "collecting",
     "evaluate": "evaluation",
     "make": "factory",
+    "make_env": "compat.gymnasium",
     "open_batches": "collecting",
     "serve_batches": "collecting",
 }
@@ -76,6 +79,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return importlib.import_module("envwire.protocol.machine").version_of()
+    if name == "ray":
+        return importlib.import_module("envwire.ray")
     if name not in _HOMES:
         raise AttributeError(f"module 'envwire' has no attribute {name!r}")
     return getattr(importlib.import_module(f"envwire.{_HOMES[name]}"), name)

@@ -48,7 +48,7 @@ class AtariSettings:
         settle("noop_max", checks.integer, 0, 512)
         if self.fire_on_reset != "frame":
             settle("fire_on_reset", checks.flag)
-        settle("life_loss", checks.choice, ("ignore", "restart", "continue"))
+        settle("life_loss", checks.choice, ("ignore", "restart", "continue", "resume"))
         for name in ("reward_clip", "full_action_space", "grayscale"):
             settle(name, checks.flag)
         settle("max_episode_frames", checks.integer, 1, 2**62, optional=True)

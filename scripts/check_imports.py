@@ -11,6 +11,13 @@ MAY_IMPORT = {
     "client": {"protocol"},
     "trainer": {"protocol", "client"},
 }
+# Importing any of these loads torch. `compat` stands in for the makers of the same libraries.
+TORCH = ("torch", "tensordict", "torchrl", "stable_baselines3")
+TORCH_ADAPTERS = {
+    f"{folder}/{library}.py"
+    for folder in ("client/adapters", "api/compat")
+    for library in ("sb3", "torchrl")
+}
 
 
 def imported(path):
@@ -22,12 +29,13 @@ def imported(path):
             yield from ((node.lineno, f"{module}.{alias.name}") for alias in node.names)
 
 
-def is_allowed(folder, name):
+def is_allowed(path, name):
+    folder = path.parts[0]
     top, part, *_ = [*name.split("."), ""]
     if top == "envwire":
         return folder == "api" or part in MAY_IMPORT[folder] | {folder}
-    if top == "torch":
-        return folder == "trainer"
+    if top in TORCH:
+        return folder == "trainer" or path.as_posix() in TORCH_ADAPTERS
     if folder == "protocol" and top in ("socket", "zmq"):
         return part in ("utils", "curve_public")  # The encoding and arithmetic of keys: no socket.
     return top != ""  # A relative import would get past these rules.
@@ -39,7 +47,7 @@ def breaches(root):
         for folder in (*MAY_IMPORT, "api")
         for path in sorted((root / folder).rglob("*.py"))
         for line, name in imported(path)
-        if not is_allowed(folder, name)
+        if not is_allowed(path.relative_to(root), name)
     ]
 
 

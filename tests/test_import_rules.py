@@ -19,3 +19,11 @@ def test_the_import_check_tells_breaches_from_the_rest(tmp_path, folder, line, a
     (tmp_path / folder).mkdir()
     (tmp_path / folder / "module.py").write_text(line)
     assert (not check_imports.breaches(tmp_path)) == allowed
+
+
+@pytest.mark.parametrize(("module", "allowed"), [("sb3", True), ("envpool", False)])
+@pytest.mark.parametrize("library", ["torch", "stable_baselines3"])
+def test_only_the_adapters_of_torch_libraries_may_load_torch(tmp_path, module, library, allowed):
+    (tmp_path / "client/adapters").mkdir(parents=True)
+    (tmp_path / f"client/adapters/{module}.py").write_text(f"import {library}")
+    assert (not check_imports.breaches(tmp_path)) == allowed
