@@ -15,7 +15,10 @@ _LINE_EVERY_S = 30.0
 
 
 class ProgressBar:
-    def __init__(self, steps: int, total_steps: int, time_limit_s: float) -> None:
+    def __init__(
+        self, steps: int, total_steps: int, time_limit_s: float, column: str = "return"
+    ) -> None:
+        self._column = column
         self._total, self._console = total_steps, Console(stderr=True)
         self._deadline = time.monotonic() + (time_limit_s or math.inf)
         self._history = deque([(time.monotonic(), steps)], maxlen=20)
@@ -36,8 +39,8 @@ class ProgressBar:
         self._history.append((now, steps))
         rate = (steps - before) / (now - then)
         left_s = max(min((self._total - steps) / rate, self._deadline - now, 1e9), 0)
-        score = "-" if row["return"] is None else f"{row['return']:.1f}"
-        text = f"{steps:,} steps, {rate:,.0f} steps/s, return {score}, "
+        score = "-" if row[self._column] is None else f"{row[self._column]:.1f}"
+        text = f"{steps:,} steps, {rate:,.0f} steps/s, {self._column} {score}, "
         text += f"{datetime.timedelta(seconds=round(left_s))} left"
         self._bar.update(self._task, completed=steps, description=text)
         if self._bar.disable and now >= self._line_due:
