@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import os
 import secrets
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from envwire.client.connection import Connection
+from envwire.client.settings import PoolSettings
 from envwire.protocol import machine
 from envwire.protocol import messages as m
 from envwire.protocol.addresses import MAX_PATH_BYTES, Address
@@ -17,6 +19,7 @@ from envwire.protocol.errors import Error, ProtocolError
 from envwire.protocol.keys import Keys
 
 _LAUNCH_TIMEOUT_S = 120.0
+_RESTART_S = 5.0  # A daemon that its supervisor restarts is back within this.
 
 
 class OwnServer(Protocol):
@@ -41,16 +44,14 @@ class Source:
 
     def __init__(self, place: Address | OwnServer, keys: Keys | None, timeout_s: float) -> None:
         self.keys = keys
-        self.unreachable_since: float | None = None
-        self._own = None if isinstance(place, Address) else place
+        self._place = place
         self._timeout_s = timeout_s
         self._token = b""
         self._unreleased: list[Lease] = []
-        self._connection = Connection(
-            place if isinstance(place, Address) else place.address(), keys
-        )
+        address, self.keys = self._locate()
+        self._connection = Connection(address, self.keys)
         try:
-            self.welcome = self._connection.hello(timeout_s)
+            self.welcome = self._greet()
         except BaseException:
             self.close()
             raise
@@ -63,12 +64,23 @@ class Source:
     def is_server(self) -> bool:
         return self.welcome.role == "server"
 
+    def grace_s(self) -> float:
+        """Say how long it is worth waiting for, once it is away, before its envs go elsewhere."""
+        return _RESTART_S
+
+    def _locate(self) -> tuple[Address, Keys | None]:
+        place = self._place
+        return place if isinstance(place, Address) else place.address(), self.keys
+
+    def _greet(self) -> m.Welcome:
+        return self._connection.hello(self._timeout_s)
+
     def launch(self, orders: list[m.Order]) -> list[Lease]:
+        if (found := self._locate()) != (self.address, self.keys):  # It was started again.
+            old, self._connection, self.keys = self._connection, Connection(*found), found[1]
+            old.close()
         connection = self._connection
-        if self._own is not None and (address := self._own.address()) != connection.address:
-            connection.disconnect()
-            connection.address = address
-        welcome = connection.hello(self._timeout_s)
+        self.welcome = welcome = self._greet()
         if not self.is_server:
             self._token = self._token or secrets.token_bytes(16)
             return [Lease(address=connection.resolved, token=self._token, pid=welcome.pid)]
@@ -105,7 +117,9 @@ class Source:
 
     def release(self, lease: Lease, gone: bool) -> str:
         """Have a faulty worker ended. Return how it died, if it did and the server can tell."""
-        if self.is_server:
+        if self._unreleased:  # A host that has vanished would cost a timeout for each worker.
+            self._unreleased.append(lease)
+        elif self.is_server:
             try:
                 code = self._release(lease, gone)
                 return "" if code is None else machine.describe_exit(code)
@@ -125,5 +139,15 @@ class Source:
                     self._connection.ask(m.Close(), min(self._timeout_s, 5.0), self._token)
         finally:
             self._connection.close()
-            if self._own is not None:
-                self._own.stop()
+            if not isinstance(self._place, Address):
+                self._place.stop()
+
+
+class Fleet(abc.ABC):
+    """Stands in for `make`'s addresses, and starts servers of the pool's own on other hosts."""
+
+    @abc.abstractmethod
+    def start(
+        self, factories: dict[str, bytes], settings: PoolSettings, cleanup: contextlib.ExitStack
+    ) -> list[Source]:
+        """Return at most one source per env, and leave their end to `cleanup`."""

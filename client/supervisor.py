@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 import time
 from typing import Any
 
@@ -12,11 +13,15 @@ from envwire.client.faults import Fault
 from envwire.client.journal import Job, narrowed
 from envwire.client.link import Link
 from envwire.client.memory import offer_memory
+from envwire.client.placement import Placement
 from envwire.client.schema import read_schema
 from envwire.client.settings import PoolSettings
+from envwire.client.sources import Source
 from envwire.protocol import messages as m
 from envwire.protocol.errors import ConnectError, Error, ErrorCode, ProtocolError, error_for
 from envwire.protocol.rows import Rows
+
+log = logging.getLogger("envwire.client")
 
 # A kill can hit any request once. One that three workers in a row fail at is the cause itself.
 _MAX_STRIKES = 3
@@ -38,6 +43,7 @@ class Supervisor:
 
     def start(self, links: list[Link]) -> None:
         """Bring up a new pool's workers, all at once. Any failure is raised."""
+        self._placement = Placement(links, self._settings.reconnect_timeout_s)
         try:
             for source in dict.fromkeys(link.source for link in links):
                 self._launch([link for link in links if link.source is source])
@@ -79,8 +85,7 @@ class Supervisor:
             if link.failures > 1:
                 time.sleep(min(0.01 * 2 ** min(link.failures - 1, 10), 1.0))
             try:
-                self._launch_patiently(link)
-                self._open([link])
+                self._place(link)
                 checks = self._replay(link) if replay else {}
                 for (env, name), value in link.attributes.items():
                     if env not in checks:  # The others' states and journal have brought theirs.
@@ -101,23 +106,49 @@ class Supervisor:
         link.retry_at = time.monotonic() + _REST_S
         return GaveUpError(dataclasses.replace(fault, cause=f"{fault.cause}, and {why}"))
 
-    def _launch_patiently(self, link: Link) -> None:
-        source, pause_s = link.source, 0.02
+    def _place(self, link: Link) -> None:
+        """Open the link's envs in a new worker: of its own source, or failing that of another."""
+        placement, home, pause_s = self._placement, link.source, 0.02
         while True:
-            try:
-                self._launch([link])
-                source.unreachable_since = None
-                return
-            except ConnectError:
-                # The wait belongs to the source, or each of its links would wait again in turn.
-                source.unreachable_since = source.unreachable_since or time.monotonic()
-                if (
-                    time.monotonic() - source.unreachable_since
-                    >= self._settings.reconnect_timeout_s
-                ):
-                    raise
+            for source in placement.choices(link):
+                if source is not home:
+                    if self._move(link, source):
+                        return
+                    continue
+                try:
+                    self._launch([link])
+                except ConnectError as error:
+                    placement.failed(home)
+                    refusal = error
+                else:
+                    placement.answered(home)
+                    self._open([link])
+                    return
+            if placement.is_overdue(home):
+                raise refusal
             time.sleep(pause_s)
             pause_s = min(2 * pause_s, 1.0)
+
+    def _move(self, link: Link, source: Source) -> bool:
+        """Say whether `source` has taken the envs. If not, the link is as it was."""
+        home, link.source = link.source, source
+        try:
+            self._launch([link])
+            self._placement.answered(source)
+            self._open([link])
+        except (Error, _FailedAgainError) as error:
+            if link.lease is None:
+                self._placement.failed(source)
+            else:
+                self._placement.refused(link, source)
+                self._exchange.fail(link, ErrorCode.CRASH, "")
+                self.retire(link)
+                link.failures -= 1
+            log.info("Envs %s cannot move to %s: %r", link.slots, source.address, error)
+            link.source = home
+            return False
+        log.warning("Envs %s moved from %s to %s.", link.slots, home.address, source.address)
+        return True
 
     def _launch(self, links: list[Link]) -> None:
         orders = [link.order() for link in links]
