@@ -19,6 +19,7 @@ _COMMANDS = {
     "worker": "daemon",
     "status": "status",
     "keygen": "keygen",
+    "thrust": "thrust",
     "bench": "bench",
     "train": "train",
     "eval": "train",

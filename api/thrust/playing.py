@@ -1,0 +1,177 @@
+"""One game, a frame at a time, in this process or on a daemon. Both have the same states."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from envwire.client import faults
+from envwire.client.engine import Engine
+from envwire.client.link import Link
+from envwire.client.settings import PoolSettings
+from envwire.client.sources import Source
+from envwire.env_specs import read_envs
+from envwire.protocol import checks, names
+from envwire.protocol import messages as m
+from envwire.protocol.addresses import parse_address
+from envwire.protocol.errors import DeniedError, Error, UsageError, error_for, suggest
+from envwire.protocol.keys import load_keys
+from envwire.protocol.rows import Rows, console_row
+from envwire.workers.catalog import Catalog
+from envwire.workers.host import Host
+
+SCREEN_SHAPE = (210, 160)
+_MAX_ROM_BYTES = 1 << 20
+
+
+class MissingRomError(UsageError):
+    def __init__(self, game: str, cause: object) -> None:
+        super().__init__(f"Cannot load the rom of {game!r:.80}. {cause}")
+
+
+class Seen(NamedTuple):
+    screen: np.ndarray  # uint8 RGB, valid until the game's next call.
+    reward: float
+    terminated: bool
+    lives: int
+
+
+class _Local:
+    def __init__(self, request: m.Open) -> None:
+        self._host = Host(request, Catalog(trusting=True), 0)
+        (self.description,) = self._host.opened.envs
+        assert self.description.console is not None
+        self.rows = Rows(console_row(request, [self.description.console.screen_size]), 1)
+
+    def ask(self, request: m.EnvRequest) -> Any:
+        """Return the state that was asked for, or leave the result in `rows`."""
+        reply = self._host.handle(request)
+        for failure in reply.failures or ():
+            raise error_for(failure.code, failure.message, failure.traceback)
+        if isinstance(reply, m.Result):
+            self.rows.raw[:] = reply.rows
+        return reply.states[0] if isinstance(reply, m.States) else None
+
+
+class _Bridge:
+    """The same through a pool's engine, which replaces a worker that dies."""
+
+    def __init__(
+        self, request: m.Open, environ: Mapping[str, str], cleanup: contextlib.ExitStack
+    ) -> None:
+        key, server_key = environ.get("ENVWIRE_KEY"), environ.get("ENVWIRE_SERVER_KEY")
+        if bool(key) != bool(server_key):
+            raise UsageError("ENVWIRE_KEY and ENVWIRE_SERVER_KEY go together. Set both or neither.")
+        keys = load_keys(key, [server_key]) if key and server_key else None
+        settings = PoolSettings(num_envs=1)
+        source = Source(parse_address(environ["ENVWIRE_ADDRESS"]), keys, settings.connect_timeout_s)
+        cleanup.callback(source.close)
+        self._engine = Engine([Link(source, request, settings.step_timeout_s, True)], settings)
+        cleanup.callback(self._engine.close)
+        self._engine.start()
+        (self.description,), self.rows = self._engine.envs, self._engine.stage
+
+    def ask(self, request: m.EnvRequest) -> Any:
+        engine = self._engine
+        engine.submit([0], lambda *_: request)
+        engine.collect([0])
+        while engine.notices:
+            print(f"envwire: {engine.notices.pop(0)}", file=sys.stderr)
+        if failed := engine.take_faults([0]):
+            raise faults.as_error(failed, engine.names)
+        return engine.answers.pop(0, None)
+
+
+class Game:
+    """It stands at the start of a game until the first reset, so that any call may come first."""
+
+    def __init__(self, player: _Local | _Bridge) -> None:
+        console = player.description.console
+        assert console is not None
+        if tuple(console.screen_size) != SCREEN_SHAPE:
+            raise UsageError(
+                f"{player.description.name} has {console.screen_size[0]} rows of pixels, and "
+                f"thrust-rl's format holds {SCREEN_SHAPE[0]}. Choose another game."
+            )
+        self._player, self._row = player, player.rows.of(0)
+        self._steps = [
+            m.Step(envs=[0], actions=[np.array([[code]], np.uint8)]) for code in console.actions
+        ]
+        self.reset(0)
+
+    def reset(self, seed: int) -> Seen:
+        return self._seen(m.Reset(envs=[0], seeds=[seed]))
+
+    def step(self, action: int) -> Seen:
+        checks.integer("The action", action, 0, len(self._steps) - 1)
+        # Like ALE, a game that is over stands still.
+        return self._seen(None if self._row["terminated"][0] else self._steps[action])
+
+    def clone(self) -> bytes:
+        return bytes(self._player.ask(m.CloneState(envs=[0])))
+
+    def restore(self, state: bytes) -> Seen:
+        return self._seen(m.RestoreState(envs=[0], states=[np.frombuffer(state, np.uint8)]))
+
+    def _seen(self, request: m.EnvRequest | None) -> Seen:
+        row, reward = self._row, 0.0
+        if request is not None:
+            self._player.ask(request)
+            reward = float(row["reward"][0])
+        return Seen(row["screen"], reward, bool(row["terminated"][0]), int(row["lives"]))
+
+
+def open_game(name: str, environ: Mapping[str, str], cleanup: contextlib.ExitStack) -> Game:
+    try:
+        rom = _find_rom(name, environ.get("ALE_ROM_PATH", "").strip())
+        with rom.open("rb") as file:
+            image = file.read(_MAX_ROM_BYTES)
+    except (OSError, Error) as error:
+        raise MissingRomError(name, error) from None
+    # A daemon opens no path of ours, but it has the bundled games under their names.
+    twins = (
+        game
+        for game, path in names.bundled_roms().items()
+        if path.stat().st_size == len(image) and path.read_bytes() == image
+    )
+    spec = m.EnvSpec(kind="atari", name=next(twins, str(rom)))
+    request = m.Open(envs=[spec], observe="ram", extras=["screen"])
+    player: _Local | _Bridge
+    if not environ.get("ENVWIRE_ADDRESS", "").strip():
+        try:
+            player = _Local(request)
+        except UsageError as error:
+            raise MissingRomError(name, error) from None
+        return Game(player)
+    try:
+        player = _Bridge(request, environ, cleanup)
+    except DeniedError as error:
+        raise MissingRomError(name, error) if "not served" in str(error) else error from None
+    digest = hashlib.md5(image, usedforsecurity=False).hexdigest()
+    if player.description.identity != f"rom:{digest}":
+        raise MissingRomError(name, f"The daemon's {rom.name} differs. Copy this one there.")
+    return Game(player)
+
+
+def _find_rom(name: str, place: str) -> Path:
+    """`place` is ALE_ROM_PATH: nothing, a ROM that is taken whatever the name, or a folder."""
+    path = Path(place).expanduser().absolute()
+    if place and not path.is_dir():
+        if not path.is_file():
+            raise UsageError(f"ALE_ROM_PATH is {place!r}, which is neither a file nor a folder.")
+        return path
+    if place and (path / f"{name}.bin").is_file():
+        return path / f"{name}.bin"
+    ((spec,), _) = read_envs(name, path if place else None, private=False)
+    if spec.kind != "atari":
+        raise UsageError(
+            f"There is no such game.{suggest(name, names.bundled_roms())} `envwire games` lists "
+            "them, and ALE_ROM_PATH can name another file or folder."
+        )
+    return names.bundled_roms().get(spec.name, Path(spec.name))
