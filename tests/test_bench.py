@@ -1,33 +1,43 @@
 """The benchmark is fair and counts rightly. Nothing here asserts a speed."""
 
 import contextlib
+import functools
 import itertools
 import json
 import multiprocessing
+import os
+import socket
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
 
 from envwire import Error, cli
-from envwire.bench import figures, report, run
+from envwire.bench import contenders, duels, figures, footprint, meters, run
 from envwire.bench.contenders import CONTENDERS, OURS, PEERS, envwire_player
 from envwire.bench.limit import BareEmulator
 from envwire.bench.settings import Settings, chosen
 from envwire.bench.slices import Slice, interleave
 
-POOLS = [*PEERS, *OURS]
-IN_STEP = [name for name in POOLS if "async" not in name]
+IN_STEP = [name for name in (*PEERS, *OURS) if "async" not in name]
+
+
+@pytest.fixture(autouse=True)
+def warm_daemons(monkeypatch, ipc, tcp):
+    """A private server for each pool would take most of these tests' time."""
+    monkeypatch.setattr(contenders, "make", functools.partial(contenders.make, address=ipc))
+    daemon = types.SimpleNamespace(address=tcp, process=types.SimpleNamespace(pid=os.getpid()))
+    for module in (duels, footprint):
+        monkeypatch.setattr(module, "server_process", lambda **_: contextlib.nullcontext(daemon))
 
 
 def tiny(**changes):
     return Settings(**{"game": "pong", "num_envs": 2, "slices": 2, "slice_s": 0.01} | changes)
 
 
-def start(name, settings, address):
-    if name in OURS:
-        return contextlib.closing(envwire_player(settings, address=address, **OURS[name]))
+def start(name, settings):
     return contextlib.closing(next(iter(CONTENDERS[name](settings).values()))())
 
 
@@ -38,12 +48,15 @@ def run_in_process(monkeypatch, *arguments):
     return stopped.value.code
 
 
-def test_a_whole_run_reports_every_contender_and_target(capsys):
-    flags = "--game Breakout --num-envs 2 --slices 2 --slice-seconds 0.01 --no-tune --json"
-    command = [sys.executable, "-m", "envwire", "bench", *flags.split()]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=280)
-    assert done.returncode == 0, done.stderr
-    results = json.loads(done.stdout)
+def test_a_whole_run_reports_every_contender_and_target(monkeypatch, capsys, tmp_path):
+    flags = "--game Breakout --num-envs 2 --large-envs 1 --envs-per-core 1 --slices 2 --no-tune"
+    files = ["--save", str(tmp_path / "run.json"), "--plot", str(tmp_path / "run.png")]
+    cores = os.sched_getaffinity(0)
+    monkeypatch.setattr(sys.modules["envwire.protocol.machine"], "usable_cores", lambda: 1)
+    assert not run_in_process(monkeypatch, *flags.split(), "--slice-seconds=0.001", *files)
+    assert os.sched_getaffinity(0) == cores
+    assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
+    results = json.loads((tmp_path / "run.json").read_text())
 
     assert results["settings"]["game"] == "breakout"
     assert {"envwire", "ale-py", "gymnasium", "envpool"} <= results["versions"].keys()
@@ -54,11 +67,16 @@ def test_a_whole_run_reports_every_contender_and_target(capsys):
         rate = table[name, "steps/s"]
         assert table[name, "x limit"] == pytest.approx(rate / table["limit", "steps/s"])
         assert table[name, "x fastest peer"] == pytest.approx(rate / fastest)
+    assert all(0 < table[name, "median ms"] <= table[name, "p99 ms"] for name in IN_STEP)
+    with_policy = {f["case"]: f["value"] for f in sections["policy"] if f["measure"] == "steps/s"}
+    assert len(with_policy) == 8
+    assert max(with_policy.values()) < 2 / 0.002  # Two envs, and the default delay.
     targets = {name: [f for f in each if "target" in f] for name, each in sections.items()}
-    counts = {name: len(each) for name, each in targets.items()}
-    assert counts == {"throughput": 4, "reset": 2, "snapshot": 6, "recovery": 4}
+    assert {name: len(each) for name, each in targets.items()} == {
+        **{"throughput": 4, "large": 2, "policy": 0, "single": 1, "tcp": 2, "cartpole": 2},
+        **{"startup": 2, "footprint": 9, "scaling": 0, "reset": 2, "snapshot": 6, "recovery": 4},
+    }
 
-    report.show(results)
     lines = capsys.readouterr().out.splitlines()
     verdicts = [
         " missed" not in line for line in lines if " at least " in line or " at most " in line
@@ -66,7 +84,38 @@ def test_a_whole_run_reports_every_contender_and_target(capsys):
     assert verdicts == [f["target"]["met"] for f in itertools.chain(*targets.values())]
 
 
-def test_all_contenders_show_the_same_frames_and_rewards(ipc):
+def test_each_game_gets_figures_of_its_own(monkeypatch, capsys):
+    flags = "--contenders limit --sections throughput --num-envs 1 --slices 2 --slice-seconds 0.01"
+    games = ["--game", "Pong, ALE/Breakout-v5,", "--game", "pong"]
+    assert not run_in_process(monkeypatch, *flags.split(), *games, "--json")
+    listed = json.loads(capsys.readouterr().out)["sections"]["throughput"]["figures"]
+    assert [f["group"] for f in listed if f["measure"] == "steps/s"] == ["pong", "breakout"]
+
+
+def test_the_meters_count_what_a_process_really_uses():
+    code = (
+        "import time; ballast = b'x' * 30_000_000; print(time.process_time(), flush=True); input()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-S", "-c", code], **pipes) as child:
+        used = float(child.stdout.readline())
+        assert child.pid in meters.family(os.getpid())
+        assert meters.family(child.pid) == [child.pid]
+        assert 30 < meters.pss_mb([child.pid]) < 60
+        assert used <= meters.cpu_seconds([child.pid]) < used + 0.1
+        child.communicate(b"\n")
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.create_connection(server.getsockname()) as reader,
+    ):
+        before = meters.tcp_bytes()
+        with server.accept()[0] as writer:
+            writer.sendall(bytes(5000))
+        reader.recv(5001, socket.MSG_WAITALL)
+        assert meters.tcp_bytes() - before == 5001  # TCP counts the end as a byte.
+
+
+def test_all_contenders_show_the_same_frames_and_rewards():
     """Space Invaders would show any difference in clipping, lives, no-ops, fire or pooling."""
     settings = tiny(game="space_invaders", num_envs=1, sticky_p=0.0)
     actions = np.random.default_rng(0).integers(6, size=(220, 1), dtype=np.int32)
@@ -80,9 +129,9 @@ def test_all_contenders_show_the_same_frames_and_rewards(ipc):
         assert not np.any(terminated)
         return np.array(observations[4:]), np.array(rewards)
 
-    played = {name: play(start(name, settings, ipc)) for name in IN_STEP}
+    played = {name: play(start(name, settings)) for name in IN_STEP}
     # EnvPool cannot do without one idle frame after a reset.
-    idling = play(contextlib.closing(envwire_player(settings, address=ipc, noop_max=1)))
+    idling = play(contextlib.closing(envwire_player(settings, noop_max=1)))
     for name, (observations, rewards) in played.items():
         expected = idling if name == "envpool" else played["envwire"]
         assert rewards.tolist() == expected[1].tolist(), name
@@ -91,19 +140,9 @@ def test_all_contenders_show_the_same_frames_and_rewards(ipc):
         assert difference.max() <= 1, name  # The peers round their area filters differently.
 
 
-@pytest.mark.parametrize("name", IN_STEP)
-def test_actions_stick_in_every_contender(name, ipc):
-    with start(name, tiny(), ipc) as player:
-        if name == "ale":  # Until they are seeded, its envs all draw alike.
-            player.env.reset(seed=0)
-        same_for_both = [np.full(2, 2 + step % 2, np.int32) for step in range(60)]
-        observations = [player.env.step(actions)[0] for actions in same_for_both]
-    assert any((first != second).any() for first, second in observations)
-
-
-@pytest.mark.parametrize("name", POOLS)
-def test_a_slice_counts_the_steps_that_the_emulators_played(name, ipc):
-    with start(name, tiny(), ipc) as player:
+@pytest.mark.parametrize("name", [name for name in CONTENDERS if name != "limit"])
+def test_a_slice_counts_the_steps_that_the_emulators_played_and_actions_stick(name):
+    with start(name, tiny()) as player:
         counted = sum(player.play(0).done for _ in range(10))
         if name == "envpool-async":  # Between slices, it has no step under way.
             player.env.send(np.zeros(2, np.int32), np.arange(2, dtype=np.int32))
@@ -115,10 +154,15 @@ def test_a_slice_counts_the_steps_that_the_emulators_played(name, ipc):
         else:
             infos = [player.env.step(np.zeros(2, np.int32))[-1]]
             counted += 2
+        if name in IN_STEP:
+            player.env.reset(**{"seed": 0} if name == "ale" else {})  # Or its envs draw alike.
+            same_for_both = [np.full(2, 2 + step % 2, np.int32) for step in range(60)]
+            observations = [player.env.step(actions)[0] for actions in same_for_both]
+            assert any((first != second).any() for first, second in observations)
     if "envpool" in name:
         assert sum(info["elapsed_step"].sum() for info in infos) == counted
     else:
-        key = "frame_number" if name in OURS else "episode_frame_number"
+        key = "frame_number" if "envwire" in name else "episode_frame_number"
         assert sum(info[key].sum() for info in infos) == 4 * counted
 
 
@@ -135,7 +179,7 @@ def test_a_step_of_the_limit_is_four_frames_and_goes_on_after_a_game():
 def test_a_tuned_peer_is_named_with_its_threads_and_a_missing_one_with_its_remedy(monkeypatch):
     monkeypatch.setitem(sys.modules, "envpool", None)
     settings = tiny(contenders=("ale", "envpool"), sections=("throughput",))
-    results = run.run(settings, lambda news: None)
+    (results,) = run.run(settings, lambda news: None)
 
     section = results["sections"]["throughput"]
     assert {figure["case"] for figure in section["figures"]} == {"ale"}
@@ -154,7 +198,7 @@ def test_a_contender_that_dies_ends_the_run_with_an_error():
             victim.join()
 
     with pytest.raises(Error, match="ended during the run"):
-        run.run(tiny(contenders=("limit",), sections=("throughput",)), kill_one)
+        list(run.run(tiny(contenders=("limit",), sections=("throughput",)), kill_one))
     assert set(multiprocessing.active_children()) <= others
 
 
@@ -169,6 +213,11 @@ def test_interleaving_warms_up_and_gives_each_case_each_place():
     assert min(each.done for slices in taken.values() for each in slices) == 4
     rounds = ["".join(calls[start : start + 3]) for start in range(3, len(calls), 3)]
     assert sorted(rounds) == ["".join(order) for order in itertools.permutations("abc")]
+
+
+def test_a_percentile_is_taken_over_the_steps_of_all_slices():
+    steps = [[0.001] * 98, [0.5, 0.002]]
+    assert [figures.percentile_ms(steps, p).value for p in (50, 99, 100)] == [1, 2, 500]
 
 
 def test_a_ratio_cancels_shared_drift_but_keeps_rare_costs():
@@ -207,6 +256,9 @@ def test_choices_are_read_as_people_type_them():
         ("--contenders=envpol", "Did you mean 'envpool'"),
         ("--sections=,", "--sections"),
         ("--num-envs=0", "--num-envs"),
+        ("--large-envs=9999", "--large-envs"),
+        ("--policy-ms=-1", "--policy-ms"),
+        ("--save=/no/such/folder/run.json", "a folder that exists"),
         ("--slices=1", "--slices"),
         ("--slice-seconds=nan", "--slice-seconds"),
     ],

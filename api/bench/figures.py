@@ -6,6 +6,7 @@ and checkpoints. Intervals hold 95% of a bootstrap over rounds, which keeps a ro
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -22,6 +23,11 @@ class Estimate(NamedTuple):
     low: float
     high: float
 
+    @classmethod
+    def exact(cls, value: float) -> Estimate:
+        """Return a count or a single reading, which has no interval."""
+        return cls(value, value, value)
+
     def map(self, monotonic: Callable[[float], float]) -> Estimate:
         low, high = sorted((monotonic(self.low), monotonic(self.high)))
         return Estimate(monotonic(self.value), low, high)
@@ -37,16 +43,22 @@ class Target(NamedTuple):
 
 @dataclass(slots=True)
 class Section:
-    """A table, as JSON data: each figure has a case for its row and a measure for its column."""
+    """Tables, as JSON data: a figure's group is its table, case its row and measure its column."""
 
     title: str
     figures: list[dict[str, Any]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    group: str = ""  # Of the figures that are added next: a game, or a number of cores.
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
 
     def add(
         self, case: str, measure: str, estimate: Estimate, target: Target | None = None
     ) -> None:
-        figure: dict[str, Any] = {"case": case, "measure": measure, **estimate._asdict()}
+        figure: dict[str, Any] = {"group": self.group, "case": case, "measure": measure}
+        figure |= estimate._asdict()
         if target is not None:
             figure["target"] = target._asdict() | {
                 "met": target.met_by(estimate.value),
@@ -73,15 +85,29 @@ def median_seconds(slices: Sequence[Slice]) -> Estimate:
     return _bootstrap(lambda rows: float(np.median(rows[:, 1])), slices)
 
 
+def percentile_ms(durations: Sequence[Sequence[float]], percent: float) -> Estimate:
+    """Return a percentile of single steps' seconds, which are listed by slice."""
+    slices = [np.array(each) * 1000 for each in durations]
+
+    def pooled(picks: np.ndarray) -> float:
+        steps = np.sort(np.concatenate([slices[pick] for pick in picks]))
+        return float(steps[math.ceil(len(steps) * percent / 100) - 1])
+
+    return _interval(pooled, len(slices))
+
+
 def _rate(rows: np.ndarray) -> float:
     done, seconds = rows.sum(axis=0)
     return float(done / seconds)
 
 
 def _bootstrap(statistic: Callable[..., float], *series: Sequence[Slice]) -> Estimate:
-    arrays, rounds = [np.array(each, np.float64) for each in series], len(series[0])
-    random = np.random.default_rng(0)
-    picks = (random.integers(rounds, size=rounds) for _ in range(_RESAMPLES))
-    resampled = [statistic(*(array[pick] for array in arrays)) for pick in picks]
-    low, high = np.percentile(resampled, [2.5, 97.5]).tolist()
-    return Estimate(statistic(*arrays), low, high)
+    arrays = [np.array(each, np.float64) for each in series]
+    return _interval(lambda picks: statistic(*(each[picks] for each in arrays)), len(series[0]))
+
+
+def _interval(of_rounds: Callable[[np.ndarray], float], rounds: int) -> Estimate:
+    resamples = min(_RESAMPLES, 10 * rounds**2)  # A few rounds have few different resamples.
+    picks = np.random.default_rng(0).integers(rounds, size=(resamples, rounds))
+    low, high = np.percentile([of_rounds(each) for each in picks], [2.5, 97.5]).tolist()
+    return Estimate(of_rounds(np.arange(rounds)), low, high)

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-import multiprocessing
+import operator
 import os
-import signal
-from multiprocessing.connection import Connection
-from typing import Any
+from collections.abc import Sequence
 
 from ale_py import ALEInterface, LoggerMode
 
 from envwire.bench import hardware
 from envwire.bench.players import random_actions
+from envwire.bench.remote import Remote
 from envwire.bench.settings import FRAME_SKIP, MAX_EPISODE_FRAMES, Settings
 from envwire.bench.slices import Slice, timed
 from envwire.protocol import machine, names
 
 
 class BareEmulator:
-    def __init__(self, settings: Settings, seed: int) -> None:
+    def __init__(self, settings: Settings, seed: int, cores: Sequence[int] = ()) -> None:
+        if cores:
+            os.sched_setaffinity(0, cores)
         ALEInterface.setLoggerMode(LoggerMode.Error)
         self.ale = ale = ALEInterface()
         ale.setInt("random_seed", seed)
@@ -38,51 +40,31 @@ class BareEmulator:
             ale.reset_game()
         return 1
 
+    def play(self, seconds: float) -> Slice:
+        return timed(self.step, seconds)
+
+    def close(self) -> None:
+        pass
+
 
 class Limit:
     """Uses no more processes than there are envs, as no pool could."""
 
     def __init__(self, settings: Settings) -> None:
-        context, cores = multiprocessing.get_context("fork"), hardware.own_cores()
-        self._pipes: list[Connection[Any, Any]] = []
-        self._processes = []
-        for index in range(min(machine.usable_cores(), settings.num_envs)):
-            ours, theirs = context.Pipe()
-            self._pipes.append(ours)
-            arguments = settings, index, cores[index : index + 1], theirs, self._pipes
-            self._processes.append(context.Process(target=_serve, args=arguments, daemon=True))
-            self._processes[-1].start()
-            theirs.close()
-        self.play(0)  # Waits for the ROMs to load.
+        cores = hardware.own_cores()
+        self._remotes = [
+            Remote(functools.partial(BareEmulator, settings, index, cores[index : index + 1]))
+            for index in range(min(machine.usable_cores(), settings.num_envs))
+        ]
+        for remote in self._remotes:
+            remote.hear()
 
     def play(self, seconds: float) -> Slice:
-        for pipe in self._pipes:
-            pipe.send(seconds)
-        parts: list[Slice] = [pipe.recv() for pipe in self._pipes]
+        for remote in self._remotes:
+            remote.tell(operator.methodcaller("play", seconds))
+        parts: list[Slice] = [remote.hear() for remote in self._remotes]
         return Slice(sum(part.done for part in parts), max(part.seconds for part in parts))
 
     def close(self) -> None:
-        for process, pipe in zip(self._processes, self._pipes, strict=True):
-            process.kill()
-            process.join()
-            pipe.close()
-
-
-def _serve(
-    settings: Settings,
-    seed: int,
-    cores: list[int],
-    pipe: Connection[Any, Any],
-    inherited: list[Connection[Any, Any]],
-) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    for other in inherited:  # Otherwise the parent's death would not end `recv`.
-        other.close()
-    if cores:
-        os.sched_setaffinity(0, cores)
-    emulator = BareEmulator(settings, seed)
-    try:
-        while True:
-            pipe.send(timed(emulator.step, pipe.recv()))
-    except (EOFError, OSError):
-        return
+        for remote in self._remotes:
+            remote.close()

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import functools
 import importlib
-import multiprocessing
-import signal
+import os
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -17,7 +17,8 @@ from ale_py.env import AtariEnv
 from ale_py.vector_env import AtariVectorEnv
 
 from envwire.bench import hardware
-from envwire.bench.players import AsyncPlayer, Player
+from envwire.bench.players import AsyncPlayer, Player, SinglePlayer
+from envwire.bench.remote import follow_parent
 from envwire.bench.settings import FRAME_SKIP, FRAME_STACK, MAX_EPISODE_FRAMES, SIDE, Settings
 from envwire.bench.slices import Slice
 from envwire.protocol import machine
@@ -32,38 +33,52 @@ class Threads(NamedTuple):
     number: int
     first_core: int = -1  # Unpinned.
 
-    def __str__(self) -> str:
-        return f"num_threads={self.number}, thread_affinity_offset={self.first_core}"
 
-
-def thread_choices(settings: Settings) -> list[Threads]:
+def thread_choices(settings: Settings) -> dict[str, Threads]:
     """Return a thread per core, the same pinned, and more threads than cores."""
     count, cores = min(machine.usable_cores(), settings.num_envs), hardware.own_cores()
-    choices = [Threads(count)]
+    choices = {"num_threads=cores": Threads(count)}
     # The peers pin to consecutive cores, whatever the affinity mask allows.
     if cores and cores[count - 1] - cores[0] == count - 1:
-        choices.append(Threads(count, cores[0]))
+        choices["num_threads=cores, pinned"] = Threads(count, cores[0])
     if settings.num_envs > count:
-        choices.append(Threads(min(4 * count, settings.num_envs)))
-    return choices if settings.tune else choices[:1]
+        choices["num_threads=4*cores"] = Threads(min(4 * count, settings.num_envs))
+    return choices
 
 
 def gymnasium_async(settings: Settings) -> Player:
-    _require("cv2", "OpenCV, which Gymnasium's Atari wrapper uses,")
-    makers = [functools.partial(_wrapped_env, settings)] * settings.num_envs
-    env = gymnasium.vector.AsyncVectorEnv(makers, shared_memory=True, copy=True, context="fork")
+    return _gymnasium(settings, functools.partial(_wrapped_env, settings), "async")
+
+
+def gymnasium_vector(settings: Settings, name: str, mode: str) -> Player:
+    return _gymnasium(settings, functools.partial(gymnasium.make, name), mode)
+
+
+def gymnasium_single(settings: Settings) -> Player:
+    env: Any = _wrapped_env(settings)
+    env.reset()
+    return SinglePlayer(env, env.action_space.n, 1, settings)
+
+
+def _gymnasium(settings: Settings, make: Callable[[], Any], mode: str) -> Player:
+    parent = os.getpid()
+
+    def make_one() -> Any:
+        if os.getpid() != parent:  # The parent makes one env too, to read its spaces.
+            follow_parent()
+        return make()
+
+    makers = [make_one] * settings.num_envs
+    env: Any = (
+        gymnasium.vector.AsyncVectorEnv(makers, shared_memory=True, copy=True, context="fork")
+        if mode == "async"
+        else gymnasium.vector.SyncVectorEnv(makers, copy=True)
+    )
     env.reset()  # A seed would make it load every ROM again.
-    return _GymnasiumPlayer(env, _choices(env.single_action_space), settings.num_envs)
-
-
-class _GymnasiumPlayer(Player):
-    def close(self) -> None:
-        self.env.close(terminate=True)  # After a Ctrl-C, it would wait for replies already read.
+    return Player(env, env.single_action_space.n, settings.num_envs, settings)
 
 
 def _wrapped_env(settings: Settings) -> gymnasium.Env[Any, Any]:
-    if multiprocessing.parent_process():  # The parent makes one env too, to read its spaces.
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
     importlib.import_module("cv2").setNumThreads(1)  # The processes already fill the cores.
     ALEInterface.setLoggerMode(LoggerMode.Error)
     env = AtariEnv(
@@ -80,9 +95,9 @@ def _wrapped_env(settings: Settings) -> gymnasium.Env[Any, Any]:
 
 
 def ale(settings: Settings, threads: Threads, halves: bool = False) -> Player:
-    batch = _batch_size(settings, halves)
+    batch = batch_size(settings, halves)
     ALEInterface.setLoggerMode(LoggerMode.Error)
-    env = AtariVectorEnv(
+    env: Any = AtariVectorEnv(
         settings.game,
         settings.num_envs,
         batch_size=batch,
@@ -93,7 +108,7 @@ def ale(settings: Settings, threads: Threads, halves: bool = False) -> Player:
         **_common_options(settings, threads),
     )
     env.reset()  # A seed would make it load every ROM again.
-    return (_AleAsyncPlayer if halves else Player)(env, _choices(env.single_action_space), batch)
+    return (_AleAsyncPlayer if halves else Player)(env, env.single_action_space.n, batch, settings)
 
 
 class _AleAsyncPlayer(Player):
@@ -110,12 +125,9 @@ class _AleAsyncPlayer(Player):
 
 
 def envpool(settings: Settings, threads: Threads, halves: bool = False) -> Player:
-    batch, library = _batch_size(settings, halves), _require("envpool", "EnvPool")
-    task = "".join(word.capitalize() for word in settings.game.split("_")) + "-v5"
-    if task not in library.list_all_envs():
-        raise UnavailableError(f"EnvPool has no {task}. Choose another game to compare with it.")
-    env = library.make_gymnasium(
-        task,
+    batch = batch_size(settings, halves)
+    env = require("envpool", settings).make_gymnasium(
+        _task(settings),
         num_envs=settings.num_envs,
         batch_size=batch,
         seed=0,
@@ -126,7 +138,7 @@ def envpool(settings: Settings, threads: Threads, halves: bool = False) -> Playe
         **_common_options(settings, threads),
     )
     (env.async_reset if halves else env.reset)()
-    return (AsyncPlayer if halves else Player)(env, _choices(env.action_space), batch)
+    return (AsyncPlayer if halves else Player)(env, env.action_space.n, batch, settings)
 
 
 def _common_options(settings: Settings, threads: Threads) -> dict[str, Any]:
@@ -143,20 +155,24 @@ def _common_options(settings: Settings, threads: Threads) -> dict[str, Any]:
     }
 
 
-def _batch_size(settings: Settings, halves: bool) -> int:
+def batch_size(settings: Settings, halves: bool) -> int:
     if halves and settings.num_envs % 2:
-        raise UnavailableError("It steps half of the envs at a time. Use an even --num-envs.")
+        raise UnavailableError("It steps half of the envs at a time. Use an even number of envs.")
     return settings.num_envs // 2 if halves else settings.num_envs
 
 
-def _choices(space: Any) -> int:
-    return int(space.n)
-
-
-def _require(module: str, name: str) -> Any:
+def require(module: str, settings: Settings) -> Any:
+    """Import what a peer needs to play the game."""
     try:
-        return importlib.import_module(module)
+        library = importlib.import_module(module)
     except ImportError as error:
         raise UnavailableError(
-            f"{name} cannot be imported ({error}). Install it with: pip install 'envwire[bench]'"
+            f"{module} cannot be imported ({error}). Install it with: pip install 'envwire[bench]'"
         ) from None
+    if module == "envpool" and _task(settings) not in library.list_all_envs():
+        raise UnavailableError(f"EnvPool has no {_task(settings)}. Choose another game for it.")
+    return library
+
+
+def _task(settings: Settings) -> str:
+    return "".join(word.capitalize() for word in settings.game.split("_")) + "-v5"

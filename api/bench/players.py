@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import itertools
 import time
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
+from envwire.bench.settings import Settings
 from envwire.bench.slices import Slice, timed
 
 
@@ -26,26 +28,58 @@ def random_actions(choices: int, width: int) -> np.ndarray:
 class Player:
     """Steps all envs together. Owns `env`, which must be reset already."""
 
-    def __init__(self, env: Any, choices: int, width: int) -> None:
+    def __init__(self, env: Any, choices: Any, width: int, settings: Settings) -> None:
         self.env = env
-        self._actions = itertools.cycle(random_actions(choices, width))
+        self.latencies: list[list[float]] = [[]]  # Of each step in seconds, by slice.
+        self.cpu: list[Slice] = []  # Each slice's env steps, and this process's CPU time in it.
+        self._actions = itertools.cycle(random_actions(int(choices), width))
+        self._policy_s = settings.policy_s
 
     def step(self) -> int:
-        return len(self.env.step(next(self._actions))[0])
+        actions = self._decide()
+        start = time.perf_counter()
+        done = self._advance(actions)
+        self.latencies[-1].append(time.perf_counter() - start)
+        return done
 
     def play(self, seconds: float) -> Slice:
-        return timed(self.step, seconds)
+        self.latencies.append([])
+        before = time.process_time()
+        taken = timed(self.step, seconds)
+        self.cpu.append(Slice(taken.done, time.process_time() - before))
+        return taken
 
     def close(self) -> None:
         self.env.close()
+
+    def _decide(self) -> Any:
+        if self._policy_s:  # As a policy on a GPU does, it takes time and no core.
+            time.sleep(self._policy_s)
+        return next(self._actions)
+
+    def _advance(self, actions: Any) -> int:
+        return len(self.env.step(actions)[0])
+
+
+class SinglePlayer(Player):
+    """Steps a plain Gymnasium env, and resets it when its episode ends."""
+
+    def _advance(self, actions: Any) -> int:
+        _, _, terminated, truncated, _ = self.env.step(actions[0])
+        if terminated or truncated:
+            self.env.reset()
+        return 1
 
 
 class AsyncPlayer(Player):
     """Keeps two batches of `width` envs in flight, and answers whichever is ready."""
 
-    def __init__(self, env: Any, choices: int, width: int) -> None:
-        super().__init__(env, choices, width)
-        self._waiting = [self._receive(), self._receive()]
+    def __init__(
+        self, env: Any, choices: Any, width: int, settings: Settings, idle: Sequence[Any] = ()
+    ) -> None:
+        """Without two `idle` batches, all envs must be under way."""
+        super().__init__(env, choices, width, settings)
+        self._waiting = idle or [self._receive(), self._receive()]
 
     def step(self) -> int:
         ids = self._receive()
@@ -61,7 +95,7 @@ class AsyncPlayer(Player):
         return Slice(steps + sum(map(len, self._waiting)), time.perf_counter() - start)
 
     def _send(self, ids: np.ndarray) -> None:
-        self.env.send(next(self._actions), ids)
+        self.env.send(self._decide(), ids)
 
     def _receive(self) -> np.ndarray:
         return np.asarray(self.env.recv()[-1]["env_id"])

@@ -12,8 +12,9 @@ import warnings
 import numpy as np
 
 from envwire.bench import figures
-from envwire.bench.contenders import OURS, Lineup, envwire_player
+from envwire.bench.contenders import OURS, envwire_player
 from envwire.bench.figures import Section, Target
+from envwire.bench.lineup import Lineup
 from envwire.bench.players import Player
 from envwire.bench.slices import Slice, interleave, repeated
 from envwire.protocol.errors import Error, FaultWarning

@@ -8,7 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-_TARGET_ENVS = 16
+_TARGET_ENVS = (16, 64)
 _ENOUGH_SLICES = 10  # A bootstrap of fewer understates the noise.
 
 
@@ -18,7 +18,7 @@ def show(results: dict[str, Any]) -> None:
         console.width = 200  # A file has no edge to wrap at.
     settings, hardware = results["settings"], results["hardware"]
     console.print(
-        f"{settings['game']}, {settings['num_envs']} envs, {settings['slices']} slices of "
+        f"{', '.join([settings['game'], *settings['more_games']])}; {settings['slices']} slices of "
         f"{settings['slice_s']:g} s; the run took {results['seconds']:.0f} s\n"
         f"{hardware['cpu']}, {hardware['usable_cores']} usable cores, {hardware['memory_gb']} GB, "
         f"{hardware['system']}"
@@ -30,11 +30,11 @@ def show(results: dict[str, Any]) -> None:
     if settings["slices"] < _ENOUGH_SLICES:
         console.print(f"With fewer than {_ENOUGH_SLICES} slices, the intervals are too narrow.")
 
-    targets = _table(["section", "case", "measure"], ["figure", "target", "verdict"])
+    targets = _table(["section", "", "case", "measure"], ["figure", "target", "verdict"])
     for name, section in results["sections"].items():
         console.print(f"\n{section['title']}", style="bold")
-        if section["figures"]:
-            console.print(_pivot(section["figures"]))
+        for group in dict.fromkeys(figure["group"] for figure in section["figures"]):
+            console.print(_pivot(group, [f for f in section["figures"] if f["group"] == group]))
         for note in section["notes"]:
             console.print(note)
         for figure in section["figures"]:
@@ -42,6 +42,7 @@ def show(results: dict[str, Any]) -> None:
                 verdict = "met" if target["met"] else "missed"
                 targets.add_row(
                     name,
+                    figure["group"],
                     figure["case"],
                     figure["measure"],
                     _cell(figure),
@@ -51,14 +52,14 @@ def show(results: dict[str, Any]) -> None:
     if targets.rows:
         console.print("\nTargets", style="bold")
         console.print(targets)
-        if settings["num_envs"] != _TARGET_ENVS:
-            console.print(f"The targets are set for {_TARGET_ENVS} envs.")
+        if (settings["num_envs"], settings["large_envs"]) != _TARGET_ENVS:
+            console.print("The targets are set for {} and {} envs.".format(*_TARGET_ENVS))
 
 
-def _pivot(figures: list[dict[str, Any]]) -> Table:
+def _pivot(group: str, figures: list[dict[str, Any]]) -> Table:
     cells = {(figure["case"], figure["measure"]): _cell(figure) for figure in figures}
     measures = list(dict.fromkeys(measure for _, measure in cells))
-    table = _table([""], measures)
+    table = _table([group], measures)
     for case in dict.fromkeys(case for case, _ in cells):
         table.add_row(case, *(cells.get((case, measure), "") for measure in measures))
     return table

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from envwire.bench import figures
-from envwire.bench.contenders import OURS, Lineup
+from envwire.bench.contenders import OURS
 from envwire.bench.figures import Section, Target
+from envwire.bench.lineup import Lineup
 from envwire.bench.players import Player
 from envwire.bench.slices import Slice, interleave, repeated
 

@@ -5,41 +5,50 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from envwire.bench import hardware, recovery, resets, snapshots, throughput
-from envwire.bench.contenders import Lineup
+from envwire.bench import duels, footprint, hardware, recovery, resets, snapshots, throughput
 from envwire.bench.figures import Section
+from envwire.bench.lineup import Lineup
 from envwire.bench.settings import Settings
-from envwire.protocol.errors import Error
 
 FORMAT = 1  # Of the results.
 SECTIONS: dict[str, Callable[[Lineup], Section]] = {
     "throughput": throughput.measure,
+    "large": throughput.measure_large,
+    "policy": throughput.measure_with_policy,
+    "single": duels.measure_single,
+    "tcp": duels.measure_tcp,
+    "cartpole": duels.measure_cartpole,
+    "startup": footprint.measure_startup,
+    "footprint": footprint.measure,
+    "scaling": throughput.measure_scaling,
+    # These start pools in this process, so they follow all that fork it.
     "reset": resets.measure,
     "snapshot": snapshots.measure,
     "recovery": recovery.measure,
 }
 
 
-def run(settings: Settings, tell: Callable[[str], None]) -> dict[str, Any]:
-    """Return the results as JSON data. `tell` hears of the progress, never during a slice."""
+def run(settings: Settings, tell: Callable[[str], None]) -> Iterator[dict[str, Any]]:
+    """Yield the results so far as JSON data, after each section.
+
+    `tell` hears of the progress, never during a slice.
+    """
     start = time.perf_counter()
-    try:
-        with contextlib.closing(Lineup(settings, tell)) as lineup:
-            sections = {n: dataclasses.asdict(SECTIONS[n](lineup)) for n in settings.sections}
-    except (EOFError, BrokenPipeError, ConnectionResetError) as error:
-        raise Error(
-            f"A process of the limit or of Gymnasium ended during the run ({error!r}). If memory "
-            "ran out, use a smaller --num-envs."
-        ) from error
-    return {
-        "format": FORMAT,
-        "settings": dataclasses.asdict(settings),
-        "hardware": hardware.describe(),
-        "versions": hardware.versions(),
-        "peer_settings": lineup.variants,
-        "sections": sections,
-        "seconds": round(time.perf_counter() - start, 1),
-    }
+    sections: dict[str, Any] = {}
+    with contextlib.closing(Lineup(settings, tell)) as lineup:
+        for name in settings.sections:
+            tell(f"Section {name}, at {time.perf_counter() - start:.0f} s")
+            section = SECTIONS[name](lineup)
+            sections[name] = {key: getattr(section, key) for key in ("title", "figures", "notes")}
+            yield {
+                "format": FORMAT,
+                "settings": dataclasses.asdict(settings),
+                "hardware": hardware.describe(),
+                "versions": hardware.versions(),
+                "peer_settings": lineup.variants,
+                "sections": sections,
+                "seconds": round(time.perf_counter() - start, 1),
+            }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from envwire.protocol import checks, limits, names
 from envwire.protocol.errors import UsageError, suggest
@@ -11,12 +11,18 @@ from envwire.protocol.errors import UsageError, suggest
 # The `machado` preset. It also means gray frames and the minimal action set, and no no-ops, fire on
 # reset, reward clipping or life-loss signal.
 FRAME_SKIP, FRAME_STACK, SIDE, MAX_EPISODE_FRAMES = 4, 4, 84, 108_000
+MANY_TIMES = 10  # How much larger than `large_envs` the largest pool is.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Settings:
     game: str
+    more_games: tuple[str, ...] = ()
     num_envs: int
+    large_envs: int = 64
+    envs_per_core: int = 8
+    policy_ms: float = 2.0  # For the section that has a policy.
+    policy_s: float = 0.0  # What players wait for each batch of actions.
     slices: int
     slice_s: float
     contenders: tuple[str, ...] = ()
@@ -25,14 +31,14 @@ class Settings:
     sticky_p: float = 0.25
 
     def __post_init__(self) -> None:
-        game = names.game_name(self.game)
-        if game is None:
-            raise UsageError(
-                f"The benchmark needs one of ale-py's games, and {self.game!r:.80} is none."
-                f"{suggest(self.game, names.bundled_roms())} `envwire games` lists them."
-            )
-        object.__setattr__(self, "game", game)
-        checks.integer("--num-envs", self.num_envs, 1, limits.MAX_ENVS_PER_POOL)
+        first, *more = dict.fromkeys(map(_game, (self.game, *self.more_games)))
+        object.__setattr__(self, "game", first)
+        object.__setattr__(self, "more_games", tuple(more))
+        most = limits.MAX_ENVS_PER_POOL
+        checks.integer("--num-envs", self.num_envs, 1, most)
+        checks.integer("--large-envs", self.large_envs, 1, most // MANY_TIMES)
+        checks.integer("--envs-per-core", self.envs_per_core, 1, limits.MAX_ENVS_PER_WORKER)
+        checks.number("--policy-ms", self.policy_ms, 0, 10_000)
         checks.integer("--slices", self.slices, 2, 1000)  # One slice would show no spread.
         checks.number("--slice-seconds", self.slice_s, 0.001, 60)
 
@@ -40,6 +46,21 @@ class Settings:
     def case_s(self) -> float:
         """How long one contender is timed. The other sections scale their work by it too."""
         return self.slices * self.slice_s
+
+    def by_game(self) -> list[Settings]:
+        return [replace(self, game=game, more_games=()) for game in (self.game, *self.more_games)]
+
+    def large(self) -> Settings:
+        return replace(self, num_envs=self.large_envs)
+
+
+def _game(given: str) -> str:
+    if (game := names.game_name(given)) is None:
+        raise UsageError(
+            f"The benchmark needs one of ale-py's games, and {given!r:.80} is none."
+            f"{suggest(given, names.bundled_roms())} `envwire games` lists them."
+        )
+    return game
 
 
 def chosen(flag: str, given: list[str] | None, known: Collection[str]) -> tuple[str, ...]:

@@ -33,7 +33,10 @@ def repeated(work: Callable[[], object], calls: int) -> Slice:
 
 
 def interleave(
-    cases: Mapping[str, Callable[[], Slice]], rounds: int, at_least_s: float = 0.0
+    cases: Mapping[str, Callable[[], Slice]],
+    rounds: int,
+    at_least_s: float = 0.0,
+    warm_up: bool = True,
 ) -> dict[str, list[Slice]]:
     """Give each case one slice a round, after a round of warm-up that is thrown away.
 
@@ -41,7 +44,7 @@ def interleave(
     the same place or predecessor. Rounds are added until `at_least_s` have passed.
     """
     order = list(cases)
-    for name in order:
+    for name in order if warm_up else ():
         cases[name]()
     taken: dict[str, list[Slice]] = {name: [] for name in order}
     played, end = 0, time.perf_counter() + at_least_s

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from envwire.bench import figures
-from envwire.bench.contenders import OURS, Lineup, envwire_player
+from envwire.bench.contenders import OURS, envwire_player
 from envwire.bench.figures import Section, Target
+from envwire.bench.lineup import Lineup
 from envwire.bench.players import random_actions
 from envwire.bench.slices import Slice, interleave, repeated
 from envwire.client.pool import Pool
