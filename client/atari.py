@@ -40,7 +40,8 @@ class AtariPipeline(Pipeline):
         self.settings = dataclasses.asdict(options)
         del self.settings["info_keys"]
         # Some games show zero lives for a while before they end: no game to go on with.
-        self.life_loss_floor = {"ignore": None, "restart": 0, "continue": 1}[options.life_loss]
+        floors = {"ignore": None, "restart": 0, "continue": 1, "resume": 1}
+        self.life_loss_floor = floors[options.life_loss]
 
         self._sticky = Stickiness(options.sticky_p, options.sticky_per, options.frame_skip)
         self._previous = record.add("previous_action", np.uint8)
@@ -85,7 +86,7 @@ class AtariPipeline(Pipeline):
             fire, noops = [_FIRE], np.maximum(noops - 1, 0)
         elif options.fire_on_reset is True and list(self._codes[1:2]) == [_FIRE]:
             fire = self._codes[1:3].repeat(options.frame_skip).tolist()  # As in Baselines.
-        if options.fire_on_reset != "frame":
+        if options.fire_on_reset != "frame" and options.life_loss != "resume":
             noops[keep] = options.frame_skip  # One idle step leaves the lost life behind.
             request.pool_prologue = (keep | bool(fire)).tolist()
         request.keep_game = keep.tolist()
@@ -103,7 +104,7 @@ class AtariPipeline(Pipeline):
         if self.life_loss_floor is not None:
             life_lost = (lives < self._lives[at]) & (lives >= self.life_loss_floor)
             terminated = over | life_lost
-            if options.life_loss == "continue":
+            if options.life_loss != "restart":
                 self._resumable[at] = life_lost & ~game_ends
             else:
                 game_ends |= life_lost
@@ -136,7 +137,7 @@ class AtariPipeline(Pipeline):
         self._previous[at] = _NOOP
         self._resumable[at] = self._game_over[at] = False
         self.after_idle(slots)
-        self.adopt(slots)
+        self._show(slots, stacking=~new & (self._options.life_loss == "resume"))
 
     def after_idle(self, at: np.ndarray) -> None:
         self._raw_reward[at], self._executed[at] = 0, -1
@@ -146,9 +147,16 @@ class AtariPipeline(Pipeline):
         self._resumable[at] = self._game_over[at] = False
 
     def adopt(self, at: np.ndarray) -> None:
+        self._show(at, stacking=np.zeros(len(at), np.bool_))
+
+    def _show(self, at: np.ndarray, stacking: np.ndarray) -> None:
+        """Take the staged state. Stacks start anew, except where `stacking` is set."""
         staged = self._staged
         self._lives[at], self._frame_number[at] = staged["lives"][at], staged["frame_number"][at]
-        self._stack.fill(at, staged["obs0"][at])
+        if np.count_nonzero(stacking):
+            self._stack.push(at[stacking], staged["obs0"][at[stacking]])
+        fresh = at[~stacking]
+        self._stack.fill(fresh, staged["obs0"][fresh])
         self.look(at)
 
     def observe(self, at: Index, out: list[np.ndarray]) -> None:

@@ -291,25 +291,28 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of each Gymnasium env, or read an attribute. Only plain data travels."""
+        return self.call_at(None, name, *args, **kwargs)
+
+    def call_at(self, indices: Any, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Like `call`, for these envs only."""
         listed, named = _sendable([list(args), kwargs])
         return self._calls.query(
-            self._ready(None, started=False),
+            self._ready(indices, started=False),
             lambda envs, _: m.Call(envs=envs, name=str(name), args=listed, kwargs=named),
         )
 
-    def get_attr(self, name: str) -> tuple[Any, ...]:
-        return self.call(name)
+    def get_attr(self, name: str, indices: Any = None) -> tuple[Any, ...]:
+        return self.call_at(indices, name)
 
-    def set_attr(self, name: str, values: Any) -> None:
-        """Set an attribute of all envs to one value, or from a list or tuple with one each."""
-        each = _sendable(
-            list(values) if isinstance(values, list | tuple) else [values] * self.num_envs
-        )
-        if len(each) != self.num_envs:
-            raise UsageError(f"Got {len(each)} values for {self.num_envs} envs. Pass one for each.")
+    def set_attr(self, name: str, values: Any, indices: Any = None) -> None:
+        """Set an attribute of the envs to one value, or from a list or tuple with one each."""
+        chosen = self._ready(indices, started=False)
+        given = list(values) if isinstance(values, list | tuple) else [values] * len(chosen)
+        if len(given) != len(chosen):
+            raise UsageError(f"Got {len(given)} values for {len(chosen)} envs. Pass one for each.")
+        each = _sendable(chosen.sort(given))
         self._calls.query(
-            self._ready(None, started=False),
-            lambda envs, part: m.SetAttr(envs=envs, name=str(name), values=each[part]),
+            chosen, lambda envs, part: m.SetAttr(envs=envs, name=str(name), values=each[part])
         )
 
     def buffers(self, layout: Layout | None = None, rows: int | None = None) -> Buffers:
