@@ -12,10 +12,12 @@ import signal
 import subprocess
 import sys
 from multiprocessing.connection import Connection, Pipe
+from typing import Any
 
 from envwire.protocol import limits, machine
 from envwire.protocol.addresses import Address
 from envwire.protocol.errors import ConnectError, Error
+from envwire.protocol.keys import Keys
 
 _START_TIMEOUT_S = 120.0
 _BOOT = (
@@ -25,10 +27,15 @@ _BOOT = (
 
 
 class PrivateServer:
-    """The owner's handle. `factories` are pickled callables, by the name that an EnvSpec uses."""
+    """The owner's handle. `factories` are pickled callables, by the name that an EnvSpec uses.
 
-    def __init__(self, factories: dict[str, bytes]) -> None:
-        self._factories = factories
+    For an owner on another host it listens at `bind`, and `keys` admit that owner alone.
+    """
+
+    def __init__(
+        self, factories: dict[str, bytes], bind: Address | None = None, keys: Keys | None = None
+    ) -> None:
+        self._factories, self._bind, self._keys = factories, bind, keys
         self._process: subprocess.Popen[bytes] | None = None
         self._address = Address()
 
@@ -51,7 +58,7 @@ class PrivateServer:
                     start_new_session=True,  # The owner decides what a Ctrl-C means.
                 )
             try:
-                ours.send((os.getpid(), self._factories))
+                ours.send((os.getpid(), self._factories, self._bind, self._keys))
                 answer = ours.recv() if ours.poll(_START_TIMEOUT_S) else None
             except (EOFError, OSError):
                 answer = None
@@ -88,9 +95,11 @@ def main() -> None:
     # A stopped server must wake to notice that its owner is gone. At a thread's end it is harmless.
     machine.signal_at_parents_death(signal.SIGCONT)
     logging.getLogger("envwire").addHandler(logging.NullHandler())  # The pool reports faults.
-    pipe: Connection[object, tuple[int, dict[str, bytes]]] = Connection(int(sys.argv.pop()))
-    owner, factories = pipe.recv()
+    pipe: Connection[object, Any] = Connection(int(sys.argv.pop()))
+    owner, factories, bind, keys = pipe.recv()
     settings = ServerSettings(
+        address=bind,
+        keys=keys,
         catalog=Catalog(trusting=True, factories=factories),
         max_envs=limits.MAX_ENVS_PER_POOL,
         max_sessions=2,
