@@ -24,8 +24,17 @@ def test_the_gymnasium_side_of_the_comparison_plays_the_same_game(make):
     assert rewards == -1
 
 
+def test_the_gpu_checks_count_the_time_between_updates_too():
+    rows = [
+        {"steps": 100, "clock": 11, "seconds": 5, "share/learning": 1},
+        {"steps": 200, "clock": 13, "seconds": 6, "share/learning": 0.5},
+        {"steps": 300, "clock": 16, "seconds": 8, "share/learning": 0.25},
+    ]
+    assert gpu_checks.speed_of(rows) == {"steps_per_second": 40, "share/learning": 0.2}
+
+
 def test_the_gpu_checks_name_each_target_that_is_missed():
-    good = {"tests_passed": True, "evaluation": {"mean": 19}}
+    good = {"tests_passed": True, "evaluation": {"mean": 19}, "updates_repeated": 9}
     good |= {"seconds_to_target": 300, "share_of_pool": 0.7}
     assert gpu_checks.missed(good) == []
     for name, value in [
