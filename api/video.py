@@ -18,7 +18,7 @@ _ENCODINGS: dict[str, dict[str, Any]] = {
     ".mp4": {"codec": "libx264", "quality": 8, "macro_block_size": 2},
     ".gif": {"codec": "gif", "pix_fmt_out": "pal8", "quality": None, "macro_block_size": 1},
 }
-_PALETTE = ["-vf", "split[a][b];[a]palettegen[p];[b][p]paletteuse"]
+_PALETTE = ["-vf", "split[a][b];[a]palettegen[p];[b][p]paletteuse=dither=none"]
 
 
 def checked_path(path: str | os.PathLike[str]) -> Path:

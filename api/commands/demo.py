@@ -1,6 +1,8 @@
 """`envwire demo`."""
 
 import time
+from collections import Counter
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -11,29 +13,83 @@ if TYPE_CHECKING:
     from envwire.client.pool import Pool
 
 _CHECKED_STEPS = 50
+_FILMED_ENVS = 16
+_GIF_GAME_SECONDS = 160  # ffmpeg holds all frames to choose a palette: 5 MB per game and second.
 
 
 def demo(
-    game: Annotated[str, typer.Argument(help="An Atari game, or a ROM's path.")] = "pong",
-    num_envs: Annotated[int, typer.Option(help="How many games to play at once.")] = 4,
-    seconds: Annotated[float, typer.Option(help="How long to play.")] = 6.0,
+    games: Annotated[
+        list[str] | None, typer.Argument(help="Atari games, or paths of ROMs. Default: pong.")
+    ] = None,
+    num_envs: Annotated[
+        int | None, typer.Option(help="How many games to play at once. Default: 4, or one each.")
+    ] = None,
+    seconds: Annotated[float, typer.Option(help="How long to play, and to film.")] = 6.0,
+    video: Annotated[
+        Path | None,
+        typer.Option(help="Write the games, and what the agent sees, to this .mp4 or .gif."),
+    ] = None,
 ) -> None:
-    """Play a game at random through a pool, and check that snapshots replay exactly."""
+    """Play games at random through a pool, and check that snapshots replay exactly."""
     from envwire.factory import make
-    from envwire.protocol import checks, names
+    from envwire.protocol import checks, limits, names
 
+    games = games or ["pong"]
     checks.number("--seconds", seconds, 0.001, 86_400)
-    if names.resolve(game).kind != "atari":
-        raise UsageError(
-            f"The demo plays Atari games, and {game!r:.80} is none."
-            f"{suggest(game, names.bundled_roms())} `envwire games` lists them."
-        )
-    with make(game, num_envs, seed=0, envs_per_worker="auto", preset="machado") as pool:
-        print(f"Playing {num_envs} x {game} at random, in {len(set(pool.worker_pids))} workers.")
+    num_envs = max(4, len(games)) if num_envs is None else num_envs
+    checks.integer("--num-envs", num_envs, len(games), limits.MAX_ENVS_PER_POOL)
+    for game in games:
+        if names.resolve(game).kind != "atari":
+            raise UsageError(
+                f"The demo plays Atari games, and {game!r:.80} is none."
+                f"{suggest(game, names.bundled_roms())} `envwire games` lists them."
+            )
+    if video is not None:
+        _check_video(video, num_envs, seconds)
+    listed = [games[env % len(games)] for env in range(num_envs)]
+    with make(
+        listed,
+        seed=0,
+        envs_per_worker="auto",
+        preset="machado",
+        full_action_space=len(set(games)) > 1,
+    ) as pool:
+        workers = len(set(pool.worker_pids))
+        counts = Counter(listed)
+        told = ", ".join(f"{count} x {game}" for game, count in counts.items())
+        print(f"Playing {told} at random, in {workers} workers.")
         pool.action_space.seed(0)
+        if video is not None:
+            _film(pool, video, seconds)
         pool.reset()
         _play(pool, seconds)
         _check_snapshots(pool)
+
+
+def _check_video(path: Path, num_envs: int, seconds: float) -> None:
+    from envwire.video import checked_path
+
+    longest_s = _GIF_GAME_SECONDS / min(num_envs, _FILMED_ENVS)
+    if checked_path(path).suffix.casefold() == ".gif" and seconds > longest_s:
+        raise UsageError(
+            f"A GIF of {num_envs} games holds at most {int(longest_s)} s. Lower --seconds or "
+            "--num-envs, or write an .mp4."
+        )
+
+
+def _film(pool: "Pool", path: Path, seconds: float) -> None:
+    """Film at the console's own speed, ahead of the timed play, which encoding would slow."""
+    from envwire.mosaic import mosaic
+    from envwire.video import Video
+
+    shown, fps = list(range(min(pool.num_envs, _FILMED_ENVS))), pool.metadata["render_fps"]
+    frames = max(1, round(seconds * fps))
+    pool.reset()
+    with Video(path, fps) as film:
+        for _ in range(frames):
+            obs = pool.step(pool.action_space.sample())[0]
+            film.add(mosaic(pool.render(shown), obs[shown]))
+    print(f"Wrote {path}: {frames / fps:.1f} s of {len(shown)} games, with what the agent sees.")
 
 
 def _play(pool: "Pool", seconds: float) -> None:
