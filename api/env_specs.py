@@ -13,15 +13,24 @@ import cloudpickle
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
-from envwire.protocol import names
+from envwire.client.seats.seating import Seating
+from envwire.protocol import names, seat_names
 from envwire.protocol.errors import UsageError, UsageTypeError
 from envwire.protocol.messages import EnvSpec
 
 EnvName = str | os.PathLike[str] | Callable[..., Any]
 
 
+@dataclasses.dataclass(frozen=True, slots=True)
+class Seated:
+    """How `make_multi_agent` hands its envs to `make`."""
+
+    env: Any
+    seating: Seating
+
+
 def read_envs(
-    env: Any, rom_dir: str | os.PathLike[str] | None, private: bool
+    env: Any, rom_dir: str | os.PathLike[str] | None, private: bool, seated: bool = False
 ) -> tuple[list[EnvSpec], dict[str, bytes]]:
     listed = list(env) if isinstance(env, list | tuple) else [env]
     if not listed:
@@ -29,8 +38,15 @@ def read_envs(
     factories: dict[str, bytes] = {}
     specs = []
     for each in listed:
-        if isinstance(each, str | os.PathLike):
+        if seated and isinstance(each, str):
+            spec, factory, name = names.resolve_seats(each), None, each
+        elif not seated and isinstance(each, str | os.PathLike):
             spec = names.resolve(each)
+            if spec.kind in seat_names.KINDS:
+                raise UsageError(
+                    f"{spec.name} has several seats. Use envwire.make_multi_agent(), or "
+                    "`envwire train --self-play`."
+                )
             if spec.kind == "atari" and rom_dir is not None and not os.path.isabs(spec.name):
                 spec.name = _find_rom(spec.name, Path(rom_dir).expanduser())
             factory = _own_registration(spec.name) if spec.kind == "gym" and private else None
@@ -44,8 +60,8 @@ def read_envs(
             factory, name = each, f"{getattr(each, '__name__', 'callable')} {id(each):x}"
         else:
             raise UsageTypeError(
-                f"env must be a name, a path, a callable that makes an env, or a list of these; "
-                f"not {each!r:.80}."
+                f"env must be a name, {'' if seated else 'a path, '}a callable that makes an env, "
+                f"or a list of these; not {each!r:.80}."
             )
         if factory is not None:
             if name not in factories:

@@ -17,9 +17,9 @@ from envwire.client.calls import warn
 from envwire.client.layout import Layout
 from envwire.client.pool import Pool
 from envwire.client.settings import PoolSettings, autoreset_mode_of
-from envwire.client.sources import Source
-from envwire.env_specs import EnvName, read_envs
-from envwire.protocol import checks, messages, names, values
+from envwire.client.sources import Fleet, Source
+from envwire.env_specs import EnvName, Seated, read_envs
+from envwire.protocol import checks, messages, names, seat_names, values
 from envwire.protocol.addresses import Address, parse_address
 from envwire.protocol.errors import ProtocolError, UsageError, UsageTypeError
 from envwire.protocol.keys import KeyFile, Keys, load_keys
@@ -31,7 +31,7 @@ def make(
     num_envs: int | None = None,
     *,
     seed: int | Sequence[int | None] | None = None,
-    address: str | Sequence[str] | None = None,
+    address: str | Sequence[str] | Fleet | None = None,
     envs_per_worker: int | str = 1,
     preprocess_at: str | None = None,
     preset: str | None = None,
@@ -57,7 +57,7 @@ def make(
     or a list with one of these per env. `options` are the Atari settings, the mock's script, or
     keywords for the Gymnasium env. docs/pool.md explains each argument.
     """
-    addresses = _addresses(address)
+    addresses = [] if isinstance(address, Fleet) else _addresses(address)
     keys = _keys(key, server_key, len(addresses))
     with contextlib.ExitStack() as cleanup:
 
@@ -70,8 +70,9 @@ def make(
 
         sources = [connect(*each) for each in zip(addresses, keys, strict=True)]
         standalone = bool(sources) and not any(source.is_server for source in sources)
-        given = _offered(sources) if env is None else env
-        specs, factories = read_envs(given, rom_dir, private=not addresses)
+        given, seating = (env.env, env.seating) if isinstance(env, Seated) else (env, None)
+        given = _offered(sources) if given is None else given
+        specs, factories = read_envs(given, rom_dir, not addresses, seating is not None)
         if num_envs is None:
             num_envs = len(specs) if len(specs) > 1 or not standalone else len(sources)
         settings = PoolSettings(
@@ -94,15 +95,19 @@ def make(
             raise UsageError(f"Got {len(specs)} envs for num_envs={num_envs}. List one for each.")
         seeds = selection.seeds_for(seed, settings.num_envs)
         atari, env_options = _split_options(specs, preset, options)
-        if atari is not None and preset is None and "sticky_p" not in options:
+        if seating is not None:
+            seating.check(settings, atari)
+        elif atari is not None and preset is None and "sticky_p" not in options:
             _warn_of_stickiness(given)
         specs = [
             dataclasses.replace(specs[slot % len(specs)], options=env_options, index=slot)
             for slot in range(settings.num_envs)
         ]
+        if isinstance(address, Fleet):
+            sources = address.start(factories, settings, cleanup)
         sources = sources or [connect(PrivateServer(factories), None)]
         described = {"preset": atari and (preset or "machado"), "env_options": env_options}
-        return assemble(specs, seeds, sources, settings, atari, described, cleanup)
+        return assemble(specs, seeds, sources, settings, atari, described, cleanup, seating)
 
 
 def _split_options(
@@ -128,7 +133,8 @@ def _split_options(
         options = dict(options)
         checks.choice("render_mode", options.pop("render_mode", None) or "rgb_array", ["rgb_array"])
         own = [*presets.FIELDS, *inspect.signature(make).parameters.keys() - {"options"}]
-        checks.keywords("make()", options, own + list(names.MOCK_OPTIONS) * (kinds == {"mock"}))
+        if kinds != {seat_names.ATARI_SEATS}:  # Those have options of PettingZoo's.
+            checks.keywords("make()", options, own + list(names.MOCK_OPTIONS) * (kinds == {"mock"}))
         chosen = {name: options.pop(name) for name in presets.FIELDS if name in options}
         atari = presets.atari_settings("machado" if preset is None else preset, chosen)
         game = {"mode": atari.mode, "difficulty": atari.difficulty}

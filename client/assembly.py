@@ -20,11 +20,13 @@ from envwire.client.pipeline import Pipeline
 from envwire.client.pool import Pool
 from envwire.client.presets import AtariSettings
 from envwire.client.record import Record
+from envwire.client.seats.pipelines import seat_pipeline
+from envwire.client.seats.seating import Seating
 from envwire.client.settings import PoolSettings
 from envwire.client.sources import Source
 from envwire.protocol import limits, machine
 from envwire.protocol import messages as m
-from envwire.protocol.errors import UsageError
+from envwire.protocol.errors import UsageError, UsageTypeError
 
 _FILES_PER_WORKER = 3  # Its connection, its memory, and a connection that is being replaced.
 
@@ -37,8 +39,9 @@ def assemble(
     atari: AtariSettings | None,
     described: dict[str, Any],
     cleanup: contextlib.ExitStack,
+    seating: Seating | None = None,
 ) -> Pool:
-    """Return a running pool, which takes over `cleanup`."""
+    """Return a running pool, which takes over `cleanup`. Multi-agent envs need a `seating`."""
     links, remaining = [], iter(specs)
     for source, share in zip(sources, _shares(len(specs), sources), strict=True):
         for size in _packing(share, source, settings):
@@ -57,13 +60,20 @@ def assemble(
     first_seeds = [entropy + slot if seed is None else seed for slot, seed in enumerate(seeds)]
     record, schema = Record(first_seeds), engine.schema
     pipeline: Pipeline
-    if atari is None:
+    if (seating is None) != (schema.seat_names is None):
+        kind, maker = ("one agent", "make") if seating else ("seats", "make_multi_agent")
+        raise UsageTypeError(f"{engine.names[0]} is an env with {kind}. Use envwire.{maker}().")
+    if seating is not None:
+        pipeline = seat_pipeline(record, engine, seating, atari)
+    elif atari is None:
         pipeline = Pipeline(record, engine.stage, schema.observation_space, schema.action_space)
-        pipeline.settings = {"illegal_action": settings.illegal_action}
-        render = {key: engine.envs[0].metadata.get(key) for key in ("render_mode", "render_fps")}
     else:
         assert isinstance(schema.observation_space, spaces.Box)
         pipeline = AtariPipeline(record, engine.stage, schema.observation_space, engine.envs, atari)
+    if atari is None:
+        pipeline.settings["illegal_action"] = settings.illegal_action
+        render = {key: engine.envs[0].metadata.get(key) for key in ("render_mode", "render_fps")}
+    else:
         render = {"render_mode": "rgb_array", "render_fps": 60 / atari.frame_skip}
     config = {
         "envs": engine.names,

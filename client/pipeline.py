@@ -26,11 +26,7 @@ class Pipeline:
         self.observation_space, self.action_space = observation_space, action_space
         self.settings: dict[str, Any] = {}  # Snapshots of other settings are foreign.
         self._record = record
-        # The one seat of each row.
-        self._staged = {
-            name: field if name in rows.PER_ENV_FIELDS else field[:, 0]
-            for name, field in stage.fields.items()
-        }
+        self._staged = self._views(stage)
         # Copies, as the stage may be ahead of the record. A restore brings them, not a snapshot.
         self.seen: dict[str, np.ndarray] = {
             name: np.zeros_like(self._staged[name], order="C")
@@ -40,6 +36,13 @@ class Pipeline:
         self._observed = self._add_observations()
         self.mask = record.arrays.get("mask")
         self.action_meta = record.arrays.get("action_meta")
+
+    def _views(self, stage: rows.Rows) -> dict[str, np.ndarray]:
+        """Return the stage's fields, for the one seat of each row."""
+        return {
+            name: field if name in rows.PER_ENV_FIELDS else field[:, 0]
+            for name, field in stage.fields.items()
+        }
 
     def _add_observations(self) -> list[str]:
         names = rows.observation_names(self.observation_space)

@@ -16,24 +16,37 @@ _HEAD, _SIZE = struct.Struct("<8sHI"), struct.Struct("<I")
 
 
 def write_pool(path: str | os.PathLike[str], snapshots: list[Snapshot]) -> None:
+    write_atomically(path, pool_to_bytes(snapshots))
+
+
+def pool_to_bytes(snapshots: list[Snapshot]) -> bytes:
     parts = [_HEAD.pack(_MAGIC, FORMAT, len(snapshots))]
     for snapshot in snapshots:
         data = snapshot.to_bytes()
         parts += [_SIZE.pack(len(data)), data]
-    write_atomically(path, b"".join(parts))
+    return b"".join(parts)
 
 
 def read_pool(path: str | os.PathLike[str], num_envs: int) -> list[Snapshot]:
-    name = repr(os.fspath(path))
+    return pool_from_bytes(read_marked(path, _MAGIC), repr(os.fspath(path)), num_envs)
+
+
+def read_marked(path: str | os.PathLike[str], magic: bytes) -> bytes:
+    """Return a file's bytes, or only its first ones if they are not `magic`: it may be endless."""
     try:
         with Path(path).expanduser().open("rb") as file:
-            head = file.read(_HEAD.size)
-            if len(head) < _HEAD.size or not head.startswith(_MAGIC):
-                raise SnapshotError(f"{name} is no saved pool. Pass a file that pool.save() wrote.")
-            rest = memoryview(file.read())
+            head = file.read(len(magic))
+            return head + file.read() if head == magic else head
     except OSError as error:
+        name = repr(os.fspath(path))
         raise UsageError(f"Cannot read {name}: {error.strerror}. Check the path.") from None
-    _, version, count = _HEAD.unpack(head)
+
+
+def pool_from_bytes(data: bytes, name: str, num_envs: int) -> list[Snapshot]:
+    if len(data) < _HEAD.size or not data.startswith(_MAGIC):
+        raise SnapshotError(f"{name} is no saved pool. Pass a file that pool.save() wrote.")
+    rest = memoryview(data)[_HEAD.size :]
+    _, version, count = _HEAD.unpack_from(data)
     if version != FORMAT:
         raise SnapshotError(
             f"{name} has format {version}; this envwire reads {FORMAT}. Upgrade it."

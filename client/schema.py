@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from envwire.protocol import limits, names, rows, seat_names, spaces
 from envwire.protocol import messages as m
-from envwire.protocol import names, rows, spaces
 from envwire.protocol.errors import ProtocolError
 from envwire.protocol.pixels import MAX_SIDE
 
@@ -22,21 +22,28 @@ class Schema:
     staged_row: np.dtype[
         np.void
     ]  # The same with pixels reduced: alike for all of a pool's workers.
+    seat_names: list[str] | None = None  # Of a multi-agent env, whose spaces are one seat's.
 
 
 def read_schema(request: m.Open, opened: m.Opened) -> Schema:
-    if len(opened.envs) != len(request.envs) or opened.seats != rows.SEATS:
+    seats = None if opened.seat_names is None else len(opened.seat_names)
+    kind = request.envs[0].kind
+    if not (
+        len(opened.envs) == len(request.envs)
+        and 1 <= opened.seats == (rows.SEATS if seats is None else seats) <= limits.MAX_SEATS
+        and (kind == "callable" or (kind in seat_names.KINDS) == (seats is not None))
+    ):
         raise ProtocolError("Opened does not describe the envs that were asked for.")
     action_space = spaces.from_data(opened.action_space)
-    if request.envs[0].kind in names.CONSOLES:
+    if kind in names.CONSOLES:
         sizes = [_screen_size(each.console) for each in opened.envs]
         staged = as_staged(request)
         observation_space: spaces.Space = rows.console_observation(staged, sizes)
-        row, staged_row = rows.console_row(request, sizes), rows.console_row(staged, sizes)
+        row, staged_row = (rows.console_row(each, sizes, seats) for each in (request, staged))
     else:
         observation_space = spaces.from_data(opened.observation_space)
         row = staged_row = rows.env_row(
-            observation_space, action_space, opened.action_meta_size, len(opened.envs)
+            observation_space, action_space, opened.action_meta_size, len(opened.envs), seats
         )
     if repr((opened.fields, opened.row_bytes)) != repr((rows.field_table(row), row.itemsize)):
         raise ProtocolError(f"Opened gives other fields than {rows.field_table(row)}.")
@@ -46,6 +53,7 @@ def read_schema(request: m.Open, opened: m.Opened) -> Schema:
         action_space=action_space,
         row=row,
         staged_row=staged_row,
+        seat_names=opened.seat_names,
     )
 
 

@@ -19,7 +19,7 @@ NO_FRAME = 255  # Pads the rows of an array of ALE action codes.
 class EnvSpec:
     """One env that a worker is asked to host."""
 
-    kind: str  # "atari", "mock", "gym" or "callable"
+    kind: str  # "atari", "mock", "gym", "callable", "seats" or "atari_seats"
     name: str
     options: dict[str, Any] = field(default_factory=dict)
     index: int = 0  # Its place in the pool, for error texts and the mock's script.
@@ -84,6 +84,7 @@ class Open:
     extras: list[str] = field(default_factory=list)  # Consoles only: "ram", "screen".
     max_episode_frames: int | None = None
     illegal_action: str = "allow"
+    deltas: bool | None = None  # Rows that travel in frames may come as `Result.changes`.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -95,6 +96,7 @@ class Opened:
     row_bytes: int
     seats: int = 1
     action_meta_size: int = 0
+    seat_names: list[str] | None = None  # Only of multi-agent envs, even those with one seat.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -191,6 +193,8 @@ class Result:
     infos: list[dict[Any, Any]] | None = None
     failures: list[Failure] | None = None
     trace: list[np.ndarray] | None = None  # Per env, the row of each step that a rollout played.
+    # In place of `rows`: a bit per 8 bytes, and the u8 words that changed.
+    changes: list[np.ndarray] | None = None
 
 
 @dataclass(slots=True, kw_only=True)

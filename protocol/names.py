@@ -9,10 +9,11 @@ import re
 import sys
 from pathlib import Path
 
+from envwire.protocol import seat_names
 from envwire.protocol.errors import UsageError, suggest
 from envwire.protocol.messages import EnvSpec
 
-CONSOLES = ("atari", "mock")
+CONSOLES = ("atari", "mock", seat_names.ATARI_SEATS)
 MOCK_SCRIPT = ("episode_length", "rewards", "lives", "frames", "num_actions", "echo")
 MOCK_OPTIONS = (
     *MOCK_SCRIPT,
@@ -54,7 +55,8 @@ def game_name(name: str) -> str | None:
     folded = fold(parsed[1])
     if folded in map(fold, _TWO_PLAYER_ONLY):
         raise UsageError(
-            f"ALE cannot load {name!r}: the game has no one-player mode. Choose another game."
+            f"ALE cannot load {name!r}: the game has no one-player mode. Choose another game, "
+            "or play it with make_multi_agent()."
         )
     return _games_by_folded_name().get(folded)
 
@@ -80,11 +82,29 @@ def resolve(name: str | os.PathLike[str]) -> EnvSpec:
     registered = getattr(sys.modules.get("gymnasium"), "registry", {}).get(text.strip())
     if registered is not None and "ale_py" not in str(registered.entry_point):
         return EnvSpec(kind="gym", name=registered.id)
+    if spec := seat_names.unmistakable_game(text):
+        return spec
     if game := game_name(text):
         return EnvSpec(kind="atari", name=game)
     if text.startswith(("/", "./", "../", "~")):
         return resolve(Path(text))
     return EnvSpec(kind="gym", name=text.strip())
+
+
+def resolve_seats(name: str) -> EnvSpec:
+    """Likewise for a multi-agent pool. What is not known here is an id of PettingZoo's registry."""
+    if len(name) > 1000:
+        raise UsageError(f"An env name has at most 1,000 characters, not {len(name):,}.")
+    own = {fold(each): each for each in ("mock", WEISS)}.get(fold(name), name.strip())
+    return seat_names.game(name) or EnvSpec(kind=seat_names.SEATS, name=own)
+
+
+def unknown_seats(name: str, registered: list[str]) -> UsageError:
+    near = suggest(name, [*seat_names.GAMES, "mock", WEISS, *registered])
+    return UsageError(
+        f"There is no multi-agent env named {name!r:.200}.{near} Give a PettingZoo game, such as "
+        f"'connect_four_v3' or 'pong_v3', or {WEISS!r} or 'mock'."
+    )
 
 
 def usual_preset(name: str) -> tuple[str, str] | None:
@@ -98,6 +118,11 @@ def usual_preset(name: str) -> tuple[str, str] | None:
 
 
 def unknown_env(name: str, registered: list[str]) -> UsageError:
+    if game := seat_names.game(name):
+        return UsageError(
+            f"There is no env named {name!r} for one agent. For PettingZoo's game, write "
+            f"{game.name!r}; it is played with make_multi_agent() or `envwire train --self-play`."
+        )
     parsed = _parse(name)
     near = suggest(parsed[1] if parsed else name, [*bundled_roms(), "mock", WEISS, *registered])
     return UsageError(

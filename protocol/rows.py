@@ -2,6 +2,8 @@
 
 Rows are the same bytes in shared memory and in a frame. Whatever belongs to an agent has a leading
 seat axis. The observation comes last, so that rows agree up to it wherever pixels are reduced.
+
+`seats` is None for an env of one agent. All seats of a console share one observation.
 """
 
 from __future__ import annotations
@@ -64,9 +66,11 @@ def console_observation(request: Open, screen_sizes: list[list[int]]) -> gym_spa
     return gym_spaces.Box(0, 255, reduction.shape(largest), np.uint8)
 
 
-def console_row(request: Open, screen_sizes: list[list[int]]) -> np.dtype[np.void]:
+def console_row(
+    request: Open, screen_sizes: list[list[int]], seats: int | None = None
+) -> np.dtype[np.void]:
     observation = console_observation(request, screen_sizes)
-    fields = list(_CONSOLE)
+    fields = _seated(_CONSOLE, seats) + _turn_fields(seats)
     if "ram" in request.extras:
         fields.append(("ram", "u1", (RAM_BYTES,)))
     if "screen" in request.extras:
@@ -75,14 +79,29 @@ def console_row(request: Open, screen_sizes: list[list[int]]) -> np.dtype[np.voi
 
 
 def env_row(
-    observation_space: spaces.Space, action_space: spaces.Space, action_meta_size: int, envs: int
+    observation_space: spaces.Space,
+    action_space: spaces.Space,
+    action_meta_size: int,
+    envs: int,
+    seats: int | None = None,
 ) -> np.dtype[np.void]:
-    fields = list(_COMMON)
+    fields = _COMMON + _turn_fields(seats)
     if count := masked_actions(action_space):
         fields += [("illegal", "b1", (SEATS,)), ("mask", "b1", (SEATS, count))]
         if action_meta_size > 0:
             fields.append(("action_meta", "i4", (SEATS, count, action_meta_size)))
-    return _lay_out(fields + _observation_fields(observation_space), envs)
+    return _lay_out(_seated(fields + _observation_fields(observation_space), seats), envs)
+
+
+def _turn_fields(seats: int | None) -> list[Field]:
+    return [("alive", "b1", (seats,)), ("acting", "b1", (seats,))] if seats else []
+
+
+def _seated(fields: list[Field], seats: int | None) -> list[Field]:
+    return [
+        (name, dtype, shape if name in PER_ENV_FIELDS else (seats or SEATS, *shape[1:]))
+        for name, dtype, shape in fields
+    ]
 
 
 def masked_actions(action_space: spaces.Space) -> int:

@@ -105,6 +105,23 @@ def leaves(space: Space) -> list[Space]:
     return [space]
 
 
+def seated(space: Space, seats: int) -> spaces.Tuple:
+    """Return the space of one value for each seat: the leaves, each behind a seat axis."""
+
+    def widened(leaf: Any) -> Space:
+        def each(value: Any) -> np.ndarray:
+            return np.broadcast_to(value, (seats, *leaf.shape)).copy()
+
+        if isinstance(leaf, spaces.Box):
+            return spaces.Box(each(leaf.low), each(leaf.high), dtype=leaf.dtype.type)
+        if isinstance(leaf, spaces.MultiBinary):
+            return spaces.MultiBinary([seats, *leaf.shape])
+        counts = leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec
+        return spaces.MultiDiscrete(each(counts), leaf.dtype, start=each(leaf.start))
+
+    return spaces.Tuple(map(widened, leaves(space)))
+
+
 def split(space: Space, value: Any) -> list[Any]:
     """Return the parts of one value, or of a batch, in the order of `leaves`."""
     children: Iterable[tuple[Any, Space]]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from envwire.protocol import limits
+from envwire.protocol import checks, limits
 from envwire.protocol.actions import ActionFormat
 from envwire.protocol.errors import UsageError
 from envwire.protocol.messages import ACTION_MEANINGS
@@ -29,8 +29,28 @@ def frame_codes(arrays: list[np.ndarray], count: int, may_be_empty: bool = False
     return windows
 
 
-def per_env(arrays: list[np.ndarray], count: int, form: ActionFormat | None) -> list[Any]:
-    """Return what each back end's `step` takes. Consoles have no `form`."""
+class SeatCodes:
+    """Checks the actions of consoles with seats, as `ActionFormat` does those of other envs."""
+
+    def __init__(self, seats: int) -> None:
+        self._seats = seats
+
+    def check(self, parts: list[np.ndarray], batch: tuple[int, ...]) -> list[np.ndarray]:
+        codes, shape = parts[0] if len(parts) == 1 else np.empty(0), (*batch, self._seats)
+        if codes.dtype != np.uint8 or codes.shape[:-1] != shape:
+            raise UsageError(
+                f"These consoles take one uint8 array of ALE codes, shaped {shape} + (frames,)."
+            )
+        checks.integer("A step's frames", codes.shape[-1], 1, limits.MAX_FRAMES_PER_STEP)
+        if codes.max() >= len(_CODES):
+            raise UsageError("ALE action codes go from 0 to 17. With seats, nothing is padded.")
+        return [codes]
+
+
+def per_env(
+    arrays: list[np.ndarray], count: int, form: ActionFormat | SeatCodes | None
+) -> list[Any]:
+    """Return what each back end's `step` takes. Consoles of one player have no `form`."""
     if form is None:
         return frame_codes(arrays, count)
     # Copies, because an env may write to its action and a frame is read-only.

@@ -33,6 +33,7 @@ class Backend(abc.ABC):
     """One hosted env. Reset, restore, and step with publish leave their result in the env's row."""
 
     description: Description
+    seat_names: list[str] | None = None  # Of a multi-agent env.
     running = False  # Whether it may be stepped: an episode has begun and has not ended.
 
     @abc.abstractmethod

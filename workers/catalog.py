@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import os
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +14,7 @@ import cloudpickle
 import gymnasium
 import numpy as np
 
-from envwire.protocol import checks, limits, names
+from envwire.protocol import checks, limits, names, seat_names
 from envwire.protocol.errors import DeniedError, UsageError, UsageTypeError
 from envwire.protocol.messages import EnvSpec, Open
 from envwire.workers.backend import Backend
@@ -21,6 +22,7 @@ from envwire.workers.console import ConsoleBackend
 from envwire.workers.emulator import Emulator
 from envwire.workers.gym_backend import GymBackend
 from envwire.workers.mock import MockBackend
+from envwire.workers.seats import building
 
 # A load takes 0.12 s, during which the server answers nobody, and keeps 0.5 MB.
 _MAX_SPARE_PER_GAME, _MAX_SPARE = 32, 256
@@ -54,27 +56,32 @@ class Catalog:
             if os.path.isabs(spec.name):
                 Emulator(Path(spec.name))
             elif spec.kind == "gym" and not fnmatch.filter(
-                ["atari", names.WEISS, *gymnasium.registry], spec.name
+                ["atari", names.WEISS, *gymnasium.registry, *building.registered()], spec.name
             ):
                 raise names.unknown_env(entry, list(gymnasium.registry))
 
     def build(self, spec: EnvSpec, request: Open, generation: int) -> Backend:
         if spec.kind == "callable" and spec.name in self.factories:
             env = cloudpickle.loads(self.factories[spec.name])(**spec.options)
-            if not isinstance(env, gymnasium.Env):
-                raise UsageTypeError(f"The callable must return a gymnasium.Env, not {env!r:.80}.")
-            return GymBackend(env, "", request.illegal_action)
+            if isinstance(env, gymnasium.Env):
+                return GymBackend(env, "", request.illegal_action)
+            zoo = sys.modules.get("pettingzoo")
+            if zoo and isinstance(env, zoo.AECEnv | zoo.ParallelEnv):
+                return building.from_instance(env, spec.options, request)
+            raise UsageTypeError(
+                f"The callable must return a gymnasium.Env, not {env!r:.80}; or for "
+                "make_multi_agent(), a PettingZoo env."
+            )
+        if spec.kind in seat_names.KINDS:
+            self._admit_seats(spec)
+            return building.from_name(spec, request, generation)
         name = self._admit(spec)
         if spec.kind == "mock":
             _check_script(spec.options)
             return MockBackend(spec, request, generation)
         if spec.kind == "atari":
             return _atari(name, spec.options, request)
-        self.check_options(
-            key
-            for key, value in spec.options.items()
-            if key != "max_episode_steps" and (key, value) != ("render_mode", "rgb_array")
-        )
+        self._check_env_options(spec)
         return GymBackend(gym_env(name, spec.options), name, request.illegal_action)
 
     def serves_game(self, game: str) -> bool:
@@ -86,6 +93,13 @@ class Catalog:
     def check_options(self, keys: Iterable[str]) -> None:
         for key in keys:
             self._permit("option", key, self.options)
+
+    def _check_env_options(self, spec: EnvSpec) -> None:
+        self.check_options(
+            key
+            for key, value in spec.options.items()
+            if key != "max_episode_steps" and (key, value) != ("render_mode", "rgb_array")
+        )
 
     def check_attribute(self, name: str) -> None:
         self._permit("attribute", name, self.attributes)
@@ -101,7 +115,7 @@ class Catalog:
         """Return the name to build. A ROM's path always comes from the operator's list."""
         bundled = spec.kind == "atari" and spec.name in names.bundled_roms()
         registered = spec.kind == "gym" and spec.name in (*gymnasium.registry, names.WEISS)
-        if self.trusting and spec.kind in (*names.CONSOLES, "gym"):
+        if self.trusting and spec.kind in ("atari", "mock", "gym"):
             return spec.name
         for entry in self.envs:
             allowed = names.resolve(entry)
@@ -116,8 +130,21 @@ class Catalog:
                 return allowed.name
         if spec.kind == "gym" and not registered:
             raise names.unknown_env(spec.name[:200], list(gymnasium.registry))
+        raise self._not_served(spec)
+
+    def _admit_seats(self, spec: EnvSpec) -> None:
+        """Multi-agent envs are listed by name: neither "atari" nor a pattern covers them."""
+        listed = (names.resolve(entry) for entry in self.envs)
+        if not (self.trusting or any(e.kind != "atari" and e.name == spec.name for e in listed)):
+            raise self._not_served(spec)
+        if spec.name == "mock":
+            _check_script(spec.options)
+        else:
+            self._check_env_options(spec)
+
+    def _not_served(self, spec: EnvSpec) -> DeniedError:
         served = ", ".join(Path(e).name if os.path.isabs(e) else e for e in self.envs)
-        raise DeniedError(
+        return DeniedError(
             f"{spec.name!r:.200} is not served here, only: {served}. Its operator can list it "
             "with --allow."
         )

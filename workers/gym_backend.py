@@ -124,13 +124,7 @@ class GymBackend(Backend):
         return info
 
     def _observe(self, obs: Any, info: Info) -> None:
-        for target, part in zip(self._obs, spaces.split(self.observation_space, obs), strict=True):
-            # Assignment alone would broadcast a wrong shape in silence.
-            if getattr(part, "shape", None) != target.shape and np.shape(part) != target.shape:
-                raise ValueError(
-                    f"The observation has shape {np.shape(part)}; its space says {target.shape}."
-                )
-            target[...] = part
+        write_observation(self._obs, self.observation_space, obs)
         if self._mask is None:
             return
         mask = info.get("action_mask")
@@ -265,6 +259,16 @@ class GymBackend(Backend):
 
     def _optional(self, name: str) -> Any:
         return self.env.get_wrapper_attr(name) if self.env.has_wrapper_attr(name) else None
+
+
+def write_observation(targets: list[np.ndarray], space: spaces.Space, obs: Any) -> None:
+    for target, part in zip(targets, spaces.split(space, obs), strict=True):
+        # Assignment alone would broadcast a wrong shape in silence.
+        if getattr(part, "shape", None) != target.shape and np.shape(part) != target.shape:
+            raise ValueError(
+                f"The observation has shape {np.shape(part)}; its space says {target.shape}."
+            )
+        target[...] = part
 
 
 def _stable(value: Any) -> Any:

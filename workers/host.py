@@ -40,7 +40,7 @@ class Host:
         self._started = [False] * len(self._backends)
         self._broken: set[int] = set()  # Raised midway; built anew at their next reset.
         self._all = list(range(len(self._backends)))
-        self._form: ActionFormat | None = None
+        self._form: ActionFormat | actions.SeatCodes | None = None
         self._shared = False
         self.opened = self._describe()
         self._bind(None)
@@ -54,24 +54,33 @@ class Host:
         sizes = [each.console.screen_size for each in descriptions if each.console]
         envs = [backend for backend in self._backends if isinstance(backend, GymBackend)]
         traits = [(e.observation_space, e.action_space, e.action_meta_size) for e in envs]
-        if (sizes and envs) or any(each != traits[0] for each in traits):
+        seat_names = self._backends[0].seat_names
+        seats = None if seat_names is None else len(seat_names)
+        if (
+            (sizes and envs)
+            or any(each != traits[0] for each in traits)
+            or any(len(backend.seat_names or ()) != (seats or 0) for backend in self._backends)
+        ):
             listed = sorted({each.name for each in descriptions})
             raise UsageError(f"{listed} differ in their spaces. Make one pool for each.")
         if envs:
             observation, action, meta_size = traits[0]
-            self._row = rows.env_row(*traits[0], len(envs))
-            self._form = ActionFormat(action)
+            self._row = rows.env_row(*traits[0], len(envs), seats)
+            self._form = ActionFormat(spaces.seated(action, seats) if seats else action)
         else:
             observation = rows.console_observation(self._request, sizes)
             action, meta_size = gymnasium.spaces.Discrete(18), 0
-            self._row = rows.console_row(self._request, sizes)
+            self._row = rows.console_row(self._request, sizes, seats)
+            self._form = actions.SeatCodes(seats) if seats else None
         return m.Opened(
             envs=descriptions,
             observation_space=spaces.to_data(observation),
             action_space=spaces.to_data(action),
             fields=rows.field_table(self._row),
             row_bytes=self._row.itemsize,
+            seats=seats or rows.SEATS,
             action_meta_size=meta_size,
+            seat_names=seat_names,
         )
 
     @property

@@ -40,7 +40,7 @@ class _Fault:
         checks.integer("A fault's step", self.at, 1, 2**62)
         for name in ("envs", "generations"):
             if getattr(self, name) is not None:
-                for each in _listed(name, getattr(self, name)):
+                for each in as_list(name, getattr(self, name)):
                     checks.integer(f"A fault's {name}", each, 0, 2**62)
 
 
@@ -56,9 +56,9 @@ class _MockGame:
     ) -> None:
         self._length = checks.integer("episode_length", episode_length, 1, 2**62)
         self._rewards = [
-            checks.number("rewards", r, -1e30, 1e30) for r in _listed("rewards", rewards)
+            checks.number("rewards", r, -1e30, 1e30) for r in as_list("rewards", rewards)
         ]
-        self._lives = [checks.integer("lives", n, 0, 255) for n in _listed("lives", lives)]
+        self._lives = [checks.integer("lives", n, 0, 255) for n in as_list("lives", lives)]
         self._pictures = None if frames is None else _checked_frames(frames)
         self._echo = checks.flag("echo", echo)
         self.minimal_actions = tuple(range(checks.integer("num_actions", num_actions, 1, 18)))
@@ -126,13 +126,7 @@ class MockBackend(ConsoleBackend):
         self._mock = _MockGame(
             **{name: options[name] for name in names.MOCK_SCRIPT if name in options}
         )
-        self._faults = [
-            fault
-            for fault in _read_faults(options)
-            if (fault.envs is None or spec.index in _listed("envs", fault.envs))
-            and (fault.generations is None or generation in _listed("", fault.generations))
-        ]
-        self._calls: Counter[str] = Counter()
+        self._faults = Faults(spec, generation)
         super().__init__(self._mock, "mock", self._mock.identity, request)
 
     def reset(self, request: Reset, position: int) -> None:
@@ -154,8 +148,25 @@ class MockBackend(ConsoleBackend):
         super().restore(state, seed)
 
     def _strike(self, moment: str) -> None:
+        self._faults.strike(moment, self._mock.steps)
+
+
+class Faults:
+    """The scripted faults of one env in one generation."""
+
+    def __init__(self, spec: EnvSpec, generation: int) -> None:
+        self._faults = [
+            fault
+            for fault in _read_faults(spec.options)
+            if (fault.envs is None or spec.index in as_list("envs", fault.envs))
+            and (fault.generations is None or generation in as_list("", fault.generations))
+        ]
+        self._calls: Counter[str] = Counter()
+
+    def strike(self, moment: str, steps: int) -> None:
+        """Carry out what is due at this moment, `steps` into the episode."""
         self._calls[moment] += 1
-        count = self._mock.steps + 1 if moment == "step" else self._calls[moment]
+        count = steps + 1 if moment == "step" else self._calls[moment]
         for fault in self._faults:
             if (fault.during, fault.at) == (moment, count):
                 if fault.kind == "raise":
@@ -183,7 +194,7 @@ def _read_faults(options: dict[str, Any]) -> list[_Fault]:
     return faults
 
 
-def _listed(name: str, value: Any) -> list[Any]:
+def as_list(name: str, value: Any) -> list[Any]:
     value = value.tolist() if isinstance(value, np.ndarray) else value
     items = list(value) if isinstance(value, list | tuple) else [value]
     if not items:

@@ -31,16 +31,21 @@ _OPTIONS = (*_DECKS, *_RULES, "db_path", "max_episode_steps", "render_mode")
 
 def make_weiss(**options: Any) -> gymnasium.Env[Any, Any]:
     """Return one game. `db_path` is the only option that names a file."""
+    game, most_steps = weiss_game(options)
+    return game if most_steps is None else TimeLimit(game, most_steps)
+
+
+def weiss_game(options: dict[str, Any]) -> tuple[WeissEnv, int | None]:
+    """Return the game without a limit on its steps, and that limit."""
     checks.keywords(names.WEISS, options, _OPTIONS)
     options = {name: value for name, value in options.items() if value is not None}
     for name in options.keys() & {*_COUNTS, "max_episode_steps"}:
         options[name] = checks.integer(name, options[name], 1, 2**32 - 1)
     most_steps = options.pop("max_episode_steps", None)
-    env = _WeissEnv(options.pop("render_mode", None), options)
-    return env if most_steps is None else TimeLimit(env, most_steps)
+    return WeissEnv(options.pop("render_mode", None), options), most_steps
 
 
-class _WeissEnv(gymnasium.Env[Any, Any]):
+class WeissEnv(gymnasium.Env[Any, Any]):
     """One agent moves for both seats. A step's reward belongs to the seat that made the move."""
 
     def __init__(self, render_mode: str | None, options: dict[str, Any]) -> None:
@@ -77,7 +82,7 @@ class _WeissEnv(gymnasium.Env[Any, Any]):
         self._action = np.zeros(1, np.uint32)
         self._packed = np.zeros((actions, self.action_metadata_size), np.uint16)
         self._unused = library.ACTION_META_UNUSED
-        self._seat = 0
+        self.seat = 0  # Whose view the latest observation is.
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -98,7 +103,7 @@ class _WeissEnv(gymnasium.Env[Any, Any]):
     def _observe(self) -> tuple[np.ndarray, dict[str, Any]]:
         out = self._out
         if (seat := int(out.actor[0])) >= 0:
-            self._seat = seat
+            self.seat = seat
         status = int(out.engine_status[0])
         return out.obs[0].copy(), {"engine_status": status} if status else {}
 
@@ -113,7 +118,7 @@ class _WeissEnv(gymnasium.Env[Any, Any]):
         return table
 
     def render(self) -> Any:
-        return self._engine.render_ansi(0, self._seat) if self.render_mode else None
+        return self._engine.render_ansi(0, self.seat) if self.render_mode else None
 
 
 def _library() -> Any:

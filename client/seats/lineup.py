@@ -1,0 +1,113 @@
+"""Which row of a batch is which agent."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from envwire.protocol import checks, limits
+from envwire.protocol.errors import UsageError, UsageTypeError
+
+
+class Lineup:
+    """The maps between rows, envs, seats and policies, as read-only int64 arrays.
+
+    Rows are ordered by group, then policy, then env. `env`, `policy` and `group` have one entry
+    per row and never change. `seat` and `row` follow the shuffles, up to the latest results.
+    """
+
+    def __init__(self, policies: np.ndarray, groups: int, seats: np.ndarray) -> None:
+        """`policies` and `seats` are (envs, agents): each agent's policy, and its seat by now."""
+        envs, agents = np.indices(policies.shape).reshape(2, -1)
+        order = np.lexsort((agents, envs, policies.ravel(), envs % groups))
+        self.num_rows, self.num_policies = policies.size, int(policies.max()) + 1
+        self.groups = groups
+        self.env, self.policy = _frozen(envs[order]), _frozen(policies.ravel()[order])
+        self.group = _frozen(self.env % groups)
+        self._agent, self._seats = agents[order], seats
+        bounds = np.searchsorted(
+            self.group * self.num_policies + self.policy, range(groups * self.num_policies + 1)
+        ).tolist()
+        self._bounds = [
+            bounds[at : at + self.num_policies + 1]
+            for at in range(0, len(bounds) - 1, self.num_policies)
+        ]
+        # By group and policy: where that policy's rows are within the group's own batch.
+        self.slices = tuple(
+            tuple(slice(start - own[0], end - own[0]) for start, end in itertools.pairwise(own))
+            for own in self._bounds
+        )
+
+    @property
+    def seat(self) -> np.ndarray:
+        """Each row's seat."""
+        return _frozen(self._seats[self.env, self._agent])
+
+    @property
+    def row(self) -> np.ndarray:
+        """The row in each seat, shaped (envs, seats)."""
+        rows = np.empty_like(self._seats)
+        rows[self.env, self.seat] = range(self.num_rows)
+        return _frozen(rows)
+
+    def rows(self, group: int, policy: int | None = None) -> slice:
+        """Return the pool's rows of a group, or of one policy in it."""
+        bounds = self._bounds[checks.integer("group", group, 0, self.groups - 1)]
+        if policy is None:
+            return slice(bounds[0], bounds[-1])
+        return slice(*bounds[self._checked(policy) :][:2])
+
+    def envs_of(self, policy: int) -> np.ndarray:
+        """Return the envs that hold a policy in any seat. Only its rows can tell."""
+        return np.unique(self.env[self.policy == self._checked(policy)])
+
+    def _checked(self, policy: int) -> int:
+        return checks.integer("A policy's id", policy, 0, self.num_policies - 1)
+
+    def __repr__(self) -> str:
+        return f"Lineup({self.num_rows} rows, {self.num_policies} policies, {self.groups} groups)"
+
+
+def read_policies(policies: Any, num_envs: int) -> np.ndarray:
+    """Return a user's policy ids as int64 (envs, seats), or refuse them."""
+    listed = _listed(policies)
+    if listed is None:
+        raise UsageTypeError(
+            f"policies must list an id for each seat, such as [0, 1], or one such list per env; "
+            f"not {policies!r:.80}."
+        )
+    shared = all(_listed(each) is None for each in listed)
+    table = [listed] if shared else [_listed(each) or [] for each in listed]
+    if not shared and len(table) != num_envs:
+        raise UsageError(
+            f"policies has {len(table)} lists for {num_envs} envs. Give one for each env, or one "
+            "flat list for all."
+        )
+    seats = max(1, *map(len, table))
+    for env, ids in enumerate(table):
+        for seat, id in enumerate([*ids, *[None] * (seats - len(ids))]):
+            if id is None:
+                raise UsageError(f"Seat {seat} of env {env} has no policy. Give every seat an id.")
+            most = limits.MAX_ENVS_PER_POOL * limits.MAX_SEATS
+            checks.integer(f"The policy in seat {seat} of env {env}", id, 0, most)
+    checked = np.array(table, np.int64)
+    used = np.unique(checked)
+    if used[-1] >= len(used):
+        missing = np.flatnonzero(used != np.arange(len(used)))[0]
+        raise UsageError(
+            f"policies names policy {used[-1]}, but no seat has policy {missing}. Number them "
+            "from 0, without gaps."
+        )
+    return np.broadcast_to(checked, (num_envs, seats)).copy()
+
+
+def _listed(value: Any) -> list[Any] | None:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return list(value) if isinstance(value, list | tuple | range) else None
+
+
+def _frozen(array: np.ndarray) -> np.ndarray:
+    array.flags.writeable = False
+    return array

@@ -1,0 +1,1 @@
+"""Multi-agent envs in a worker: several seats behind one row."""

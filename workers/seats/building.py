@@ -1,0 +1,77 @@
+"""Builds the back end of a multi-agent env that the catalog has admitted."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from envwire.protocol import checks, names, seat_names
+from envwire.protocol.errors import UsageError, UsageTypeError
+from envwire.protocol.messages import EnvSpec, Open
+from envwire.workers.backend import Backend
+from envwire.workers.seats import atari
+from envwire.workers.seats.backend import SeatBackend
+from envwire.workers.seats.mock import MockSeats
+from envwire.workers.seats.weiss import WeissSeats
+from envwire.workers.seats.zoo import ParallelSeats, TurnSeats
+from envwire.workers.weiss import weiss_game
+
+
+def registered() -> list[str]:
+    """Return the ids in PettingZoo's registry. Without its import, nobody has added any."""
+    zoo = sys.modules.get("pettingzoo")
+    return [*getattr(zoo, "aec_registry", ()), *getattr(zoo, "parallel_registry", ())]
+
+
+def from_name(spec: EnvSpec, request: Open, generation: int) -> Backend:
+    options = dict(spec.options)
+    if spec.kind == seat_names.ATARI_SEATS:
+        if not seat_names.registry_id(spec.name).startswith("atari/"):
+            raise names.unknown_seats(spec.name, [])
+        env = _make(spec.name, atari.zoo_options(options), parallel=False)
+        return atari.SeatConsoleBackend(atari.SeatEmulator(env.unwrapped), spec.name, request)
+    if spec.name == "mock":
+        return SeatBackend(MockSeats(spec, generation), request.illegal_action)
+    if spec.name == names.WEISS:
+        game, most_steps = weiss_game(options)
+        return SeatBackend(WeissSeats(game), request.illegal_action, most_steps)
+    if (most_steps := options.pop("max_episode_steps", None)) is not None:
+        most_steps = checks.integer("max_episode_steps", most_steps, 1, 2**62)
+    env = _make(spec.name, options, parallel=True)
+    return from_instance(env, options, request, spec.name, most_steps)
+
+
+def from_instance(
+    env: Any, options: dict[str, Any], request: Open, name: str = "", most_steps: int | None = None
+) -> Backend:
+    name = name or str(getattr(env, "metadata", {}).get("name") or type(env.unwrapped).__name__)
+    kind = TurnSeats if isinstance(env, _library().AECEnv) else ParallelSeats
+    return SeatBackend(kind(env, name, dict(options)), request.illegal_action, most_steps)
+
+
+def _make(name: str, options: dict[str, Any], parallel: bool) -> Any:
+    zoo, id = _library(), seat_names.registry_id(name)
+    errors = zoo.env_registry.exceptions
+    parallel = id in zoo.parallel_registry and (parallel or id not in zoo.aec_registry)
+    try:
+        return zoo.make("parallel" if parallel else "aec", id, **options)
+    except errors.FailedToImport as error:
+        raise UsageError(f"{error} ({error.__cause__})") from None
+    except errors.VersionNotFound as error:
+        raise UsageError(f"PettingZoo cannot make {name!r}: {error}. Name that one.") from None
+    except errors.PettingZooRegistryError:
+        raise names.unknown_seats(name, registered()) from None
+    except (TypeError, ValueError, AssertionError, LookupError, OSError) as error:
+        refusal = UsageTypeError if isinstance(error, TypeError) else UsageError
+        raise refusal(f"PettingZoo cannot make {name!r}: {error}") from None
+
+
+def _library() -> Any:
+    try:
+        import pettingzoo
+    except ImportError:
+        raise UsageError(
+            "PettingZoo is not installed where the workers run. Install it with: "
+            "pip install 'envwire[pettingzoo]'"
+        ) from None
+    return pettingzoo
