@@ -21,6 +21,7 @@ from envwire.protocol import machine
 from envwire.protocol import messages as m
 from envwire.protocol.errors import ErrorCode, UsageError, printable
 from envwire.protocol.rows import Rows
+from envwire.protocol.spin import SPIN_S
 
 log = logging.getLogger("envwire.client")
 
@@ -38,8 +39,9 @@ class Engine:
     def __init__(self, links: list[Link], settings: PoolSettings) -> None:
         self.links, self._settings = links, settings
         local = sum(bool(link.source.address.path) for link in links)
-        with machine.batch_threads(local > machine.usable_cores()):  # ZeroMQ's threads start here.
-            self._exchange = Exchange(self._deliver)
+        spare_cores = machine.usable_cores() - local
+        with machine.batch_threads(spare_cores < 0):  # ZeroMQ's threads start here.
+            self._exchange = Exchange(self._deliver, SPIN_S * (spare_cores > 0))
         self._supervisor = Supervisor(self._exchange, settings)
         self._link_of = [link for link in links for _ in link.slots]
         self.count = len(self._link_of)

@@ -2,41 +2,63 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable
 from typing import Any
 
 from envwire.client.faults import Fault
 from envwire.client.journal import Job
+from envwire.client.lines import Line, Lines
 from envwire.client.link import Link
-from envwire.client.switchboard import TICK_S, Switchboard, new_context
+from envwire.client.switchboard import TICK_S, Loss, Switchboard, new_context
 from envwire.protocol.errors import ErrorCode, ProtocolError
 
 
 class Exchange:
     """Sets `link.fault` and lists the link in `faulty`; repairs are the supervisor's job."""
 
-    def __init__(self, deliver: Callable[[Link, Job, Any], None]) -> None:
+    def __init__(self, deliver: Callable[[Link, Job, Any], None], spin_s: float) -> None:
         self.faulty: dict[Link, None] = {}
-        self._deliver = deliver
+        self._deliver, self._spin_s = deliver, spin_s
         self._context = new_context()
-        self._board = Switchboard(self._context)
-        self._links: dict[bytes, Link] = {}
+        self._links: dict[Line | bytes, Link] = {}
         self._inspect_at = 0.0
+        self._open()
+
+    def _open(self) -> None:
+        self._board, self._lines = Switchboard(self._context), Lines(self._spin_s)
+        self._has_lines = self._has_peers = False
 
     def connect(self, link: Link) -> None:
+        """Use a direct line where the worker offers one, and otherwise ZeroMQ."""
         self.faulty.pop(link, None)
-        link.connect(self._board)
+        lease, source = link.lease, link.source
+        assert lease is not None
+        direct = lease.address.path and "direct" in source.welcome.capabilities
+        if direct and (line := self._lines.connect(lease)):
+            self._has_lines = True
+            link.connect(line, line.send)
+        else:
+            self._has_peers = True
+            self._lines.wake_for(self._board.descriptor)
+            peer = self._board.connect(lease.address, source.keys)
+            link.connect(peer, functools.partial(self._board.send, peer))
         self._links[link.peer] = link
 
     def disconnect(self, link: Link) -> None:
-        if self._links.pop(link.peer, None) and link.lease is not None:
+        if self._links.pop(link.peer, None) is None:
+            return
+        if type(link.peer) is Line:
+            link.peer.close()
+        elif link.lease is not None:
             self._board.drop(link.lease.address)
 
     def renew(self) -> None:
-        """Drop all connections with the socket, which an interrupt may have left mid-message."""
+        """Drop all connections, which an interrupt may have left in the middle of a message."""
         self._board.close()
-        self._board = Switchboard(self._context)
+        self._lines.close()
+        self._open()
         self._links.clear()
 
     def fail(self, link: Link, code: ErrorCode, cause: str) -> None:
@@ -45,11 +67,8 @@ class Exchange:
         self.faulty[link] = None
 
     def pump(self) -> None:
-        """Handle one message, or wait a tick for it."""
-        received = self._board.receive()
-        if received is not None:
-            self._dispatch(*received)
-        if received is None or time.monotonic() >= self._inspect_at:
+        """Handle what arrives first, waiting at most a tick for it."""
+        if not self._move(wait=True) or time.monotonic() >= self._inspect_at:
             self._inspect()
 
     def catch_up(self) -> None:
@@ -65,7 +84,21 @@ class Exchange:
         reply, job.reply = job.reply, None
         return reply
 
-    def _dispatch(self, peer: bytes, frames: list[Any]) -> None:
+    def _move(self, wait: bool) -> bool:
+        """Say whether any message was handled."""
+        lines, handled = self._lines, False
+        if self._has_peers and (received := self._board.receive(wait and not self._has_lines)):
+            self._dispatch(*received)
+            handled = True
+        if self._has_lines:
+            while lines.move(wait and not handled) and not (wait or lines.arrived):
+                pass  # A large message takes many reads.
+            while lines.arrived:
+                self._dispatch(*lines.arrived.popleft())
+                handled = True
+        return handled
+
+    def _dispatch(self, peer: Line | bytes, frames: list[Any]) -> None:
         link = self._links.get(peer)
         if link is not None and link.fault is None:
             try:
@@ -77,18 +110,20 @@ class Exchange:
 
     def _drain(self) -> None:
         for _ in range(sum(len(link.pending) for link in self._links.values())):
-            if (received := self._board.receive(wait=False)) is None:
+            if not self._move(wait=False):
                 break
-            self._dispatch(*received)
 
     def _inspect(self) -> None:
         now = time.monotonic()
         self._inspect_at = now + 5 * TICK_S
-        lost = dict(self._board.lost())
+        lost: dict[Any, Loss] = dict(self._board.lost()) if self._has_peers else {}
+        lost |= {peer: peer.loss for peer in self._links if type(peer) is Line and peer.loss}
         if not lost and all(link.deadline > now for link in self._links.values()):
             return
         self._drain()  # It may be we who were late, in a debugger say: what has arrived is on time.
         for peer, link in self._links.items():
+            if link.deadline <= now and type(peer) is Line:
+                link.extend(peer.moved_at)  # A large message moves only while we are here.
             if peer in lost:
                 self.fail(link, ErrorCode.CRASH, f"was lost ({lost[peer].reason})")
             elif link.deadline <= now:
@@ -97,5 +132,6 @@ class Exchange:
                 self.fail(link, ErrorCode.TIMEOUT, cause)
 
     def close(self) -> None:
+        self._lines.close()
         self._board.close()
         self._context.term()

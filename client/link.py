@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,9 @@ from envwire.client.faults import Fault
 from envwire.client.journal import Job, Journal
 from envwire.client.schema import Schema
 from envwire.client.sources import Lease, Source
-from envwire.client.switchboard import Switchboard
 from envwire.protocol import messages as m
 from envwire.protocol import spaces
+from envwire.protocol.deltas import Deltas
 from envwire.protocol.errors import ProtocolError
 from envwire.protocol.names import CONSOLES
 from envwire.protocol.pixels import Reduction, make_reducer
@@ -38,7 +39,7 @@ class Link:
         self.attributes: dict[tuple[int, str], Any] = {}  # What SetAttr has set, by env and name.
         self.pending: deque[Job] = deque()
         self.lease: Lease | None = None
-        self.peer = b""
+        self.peer: Any = None  # Its line, or its name at the switchboard.
         self.generation = -1
         self.fault: Fault | None = None  # Set until the supervisor has dealt with it.
         self.ready = False  # Whether the worker holds the envs as the pool knows them.
@@ -63,13 +64,15 @@ class Link:
             reduces=request.observe == "reduced",
         )
 
-    def connect(self, board: Switchboard) -> None:
+    def connect(self, peer: Any, post: Callable[[list[bytes]], None]) -> None:
+        """Start afresh on a new connection, to which `post` sends frames."""
         assert self.lease is not None
-        self._board = board
+        self.peer, self._post = peer, post
         self._outgoing, self._incoming = Repeats(), Repeats()
+        self._deltas: Deltas | None = None
+        self.open_request.deltas = (self._consoles and bool(self.lease.address.host)) or None
         self.pending.clear()
         self.fault, self.deadline = None, math.inf
-        self.peer = board.connect(self.lease.address, self.source.keys)
 
     def attach(self, stage: Rows) -> None:
         """Direct results to `stage`, which has a row for each env of the pool."""
@@ -95,7 +98,7 @@ class Link:
         self.pending.append(job)
         if len(self.pending) == 1:
             self._start_clock()
-        self._board.send(self.peer, frames)
+        self._post(frames)
 
     def _start_clock(self) -> None:
         request, self.allowed_s = self.pending[0].request, self.timeout_s
@@ -105,7 +108,12 @@ class Link:
             # It may replay whole episodes, whose logs take ten bytes a step or more.
             steps = sum(state.nbytes for state in request.states) / 10
             self.allowed_s += min(steps * min(self.timeout_s, 0.1), _REPLAY_TIMEOUT_S)
-        self.deadline = time.monotonic() + self.allowed_s
+        self.deadline, self._extended = time.monotonic() + self.allowed_s, False
+
+    def extend(self, since: float) -> None:
+        """Count the time from `since` instead, once for each job."""
+        if not self._extended and since + self.allowed_s > self.deadline:
+            self.deadline, self._extended = since + self.allowed_s, True
 
     def accept(self, frames: list[Any]) -> tuple[Job, Any]:
         """Return the job that `frames` answer and the reply, or raise ProtocolError."""
@@ -134,7 +142,7 @@ class Link:
         if isinstance(reply, m.Result):
             fits = reply.infos is None or len(reply.infos) == count
             if self.shared is None:
-                fits = fits and self._are_rows(reply.rows, count, count)
+                fits = fits and self._has_rows(request.envs, reply)
             if type(request) is m.Rollout:
                 trace, most = reply.trace or [], request.actions[0].shape[1]
                 fits = (
@@ -147,6 +155,19 @@ class Link:
                 reply.values[place] = spaces.from_data(reply.values[place])
         if not fits or (reply.failures and any(f.env not in request.envs for f in reply.failures)):
             raise ProtocolError(f"{kind.__name__} does not fit the {count} envs of its request.")
+
+    def _has_rows(self, envs: list[int], reply: m.Result) -> bool:
+        """Turn any changes into rows, and say whether the reply then has one for each env."""
+        if not self.open_request.deltas:
+            return self._are_rows(reply.rows, len(envs), len(envs))
+        self._deltas = self._deltas or Deltas(len(self.envs), self.schema.row.itemsize)
+        if reply.changes is not None:
+            reply.rows = self._deltas.apply(envs, reply.changes)
+        elif reply.rows is not None and self._are_rows(reply.rows, len(envs), len(envs)):
+            self._deltas.keep(envs, reply.rows)
+        else:
+            return False
+        return True
 
     def _are_rows(self, rows: np.ndarray | None, least: int, most: int) -> bool:
         return (

@@ -20,10 +20,15 @@ def offer_memory(lease: Lease, size: int) -> mmap.mmap:
         os.ftruncate(descriptor, size)
         seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
         fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, seals)
-        with socket.socket(socket.AF_UNIX) as side:
-            side.settimeout(5)
-            side.connect(lease.address.side_path)
-            socket.send_fds(side, [lease.token], [descriptor])
+        hand_over(lease, descriptor)
         return mmap.mmap(descriptor, size, prot=mmap.PROT_READ)
     finally:
         os.close(descriptor)
+
+
+def hand_over(lease: Lease, descriptor: int) -> None:
+    """Send a descriptor to the worker's side socket, or raise OSError."""
+    with socket.socket(socket.AF_UNIX) as side:
+        side.settimeout(5)
+        side.connect(lease.address.side_path)
+        socket.send_fds(side, [lease.token], [descriptor])

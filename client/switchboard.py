@@ -31,9 +31,10 @@ class Loss:
     keys_refused: bool = False
 
 
+CLOSED = Loss("the connection was closed")
 _LOSSES = {
     zmq.EVENT_CLOSED: Loss("nobody is listening"),
-    zmq.EVENT_DISCONNECTED: Loss("the connection was closed"),
+    zmq.EVENT_DISCONNECTED: CLOSED,
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL: Loss("it hung up during the handshake", True),
     zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL: Loss(
         "only one side uses keys, or they do not match", True
@@ -59,6 +60,7 @@ class Switchboard:
         router.maxmsgsize = limits.MAX_PAYLOAD_BYTES
         router.rcvtimeo = int(TICK_S * 1000)
         router.sndhwm, router.rcvhwm = 0, 64
+        self.descriptor: int = router.fileno()  # Stirs after a `receive` that found nothing.
         events = f"inproc://events-{next(_names)}"
         router.monitor(events, sum(_LOSSES) | zmq.EVENT_CONNECTED)
         self._monitor = context.socket(zmq.PAIR)

@@ -70,4 +70,4 @@ class Repeats:
 
 
 def _is_bare(result: m.Result) -> bool:
-    return result.infos is None and result.failures is None and result.trace is None
+    return result.infos is result.failures is result.trace is result.changes is None

@@ -22,6 +22,7 @@ from envwire.server.status import Meter
 from envwire.server.template import Template
 from envwire.workers import binding
 from envwire.workers.listener import Listener
+from envwire.workers.loop import offers_lines
 
 log = logging.getLogger("envwire.server")
 
@@ -126,11 +127,12 @@ class _Daemon:
         session = sessions.live.get(token)
         match request:
             case m.Hello():
+                direct = offers_lines(sessions.address, self._settings.keys)
                 return m.Welcome(
                     version=codec.agree_on_version(request),
                     role="server",
                     software=f"envwire {machine.version_of()}",
-                    capabilities=["launch", "status"],
+                    capabilities=["launch", "status"] + ["direct"] * direct,
                     cores=machine.usable_cores(),
                     pid=os.getpid(),
                 )

@@ -13,13 +13,12 @@ from envwire.protocol import checks, limits, machine
 from envwire.protocol import messages as m
 from envwire.protocol.addresses import Address
 from envwire.protocol.errors import BusyError, printable
+from envwire.protocol.spin import SPIN_S
 from envwire.server.settings import ServerSettings
 from envwire.server.template import Plan, Template
 from envwire.workers import binding
 
 log = logging.getLogger("envwire.server")
-
-_SPIN_S = 0.001
 
 
 @dataclass(slots=True, kw_only=True)
@@ -58,7 +57,7 @@ class Sessions:
         self.live: dict[bytes, Session] = {}
         self.past = Tally()
         self.template = template
-        self._settings, self._address, self._folder = settings, address, folder
+        self._settings, self.address, self._folder = settings, address, folder
         self._free_counters = list(range(len(template.counters)))
         self._session_numbers, self._worker_numbers = itertools.count(1), itertools.count(1)
 
@@ -83,7 +82,7 @@ class Sessions:
         leases: list[m.Lease] = []
         try:
             for order in request.workers:
-                leases.append(self._start(session, order, _SPIN_S * spin))
+                leases.append(self._start(session, order, SPIN_S * spin))
         except Exception:
             self._end_workers(session, [lease.worker for lease in leases])
             if is_new:
@@ -112,13 +111,13 @@ class Sessions:
     def _start(self, session: Session, order: m.Order, spin_s: float) -> m.Lease:
         number = next(self._worker_numbers)
         order.game = order.game[:100]
-        local = bool(self._address.path)
+        local = bool(self.address.path)
         plan = Plan(
             order=order,
             session=session.token,
             address=Address(path=f"{self._folder}/{number}")
             if local
-            else Address(host=self._address.host),
+            else Address(host=self.address.host),
             ports=None if local else self._settings.worker_ports,
             counter=self._free_counters[-1],
             spin_s=spin_s,

@@ -30,7 +30,7 @@ from envwire.protocol.keys import Keys
 from envwire.protocol.messages import Order
 from envwire.workers import binding
 from envwire.workers.catalog import Catalog, preload
-from envwire.workers.loop import Charter, Worker
+from envwire.workers.loop import Charter, Worker, listen_aside
 
 _ANSWER_TIMEOUT_S = 120.0
 
@@ -127,7 +127,18 @@ class _Forker:
         if plan.order.reduces and not self._warm:
             pixels.warm_up()
             self._warm = True
-        server, address = _listen(plan)
+        with contextlib.ExitStack() as sockets:
+            server, address = _listen(plan)
+            sockets.enter_context(server)
+            side = sockets.enter_context(listen_aside(address)) if address.path else None
+            gc.freeze()  # Or each child's collector would copy the pages it shares with us.
+            pid = _fork(self._work(plan, server, address, side))
+        self._children[pid] = None
+        return pid, address
+
+    def _work(
+        self, plan: Plan, server: socket.socket, address: Address, side: socket.socket | None
+    ) -> Callable[[], None]:
         self._counters[plan.counter] = 0
         charter = Charter(
             catalog=self._catalog,
@@ -144,17 +155,13 @@ class _Forker:
             random.seed()
             # With a core to itself, a worker is better off if its I/O thread wakes at once.
             with machine.batch_threads(not plan.spin_s):
-                worker = Worker(server, address, charter)
+                worker = Worker(server, address, charter, side)
             if plan.memory_bytes is not None:
                 machine.limit_memory(plan.memory_bytes)
             with machine.batch_threads():
                 worker.run()
 
-        gc.freeze()  # Or each child's collector would copy the pages it shares with us.
-        with server:
-            pid = _fork(work)
-        self._children[pid] = None
-        return pid, address
+        return work
 
     def end(self, pids: list[int], grace_s: float) -> list[int | None]:
         self._wait(pids, grace_s)

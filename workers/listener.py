@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import os
 import socket
 import struct
 import threading
-import time
 from typing import Any
 
 import zmq
@@ -17,6 +15,7 @@ from zmq.utils import z85
 from envwire.protocol import backlog, limits
 from envwire.protocol.addresses import Address
 from envwire.protocol.keys import Keys
+from envwire.protocol.spin import Spin
 
 log = logging.getLogger("envwire.server")
 
@@ -38,6 +37,7 @@ class Listener:
         *,
         headers_only: bool = False,
         track: bool = False,
+        spin_s: float = 0.0,
     ) -> None:
         """With `track`, `receive` gives up after a tick and `connected` works."""
         self._context = zmq.Context()
@@ -58,6 +58,8 @@ class Listener:
         self._connections: dict[int, int] = {}  # Descriptors are reused, their serials are not.
         self._serial = 0
         self._track = track
+        self._spin = Spin(spin_s) if spin_s else None
+        self.descriptor: int = router.fileno()  # Stirs after a `poll` that found nothing.
         self._events_lock = threading.Lock()
         self._large: zmq.MessageTracker | None = None
         self._monitor = self._backlog = None
@@ -88,13 +90,17 @@ class Listener:
         self._socket.curve_secretkey, self._socket.curve_publickey = keys.secret, keys.public
         self._socket.curve_server = True
 
-    def receive(self, spin_s: float = 0.0) -> tuple[bytes, list[Any], int] | None:
+    def poll(self, timeout_ms: float) -> bool:
+        """Say whether a message is waiting."""
+        if timeout_ms:
+            return bool(self._socket.poll(int(timeout_ms)))
+        return bool(self._socket.get(_EVENTS) & _READABLE)  # type: ignore[operator]
+
+    def receive(self) -> tuple[bytes, list[Any], int] | None:
         """Return a message's sender, frames and connection, or None after a quiet tick."""
         router = self._socket
-        if spin_s:
-            give_up = time.perf_counter() + spin_s
-            while not router.get(_EVENTS) & _READABLE and time.perf_counter() < give_up:  # type: ignore[operator]
-                os.sched_yield()
+        if self._spin is not None:
+            self._spin.wait(self.poll, TICK_MS)
         try:
             peer = router.recv()
         except zmq.Again:

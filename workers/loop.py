@@ -7,7 +7,6 @@ import os
 import signal
 import socket
 import threading
-import time
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,17 +15,19 @@ import numpy as np
 from envwire.protocol import checks, codec, limits, machine
 from envwire.protocol import messages as m
 from envwire.protocol.addresses import Address
+from envwire.protocol.deltas import Deltas
 from envwire.protocol.errors import BusyError, DeniedError, ProtocolError, UsageError
 from envwire.protocol.keys import Keys
 from envwire.protocol.repeats import Repeats
 from envwire.workers import binding
 from envwire.workers.catalog import Catalog
+from envwire.workers.direct import DirectListener
 from envwire.workers.host import Host
 from envwire.workers.listener import Listener
-from envwire.workers.memory import take_memory
 from envwire.workers.mock import ScriptedFault
+from envwire.workers.side import Side, no_memory
 
-_CAPABILITIES = ["clone", "render", "rollout", "call", "reduce"]
+_CAPABILITIES = ["clone", "render", "rollout", "call", "reduce", "deltas"]
 
 
 @dataclass(slots=True, kw_only=True)
@@ -42,28 +43,49 @@ class Charter:
     counters: np.ndarray = field(default_factory=lambda: np.zeros(2, np.int64))  # Steps, errors.
 
 
+def offers_lines(address: Address, keys: Keys | None) -> bool:
+    """Say whether launched workers take direct lines. Nothing may go round an operator's keys."""
+    return bool(address.path) and keys is None
+
+
+def listen_aside(address: Address) -> socket.socket:
+    return binding.listen(Address(path=address.side_path))[0]
+
+
 class Worker:
     """Owns `server`, a listening socket. `run` returns at `stop`, or at its session's Close."""
 
-    def __init__(self, server: socket.socket, address: Address, charter: Charter) -> None:
+    def __init__(
+        self,
+        server: socket.socket,
+        address: Address,
+        charter: Charter,
+        side: socket.socket | None = None,
+    ) -> None:
+        """`side` is the side socket of an ipc address, if that is listening already."""
         self.stop = threading.Event()
         self._charter = charter
-        self._side = binding.listen(Address(path=address.side_path))[0] if address.path else None
-        self._listener = Listener(server, address, charter.keys, track=not charter.session)
+        self._side = Side(side or listen_aside(address)) if address.path else None
+        self._listener: Listener | DirectListener
+        if self._side is not None and charter.session and offers_lines(address, charter.keys):
+            listener = Listener(server, address)
+            self._listener = DirectListener(listener, self._side, charter.session, charter.spin_s)
+        else:
+            self._listener = Listener(
+                server, address, charter.keys, track=not charter.session, spin_s=charter.spin_s
+            )
+        self._sends_changes = False
+        self._deltas: tuple[bytes, Deltas] | None = None  # With the peer that they belong to.
         self._host: Host | None = None
         self._incoming, self._outgoing = Repeats(), Repeats()
         self._token = charter.session
         self._generation = self._last_id = self._owner = 0
 
     def run(self) -> None:
-        listener, longest_s, spin_s = self._listener, self._charter.spin_s, 0.0
+        listener = self._listener
         try:
             while not self.stop.is_set():
-                began = time.perf_counter()
-                received = listener.receive(spin_s)
-                # A spin that ends before the request comes has only taken time from the client.
-                spin_s = longest_s if time.perf_counter() - began < longest_s else 0.0
-                if received:
+                if received := listener.receive():
                     self._answer(*received)
         finally:
             self._drop_envs()
@@ -82,7 +104,10 @@ class Worker:
                 self._admit(request, id, token, generation, connection)
                 owner = True
                 reply = self._handle(request)
-            frames = self._outgoing.encode(reply, id, b"", generation)
+            if self._sends_changes and type(reply) is m.Result and reply.rows is not None:
+                frames = self._encode_changes(peer, request.envs, reply, id)
+            else:
+                frames = self._outgoing.encode(reply, id, b"", generation)
         except ScriptedFault as fault:
             frames = self._act_out(str(fault))
         except Exception as error:
@@ -90,6 +115,18 @@ class Worker:
             frames = codec.encode(codec.describe(error), id, generation=generation)
         if frames:
             self._listener.send(peer, frames, self.stop if owner else None)
+
+    def _encode_changes(self, peer: bytes, envs: list[int], reply: Any, id: int) -> list[bytes]:
+        assert self._host is not None
+        if self._deltas is None or self._deltas[0] != peer:
+            opened = self._host.opened
+            self._deltas = peer, Deltas(len(opened.envs), opened.row_bytes)
+        deltas, rows = self._deltas[1], reply.rows
+        if (changes := deltas.changes(envs, rows)) is not None:
+            reply.rows, reply.changes = None, changes
+        frames = codec.encode(reply, id, b"", self._generation)
+        deltas.keep(envs, rows)  # Only now: a reply that is past the limits is never sent.
+        return frames
 
     def _welcome(self, hello: m.Hello) -> m.Welcome:
         return m.Welcome(
@@ -140,6 +177,7 @@ class Worker:
                 checks.integer("The number of envs", len(request.envs), 1, charter.max_envs)
                 self._drop_envs()
                 self._host = Host(request, charter.catalog, self._generation)
+                self._sends_changes, self._deltas = bool(request.deltas), None
                 return self._host.opened
             case m.Close():
                 self._drop_envs()
@@ -148,7 +186,9 @@ class Worker:
             case m.Ping():
                 pass
             case m.Share() if host is not None:
-                host.share(take_memory(self._side, self._token, host.size))
+                if self._side is None:
+                    raise no_memory(host.size)
+                host.share(self._side.take_memory(self._token, host.size))
             case _ if isinstance(request, m.EnvRequest | m.Share):
                 raise UsageError("This worker has no envs. Send Open first.")
             case _:

@@ -1,0 +1,118 @@
+"""Direct lines to the workers of this host: plain sockets, with no thread in between."""
+
+from __future__ import annotations
+
+import contextlib
+import select
+import socket
+import time
+from collections import deque
+
+from envwire.client.memory import hand_over
+from envwire.client.sources import Lease
+from envwire.client.switchboard import CLOSED, TICK_S, Loss
+from envwire.protocol import stream
+from envwire.protocol.errors import ProtocolError
+from envwire.protocol.spin import Spin
+
+
+class Line:
+    """Never blocks: a worker may be unable to read, because its own reply is not being read."""
+
+    def __init__(self, end: socket.socket, poller: select.epoll) -> None:
+        self.loss: Loss | None = None
+        self.moved_at = 0.0  # When part of a message, too large for the kernel to hold, last moved.
+        self._end, self._poller = end, poller
+        self._splitter = stream.Splitter()
+        self._unsent = bytearray()
+        end.setblocking(False)
+        poller.register(end, select.EPOLLIN)
+
+    def send(self, frames: list[bytes]) -> None:
+        """What is sent to a lost worker is dropped."""
+        data = stream.join(frames)
+        if self._unsent:
+            self._unsent += data
+        elif (sent := self._write(data)) < len(data):
+            self._unsent += memoryview(data)[sent:]
+            self._poller.modify(self._end, select.EPOLLIN | select.EPOLLOUT)
+
+    def serve(self, events: int) -> list[list[bytes]]:
+        """Move what can be moved, and return the messages that have arrived."""
+        if events & select.EPOLLOUT:
+            del self._unsent[: self._write(self._unsent)]
+            self.moved_at = time.monotonic()
+            if not self._unsent:
+                self._poller.modify(self._end, select.EPOLLIN)
+        try:
+            if data := self._end.recv(stream.READ_BYTES):
+                messages = self._splitter.feed(data)
+                if self._splitter.held:
+                    self.moved_at = time.monotonic()
+                return messages
+            self.loss = CLOSED
+        except BlockingIOError:
+            return []
+        except OSError:
+            self.loss = CLOSED
+        except ProtocolError:
+            self.loss = Loss("it announced a message past the limits")
+        self.close()
+        return []
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            self._poller.unregister(self._end)
+        with contextlib.suppress(OSError):
+            self._end.shutdown(socket.SHUT_RDWR)  # A forked child may hold a copy.
+        self._end.close()
+
+    def _write(self, data: bytes | bytearray) -> int:
+        try:
+            return self._end.send(data, socket.MSG_NOSIGNAL)
+        except BlockingIOError:
+            return 0
+        except OSError:  # Reading finds the loss, after any replies that came before it.
+            return len(data)
+
+
+class Lines:
+    def __init__(self, spin_s: float) -> None:
+        self.arrived: deque[tuple[Line, list[bytes]]] = deque()
+        self._poller = select.epoll()
+        self._spin = Spin(spin_s)
+        self._lines: dict[int, Line] = {}
+
+    def connect(self, lease: Lease) -> Line | None:
+        """Return None if the worker's side socket is out of reach."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            try:
+                hand_over(lease, theirs.fileno())
+            except OSError:
+                ours.close()
+                return None
+        self._lines[ours.fileno()] = line = Line(ours, self._poller)
+        return line
+
+    def wake_for(self, descriptor: int) -> None:
+        """End a wait also when this descriptor, of another owner, can be read."""
+        with contextlib.suppress(FileExistsError):
+            self._poller.register(descriptor, select.EPOLLIN)
+        self._lines.pop(descriptor, None)  # A closed line may have had its number.
+
+    def move(self, wait: bool) -> bool:
+        """Add to `arrived`, waiting at most one tick. Say whether any line had something to do."""
+        ready = self._spin.wait(self._poller.poll, TICK_S) if wait else self._poller.poll(0)
+        moved = False
+        for descriptor, events in ready:
+            if (line := self._lines.get(descriptor)) is not None:
+                moved = True
+                for frames in line.serve(events):
+                    self.arrived.append((line, frames))
+        return moved
+
+    def close(self) -> None:
+        for line in self._lines.values():
+            line.close()
+        self._poller.close()
