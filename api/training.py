@@ -15,18 +15,21 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from envwire import self_play
 from envwire.collecting import open_batches
 from envwire.evaluation import Evaluation, evaluate_in_pool, refuse_options
 from envwire.extras import require
-from envwire.protocol import checks, names
+from envwire.protocol import checks, names, seat_names
 from envwire.protocol.errors import UsageError, printable
 from envwire.trainer.checkpoint import FILE_NAME, Checkpoint, Task, read_checkpoint
 from envwire.trainer.logs import CSV_NAME
+from envwire.trainer.selfplay.match import Match
+from envwire.trainer.selfplay.stored import is_self_play
 from envwire.trainer.settings import FIXED, PASSING, TrainSettings, flag_of, settings_for
 
 if TYPE_CHECKING:
     from envwire.trainer.devices import Device
-    from envwire.trainer.learner import Learner
+    from envwire.trainer.learner import BaseLearner, Learner
     from envwire.trainer.ranks import Ranks
 
 # Keywords of `make` that say where and how envs run. Results do not depend on them, and a
@@ -46,16 +49,21 @@ def train(
     *,
     out: Path | None = None,
     resume: Path | None = None,
+    against_itself: bool = False,
 ) -> Path:
     """Train with `options` for `make` and the `given` settings. Return the run's folder."""
     require("train", "Training", "torch", "tensorboard", "matplotlib")
     refuse_options("Training", options, *_OURS)
     checkpoint = None if resume is None else read_checkpoint(resume)
+    rivalry, given = self_play.split_settings(against_itself, given, env, checkpoint)
+    is_atari = _is_atari if rivalry is None else self_play.is_atari
+    if env is not None:
+        env = _single_agent(env) if rivalry is None else self_play.full_name(env)
     if checkpoint is not None:
         env, options, given = _resumed(checkpoint, env, options, given)
     elif env is None:
         raise UsageError("Name an env, as in `envwire train pong`, or a run to --resume.")
-    elif _is_atari(env):
+    elif is_atari(env):
         options = {"reward_clip": True} | options
     kept = _as_json({name: value for name, value in options.items() if name not in _PLACEMENT})
 
@@ -65,7 +73,7 @@ def train(
 
     ranks = Ranks()
     device = choose_device(given.get("device", "auto"), ranks.local_rank)
-    settings = settings_for(given, _is_atari(env), device.type == "cuda")
+    settings = settings_for(given, is_atari(env), device.type == "cuda")
     if checkpoint is not None:
         _check_resumable(checkpoint, settings, ranks.size)
     folder = _folder(env, out, checkpoint)
@@ -73,7 +81,12 @@ def train(
         if ranks.rank == 0:
             cleanup.enter_context(_claimed(folder, checkpoint))
         cleanup.enter_context(ranks.joined(device))
-        learner, identity = cleanup.enter_context(started(env, options, settings, device, ranks))
+        learner: BaseLearner
+        start = (env, options, settings, device, ranks)
+        if rivalry is None:
+            learner, identity = cleanup.enter_context(started(*start))
+        else:
+            learner, identity = cleanup.enter_context(self_play.started(*start, rivalry))
         task = Task(
             env=_lasting_name(env),
             options=kept,
@@ -132,12 +145,29 @@ def evaluate_checkpoint(
     num_envs: int | None = None,
     video: Path | None = None,
     max_steps: int = 100_000,
-) -> Evaluation:
+    against: str | None = None,
+) -> Evaluation | Match:
     require("train", "Playing a checkpoint", "torch")
     checkpoint = read_checkpoint(path)
     refuse_options("An evaluation", options or {}, *_OURS)
     env = env or _trusted_env(checkpoint, "with --env")
     options = _saved_options(checkpoint) | (options or {})
+    if is_self_play(checkpoint):
+        return self_play.evaluate_match(
+            checkpoint,
+            against,
+            env,
+            options,
+            device=device,
+            greedy=greedy,
+            seed=seed,
+            games=games,
+            num_envs=num_envs,
+            video=video,
+            max_steps=max_steps,
+        )
+    if against is not None:
+        raise UsageError(f"{str(checkpoint.path)!r} is no run of self-play. Leave out --against.")
     if _is_atari(env) != _is_atari(checkpoint.task.env):
         checkpoint.check_same("the env", checkpoint.task.env, env, "Name an env of its kind.")
 
@@ -198,6 +228,12 @@ def _trusted_env(checkpoint: Checkpoint, where: str) -> str:
             f"The checkpoint's env {env!r:.200} imports a module, which a file may not ask for. If "
             f"you trust it, name the env yourself {where}."
         )
+    return env
+
+
+def _single_agent(env: str) -> str:
+    if seat_names.unmistakable_game(env):
+        raise UsageError(f"{env!r} has several seats. Add --self-play.")
     return env
 
 

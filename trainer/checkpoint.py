@@ -72,7 +72,7 @@ class Checkpoint:
     def array(self, name: str, shape: tuple[int, ...] | None = None) -> np.ndarray:
         array = self.arrays.get(name)
         if array is None or array.dtype.kind not in "fiub" or shape not in (None, array.shape):
-            raise _damaged(self.path, f"{name} is missing or does not fit the agent")
+            raise damaged(self.path, f"{name} is missing or does not fit the agent")
         return array
 
     def check_same(self, what: str, saved: Any, given: Any, remedy: str) -> None:
@@ -104,13 +104,13 @@ def read_checkpoint(place: str | os.PathLike[str]) -> Checkpoint:
                 raise ValueError("entries are missing")
             return Checkpoint(
                 path=path,
-                task=_typed(Task(**run["task"])),
+                task=typed(Task(**run["task"])),
                 settings=TrainSettings(**run["settings"]),
-                counters=_typed(Counters(**run["counters"])),
+                counters=typed(Counters(**run["counters"])),
                 arrays=arrays,
             )
     except Exception as error:  # zipfile, numpy and json refuse bad bytes with many types.
-        raise _damaged(path, f"{error!r:.120}") from None
+        raise damaged(path, f"{error!r:.120}") from None
     raise UsageError(
         f"The checkpoint {str(path)!r} has format {version!r:.20}, and this envwire reads "
         f"{FORMAT}. Upgrade envwire."
@@ -130,14 +130,14 @@ def _arrays(data: bytes) -> dict[str, np.ndarray]:
         }
 
 
-def _typed(record: Any) -> Any:
+def typed(record: Any) -> Any:
     for name, kind in get_type_hints(type(record)).items():
         if not isinstance(getattr(record, name), get_origin(kind) or kind):
             raise TypeError(f"{name} has the wrong type")
     return record
 
 
-def _damaged(path: Path, reason: str) -> UsageError:
+def damaged(path: Path, reason: str) -> UsageError:
     return UsageError(
         f"{str(path)!r} is damaged, or no checkpoint of `envwire train` ({reason}). Use an intact "
         "copy."

@@ -6,6 +6,7 @@ import statistics
 import time
 import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,6 +19,7 @@ from envwire.trainer import devices, ppo
 from envwire.trainer.agent import new_agent
 from envwire.trainer.batches import Batches
 from envwire.trainer.checkpoint import Checkpoint, Counters
+from envwire.trainer.logs import Logs
 from envwire.trainer.ranks import Ranks
 from envwire.trainer.replays import Replays
 from envwire.trainer.rollout import Rollout, Stacking, Stopwatch
@@ -122,6 +124,15 @@ class BaseLearner:
             **metrics,
             **{f"share_{name}": (spent[name] - before[name]) / seconds for name in ACTIVITIES},
         }
+
+    def open_logs(self, folder: Path, title: str) -> Logs:
+        return Logs(folder, title, self.counters.steps)
+
+    def standing(self) -> str:
+        """Say in a few words how well the agent plays."""
+        if recent := self.counters.recent_returns:
+            return f"mean score {_mean(recent):.2f} over the last {len(recent)} games"
+        return "no game has ended yet"
 
     def _learn(self, generator: torch.Generator) -> None:
         # Fused Adam computes the same either way, but complains unless this matches.

@@ -10,9 +10,26 @@ import torch
 
 from envwire.client.pool import Pool
 from envwire.protocol import spaces
-from envwire.trainer.agent import new_agent
+from envwire.trainer.agent import Agent, new_agent
 from envwire.trainer.checkpoint import Checkpoint
 from envwire.trainer.learner import interface_of, load_into
+
+
+def saved_agent(
+    checkpoint: Checkpoint, seen: spaces.Space, actions: spaces.Space, device: torch.device
+) -> Agent:
+    """Return the checkpoint's agent, ready to play in an env with these spaces."""
+    checkpoint.check_same(
+        "an agent for",
+        checkpoint.task.interface,
+        interface_of(seen, actions),
+        "Use the env and the options that it was trained with.",
+    )
+    torch.set_num_threads(1)  # More would fight the envs for their cores.
+    settings = dataclasses.replace(checkpoint.settings, precision="float32", compile=False)
+    agent = new_agent(seen, actions, settings, device)
+    load_into(agent.state_dict(), checkpoint, "agent")
+    return agent
 
 
 class AgentPolicy:
@@ -22,16 +39,7 @@ class AgentPolicy:
         self, checkpoint: Checkpoint, pool: Pool, device: torch.device, seed: int | None
     ) -> None:
         self._space, actions = pool.single_observation_space, pool.single_action_space
-        checkpoint.check_same(
-            "an agent for",
-            checkpoint.task.interface,
-            interface_of(self._space, actions),
-            "Use the env and the options that it was trained with.",
-        )
-        torch.set_num_threads(1)  # More would fight the envs for their cores.
-        settings = dataclasses.replace(checkpoint.settings, precision="float32", compile=False)
-        self._device, self._agent = device, new_agent(self._space, actions, settings, device)
-        load_into(self._agent.state_dict(), checkpoint, "agent")
+        self._device, self._agent = device, saved_agent(checkpoint, self._space, actions, device)
         self._memory = self._agent.new_memory(pool.num_envs)
         self._generator = None if seed is None else torch.Generator(device).manual_seed(seed)
 

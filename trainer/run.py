@@ -6,30 +6,23 @@ import contextlib
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from envwire.trainer.checkpoint import FILE_NAME, Checkpoint, Task
 from envwire.trainer.learner import ACTIVITIES, BaseLearner
-from envwire.trainer.logs import Logs
 from envwire.trainer.progress import ProgressBar
 from envwire.trainer.ranks import Ranks
 
 
-def run(
-    learner: BaseLearner,
-    task: Task,
-    folder: Path,
-    ranks: Ranks,
-    open_logs: Callable[[Path, str, int], Logs] = Logs,
-) -> None:
+def run(learner: BaseLearner, task: Task, folder: Path, ranks: Ranks) -> None:
     """Train until total_steps, the time limit or a signal. Only rank 0 shows and writes."""
     settings, counters = learner.settings, learner.counters
     with contextlib.ExitStack() as cleanup:
         signals = cleanup.enter_context(_stop_signals())
         logs = bar = None
         if ranks.rank == 0:
-            logs = open_logs(folder, task.env, counters.steps)
+            logs = learner.open_logs(folder, task.env)
             cleanup.callback(logs.close)
             bar = ProgressBar(
                 counters.steps, settings.total_steps, settings.time_limit_s, logs.column
@@ -62,18 +55,13 @@ def run(
                 saved = time.monotonic()
 
 
-def summary(
-    learner: BaseLearner, steps_before: int, seconds_before: float, standing: str = ""
-) -> str:
+def summary(learner: BaseLearner, steps_before: int, seconds_before: float) -> str:
     """Say what this start of the run has reached, how fast, and where its time went."""
     counters, spent = learner.counters, learner.rollout.stopwatch.seconds
-    seconds, recent = counters.seconds - seconds_before, counters.recent_returns
-    score = "no game has ended yet"
-    if recent:
-        score = f"mean score {sum(recent) / len(recent):.2f} over the last {len(recent)} games"
+    seconds = counters.seconds - seconds_before
     shares = ", ".join(f"{name} {spent[name] / seconds:.0%}" for name in ACTIVITIES)
     return (
-        f"{counters.steps:,} of {learner.settings.total_steps:,} steps; {standing or score}.\n"
+        f"{counters.steps:,} of {learner.settings.total_steps:,} steps; {learner.standing()}.\n"
         f"{(counters.steps - steps_before) / seconds:,.0f} steps/s: {shares}."
     )
 

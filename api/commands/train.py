@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from envwire.protocol.errors import UsageError
+from envwire.trainer.selfplay.settings import ATARI_OPPONENTS, BOARD_GAMES, SelfPlaySettings
 from envwire.trainer.settings import ATARI, ATARI_ON_GPU, TrainSettings
 
 Option = typer.Option
@@ -26,15 +27,21 @@ EnvOptions = Annotated[
 
 
 def _with_setting_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Replace `**settings` by one flag per field of TrainSettings, None unless it is given."""
+    """Replace `**settings` by one flag per field of the settings, None unless it is given."""
     parameters = list(inspect.signature(command).parameters.values())[:-1]
-    tables = {"Atari": ATARI, "Atari on a GPU": ATARI_ON_GPU}
-    for each in dataclasses.fields(TrainSettings):
+    tables = {
+        "Atari": ATARI | ATARI_OPPONENTS,
+        "Atari on a GPU": ATARI_ON_GPU,
+        "other self-play": BOARD_GAMES,
+    }
+    panels = dict.fromkeys(dataclasses.fields(TrainSettings), "Settings")
+    panels |= dict.fromkeys(dataclasses.fields(SelfPlaySettings), "Self-play")
+    for each, panel in panels.items():
         others = [f"{name} {t[each.name]}" for name, t in tables.items() if each.name in t]
         option = Option(
             help=each.metadata["help"],
             show_default="; ".join([str(each.default), *others]),
-            rich_help_panel="Settings",
+            rich_help_panel=panel,
         )
         annotation: Any = Annotated[type(each.default) | None, option]
         kind = inspect.Parameter.KEYWORD_ONLY
@@ -55,6 +62,14 @@ def train(
     address: Addresses = None,
     key: Key = None,
     server_key: ServerKeys = None,
+    self_play: Annotated[
+        bool,
+        Option(
+            "--self-play",
+            help="Learn a multi-agent game, such as connect_four or pong, against past versions.",
+            rich_help_panel="Self-play",
+        ),
+    ] = False,
     **settings: Any,
 ) -> None:
     """Train a PPO agent, on the GPU if there is one."""
@@ -62,12 +77,14 @@ def train(
 
     given = {name: value for name, value in settings.items() if value is not None}
     options = _options(option) | _connection(address, key, server_key)
-    training.train(env, options, given, out=out, resume=resume)
+    training.train(env, options, given, out=out, resume=resume, against_itself=self_play)
 
 
 def eval(
     checkpoint: Annotated[Path, typer.Argument(help="A run's folder, or its checkpoint.npz.")],
-    games: Annotated[int, Option(help="Whole games to play.")] = 30,
+    games: Annotated[
+        int, Option(help="Whole games to play; after self-play, from each seat.")
+    ] = 30,
     num_envs: Annotated[int | None, Option(help="Envs to play in. Default: up to 16.")] = None,
     seed: Annotated[int, Option(help="Seeds the envs and the sampling.")] = 1_000_000,
     greedy: Annotated[bool, Option("--greedy", help="Always take the likeliest action.")] = False,
@@ -75,13 +92,17 @@ def eval(
     max_steps: Annotated[int, Option(help="Cut a game off after this many steps.")] = 100_000,
     env: Annotated[str | None, Option(help="Play this env, not the checkpoint's.")] = None,
     device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    against: Annotated[
+        str | None,
+        Option(help="After self-play: random, the default, or another run or checkpoint."),
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print every score, as JSON.")] = False,
     option: EnvOptions = None,
     address: Addresses = None,
     key: Key = None,
     server_key: ServerKeys = None,
 ) -> None:
-    """Play whole games with a trained agent, and report the mean score."""
+    """Play whole games with a trained agent, and report its scores."""
     from envwire import training
 
     result = training.evaluate_checkpoint(
@@ -95,6 +116,7 @@ def eval(
         num_envs=num_envs,
         video=video,
         max_steps=max_steps,
+        against=against,
     )
     print(json.dumps(dataclasses.asdict(result)) if as_json else result)
 

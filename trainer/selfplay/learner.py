@@ -1,0 +1,157 @@
+"""The learner of self-play. After each update it rates, freezes and swaps its opponents."""
+
+from __future__ import annotations
+
+import dataclasses
+import statistics
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from envwire.client.seats.pool import MultiAgentPool
+from envwire.protocol.errors import SnapshotError
+from envwire.trainer.agent import Agent, new_agent
+from envwire.trainer.checkpoint import Checkpoint, damaged
+from envwire.trainer.learner import BaseLearner, load_into, to_numpy
+from envwire.trainer.logs import Logs
+from envwire.trainer.selfplay import stored
+from envwire.trainer.selfplay.inputs import seen_space
+from envwire.trainer.selfplay.logs import SelfPlayLogs
+from envwire.trainer.selfplay.opponents import Opponents
+from envwire.trainer.selfplay.rollout import LEARNER, SeatRollout
+from envwire.trainer.selfplay.settings import SelfPlaySettings
+from envwire.trainer.settings import TrainSettings
+
+
+class SelfPlayLearner(BaseLearner):
+    """Policy 0 of the pool learns. The others are slots, each filled with a past version."""
+
+    rollout: SeatRollout
+
+    def __init__(
+        self,
+        pool: MultiAgentPool,
+        settings: TrainSettings,
+        self_play: SelfPlaySettings,
+        device: torch.device,
+    ) -> None:
+        self._spaces = seen_space(pool), pool.single_action_space
+        super().__init__(*self._spaces, settings, device)
+        self._pool, self._self_play, self._device = pool, self_play, device
+        self._slots = range(1, pool.lineup.num_policies)
+        self.networks = {LEARNER: self.agent}
+        self._spare: list[Agent] = []  # Making a CNN takes far longer than loading its weights.
+        self.rollout = SeatRollout(pool, self.networks, settings.rollout_steps)
+        self.opponents = Opponents(self_play.opponents)
+        self._freeze()
+        self._start_games()
+
+    def iterate(self) -> dict[str, Any]:
+        self.opponents.prune(self._playing())  # Only now, when the logs have their last results.
+        row = super().iterate()
+        points = self._rate_games()
+        if self.counters.updates % self._self_play.freeze_every == 0:
+            self._freeze()
+        if self.counters.updates % self._self_play.swap_every == 0:
+            self._swap_opponents()
+        self._keep_what_plays()
+        win_rate = statistics.fmean(points) if points else None
+        return row | {"elo": self.opponents.learner_elo, "win_rate": win_rate}
+
+    def open_logs(self, folder: Path, title: str) -> Logs:
+        return SelfPlayLogs(folder, title, self.counters.steps, self.opponents)
+
+    def standing(self) -> str:
+        if not self.counters.games:
+            return "no game against a past version has ended"
+        games, elo = self.counters.games, self.opponents.learner_elo
+        return f"Elo {elo:.0f} after {games:,} games against past versions"
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        arrays = super().arrays() | stored.to_arrays(self._self_play, self.opponents)
+        try:
+            arrays["envs"] = np.frombuffer(self._pool.clone_all(), np.uint8)
+        except SnapshotError as error:
+            warnings.warn(f"The checkpoint holds no envs. {error}", RuntimeWarning, stacklevel=1)
+        return arrays | to_numpy("rollout", self.rollout.carried())
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        super().restore(checkpoint)
+        self.opponents = stored.from_checkpoint(checkpoint)[1]
+        self.opponents.size = self._self_play.opponents
+        self._put_aside(keep=set())
+        try:
+            if "envs" not in checkpoint.arrays:
+                raise SnapshotError("The checkpoint holds no envs.")
+            self._pool.restore_all(checkpoint.array("envs").tobytes())
+        except SnapshotError as error:
+            warnings.warn(f"The envs start new games. {error}", RuntimeWarning, stacklevel=1)
+            self._start_games()
+            return
+        if not self._playing() <= set(self.opponents.members):
+            raise damaged(checkpoint.path, "an opponent that plays is missing")
+        self._keep_what_plays()
+        self.rollout.catch_up()
+        load_into(self.rollout.carried(), checkpoint, "rollout")
+
+    def _start_games(self) -> None:
+        for slot, version in self._drawn().items():
+            self._pool.swap(slot, version)
+        self._pool.reset(seed=self.settings.seed + self.counters.steps)
+        self.rollout.catch_up()
+        self._keep_what_plays()
+
+    def _rate_games(self) -> list[float]:
+        """Each pair of a learner's seat and a past version's is one result. Return the points."""
+        points = []
+        for game in self.rollout.finished:
+            seats = list(zip(game.policies, game.versions, game.returns, strict=True))
+            points += [
+                self.opponents.record(version, ours, theirs)
+                for policy, _, ours in seats
+                if policy == LEARNER
+                for other, version, theirs in seats
+                if other != LEARNER
+            ]
+        self.rollout.finished.clear()
+        return points
+
+    def _freeze(self) -> None:
+        weights = {name: t.cpu().numpy().copy() for name, t in self.agent.state_dict().items()}
+        self.opponents.add(weights, self.counters.steps)
+
+    def _drawn(self) -> dict[int, int]:
+        random = np.random.default_rng([self.settings.seed, self.counters.updates])
+        sampling = self._self_play.opponent_sampling
+        return {slot: self.opponents.draw(sampling, random) for slot in self._slots}
+
+    def _swap_opponents(self) -> None:
+        when = self._self_play.swap_mode.replace("-", "_")
+        for slot, version in self._drawn().items():
+            serving = self._pool.serving(slot)
+            # Where games outlast the interval, queued swaps would pile up and grow ever staler.
+            if serving != (version,) and (when == "now" or len(serving) == 1):
+                self.rollout.swap(slot, version, when)
+
+    def _playing(self) -> set[int]:
+        pool = self._pool
+        return {each for slot in self._slots for each in pool.serving(slot) + pool.queued(slot)}
+
+    def _keep_what_plays(self) -> None:
+        """Have a network on the device for just the versions that the pool serves."""
+        playing = self._playing()
+        self._put_aside(keep=playing)
+        settings = dataclasses.replace(self.settings, compile=False)
+        for version in playing - set(self.networks):
+            spare = self._spare
+            network = spare.pop() if spare else new_agent(*self._spaces, settings, self._device)
+            weights = self.opponents.weights[version]
+            network.load_state_dict({name: torch.tensor(a) for name, a in weights.items()})
+            self.networks[version] = network
+
+    def _put_aside(self, keep: set[int]) -> None:
+        for version in set(self.networks) - keep - {LEARNER}:
+            self._spare.append(self.networks.pop(version))

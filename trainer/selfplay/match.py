@@ -1,0 +1,138 @@
+"""Whole games between two players, with the first in every seat in turn. Needs no torch."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from envwire.client.seats.pool import MultiAgentPool
+from envwire.client.seats.results import AgentBatch
+from envwire.protocol.errors import WorkerError, printable
+
+Player = Callable[[AgentBatch, slice], np.ndarray]  # The actions of some rows of a whole batch.
+_MAX_FAULTS_IN_A_ROW = 10
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SeatResult:
+    """A game is won by a higher score than every other seat's, and drawn by sharing the highest."""
+
+    seat: str
+    wins: int
+    draws: int
+    losses: int
+    win_share: float
+    interval: tuple[float, float]  # Wilson's 95% interval of `win_share`.
+    returns: list[float]
+    cut_off: int  # Games that reached `max_steps`, and count with their scores until then.
+
+    def __str__(self) -> str:
+        low, high = self.interval
+        return (
+            f"As {printable(self.seat)}: won {self.wins}, drew {self.draws}, lost {self.losses}; "
+            f"{self.win_share:.1%} won, 95% interval {low:.1%} to {high:.1%}; "
+            f"mean score {statistics.fmean(self.returns):.2f}"
+            + (f", {self.cut_off} cut off" if self.cut_off else "")
+        )
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Match:
+    against: str
+    seats: list[SeatResult]
+
+    def __str__(self) -> str:
+        return "\n".join([printable(f"Against {self.against}"), *map(str, self.seats)])
+
+
+def match_policies(envs: int, seats: int) -> list[list[int]]:
+    """Policy 0 has one seat of each env, and every seat equally often. Policy 1 has the rest."""
+    count = math.ceil(envs / seats) * seats
+    return [[int(seat != env % seats) for seat in range(seats)] for env in range(count)]
+
+
+def play_match(
+    pool: MultiAgentPool,
+    players: tuple[Player, Player],
+    games: int,
+    max_steps: int,
+    watch: Callable[[], None] | None = None,
+) -> list[SeatResult]:
+    """Play `games` from each seat of `match_policies`. `watch` sees env 0's first game."""
+    count, seats, lineup = pool.num_envs, pool.num_seats, pool.lineup
+    # Fixed beforehand: taking the first games to finish would favour short ones.
+    quotas = [len(range(env // seats, games, count // seats)) for env in range(count)]
+    played: list[list[tuple[list[float], bool]]] = [[] for _ in quotas]
+    so_far = np.zeros((count, seats))
+    steps, faults = np.zeros(count, np.int64), np.zeros(count, np.int64)
+    batch = pool.reset()
+    while any(len(own) < quota for own, quota in zip(played, quotas, strict=True)):
+        if watch and not played[0]:
+            watch()
+        actions = [player(batch, lineup.rows(0, policy)) for policy, player in enumerate(players)]
+        batch = pool.step(np.concatenate(actions))
+        begun, faulted = batch.first[lineup.row[:, 0]], batch.error_code[lineup.row].any(axis=1)
+        so_far = np.where(begun[:, None], 0, so_far + batch.reward[lineup.row])
+        steps = np.where(begun, 0, steps + 1)
+        cut = np.flatnonzero((steps >= max_steps) & batch.alive[lineup.row].any(axis=1))
+        ended = [(game.env, list(game.returns), False) for game in batch.games]
+        faults += faulted  # A faulted game is played again.
+        for env, returns, was_cut in ended + [(env, so_far[env].tolist(), True) for env in cut]:
+            if watch and env == 0 and not played[0]:
+                watch()
+            if len(played[env]) < quotas[env]:
+                played[env].append((returns, was_cut))
+            faults[env] = 0
+        if faults.max() > _MAX_FAULTS_IN_A_ROW:
+            raise WorkerError(
+                f"Env {faults.argmax()} faulted in {faults.max()} games in a row, so its results "
+                "would never come. The warnings above say why.",
+                envs=[int(faults.argmax())],
+            )
+        if len(cut):
+            batch, so_far[cut], steps[cut] = pool.reset_indices(cut), 0, 0
+    return [
+        _result(str(name), seat, [game for own in played[seat::seats] for game in own])
+        for seat, name in enumerate(pool.seat_names)
+    ]
+
+
+def random_player(pool: MultiAgentPool, seed: int) -> Player:
+    random, space = np.random.default_rng(seed), pool.single_action_space
+    space.seed(seed)
+
+    def player(batch: AgentBatch, at: slice) -> np.ndarray:
+        if batch.legal_mask is None:
+            return np.stack([space.sample() for _ in batch.rows[at]])
+        mask = batch.legal_mask[at]
+        return np.asarray((random.random(mask.shape) + mask).argmax(1) + getattr(space, "start", 0))
+
+    return player
+
+
+def wilson_interval(wins: int, games: int) -> tuple[float, float]:
+    z = statistics.NormalDist().inv_cdf(0.975)
+    middle, margin = wins + z**2 / 2, z * math.sqrt(wins * (games - wins) / games + z**2 / 4)
+    return max((middle - margin) / (games + z**2), 0.0), min(
+        (middle + margin) / (games + z**2), 1.0
+    )
+
+
+def _result(name: str, seat: int, games: list[tuple[list[float], bool]]) -> SeatResult:
+    returns = np.array([scores for scores, _ in games])
+    leads = returns[:, seat] - np.delete(returns, seat, axis=1).max(axis=1)
+    wins, draws = int(np.sum(leads > 0)), int(np.sum(leads == 0))
+    return SeatResult(
+        seat=name,
+        wins=wins,
+        draws=draws,
+        losses=len(games) - wins - draws,
+        win_share=wins / len(games),
+        interval=wilson_interval(wins, len(games)),
+        returns=returns[:, seat].tolist(),
+        cut_off=sum(cut for _, cut in games),
+    )
