@@ -2,16 +2,24 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 FOLDERS := protocol workers server client trainer
+NODE_MODULES := examples/javascript/node_modules
 # The tests start hundreds of interpreters, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench sweep chaos kills soak fuzz gpu-checks clean
+.PHONY: demo check test lint wheel-check git-check bench sweep chaos kills soak fuzz gpu-checks clean
 
 demo: $(VENV)/core.done  ## Play Pong through the pool.
 	$(BIN)/envwire demo
 
-test: $(VENV)/dev.done  ## Run the tests.
-	$(BIN)/pytest -n 2 --dist loadfile $(PYTEST_FLAGS)
+# The other checks use one core each, so they run in the time that the tests leave idle.
+check:  ## Run the tests, lint and wheel-check side by side.
+	$(MAKE) --jobs 2 $(VENV)/dev.done $(NODE_MODULES)
+	nice -n 5 $(MAKE) --keep-going --output-sync lint wheel-check & \
+	$(MAKE) test; tested=$$?; wait $$! && exit $$tested
+
+# conftest.py orders the files. torch's idle threads would spin on the other worker's core.
+test: $(VENV)/dev.done $(NODE_MODULES)  ## Run the tests.
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
 
 # mypy cannot follow an editable install's package-dir mapping, so it gets the same tree as links.
 lint: $(VENV)/dev.done  ## Check style, types and the import rules.
@@ -21,6 +29,12 @@ lint: $(VENV)/dev.done  ## Check style, types and the import rules.
 	cd build/types/envwire && ln -s ../../../api/* $(FOLDERS:%=../../../%) .
 	cd build/types && "$(abspath $(BIN))/mypy" --config-file ../../pyproject.toml --cache-dir ../mypy -p envwire
 	$(BIN)/python scripts/check_imports.py
+
+wheel-check: | $(BIN)/pip  ## Build the wheel, and use it in a fresh environment.
+	$(BIN)/python scripts/check_install.py wheel
+
+git-check: | $(BIN)/pip  ## Install the last commit from a git URL, and use it likewise.
+	$(BIN)/python scripts/check_install.py git
 
 bench: $(VENV)/dev.done  ## Measure envwire beside its peers.
 	$(BIN)/envwire bench
@@ -45,7 +59,7 @@ gpu-checks: $(VENV)/dev.done  ## Run all checks of the CUDA path.
 	$(BIN)/python scripts/gpu_checks.py
 
 clean:
-	rm -rf $(VENV) build *.egg-info
+	rm -rf $(VENV) $(NODE_MODULES) build *.egg-info
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -54,7 +68,9 @@ $(VENV)/core.done: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-# Compiling all of torch ahead takes minutes, and the tests import little of it.
 $(VENV)/dev.done: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python scripts/install.py --constraint constraints.txt --editable '.[dev]'
 	touch $@ $(VENV)/core.done
+
+$(NODE_MODULES): examples/javascript/package-lock.json
+	cd $(@D) && npm ci --ignore-scripts --no-audit --no-fund

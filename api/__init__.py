@@ -23,15 +23,20 @@ from envwire.protocol.errors import (
 if TYPE_CHECKING:
     from envwire.client.layout import Buffers, Layout
     from envwire.client.pool import Pool
+    from envwire.client.seats.lineup import Lineup
+    from envwire.client.seats.pool import MultiAgentPool
+    from envwire.client.seats.results import AgentBatch, Game, Swap
     from envwire.client.snapshot import Snapshot
     from envwire.collecting import attach_batches, open_batches, serve_batches
     from envwire.compat.gymnasium import make_env
     from envwire.evaluation import Evaluation, evaluate
     from envwire.factory import make
+    from envwire.multi_agent import make_multi_agent, parallel_env
     from envwire.trainer.batches import Batch, BatchData, Batches
     from envwire.workers.backend import CloneableEnv
 
 __all__ = [
+    "AgentBatch",
     "Batch",
     "BatchData",
     "Batches",
@@ -42,36 +47,49 @@ __all__ = [
     "ErrorCode",
     "Evaluation",
     "FaultWarning",
+    "Game",
     "Layout",
+    "Lineup",
+    "MultiAgentPool",
     "Pool",
     "ProtocolError",
     "Snapshot",
     "SnapshotError",
+    "Swap",
     "UsageError",
     "WorkerError",
     "attach_batches",
     "evaluate",
     "make",
     "make_env",
+    "make_multi_agent",
     "open_batches",
+    "parallel_env",
     "serve_batches",
 ]
 
 _HOMES = {
+    "AgentBatch": "client.seats.results",
     "Batch": "trainer.batches",
     "BatchData": "trainer.batches",
     "Batches": "trainer.batches",
     "Buffers": "client.layout",
     "CloneableEnv": "workers.backend",
     "Evaluation": "evaluation",
+    "Game": "client.seats.results",
     "Layout": "client.layout",
+    "Lineup": "client.seats.lineup",
+    "MultiAgentPool": "client.seats.pool",
     "Pool": "client.pool",
     "Snapshot": "client.snapshot",
+    "Swap": "client.seats.results",
     "attach_batches": "collecting",
     "evaluate": "evaluation",
     "make": "factory",
     "make_env": "compat.gymnasium",
+    "make_multi_agent": "multi_agent",
     "open_batches": "collecting",
+    "parallel_env": "multi_agent",
     "serve_batches": "collecting",
 }
 

@@ -9,27 +9,19 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# The other pages' examples need a daemon or a test session, and run in their own tests.
-SELF_CONTAINED = (
-    "README",
-    "pool",
-    "snapshots",
-    "output",
-    "environments",
-    "faults",
-    "weiss",
-    "batches",
-    "training",
-)
+# These pages' examples need a cluster or a test session, and run in their own tests.
+RUN_ELSEWHERE = ("clusters", "testing")
+
+
+def blocks_of(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if p.stem in SELF_CONTAINED], ids=lambda p: p.stem
+    "page", [p for p in PAGES if blocks_of(p) and p.stem not in RUN_ELSEWHERE], ids=lambda p: p.stem
 )
 def test_examples_run(page, tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    assert blocks
-    subprocess.run([sys.executable, "-c", "\n".join(blocks)], cwd=tmp_path, check=True)
+    subprocess.run([sys.executable, "-c", "\n".join(blocks_of(page))], cwd=tmp_path, check=True)
 
 
 def test_links_lead_somewhere():

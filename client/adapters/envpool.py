@@ -83,8 +83,9 @@ class EnvPool(VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: ignor
             if not due.all():
                 kept = spaces.join(self.action_space, (leaf[~due] for leaf in leaves))
                 self.pool.send(kept, envs[~due])
-            self._restart(envs[due])
         self._sent.update(dict.fromkeys(envs.tolist()))
+        if due.any():
+            self._restart(envs[due])
 
     def recv(self) -> Stepped:
         """Return the first `batch_size` envs to finish; in sync mode, all that were sent."""
@@ -110,7 +111,7 @@ class EnvPool(VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: ignor
         return self._formatted(columns)
 
     def async_reset(self) -> None:
-        self._begin_reset(self.all_env_ids, None)
+        self._restart(self.all_env_ids)
 
     def reset(  # type: ignore[override]
         self, env_id: Any = None, *, seed: Any = None, options: dict[str, Any] | None = None
@@ -124,7 +125,7 @@ class EnvPool(VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: ignor
         envs = self._chosen(env_id)
         if not len(envs):
             raise UsageError("reset() needs at least one env. Name one, or skip the call.")
-        self._begin_reset(envs, seed)
+        self._restart(envs, seed)
         obs, *_, info = self.recv()
         return obs, info
 
@@ -145,27 +146,15 @@ class EnvPool(VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: ignor
     def _chosen(self, env_id: Any) -> np.ndarray:
         return self.all_env_ids if env_id is None else selection.by_indices(env_id, len(self)).given
 
-    def _begin_reset(self, envs: np.ndarray, seed: Any) -> None:
+    def _restart(self, envs: np.ndarray, seed: Any = None) -> None:
+        """Start new games, and hold their first observations."""
         seeds = selection.seeds_for(seed, len(self))
-        resumes = self._resumes[envs] & ~self._due[envs] & (seed is None)
-        resumes &= [env not in self._sent for env in envs.tolist()]
-        if resumes.any():
-            obs, info = self.pool.reset_done(np.isin(self.all_env_ids, envs[resumes]))
-            self._hold_resets(envs[resumes], obs, info)
-        if not resumes.all():
-            self._restart(envs[~resumes], [seeds[env] for env in envs[~resumes]])
-        self._sent.update(dict.fromkeys(envs.tolist()))
-
-    def _restart(self, envs: np.ndarray, seeds: list[int | None] | None = None) -> None:
-        obs, info = self.pool.reset_indices(envs, seeds)
-        self._elapsed[envs] = 0
-        self._hold_resets(envs, obs, info)
-
-    def _hold_resets(self, envs: np.ndarray, obs: Any, info: Info) -> None:
-        self._due[envs] = self._ended[envs] = self._resumes[envs] = False
+        obs, info = self.pool.reset_indices(envs, [seeds[env] for env in envs])
+        self._elapsed[envs] = self._due[envs] = self._ended[envs] = 0
         no = np.zeros(len(self), np.bool_)
         whole = self._columns(self.all_env_ids, obs, np.zeros(len(self)), no, no, info)
         self._hold({key: column[envs] for key, column in whole.items()})
+        self._sent.update(dict.fromkeys(envs.tolist()))
 
     def _hold(self, columns: Columns) -> None:
         for row, env in enumerate(columns["env_id"].tolist()):

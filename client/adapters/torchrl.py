@@ -25,17 +25,15 @@ class PoolEnv(EnvBase):  # type: ignore[misc]
     """Takes a pool without autoreset. The batch size is (num_envs,).
 
     Keys and encodings are those of TorchRL's `GymEnv`: a Dict's entries lie at the top level, any
-    other observation under "observation", and `Discrete` is one-hot unless `categorical`.
+    other space under "observation" or "action", and `Discrete` is one-hot unless `categorical`.
     """
 
     def __init__(self, pool: Pool, device: Any, categorical: bool) -> None:
         super().__init__(device=device, batch_size=(pool.num_envs,))
         self.pool, self._categorical = pool, categorical
         self._seeds: list[int | None] | None = None
-        self._spread = isinstance(pool.single_observation_space, spaces.Dict)
 
-        observed = self._spec(pool.single_observation_space)
-        observed = observed if self._spread else specs.Composite(observation=observed)
+        observed = self._keyed(pool.single_observation_space, "observation")
         self._info_keys = list(_ATARI_INFO) if pool.action_meanings is not None else []
         for key in self._info_keys:
             observed[key] = _scalar(_ATARI_INFO[key])
@@ -44,7 +42,7 @@ class PoolEnv(EnvBase):  # type: ignore[misc]
             count = int(pool.single_action_space.n)  # type: ignore[attr-defined]
             observed["action_mask"] = specs.Binary(count, dtype=torch.bool)
         self.observation_spec = self._batched(observed)
-        self.action_spec = self._batched(self._spec(pool.single_action_space))
+        self.full_action_spec = self._batched(self._keyed(pool.single_action_space, "action"))
         self.reward_spec = self._batched(_scalar(torch.float32))
         self.done_spec = self._batched(specs.Composite({k: _scalar(torch.bool) for k in _FLAGS}))
         self.is_closed = False
@@ -67,7 +65,8 @@ class PoolEnv(EnvBase):  # type: ignore[misc]
         return self._packed(obs, info, {})
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        actions = self._decoded(self.pool.single_action_space, tensordict.get("action"))
+        space = self.pool.single_action_space
+        actions = self._decoded(space, tensordict if _spreads(space) else tensordict["action"])
         obs, reward, terminated, truncated, info = self.pool.step(actions)
         flags = zip(_FLAGS, (terminated | truncated, terminated, truncated), strict=True)
         return self._packed(obs, info, {"reward": reward.astype(np.float32), **dict(flags)})
@@ -85,8 +84,9 @@ class PoolEnv(EnvBase):  # type: ignore[misc]
         super().close(raise_if_closed=raise_if_closed)
 
     def _packed(self, obs: Any, info: Info, scalars: dict[str, np.ndarray]) -> TensorDictBase:
-        encoded = self._encoded(self.pool.single_observation_space, obs)
-        entries = encoded if self._spread else {"observation": encoded}
+        space = self.pool.single_observation_space
+        encoded = self._encoded(space, obs)
+        entries = encoded if _spreads(space) else {"observation": encoded}
         for key, values in scalars.items():
             entries[key] = torch.from_numpy(values[:, None])
         for key in self._info_keys:
@@ -99,6 +99,9 @@ class PoolEnv(EnvBase):  # type: ignore[misc]
         return spec.expand(*self.batch_size, *spec.shape).to(self.device)
 
     # Spaces. TorchRL counts categories from 0, whatever a space's `start` is.
+
+    def _keyed(self, space: gymnasium.Space[Any], key: str) -> Any:
+        return self._spec(space) if _spreads(space) else specs.Composite({key: self._spec(space)})
 
     def _spec(self, space: gymnasium.Space[Any]) -> Any:
         if children := _children(space):
@@ -140,6 +143,10 @@ class PoolEnv(EnvBase):  # type: ignore[misc]
                 )
             values = values.argmax(-1)
         return values + space.start if hasattr(space, "start") else values
+
+
+def _spreads(space: gymnasium.Space[Any]) -> bool:
+    return isinstance(space, spaces.Dict)
 
 
 def _children(space: gymnasium.Space[Any]) -> list[tuple[Any, gymnasium.Space[Any]]]:
