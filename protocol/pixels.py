@@ -205,8 +205,12 @@ def _add_in_order(terms: np.ndarray) -> np.ndarray:
     return total
 
 
+def may_compile() -> bool:
+    return os.environ.get("ENVWIRE_NO_COMPILE", "") in ("", "0")
+
+
 def _choose_updater(compiled: bool | None) -> _MakeUpdater:
-    if compiled is None and os.environ.get("ENVWIRE_NO_COMPILE", "") not in ("", "0"):
+    if compiled is None and not may_compile():
         compiled = False
     if compiled is not None and not compiled:
         return _NumpyUpdater

@@ -17,16 +17,20 @@ costs `play` nothing. It knows the layout of ale-py 0.12.1 and checks it before 
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import functools
 import os
 import struct
-import sys
+from collections.abc import Iterator
+from pathlib import Path
 
 import ale_py
 import numpy as np
 from ale_py import ALEInterface
 
-from envwire.protocol.errors import Error
+from envwire.workers import ale_layout
+from envwire.workers.ale_layout import mangled, symbol, unknown_build
 
 # Fields that ALE saves wrongly or not at all: game -> (owner, byte offset, length). The rules are
 # the game's `RomSettings`; every byte of each game's was tried through a save and a load.
@@ -39,35 +43,6 @@ _UNSAVED = {
     "video_checkers": ("rules", 0x10, 1),  # Whether the mode reverses the reward.
     "video_cube": ("rules", 0x14, 8),  # The last two readings of the timer that ends the game.
 }
-
-
-def unknown_build() -> Error:
-    return Error(
-        f"This build of ale-py {ale_py.__version__} lays out its emulator in a way that envwire "
-        "does not know, so its states could not be restored exactly. Install the 64-bit wheel "
-        "from PyPI: pip install --force-reinstall --only-binary ale-py ale-py==0.12.1"
-    )
-
-
-class _Tia(ctypes.Structure):
-    """The members that we need of Stella's video chip, class `TIA`."""
-
-    _fields_ = (
-        ("_vtable", ctypes.c_size_t),
-        ("system", ctypes.c_size_t),
-        ("_gap_1", ctypes.c_char * 0x21),
-        ("half_drawn", ctypes.c_bool),  # 0x31, myPartialFrameFlag
-        ("current", ctypes.c_size_t),  # 0x38, myCurrentFrameBuffer
-        ("other", ctypes.c_size_t),  # 0x40, myPreviousFrameBuffer
-        ("cursor", ctypes.c_size_t),  # 0x48, myFramePointer
-        ("_gap_2", ctypes.c_char * 0x28),
-        ("last_clock", ctypes.c_int32),  # 0x78, myClockStopDisplay
-        ("drawn_to_clock", ctypes.c_int32),  # 0x7C, myClockAtLastUpdate
-        ("_gap_3", ctypes.c_char * 0x278),
-        ("masks", ctypes.c_size_t * 6),  # 0x2F8, myCurrentBLMask to myCurrentPFMask
-        ("_gap_4", ctypes.c_char * 0x22),
-        ("grayed", ctypes.c_bool),  # 0x34A, myFrameGreyed
-    )
 
 
 class Internals:
@@ -96,11 +71,11 @@ class Internals:
         tia = _pointer_at(console + 0x28) - 0x10  # The console points at its second base class.
         if not _is_instance(tia, "TIA"):
             raise unknown_build()
-        self.tia = _Tia.from_address(tia)
+        self.tia = ale_layout.Tia.from_address(tia)
 
         screen = ale.getScreen()
         if (
-            ale_py.__version__ != "0.12.1"
+            ale_py.__version__ != ale_layout.VERSION
             or not self.can_hold(self.tia.cursor - self.tia.current, self.mask_offsets())
             or _read(self.tia.current, screen.size) != screen.tobytes()
         ):
@@ -111,7 +86,7 @@ class Internals:
         }
 
         owner, offset, size = _UNSAVED.get(game, ("rules", 0, 0))
-        self._cartridge = _pointer_at(self.tia.system + 0x20)  # The third of the system's devices.
+        self._cartridge = _pointer_at(self.tia.system + ale_layout.System.cartridge.offset)
         owners = {"rules": _pointer_at(interface + 0x10), "cartridge": self._cartridge}
         self.unsaved = _view(owners[owner] + offset, size)
 
@@ -119,7 +94,7 @@ class Internals:
         if _is_instance(self._cartridge, "CartridgeE0"):
             method = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_uint16)
             self._slice_mappers = [
-                method(_symbol(f"_ZN3ale6stella11CartridgeE0{len(name)}{name}Et"))
+                method(symbol(mangled("CartridgeE0", name, "t")))
                 for name in ("segmentZero", "segmentOne", "segmentTwo")
             ]
 
@@ -160,20 +135,42 @@ class Internals:
         return rgb, self._ale.getScreenGrayscale().reshape(-1)[:256].copy()
 
 
-def _symbol(name: str) -> int:
-    library = ctypes.CDLL(sys.modules[ALEInterface.__module__].__file__)
+@contextlib.contextmanager
+def without_blend_tables() -> Iterator[None]:
+    """Keep ALE from filling the tables for `color_averaging`, which is most of loading a ROM.
+
+    Any ALE that loads meanwhile must not use that setting. Loading holds the GIL.
+    """
+    slots = _links_to("_ZN3ale13PhosphorBlend18makeAveragePaletteEv")
+    before = [slot.value for slot in slots]
     try:
-        return ctypes.addressof(ctypes.c_char.in_dll(library, name))
-    except ValueError:
-        raise unknown_build() from None
+        for slot in slots:
+            slot.value = ctypes.cast(ctypes.CDLL(None).getpid, ctypes.c_void_p).value or 0
+        yield
+    finally:
+        for slot, value in zip(slots, before, strict=True):
+            slot.value = value
+
+
+@functools.cache
+def _links_to(name: str) -> list[ctypes.c_size_t]:
+    """Return the writable words through which ALE calls one of its own functions."""
+    found: list[ctypes.c_size_t] = []
+    for line in Path("/proc/self/maps").read_text(errors="replace").splitlines():
+        span, access, *_, path = line.split(maxsplit=5)
+        if access == "rw-p" and path == os.path.realpath(ale_layout.LIBRARY):
+            start, end = (int(edge, 16) for edge in span.split("-"))
+            places = np.flatnonzero(_view(start, end - start).view(np.uint64) == symbol(name))
+            found += [ctypes.c_size_t.from_address(start + 8 * int(place)) for place in places]
+    return found
 
 
 def _is_instance(address: int, name: str) -> bool:
-    return _pointer_at(address) == _symbol(f"_ZTVN3ale6stella{len(name)}{name}E") + 0x10
+    return _pointer_at(address) == ale_layout.methods_of(name)
 
 
 def _tia_table(name: str) -> int:
-    return _symbol(f"_ZN3ale6stella3TIA{len(name)}{name}E")
+    return symbol(mangled("TIA", name))
 
 
 def _view(address: int, size: int) -> np.ndarray:

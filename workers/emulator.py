@@ -28,6 +28,7 @@ checks its part first.
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 import struct
@@ -39,7 +40,9 @@ import numpy as np
 from ale_py import ALEInterface, ALEState, LoggerMode
 
 from envwire.protocol.errors import SnapshotError, UsageError
-from envwire.workers.ale_memory import Internals, unknown_build
+from envwire.workers import fast_core
+from envwire.workers.ale_layout import unknown_build
+from envwire.workers.ale_memory import Internals, without_blend_tables
 from envwire.workers.ale_state import StateCheck
 
 FORMAT_VERSION = 1
@@ -61,6 +64,8 @@ _MAX_DRAWS = 1 << 30
 _RANDOM_MODES = {("adventure", 1), ("adventure", 2)}
 # What Gymnasium's `reset(seed=0)` hands to ALE.
 _ALE_SEED = int(np.random.SeedSequence(0).generate_state(2).view(np.int32)[1])
+
+_check_like = functools.lru_cache(128)(StateCheck)  # Making one is a sixth of loading a game.
 
 
 class Emulator:
@@ -96,6 +101,7 @@ class Emulator:
         self._act, self._game_over = ale.act, ale.game_over
         self._internals = Internals(ale, self._game)
         self._tia, self._buffers = self._internals.tia, self._internals.buffers
+        self.compiled = fast_core.install(self._tia)
         self._resets = 0
         self._generator_is_stale = False
         self._mode = ale.cloneState().getCurrentMode()
@@ -104,7 +110,7 @@ class Emulator:
         loaded = self.clone()
         self.restart(fresh=False)
         self._fresh = self.clone()
-        self._check = StateCheck(_ale_part(self._fresh))
+        self._check = _check_like(_ale_part(self._fresh))
         drawn = _generator_numbers(ale)[-1] - self._first_generator[-1]
         self._draws_per_reset = drawn % _GENERATOR_WORDS
         self._load(loaded)  # Measuring plays a frame, and some modes are over right after a reset.
@@ -324,7 +330,8 @@ def _load_rom(ale: ALEInterface, rom: Path) -> tuple[str, bytes]:
                 f"Cannot load the ROM {str(rom)!r}: it is {problem}. {remedy} "
                 "Combat, Joust, Maze Craze and Warlords need several players: use PettingZoo's."
             )
-        ale.loadROM(path)
+        with without_blend_tables():
+            ale.loadROM(path)
     return game, hashlib.md5(image, usedforsecurity=False).digest()
 
 

@@ -1,0 +1,156 @@
+"""The compiled processor and video chip leave ALE's memory exactly as ALE does."""
+
+import ctypes
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from ale_py import ALEInterface, LoggerMode, roms
+
+from envwire.workers import ale_layout, fast_core, native
+from envwire.workers.ale_memory import Internals
+
+ROUNDS = 5000 if os.environ.get("ENVWIRE_ALL_GAMES") else 150
+BUFFER_BYTES = 300 * 160
+JAMS = [0x02, 0x12, 0x22, 0x32, 0x42, 0x52, 0x62, 0x72, 0x92, 0xB2, 0xD2, 0xF2]
+
+
+def view(address, size):
+    return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
+
+
+class Console:
+    """A loaded ALE whose cartridge we overwrite, and whose processor we run by hand."""
+
+    def __init__(self, game, compiled):
+        ALEInterface.setLoggerMode(LoggerMode.Error)
+        self.ale = ALEInterface()
+        self.ale.setInt("random_seed", 0)
+        self.ale.loadROM(roms.get_rom_path(game))
+        self.tia = Internals(self.ale, game).tia
+        assert not compiled or fast_core.install(self.tia)
+        self.system = ale_layout.System.from_address(self.tia.system)
+        self.cpu = ale_layout.Cpu.from_address(self.system.cpu)
+        pages = (ale_layout.Page * ale_layout.PAGES).from_address(self.system.pages)
+        self.rom = view(pages[64].readable, 4096)  # The bank that is mapped in.
+        self.ram = view(pages[2].readable, 128)
+        method = (ctypes.c_size_t * 10).from_address(self.cpu.methods)[ale_layout.CPU_EXECUTE]
+        self._execute = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_size_t, ctypes.c_uint32)(method)
+        self._start = self.ale.cloneState()
+
+    def load(self, program, ram, line):
+        """Begin a frame, with the beam on `line`."""
+        self.ale.restoreState(self._start)
+        self.rom[:] = 0xEA
+        self.rom[:2] = 0x85, 0x02
+        self.rom[2:5] = 0x4C, 0x00, 0xF0
+        self.cpu.pc, self.cpu.halted = 0xF000, 0
+        self.ale.act(0)  # Runs into the limit on lines, which ends the frame.
+        self.rom[:], self.ram[:] = program, ram
+        tia = self.tia
+        tia.cursor, tia.drawn_to_clock, tia.line_clocks_left = tia.current, tia.first_clock, 228
+        tia.vblank, tia.loses_color, tia.last_frame_lines = 0, line % 5 == 0, line
+        self.system.cycles, self.cpu.pc, self.cpu.sp = 76 * line, 0xF000, 0xF0
+        view(tia.current, BUFFER_BYTES)[:] = 0x55
+
+    def run(self, instructions):
+        return self._execute(self.system.cpu, instructions)
+
+    def state(self):
+        tia = self.tia
+        return {
+            "saved": self.ale.cloneState().serialize(),
+            "masks": list(tia.masks),
+            "cursor": tia.cursor - tia.current,
+            "pixels": view(tia.current, BUFFER_BYTES).tobytes(),
+        }
+
+
+def noise(rng):
+    program = rng.integers(256, size=4096, dtype=np.uint8)
+    program[np.isin(program, JAMS)] = 0xEA
+    return program
+
+
+def kernel(rng):
+    """Return a loop like a game's: loads and stores to a few of the TIA's registers, and waits."""
+    registers = rng.choice(np.arange(1, 0x2D), size=rng.integers(2, 20))
+    few_values, code = rng.integers(256, size=3), []
+    for register in range(4, 0x28):  # Most objects off, so that each combination is met.
+        shows = register in (0x0D, 0x0E, 0x0F, 0x1B, 0x1C, 0x1D, 0x1E, 0x1F)
+        code += [0xA9, rng.integers(256) * (not shows or rng.random() < 0.3), 0x85, register]
+    top = len(code)
+    for _ in range(rng.integers(1, 40)):
+        timer, load = rng.integers(0x94, 0x98), rng.choice([0xAD, 0xAE, 0xAC])
+        pieces = [
+            [0xA9, rng.choice(few_values), 0x85, rng.choice(registers)],
+            [0xE8, 0x86, rng.choice(registers)],
+            [0x85, rng.choice(registers)],
+            [0x8D, rng.choice(registers), rng.integers(2)],
+            [0x85, 0x02] * rng.integers(1, 4),
+            [0x85, 0x02, 0x85, 0x2A],
+            [0xEA] * rng.integers(1, 9),
+            [0x45, rng.integers(16), 0x95, 0x80],
+            [0xA9, rng.integers(256 if timer < 0x96 else 9), 0x8D, timer, 2],
+            [load, 0x84, 2, rng.choice([0xD0, 0x10, 0x30]), 0xFB],
+        ]
+        code += pieces[rng.choice(10, p=[0.3, 0.1, 0.1, 0.05, 0.15, 0.05, 0.15, 0.06, 0.03, 0.01])]
+    program = noise(rng)
+    program[: len(code) + 3] = [*code, 0x4C, top & 0xFF, 0xF0 | top >> 8]
+    return program
+
+
+@pytest.mark.parametrize(
+    ("game", "write"), [("seaquest", noise), ("ms_pacman", noise), ("seaquest", kernel)]
+)
+def test_random_programs_leave_the_same_memory_as_under_ale(game, write):
+    rng = np.random.default_rng(0)
+    ours, theirs = Console(game, compiled=True), Console(game, compiled=False)
+    for number in range(ROUNDS):
+        program, ram, line = write(rng), noise(rng)[:128], int(rng.integers(20, 60))
+        ours.load(program, ram, line)
+        theirs.load(program, ram, line)
+        for instructions in rng.integers(1, [5, 50, 200, 200, 500, 2000]).tolist():
+            assert ours.run(instructions) == theirs.run(instructions)
+            expected = theirs.state()
+            differing = [name for name, value in ours.state().items() if value != expected[name]]
+            assert not differing, f"program {number}"
+
+
+def play_in_a_new_process(cache, **variables):
+    script = """if True:
+        import hashlib, numpy as np
+        from ale_py import roms
+        from envwire.workers.emulator import Emulator
+        emulator = Emulator(roms.get_rom_path("breakout"))
+        emulator.play(bytes([1, 3] * 100), np.empty((2, 210, 160), np.uint8))
+        print(emulator.compiled, hashlib.sha256(emulator.clone()).hexdigest())
+    """
+    variables = os.environ | {"XDG_CACHE_HOME": str(cache), "ENVWIRE_NO_COMPILE": ""} | variables
+    return subprocess.check_output([sys.executable, "-c", script], env=variables, text=True).split()
+
+
+def test_a_damaged_cache_is_compiled_anew_and_the_switch_leaves_ale_alone(tmp_path):
+    plain = play_in_a_new_process(tmp_path, ENVWIRE_NO_COMPILE="1")
+    assert plain[0] == "False"
+    assert not list(tmp_path.iterdir())
+
+    assert fast_core.install(Console("pong", compiled=False).tia)
+    (folder := tmp_path / "envwire").mkdir(0o700)
+    for sound in native.cache_folder().iterdir():
+        (folder / sound.name).write_bytes(sound.read_bytes()[:-100] + bytes(100))
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    assert play_in_a_new_process(tmp_path) == ["True", plain[1]]
+    assert sum(path.read_bytes() != old for path, old in before.items()) == 1
+
+
+def test_a_cache_that_others_can_write_or_nobody_can_make_is_not_used(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert native.cache_folder() == tmp_path / "envwire"
+    (tmp_path / "envwire").chmod(0o777)
+    assert native.cache_folder() is None
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    assert native.cache_folder() is None
