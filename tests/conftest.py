@@ -18,6 +18,40 @@ settings.load_profile("seeded")
 SERVED = ("atari", "mock", "CartPole-v1", "Pendulum-v1", "Taxi-v4")
 ALLOW = [word for env in SERVED for word in ("--allow", env)]
 
+# Each file goes whole to one of two workers. These go first, so that neither ends up alone with
+# a long one. `PYTEST_FLAGS=--durations=50` shows which belong here.
+LONG_FILES = [
+    "test_emulator",
+    "test_bench",
+    "test_faults",
+    "test_recovery",
+    "test_ray",
+    "test_train_command",
+    "test_self_play_command",
+    "test_snapshots",
+    "test_pixels",
+    "test_docs",
+    "test_atari_reference",
+    "test_leftovers",
+    "test_compliance",
+    "test_daemon",
+    "test_security",
+    "test_fast_core",
+    "test_train",
+    "test_moving",
+    "test_sb3_adapter",
+    "test_envpool_adapter",
+    "test_torchrl_adapter",
+    "test_network",
+    "test_planner",
+    "test_same_bytes",
+]
+
+
+def pytest_collection_modifyitems(items):
+    ranks = {name: rank for rank, name in enumerate(LONG_FILES)}
+    items.sort(key=lambda item: ranks.get(item.path.stem, len(ranks)))
+
 
 @pytest.fixture(scope="session")
 def ipc():

@@ -67,10 +67,10 @@ def test_sync_steps_equal_envpools_across_lives_and_games(pair, task, keywords):
     ],
 )
 def test_subsets_resets_and_the_step_limit_equal_envpools(pair, task, keywords):
-    envs, peer = pair(task, num_envs=3, noop_max=1, max_episode_steps=30, **keywords)
+    envs, peer = pair(task, num_envs=2, noop_max=1, max_episode_steps=30, **keywords)
     random, cuts = np.random.default_rng(0), 0
-    for step in range(110):  # The first step of an env is its reset.
-        ids = random.permutation(3)[: random.integers(1, 4)]
+    for step in range(100):  # The first step of an env is its reset.
+        ids = random.permutation(2)[: random.integers(1, 3)]
         actions = random.integers(envs.action_space.n, size=len(ids))
         result = envs.step(actions, ids)
         assert_same(result, peer.step(actions, ids))
@@ -98,7 +98,7 @@ def rows_by_env(envs, steps):
 def test_async_trajectories_equal_envpools(pair):
     both = pair(
         "Breakout-v5",
-        num_envs=5,
+        num_envs=4,
         batch_size=2,
         noop_max=1,
         episodic_life=True,

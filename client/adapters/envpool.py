@@ -58,7 +58,7 @@ class EnvPool(VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: ignor
         self.is_async, self.is_vector_env = pool.batch_size < count, True
         self.render_mode, self.metadata = render_mode, pool.metadata
         self.spec = SimpleNamespace(  # type: ignore[assignment]
-            config=namedtuple("Config", config)(**config),  # type: ignore[misc]
+            config=namedtuple("Config", config)(**config),
             observation_space=space,
             action_space=self.action_space,
             reward_threshold=config.get("reward_threshold"),
@@ -113,7 +113,7 @@ class EnvPool(VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: ignor
     def async_reset(self) -> None:
         self._restart(self.all_env_ids)
 
-    def reset(  # type: ignore[override]
+    def reset(
         self, env_id: Any = None, *, seed: Any = None, options: dict[str, Any] | None = None
     ) -> Observed:
         """Reset all envs or `env_id`, and `recv` once. Unlike EnvPool's, it heeds `seed`."""
@@ -129,7 +129,7 @@ class EnvPool(VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: ignor
         obs, *_, info = self.recv()
         return obs, info
 
-    def render(self, env_ids: Any = None) -> Any:  # type: ignore[override]
+    def render(self, env_ids: Any = None) -> Any:
         return np.stack(self.pool.render(self._render_env_id if env_ids is None else env_ids))
 
     def close_extras(self, **kwargs: Any) -> None:
