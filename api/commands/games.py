@@ -23,8 +23,8 @@ def games(
         return
     print("\n".join(_names("atari")), flush=True)
     paragraphs = (
-        "Several agents, with envwire.make_multi_agent and the extra pettingzoo or weiss: "
-        + ", ".join(_names("multi-agent")),
+        "Several agents, with envwire.make_multi_agent and the extra pettingzoo or weiss (some "
+        "need PettingZoo's own extras too): " + ", ".join(_names("multi-agent")),
         "Also: mock, the path of a ROM, and Gymnasium's ids (`envwire games gymnasium`). A daemon "
         "serves the Atari games and the mock unless it is started with --allow.",
     )

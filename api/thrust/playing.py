@@ -54,7 +54,7 @@ class _Local:
         reply = self._host.handle(request)
         for failure in reply.failures or ():
             raise error_for(failure.code, failure.message, failure.traceback)
-        if isinstance(reply, m.Result):
+        if isinstance(reply, m.Result) and reply.rows is not None:
             self.rows.raw[:] = reply.rows
         return reply.states[0] if isinstance(reply, m.States) else None
 

@@ -1,0 +1,66 @@
+"""Work out how many remote cores one trainer can drive: python scripts/link_budget.py [GAME ...]
+
+It counts bytes and CPU time over loopback TCP with keys, and prints the tables of docs/clusters.md.
+"""
+
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+import envwire
+from envwire.bench import meters
+from envwire.server.keygen import write_key_pair
+from envwire.testing import server_process
+
+ENVS, OPTIONS = 32, {"seed": 0, "envs_per_worker": 16, "copy": False}
+WARM_STEPS, STEPS = 40, 240  # Long enough to hold several of the checkpoints that recovery takes.
+LINKS_GBIT = (1, 10, 100)
+PAYLOAD_SHARE = 0.9  # Of a link's bits, after the headers of Ethernet, IP and TCP.
+
+
+def measure(game, **connection):
+    """Return bytes, and seconds of the calling thread, ZeroMQ's and the workers, per env step."""
+    with envwire.make(game, ENVS, **OPTIONS, **connection) as pool:
+        workers, readings = sorted(set(pool.worker_pids)), []
+        rng = np.random.default_rng(0)
+        pool.reset()
+        for steps in (WARM_STEPS, STEPS):
+            for actions in rng.integers(pool.single_action_space.n, size=(steps, ENVS)):
+                pool.step(actions)
+            caller = time.thread_time()
+            others = time.process_time() - caller
+            readings.append([meters.tcp_bytes(), caller, others, meters.cpu_seconds(workers)])
+    return np.subtract(readings[1], readings[0]) / (STEPS * ENVS)
+
+
+def print_table(titles, rows):
+    for cells in (titles, ["---"] * len(titles), *rows):
+        print("|", " | ".join(cells), "|")
+    print()
+
+
+def main(games):
+    with tempfile.TemporaryDirectory() as folder:
+        server, client = (write_key_pair(Path(folder, name)) for name in ("server", "client"))
+        flags = ["--key", str(server[1]), "--allow-client", str(client[0])]
+        with server_process(*flags, bind="tcp://127.0.0.1:0") as daemon:
+            keys = {"key": client[1], "server_key": server[0]}
+            found = {game: measure(game, address=daemon.address, **keys) for game in games}
+
+    inputs, limits = [], []
+    for game, (size, caller_s, zeromq_s, worker_s) in found.items():
+        times = [f"{seconds * 1e6:.1f}" for seconds in (worker_s, caller_s, zeromq_s)]
+        inputs.append([game, f"{size:,.0f}", *times])
+        by_client = worker_s / max(caller_s, zeromq_s)
+        by_link = [worker_s * gbit * 1e9 * PAYLOAD_SHARE / (8 * size) for gbit in LINKS_GBIT]
+        cells = [f"**{min(cores, by_client):,.0f}** ({cores:,.0f})" for cores in by_link]
+        limits.append([game, *cells])
+    print_table(["game", "B, bytes", "w, µs", "c, µs", "z, µs"], inputs)
+    print_table(["game", *(f"{gbit} Gbit/s" for gbit in LINKS_GBIT)], limits)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or ["pong", "seaquest"])
