@@ -103,12 +103,13 @@ def assemble(
 
 
 def _shares(count: int, sources: list[Source]) -> list[int]:
-    """Give each source one env, and the rest by its cores."""
+    """Give each source one env, and each further one to the source whose cores have least to do."""
     if count < len(sources):
         raise UsageError(f"{count} envs cannot use {len(sources)} addresses. Raise num_envs.")
-    cores = list(itertools.accumulate((_cores(source) for source in sources), initial=0))
-    cuts = [(count - len(sources)) * total // cores[-1] for total in cores]
-    return [1 + end - start for start, end in itertools.pairwise(cuts)]
+    shares, cores = [1] * len(sources), [_cores(source) for source in sources]
+    for _ in range(count - len(sources)):
+        shares[min(range(len(shares)), key=lambda place: (shares[place] + 1) / cores[place])] += 1
+    return shares
 
 
 def _cores(source: Source) -> int:

@@ -15,7 +15,7 @@ from envwire.client.journal import Job, Journal
 from envwire.client.schema import Schema
 from envwire.client.sources import Lease, Source
 from envwire.protocol import messages as m
-from envwire.protocol import spaces
+from envwire.protocol import seat_names, spaces
 from envwire.protocol.deltas import Deltas
 from envwire.protocol.errors import ProtocolError
 from envwire.protocol.names import CONSOLES
@@ -56,7 +56,8 @@ class Link:
         """Describe the next generation's worker."""
         request = self.open_request
         games = {spec.name for spec in request.envs}
-        plain_game = request.envs[0].kind == "atari" and not request.envs[0].options
+        first = request.envs[0]
+        plain_game = first.kind in seat_names.KINDS or (first.kind == "atari" and not first.options)
         return m.Order(
             envs=len(self.envs),
             generation=self.generation + 1,

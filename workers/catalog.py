@@ -31,7 +31,9 @@ _spare: dict[str, list[Emulator]] = {}  # Loaded before a fork; each child uses 
 
 def preload(game: str, count: int) -> None:
     """Load a bundled game now, so that every process forked later has it at no cost."""
-    if rom := names.bundled_roms().get(game):
+    if game in seat_names.GAMES:
+        building.preload(game)
+    elif rom := names.bundled_roms().get(game):
         spare = _spare.setdefault(game, [])
         room = _MAX_SPARE - sum(map(len, _spare.values()))
         spare += [
@@ -55,6 +57,8 @@ class Catalog:
             spec = names.resolve(entry)
             if os.path.isabs(spec.name):
                 Emulator(Path(spec.name))
+            elif spec.kind in seat_names.KINDS:
+                building.find(spec.name)
             elif spec.kind == "gym" and not fnmatch.filter(
                 ["atari", names.WEISS, *gymnasium.registry, *building.registered()], spec.name
             ):
@@ -86,6 +90,8 @@ class Catalog:
 
     def serves_game(self, game: str) -> bool:
         """Say whether `game` is a bundled one that clients may ask for."""
+        if game in seat_names.GAMES:
+            return self._serves_seats(game)
         return game in names.bundled_roms() and (
             self.trusting or any(e == "atari" or names.resolve(e).name == game for e in self.envs)
         )
@@ -132,10 +138,13 @@ class Catalog:
             raise names.unknown_env(spec.name[:200], list(gymnasium.registry))
         raise self._not_served(spec)
 
-    def _admit_seats(self, spec: EnvSpec) -> None:
+    def _serves_seats(self, name: str) -> bool:
         """Multi-agent envs are listed by name: neither "atari" nor a pattern covers them."""
         listed = (names.resolve(entry) for entry in self.envs)
-        if not (self.trusting or any(e.kind != "atari" and e.name == spec.name for e in listed)):
+        return self.trusting or any(each.kind != "atari" and each.name == name for each in listed)
+
+    def _admit_seats(self, spec: EnvSpec) -> None:
+        if not self._serves_seats(spec.name):
             raise self._not_served(spec)
         if spec.name == "mock":
             _check_script(spec.options)

@@ -16,7 +16,7 @@ from envwire.client.connection import Connection
 from envwire.client.memory import offer_memory
 from envwire.client.schema import read_schema
 from envwire.client.sources import Lease, Source
-from envwire.protocol import codec, names, spaces
+from envwire.protocol import codec, names, seat_names, spaces
 from envwire.protocol import messages as m
 from envwire.protocol.addresses import parse_address
 from envwire.protocol.errors import Error, ErrorCode, UsageError
@@ -36,6 +36,8 @@ def probing(
         spec = source.welcome.env if env is None else names.resolve(env)
         if spec is None:
             raise UsageError(f"{address} offers no env of its own. Set `env` in your test class.")
+        if spec.kind in seat_names.KINDS:
+            raise UsageError(f"{spec.name} has several seats. The suite takes envs of one agent.")
         spec = dataclasses.replace(spec, options=spec.options | options)
         game = spec.name if spec.kind == "atari" else ""
         (lease,) = source.launch([m.Order(envs=len(ENVS), generation=GENERATION, game=game)])

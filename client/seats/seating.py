@@ -132,9 +132,9 @@ class Seating:
         return (order + turns[:, None]) % seats  # type: ignore[no-any-return]
 
     def advance(self) -> None:
-        """Move the swaps at episode end on. An env without a game holds no version back."""
+        """Move the swaps at episode end on. An env whose game is lost holds no version back."""
         record = self._record
-        unseated = (record.phase == UNSTARTED) & ~self.first
+        unseated = (record.phase == UNSTARTED) | (record.error_code != 0)
         self.versions.advance(self.policies[~unseated], self.version[~unseated])
         self.version[unseated] = self.versions.newest[self.policies[unseated]]
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
+import re
 import struct
 import sys
 import zlib
@@ -20,12 +21,20 @@ from envwire.protocol import names
 from envwire.protocol.errors import SnapshotError, UsageTypeError
 from envwire.protocol.messages import Open
 from envwire.protocol.rows import RAM_BYTES, Rows
+from envwire.workers.ale_state import StateCheck
 from envwire.workers.console import ConsoleBackend
 
 _FORMAT = 1
 _HEAD = struct.Struct("<H8sI")  # Format, which game and mode, CRC of the rest.
 _OURS = {"obs_type", "seed", "full_action_space", "max_cycles", "render_mode"}
 _GRAY = (0.2989, 0.587, 0.114)
+# ALE's state: four paddles, two frame numbers, mode and difficulty, the size of the rest; the
+# console up to its cycles; its chips; the random generator as text; the game's own numbers.
+_STATE = re.compile(
+    rb"(?s)(.{24})(.{8})(.{4})(.{40}\x06\0\0\0System.{4})(.*?)(..\0\0)"
+    rb"((?:\d{1,10} ){624}\d{1,3})(.*)"
+)
+_NO_GENERATOR = struct.pack("<3I", 0xBAD1BAD2, 0, 0)
 
 
 def zoo_options(options: dict[str, Any]) -> dict[str, Any]:
@@ -33,8 +42,9 @@ def zoo_options(options: dict[str, Any]) -> dict[str, Any]:
     for name in _OURS & options.keys():
         raise UsageTypeError(f"{name} is not for the game to decide. Use the pool's own settings.")
     roms = next(iter(names.bundled_roms().values())).parent
-    # As for one player, a seed moves the sticky actions and no-ops, never the emulator.
-    return {"auto_rom_install_path": str(roms), "seed": 0, "obs_type": "ram"} | options
+    # As for one player, a seed moves the sticky actions and no-ops, never the emulator. Its 0
+    # would mean the time of day.
+    return {"auto_rom_install_path": str(roms), "seed": 1, "obs_type": "ram"} | options
 
 
 class SeatEmulator:
@@ -55,9 +65,12 @@ class SeatEmulator:
         self.identity = f"rom:{rom}:mode {env.mode}:{len(self.seat_names)} seats"
         self._mark = hashlib.sha256(self.identity.encode()).digest()[:8]
 
-        colors = np.array((ctypes.c_uint32 * 256).in_dll(library, "_ZN3ale11NTSCPaletteE"))
+        # ALE gives a PAL cartridge 250 rows or more. An odd index is the gray of the one before.
+        symbol = "_ZN3ale10PALPaletteE" if height >= 250 else "_ZN3ale11NTSCPaletteE"
+        colors = np.array((ctypes.c_uint32 * 256).in_dll(library, symbol))
         self.rgb_palette = (colors[::2, None] >> [16, 8, 0] & 255).astype(np.uint8).repeat(2, 0)
         self.gray_palette = np.floor(self.rgb_palette @ _GRAY + 0.5).astype(np.uint8)
+        self.rgb_palette[1::2] = self.gray_palette[1::2, None]
 
         seats = len(self.seat_names)
         self._shown = np.zeros(seats + RAM_BYTES + height * width, np.uint8)
@@ -66,6 +79,7 @@ class SeatEmulator:
         self._codes, self._rewards = np.zeros((2, seats), np.intc)
         self._lives = np.zeros(max(seats, len(ale.allLives())), np.intc)
         self._env, self._loaded = env, env.clone_full_state()
+        self._check = StateCheck(_as_of_ale_py(self._loaded.tobytes()))
 
     def restart(self, fresh: bool) -> None:
         if fresh:
@@ -118,11 +132,31 @@ class SeatEmulator:
     def restore(self, state: bytes) -> None:
         body = np.frombuffer(state[_HEAD.size :], np.uint8).copy()
         shown, saved = np.split(body, [len(self._shown)])
-        if not (len(saved) and state.startswith(_HEAD.pack(_FORMAT, self._mark, zlib.crc32(body)))):
+        if not (
+            state.startswith(_HEAD.pack(_FORMAT, self._mark, zlib.crc32(body)))
+            and saved[24:32].tobytes() == self._loaded[24:32].tobytes()  # Mode and difficulty.
+            and self._check.passes(_as_of_ale_py(saved.tobytes()), False, 0)
+        ):
             raise SnapshotError("This is no state of this game. Use what CloneState returned.")
         self._env.restore_full_state(saved)
         self._shown[:] = shown
         self.alive[:] = shown[: len(self.alive)] != 0
+
+
+def _as_of_ale_py(state: bytes) -> bytes:
+    """Lay a state out as ale-py would, for `StateCheck`; or return nothing if its sizes lie."""
+    if not (parsed := _STATE.fullmatch(state)):
+        return b""
+    counts, mode, size, system, chips, text_size, text, game = parsed.groups()
+    numbers = [int(word) for word in text.split()]
+    if not (
+        int.from_bytes(size, "little") == parsed.end() - parsed.end(3) - 8
+        and int.from_bytes(text_size, "little") == len(text)
+        and max(numbers) < 2**32
+        and numbers[-1] < len(numbers)
+    ):
+        return b""
+    return b"".join((counts[8:], mode, bytes(4), system, bytes(4), chips, game, _NO_GENERATOR))
 
 
 class SeatConsoleBackend(ConsoleBackend):

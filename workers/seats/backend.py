@@ -118,6 +118,13 @@ class SeatBackend(GymBackend):
         return self._conclude(turn)
 
     def _conclude(self, turn: Turn) -> Info | None:
+        playing = (seat for seat, was in enumerate(self._row["alive"].tolist()) if was)
+        # An agent that just vanishes must be seen to end all the same.
+        turn.terminated = [
+            seat
+            for seat in playing
+            if seat in turn.terminated or not (seat in turn.alive or seat in turn.truncated)
+        ]
         self._observe(turn, {})
         self._finish(0.0, False, False)
         return {"seats": list(turn.infos.items())} if turn.infos else None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 import sys
 from typing import Any
 
@@ -28,7 +30,7 @@ def from_name(spec: EnvSpec, request: Open, generation: int) -> Backend:
     if spec.kind == seat_names.ATARI_SEATS:
         if not seat_names.registry_id(spec.name).startswith("atari/"):
             raise names.unknown_seats(spec.name, [])
-        env = _make(spec.name, atari.zoo_options(options), parallel=False)
+        env = _make(spec.name, atari.zoo_options(options))
         return atari.SeatConsoleBackend(atari.SeatEmulator(env.unwrapped), spec.name, request)
     if spec.name == "mock":
         return SeatBackend(MockSeats(spec, generation), request.illegal_action)
@@ -37,7 +39,7 @@ def from_name(spec: EnvSpec, request: Open, generation: int) -> Backend:
         return SeatBackend(WeissSeats(game), request.illegal_action, most_steps)
     if (most_steps := options.pop("max_episode_steps", None)) is not None:
         most_steps = checks.integer("max_episode_steps", most_steps, 1, 2**62)
-    env = _make(spec.name, options, parallel=True)
+    env = _make(spec.name, options)
     return from_instance(env, options, request, spec.name, most_steps)
 
 
@@ -49,18 +51,32 @@ def from_instance(
     return SeatBackend(kind(env, name, dict(options)), request.illegal_action, most_steps)
 
 
-def _make(name: str, options: dict[str, Any], parallel: bool) -> Any:
-    zoo, id = _library(), seat_names.registry_id(name)
-    errors = zoo.env_registry.exceptions
-    parallel = id in zoo.parallel_registry and (parallel or id not in zoo.aec_registry)
+def find(name: str) -> tuple[str, Any]:
+    """Return a game's interface, simultaneous if it has that, and its entry in the registry."""
+    zoo = _library()
+    errors, id = zoo.env_registry.exceptions, seat_names.registry_id(name)
+    for api in ("parallel", "aec"):
+        try:
+            return api, zoo.spec(api, id)
+        except errors.VersionNotFound as error:
+            raise UsageError(f"PettingZoo has no {name!r}: {error}. Name that one.") from None
+        except errors.PettingZooRegistryError:
+            continue
+    raise names.unknown_seats(name, registered())
+
+
+def preload(name: str) -> None:
+    """Import a game before workers are forked. Each would spend most of a second on it."""
+    with contextlib.suppress(Exception):  # The worker says what is wrong.
+        importlib.import_module(find(name)[1].entry_point.partition(":")[0])
+
+
+def _make(name: str, options: dict[str, Any]) -> Any:
+    zoo, entry = _library(), find(name)
     try:
-        return zoo.make("parallel" if parallel else "aec", id, **options)
-    except errors.FailedToImport as error:
+        return zoo.make(*entry, **options)
+    except zoo.env_registry.exceptions.FailedToImport as error:
         raise UsageError(f"{error} ({error.__cause__})") from None
-    except errors.VersionNotFound as error:
-        raise UsageError(f"PettingZoo cannot make {name!r}: {error}. Name that one.") from None
-    except errors.PettingZooRegistryError:
-        raise names.unknown_seats(name, registered()) from None
     except (TypeError, ValueError, AssertionError, LookupError, OSError) as error:
         refusal = UsageTypeError if isinstance(error, TypeError) else UsageError
         raise refusal(f"PettingZoo cannot make {name!r}: {error}") from None
