@@ -40,7 +40,8 @@ bench: $(VENV)/dev.done  ## Measure envwire beside its peers.
 	$(BIN)/envwire bench
 
 sweep: $(VENV)/dev.done  ## Check snapshots and pixels in all 104 games.
-	ENVWIRE_ALL_GAMES=1 $(BIN)/pytest -n 2 tests/test_snapshots.py tests/test_emulator.py tests/test_atari_reference.py
+	ENVWIRE_ALL_GAMES=1 $(BIN)/pytest -n 2 \
+		$(patsubst %,tests/test_%.py,snapshots emulator fast_core atari_reference seats_atari)
 
 chaos: $(VENV)/core.done  ## Kill and stop 1,000 workers during one run.
 	$(BIN)/python scripts/chaos.py 1000
