@@ -17,6 +17,8 @@ import numpy as np
 from envwire.protocol.errors import UsageError, UsageTypeError, suggest
 from envwire.protocol.pixel_plan import Plan, make_plan
 
+# How llvmlite fails where it is missing, cannot load LLVM, or may not map code.
+COMPILER_ERRORS = (ImportError, OSError, RuntimeError)
 MAX_SIDE = 512
 COLORS = ("ale", "rgb", "opencv", "luma")
 RESIZES = ("area", "bilinear")
@@ -76,7 +78,7 @@ def make_reducer(
     shape and dtype and is written whole. The reducer keeps neither. It remembers its last call in
     order to redo only what changed, so sharing it between envs is slow, and between threads wrong.
 
-    `compiled=None` uses numba unless it can't be imported or ENVWIRE_NO_COMPILE is set.
+    `compiled=None` compiles unless llvmlite can't be used or ENVWIRE_NO_COMPILE is set.
     """
     screen_shape = _checked_sides("The screen shape", screen_shape)
     plan = make_plan(
@@ -219,8 +221,8 @@ def _choose_updater(compiled: bool | None) -> _MakeUpdater:
         return imported
     if compiled:
         raise UsageError(
-            f"The compiled pixel reduction needs numba, which can't be used here: {imported}. "
-            "Install a numba that fits this numpy, or leave `compiled` unset to use numpy."
+            f"The compiled pixel reduction needs llvmlite, which can't be used here: {imported}. "
+            "Install a recent llvmlite, or leave `compiled` unset to use numpy."
         ) from imported
     return _NumpyUpdater
 
@@ -229,7 +231,7 @@ def _choose_updater(compiled: bool | None) -> _MakeUpdater:
 def _import_compiled_updater() -> _MakeUpdater | Exception:
     try:
         from envwire.protocol.pixel_kernels import make_updater
-    except (ImportError, OSError) as error:  # llvmlite raises OSError when LLVM won't load.
+    except COMPILER_ERRORS as error:
         return error
     return make_updater
 

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 from ale_py import ALEInterface, LoggerMode, roms
 
-from envwire.workers import ale_layout, fast_core, native
+from envwire.protocol import native
+from envwire.workers import ale_layout, fast_core
 from envwire.workers.ale_memory import Internals
 
 ROUNDS = 5000 if os.environ.get("ENVWIRE_ALL_GAMES") else 150

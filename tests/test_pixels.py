@@ -358,7 +358,7 @@ import numpy as np
 {before}
 from envwire.protocol.pixels import Reduction, UsageError, make_reducer, warm_up
 
-assert sys.modules.get("numba") is None
+assert sys.modules.get("llvmlite") is None
 warm_up()
 gray = np.arange(256, dtype=np.uint8)
 arguments = Reduction(size=(1, 1)), (1, 2), np.zeros((256, 3), np.uint8), gray
@@ -380,22 +380,18 @@ def run_child(before="", after="", **variables):
     return done.stdout.splitlines()
 
 
-def test_numpy_serves_when_numba_cannot_be_imported():
+def test_numpy_serves_when_llvmlite_cannot_be_imported():
     insist = "try: make_reducer(*arguments, compiled=True)\nexcept UsageError as e: print(e)"
-    result, refusal = run_child(before="sys.modules['numba'] = None", after=insist)
+    result, refusal = run_child(before="sys.modules['llvmlite'] = None", after=insist)
     assert result == "20 numpy"
-    assert "needs numba" in refusal
+    assert "needs llvmlite" in refusal
 
 
-@pytest.mark.parametrize("variable", ["ENVWIRE_NO_COMPILE", "NUMBA_DISABLE_JIT"])
-def test_numpy_serves_when_compiling_is_turned_off(variable):
-    assert run_child(**{variable: "1"}) == ["20 numpy"]
+def test_numpy_serves_when_compiling_is_turned_off():
+    assert run_child(ENVWIRE_NO_COMPILE="1") == ["20 numpy"]
 
 
 def test_the_kernel_compiles_without_a_writable_cache(tmp_path):
     # Root may write to any folder, but nobody can make one inside a file.
     (tmp_path / "file").touch()
-    assert run_child(
-        NUMBA_CACHE_DIR=str(tmp_path / "file" / "cache"),
-        NUMBA_CACHE_LOCATOR_CLASSES="UserProvidedCacheLocator",
-    ) == ["20 compiled"]
+    assert run_child(XDG_CACHE_HOME=str(tmp_path / "file" / "cache")) == ["20 compiled"]

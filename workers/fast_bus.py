@@ -6,9 +6,9 @@ import ctypes
 from ctypes import c_size_t, c_uint8
 from typing import Any
 
+from envwire.protocol.codegen import Array, Code, Value, Variable, members
 from envwire.workers import ale_layout
 from envwire.workers.ale_layout import PAGE_BYTES, PAGES
-from envwire.workers.codegen import Array, Code, Value, Variable, members
 from envwire.workers.fast_video import Video
 
 RAM_AT = 0x80

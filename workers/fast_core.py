@@ -12,7 +12,7 @@ import platform
 from pathlib import Path
 from typing import Any
 
-from envwire.protocol.pixels import may_compile
+from envwire.protocol.pixels import COMPILER_ERRORS, may_compile
 from envwire.workers import ale_layout
 from envwire.workers.ale_layout import PAGES
 
@@ -20,7 +20,6 @@ log = logging.getLogger("envwire.workers")
 
 _SOURCES = (
     "ale_layout.py",
-    "codegen.py",
     "fast_bus.py",
     "fast_cpu.py",
     "fast_drawing.py",
@@ -52,11 +51,11 @@ def _methods() -> int:
     if platform.machine() != "x86_64":  # Where the tests have compared it with ALE.
         return 0
     try:
-        from envwire.workers import native
+        from envwire.protocol import native
 
         sources = [Path(__file__).with_name(name) for name in _SOURCES]
         execute = native.load("execute", _write, sources, ale_layout.symbol)
-    except (ImportError, OSError, RuntimeError, AttributeError) as error:
+    except COMPILER_ERRORS as error:
         log.info("ALE runs without the compiled core, which needs a recent llvmlite: %s", error)
         return 0
     table, word = ctypes.c_size_t * (_RTTI_WORDS + ale_layout.CPU_METHODS), 8

@@ -16,8 +16,8 @@ from collections.abc import Callable
 from ctypes import c_int8, c_uint8, c_uint16
 from typing import Any
 
+from envwire.protocol.codegen import Array, Code, Value, Variable, members
 from envwire.workers import ale_layout
-from envwire.workers.codegen import Array, Code, Value, Variable, members
 from envwire.workers.fast_bus import RAM_AT, Bus
 
 # An opcode is its operation's base plus four times the place of its mode in the operation's row.

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from ctypes import c_uint16, c_uint32
 from typing import Any
 
+from envwire.protocol.codegen import Array, Code, Value, Variable, members
 from envwire.workers import ale_layout
-from envwire.workers.codegen import Array, Code, Value, Variable, members
 
 LINE_CLOCKS, LINE_PIXELS = 228, 160
 P0, M0, P1, M1, BALL, PLAYFIELD, _SCORE, _PRIORITY = (1 << bit for bit in range(8))

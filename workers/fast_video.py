@@ -13,8 +13,8 @@ from collections.abc import Callable
 from ctypes import c_bool, c_int32, c_uint8
 from typing import Any
 
+from envwire.protocol.codegen import Array, Code, Value, Variable
 from envwire.workers import ale_layout
-from envwire.workers.codegen import Array, Code, Value, Variable
 from envwire.workers.fast_drawing import (
     BALL,
     LINE_CLOCKS,

@@ -1,7 +1,8 @@
 """Writes LLVM functions in Python's own notation. Importing this module imports llvmlite.
 
 Operators on a `Value` emit instructions. Python's `if` and `for` run while the code is written;
-`when`, `either` and `loop` run in the code. Numbers are signed and 64 bits wide, unless in vectors.
+`when`, `either` and `loop` run in the code. Outside vectors, integers are signed and have 64 bits.
+Floats have 32 bits, and each operation on them is rounded by itself, as in numpy.
 """
 
 # mypy: disable-error-code="import-untyped"
@@ -15,12 +16,16 @@ from typing import Any
 
 from llvmlite import ir
 
-WORD = ir.IntType(64)
+WORD, FLOAT = ir.IntType(64), ir.FloatType()
+_OF_FLOATS = {"add": "fadd", "mul": "fmul", "icmp_signed": "fcmp_ordered"}
 
 
 def _operator(instruction: str, *how: str) -> Callable[[Value, Value | int], Value]:
     def apply(self: Value, other: Value | int) -> Value:
-        emit, code = getattr(self.code.builder, instruction), self.code
+        code, floats = self.code, getattr(self.raw.type, "element", self.raw.type) == FLOAT
+        emit = getattr(
+            code.builder, _OF_FLOATS.get(instruction, instruction) if floats else instruction
+        )
         return Value(code, emit(*how, self.raw, code.value(other, self.raw.type).raw))
 
     return apply
@@ -39,10 +44,9 @@ class Value:
     __xor__ = _operator("xor")
     __sub__ = _operator("sub")
     __lshift__, __rshift__ = _operator("shl"), _operator("ashr")
-    __floordiv__, __mod__ = (
-        _operator("udiv"),
-        _operator("urem"),
-    )  # Of numbers that are not negative.
+    __floordiv__ = _operator("udiv")  # These two are for integers that are not negative.
+    __mod__ = _operator("urem")
+    __truediv__ = _operator("fdiv")
     __lt__, __le__ = _operator("icmp_signed", "<"), _operator("icmp_signed", "<=")
     __gt__, __ge__ = _operator("icmp_signed", ">"), _operator("icmp_signed", ">=")
     __eq__ = _operator("icmp_signed", "==")  # type: ignore[assignment]
@@ -78,6 +82,22 @@ class Value:
             raw = builder.bitcast(raw, ir.IntType(raw.type.count))
         return Value(self.code, builder.zext(raw, WORD))
 
+    def whole(self) -> Value:
+        """Return a float as an integer, cut towards zero."""
+        return Value(self.code, self.code.builder.fptosi(self.raw, WORD))
+
+    def real(self) -> Value:
+        return Value(self.code, self.code.builder.sitofp(self.raw, FLOAT))
+
+    def rounded(self) -> Value:
+        """Round a float half to even."""
+        rint = self.code.function.module.declare_intrinsic("llvm.rint", [FLOAT])
+        return Value(self.code, self.code.builder.call(rint, [self.raw]))
+
+    def trailing_zeros(self) -> Value:
+        """Count the zeros below the lowest set bit: 64 if none is set."""
+        return Value(self.code, self.code.builder.cttz(self.raw, ir.IntType(1)(0)))
+
     def spread(self, lanes: int, bits: int = 8) -> Value:
         """Return a vector that has this number's low bits in each lane."""
         builder, index = self.code.builder, ir.IntType(32)
@@ -90,7 +110,7 @@ class Value:
 class Variable:
     def __init__(self, code: Code, first: Value | int) -> None:
         self._code = code
-        self._place = code.entry.alloca(WORD)
+        self._place = code.entry.alloca(code.value(first).raw.type)
         self.set(first)
 
     def get(self) -> Value:
@@ -109,16 +129,26 @@ class Array:
     def __init__(self, address: Value, kind: Any) -> None:
         self._address, self._size = address, ctypes.sizeof(kind)
         self._signed = kind(-1).value < 0
+        self._kind = FLOAT if kind is ctypes.c_float else ir.IntType(8 * self._size)
 
     def __getitem__(self, index: Value | int) -> Value:
         code = self._address.code
-        raw = code.load(self._address + index * self._size, ir.IntType(8 * self._size)).raw
-        return Value(code, (code.builder.sext if self._signed else code.builder.zext)(raw, WORD))
+        value = code.load(self.at(index), self._kind)
+        widen = code.builder.sext if self._signed else code.builder.zext
+        return value if self._kind == FLOAT else Value(code, widen(value.raw, WORD))
 
     def __setitem__(self, index: Value | int, value: Value | int) -> None:
         code = self._address.code
-        raw = code.builder.trunc(code.value(value).number().raw, ir.IntType(8 * self._size))
-        code.store(self._address + index * self._size, Value(code, raw))
+        value = code.value(value, self._kind)
+        if self._kind != FLOAT:
+            value = Value(code, code.builder.trunc(value.number().raw, self._kind))
+        code.store(self.at(index), value)
+
+    def at(self, index: Value | int) -> Value:
+        return self._address + index * self._size
+
+    def vector(self, index: Value | int, lanes: int) -> Value:
+        return self._address.code.load(self.at(index), ir.VectorType(self._kind, lanes))
 
 
 def members(address: Value, structure: Any) -> Any:
@@ -126,6 +156,8 @@ def members(address: Value, structure: Any) -> Any:
 
     def accessor(name: str, kind: Any) -> property:
         offset = getattr(structure, name).offset
+        if issubclass(kind, ctypes.Structure):
+            return property(lambda _: members(address + offset, kind))
         if issubclass(kind, ctypes.Array):
             return property(lambda _: Array(address + offset, kind._type_))
         return property(
@@ -152,6 +184,19 @@ class Code:
 
     def value(self, value: Value | int, kind: Any = WORD) -> Value:
         return value if isinstance(value, Value) else Value(self, kind(int(value)))
+
+    def join(self, values: list[Value]) -> Value:
+        """Return a vector of these."""
+        vector = ir.VectorType(values[0].raw.type, len(values))(None)
+        for lane, value in enumerate(values):
+            vector = self.builder.insert_element(vector, value.raw, ir.IntType(32)(lane))
+        return Value(self, vector)
+
+    def scratch(self, kind: Any, count: int) -> Array:
+        """Return an array on the stack, which starts with any content."""
+        memory = self.entry.alloca(ir.ArrayType(ir.IntType(8), count * ctypes.sizeof(kind)))
+        memory.align = 32
+        return Array(Value(self, self.entry.ptrtoint(memory, WORD)), kind)
 
     def table(self, name: str, content: bytes) -> Value:
         """Return the address of constant bytes."""
@@ -226,7 +271,7 @@ class Code:
         return self.builder.if_else(truth.raw, likely)
 
     @contextlib.contextmanager
-    def loop(self, start: Value, stop: Value, step: int = 1) -> Iterator[Value]:
+    def loop(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
         """Count from `start`, which must be below `stop`."""
         counter = Variable(self, start)
         self.place(top := self.label())

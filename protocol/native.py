@@ -20,7 +20,10 @@ _engines: list[Any] = []  # Each owns the code that it has loaded.
 
 
 def load(
-    name: str, write: Callable[[Any], None], sources: Iterable[Path], find: Callable[[str], int]
+    name: str,
+    write: Callable[[Any], None],
+    sources: Iterable[Path],
+    find: Callable[[str], int] = llvm.address_of_symbol,
 ) -> int:
     """Return the address of the function `name`, which `write(module)` generates.
 
@@ -29,12 +32,12 @@ def load(
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     # On some processors AVX-512 slows all the code that follows it by a third.
-    features = llvm.get_host_cpu_features().flatten().replace("+avx512", "-avx512")
+    features = llvm.get_host_cpu_features().flatten() + ",-avx512f"
     target = llvm.Target.from_default_triple()
     cpu = llvm.get_host_cpu_name()
     machine = target.create_target_machine(cpu, features, opt=2, jit=True)
     key = hashlib.sha256(repr((llvmlite.__version__, target.triple, cpu, features)).encode())
-    for source in (*sources, Path(__file__)):
+    for source in (*sources, Path(__file__), Path(__file__).with_name("codegen.py")):
         key.update(source.read_bytes())
 
     with _cache_file(f"{name}-{key.hexdigest()[:32]}") as file:
