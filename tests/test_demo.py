@@ -72,7 +72,9 @@ def test_the_video_shows_each_screen_beside_its_stack(monkeypatch, tmp_path, mak
     arguments = [*games, "--num-envs=2", "--seconds=0.4", f"--video={path}"]
     assert run_in_process(monkeypatch, *arguments) == 0
 
-    about, *frames = imageio_ffmpeg.read_frames(str(path), output_params=["-fps_mode", "passthrough"])
+    about, *frames = imageio_ffmpeg.read_frames(
+        str(path), output_params=["-fps_mode", "passthrough"]
+    )
     assert len(frames) == 6
     last = np.frombuffer(frames[-1], np.uint8).reshape(*about["size"][::-1], 3).astype(int)
     for env, (screen, left) in enumerate(zip(pool.render(), (12, 358), strict=True)):
