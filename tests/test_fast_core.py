@@ -11,9 +11,15 @@ from ale_py import ALEInterface, LoggerMode, roms
 
 from envwire.protocol import native
 from envwire.workers import ale_layout, fast_core
-from envwire.workers.ale_memory import Internals
+from envwire.workers.ale_memory import Internals, without_blend_tables
 
-ROUNDS = 5000 if os.environ.get("ENVWIRE_ALL_GAMES") else 150
+ROUNDS, STEPS = 150, 150
+# Paddles; the starfield; a chip in the cartridge; extra RAM; frames that end on the screen.
+GAMES = ["pong", "journey_escape", "pitfall2", "elevator_action", "amidar"]
+if os.environ.get("ENVWIRE_ALL_GAMES") == "1":
+    ROUNDS, STEPS = 5000, 2500
+    LEFT_TO_ALE = {"robotank", "combat", "joust", "maze_craze", "warlords"}
+    GAMES = sorted(set(roms.get_all_rom_ids()) - LEFT_TO_ALE)
 BUFFER_BYTES = 300 * 160
 JAMS = [0x02, 0x12, 0x22, 0x32, 0x42, 0x52, 0x62, 0x72, 0x92, 0xB2, 0xD2, 0xF2]
 
@@ -23,13 +29,15 @@ def view(address, size):
 
 
 class Console:
-    """A loaded ALE whose cartridge we overwrite, and whose processor we run by hand."""
+    """A loaded ALE. We may overwrite its cartridge, and run its processor by hand."""
 
     def __init__(self, game, compiled):
         ALEInterface.setLoggerMode(LoggerMode.Error)
         self.ale = ALEInterface()
         self.ale.setInt("random_seed", 0)
-        self.ale.loadROM(roms.get_rom_path(game))
+        self.ale.setFloat("repeat_action_probability", 0.0)
+        with without_blend_tables():
+            self.ale.loadROM(roms.get_rom_path(game))
         self.tia = Internals(self.ale, game).tia
         assert not compiled or fast_core.install(self.tia)
         self.system = ale_layout.System.from_address(self.tia.system)
@@ -58,6 +66,10 @@ class Console:
 
     def run(self, instructions):
         return self._execute(self.system.cpu, instructions)
+
+    def differences(self, other):
+        expected = other.state()
+        return [name for name, value in self.state().items() if value != expected[name]]
 
     def state(self):
         tia = self.tia
@@ -115,9 +127,30 @@ def test_random_programs_leave_the_same_memory_as_under_ale(game, write):
         theirs.load(program, ram, line)
         for instructions in rng.integers(1, [5, 50, 200, 200, 500, 2000]).tolist():
             assert ours.run(instructions) == theirs.run(instructions)
-            expected = theirs.state()
-            differing = [name for name, value in ours.state().items() if value != expected[name]]
-            assert not differing, f"program {number}"
+            assert ours.differences(theirs) == [], f"program {number}"
+
+
+@pytest.mark.parametrize("game", GAMES)
+def test_games_leave_the_same_memory_as_under_ale(game):
+    ours, theirs = Console(game, compiled=True), Console(game, compiled=False)
+    actions = np.random.default_rng(0).choice(theirs.ale.getMinimalActionSet(), STEPS)
+    for step, action in enumerate(actions):
+        for ale in (ours.ale, theirs.ale):
+            for _ in range(4):
+                ale.act(action)
+            if ale.game_over():
+                ale.reset_game()
+        assert ours.differences(theirs) == [], f"step {step}"
+
+
+def test_ale_averages_colors_again_once_we_have_loaded_a_game():
+    Console("pong", compiled=False)
+    ale = ALEInterface()
+    ale.setBool("color_averaging", True)
+    ale.loadROM(roms.get_rom_path("pong"))
+    for _ in range(5):
+        ale.act(0)
+    assert ale.getScreenRGB()[100, 80].tolist() == [144, 72, 17]  # The court's brown.
 
 
 def play_in_a_new_process(cache, **variables):
