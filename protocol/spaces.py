@@ -105,7 +105,7 @@ def leaves(space: Space) -> list[Space]:
     return [space]
 
 
-def seated(space: Space, seats: int) -> spaces.Tuple:
+def seated(space: Space, seats: int) -> Space:
     """Return the space of one value for each seat: the leaves, each behind a seat axis."""
 
     def widened(leaf: Any) -> Space:

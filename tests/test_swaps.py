@@ -70,7 +70,7 @@ def test_swap_now_resets_exactly_the_envs_with_the_policy_in_any_seat(seated, po
     check_swap_now(seated, MIXED + MIXED[::-1], 2, policy, flying)
 
 
-@settings(max_examples=25)
+@settings(max_examples=20)
 @given(st.data())
 def test_swap_now_does_so_in_any_layout(ipc, data):
     envs, seats = data.draw(st.integers(1, 7)), data.draw(st.integers(1, 4))

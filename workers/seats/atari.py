@@ -126,14 +126,14 @@ class SeatEmulator:
         return int(self._ale.getEpisodeFrameNumber())
 
     def clone(self) -> bytes:
-        body = self._shown.tobytes() + self._env.clone_full_state().tobytes()
+        body: bytes = self._shown.tobytes() + self._env.clone_full_state().tobytes()
         return _HEAD.pack(_FORMAT, self._mark, zlib.crc32(body)) + body
 
     def restore(self, state: bytes) -> None:
         body = np.frombuffer(state[_HEAD.size :], np.uint8).copy()
         shown, saved = np.split(body, [len(self._shown)])
         if not (
-            state.startswith(_HEAD.pack(_FORMAT, self._mark, zlib.crc32(body)))
+            state.startswith(_HEAD.pack(_FORMAT, self._mark, zlib.crc32(body.data)))
             and saved[24:32].tobytes() == self._loaded[24:32].tobytes()  # Mode and difficulty.
             and self._check.passes(_as_of_ale_py(saved.tobytes()), False, 0)
         ):
