@@ -30,6 +30,7 @@ class Connection:
         self._board = Switchboard(self._context)
         self._peer = b""
         self._last_id = 0
+        self._under_way: bytes | None = None  # The last frame of an exchange that has not ended.
 
     def hello(self, timeout_s: float) -> m.Welcome:
         welcome: m.Welcome = self.ask(m.Hello(version=limits.PROTOCOL_VERSION), timeout_s)
@@ -62,6 +63,15 @@ class Connection:
 
     def exchange(self, frames: list[bytes], timeout_s: float) -> codec.Envelope:
         """Send any frames as they are, and return the next message."""
+        # A new socket would mend it too, but a server ends the session with its connection.
+        if self._under_way is not None:
+            self._board.mend(self._under_way)
+        self._under_way = frames[-1] if frames else b""
+        envelope = self._exchange(frames, timeout_s)
+        self._under_way = None
+        return envelope
+
+    def _exchange(self, frames: list[bytes], timeout_s: float) -> codec.Envelope:
         board = self._board
         if not self._peer or self._peer in board.lost():
             self.disconnect()

@@ -14,7 +14,7 @@ from envwire.client import faults
 from envwire.client.exchange import Exchange
 from envwire.client.faults import Fault
 from envwire.client.journal import Job, narrowed
-from envwire.client.link import Link
+from envwire.client.link import BARE, Link
 from envwire.client.settings import PoolSettings
 from envwire.client.supervisor import GaveUpError, Supervisor
 from envwire.protocol import machine
@@ -28,6 +28,7 @@ log = logging.getLogger("envwire.client")
 Build = Callable[[list[int], slice], Any]  # From a worker's envs and their places in the call.
 _REVIVES = (m.Reset, m.RestoreState)
 _CLOSE_TIMEOUT_S = 2.0
+_FEW_CORES = 4
 
 
 class Engine:
@@ -39,12 +40,16 @@ class Engine:
     def __init__(self, links: list[Link], settings: PoolSettings) -> None:
         self.links, self._settings = links, settings
         local = sum(bool(link.source.address.path) for link in links)
-        spare_cores = machine.usable_cores() - local
+        cores = machine.usable_cores()
+        spare_cores = cores - local
         with machine.batch_threads(spare_cores < 0):  # ZeroMQ's threads start here.
             self._exchange = Exchange(self._deliver, SPIN_S * (spare_cores > 0))
         self._supervisor = Supervisor(self._exchange, settings)
         self._link_of = [link for link in links for _ in link.slots]
         self.count = len(self._link_of)
+        # Waking for a reply costs more than handling it. So while more envs than this are awaited
+        # replies may gather, unless there are so many cores that it is they who wait for us.
+        self._crowd = cores * self.count // len(links) if cores <= _FEW_CORES else self.count
         self.infos: dict[int, dict[Any, Any]] = {}
         self.answers: dict[int, Any] = {}
         self.faults: dict[int, Fault] = {}
@@ -97,6 +102,8 @@ class Engine:
     def collect(self, slots: list[int]) -> None:
         self._awaited = awaited = self._busy.intersection(slots)
         while awaited:
+            if len(awaited) > self._crowd:
+                self._exchange.doze(self._link_of[max(awaited)])
             self._pump()
         if self._queue:
             for slot in slots:
@@ -155,6 +162,13 @@ class Engine:
         if not link.ready:  # The supervisor is waiting for it.
             job.reply = reply
             return
+        if reply is BARE and type(job.request) is m.Step:
+            link.stage_shared(job.request.envs)
+            if link.journal is not None:
+                link.journal.jobs.append(job)
+            link.failures = 0
+            self._finish(job.slots, job.queued)
+            return
         request, slots, kind = job.request, job.slots, type(reply)
         if not slots:
             if link.journal is not None and type(request) is m.CloneState:
@@ -165,7 +179,10 @@ class Engine:
             self._finish(slots, job.queued)
             return
         if kind is m.Result:
-            link.stage(request.envs, link.rows_of(request.envs, reply))
+            if link.shared is None:
+                link.stage(request.envs, reply.rows)
+            else:
+                link.stage_shared(request.envs)
             if reply.infos is not None:
                 self.infos.update(zip(slots, reply.infos, strict=True))
         if type(request) is not m.Step:
@@ -285,7 +302,7 @@ class Engine:
         finally:
             self._exchange.close()
             for link in self.links:
-                link.shared = None
+                link.forget_memory()
 
 
 def _revives(request: Any, position: int) -> bool:

@@ -49,8 +49,9 @@ class Episodes:
         finished = self._record.phase[at] == DONE
         resetting = None
         if np.count_nonzero(finished):
-            resetting, at = chosen.ascending[finished], chosen.ascending[~finished]
-            slots, actions = at.tolist(), [leaf[~finished] for leaf in actions]
+            running = ~finished
+            resetting, at = chosen.ascending[finished], chosen.ascending[running]
+            slots, actions = at.tolist(), [leaf[running] for leaf in actions]
         if slots:
             self.doing[at] = _STEPPING
             leaves = self._pipeline.encode(at, actions)
@@ -173,14 +174,16 @@ class Episodes:
         record, slots = self._record, at.tolist()
         if self._engine.lost:
             record.draw_seed([slot for slot in slots if slot in self._engine.lost])
-        seeds = [
-            int(record.seed[slot]) if seed is None and record.seed_due[slot] else seed
-            for slot, seed in zip(slots, seeds or [None] * len(slots), strict=True)
-        ]
+        seeds = list(seeds or [None] * len(slots))
+        if np.count_nonzero(record.seed_due[at]):
+            seeds = [
+                int(record.seed[slot]) if seed is None and record.seed_due[slot] else seed
+                for slot, seed in zip(slots, seeds, strict=True)
+            ]
+            record.seed_due[at] = False
         if seeded := {slot: s for slot, s in zip(slots, seeds, strict=True) if s is not None}:
             record.reseed(list(seeded), list(seeded.values()))
             record.episode[list(seeded)] = -1
-        record.seed_due[at] = False
         request = m.Reset(envs=[], seeds=seeds, options=options or None)
         self._pipeline.prepare_reset(at, request, np.array([resume and s is None for s in seeds]))
         self._submit(at, request, queued)

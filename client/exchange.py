@@ -38,12 +38,12 @@ class Exchange:
         direct = lease.address.path and "direct" in source.welcome.capabilities
         if direct and (line := self._lines.connect(lease)):
             self._has_lines = True
-            link.connect(line, line.send)
+            link.connect(line, line.send, direct=True)
         else:
             self._has_peers = True
             self._lines.wake_for(self._board.descriptor)
             peer = self._board.connect(lease.address, source.keys)
-            link.connect(peer, functools.partial(self._board.send, peer))
+            link.connect(peer, functools.partial(self._board.send, peer), direct=False)
         self._links[link.peer] = link
 
     def disconnect(self, link: Link) -> None:
@@ -71,6 +71,11 @@ class Exchange:
         if not self._move(wait=True) or time.monotonic() >= self._inspect_at:
             self._inspect()
 
+    def doze(self, link: Link) -> None:
+        """Let replies gather until this link has one."""
+        if type(link.peer) is Line and link.pending and not self.faulty:
+            link.peer.doze()
+
     def catch_up(self) -> None:
         """Handle what has arrived, without waiting."""
         self._drain()
@@ -85,18 +90,12 @@ class Exchange:
         return reply
 
     def _move(self, wait: bool) -> bool:
-        """Say whether any message was handled."""
-        lines, handled = self._lines, False
+        """Say whether a message, or part of one, has moved."""
+        moved = False
         if self._has_peers and (received := self._board.receive(wait and not self._has_lines)):
             self._dispatch(*received)
-            handled = True
-        if self._has_lines:
-            while lines.move(wait and not handled) and not (wait or lines.arrived):
-                pass  # A large message takes many reads.
-            while lines.arrived:
-                self._dispatch(*lines.arrived.popleft())
-                handled = True
-        return handled
+            moved = True
+        return (self._has_lines and self._lines.move(wait and not moved, self._dispatch)) or moved
 
     def _dispatch(self, peer: Line | bytes, frames: list[Any]) -> None:
         link = self._links.get(peer)
@@ -109,6 +108,7 @@ class Exchange:
                 self._deliver(link, job, reply)
 
     def _drain(self) -> None:
+        # The bound keeps a flood from holding us here.
         for _ in range(sum(len(link.pending) for link in self._links.values())):
             if not self._move(wait=False):
                 break

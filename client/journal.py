@@ -12,7 +12,7 @@ from envwire.protocol import messages as m
 
 # A replay takes half the interval between checkpoints, on average, so a worker with more envs gets
 # a shorter one. At the shortest, checkpoints cost about 1% of an Atari run.
-_ENV_STEPS, _LONGEST, _SHORTEST = 256, 128, 40
+_ENV_STEPS, _LONGEST, _SHORTEST = 768, 128, 96
 # Fast envs go on by the clock, because their checkpoints cost many steps and their replays little.
 _SECONDS, _MAX_STEPS, _MAX_BYTES = 0.1, 2048, 32 << 20
 _PER_ENV = ("envs", "seeds", "keep_game", "pool_prologue", "states", "values")
@@ -63,13 +63,14 @@ class Journal:
 
 def narrowed(request: Any, positions: list[int]) -> Any:
     """Return the same request for only some of its envs."""
-    changes: dict[str, Any] = {
-        name: [items[position] for position in positions]
-        for name in _PER_ENV
-        if (items := getattr(request, name, None)) is not None
-    }
-    if hasattr(request, "actions"):
-        changes["actions"] = [leaf[positions] for leaf in request.actions]
-    if getattr(request, "prologue", None) is not None:
-        changes["prologue"] = request.prologue[positions]
-    return dataclasses.replace(request, **changes)
+    fields = {name: getattr(request, name) for name in request.__slots__}
+    for name, items in fields.items():
+        if items is None:
+            continue
+        if name in _PER_ENV:
+            fields[name] = [items[position] for position in positions]
+        elif name == "actions":
+            fields[name] = [leaf[positions] for leaf in items]
+        elif name == "prologue":
+            fields[name] = items[positions]
+    return type(request)(**fields)

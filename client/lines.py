@@ -6,7 +6,7 @@ import contextlib
 import select
 import socket
 import time
-from collections import deque
+from collections.abc import Callable
 
 from envwire.client.memory import hand_over
 from envwire.client.sources import Lease
@@ -36,6 +36,13 @@ class Line:
         elif (sent := self._write(data)) < len(data):
             self._unsent += memoryview(data)[sent:]
             self._poller.modify(self._end, select.EPOLLIN | select.EPOLLOUT)
+
+    def doze(self) -> None:
+        """Sleep until this line has something to do, at most for a tick."""
+        if self.loss is None:
+            poller = select.poll()
+            poller.register(self._end, select.POLLIN | select.POLLOUT * bool(self._unsent))
+            poller.poll(TICK_S * 1000)
 
     def serve(self, events: int) -> list[list[bytes]]:
         """Move what can be moved, and return the messages that have arrived."""
@@ -78,9 +85,8 @@ class Line:
 
 class Lines:
     def __init__(self, spin_s: float) -> None:
-        self.arrived: deque[tuple[Line, list[bytes]]] = deque()
         self._poller = select.epoll()
-        self._spin = Spin(spin_s)
+        self._spin = Spin(spin_s) if spin_s else None
         self._lines: dict[int, Line] = {}
 
     def connect(self, lease: Lease) -> Line | None:
@@ -101,15 +107,18 @@ class Lines:
             self._poller.register(descriptor, select.EPOLLIN)
         self._lines.pop(descriptor, None)  # A closed line may have had its number.
 
-    def move(self, wait: bool) -> bool:
-        """Add to `arrived`, waiting at most one tick. Say whether any line had something to do."""
-        ready = self._spin.wait(self._poller.poll, TICK_S) if wait else self._poller.poll(0)
+    def move(self, wait: bool, take: Callable[[Line, list[bytes]], None]) -> bool:
+        """Pass on what has arrived, waiting at most one tick. Say whether any bytes moved."""
+        if wait and self._spin is not None:
+            ready = self._spin.wait(self._poller.poll, TICK_S)
+        else:
+            ready = self._poller.poll(TICK_S if wait else 0, len(self._lines) + 1)
         moved = False
         for descriptor, events in ready:
             if (line := self._lines.get(descriptor)) is not None:
-                moved = True
                 for frames in line.serve(events):
-                    self.arrived.append((line, frames))
+                    take(line, frames)
+                moved = moved or line.loss is None
         return moved
 
     def close(self) -> None:

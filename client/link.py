@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import time
 from collections import deque
@@ -14,8 +15,8 @@ from envwire.client.faults import Fault
 from envwire.client.journal import Job, Journal
 from envwire.client.schema import Schema
 from envwire.client.sources import Lease, Source
+from envwire.protocol import briefs, seat_names, spaces
 from envwire.protocol import messages as m
-from envwire.protocol import seat_names, spaces
 from envwire.protocol.deltas import Deltas
 from envwire.protocol.errors import ProtocolError
 from envwire.protocol.names import CONSOLES
@@ -24,6 +25,9 @@ from envwire.protocol.repeats import Repeats
 from envwire.protocol.rows import Rows
 
 _OPEN_TIMEOUT_S, _REPLAY_TIMEOUT_S = 120.0, 3600.0
+_BRIEFLY_ANSWERED = (m.Step, m.Reset)
+_FEW_ROWS = 16  # Up to so many are quicker to copy one by one.
+BARE = m.Result()  # Stands for every brief reply: the rows are in shared memory, and all went well.
 
 
 class Link:
@@ -50,6 +54,9 @@ class Link:
         self.shared: Rows | None = None
         self._last_id = 0
         self._consoles = request.envs[0].kind in CONSOLES
+        self._viewed: Rows | None = None  # The shared rows that the next two show.
+        self._views: list[tuple[Any, Any, Callable[[], None] | None]] = []
+        self._whole: tuple[Any, Any] = (None, None)
         self._reducers: list[tuple[Any, tuple[int, ...]]] = []
 
     def order(self) -> m.Order:
@@ -65,10 +72,11 @@ class Link:
             reduces=request.observe == "reduced",
         )
 
-    def connect(self, peer: Any, post: Callable[[list[bytes]], None]) -> None:
+    def connect(self, peer: Any, post: Callable[[list[bytes]], None], direct: bool) -> None:
         """Start afresh on a new connection, to which `post` sends frames."""
         assert self.lease is not None
-        self.peer, self._post = peer, post
+        self.peer, self._post, self._direct = peer, post, direct
+        self._usual: tuple[Any, ...] | None = None  # The form of the last full Step's one array.
         self._outgoing, self._incoming = Repeats(), Repeats()
         self._deltas: Deltas | None = None
         self.open_request.deltas = (self._consoles and bool(self.lease.address.host)) or None
@@ -90,16 +98,22 @@ class Link:
                 self._reducers.append((reducer, (2, height, width)))
 
     def send(self, job: Job) -> None:
-        assert self.lease is not None
-        self._last_id += 1
-        frames = self._outgoing.encode(
-            job.request, self._last_id, self.lease.token, self.generation
-        )
-        job.id, job.size, job.reply = self._last_id, len(frames[-1]), None
+        request, self._last_id = job.request, self._last_id + 1
+        job.id, job.reply, form = self._last_id, None, None
+        if self._direct and type(request) is m.Step and len(request.actions) == 1:
+            form = request.actions[0].dtype, request.actions[0].shape[1:]
+        if form is not None and form == self._usual:
+            envs = None if len(request.envs) == len(self.envs) else request.envs
+            frames = briefs.step(job.id, envs, request.actions[0].tobytes())
+        else:
+            assert self.lease is not None
+            frames = self._outgoing.encode(request, job.id, self.lease.token, self.generation)
+            self._usual = form or self._usual
+        job.size = len(frames[-1])
+        self._post(frames)  # First, so that the worker starts sooner.
         self.pending.append(job)
         if len(self.pending) == 1:
             self._start_clock()
-        self._post(frames)
 
     def _start_clock(self) -> None:
         request, self.allowed_s = self.pending[0].request, self.timeout_s
@@ -118,14 +132,19 @@ class Link:
 
     def accept(self, frames: list[Any]) -> tuple[Job, Any]:
         """Return the job that `frames` answer and the reply, or raise ProtocolError."""
-        reply, id, _, generation = self._incoming.decode(frames)
-        if not self.pending or (id, generation) != (self.pending[0].id, self.generation):
-            said = f": {reply.message:.200}" if type(reply) is m.Error else ""
-            raise ProtocolError(f"A reply with id {id} answers no request{said}.")
-        job = self.pending[0]
-        if type(reply) is not m.Error:
-            self._check(job.request, reply)
-        self.pending.popleft()
+        pending = self.pending
+        if self._direct and pending and frames == briefs.result(pending[0].id):
+            reply = BARE
+            if self.shared is None or type(pending[0].request) not in _BRIEFLY_ANSWERED:
+                raise ProtocolError("A brief Result answers Step or Reset, with shared memory.")
+        else:
+            reply, id, _, generation = self._incoming.decode(frames)
+            if not pending or (id, generation) != (pending[0].id, self.generation):
+                said = f": {reply.message:.200}" if type(reply) is m.Error else ""
+                raise ProtocolError(f"A reply with id {id} answers no request{said}.")
+            if type(reply) is not m.Error:
+                self._check(pending[0].request, reply)
+        job = pending.popleft()
         job.strikes = 0
         if self.pending:
             self._start_clock()
@@ -187,6 +206,39 @@ class Link:
         if isinstance(reply, m.Values):
             return reply.values
         return reply.states if isinstance(reply, m.States) else reply.trace
+
+    def stage_shared(self, envs: list[int]) -> None:
+        """Do what `stage` does for the shared rows, through views that are made only once."""
+        shared = self.shared
+        assert shared is not None
+        if shared is not self._viewed:
+            self._viewed, self._views = shared, [self._view(shared, env) for env in self.envs]
+            self._whole = self._own_rows.reshape(-1).data, shared.raw.reshape(-1).data
+        if len(envs) == len(self.envs) and not self._reducers:
+            self._whole[0][:] = self._whole[1]
+            return
+        if len(envs) > _FEW_ROWS and not self._reducers:
+            picked = np.array(envs)
+            self._own_rows[picked] = shared.raw.take(picked, axis=0)
+            return
+        for env in envs:
+            target, source, reduce = self._views[env]
+            target[:] = source
+            if reduce is not None:
+                reduce()
+
+    def _view(self, shared: Rows, env: int) -> tuple[Any, Any, Callable[[], None] | None]:
+        own, row = self._own_rows[env], shared.raw[env]
+        if not self._reducers:
+            return own.data, row.data, None
+        (reducer, shape), start = self._reducers[env], self._obs_offset
+        screens = row[start : start + math.prod(shape)].reshape(shape)
+        reduce = functools.partial(reducer, screens, self._frames[env])
+        return own[:start].data, row[:start].data, reduce
+
+    def forget_memory(self) -> None:
+        self.shared = self._viewed = None
+        self._views, self._whole = [], (None, None)
 
     def stage(self, envs: list[int], rows: np.ndarray) -> None:
         """Copy rows to the stage, reducing their pixels if the worker has not."""

@@ -43,7 +43,7 @@ class Output:
         self._slots = np.arange(record.count)
         self._shapes: dict[tuple[Layout, int], Shapes] = {}
         self._reused: dict[Any, np.ndarray] = {}
-        self._shapes_for(layout, record.count)
+        self._whole = self._shapes_for(layout, record.count)
         self.observation_space = _narrowed(self._space) if layout.obs == "int16" else self._space
 
     def buffers(self, layout: Layout | None, count: int) -> Buffers:
@@ -54,6 +54,9 @@ class Output:
 
     def target(self, out: Any, count: int) -> Target:
         """Check the caller's arrays, and complete them with our own."""
+        if out is None and self._copy and count == self._record.count:
+            arrays = {name: np.empty(*form) for name, form in self._whole.items()}
+            return Target(self._layout, arrays, True)
         if out is None:
             layout, given = self._layout, {}
         else:

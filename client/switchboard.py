@@ -131,6 +131,15 @@ class Switchboard:
             if len(frames) <= limits.MAX_FRAMES:  # One too many is enough to be refused.
                 frames.append(frame.buffer)
 
+    def mend(self, last_frame: bytes) -> None:
+        """Get back to a message's start, after an interrupt in `receive` or in sending this frame.
+
+        A frame that ends no message is dropped by the socket.
+        """
+        self._socket.send(last_frame)
+        while self._socket.get(zmq.RCVMORE):
+            self._socket.recv()
+
     def lost(self) -> dict[bytes, Loss]:
         """Return the peers, not yet dropped, whose connection has failed or ended."""
         with self._events_lock:

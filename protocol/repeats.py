@@ -56,7 +56,7 @@ class Repeats:
         if type(message) is m.Step and len(message.actions) == 1:
             array = message.actions[0]
             key = (token, generation, message.envs, array.shape, array.dtype, array.nbytes)
-        elif type(message) is m.Result and message.rows is None and _is_bare(message):
+        elif type(message) is m.Result and is_bare(message):
             key = (token, generation, None, None, None, 0)
         else:
             return False
@@ -69,5 +69,5 @@ class Repeats:
         return self._parts is not None
 
 
-def _is_bare(result: m.Result) -> bool:
-    return result.infos is result.failures is result.trace is result.changes is None
+def is_bare(result: m.Result) -> bool:
+    return result.rows is result.infos is result.failures is result.trace is result.changes is None

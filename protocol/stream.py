@@ -12,9 +12,8 @@ READ_BYTES = 1 << 16  # Small enough for malloc to serve from its heap.
 
 
 def join(frames: list[bytes]) -> bytes:
-    if len(frames) == 1:
-        return _SIZES.pack(len(frames[0]), 0) + frames[0]
-    return b"".join([_SIZES.pack(*map(len, frames)), *frames])
+    header, payload = frames if len(frames) == 2 else (frames[0], b"")
+    return _SIZES.pack(len(header), len(payload)) + header + payload
 
 
 class Splitter:
@@ -26,8 +25,10 @@ class Splitter:
     def feed(self, data: bytes) -> list[list[bytes]]:
         """Return the frames of each message that is now complete, or raise ProtocolError."""
         held, start = self.held, _SIZES.size
-        if not held and len(data) > start and _SIZES.unpack_from(data) == (len(data) - start, 0):
-            return [[data[start:]]]
+        if not held and len(data) > start:  # Nearly always one small message, whole.
+            header, payload = _SIZES.unpack_from(data)
+            if start + header + payload == len(data) and not (header and payload):
+                return [[data[start:]] if header else [b"", data[start:]]]
         held += data
         messages = []
         while len(held) >= start:

@@ -16,8 +16,8 @@ import pytest
 
 from envwire import Error, cli
 from envwire.bench import contenders, duels, figures, footprint, meters, run
-from envwire.bench.contenders import CONTENDERS, OURS, PEERS, envwire_player
-from envwire.bench.limit import BareEmulator
+from envwire.bench.contenders import CONTENDERS, LIMITS, OURS, PEERS, envwire_player
+from envwire.bench.limit import BareEmulator, OwnEmulator
 from envwire.bench.settings import Settings, chosen
 from envwire.bench.slices import Slice, interleave
 
@@ -27,7 +27,9 @@ IN_STEP = [name for name in (*PEERS, *OURS) if "async" not in name]
 @pytest.fixture(autouse=True)
 def warm_daemons(monkeypatch, ipc, tcp):
     """A private server for each pool would take most of these tests' time."""
-    monkeypatch.setattr(contenders, "make", functools.partial(contenders.make, address=ipc))
+    # Contenders start side by side, and a daemon that is loading a game answers nobody.
+    make = functools.partial(contenders.make, address=ipc, connect_timeout_s=120)
+    monkeypatch.setattr(contenders, "make", make)
     daemon = types.SimpleNamespace(address=tcp, process=types.SimpleNamespace(pid=os.getpid()))
     for module in (duels, footprint):
         monkeypatch.setattr(module, "server_process", lambda **_: contextlib.nullcontext(daemon))
@@ -140,7 +142,7 @@ def test_all_contenders_show_the_same_frames_and_rewards():
         assert difference.max() <= 1, name  # The peers round their area filters differently.
 
 
-@pytest.mark.parametrize("name", [name for name in CONTENDERS if name != "limit"])
+@pytest.mark.parametrize("name", [name for name in CONTENDERS if name not in LIMITS])
 def test_a_slice_counts_the_steps_that_the_emulators_played_and_actions_stick(name):
     with start(name, tiny()) as player:
         counted = sum(player.play(0).done for _ in range(10))
@@ -174,6 +176,13 @@ def test_a_step_of_the_limit_is_four_frames_and_goes_on_after_a_game():
         emulator.step()
     assert emulator.ale.getEpisodeFrameNumber() < 4 * 600
     assert not emulator.ale.game_over()
+
+    own = OwnEmulator(tiny(game="breakout"), seed=0)
+    assert sum(own.step() for _ in range(50)) == 50
+    assert own.game.frame_number() == 200
+    for _ in range(600):
+        own.step()
+    assert own.game.frame_number() < 4 * 600
 
 
 def test_a_tuned_peer_is_named_with_its_threads_and_a_missing_one_with_its_remedy(monkeypatch):

@@ -1,11 +1,15 @@
 """Direct lines and changed words: the two ways in which messages and rows travel cheaply."""
 
+import contextlib
+import itertools
 import os
 import select
 import signal
 import socket
+import sys
 import time
 
+import gymnasium
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -14,9 +18,9 @@ from hypothesis import strategies as st
 from envwire.bench.meters import tcp_bytes
 from envwire.client.connection import Connection
 from envwire.client.lines import Line
-from envwire.client.memory import hand_over
+from envwire.client.memory import hand_over, offer_memory
 from envwire.client.sources import Lease, Source
-from envwire.protocol import codec, limits, stream
+from envwire.protocol import briefs, codec, limits, stream
 from envwire.protocol import messages as m
 from envwire.protocol.addresses import parse_address
 from envwire.protocol.deltas import Deltas
@@ -98,7 +102,7 @@ def test_a_spin_stops_while_waits_are_long(monkeypatch):
 def lease(ipc):
     source = Source(parse_address(ipc), None, 60)
     assert "direct" in source.welcome.capabilities
-    yield source.launch([m.Order(envs=1)])[0]
+    yield source.launch([m.Order(envs=2)])[0]
     source.close()
 
 
@@ -110,10 +114,75 @@ def dial(lease):
     return ours
 
 
+def ask(line, frames):
+    line.sendall(stream.join(frames))
+    splitter, replies = stream.Splitter(), []
+    while not replies:
+        replies = splitter.feed(line.recv(1 << 16))
+    return codec.decode(replies[0]).message if replies[0][0] else replies[0]
+
+
 def ping(line, id, token):
-    line.sendall(stream.join(codec.encode(m.Ping(), id, token)))
-    (frames,) = stream.Splitter().feed(line.recv(4096))
-    return codec.decode(frames).message
+    return ask(line, codec.encode(m.Ping(), id, token))
+
+
+def test_a_brief_step_is_checked_and_played_like_a_full_one(lease):
+    ids, both = itertools.count(1), [0, 1]
+    with dial(lease) as line:
+
+        def full(request):
+            return ask(line, codec.encode(request, next(ids), lease.token))
+
+        def brief(envs, codes):
+            return ask(line, briefs.step(next(ids), envs, bytes(codes)))
+
+        assert "Send Open" in brief(None, [0, 0]).message
+        opened = full(m.Open(envs=[m.EnvSpec(kind="mock", name="mock")] * 2))
+        memory = offer_memory(lease, 2 * opened.row_bytes)
+        assert full(m.Share()) == m.Done()
+        assert full(m.Reset(envs=[0], seeds=[0])) == [b"", bytes([4, 0, 0, 0, 0, 0, 0, 0])]
+        assert "must follow a full one" in brief(None, [0, 0]).message
+        assert full(m.Step(envs=[0], actions=[np.zeros((1, 2), np.uint8)])) == briefs.result(6)
+        assert brief(None, [0] * 4).code == ErrorCode.NEEDS_RESET
+        full(m.Reset(envs=both, seeds=both))
+        for envs, codes in [([1, 0], [0] * 4), ([2], [0, 0]), (None, [0] * 3), ([0], [0, 18])]:
+            assert brief(envs, codes).code == ErrorCode.BAD_REQUEST
+        assert "stale" in ask(line, briefs.step(3, None, bytes(4))).message
+        assert ask(line, [b"", b"short"]).code == ErrorCode.PROTOCOL
+        assert brief(None, [1, 2, 3, 255]) == briefs.result(13)
+        assert brief([1], [4, 5]) == briefs.result(14)
+    offsets = {name: offset for name, _, _, offset in opened.fields}
+    rows = np.frombuffer(memory, np.uint8).reshape(2, -1)
+    assert rows[:, [offsets["frame_number"], offsets["action"]]].tolist() == [[2, 2], [3, 5]]
+
+
+def test_a_request_cut_short_at_any_line_leaves_the_connection_usable(ipc):
+    def trace(frame, event, _):
+        nonlocal left
+        if frame.f_code.co_name not in ("send", "receive") or "zmq" in frame.f_code.co_filename:
+            return None
+        if event == "line" and (left := left - 1) == 0:
+            raise KeyboardInterrupt
+        return trace
+
+    with Connection(parse_address(ipc)) as connection:
+        pid = connection.hello(60).pid
+        for line in range(1, 20):
+            left = line
+            with contextlib.suppress(KeyboardInterrupt):
+                sys.settrace(trace)
+                connection.ask(m.Ping(), 60)
+            sys.settrace(None)
+            assert connection.hello(20).pid == pid
+
+
+def test_actions_may_change_their_width_between_steps(make):
+    pool, env = make("Pendulum-v1", 1, seed=0), gymnasium.make("Pendulum-v1")
+    pool.reset()
+    env.reset(seed=0)
+    for dtype in ("f4", "f4", "f8", "f8", "f4", "f2", "f2"):
+        action = np.full((1, 1), 0.1, dtype)
+        assert pool.step(action)[1][0] == env.step(action[0])[1]
 
 
 def test_a_line_keeps_the_rules_of_tokens_and_ids_and_a_new_one_replaces_it(lease):

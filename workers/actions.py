@@ -29,6 +29,13 @@ def frame_codes(arrays: list[np.ndarray], count: int, may_be_empty: bool = False
     return windows
 
 
+def plain_codes(data: bytes, count: int, width: int) -> list[bytes] | None:
+    """Return what `frame_codes` would, if these are valid codes without padding."""
+    if len(data) != count * width or data.translate(None, _CODES):
+        return None
+    return [data] if count == 1 else [data[at : at + width] for at in range(0, len(data), width)]
+
+
 class SeatCodes:
     """Checks the actions of consoles with seats, as `ActionFormat` does those of other envs."""
 

@@ -66,7 +66,7 @@ class EpisodeLog:
             events.append(_STEP)
             for part in parts:
                 events.append(part.itemsize)  # Floats reach the env as wide as they were given.
-                events += part.tobytes()
+                events.extend(part)  # Through the buffer protocol, which a scalar serves fastest.
 
     def reseed(self, seed: int) -> None:
         self._events += bytes([_RESEED]) + seed.to_bytes(8, "little")

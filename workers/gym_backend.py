@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import hashlib
 import json
+import struct
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -22,6 +23,9 @@ from envwire.workers.backend import Backend, CloneableEnv, Info
 
 Env = gymnasium.Env[Any, Any]
 _STATE_FORMAT = 1
+# Writing a row's first fields with these takes a quarter of the time that numpy does.
+_OUTCOME, _CHECK = struct.Struct("<d?7x?7x"), struct.Struct("<I")
+_PLAIN_NUMBERS = frozenset({float, int, np.float64, np.float32, np.int64})
 
 
 class GymBackend(Backend):
@@ -34,6 +38,7 @@ class GymBackend(Backend):
         self._illegal_action = illegal_action
         self._first_action = int(getattr(self.action_space, "start", np.zeros(1)).flat[0])
         self._flat_action = spaces.leaves(self.action_space)[0] is self.action_space
+        self._flat_obs = spaces.leaves(self.observation_space)[0] is self.observation_space
         self._has_masks = env.has_wrapper_attr("action_masks")
         self._action_masks = self._optional("action_masks")
         self.edits = edits.Edits()
@@ -74,10 +79,15 @@ class GymBackend(Backend):
     def bind(self, rows: row_schema.Rows, index: int) -> None:
         self._row = row = rows.of(index)
         self._raw = rows.raw[index]
+        self._bytes = self._raw.data
         self._obs = [
             row[name][0, ...] for name in row_schema.observation_names(self.observation_space)
         ]
         self._mask = row["mask"][0] if "mask" in row else None
+        self._all_legal = b"" if self._mask is None else b"\1" * self._mask.size
+        self._mask_bytes: Any = (
+            None if self._mask is None else self._mask.reshape(-1).view("u1").data
+        )
 
     def reset(self, request: Reset, position: int) -> Info:
         return self._begin(request.seeds[position], request.options)
@@ -124,7 +134,11 @@ class GymBackend(Backend):
         return info
 
     def _observe(self, obs: Any, info: Info) -> None:
-        write_observation(self._obs, self.observation_space, obs)
+        target = self._obs[0]
+        if self._flat_obs and type(obs) is np.ndarray and obs.shape == target.shape:
+            target[...] = obs
+        else:
+            write_observation(self._obs, self.observation_space, obs)
         if self._mask is None:
             return
         mask = info.get("action_mask")
@@ -133,17 +147,20 @@ class GymBackend(Backend):
             mask = self._action_masks() if method else self.env.get_wrapper_attr("action_masks")
         if mask is None and isinstance(obs, dict):
             mask = obs.get("action_mask")
-        self._mask[:] = True if mask is None else np.reshape(mask, self._mask.shape)
+        if mask is None:
+            self._mask_bytes[:] = self._all_legal
+        else:
+            self._mask[:] = np.reshape(mask, self._mask.shape)
         if self.action_meta_size:
             self._row["action_meta"][0] = self.env.get_wrapper_attr("action_metadata")()
 
     def _finish(self, reward: Any, terminated: bool, truncated: bool) -> None:
-        row = self._row
-        row["reward"][:] = reward
-        row["terminated"][0] = terminated
-        row["truncated"][0] = truncated
+        if type(reward) not in _PLAIN_NUMBERS:
+            self._row["reward"][:] = reward
+            reward = self._row["reward"][0]
+        _OUTCOME.pack_into(self._bytes, 0, reward, terminated, truncated)
         # The row still holds the previous check, so each one covers the whole episode.
-        row["check"][()] = zlib.crc32(self._raw.data)
+        _CHECK.pack_into(self._bytes, _OUTCOME.size, zlib.crc32(self._bytes))
         self.running = not (terminated or truncated)
 
     def clone(self) -> bytes:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import math
 import mmap
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -39,9 +40,12 @@ class Host:
         self._backends = [self._build(spec) for spec in request.envs]
         self._started = [False] * len(self._backends)
         self._broken: set[int] = set()  # Raised midway; built anew at their next reset.
-        self._all = list(range(len(self._backends)))
+        self.all = list(range(len(self._backends)))
         self._form: ActionFormat | actions.SeatCodes | None = None
         self._shared = False
+        self._refuses = request.illegal_action == "refuse"
+        self._usual: tuple[np.dtype[Any], tuple[int, ...]] | None = None  # A Step's one array.
+        self._frames = 0  # Its width, if it holds the codes of consoles.
         self.opened = self._describe()
         self._bind(None)
 
@@ -105,10 +109,7 @@ class Host:
 
     def handle(self, request: m.EnvRequest) -> m.EnvReply:
         envs = request.envs
-        if envs != self._all and not (
-            envs and envs == sorted(set(envs)) and envs[0] >= 0 and envs[-1] < len(self._all)
-        ):
-            raise UsageError(f"envs must ascend, without repeats, from 0 to {self._all[-1]}.")
+        self._check_envs(envs)
         match request:
             case m.Step():
                 return self._step(request)
@@ -129,22 +130,55 @@ class Host:
             case m.SetAttr():
                 return self._set_attr(request)
 
+    def step_again(self, envs: list[int], data: bytes) -> m.Result | None:
+        """Step with the bytes of an array like the last Step's. None is a Result without fields."""
+        if envs is not self.all:
+            self._check_envs(envs)
+        if chosen := self._frames and actions.plain_codes(data, len(envs), self._frames):
+            return self._advance(envs, chosen)
+        if self._usual is None:
+            raise UsageError("A brief Step must follow a full one with one array of actions.")
+        dtype, shape = self._usual
+        if len(data) != len(envs) * dtype.itemsize * math.prod(shape):
+            raise UsageError(f"These are not {len(envs)} actions of {dtype} {shape}.")
+        array = np.ndarray((len(envs), *shape), dtype, data)
+        return self._advance(envs, actions.per_env([array], len(envs), self._form))
+
+    def _check_envs(self, envs: list[int]) -> None:
+        if envs != self.all and not (
+            envs and envs == sorted(set(envs)) and envs[0] >= 0 and envs[-1] < len(self.all)
+        ):
+            raise UsageError(f"envs must ascend, without repeats, from 0 to {self.all[-1]}.")
+
     def _step(self, request: m.Step) -> m.Result:
-        envs, backends = request.envs, self._backends
-        chosen = actions.per_env(request.actions, len(envs), self._form)
-        self._need_reset([env for env in envs if not backends[env].running])
+        arrays, self._frames = request.actions, 0
+        if len(arrays) == 1:
+            self._usual = arrays[0].dtype, arrays[0].shape[1:]
+        chosen = actions.per_env(arrays, len(request.envs), self._form)
+        if self._form is None:
+            self._frames = arrays[0].shape[1]
+        return self._advance(request.envs, chosen) or m.Result()
+
+    def _advance(self, envs: list[int], chosen: list[Any]) -> m.Result | None:
+        backends = self._backends
+        for env in envs:
+            if not backends[env].running:
+                self._need_reset([env])
         if self._refuses and not all(map(self._allows, envs, chosen)):
             raise UsageError("An action is not legal now. Choose one that the mask allows.")
-        infos, failures = [], []
-        for env, action in zip(envs, chosen, strict=True):
+        infos: list[Any] = []
+        failures = []
+        for env in envs:
             try:
-                infos.append(backends[env].step(action))
+                infos.append(backends[env].step(chosen[len(infos)]))
             except Exception as error:
                 infos.append(None)
                 failures.append(self._break(env, error, ErrorCode.STEP_ERROR))
         for env in envs:
             if env not in self._broken:
                 backends[env].publish()
+        if self._shared and not (failures or any(infos)):
+            return None
         return self._result(envs, infos, failures)
 
     def _reset(self, request: m.Reset) -> m.Result:
@@ -248,10 +282,6 @@ class Host:
                 failures.append(_failure(env, error))
         return answers, failures or None
 
-    @property
-    def _refuses(self) -> bool:
-        return self._request.illegal_action == "refuse"
-
     def _allows(self, env: int, action: Any) -> bool:
         backend = self._backends[env]
         return not isinstance(backend, GymBackend) or backend.allows(action)
@@ -301,7 +331,7 @@ class Host:
         if any(infos):
             result.infos = [portable.info(info or {}) for info in infos]
         if not self._shared:
-            result.rows = self._rows.raw if len(envs) == len(self._all) else self._rows.raw[envs]
+            result.rows = self._rows.raw if len(envs) == len(self.all) else self._rows.raw[envs]
         return result
 
 

@@ -12,22 +12,24 @@ from typing import Any
 
 import numpy as np
 
-from envwire.protocol import checks, codec, limits, machine
+from envwire.protocol import briefs, checks, codec, limits, machine
 from envwire.protocol import messages as m
 from envwire.protocol.addresses import Address
 from envwire.protocol.deltas import Deltas
 from envwire.protocol.errors import BusyError, DeniedError, ProtocolError, UsageError
 from envwire.protocol.keys import Keys
-from envwire.protocol.repeats import Repeats
+from envwire.protocol.repeats import Repeats, is_bare
 from envwire.workers import binding
 from envwire.workers.catalog import Catalog
-from envwire.workers.direct import DirectListener
+from envwire.workers.direct import Direct
 from envwire.workers.host import Host
 from envwire.workers.listener import Listener
 from envwire.workers.mock import ScriptedFault
 from envwire.workers.side import Side, no_memory
 
 _CAPABILITIES = ["clone", "render", "rollout", "call", "reduce", "deltas"]
+_LINE = -1  # The connection of a request that came by a direct line.
+_NO_ENVS = "This worker has no envs. Send Open first."
 
 
 @dataclass(slots=True, kw_only=True)
@@ -66,14 +68,15 @@ class Worker:
         self.stop = threading.Event()
         self._charter = charter
         self._side = Side(side or listen_aside(address)) if address.path else None
-        self._listener: Listener | DirectListener
-        if self._side is not None and charter.session and offers_lines(address, charter.keys):
-            listener = Listener(server, address)
-            self._listener = DirectListener(listener, self._side, charter.session, charter.spin_s)
-        else:
-            self._listener = Listener(
-                server, address, charter.keys, track=not charter.session, spin_s=charter.spin_s
-            )
+        session, spin_s = charter.session, charter.spin_s
+        direct = bool(session) and offers_lines(address, charter.keys)
+        self._listener = listener = Listener(
+            server, address, charter.keys, track=not session, spin_s=0 if direct else spin_s
+        )
+        self._direct = (
+            Direct(listener, self._side, session, spin_s) if direct and self._side else None
+        )
+        self._counters = charter.counters.data
         self._sends_changes = False
         self._deltas: tuple[bytes, Deltas] | None = None  # With the peer that they belong to.
         self._host: Host | None = None
@@ -82,41 +85,67 @@ class Worker:
         self._generation = self._last_id = self._owner = 0
 
     def run(self) -> None:
-        listener = self._listener
+        listener, direct, stop = self._listener, self._direct, self.stop
         try:
-            while not self.stop.is_set():
-                if received := listener.receive():
-                    self._answer(*received)
+            while not stop.is_set():
+                if direct is not None:
+                    direct.serve(self._answer_line, stop)
+                if not stop.is_set() and (received := listener.receive()):
+                    frames, owner = self._answer(*received)
+                    if frames:
+                        listener.send(received[0], frames, stop if owner else None)
         finally:
             self._drop_envs()
-            if self._side is not None:
-                self._side.close()
-            listener.close()
+            for each in (direct, self._side, listener):
+                if each is not None:
+                    each.close()
 
-    def _answer(self, peer: bytes, frames: list[Any], connection: int) -> None:
+    def _answer(self, peer: bytes, frames: list[Any], connection: int) -> tuple[list[bytes], bool]:
+        """Return the reply, and whether it goes to our owner."""
         id = generation = 0
         owner = False
         try:
             request, id, token, generation = self._incoming.decode(frames)
             if type(request) is m.Hello:
-                reply = self._welcome(request)
-            else:
-                self._admit(request, id, token, generation, connection)
-                owner = True
-                reply = self._handle(request)
-            if self._sends_changes and type(reply) is m.Result and reply.rows is not None:
-                frames = self._encode_changes(peer, request.envs, reply, id)
-            else:
-                frames = self._outgoing.encode(reply, id, b"", generation)
-        except ScriptedFault as fault:
-            frames = self._act_out(str(fault))
-        except Exception as error:
-            id = error.request_id if isinstance(error, ProtocolError) and not id else id
-            frames = codec.encode(codec.describe(error), id, generation=generation)
-        if frames:
-            self._listener.send(peer, frames, self.stop if owner else None)
+                return codec.encode(self._welcome(request), id, b"", generation), False
+            self._admit(request, id, token, generation, connection)
+            owner = True
+            reply = self._handle(request)
+            if connection == _LINE and type(request) in (m.Step, m.Reset) and is_bare(reply):
+                return briefs.result(id), True
+            return self._encode(peer, getattr(request, "envs", None), reply, id), True
+        except (Exception, ScriptedFault) as error:
+            return self._failed(error, id, generation), owner
 
-    def _encode_changes(self, peer: bytes, envs: list[int], reply: Any, id: int) -> list[bytes]:
+    def _answer_line(self, peer: bytes, frames: list[bytes]) -> list[bytes]:
+        if frames[0] or len(frames) == 1:
+            return self._answer(peer, frames, _LINE)[0]
+        id, host = 0, self._host
+        try:  # The line came with the token.
+            id, envs, actions = briefs.read_step(frames[1])
+            if id <= self._last_id:
+                raise self._stale(id, self._generation)
+            if host is None:
+                raise UsageError(_NO_ENVS)
+            self._last_id, envs = id, envs or host.all
+            result = host.step_again(envs, actions)
+            self._counters[0] += len(envs)
+            if result is None:
+                return briefs.result(id)
+            self._counters[1] += len(result.failures or ())
+            return self._encode(peer, envs, result, id)
+        except (Exception, ScriptedFault) as error:
+            return self._failed(error, id, self._generation)
+
+    def _failed(self, error: BaseException, id: int, generation: int) -> list[bytes]:
+        if isinstance(error, ScriptedFault):
+            return self._act_out(str(error))
+        id = error.request_id if isinstance(error, ProtocolError) and not id else id
+        return codec.encode(codec.describe(error), id, generation=generation)
+
+    def _encode(self, peer: bytes, envs: Any, reply: Any, id: int) -> list[bytes]:
+        if not (self._sends_changes and type(reply) is m.Result and reply.rows is not None):
+            return self._outgoing.encode(reply, id, b"", self._generation)
         assert self._host is not None
         if self._deltas is None or self._deltas[0] != peer:
             opened = self._host.opened
@@ -153,24 +182,27 @@ class Worker:
         else:
             stale = generation != self._generation or id <= self._last_id
         if stale:
-            # This is what keeps a delayed or repeated request from being applied.
-            raise UsageError(
-                f"Request {id} of generation {generation} is stale: this is generation "
-                f"{self._generation}, and ids must rise above {self._last_id}."
-            )
+            raise self._stale(id, generation)
         self._token, self._generation, self._last_id = token, generation, id
         self._owner = connection
+
+    def _stale(self, id: int, generation: int) -> UsageError:
+        """This is what keeps a delayed or repeated request from being applied."""
+        return UsageError(
+            f"Request {id} of generation {generation} is stale: this is generation "
+            f"{self._generation}, and ids must rise above {self._last_id}."
+        )
 
     def _handle(self, request: Any) -> Any:
         host, charter = self._host, self._charter
         if host is not None and isinstance(request, m.EnvRequest):
             reply = host.handle(request)
             if type(request) is m.Step:
-                charter.counters[0] += len(request.envs)
+                self._counters[0] += len(request.envs)
             elif type(reply) is m.Result and reply.trace:
-                charter.counters[0] += sum(map(len, reply.trace))
+                self._counters[0] += sum(map(len, reply.trace))
             if reply.failures and type(reply) is m.Result:
-                charter.counters[1] += len(reply.failures)
+                self._counters[1] += len(reply.failures)
             return reply
         match request:
             case m.Open():
@@ -190,7 +222,7 @@ class Worker:
                     raise no_memory(host.size)
                 host.share(self._side.take_memory(self._token, host.size))
             case _ if isinstance(request, m.EnvRequest | m.Share):
-                raise UsageError("This worker has no envs. Send Open first.")
+                raise UsageError(_NO_ENVS)
             case _:
                 raise UsageError(f"A worker does not take {type(request).__name__}.")
         return m.Done()

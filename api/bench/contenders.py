@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from envwire.bench import peers
-from envwire.bench.limit import Limit
+from envwire.bench.limit import BareEmulator, Limit, OwnEmulator
 from envwire.bench.players import AsyncPlayer, Contender, Player
 from envwire.bench.settings import Settings
 from envwire.factory import make
@@ -52,7 +52,8 @@ def _entry(
 
 
 CONTENDERS: dict[str, Callable[[Settings], Variants]] = {
-    "limit": _entry(Limit),
+    "limit": _entry(Limit, kind=BareEmulator),
+    "emulator": _entry(Limit, kind=OwnEmulator),
     "gymnasium": _entry(peers.gymnasium_async, needs="cv2"),
     "ale": _entry(peers.ale, threaded=True),
     "ale-async": _entry(peers.ale, threaded=True, halves=True),
@@ -61,4 +62,5 @@ CONTENDERS: dict[str, Callable[[Settings], Variants]] = {
     **{name: _entry(envwire_player, **options) for name, options in OURS.items()},
     "envwire-async": _entry(envwire_player, halves=True, envs_per_worker="auto"),
 }
-PEERS = [name for name in CONTENDERS if name != "limit" and not name.startswith("envwire")]
+LIMITS = ("limit", "emulator")
+PEERS = [name for name in CONTENDERS if name not in LIMITS and not name.startswith("envwire")]

@@ -13,7 +13,7 @@ from typing import Any
 
 from envwire.protocol import machine
 
-_PACKAGES = ("envwire", "ale-py", "gymnasium", "envpool", "numpy", "numba", "pyzmq")
+_PACKAGES = ("envwire", "ale-py", "gymnasium", "envpool", "numpy", "llvmlite", "pyzmq")
 
 
 def describe() -> dict[str, Any]:

@@ -1,13 +1,15 @@
-"""The emulator limit: one process per core that does nothing but play frames."""
+"""Limits: one process per core that does nothing but play frames, in ALE or in our emulator."""
 
 from __future__ import annotations
 
+import abc
 import functools
 import itertools
 import operator
 import os
-from collections.abc import Sequence
+from collections.abc import Callable
 
+import numpy as np
 from ale_py import ALEInterface, LoggerMode
 
 from envwire.bench import hardware
@@ -16,12 +18,24 @@ from envwire.bench.remote import Remote
 from envwire.bench.settings import FRAME_SKIP, MAX_EPISODE_FRAMES, Settings
 from envwire.bench.slices import Slice, timed
 from envwire.protocol import machine, names
+from envwire.workers.emulator import Emulator
 
 
-class BareEmulator:
-    def __init__(self, settings: Settings, seed: int, cores: Sequence[int] = ()) -> None:
-        if cores:
-            os.sched_setaffinity(0, cores)
+class _Bare(abc.ABC):
+    @abc.abstractmethod
+    def step(self) -> int: ...
+
+    def play(self, seconds: float) -> Slice:
+        return timed(self.step, seconds)
+
+    def close(self) -> None:  # noqa: B027
+        pass
+
+
+class BareEmulator(_Bare):
+    """ALE as it is released, which the peers use."""
+
+    def __init__(self, settings: Settings, seed: int) -> None:
         ALEInterface.setLoggerMode(LoggerMode.Error)
         self.ale = ale = ALEInterface()
         ale.setInt("random_seed", seed)
@@ -40,20 +54,38 @@ class BareEmulator:
             ale.reset_game()
         return 1
 
-    def play(self, seconds: float) -> Slice:
-        return timed(self.step, seconds)
 
-    def close(self) -> None:
-        pass
+class OwnEmulator(_Bare):
+    """What a worker plays its frames with. What a pool loses against it is its own overhead."""
+
+    def __init__(self, settings: Settings, seed: int) -> None:
+        self.game = game = Emulator(names.bundled_roms()[settings.game])
+        game.restart(True)
+        self._screens = np.zeros((2, *game.screen_shape), np.uint8)
+        picks = np.roll(random_actions(len(game.minimal_actions), 1)[:, 0], seed)
+        self._codes = itertools.cycle(
+            [bytes([game.minimal_actions[i]] * FRAME_SKIP) for i in picks]
+        )
+
+    def step(self) -> int:
+        if self.game.play(next(self._codes), self._screens)[2]:
+            self.game.restart(False)
+        return 1
 
 
 class Limit:
     """Uses no more processes than there are envs, as no pool could."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, kind: Callable[[Settings, int], _Bare]) -> None:
         cores = hardware.own_cores()
+
+        def start(index: int) -> _Bare:
+            if cores:
+                os.sched_setaffinity(0, [cores[index]])
+            return kind(settings, index)
+
         self._remotes = [
-            Remote(functools.partial(BareEmulator, settings, index, cores[index : index + 1]))
+            Remote(functools.partial(start, index))
             for index in range(min(machine.usable_cores(), settings.num_envs))
         ]
         for remote in self._remotes:

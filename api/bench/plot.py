@@ -10,7 +10,7 @@ import numpy as np
 from envwire.bench.contenders import CONTENDERS
 
 SECTIONS = ("throughput", "large", "scaling")
-_COLORS = ("black", "#bbbbbb", "#9ecae1", "#3182bd", "#a1d99b", "#31a354")
+_COLORS = ("black", "#756bb1", "#bbbbbb", "#9ecae1", "#3182bd", "#a1d99b", "#31a354")
 _STYLE = dict(zip(CONTENDERS, (*_COLORS, "#fdae6b", "#e6550d", "#8c2d04"), strict=True))
 
 

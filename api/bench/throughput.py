@@ -8,14 +8,14 @@ import os
 from collections.abc import Mapping
 
 from envwire.bench import figures, hardware
-from envwire.bench.contenders import PEERS
+from envwire.bench.contenders import LIMITS, PEERS
 from envwire.bench.figures import Section, Target
 from envwire.bench.lineup import Lineup
 from envwire.bench.settings import Settings
 from envwire.protocol import machine
 
 Targets = Mapping[tuple[str, str], Target]  # By contender and baseline.
-_BASELINES = ["limit", "gymnasium", "envpool"]
+_BASELINES = [*LIMITS, "gymnasium", "envpool"]
 _PACKED_TARGETS = {
     ("envwire-auto", "limit"): Target("at least", 0.8),
     ("envwire-auto", "fastest peer"): Target("at least", 1.2),
@@ -50,7 +50,7 @@ def measure_large(lineup: Lineup) -> Section:
 
 
 def measure_with_policy(lineup: Lineup) -> Section:
-    settings = _without(lineup.settings, "limit")
+    settings = _without(lineup.settings, *LIMITS)
     section = Section(
         f"Throughput of {settings.num_envs} envs, with {settings.policy_ms:g} ms of policy a batch",
         group=settings.game,
@@ -90,7 +90,7 @@ def _compare(
         latencies = {
             name: remote.ask(operator.attrgetter("latencies"))[-settings.slices :]
             for name, remote in remotes.items()
-            if name != "limit" and not name.endswith("async")
+            if name not in LIMITS and not name.endswith("async")
         }
     rates = {name: figures.rate(slices) for name, slices in taken.items()}
     baselines = {name: taken[name] for name in _BASELINES if name in taken}

@@ -29,8 +29,9 @@ def bench(
     contenders: Annotated[
         list[str] | None,
         Option(
-            help="Whose throughput to measure, with commas between: limit, gymnasium, ale, "
-            "ale-async, envpool, envpool-async, envwire, envwire-auto, envwire-async. Default: all."
+            help="Whose throughput to measure, with commas between: limit, emulator, gymnasium, "
+            "ale, ale-async, envpool, envpool-async, envwire, envwire-auto, envwire-async. "
+            "Default: all."
         ),
     ] = None,
     sections: Annotated[
