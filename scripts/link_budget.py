@@ -16,7 +16,7 @@ from envwire.server.keygen import write_key_pair
 from envwire.testing import server_process
 
 ENVS, OPTIONS = 32, {"seed": 0, "envs_per_worker": 16, "copy": False}
-WARM_STEPS, STEPS = 40, 240  # Long enough to hold several of the checkpoints that recovery takes.
+WARM_STEPS, STEPS = 40, 288  # Three intervals between the checkpoints that recovery takes.
 LINKS_GBIT = (1, 10, 100)
 PAYLOAD_SHARE = 0.9  # Of a link's bits, after the headers of Ethernet, IP and TCP.
 
