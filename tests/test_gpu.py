@@ -1,17 +1,22 @@
 """The CUDA path. A test that takes `device` also runs on the CPU, which keeps the test working."""
 
+import contextlib
+import gc
 import subprocess
 import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from helpers import assert_same
+from tape import Tape
 
 import envwire
 from envwire import training
-from envwire.trainer import devices
+from envwire.trainer import devices, learner, replays, rollout
 from envwire.trainer.checkpoint import read_checkpoint
 from envwire.trainer.devices import Uploader, choose_device, pinned
 from envwire.trainer.ranks import Ranks
@@ -24,6 +29,25 @@ SHORT_GAMES = {"max_episode_frames": 50, "screen_size": 36, "envs_per_worker": 4
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
 def device(request):
     return choose_device(request.param)
+
+
+@pytest.fixture
+def collect_in_a_thread(monkeypatch):
+    """Spares the tests that start many learners a collector process for each."""
+
+    @contextlib.contextmanager
+    def open_batches(env, num_envs, groups, **options):
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            envwire.make(env, num_envs, **options) as pool,
+            ThreadPoolExecutor() as threads,
+        ):
+            served = threads.submit(envwire.serve_batches, pool, f"ipc://{folder}/s", groups=groups)
+            with envwire.attach_batches(f"ipc://{folder}/s", connect_timeout_s=100) as batches:
+                yield batches
+            served.result()
+
+    monkeypatch.setattr(training, "open_batches", open_batches)
 
 
 @needs_cuda
@@ -76,19 +100,20 @@ def test_an_upload_is_seen_inside_its_block_and_frees_its_source_after_it(device
     ("env", "game"),
     [("breakout", {}), ("mock", {"preset": "sb3", "lives": [3, 3, 2], "episode_length": 7})],
 )
+@pytest.mark.usefixtures("collect_in_a_thread")
 def test_frames_stacked_on_the_device_are_those_that_the_pool_would_stack(ipc, device, env, game):
     settings = TrainSettings(
         num_envs=4, rollout_steps=8, seed=3, hidden_size=8, epochs=1, minibatches=1
     )
     options, order, ends = SHORT_GAMES | game | {"address": ipc}, [0, 2, 1, 3], 0
     with (
-        training.started(env, options, settings, device, Ranks()) as (learner, _),
+        training.started(env, options, settings, device, Ranks()) as (own, _),
         envwire.make(env, 4, seed=3, **options) as pool,
     ):
         obs, _ = pool.reset()
         for _ in range(3):
-            learner.iterate()
-            x = learner.rollout.experience()
+            own.iterate()
+            x = own.rollout.experience()
             assert (x.obs[0].device, x.obs[0].dtype) == (device, torch.uint8)
             for seen, actions in zip(x.obs[0].cpu().numpy(), x.actions.cpu().numpy(), strict=True):
                 assert_same(seen, obs[order])
@@ -115,26 +140,49 @@ def test_a_resumed_run_equals_one_that_never_stopped(ipc, device, tmp_path):
     assert (parts / "progress.csv").read_text().count("\n") == 4
 
 
-@needs_cuda
+@pytest.fixture
+def graph_type(device, monkeypatch):
+    if device.type == "cuda":
+        return torch.cuda.CUDAGraph
+    cuda = mock.MagicMock(CUDAGraph=Tape)
+    monkeypatch.setattr(replays, "torch", mock.Mock(cuda=cuda, Generator=torch.Generator))
+    for user in (learner, rollout):
+        monkeypatch.setattr(
+            user, "Replays", lambda _, on: replays.Replays(torch.device("cuda"), on)
+        )
+    return Tape
+
+
 @pytest.mark.parametrize(
     ("env", "options", "lstm"),
     [("pong", SHORT_GAMES, False), ("Taxi-v4", {}, True), ("Pendulum-v1", {}, False)],
 )
-def test_graphs_are_replayed_and_change_no_weight(ipc, monkeypatch, env, options, lstm):
+@pytest.mark.usefixtures("collect_in_a_thread")
+def test_graphs_are_replayed_and_change_no_weight(
+    ipc, monkeypatch, device, graph_type, env, options, lstm
+):
     options, arrays, replayed = {"address": ipc, "envs_per_worker": 4} | options, [], []
-    replay = torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replayed.append(replay(g)))
+    replay = graph_type.replay
+    monkeypatch.setattr(graph_type, "replay", lambda graph: replayed.append(replay(graph)))
+    given = {"num_envs": 4, "rollout_steps": 4, "total_steps": 64, "hidden_size": 8, "lstm": lstm}
     for graphs in (False, True):
-        settings = TrainSettings(
-            num_envs=4, rollout_steps=6, total_steps=120, lstm=lstm, epochs=2, graphs=graphs
-        )
-        with training.started(env, options, settings, choose_device("cuda"), Ranks()) as (own, _):
-            for _ in range(5):  # The learning rate falls meanwhile.
+        settings = TrainSettings(**given, epochs=1, minibatches=2, threads=1, graphs=graphs)
+        with training.started(env, options, settings, device, Ranks()) as (own, _):
+            for _ in range(4):  # The learning rate falls meanwhile.
                 replayed.clear()
                 own.iterate()
             arrays.append(own.arrays())
-        assert len(replayed) == graphs * (2 * 6 + 2 * 7 + 1)  # Arrivals, actions and the update.
+        assert len(replayed) == graphs * (2 * 4 + 2 * 5 + 1)  # Arrivals, actions and the update.
     assert_same(*arrays)
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)  # A failed recording spoils CUDA.
+def test_a_call_that_cannot_be_recorded_names_the_flag_that_avoids_it(graph_type, device):
+    calls, number = rollout.Replays(device, True), torch.ones(1)
+    calls.run(number.item)
+    with pytest.raises(envwire.Error, match="--no-graphs"):
+        calls.run(number.item)
+    assert gc.isenabled()
 
 
 @needs_cuda

@@ -156,7 +156,14 @@ def test_real_actions_are_normal():
 
 @pytest.mark.parametrize(
     ("shape", "channels"),
-    [((4, 40, 36), 4), ((36, 40), 1), ((40, 36, 3), 3), ((2, 36, 36, 3), 6), ((4, 128), None)],
+    [
+        ((4, 40, 36), 4),
+        ((36, 40), 1),
+        ((36, 36, 1), 1),
+        ((40, 36, 3), 3),
+        ((2, 36, 36, 3), 6),
+        ((4, 128), None),
+    ],
 )
 def test_images_in_any_usual_shape_get_the_cnn(shape, channels):
     agent = Agent(spaces.Box(0, 255, shape, np.uint8), VECTOR, 8)

@@ -52,14 +52,13 @@ def _in_blocks(images: Tensor) -> Tensor:
     """
     count, channels, height, width = images.shape
     rows, columns = height // 4, width // 4
-    images = images[..., : 4 * rows, : 4 * columns].contiguous()
-    # Four bytes that stay side by side move as one word.
-    words = images.view(torch.int32) if images.dtype == torch.uint8 else images
-    blocks = words.view(count, channels, rows, 4, columns, -1).permute(0, 2, 4, 1, 3, 5)
-    blocks = blocks.reshape(count, rows, columns, -1)
-    return (blocks if words is images else blocks.contiguous().view(torch.uint8)).permute(
-        0, 3, 1, 2
-    )
+    flat = images[..., : 4 * rows, : 4 * columns].contiguous().view(-1)
+    if flat.dtype == torch.uint8:  # Four bytes that stay side by side move faster as one word.
+        flat = flat.view(torch.int32)
+    flat = flat.view(count, channels, rows, 4, columns, -1).permute(0, 2, 4, 1, 3, 5).flatten()
+    if images.dtype == torch.uint8:
+        flat = flat.view(torch.uint8)
+    return flat.view(count, rows, columns, -1).permute(0, 3, 1, 2)
 
 
 def _scale(leaf: spaces.Space) -> float:

@@ -72,7 +72,7 @@ class BaseLearner:
         self._ranks.average([weights.data for weights in self.agent.parameters()])
         self._optimizer = torch.optim.Adam(self.agent.parameters(), eps=1e-5, fused=True)
         self._generator = torch.Generator(device)
-        self._rate = torch.zeros((), device=device) if device.type == "cuda" else None
+        self._rate = torch.zeros((), device=device)
         self._metrics = torch.zeros(len(ppo.METRICS), device=device)
         unrolled = settings.rollout_steps if settings.lstm else 1
         passes = settings.epochs * settings.minibatches * unrolled
@@ -90,9 +90,7 @@ class BaseLearner:
         left = 1 - counters.steps / settings.total_steps if settings.anneal else 1
         rate = settings.learning_rate * left
         # A graph would keep a number as it was when recorded, but reads a tensor anew.
-        self._optimizer.param_groups[0]["lr"] = (
-            rate if self._rate is None else self._rate.fill_(rate)
-        )
+        self._optimizer.param_groups[0]["lr"] = self._rate.fill_(rate)
 
         torch.set_num_threads(self.acting_threads)
         rollout.collect(self._generator)

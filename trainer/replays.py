@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
+
+from envwire.protocol.errors import Error
 
 _MAX_GRAPHS = 4096  # Each holds memory of the driver's. Further calls run as they are.
 
@@ -37,34 +40,38 @@ class Replays:
         elif self._stream is None or len(self._graphs) == _MAX_GRAPHS:
             function(*arguments)
         else:
-            self._warm_up(function, arguments)
+            # Libraries set themselves up for a stream at its first use, which cannot be recorded.
+            with self._on_own_stream():
+                function(*arguments)
             self._graphs[call] = None
-
-    def _warm_up(self, function: Callable[..., None], arguments: tuple[Hashable, ...]) -> None:
-        """Libraries set themselves up for each stream at first use, which cannot be recorded."""
-        main = torch.cuda.current_stream()
-        self._stream.wait_stream(main)
-        with torch.cuda.stream(self._stream):
-            function(*arguments)
-        main.wait_stream(self._stream)
 
     def _record(
         self, function: Callable[..., None], arguments: tuple[Hashable, ...]
     ) -> torch.cuda.CUDAGraph:
-        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        graph = torch.cuda.CUDAGraph()
         for argument in arguments:
             if isinstance(argument, torch.Generator):
                 graph.register_generator_state(argument)
-        gc.disable()  # Freeing somebody's old graph would spoil the recording.
         try:
             # torch.cuda.graph would empty the allocator's cache for each of our many graphs.
-            with torch.cuda.stream(self._stream):
+            with self._on_own_stream(), contextlib.ExitStack() as cleanup:
+                if gc.isenabled():  # Freeing somebody's old graph would spoil the recording.
+                    gc.disable()
+                    cleanup.callback(gc.enable)
                 graph.capture_begin(self._scratch, capture_error_mode="thread_local")
-                try:
-                    function(*arguments)
-                finally:
-                    graph.capture_end()
-        finally:
-            if collecting:
-                gc.enable()
+                cleanup.callback(graph.capture_end)
+                function(*arguments)
+        except RuntimeError as error:
+            raise Error(
+                f"Cannot record a CUDA graph ({error.__context__ or error!r:.300}). Train with "
+                "--no-graphs."
+            ) from error
         return graph
+
+    @contextlib.contextmanager
+    def _on_own_stream(self) -> Iterator[None]:
+        main = torch.cuda.current_stream()
+        self._stream.wait_stream(main)
+        with torch.cuda.stream(self._stream):
+            yield
+        main.wait_stream(self._stream)
