@@ -9,8 +9,8 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# These pages' examples need a cluster or a test session, and run in their own tests.
-RUN_ELSEWHERE = ("clusters", "testing")
+# These pages' examples need a cluster, slow imports or a test session, and run in their own tests.
+RUN_ELSEWHERE = ("clusters", "integrations", "testing")
 
 
 def blocks_of(page):

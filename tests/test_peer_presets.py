@@ -5,6 +5,7 @@ import envpool
 import gymnasium
 import numpy as np
 import pytest
+from helpers import assert_same
 from numpy.testing import assert_array_equal
 from stable_baselines3.common.atari_wrappers import AtariWrapper, NoopResetEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
@@ -101,3 +102,26 @@ def test_envpool_preset_equals_its_defaults_across_games(make, game):
         assert_array_equal(
             reset_with_prologue(next_game, next(prologues), own), peer.step(actions)[0]
         )
+
+
+def test_envpool_preset_with_resume_equals_its_episodic_life(make):
+    pool = make("breakout", preset="envpool", life_loss="resume", autoreset_mode="Disabled")
+    peer = envpool.make_gymnasium("Breakout-v5", num_envs=1, seed=7, episodic_life=True)
+    prologues, own = envpool_prologues(7), own_frames(make, "breakout")
+
+    obs = reset_with_prologue(lambda seed: pool.reset(seed=seed), next(prologues), own)
+    assert_array_equal(obs, peer.reset()[0])
+    for lives in (4, 3, 2):
+        actions, terminated = np.array([lives % 4]), [False]
+        while not terminated[0]:
+            obs, reward, terminated, _, info = pool.step(actions)
+            assert_same((obs, reward.astype(np.float32), terminated), peer.step(actions)[:3])
+        assert info["lives"][0] == lives
+        lost = pool.clone_state()
+
+        def next_life(seed, lost=lost):
+            pool.restore_state(lost, seeds=[seed])
+            return pool.reset_done([True])
+
+        obs = reset_with_prologue(next_life, next(prologues), info["frame_number"][0])
+        assert_array_equal(obs, peer.step(actions)[0])

@@ -1,12 +1,12 @@
 """`envwire.compat.torchrl` under TorchRL's checker and collector, and beside its GymEnv."""
 
 import contextlib
-import importlib
 import multiprocessing
 
 import pytest
 import torch
 from sample_envs import Nested
+from test_docs import ROOT, blocks_of
 
 import envwire
 
@@ -17,7 +17,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*WeightUpdater:DeprecationWarni
 def rl():
     """TorchRL takes seconds to import and sets the start method, so only this file may see it."""
     method = multiprocessing.get_start_method(allow_none=True)
-    yield importlib.import_module("torchrl")
+    import torchrl.collectors
+    import torchrl.envs
+
+    yield torchrl
     multiprocessing.set_start_method(method, force=True)
 
 
@@ -87,3 +90,12 @@ def test_indices_in_place_of_one_hot_actions_are_refused(make):
     env = make("CartPole-v1", 2)
     with pytest.raises(envwire.UsageError, match="categorical_action_encoding"):
         env.step(env.reset().set("action", torch.tensor([0, 1])))
+
+
+def test_all_examples_of_the_integrations_page_run(rl, monkeypatch, tmp_path):
+    """Here, where the libraries are imported already."""
+    monkeypatch.chdir(tmp_path)
+    blocks = blocks_of(ROOT / "docs" / "integrations.md")
+    assert blocks
+    for block in blocks:
+        exec(block, {})

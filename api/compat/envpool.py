@@ -76,7 +76,7 @@ def make(task_id: str, env_type: str, **keywords: Any) -> EnvPool:
         checks.integer("max_episode_steps", config["max_episode_steps"], 1, _NO_LIMIT)
         fixed |= _atari_settings(config)
         if config["base_path"] is not None:
-            options["rom_dir"] = os.path.join(config["base_path"], "atari", "roms")
+            options["rom_dir"] = f"{config['base_path']}/atari/roms"
     else:
         given = {"max_episode_steps": config["max_episode_steps"], "render_mode": render_mode}
         options |= {name: value for name, value in given.items() if value is not None}

@@ -16,7 +16,7 @@ from envwire.client.pool import Observed, Pool, Stepped
 from envwire.client.report import Info
 from envwire.protocol import checks, spaces
 from envwire.protocol.actions import ActionFormat
-from envwire.protocol.errors import UsageError
+from envwire.protocol.errors import UsageError, UsageTypeError
 
 Columns = dict[Any, np.ndarray]  # Results by name; the observation's leaves by their number.
 
@@ -117,8 +117,10 @@ class EnvPool(VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: ignor
         self, env_id: Any = None, *, seed: Any = None, options: dict[str, Any] | None = None
     ) -> Observed:
         """Reset all envs or `env_id`, and `recv` once. Unlike EnvPool's, it heeds `seed`."""
+        if not isinstance(options, dict | None):
+            raise UsageTypeError(f"options must be a dict, not {options!r:.80}.")
         checks.keywords("reset()", options or {}, ["reset_mask"])
-        if options:
+        if options and options["reset_mask"] is not None:
             if env_id is not None:
                 raise UsageError("Pass either env_id or options['reset_mask'], not both.")
             env_id = selection.by_mask(options["reset_mask"], self.num_envs).given
