@@ -33,7 +33,7 @@ class Job:
 
 class Journal:
     def __init__(self, envs: int) -> None:
-        self._interval = min(max(_ENV_STEPS // envs, _SHORTEST), _LONGEST)
+        self.interval = min(max(_ENV_STEPS // envs, _SHORTEST), _LONGEST)
         self.checkpoint: Job | None = None
         self.jobs: list[Job] = []
         self._steps = self._bytes = 0
@@ -45,7 +45,7 @@ class Journal:
         self._steps += request.actions[0].shape[1] if type(request) is m.Rollout else 1
         self._bytes += job.size
         due = (
-            self._steps >= self._interval
+            self._steps >= self.interval
             and (self._steps >= _MAX_STEPS or time.monotonic() - self._since >= _SECONDS)
         ) or self._bytes >= _MAX_BYTES
         if due:

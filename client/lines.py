@@ -91,13 +91,14 @@ class Lines:
 
     def connect(self, lease: Lease) -> Line | None:
         """Return None if the worker's side socket is out of reach."""
-        ours, theirs = socket.socketpair()
-        with theirs:
-            try:
+        try:
+            with contextlib.ExitStack() as cleanup:
+                ours, theirs = map(cleanup.enter_context, socket.socketpair())
                 hand_over(lease, theirs.fileno())
-            except OSError:
-                ours.close()
-                return None
+                theirs.close()
+                cleanup.pop_all()
+        except OSError:
+            return None
         self._lines[ours.fileno()] = line = Line(ours, self._poller)
         return line
 

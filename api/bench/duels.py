@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-import operator
 from functools import partial
 
 from envwire.bench import figures, meters, peers
 from envwire.bench.contenders import envwire_player
 from envwire.bench.figures import Estimate, Section, Target
 from envwire.bench.lineup import Lineup
-from envwire.bench.slices import Slice
+from envwire.bench.players import Player
+from envwire.bench.slices import Slice, repeated
 from envwire.testing import server_process
 
 _CHEAP_ENV = "CartPole-v1"
@@ -39,16 +39,19 @@ def measure_tcp(lineup: Lineup) -> Section:
             start = partial(envwire_player, settings, envs_per_worker="auto")
             starts = {"shared memory": start, "tcp": partial(start, address=daemon.address)}
             with lineup.started(starts) as remotes:
-                tcp = remotes["tcp"]
-                before = tcp.ask(meters.tcp_bytes)
                 taken = lineup.race(remotes)
-                carried = tcp.ask(meters.tcp_bytes) - before
-                steps = sum(each.done for each in tcp.ask(operator.attrgetter("cpu")))
+                size = Estimate.exact(remotes["tcp"].ask(_bytes_per_env_step))
             _add(section, taken, {"shared memory": 0.9})
-            size = Estimate.exact(carried / steps)
             section.add("tcp", "bytes per env step", size, Target("at most", 2000))
-    section.note("The bytes are TCP's payload both ways, with resets and checkpoints.")
+    section.note("The bytes are TCP's payload both ways, over a span with one checkpoint.")
     return section
+
+
+def _bytes_per_env_step(player: Player) -> float:
+    """Count over the steps from one checkpoint to the next, since these weigh much."""
+    before = meters.tcp_bytes()
+    steps = repeated(player.step, player.env._engine.links[0].journal.interval).done
+    return float((meters.tcp_bytes() - before) / steps / player.env.num_envs)
 
 
 def measure_cartpole(lineup: Lineup) -> Section:

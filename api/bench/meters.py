@@ -8,7 +8,6 @@ import re
 import socket
 import struct
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 _BYTES_ACKED_AND_RECEIVED = struct.Struct("=120xQQ")  # In Linux's `struct tcp_info`.
@@ -28,10 +27,13 @@ def family(pid: int) -> list[int]:
 
 def pss_mb(pids: list[int]) -> float:
     """Return the proportional set size, in which a shared page is split among its users."""
-    sizes = (
-        re.search(r"^Pss:\s*(\d+)", text, re.MULTILINE) for text in _read(pids, "smaps_rollup")
-    )
-    return sum(int(size[1]) for size in sizes if size) * 1024 / 1e6
+    name = "smaps_rollup" if os.path.exists("/proc/self/smaps_rollup") else "smaps"
+    total_kib = 0
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            text = Path(f"/proc/{pid}/{name}").read_bytes()
+            total_kib += sum(map(int, re.findall(rb"(?m)^Pss:\s*(\d+)", text)))
+    return total_kib * 1024 / 1e6
 
 
 def cpu_seconds(pids: list[int]) -> float:
@@ -43,7 +45,7 @@ def cpu_seconds(pids: list[int]) -> float:
     return total
 
 
-def tcp_bytes(_: object = None) -> int:
+def tcp_bytes() -> int:
     """Return the payload that this process's open TCP connections have carried, both ways."""
     total, form = 0, _BYTES_ACKED_AND_RECEIVED
     for name in os.listdir("/proc/self/fd"):
@@ -53,9 +55,3 @@ def tcp_bytes(_: object = None) -> int:
                     info = twin.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, form.size)
                 total += sum(form.unpack(info))
     return total
-
-
-def _read(pids: list[int], name: str) -> Iterator[str]:
-    for pid in pids:
-        with contextlib.suppress(OSError):
-            yield Path(f"/proc/{pid}/{name}").read_text()
