@@ -19,7 +19,7 @@ from envwire import self_play
 from envwire.collecting import open_batches
 from envwire.evaluation import Evaluation, evaluate_in_pool, refuse_options
 from envwire.extras import require
-from envwire.protocol import checks, names, seat_names
+from envwire.protocol import checks, names
 from envwire.protocol.errors import UsageError, printable
 from envwire.trainer.checkpoint import FILE_NAME, Checkpoint, Task, read_checkpoint
 from envwire.trainer.logs import CSV_NAME
@@ -57,8 +57,8 @@ def train(
     checkpoint = None if resume is None else read_checkpoint(resume)
     rivalry, given = self_play.split_settings(against_itself, given, env, checkpoint)
     is_atari = _is_atari if rivalry is None else self_play.is_atari
-    if env is not None:
-        env = _single_agent(env) if rivalry is None else self_play.full_name(env)
+    if env is not None and rivalry is not None:
+        env = self_play.full_name(env)
     if checkpoint is not None:
         env, options, given = _resumed(checkpoint, env, options, given)
     elif env is None:
@@ -228,12 +228,6 @@ def _trusted_env(checkpoint: Checkpoint, where: str) -> str:
             f"The checkpoint's env {env!r:.200} imports a module, which a file may not ask for. If "
             f"you trust it, name the env yourself {where}."
         )
-    return env
-
-
-def _single_agent(env: str) -> str:
-    if seat_names.unmistakable_game(env):
-        raise UsageError(f"{env!r} has several seats. Add --self-play.")
     return env
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from envwire.multi_agent import make_multi_agent
 from envwire.trainer.agent import new_agent
 from envwire.trainer.selfplay.inputs import seen_space
 from envwire.trainer.selfplay.rollout import SeatRollout
@@ -10,6 +11,14 @@ from envwire.trainer.settings import TrainSettings
 
 ENV, GAME, STEP, SEAT, LAST_ACTION = range(5)  # What the mock shows.
 NEW = 1  # The version that is swapped in.
+# Env e is in group e % 2, so each group has all four kinds.
+POLICIES = [own for own in ([0, 0, 0], [0, 1, 2], [0, 2, 2], [0, 1, 1]) for _ in range(2)]
+
+
+def mock(ipc, policies, groups=2, **options):
+    count, seats = np.shape(policies)
+    options |= {"address": ipc, "envs_per_worker": count, "seed": 0, "seats": seats}
+    return make_multi_agent("mock", count, policies=policies, groups=groups, **options)
 
 
 class Table:

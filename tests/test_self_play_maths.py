@@ -64,7 +64,7 @@ def test_winning_three_games_of_four_is_worth_191_elo_which_a_frozen_version_kee
     [(0, [0, 0, 0, 0]), (0.01, [1, 0, 0, 0]), (0.5, [1, 2, 0, 0]), (1, [1, 2, 1, 2])],
 )
 def test_a_share_of_the_envs_plays_past_versions(share, rivals):
-    policies = policies_for(SelfPlaySettings(opponent_share=share), 4, 3)
+    policies = policies_for(SelfPlaySettings(opponent_share=share, opponent_slots=2), 4, 3)
     assert policies == [[0, rival, rival] for rival in rivals]
 
 

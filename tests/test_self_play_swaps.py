@@ -7,23 +7,24 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from self_play_tools import ENV, GAME, LAST_ACTION, NEW, SEAT, STEP, Table, check_swap
+from self_play_tools import (
+    ENV,
+    GAME,
+    LAST_ACTION,
+    NEW,
+    POLICIES,
+    SEAT,
+    STEP,
+    Table,
+    check_swap,
+    mock,
+)
 
-from envwire.multi_agent import make_multi_agent
 from envwire.trainer.agent import Agent
 from envwire.trainer.selfplay.learner import SelfPlayLearner
 from envwire.trainer.selfplay.opponents import Opponents
 from envwire.trainer.selfplay.settings import SelfPlaySettings, policies_for
 from envwire.trainer.settings import TrainSettings
-
-# Env e is in group e % 2, so each group has all four kinds.
-POLICIES = [own for own in ([0, 0, 0], [0, 1, 2], [0, 2, 2], [0, 1, 1]) for _ in range(2)]
-
-
-def mock(ipc, policies, groups=2, **options):
-    count, seats = np.shape(policies)
-    options |= {"address": ipc, "envs_per_worker": count, "seed": 0, "seats": seats}
-    return make_multi_agent("mock", count, policies=policies, groups=groups, **options)
 
 
 @pytest.fixture(scope="module")
@@ -141,7 +142,12 @@ def test_in_training_with_many_swaps_every_game_has_one_version_per_seat(ipc, mo
         ),
     )
     own = SelfPlaySettings(
-        opponents=3, opponent_share=0.75, freeze_every=1, swap_every=2, swap_mode=mode
+        opponents=3,
+        opponent_share=0.75,
+        opponent_slots=2,
+        freeze_every=1,
+        swap_every=2,
+        swap_mode=mode,
     )
     script = {"episode_length": [2, 3, 5, 7, 13], "num_actions": 64, "rewards": [1.0, 2.0, 3.0]}
     small = TrainSettings(num_envs=8, rollout_steps=3, epochs=1, minibatches=1, hidden_size=4)

@@ -12,18 +12,18 @@ from envwire.trainer.settings import check_fields, setting
 class SelfPlaySettings:
     opponents: int = setting(16, "Past versions to keep; the oldest leaves.", 1, 1000)
     opponent_share: float = setting(
-        0.5,
+        0.9,
         "The share of envs with a past version; in the others the learner has every seat.",
         0,
         1,
     )
-    opponent_slots: int = setting(2, "Past versions that play at one time.", 1, 64)
+    opponent_slots: int = setting(4, "Past versions that play at one time.", 1, 64)
     opponent_sampling: str = setting(
-        "win-rate",
+        "uniform",
         "uniform, or win-rate to prefer the versions that the learner loses to.",
         *("uniform", "win-rate"),
     )
-    freeze_every: int = setting(10, "Updates between two new past versions.", 1, 10**9)
+    freeze_every: int = setting(20, "Updates between two new past versions.", 1, 10**9)
     swap_every: int = setting(2, "Updates between two draws of opponents.", 1, 10**9)
     swap_mode: str = setting(
         "episode-end",
@@ -37,15 +37,19 @@ class SelfPlaySettings:
 
 # These decide the policy layout, so a resumed run cannot change them.
 FIXED = ("opponent_share", "opponent_slots")
-# What differs from plain training in games without pixels.
+# What differs from plain training in all games but Atari's. Chosen on Connect Four.
 BOARD_GAMES: dict[str, Any] = {
-    "total_steps": 1_000_000,
+    "total_steps": 600_000,
     "num_envs": 128,
     "rollout_steps": 16,
-    "hidden_size": 128,
+    "minibatches": 8,
+    "learning_rate": 2e-3,
+    "gamma": 0.95,
+    "entropy_weight": 0.05,  # With less, play narrows to a few lines that a stranger leaves.
+    "hidden_size": 256,
 }
-# An update sees a small part of an Atari game.
-ATARI_OPPONENTS: dict[str, Any] = {"freeze_every": 100}
+# An update sees a small part of an Atari game, and each frozen CNN's pass is dear.
+ATARI_OPPONENTS: dict[str, Any] = {"opponent_share": 0.5, "opponent_slots": 2, "freeze_every": 100}
 
 
 def policies_for(settings: SelfPlaySettings, envs: int, seats: int) -> list[list[int]]:
