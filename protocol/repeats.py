@@ -70,4 +70,10 @@ class Repeats:
 
 
 def is_bare(result: m.Result) -> bool:
-    return result.rows is result.infos is result.failures is result.trace is result.changes is None
+    return (
+        result.rows is None
+        and result.changes is None
+        and result.infos is None
+        and result.failures is None
+        and result.trace is None
+    )
