@@ -4,25 +4,25 @@
 
 from __future__ import annotations
 
-import contextlib
-import fcntl
 import hashlib
-import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
 import msgpack
 
+from envwire.protocol.disk_cache import cached
+
+_OWN_SOURCES = [Path(__file__).with_name(name).read_bytes() for name in ("native.py", "codegen.py")]
 _engines: list[Any] = []  # Each owns the code that it has loaded.
 
 
 def load(
     name: str,
     write: Callable[[Any], None],
-    sources: Iterable[Path],
+    sources: Iterable[bytes],
     find: Callable[[str], int] = llvm.address_of_symbol,
 ) -> int:
     """Return the address of the function `name`, which `write(module)` generates.
@@ -31,25 +31,17 @@ def load(
     """
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    # On some processors AVX-512 slows all the code that follows it by a third.
-    features = llvm.get_host_cpu_features().flatten() + ",-avx512f"
-    target = llvm.Target.from_default_triple()
-    cpu = llvm.get_host_cpu_name()
+    target, cpu = llvm.Target.from_default_triple(), llvm.get_host_cpu_name()
+    features = llvm.get_host_cpu_features().flatten()
+    if "+avx512f" in features:  # On some processors it slows all the code that follows by a third.
+        features += ",-avx512f"
     machine = target.create_target_machine(cpu, features, opt=2, jit=True)
     key = hashlib.sha256(repr((llvmlite.__version__, target.triple, cpu, features)).encode())
-    for source in (*sources, Path(__file__), Path(__file__).with_name("codegen.py")):
-        key.update(source.read_bytes())
-
-    with _cache_file(f"{name}-{key.hexdigest()[:32]}") as file:
-        stored = file.read() if file else b""
-        digest, packed = stored[:32], stored[32:]
-        if hashlib.sha256(packed).digest() != digest:
-            packed = msgpack.packb(_compile(write, machine))
-            if file:
-                with contextlib.suppress(OSError):  # A full disk costs only time.
-                    file.truncate(0)
-                    file.write(hashlib.sha256(packed).digest() + packed)
-
+    for source in (*sources, *_OWN_SOURCES):
+        key.update(source)
+    packed = cached(
+        f"{name}-{key.hexdigest()[:32]}", lambda: msgpack.packb(_compile(write, machine))
+    )
     code, symbols = msgpack.unpackb(packed)
     for symbol in symbols:
         llvm.add_symbol(symbol, find(symbol))
@@ -72,27 +64,3 @@ def _compile(write: Callable[[Any], None], machine: Any) -> tuple[bytes, list[st
     passes.getModulePassManager().run(module, passes)
     symbols = [each.name for each in module.global_variables if each.is_declaration]
     return machine.emit_object(module), symbols
-
-
-def cache_folder() -> Path | None:
-    """Return the folder, if it can be made and is ours alone: we run what is in it."""
-    try:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "envwire"
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-        found = folder.stat()
-    except (OSError, RuntimeError):  # RuntimeError: there is no home.
-        return None
-    return folder if found.st_uid == os.getuid() and not found.st_mode & 0o022 else None
-
-
-@contextlib.contextmanager
-def _cache_file(name: str) -> Iterator[IO[bytes] | None]:
-    """Yield the file, locked so that one process compiles for all; None if none is to be had."""
-    with contextlib.ExitStack() as stack:
-        file: IO[bytes] | None = None
-        if folder := cache_folder():
-            with contextlib.suppress(OSError):
-                file = stack.enter_context((folder / name).open("a+b", buffering=0))
-                file.seek(0)
-                fcntl.flock(file, fcntl.LOCK_EX)
-        yield file

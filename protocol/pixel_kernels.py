@@ -21,7 +21,9 @@ def _write(module: Any) -> None:
     write_reduce(module)
 
 
-_SOURCES = [Path(__file__).with_name(name) for name in ("pixel_code.py", "pixel_layout.py")]
+_SOURCES = [
+    Path(__file__).with_name(f"pixel_{name}.py").read_bytes() for name in ("code", "layout")
+]
 _reduce = ctypes.PYFUNCTYPE(None, ctypes.py_object, ctypes.c_size_t)(
     native.load("reduce", _write, _SOURCES)
 )

@@ -17,8 +17,6 @@ import numpy as np
 from envwire.protocol.errors import UsageError, UsageTypeError, suggest
 from envwire.protocol.pixel_plan import Plan, make_plan
 
-# How llvmlite fails where it is missing, cannot load LLVM, or may not map code.
-COMPILER_ERRORS = (ImportError, OSError, RuntimeError)
 MAX_SIDE = 512
 COLORS = ("ale", "rgb", "opencv", "luma")
 RESIZES = ("area", "bilinear")
@@ -231,7 +229,7 @@ def _choose_updater(compiled: bool | None) -> _MakeUpdater:
 def _import_compiled_updater() -> _MakeUpdater | Exception:
     try:
         from envwire.protocol.pixel_kernels import make_updater
-    except COMPILER_ERRORS as error:
+    except Exception as error:  # llvmlite may be missing, too new, or forbidden to map code.
         return error
     return make_updater
 

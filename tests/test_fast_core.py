@@ -2,16 +2,14 @@
 
 import ctypes
 import os
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 from ale_py import ALEInterface, LoggerMode, roms
 
-from envwire.protocol import native
 from envwire.workers import ale_layout, fast_core
 from envwire.workers.ale_memory import Internals, without_blend_tables
+from envwire.workers.emulator import Emulator
 
 ROUNDS, STEPS = 150, 150
 # Paddles; the starfield; a chip in the cartridge; extra RAM; frames that end on the screen.
@@ -130,6 +128,32 @@ def test_random_programs_leave_the_same_memory_as_under_ale(game, write):
             assert ours.differences(theirs) == [], f"program {number}"
 
 
+def idle(cycles):
+    return [0x24, 0x80] * (cycles % 2) + [0xEA] * (cycles // 2 - cycles % 2)
+
+
+SYNC, MOVE, UNSEEN = [0x85, 0x02], [0x85, 0x2A], [0x85, 0x20]
+LIT = [0xA9, 0x44, 0x85, 0x09, *SYNC]
+TIMER, LOAD_TIMER = [0x8D, 0x96, 0x02], [0xAD, 0x84, 0x02]
+EDGES = {
+    "unseen writes while blanking": [*LIT, *MOVE, *UNSEEN, *idle(6), *UNSEEN, *UNSEEN],
+    "a write at the last blanked pixel": [*LIT, *MOVE, *idle(19), 0x85, 0x1B, *SYNC, *SYNC],
+    "quiet lines after a late HMOVE": [*LIT, *idle(72), *MOVE, 0xA2, 80, 0xCA, 0xD0, 0xFD, *SYNC],
+    "a timer that starts negative": [0xA9, 129, *TIMER, *LOAD_TIMER, 0x10, 0xFB],
+    "a wait across a page": [0xA9, 9, *TIMER, *idle(498), *LOAD_TIMER, 0xD0, 0xFB],
+}
+
+
+def test_edges_that_chance_misses_leave_the_same_memory_as_under_ale():
+    ours, theirs = Console("seaquest", compiled=True), Console("seaquest", compiled=False)
+    for name, code in EDGES.items():
+        for instructions in [*range(4, 14), 40, 250, 400]:
+            for console in (ours, theirs):
+                console.load(code + [0xEA] * (4096 - len(code)), 0, 41)
+                console.run(instructions)
+            assert ours.differences(theirs) == [], f"{name}, after {instructions}"
+
+
 @pytest.mark.parametrize("game", GAMES)
 def test_games_leave_the_same_memory_as_under_ale(game):
     ours, theirs = Console(game, compiled=True), Console(game, compiled=False)
@@ -153,38 +177,11 @@ def test_ale_averages_colors_again_once_we_have_loaded_a_game():
     assert ale.getScreenRGB()[100, 80].tolist() == [144, 72, 17]  # The court's brown.
 
 
-def play_in_a_new_process(cache, **variables):
-    script = """if True:
-        import hashlib, numpy as np
-        from ale_py import roms
-        from envwire.workers.emulator import Emulator
+def test_the_switch_leaves_ale_alone_with_the_same_bytes(monkeypatch):
+    states = {}
+    for switch in ("1", "0"):
+        monkeypatch.setenv("ENVWIRE_NO_COMPILE", switch)
         emulator = Emulator(roms.get_rom_path("breakout"))
         emulator.play(bytes([1, 3] * 100), np.empty((2, 210, 160), np.uint8))
-        print(emulator.compiled, hashlib.sha256(emulator.clone()).hexdigest())
-    """
-    variables = os.environ | {"XDG_CACHE_HOME": str(cache), "ENVWIRE_NO_COMPILE": ""} | variables
-    return subprocess.check_output([sys.executable, "-c", script], env=variables, text=True).split()
-
-
-def test_a_damaged_cache_is_compiled_anew_and_the_switch_leaves_ale_alone(tmp_path):
-    plain = play_in_a_new_process(tmp_path, ENVWIRE_NO_COMPILE="1")
-    assert plain[0] == "False"
-    assert not list(tmp_path.iterdir())
-
-    assert fast_core.install(Console("pong", compiled=False).tia)
-    (folder := tmp_path / "envwire").mkdir(0o700)
-    for sound in native.cache_folder().iterdir():
-        (folder / sound.name).write_bytes(sound.read_bytes()[:-100] + bytes(100))
-    before = {path: path.read_bytes() for path in folder.iterdir()}
-    assert play_in_a_new_process(tmp_path) == ["True", plain[1]]
-    assert sum(path.read_bytes() != old for path, old in before.items()) == 1
-
-
-def test_a_cache_that_others_can_write_or_nobody_can_make_is_not_used(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert native.cache_folder() == tmp_path / "envwire"
-    (tmp_path / "envwire").chmod(0o777)
-    assert native.cache_folder() is None
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
-    assert native.cache_folder() is None
+        states[emulator.compiled] = emulator.clone()
+    assert states[True] == states[False]

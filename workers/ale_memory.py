@@ -22,6 +22,7 @@ import ctypes
 import functools
 import os
 import struct
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -43,6 +44,8 @@ _UNSAVED = {
     "video_checkers": ("rules", 0x10, 1),  # Whether the mode reverses the reward.
     "video_cube": ("rules", 0x14, 8),  # The last two readings of the timer that ends the game.
 }
+
+_loading = threading.Lock()
 
 
 class Internals:
@@ -75,8 +78,7 @@ class Internals:
 
         screen = ale.getScreen()
         if (
-            ale_py.__version__ != ale_layout.VERSION
-            or not self.can_hold(self.tia.cursor - self.tia.current, self.mask_offsets())
+            not self.can_hold(self.tia.cursor - self.tia.current, self.mask_offsets())
             or _read(self.tia.current, screen.size) != screen.tobytes()
         ):
             raise unknown_build()
@@ -139,17 +141,20 @@ class Internals:
 def without_blend_tables() -> Iterator[None]:
     """Keep ALE from filling the tables for `color_averaging`, which is most of loading a ROM.
 
-    Any ALE that loads meanwhile must not use that setting. Loading holds the GIL.
+    It holds for the whole process, so load one ROM inside it and do nothing else.
     """
-    slots = _links_to("_ZN3ale13PhosphorBlend18makeAveragePaletteEv")
-    before = [slot.value for slot in slots]
-    try:
-        for slot in slots:
-            slot.value = ctypes.cast(ctypes.CDLL(None).getpid, ctypes.c_void_p).value or 0
-        yield
-    finally:
-        for slot, value in zip(slots, before, strict=True):
-            slot.value = value
+    if ale_py.__version__ != ale_layout.VERSION:
+        raise unknown_build()
+    with _loading:
+        slots = _links_to("_ZN3ale13PhosphorBlend18makeAveragePaletteEv")
+        before = [slot.value for slot in slots]
+        try:
+            for slot in slots:  # Any function that does nothing will do.
+                slot.value = ctypes.cast(ctypes.CDLL(None).getpid, ctypes.c_void_p).value or 0
+            yield
+        finally:
+            for slot, value in zip(slots, before, strict=True):
+                slot.value = value
 
 
 @functools.cache

@@ -114,11 +114,13 @@ class StateCheck:
             and {*numbers.take(self._booleans).tolist()} <= {_TRUE, _FALSE}
         ):
             return False
-        began, top, bottom, drawn = numbers[self._starts[b"TIA"] :][:4].tolist()
+        began, top, bottom, drawn, line_left = numbers[self._starts[b"TIA"] :][:5].tolist()
         pixels_left = ((bottom - drawn) // _LINE_CLOCKS + 2) * _LINE_PIXELS
         return bool(
             -_LINE_CLOCKS < began <= 0
             and (top - began, bottom - began) == self._display
             and began <= drawn <= bottom
-            and (not half_drawn or cursor + pixels_left <= _BUFFER_BYTES)
+            and (
+                not half_drawn or _LINE_PIXELS - line_left <= cursor <= _BUFFER_BYTES - pixels_left
+            )
         )

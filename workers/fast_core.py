@@ -12,19 +12,15 @@ import platform
 from pathlib import Path
 from typing import Any
 
-from envwire.protocol.pixels import COMPILER_ERRORS, may_compile
+from envwire.protocol.pixels import may_compile
 from envwire.workers import ale_layout
 from envwire.workers.ale_layout import PAGES
 
 log = logging.getLogger("envwire.workers")
 
-_SOURCES = (
-    "ale_layout.py",
-    "fast_bus.py",
-    "fast_cpu.py",
-    "fast_drawing.py",
-    "fast_video.py",
-)
+_GENERATORS = ("fast_bus.py", "fast_cpu.py", "fast_drawing.py", "fast_video.py")
+# These load only to compile. The layout is read now, as imported: an upgrade may come between.
+_LAYOUT = Path(ale_layout.__file__).read_bytes()
 _RTTI_WORDS = 2  # What precedes the methods in their table.
 
 
@@ -53,10 +49,10 @@ def _methods() -> int:
     try:
         from envwire.protocol import native
 
-        sources = [Path(__file__).with_name(name) for name in _SOURCES]
-        execute = native.load("execute", _write, sources, ale_layout.symbol)
-    except COMPILER_ERRORS as error:
-        log.info("ALE runs without the compiled core, which needs a recent llvmlite: %s", error)
+        sources = [Path(__file__).with_name(name).read_bytes() for name in _GENERATORS]
+        execute = native.load("execute", _write, [_LAYOUT, *sources], ale_layout.symbol)
+    except Exception as error:  # llvmlite may be missing, too new, or forbidden to map code.
+        log.warning("Games run at half speed, because llvmlite cannot be used: %r", error)
         return 0
     table, word = ctypes.c_size_t * (_RTTI_WORDS + ale_layout.CPU_METHODS), 8
     ours = table.from_buffer_copy(
