@@ -31,4 +31,4 @@ def test_examples_pass_with_no_conftest(tmp_path):
 
 def test_plugin_imports_nothing_heavy(tmp_path):
     loaded = python(tmp_path, "-c", "import sys, envwire.pytest_plugin; print(*sys.modules)")
-    assert not {"numpy", "zmq", "gymnasium", "msgpack", "numba", "ale_py"} & set(loaded.split())
+    assert not {"numpy", "zmq", "gymnasium", "msgpack", "llvmlite", "ale_py"} & set(loaded.split())
