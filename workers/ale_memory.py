@@ -30,6 +30,7 @@ import ale_py
 import numpy as np
 from ale_py import ALEInterface
 
+from envwire.protocol import memfd
 from envwire.workers import ale_layout
 from envwire.workers.ale_layout import mangled, symbol, unknown_build
 
@@ -184,7 +185,7 @@ def _view(address: int, size: int) -> np.ndarray:
 
 def _read(address: int, size: int) -> bytes:
     """Copy memory through the kernel, so that a wrong address is an error and not a crash."""
-    with open(os.memfd_create("probe"), "r+b", buffering=0) as file:
+    with open(memfd.create("probe"), "r+b", buffering=0) as file:
         try:
             file.write((ctypes.c_char * size).from_address(address))
         except OSError:

@@ -30,7 +30,6 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import os
 import struct
 import zlib
 from pathlib import Path
@@ -39,6 +38,7 @@ from typing import NamedTuple
 import numpy as np
 from ale_py import ALEInterface, ALEState, LoggerMode
 
+from envwire.protocol import memfd
 from envwire.protocol.errors import SnapshotError, UsageError
 from envwire.workers import fast_core
 from envwire.workers.ale_layout import unknown_build
@@ -320,7 +320,7 @@ def _load_rom(ale: ALEInterface, rom: Path) -> tuple[str, bytes]:
         raise UsageError(f"Cannot read the ROM {str(rom)!r}: {error.strerror}. {remedy}") from None
 
     # ALE picks a game's rules by file name as well as by hash, so it must not see the real name.
-    with open(os.memfd_create("rom"), "wb", buffering=0) as copy:
+    with open(memfd.create("rom"), "wb", buffering=0) as copy:
         copy.write(image)
         path = Path(f"/proc/self/fd/{copy.fileno()}")
         game = ALEInterface.isSupportedROM(path) if image else None
