@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -98,7 +99,9 @@ class Cloning:
 
     def _differences(self, snapshot: Snapshot) -> list[str]:
         ours, theirs = self._pipeline.settings, snapshot.settings
-        if repr(ours) == repr(theirs):  # The common case; also safe for any stored value.
+        # The common case: a snapshot of this pool. Both tests are safe for any stored value.
+        same = list(ours) == list(theirs) and all(map(operator.is_, ours.values(), theirs.values()))
+        if same or repr(ours) == repr(theirs):
             return []
         return [
             f"{name}={theirs.get(name)!r:.40} (here {value!r})"

@@ -6,6 +6,7 @@ import contextlib
 import select
 import socket
 import time
+from collections import deque
 from collections.abc import Callable
 
 from envwire.client.memory import hand_over
@@ -24,18 +25,18 @@ class Line:
         self.moved_at = 0.0  # When part of a message, too large for the kernel to hold, last moved.
         self._end, self._poller = end, poller
         self._splitter = stream.Splitter()
-        self._unsent = bytearray()
+        self._unsent: deque[memoryview] = deque()
         end.setblocking(False)
         poller.register(end, select.EPOLLIN)
 
     def send(self, frames: list[bytes]) -> None:
         """What is sent to a lost worker is dropped."""
-        data = stream.join(frames)
-        if self._unsent:
-            self._unsent += data
-        elif (sent := self._write(data)) < len(data):
-            self._unsent += memoryview(data)[sent:]
-            self._poller.modify(self._end, select.EPOLLIN | select.EPOLLOUT)
+        for piece in stream.pieces(frames):
+            if self._unsent:
+                self._unsent.append(memoryview(piece))
+            elif (sent := self._write(piece)) < len(piece):
+                self._unsent.append(memoryview(piece)[sent:])
+                self._poller.modify(self._end, select.EPOLLIN | select.EPOLLOUT)
 
     def doze(self) -> None:
         """Sleep until this line has something to do, at most for a tick."""
@@ -47,14 +48,10 @@ class Line:
     def serve(self, events: int) -> list[list[bytes]]:
         """Move what can be moved, and return the messages that have arrived."""
         if events & select.EPOLLOUT:
-            del self._unsent[: self._write(self._unsent)]
-            self.moved_at = time.monotonic()
-            if not self._unsent:
-                self._poller.modify(self._end, select.EPOLLIN)
+            self._flush()
         try:
-            if data := self._end.recv(stream.READ_BYTES):
-                messages = self._splitter.feed(data)
-                if self._splitter.held:
+            if (messages := self._splitter.read(self._end)) is not None:
+                if self._splitter.midway:
                     self.moved_at = time.monotonic()
                 return messages
             self.loss = CLOSED
@@ -74,7 +71,16 @@ class Line:
             self._end.shutdown(socket.SHUT_RDWR)  # A forked child may hold a copy.
         self._end.close()
 
-    def _write(self, data: bytes | bytearray) -> int:
+    def _flush(self) -> None:
+        unsent, self.moved_at = self._unsent, time.monotonic()
+        while unsent:
+            if (sent := self._write(unsent[0])) < len(unsent[0]):
+                unsent[0] = unsent[0][sent:]
+                return
+            unsent.popleft()
+        self._poller.modify(self._end, select.EPOLLIN)
+
+    def _write(self, data: bytes | memoryview) -> int:
         try:
             return self._end.send(data, socket.MSG_NOSIGNAL)
         except BlockingIOError:
@@ -94,6 +100,8 @@ class Lines:
         try:
             with contextlib.ExitStack() as cleanup:
                 ours, theirs = map(cleanup.enter_context, socket.socketpair())
+                for end in (ours, theirs):
+                    end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, stream.SEND_BUFFER_BYTES)
                 hand_over(lease, theirs.fileno())
                 theirs.close()
                 cleanup.pop_all()

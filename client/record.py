@@ -17,6 +17,7 @@ class Record:
     def __init__(self, seeds: list[int]) -> None:
         self.count = len(seeds)
         self.arrays: dict[str, np.ndarray] = {}
+        self._forms: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {}  # Of one row.
         self.phase = self.add("phase", np.uint8)
         self.reward = self.add("reward", np.float64)
         self.terminated = self.add("terminated", np.bool_)
@@ -32,6 +33,7 @@ class Record:
 
     def add(self, name: str, dtype: Any, shape: tuple[int, ...] = ()) -> np.ndarray:
         self.arrays[name] = np.zeros((self.count, *shape), dtype)
+        self._forms[name] = np.dtype(dtype), tuple(shape)
         return self.arrays[name]
 
     def reseed(self, slots: list[int], seeds: list[int]) -> None:
@@ -53,5 +55,4 @@ class Record:
                 array[slot] = row[name]
 
     def fits(self, name: str, value: np.ndarray | None) -> bool:
-        array = self.arrays[name]
-        return value is not None and (value.dtype, value.shape) == (array.dtype, array.shape[1:])
+        return value is not None and (value.dtype, value.shape) == self._forms[name]

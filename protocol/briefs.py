@@ -27,7 +27,7 @@ def read_step(payload: bytes) -> tuple[int, list[int] | None, bytes]:
         envs = list(struct.unpack_from(f"<{count}H", payload, _HEAD.size)) if count else None
     except struct.error:
         raise ProtocolError("A brief Step ends within its id or its envs.") from None
-    return id, envs, payload[_HEAD.size + 2 * count :]
+    return id, envs, bytes(payload[_HEAD.size + 2 * count :])
 
 
 def result(id: int) -> list[bytes]:

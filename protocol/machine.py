@@ -16,6 +16,7 @@ from pathlib import Path
 from envwire.protocol.errors import UsageError
 
 _PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 # Workers are the parallelism, and a thread pool does not survive a fork.
 ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1")
@@ -81,6 +82,16 @@ def limit_memory(more_bytes: int) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
     if soft == resource.RLIM_INFINITY or limit < soft:
         resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks, whose fresh pages cost more than filling them does.
+
+    These are the highest thresholds that it would come to by itself.
+    """
+    with contextlib.suppress(AttributeError):
+        for parameter, size in ((_M_MMAP_THRESHOLD, 32 << 20), (_M_TRIM_THRESHOLD, 64 << 20)):
+            ctypes.CDLL(None).mallopt(parameter, size)
 
 
 def signal_at_parents_death(number: signal.Signals) -> None:

@@ -34,14 +34,14 @@ def pack(value: Any, lenient: bool = False) -> list[bytes]:
 
     What is no plain data is refused, or if `lenient` goes as its `repr`.
     """
-    payload: list[bytes] = []
+    payload: list[Any] = []
 
     def extend(item: Any) -> Any:
         if isinstance(item, np.ndarray) and item.dtype in _TAGS and item.ndim < len(_SHAPES):
             head = _TAGS[item.dtype] + bytes((item.ndim,)) + _SHAPES[item.ndim].pack(*item.shape)
             if item.nbytes <= INLINE_BYTES:
                 return _ext(_ARRAY, head + item.tobytes())
-            payload.append(item.tobytes())
+            payload.append(item.data if item.flags.c_contiguous else item.tobytes())
             if item.nbytes % 8:
                 payload.append(bytes(-item.nbytes % 8))
             return _ext(_ARRAY_IN_PAYLOAD, head)

@@ -107,6 +107,7 @@ class _Forker:
     def serve(self) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        machine.keep_freed_memory()  # For the workers' states.
         with contextlib.suppress(EOFError, ConnectionError):
             while True:
                 name, *arguments = self._pipe.recv()

@@ -1,6 +1,7 @@
 """Direct lines and changed words: the two ways in which messages and rows travel cheaply."""
 
 import contextlib
+import io
 import itertools
 import os
 import select
@@ -31,19 +32,28 @@ FRAMES = st.lists(st.binary(min_size=1, max_size=20), min_size=1, max_size=2)
 ZEROS = np.zeros(2, np.int64)
 
 
+class Trickle(io.BytesIO):
+    def __init__(self, data, most):
+        super().__init__(data)
+        self.recv = lambda size: self.read(min(size, most))
+        self.recv_into = lambda buffer: self.readinto(buffer[:most])
+
+
 @settings(max_examples=50)
 @given(st.lists(FRAMES, max_size=4), st.integers(1, 60))
 def test_a_stream_gives_its_messages_back_however_it_is_cut(messages, size):
-    data, splitter = b"".join(map(stream.join, messages)), stream.Splitter()
-    portions = (data[at : at + size] for at in range(0, len(data), size))
-    assert [frames for each in portions for frames in splitter.feed(each)] == messages
-    assert not splitter.held
+    source = Trickle(b"".join(b"".join(stream.pieces(each)) for each in messages), size)
+    splitter, found = stream.Splitter(), []
+    while (complete := splitter.read(source)) is not None:
+        found += complete
+    assert found == messages
+    assert not splitter.midway
 
 
 @pytest.mark.parametrize("sizes", [(limits.MAX_HEADER_BYTES + 1, 0), (1, 2**32 - 1)])
 def test_a_message_past_the_limits_is_refused_before_it_is_read(sizes):
     with pytest.raises(ProtocolError, match="too large"):
-        stream.Splitter().feed(np.array(sizes, "<u4").tobytes())
+        stream.Splitter().read(Trickle(np.array(sizes, "<u4").tobytes(), 8))
 
 
 def test_changes_rebuild_the_rows_of_any_envs():
@@ -115,10 +125,10 @@ def dial(lease):
 
 
 def ask(line, frames):
-    line.sendall(stream.join(frames))
+    line.sendall(b"".join(stream.pieces(frames)))
     splitter, replies = stream.Splitter(), []
-    while not replies:
-        replies = splitter.feed(line.recv(1 << 16))
+    while replies == []:
+        replies = splitter.read(line)
     return codec.decode(replies[0]).message if replies[0][0] else replies[0]
 
 
@@ -218,8 +228,9 @@ def test_a_local_pool_uses_lines_and_falls_back_to_zeromq(make, monkeypatch):
     assert play(make("mock", 2, seed=0)) == ({bytes}, expected)
 
 
-def test_large_messages_cross_on_a_line_and_a_late_client_blames_no_worker(make):
+def test_large_messages_cross_on_a_line_and_a_late_client_blames_no_worker(make, monkeypatch):
     """Neither message fits the kernel's buffer, so the worker waits for us all the while."""
+    monkeypatch.setattr(stream, "SEND_BUFFER_BYTES", 1 << 16)
     pool = make("mock", 1, step_timeout_s=3600, on_fault="raise")
     pool.reset()
     engine = pool._engine

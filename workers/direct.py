@@ -55,10 +55,11 @@ class Direct:
         line = self._line
         assert line is not None
         try:
-            if data := line.recv(stream.READ_BYTES):
-                for frames in self._splitter.feed(data):
+            if (requests := self._splitter.read(line)) is not None:
+                for frames in requests:
                     if reply := answer(self._name, frames):
-                        line.sendall(stream.join(reply), socket.MSG_NOSIGNAL)
+                        for piece in stream.pieces(reply):
+                            line.sendall(piece, socket.MSG_NOSIGNAL)
                 return
         except (OSError, ProtocolError):
             pass
