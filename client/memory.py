@@ -5,21 +5,20 @@ A memfd has no name to leak, and does not count against a small /dev/shm.
 
 from __future__ import annotations
 
-import fcntl
 import mmap
 import os
 import socket
 
 from envwire.client.sources import Lease
+from envwire.protocol import memfd
 
 
 def offer_memory(lease: Lease, size: int) -> mmap.mmap:
     """Send fresh memory to the worker's side socket, where a Share request finds it."""
-    descriptor = os.memfd_create("envwire-rows", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    descriptor = memfd.create("envwire-rows")
     try:
         os.ftruncate(descriptor, size)
-        seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, seals)
+        memfd.fix_size(descriptor)
         hand_over(lease, descriptor)
         return mmap.mmap(descriptor, size, prot=mmap.PROT_READ)
     finally:

@@ -6,13 +6,13 @@ They are a memfd for the rows, or one end of a socket pair for a direct line.
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import hmac
 import mmap
 import os
 import socket
 import stat
 
+from envwire.protocol import memfd
 from envwire.protocol.errors import UsageError
 
 _MAX_SILENT = 16
@@ -48,7 +48,7 @@ class Side:
             with contextlib.ExitStack() as cleanup, contextlib.suppress(OSError):
                 cleanup.callback(os.close, descriptor)
                 # Without the seal its sender could shrink it, and our next write would be SIGBUS.
-                sealed = fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
+                sealed = memfd.cannot_shrink(descriptor)
                 if sealed and os.fstat(descriptor).st_size >= size:
                     return mmap.mmap(descriptor, size)
         raise no_memory(size)
