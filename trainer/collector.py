@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 import os
 import socket
@@ -16,7 +15,7 @@ import numpy as np
 from envwire.client.layout import Buffers, Layout
 from envwire.client.pool import Pool
 from envwire.client.snapshot import Snapshot
-from envwire.protocol import checks, codec, rows, spaces, values
+from envwire.protocol import checks, codec, memfd, rows, spaces, values
 from envwire.protocol.errors import ConnectError, Error, ProtocolError, SnapshotError, UsageError
 from envwire.trainer.channel import VERSION, Channel
 from envwire.trainer.ring import SlotLayout, map_ring
@@ -126,10 +125,10 @@ class Collector:
             "spaces": values.to_blob(both),
             "config": json.dumps(pool.config),
         }
-        descriptor = os.memfd_create("envwire-batches", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        descriptor = memfd.create("envwire-batches")
         try:
             os.ftruncate(descriptor, slots * layout.size)
-            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
+            memfd.fix_size(descriptor)
             self._slots = [layout.views(raw) for raw in map_ring(descriptor, layout, slots)]
             self._channel.send("hello", VERSION, description, descriptor=descriptor)
         finally:
