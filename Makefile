@@ -69,8 +69,9 @@ $(VENV)/core.done: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
+# Compiling all of torch ahead takes minutes, and the tests import little of it.
 $(VENV)/dev.done: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/python scripts/install.py --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@ $(VENV)/core.done
 
 $(NODE_MODULES): examples/javascript/package-lock.json

@@ -1,7 +1,6 @@
 """Install envwire without extras into a fresh virtual environment, and use it from elsewhere.
 
-`wheel` builds the working tree's sdist and, from that, its wheel. `git` has pip install the last
-commit from a git URL.
+`wheel` builds the working tree's wheel. `git` has pip install the last commit from a git URL.
 """
 
 import argparse
@@ -13,8 +12,6 @@ import tempfile
 import tomllib
 import venv
 from pathlib import Path
-
-from install import uv
 
 ROOT = Path(__file__).resolve().parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
@@ -46,10 +43,12 @@ def install_wheel(folder, environment):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
-    uv("build", "--python", sys.executable, "--out-dir", folder / "dist", source)
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", folder, source], check=True)
     shutil.rmtree(source)
     venv.create(environment, symlinks=True)
-    uv("pip", "install", "--python", environment, *(folder / "dist").glob("*.whl"))
+    install = ["--python", environment, "install", "--no-compile", *folder.glob("*.whl")]
+    subprocess.run([*pip, *install], check=True)
 
 
 def install_git(folder, environment):
