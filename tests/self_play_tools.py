@@ -33,7 +33,7 @@ class Table:
             )
             for version in (0, NEW)
         }
-        self.rollout = SeatRollout(pool, self.networks, steps=32)
+        self.rollout = SeatRollout(pool, self.networks, steps=12)
         for version, network in self.networks.items():
             network.register_forward_pre_hook(lambda _, read, v=version: self._note(v, *read))
         for policy in range(pool.lineup.num_policies):

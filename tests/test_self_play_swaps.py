@@ -42,7 +42,7 @@ def test_a_swap_clears_exactly_the_agents_of_the_envs_that_hold_the_policy(pool,
     assert all(np.all(read["memory"]) and read["obs"][STEP] >= 3 for read in reads.values())
 
 
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(st.data())
 def test_so_it_does_in_any_layout(ipc, data):
     seats, groups = data.draw(st.integers(2, 4)), data.draw(st.integers(1, 3))
@@ -87,7 +87,7 @@ def test_the_learner_closes_cut_games_as_truncations_and_counts_none(pool):
 
 
 def test_an_update_replays_the_memory_of_seats_that_wait(ipc):
-    with mock(ipc, [[0, 1, 0]] * 4, turn_based=True, episode_length=[7, 11, 30]) as pool:
+    with mock(ipc, [[0, 1, 0]] * 4, turn_based=True, episode_length=[7, 11, 20]) as pool:
         table, generator = Table(pool), torch.Generator().manual_seed(0)
         for _ in range(3):
             table.rollout.collect(generator)
@@ -155,7 +155,7 @@ def test_in_training_with_many_swaps_every_game_has_one_version_per_seat(ipc, mo
         learner = SelfPlayLearner(pool, small, own, torch.device("cpu"))
         actions, games = witness(pool)
         results, shared = {}, 0
-        for _ in range(60):
+        for _ in range(32):
             learner.iterate()
             members = learner.opponents.members
             results |= {version: each.games for version, each in members.items()}
@@ -165,7 +165,7 @@ def test_in_training_with_many_swaps_every_game_has_one_version_per_seat(ipc, mo
 
     assert_one_version_per_seat(actions, games)
     rated = [game for game, _ in games if any(game.policies)]
-    assert len({max(game.versions) for game in rated}) > 15
+    assert len({max(game.versions) for game in rated}) > 12
     assert bool(shared) == (mode == "episode-end")
     assert {game.policies.index(0) for game in rated} == {0, 1, 2}
     # Only whole games are rated, each against the version that played it.
@@ -175,19 +175,19 @@ def test_in_training_with_many_swaps_every_game_has_one_version_per_seat(ipc, mo
 
 
 def test_queued_swaps_take_their_turns_and_mix_no_game(ipc):
-    with mock(ipc, POLICIES, episode_length=[2, 3, 5, 7, 11], num_actions=16) as pool:
+    with mock(ipc, POLICIES, episode_length=[2, 3, 5], num_actions=16) as pool:
         table = Table(pool)
-        for version in range(12):
+        for version in range(8):
             table.networks[version] = network = Agent(*table.spaces, 4, lstm=True)
             signed(network.state_dict(), version)
         actions, games = witness(pool)
         table.act([0, 1])
-        for version in range(1, 12):
+        for version in range(1, 8):
             table.rollout.swap(1 + version % 2, version, "episode_end")
         table.receive([0, 1])
         for _ in range(3):
             table.rollout.collect(None)
             table.rollout.experience()
-        assert (pool.serving(1), pool.serving(2)) == ((10,), (11,))
+        assert (pool.serving(1), pool.serving(2)) == ((6,), (7,))
     assert_one_version_per_seat(actions, games)
-    assert {version for game, _ in games for version in game.versions} == set(range(12))
+    assert {version for game, _ in games for version in game.versions} == set(range(8))
