@@ -39,6 +39,11 @@ class AtariPipeline(Pipeline):
         super().__init__(record, stage, self._stack.space, gym_spaces.Discrete(len(codes)))
         self.settings = dataclasses.asdict(options)
         del self.settings["info_keys"]
+        tallest = max(each.console.screen_size[0] for each in envs if each.console)
+        if tallest <= (
+            options.screen_rows or tallest
+        ):  # Without effect, it sets no snapshot apart.
+            del self.settings["screen_rows"]
         # Some games show zero lives for a while before they end: no game to go on with.
         floors = {"ignore": None, "restart": 0, "continue": 1, "resume": 1}
         self.life_loss_floor = floors[options.life_loss]

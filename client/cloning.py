@@ -104,7 +104,7 @@ class Cloning:
         if same or repr(ours) == repr(theirs):
             return []
         return [
-            f"{name}={theirs.get(name)!r:.40} (here {value!r})"
-            for name, value in ours.items()
-            if repr(theirs.get(name)) != repr(value)
+            f"{name!s:.40}={theirs.get(name)!r:.40} (here {ours.get(name)!r})"
+            for name in {**ours, **theirs}
+            if repr(theirs.get(name)) != repr(ours.get(name))
         ]

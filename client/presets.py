@@ -27,6 +27,7 @@ class AtariSettings:
     full_action_space: bool = False
     obs_type: str = "pixels"
     screen_size: tuple[int, int] | None = (84, 84)
+    screen_rows: int | None = None
     grayscale: bool = True
     gray: str = "ale"
     resize: str = "area"
@@ -54,6 +55,7 @@ class AtariSettings:
         settle("max_episode_frames", checks.integer, 1, 2**62, optional=True)
         settle("obs_type", checks.choice, ("pixels", "ram"))
         settle("screen_size", _size, optional=True)
+        settle("screen_rows", checks.integer, 1, pixels.MAX_SIDE, optional=True)
         settle("gray", checks.choice, [color for color in pixels.COLORS if color != "rgb"])
         settle("resize", checks.choice, pixels.RESIZES)
         settle("obs_dtype", checks.choice, pixels.DTYPES)
@@ -65,7 +67,8 @@ class AtariSettings:
     def reduction(self) -> dict[str, Any]:
         color = self.gray if self.grayscale else "rgb"
         size = self.screen_size and list(self.screen_size)
-        return {"size": size, "color": color, "resize": self.resize, "dtype": self.obs_dtype}
+        keys = {"size": size, "color": color, "resize": self.resize, "dtype": self.obs_dtype}
+        return keys if self.screen_rows is None else keys | {"rows": self.screen_rows}
 
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -78,7 +81,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "obs_dtype": "float32",
         "max_episode_frames": None,
     },
-    "envpool": {"sticky_p": 0.0, "noop_max": 30, "fire_on_reset": "frame"},
+    "envpool": {"sticky_p": 0.0, "noop_max": 30, "fire_on_reset": "frame", "screen_rows": 210},
     "sb3": {
         "sticky_p": 0.0,
         "noop_max": 30,

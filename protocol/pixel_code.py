@@ -136,7 +136,8 @@ class _Kernel:
 
         def term(tap: Value | int) -> Value:
             values = code.join([self._colors[source + tap] for source in sources])
-            return values * columns.weights.vector(columns.outputs * tap + i, LANES)
+            weights: Value = columns.weights.vector(columns.outputs * tap + i, LANES)
+            return values * weights
 
         sums = Variable(code, term(0))
         with code.either(columns.taps == 3, True) as (default, other):

@@ -55,7 +55,8 @@ def make_updater(plan: Plan) -> Callable[[np.ndarray], np.ndarray]:
 
 @functools.lru_cache(maxsize=32)
 def _pack(plan: Plan) -> PackedPlan:
-    assert (plan.pooled.dtype, plan.pooled.flags.c_contiguous) == (np.float32, True)
+    assert plan.pooled.dtype == np.float32
+    assert plan.pooled.flags.c_contiguous
     packed = PackedPlan(_pack_axis(plan.rows), _pack_axis(plan.columns))
     word_starts = np.arange(0, SIDE, WORD)
     packed.reach_start[:] = np.searchsorted(plan.columns.sources[-1], word_starts).tolist()

@@ -50,6 +50,7 @@ class Plan:
 @functools.lru_cache(maxsize=32)
 def make_plan(
     screen_shape: tuple[int, int],
+    height: int,
     shape: tuple[int, ...],
     color: str,
     resize: str,
@@ -57,8 +58,8 @@ def make_plan(
     rgb_palette: bytes,
     gray_palette: bytes,
 ) -> Plan:
-    """Return the tables for options that the caller has validated."""
-    (height, width), (out_height, out_width) = screen_shape, shape[:2]
+    """Return the tables for options that the caller has validated. The top `height` rows count."""
+    width, (out_height, out_width) = screen_shape[1], shape[:2]
     scales = _scale(height, out_height), _scale(width, out_width)
     on_bytes = resize == "area" and color != "luma"
     shifts, bias, gain = None, 0.0, 1.0

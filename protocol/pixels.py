@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from envwire.protocol import checks
 from envwire.protocol.errors import UsageError, UsageTypeError, suggest
 from envwire.protocol.pixel_plan import Plan, make_plan
 
@@ -42,12 +43,14 @@ class Reduction:
         `(i + 0.5) * source / target - 0.5`, clamped to the edge.
     dtype: "uint8", or "float32" for values divided by 255. Floats are rounded to whole gray levels
         only where OpenCV would return bytes: under "area", with any color but "luma".
+    rows: If set, only so many rows from the top are resized to `size`.
     """
 
     size: tuple[int, int] | None = (84, 84)
     color: str = "ale"
     resize: str = "area"
     dtype: str = "uint8"
+    rows: int | None = None
 
     def __post_init__(self) -> None:
         if self.size is not None:
@@ -55,6 +58,8 @@ class Reduction:
         _check_choice("color", self.color, COLORS)
         _check_choice("resize", self.resize, RESIZES)
         _check_choice("dtype", self.dtype, DTYPES)
+        if self.rows is not None:
+            checks.integer("The number of rows to resize", self.rows, 1, MAX_SIDE)
 
     def shape(self, screen_shape: tuple[int, int]) -> tuple[int, ...]:
         """Return the shape of the frame made from screens of (height, width)."""
@@ -81,6 +86,7 @@ def make_reducer(
     screen_shape = _checked_sides("The screen shape", screen_shape)
     plan = make_plan(
         screen_shape,
+        min(screen_shape[0], (reduction.size and reduction.rows) or MAX_SIDE),
         reduction.shape(screen_shape),
         reduction.color,
         reduction.resize,

@@ -48,7 +48,7 @@ def console_observation(request: Open, screen_sizes: list[list[int]]) -> gym_spa
     try:
         reduction = Reduction(**request.reduction)
     except TypeError:
-        raise UsageError("A reduction has the keys size, color, resize and dtype.") from None
+        raise UsageError("A reduction has the keys size, color, resize, dtype and rows.") from None
     sizes = {(height, width) for height, width in screen_sizes}
     native = request.observe != "ram" and reduction.size is None
     if len(sizes) > 1 and (native or "screen" in request.extras):

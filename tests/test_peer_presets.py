@@ -10,6 +10,8 @@ from numpy.testing import assert_array_equal
 from stable_baselines3.common.atari_wrappers import AtariWrapper, NoopResetEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 
+import envwire
+
 gymnasium.register_envs(ale_py)
 
 # Asterix has no FIRE, and what follows a reset in Berzerk depends on the game before.
@@ -73,6 +75,19 @@ def reset_with_prologue(reset, frames, own):
         if info["frame_number"][0] - own == frames:
             return obs
     raise AssertionError(f"No prologue had {frames} frames.")
+
+
+@pytest.mark.parametrize("place", ["client", "worker"])
+def test_envpool_preset_resizes_only_the_rows_that_envpool_does(make, place):
+    pool = make("AirRaid", preset="envpool", noop_max=1, preprocess_at=place)  # 250 rows high.
+    peer = envpool.make_gymnasium("AirRaid-v5", num_envs=1, noop_max=1)
+    assert_array_equal(pool.reset()[0], peer.reset()[0])
+    for actions in np.random.default_rng(0).integers(6, size=(50, 1)):
+        assert_array_equal(pool.step(actions)[0], peer.step(actions)[0])
+
+    whole = make("AirRaid", preset="envpool", noop_max=1, screen_rows=None)
+    with pytest.raises(envwire.SnapshotError, match="screen_rows=210"):
+        whole.restore_state(pool.clone_state())
 
 
 @pytest.mark.parametrize("game", GAMES)

@@ -102,7 +102,8 @@ class _Painter(Chip):
             with code.when((anything & inside).number() == 0):
                 self._store(line + x, inside, color)
                 code.jump(self._painted)
-            hit = {bit: each != 0 for bit, each in lit.items()} | {PLAYFIELD: covered}
+            hit: dict[int, Value] = {bit: each != 0 for bit, each in lit.items()}
+            hit[PLAYFIELD] = covered
             self._collide({bit: (each & inside).number() for bit, each in hit.items()})
             color = (hit[BALL] & ~covered).pick(field, color)
             hidden = (hit[BALL] | covered) & (priority.number().spread(_LANES) != 0)

@@ -106,7 +106,8 @@ class Video(Chip):
         self._due.set(self._due.get().at_least(clock))
 
     def _line_cycle(self) -> Value:
-        return (self._cycles.get() * 3 - self.tia.frame_clock) % LINE_CLOCKS // 3
+        began: Value = self.tia.frame_clock
+        return (self._cycles.get() * 3 - began) % LINE_CLOCKS // 3
 
     def _show(self, shown: Value) -> None:
         with self.code.when(shown != self.tia.shown):
