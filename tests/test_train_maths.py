@@ -90,7 +90,7 @@ def test_nothing_of_an_invalid_step_reaches_the_weights(lstm):
 
 
 @pytest.mark.parametrize(("lstm", "shape"), [(False, (4, 36, 36)), (True, ())])
-def test_an_update_stays_on_its_device_and_reads_nothing_back_until_the_end(lstm, shape):
+def test_an_update_stays_on_its_device_and_reads_nothing_back(lstm, shape):
     """The meta device has no data, so it fails wherever a GPU would have to be waited for."""
     space = spaces.Box(0, 255, shape, np.uint8) if shape else spaces.Discrete(3)
     agent, steps = Agent(space, spaces.Discrete(3), 8, lstm).to("meta"), []
@@ -109,9 +109,8 @@ def test_an_update_stays_on_its_device_and_reads_nothing_back_until_the_end(lstm
     optimizer = torch.optim.SGD(agent.parameters(), 0.1)
     optimizer.register_step_post_hook(lambda *_: steps.append(1))
     settings = TrainSettings(lstm=lstm, epochs=1, minibatches=2)
-    with pytest.raises(NotImplementedError, match="no data"):
-        ppo.update(agent, optimizer, experience, settings, torch.Generator(), lambda _: None)
-    assert len(steps) == 2
+    means = ppo.update(agent, optimizer, experience, settings, torch.Generator(), lambda _: None)
+    assert (len(steps), means.is_meta) == (2, True)
 
 
 def test_the_lstm_forgets_at_an_episode_start_and_only_there():

@@ -138,7 +138,7 @@ class BaseLearner:
         self._optimizer.param_groups[0]["capturable"] = recording
         experience, share = self.rollout.experience(), self._ranks.average
         self._metrics.copy_(
-            ppo.learn(self.agent, self._optimizer, experience, self.settings, generator, share)
+            ppo.update(self.agent, self._optimizer, experience, self.settings, generator, share)
         )
 
     def _count(self, steps: int, seconds: float, games: list[tuple[float, int]]) -> None:

@@ -1,4 +1,4 @@
-"""The maths of PPO (Schulman et al., 2017). Nothing here waits for the device until the end."""
+"""The maths of PPO (Schulman et al., 2017). Nothing waits for the device: a graph holds it all."""
 
 from __future__ import annotations
 
@@ -81,21 +81,8 @@ def update(
     settings: TrainSettings,
     generator: torch.Generator,
     share_gradients: Callable[[list[Tensor]], None],
-) -> dict[str, float]:
-    """Learn from one rollout, and return the means of the `METRICS`."""
-    means = learn(agent, optimizer, experience, settings, generator, share_gradients)
-    return dict(zip(METRICS, means.tolist(), strict=True))
-
-
-def learn(
-    agent: Agent,
-    optimizer: torch.optim.Optimizer,
-    experience: Experience,
-    settings: TrainSettings,
-    generator: torch.Generator,
-    share_gradients: Callable[[list[Tensor]], None],
 ) -> Tensor:
-    """Like `update`, but the means stay on the device, so that a CUDA graph can hold it all."""
+    """Learn from one rollout, and return the means of the `METRICS`."""
     x, parameters = experience, list(agent.parameters())
     advantages = advantages_of(
         x.rewards * settings.reward_scale,
