@@ -90,6 +90,7 @@ def started(
     if settings.rollout_steps < 2:
         raise UsageError("Self-play needs a --rollout-steps of at least 2.")
     refuse_options("Self-play", options, *_OURS)
+    options = {"envs_per_worker": "auto"} | options
     with make_multi_agent(
         env,
         settings.num_envs,
@@ -97,7 +98,7 @@ def started(
         groups=settings.groups,
         shuffle_seats=True,
         seed=settings.seed,
-        **{"envs_per_worker": "auto"} | options,
+        **options,
     ) as pool:
         yield SelfPlayLearner(pool, settings, self_play, device), pool.config["identities"][0]
 

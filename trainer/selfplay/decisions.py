@@ -88,7 +88,7 @@ class Decisions:
 
     def carried(self) -> dict[str, Tensor]:
         """Return views of all that is left after a drain and a swap: two entries a row at most."""
-        host = {name: array[:2] for name, array in self._outcomes.items()}
+        host: dict[str, np.ndarray] = {name: array[:2] for name, array in self._outcomes.items()}
         host |= {"counts": self._counts, "open": self._open}
         views = {name: tensor[:2] for name, tensor in self._kept.items()}
         return views | {name: torch.from_numpy(array) for name, array in host.items()}
