@@ -106,7 +106,7 @@ class _Painter(Chip):
             hit[PLAYFIELD] = covered
             self._collide({bit: (each & inside).number() for bit, each in hit.items()})
             color = (hit[BALL] & ~covered).pick(field, color)
-            hidden = (hit[BALL] | covered) & (priority.number().spread(_LANES) != 0)
+            hidden: Value = (hit[BALL] | covered) & (priority.number().spread(_LANES) != 0)
             # The left half of a score is as good as player 0.
             scored = (
                 covered & ~self._from(LINE_PIXELS // 2, x) & (score.number().spread(_LANES) != 0)
