@@ -24,7 +24,7 @@ from envwire.client.seats.pipelines import seat_pipeline
 from envwire.client.seats.seating import Seating
 from envwire.client.settings import PoolSettings
 from envwire.client.sources import Source
-from envwire.protocol import limits, machine
+from envwire.protocol import limits, machine, names
 from envwire.protocol import messages as m
 from envwire.protocol.errors import UsageError, UsageTypeError
 
@@ -133,6 +133,8 @@ def _open_request(
         return m.Open(envs=specs, illegal_action=settings.illegal_action)
     alone_and_near = settings.envs_per_worker == len(specs) == 1 and source.address.path
     place = settings.preprocess_at or ("client" if alone_and_near else "worker")
+    if (atari.screen_rows or 0) >= names.USUAL_ROWS and all(map(names.has_usual_rows, specs)):
+        atari = dataclasses.replace(atari, screen_rows=None)  # Older workers do not know the key.
     return m.Open(
         envs=specs,
         observe="ram" if atari.obs_type == "ram" else "screens" if place == "client" else "reduced",

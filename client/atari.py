@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces as gym_spaces
@@ -39,11 +40,7 @@ class AtariPipeline(Pipeline):
         super().__init__(record, stage, self._stack.space, gym_spaces.Discrete(len(codes)))
         self.settings = dataclasses.asdict(options)
         del self.settings["info_keys"]
-        tallest = max(each.console.screen_size[0] for each in envs if each.console)
-        if tallest <= (
-            options.screen_rows or tallest
-        ):  # Without effect, it sets no snapshot apart.
-            del self.settings["screen_rows"]
+        self._heights = [each.console.screen_size[0] for each in envs if each.console]
         # Some games show zero lives for a while before they end: no game to go on with.
         floors = {"ignore": None, "restart": 0, "continue": 1, "resume": 1}
         self.life_loss_floor = floors[options.life_loss]
@@ -64,6 +61,13 @@ class AtariPipeline(Pipeline):
 
     def _add_observations(self) -> list[str]:
         return ["frames"]
+
+    def settings_of(self, slot: int) -> dict[str, Any]:
+        options, rows = self._options, self._options.screen_rows
+        cuts = options.obs_type == "pixels" and options.screen_size and rows
+        return self.settings | {
+            "screen_rows": rows if cuts and cuts < self._heights[slot] else None
+        }
 
     def encode(self, at: Index, actions: list[np.ndarray]) -> list[np.ndarray]:
         stuck = self._sticky.next_step(self._record.stream[at])

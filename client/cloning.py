@@ -16,6 +16,7 @@ from envwire.protocol import messages as m
 from envwire.protocol.errors import SnapshotError, UsageTypeError
 
 _NO_STATE = np.zeros(0, np.uint8)
+_ADDED = ("screen_rows",)  # Settings that older snapshots lack, and go on under any value of.
 _OBSERVED = ("frames", "pushes")  # Made anew when the settings differ.
 
 
@@ -35,7 +36,7 @@ class Cloning:
             state = (
                 _NO_STATE if state is None else state.copy()
             )  # A view would pin the whole reply.
-            settings = dict(self._pipeline.settings)
+            settings = self._pipeline.settings_of(slot)
             snapshots[slot] = Snapshot(env.name, env.identity, settings, record.row(slot), state)
         return snapshots, engine.take_faults(live)
 
@@ -51,7 +52,7 @@ class Cloning:
                 f"({snapshot.identity!r:.80}), and env {slot} is {env.name!r} ({env.identity!r}). "
                 "Restore it into the same env."
             )
-        differences = self._differences(snapshot)
+        differences = self._differences(slot, snapshot)
         if differences and strict:
             raise SnapshotError(
                 f"The snapshot is foreign: it was taken with {', '.join(differences)}. Use the "
@@ -87,7 +88,7 @@ class Cloning:
         for slot, snapshot, seed in zip(slots, snapshots, seeds, strict=True):
             if slot in failed:
                 continue
-            foreign = bool(self._differences(snapshot))
+            foreign = bool(self._differences(slot, snapshot))
             record.put(slot, snapshot._record, but=_OBSERVED if foreign else ())
             if foreign:
                 (self._pipeline.adopt if snapshot._state.size else self._pipeline.blank)(
@@ -97,14 +98,14 @@ class Cloning:
                 record.reseed([slot], [seed])
         return failed
 
-    def _differences(self, snapshot: Snapshot) -> list[str]:
-        ours, theirs = self._pipeline.settings, snapshot.settings
+    def _differences(self, slot: int, snapshot: Snapshot) -> list[str]:
+        ours, theirs = self._pipeline.settings_of(slot), snapshot.settings
         # The common case: a snapshot of this pool. Both tests are safe for any stored value.
         same = list(ours) == list(theirs) and all(map(operator.is_, ours.values(), theirs.values()))
         if same or repr(ours) == repr(theirs):
             return []
         return [
-            f"{name!s:.40}={theirs.get(name)!r:.40} (here {ours.get(name)!r})"
-            for name in {**ours, **theirs}
-            if repr(theirs.get(name)) != repr(ours.get(name))
+            f"{name}={theirs.get(name)!r:.40} (here {value!r})"
+            for name, value in ours.items()
+            if repr(theirs.get(name)) != repr(value) and (name in theirs or name not in _ADDED)
         ]

@@ -16,6 +16,8 @@ from envwire.protocol import stream
 from envwire.protocol.errors import ProtocolError
 from envwire.protocol.spin import Spin
 
+_PROGRESS_BYTES = 4096  # Less is a trickle, which must not put a deadline off.
+
 
 class Line:
     """Never blocks: a worker may be unable to read, because its own reply is not being read."""
@@ -23,6 +25,7 @@ class Line:
     def __init__(self, end: socket.socket, poller: select.epoll) -> None:
         self.loss: Loss | None = None
         self.moved_at = 0.0  # When part of a message, too large for the kernel to hold, last moved.
+        self._flushed = self._noted = 0
         self._end, self._poller = end, poller
         self._splitter = stream.Splitter()
         self._unsent: deque[memoryview] = deque()
@@ -52,7 +55,7 @@ class Line:
         try:
             if (messages := self._splitter.read(self._end)) is not None:
                 if self._splitter.midway:
-                    self.moved_at = time.monotonic()
+                    self._note_progress()
                 return messages
             self.loss = CLOSED
         except BlockingIOError:
@@ -71,10 +74,16 @@ class Line:
             self._end.shutdown(socket.SHUT_RDWR)  # A forked child may hold a copy.
         self._end.close()
 
+    def _note_progress(self) -> None:
+        if (count := self._splitter.count + self._flushed) >= self._noted + _PROGRESS_BYTES:
+            self._noted, self.moved_at = count, time.monotonic()
+
     def _flush(self) -> None:
-        unsent, self.moved_at = self._unsent, time.monotonic()
+        unsent = self._unsent
         while unsent:
-            if (sent := self._write(unsent[0])) < len(unsent[0]):
+            self._flushed += (sent := self._write(unsent[0]))
+            self._note_progress()
+            if sent < len(unsent[0]):
                 unsent[0] = unsent[0][sent:]
                 return
             unsent.popleft()

@@ -123,12 +123,11 @@ class Link:
             # It may replay whole episodes, whose logs take ten bytes a step or more.
             steps = sum(state.nbytes for state in request.states) / 10
             self.allowed_s += min(steps * min(self.timeout_s, 0.1), _REPLAY_TIMEOUT_S)
-        self.deadline, self._extended = time.monotonic() + self.allowed_s, False
+        self.deadline = time.monotonic() + self.allowed_s
 
     def extend(self, since: float) -> None:
-        """Count the time from `since` instead, once for each job."""
-        if not self._extended and since + self.allowed_s > self.deadline:
-            self.deadline, self._extended = since + self.allowed_s, True
+        """Count the time from `since`, if that is later."""
+        self.deadline = max(self.deadline, since + self.allowed_s)
 
     def accept(self, frames: list[Any]) -> tuple[Job, Any]:
         """Return the job that `frames` answer and the reply, or raise ProtocolError."""

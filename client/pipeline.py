@@ -51,6 +51,10 @@ class Pipeline:
             self._record.add(name, self._staged[name].dtype, self._staged[name].shape[1:])
         return names
 
+    def settings_of(self, slot: int) -> dict[str, Any]:
+        """Return a copy of the settings, as they bear on one env."""
+        return dict(self.settings)
+
     def encode(self, at: Index, actions: list[np.ndarray]) -> list[np.ndarray]:
         """Return the actions of a Step. They are the journal's to keep, so never the caller's."""
         return [leaf.copy() for leaf in actions]

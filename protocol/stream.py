@@ -32,6 +32,7 @@ class Splitter:
     """Reads one stream's messages, in whatever portions its bytes come."""
 
     def __init__(self) -> None:
+        self.count = 0  # Of the bytes read, but for small messages that came whole.
         self._held = bytearray()
         self._large: list[Any] = []  # A message whose payload is being read in place.
         self._missing: memoryview | None = None
@@ -46,7 +47,7 @@ class Splitter:
         Raises ProtocolError as soon as a message announces sizes past the limits.
         """
         if self._missing is not None:
-            count = source.recv_into(self._missing)
+            self.count += (count := source.recv_into(self._missing))
             self._missing = self._missing[count:] if count < len(self._missing) else None
             if self._missing is not None:
                 return [] if count else None
@@ -58,6 +59,7 @@ class Splitter:
             if start + header + payload == len(data) and not (header and payload):
                 return [[data[start:]] if header else [b"", data[start:]]]
         self._held += data
+        self.count += len(data)
         return self._split() if data else None
 
     def _split(self) -> list[list[Any]]:

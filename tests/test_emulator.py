@@ -13,6 +13,7 @@ import pytest
 from ale_py import AtariEnv, roms
 
 from envwire.protocol.errors import Error, SnapshotError, UsageError
+from envwire.protocol.names import TALL_GAMES, USUAL_ROWS
 from envwire.workers import ale_memory
 from envwire.workers import emulator as emulator_module
 from envwire.workers.emulator import Emulator
@@ -127,6 +128,7 @@ def test_play_and_resets_equal_gymnasium_when_restored_at_every_moment(game):
 
     for reference, emulator in pair:
         assert emulator.screen_shape == reference.ale.getScreenDims()
+        assert (emulator.screen_shape[0] != USUAL_ROWS) == (game in TALL_GAMES)
         assert emulator.minimal_actions == tuple(a.value for a in reference.env._action_set)
         screen = reference.ale.getScreen()
         assert np.array_equal(emulator.rgb_palette[screen], reference.ale.getScreenRGB())

@@ -273,3 +273,20 @@ def test_a_stored_pool_of_format_1_continues_as_it_did(make):
     pool = make("Taxi-v4", 2)
     pool.load(FIXTURES / "taxi.format1.pool")
     assert continuation(pool) == "93457b3f9401f0ad"
+
+
+def test_screen_rows_sets_apart_only_the_snapshots_that_it_changes(make):
+    options = {"preset": "envpool", "full_action_space": True}
+    mixed, pong = (
+        make(["pong", "air_raid"], 2, **options),
+        make("pong", screen_rows=None, **options),
+    )
+    expected = mixed.reset()[0][0]
+    assert np.array_equal(pong.restore_state(mixed.clone_state([0]))[0][0], expected)
+    assert ["rows" in link.open_request.reduction for link in mixed._engine.links] == [False, True]
+
+
+def test_a_stored_snapshot_of_a_tall_game_from_before_screen_rows_opens_whole(make):
+    stored = Snapshot.from_bytes((FIXTURES / "air_raid.envpool.format1.snapshot").read_bytes())
+    obs, info = make("air_raid", preset="envpool").restore_state(stored)
+    assert (info["frame_number"][0], obs.sum()) == (144, 2013768)

@@ -238,11 +238,12 @@ def test_large_messages_cross_on_a_line_and_a_late_client_blames_no_worker(make,
     plan = np.zeros((1, 16, 1), np.uint8)
     engine.submit([0], lambda envs, _: m.Rollout(envs=envs, actions=[plan]))
     engine.submit([0], lambda envs, _: m.Call(envs=envs, name="x", args=[np.zeros(1 << 20)]))
-    assert select.select([link.peer._end], [], [], 60)[0]
-    os.kill(pool.worker_pids[0], signal.SIGSTOP)
-    link.deadline = time.monotonic() - 1
-    engine._exchange._inspect()
-    os.kill(pool.worker_pids[0], signal.SIGCONT)
+    for _ in range(3):
+        assert select.select([link.peer._end], [], [], 60)[0]
+        os.kill(pool.worker_pids[0], signal.SIGSTOP)
+        link.deadline = time.monotonic() - 1
+        engine._exchange._inspect()
+        os.kill(pool.worker_pids[0], signal.SIGCONT)
     while link.pending and link.fault is None:
         engine._exchange.pump()
     assert link.fault is None
