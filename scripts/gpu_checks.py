@@ -85,7 +85,7 @@ class Checks:
 
         began, folder = time.time(), self.out / name
         flags += ("--out", folder, "--time-limit-s", seconds)
-        command = ["-m", "envwire", "train", "pong", *self.device, *self.size, *flags]
+        command = ["-m", "envwire", "train", "pong", "--graphs", *self.device, *self.size, *flags]
         if not self.python(seconds + 60, *command):
             return []
         log, rows = EventAccumulator(str(folder), {"scalars": 0}).Reload(), {}

@@ -56,7 +56,7 @@ class TrainSettings:
         *("auto", "float32", "bfloat16"),
     )
     compile: bool = setting(False, "Run the encoder through torch.compile.")
-    graphs: bool = setting(True, "On a GPU, replay the steps and the update as CUDA graphs.")
+    graphs: bool = setting(False, "On a GPU, replay the steps and the update as CUDA graphs.")
     threads: int = setting(0, "Torch's threads for updates; 0 chooses.", 0, 4096)
     checkpoint_every_s: float = setting(120.0, "Seconds between checkpoints.", 0, 1e9)
 
