@@ -19,13 +19,12 @@ from envwire.client.presets import PRESETS
 from envwire.env_specs import EnvName
 from envwire.factory import make
 from envwire.protocol import checks, rows
-from envwire.protocol.errors import UsageError, UsageTypeError, WorkerError
-from envwire.trainer.scores import Scores
+from envwire.protocol.errors import UsageError, UsageTypeError
+from envwire.trainer.scores import Scores, check_faults
 from envwire.video import Video, checked_path
 
 Policy = Callable[[Any, dict[str, Any]], Any]
 _DEFAULT_ENVS = 16
-_MAX_FAULTS_IN_A_ROW = 10
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -169,12 +168,7 @@ def _play(
                 played[env].append((float(score), int(steps[env]), bool(cut[env])))
                 games -= 1
         faults = np.where(over | cut, 0, faults + faulted)  # A faulted game is played again.
-        if faults.max() > _MAX_FAULTS_IN_A_ROW:
-            raise WorkerError(
-                f"Env {faults.argmax()} faulted in {faults.max()} games in a row, so its scores "
-                "would never come. The warnings above say why.",
-                envs=[int(faults.argmax())],
-            )
+        check_faults(faults)
         so_far[over | cut | faulted] = steps[over | cut | faulted] = 0
         if cut.any():
             obs, info = pool.reset(options={"reset_mask": cut}, out=out)

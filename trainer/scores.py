@@ -7,6 +7,19 @@ from typing import Any
 import numpy as np
 
 from envwire.client.pool import Pool
+from envwire.protocol.errors import WorkerError
+
+_MAX_FAULTS_IN_A_ROW = 10
+
+
+def check_faults(faults: np.ndarray) -> None:
+    """Give up on an evaluation. `faults` counts each env's games in a row that have faulted."""
+    if faults.max() > _MAX_FAULTS_IN_A_ROW:
+        raise WorkerError(
+            f"Env {faults.argmax()} faulted in {faults.max()} games in a row, so its scores "
+            "would never come. The warnings above say why.",
+            envs=[int(faults.argmax())],
+        )
 
 
 class Scores:

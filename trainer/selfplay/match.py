@@ -11,10 +11,10 @@ import numpy as np
 
 from envwire.client.seats.pool import MultiAgentPool
 from envwire.client.seats.results import AgentBatch
-from envwire.protocol.errors import WorkerError, printable
+from envwire.protocol.errors import printable
+from envwire.trainer.scores import check_faults
 
 Player = Callable[[AgentBatch, slice], np.ndarray]  # The actions of some rows of a whole batch.
-_MAX_FAULTS_IN_A_ROW = 10
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -87,12 +87,7 @@ def play_match(
             if len(played[env]) < quotas[env]:
                 played[env].append((returns, was_cut))
             faults[env] = 0
-        if faults.max() > _MAX_FAULTS_IN_A_ROW:
-            raise WorkerError(
-                f"Env {faults.argmax()} faulted in {faults.max()} games in a row, so its results "
-                "would never come. The warnings above say why.",
-                envs=[int(faults.argmax())],
-            )
+        check_faults(faults)
         if len(cut):
             batch, so_far[cut], steps[cut] = pool.reset_indices(cut), 0, 0
     return [
