@@ -163,6 +163,55 @@ class Levels(Walk):
         return super().step(action + int(self.weights[0]))
 
 
+class Bonus(gymnasium.Env):
+    """Each step halves `bonus`, which outlives the three-step episodes. A reset hides it."""
+
+    observation_space = spaces.Box(0, np.inf, (1,), np.float64)
+    action_space = spaces.Discrete(2)
+
+    def __init__(self):
+        self.bonus, self.extras = 0.0, []
+
+    def grant(self, bonus):
+        self.bonus = bonus
+
+    def enqueue(self, extras):
+        self.extras.extend(extras)
+
+    def jump(self, steps):
+        self.steps = steps
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return np.zeros(1), {}
+
+    def step(self, action):
+        self.bonus /= 2
+        self.steps += 1
+        shown = self.bonus + (self.extras.pop(0) if self.extras else 0)
+        return np.array([shown]), 0.0, self.steps >= 3, False, {}
+
+
+class LateBonus(Bonus):
+    """Shows nothing before an episode's last step, so that a replay's checksum cannot tell."""
+
+    def step(self, action):
+        obs, reward, terminated, *rest = super().step(action)
+        return obs * terminated, reward, terminated, *rest
+
+
+class NativeBonus(Bonus, envwire.CloneableEnv):
+    def clone_state(self):
+        return bytes([self.steps])
+
+    def restore_state(self, state):
+        self.steps = state[0]
+
+
+gymnasium.register("LateBonus-v0", LateBonus)
+
+
 class Unseeded(Walk):
     """Deterministic, and never touches np_random."""
 

@@ -68,7 +68,7 @@ class Catalog:
         if spec.kind == "callable" and spec.name in self.factories:
             env = cloudpickle.loads(self.factories[spec.name])(**spec.options)
             if isinstance(env, gymnasium.Env):
-                return GymBackend(env, "", request.illegal_action)
+                return GymBackend(env, "", request.illegal_action, self._may_set)
             zoo = sys.modules.get("pettingzoo")
             if zoo and isinstance(env, zoo.AECEnv | zoo.ParallelEnv):
                 return building.from_instance(env, spec.options, request)
@@ -86,7 +86,7 @@ class Catalog:
         if spec.kind == "atari":
             return _atari(name, spec.options, request)
         self._check_env_options(spec)
-        return GymBackend(gym_env(name, spec.options), name, request.illegal_action)
+        return GymBackend(gym_env(name, spec.options), name, request.illegal_action, self._may_set)
 
     def serves_game(self, game: str) -> bool:
         """Say whether `game` is a bundled one that clients may ask for."""
@@ -109,6 +109,9 @@ class Catalog:
 
     def check_attribute(self, name: str) -> None:
         self._permit("attribute", name, self.attributes)
+
+    def _may_set(self, attribute: str) -> bool:
+        return self.trusting or attribute in self.attributes
 
     def _permit(self, what: str, name: str, allowed: tuple[str, ...]) -> None:
         if not (self.trusting or name in allowed):

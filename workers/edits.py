@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
 
 from envwire.protocol import values
+from envwire.workers.edited_attributes import EditedAttributes
 
 MAX_EDITS, MAX_EDIT_BYTES = 4096, 1 << 19
 _QUERIES = ("action_masks", "action_metadata")  # Asked at every step, and known to change nothing.
@@ -26,21 +28,23 @@ def name_of(edit: bytes) -> str:
     return str(values.from_blob(edit)[0])
 
 
-def apply(env: gymnasium.Env[Any, Any], edit: bytes) -> Any:
-    name, *given = copy.deepcopy(values.from_blob(edit))  # Its arrays are read-only views.
-    if len(given) == 1:
-        return env.set_wrapper_attr(name, given[0])
-    return env.get_wrapper_attr(name)(*given[0], **given[1])
-
-
 class Edits:
     """All of an env's edits in order, but for assignments that a later one has made void."""
 
-    def __init__(self) -> None:
+    def __init__(self, env: gymnasium.Env[Any, Any], may_set: Callable[[str], bool]) -> None:
+        self._env = env
+        self.attributes = EditedAttributes(env, may_set)
         self.listed: list[bytes] = []
         self.complete = True
         self._bytes = 0
         self._assigned: dict[str, bytes] = {}  # Since the last method call.
+
+    def apply(self, edit: bytes) -> Any:
+        name, *given = copy.deepcopy(values.from_blob(edit))  # Its arrays are read-only views.
+        with self.attributes.watching(name) if self.complete else contextlib.nullcontext():
+            if len(given) == 1:
+                return self._env.set_wrapper_attr(name, given[0])
+            return self._env.get_wrapper_attr(name)(*given[0], **given[1])
 
     def add(self, edit: bytes) -> None:
         name, *given = values.from_blob(edit)
@@ -56,8 +60,8 @@ class Edits:
         if len(given) == 1:
             self._assigned[name] = edit
 
-    def redo(self, env: gymnasium.Env[Any, Any], edits: list[bytes]) -> None:
+    def redo(self, edits: list[bytes]) -> None:
         for edit in edits:
             with contextlib.suppress(Exception):  # A method may need the episode that it had then.
-                apply(env, edit)
+                self.apply(edit)
             self.add(edit)

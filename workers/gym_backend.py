@@ -7,7 +7,7 @@ import hashlib
 import json
 import struct
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
@@ -20,6 +20,7 @@ from envwire.protocol.errors import NotDeterministicError, ProtocolError, Snapsh
 from envwire.protocol.messages import Description, Reset
 from envwire.workers import edits, episode_log
 from envwire.workers.backend import Backend, CloneableEnv, Info
+from envwire.workers.edited_attributes import Saved
 
 Env = gymnasium.Env[Any, Any]
 _STATE_FORMAT = 1
@@ -31,7 +32,13 @@ _PLAIN_NUMBERS = frozenset({float, int, np.float64, np.float32, np.int64})
 class GymBackend(Backend):
     """Clones natively where the env can, and otherwise by replaying the episode."""
 
-    def __init__(self, env: Env, name: str, illegal_action: str) -> None:
+    def __init__(
+        self,
+        env: Env,
+        name: str,
+        illegal_action: str,
+        may_set: Callable[[str], bool] = lambda _: False,
+    ) -> None:
         self.env = env
         self.observation_space, self.action_space = env.observation_space, env.action_space
         self.action_meta_size = int(self._optional("action_metadata_size") or 0)
@@ -41,8 +48,9 @@ class GymBackend(Backend):
         self._flat_obs = spaces.leaves(self.observation_space)[0] is self.observation_space
         self._has_masks = env.has_wrapper_attr("action_masks")
         self._action_masks = self._optional("action_masks")
-        self.edits = edits.Edits()
+        self.edits = edits.Edits(env, may_set)
         self._edits_at_start: list[bytes] = []
+        self._attributes_at_start: Saved = []
         self._seeds_itself: bool | None = None
         self._log = episode_log.EpisodeLog(self.action_space)
         self._was_reset = False
@@ -95,6 +103,7 @@ class GymBackend(Backend):
     def _begin(self, seed: int | None, options: dict[str, Any] | None) -> Info:
         random = episode_log.random_state(self.env) if seed is None else None
         self._log.begin(seed, options, random)
+        self._attributes_at_start = self.edits.attributes.save()
         obs, info = self.env.reset(seed=seed, options=options and copy.deepcopy(options))
         self._was_reset, self._edits_at_start = True, self.edits.listed.copy()
         if self._seeds_itself is None:
@@ -183,6 +192,10 @@ class GymBackend(Backend):
                 "elapsed": [limit._elapsed_steps for limit in self._time_limits],
                 "row": self._raw,
             }
+        if self._native is None and self._attributes_at_start:
+            state["attributes_at_start"] = self._attributes_at_start
+        if attributes := self.edits.attributes.save():
+            state["attributes"] = attributes
         return values.to_blob(state | {"format": _STATE_FORMAT, "env": self.description.identity})
 
     def read(self, state: bytes) -> dict[str, Any]:
@@ -214,7 +227,7 @@ class GymBackend(Backend):
         saved = self.read(state)
         if not self._was_reset:  # Gives the env its generator, and satisfies OrderEnforcing.
             self._begin(0, None)
-        self.edits.redo(self.env, saved["edits"][len(self.edits.listed) :])
+        self.edits.redo(saved["edits"][len(self.edits.listed) :])
         if "native" in saved and self._native is not None:
             self._native.restore_state(saved["native"].tobytes())
             episode_log.load_random_state(self.env, saved["random"])
@@ -224,10 +237,16 @@ class GymBackend(Backend):
             self.running = not (self._row["terminated"][0] or self._row["truncated"][0])
         else:
             self._replay(saved)
+        if stuck := self.edits.attributes.load(saved.get("attributes", [])):
+            raise NotDeterministicError(
+                f"{self.description.name} has changed {stuck} since a method set them, and they "
+                "cannot be put back. Have the daemon's operator list them with --allow-attribute."
+            )
         if seed is not None:
             self._reseed(seed)
 
     def _replay(self, saved: dict[str, Any]) -> None:
+        self.edits.attributes.load(saved.get("attributes_at_start", []))
         if saved["seed"] is None:
             episode_log.load_random_state(self.env, saved["random"])
         self._begin(saved["seed"], saved["options"])
@@ -236,7 +255,7 @@ class GymBackend(Backend):
                 self._reseed(event)
             elif isinstance(event, bytes):
                 self._log.edit(event)
-                self.edits.redo(self.env, [event])
+                self.edits.redo([event])
             elif self.running:
                 self.step(event)
         if int(self._row["check"]) != saved["check"]:
@@ -265,7 +284,7 @@ class GymBackend(Backend):
         self._edit(edits.assignment(name, value))
 
     def _edit(self, edit: bytes) -> Any:
-        result = edits.apply(self.env, edit)
+        result = self.edits.apply(edit)
         self.edits.add(edit)
         self._log.edit(edit)
         return result

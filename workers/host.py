@@ -301,7 +301,7 @@ class Host:
         old = self._backends[env]
         if env in self._broken and isinstance(new := self._renew(env), GymBackend):
             assert isinstance(old, GymBackend)
-            new.edits.redo(new.env, old.edits.listed)
+            new.edits.redo(old.edits.listed)
         return self._backends[env]
 
     def _fit_for(self, env: int, state: bytes) -> Backend:
