@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-FOLDERS := protocol workers server client trainer
+FOLDERS := protocol system native atari workers server client trainer
 NODE_MODULES := examples/javascript/node_modules
 # The tests start hundreds of interpreters, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
@@ -41,7 +41,8 @@ bench: $(VENV)/dev.done  ## Measure envwire beside its peers.
 
 sweep: $(VENV)/dev.done  ## Check snapshots and pixels in all 104 games.
 	ENVWIRE_ALL_GAMES=1 $(BIN)/pytest -n 2 \
-		$(patsubst %,tests/test_%.py,snapshots emulator fast_core atari_reference seats_atari)
+		tests/atari/ale tests/client/state/test_snapshots.py tests/peers/test_atari_reference.py \
+		tests/workers/backends/test_seats_atari.py
 
 chaos: $(VENV)/core.done  ## Kill and stop 1,000 workers during one run.
 	$(BIN)/python scripts/chaos.py 1000

@@ -9,6 +9,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from envwire import moved
 from envwire.protocol.errors import (
     ConnectError,
     Error,
@@ -21,19 +22,19 @@ from envwire.protocol.errors import (
 )
 
 if TYPE_CHECKING:
-    from envwire.client.layout import Buffers, Layout
+    from envwire.client.multi_agent.lineup import Lineup
+    from envwire.client.multi_agent.pool import MultiAgentPool
+    from envwire.client.multi_agent.results import AgentBatch, Game, Swap
     from envwire.client.pool import Pool
-    from envwire.client.seats.lineup import Lineup
-    from envwire.client.seats.pool import MultiAgentPool
-    from envwire.client.seats.results import AgentBatch, Game, Swap
-    from envwire.client.snapshot import Snapshot
+    from envwire.client.state.layout import Buffers, Layout
+    from envwire.client.state.snapshot import Snapshot
     from envwire.collecting import attach_batches, open_batches, serve_batches
     from envwire.compat.gymnasium import make_env
     from envwire.evaluation import Evaluation, evaluate
     from envwire.factory import make
     from envwire.multi_agent import make_multi_agent, parallel_env
-    from envwire.trainer.batches import Batch, BatchData, Batches
-    from envwire.workers.backend import CloneableEnv
+    from envwire.trainer.batches.consumer import Batch, BatchData, Batches
+    from envwire.workers.backends.base import CloneableEnv
 
 __all__ = [
     "AgentBatch",
@@ -69,20 +70,20 @@ __all__ = [
 ]
 
 _HOMES = {
-    "AgentBatch": "client.seats.results",
-    "Batch": "trainer.batches",
-    "BatchData": "trainer.batches",
-    "Batches": "trainer.batches",
-    "Buffers": "client.layout",
-    "CloneableEnv": "workers.backend",
+    "AgentBatch": "client.multi_agent.results",
+    "Batch": "trainer.batches.consumer",
+    "BatchData": "trainer.batches.consumer",
+    "Batches": "trainer.batches.consumer",
+    "Buffers": "client.state.layout",
+    "CloneableEnv": "workers.backends.base",
     "Evaluation": "evaluation",
-    "Game": "client.seats.results",
-    "Layout": "client.layout",
-    "Lineup": "client.seats.lineup",
-    "MultiAgentPool": "client.seats.pool",
+    "Game": "client.multi_agent.results",
+    "Layout": "client.state.layout",
+    "Lineup": "client.multi_agent.lineup",
+    "MultiAgentPool": "client.multi_agent.pool",
     "Pool": "client.pool",
-    "Snapshot": "client.snapshot",
-    "Swap": "client.seats.results",
+    "Snapshot": "client.state.snapshot",
+    "Swap": "client.multi_agent.results",
     "attach_batches": "collecting",
     "evaluate": "evaluation",
     "make": "factory",
@@ -93,10 +94,12 @@ _HOMES = {
     "serve_batches": "collecting",
 }
 
+moved.install()
+
 
 def __getattr__(name: str) -> Any:
     if name == "__version__":
-        return importlib.import_module("envwire.protocol.machine").version_of()
+        return importlib.import_module("envwire.system.machine").version_of()
     if name == "ray":
         return importlib.import_module("envwire.ray")
     if name not in _HOMES:

@@ -19,11 +19,17 @@ import cloudpickle
 
 from envwire.client.pool import Pool
 from envwire.env_specs import EnvName, read_envs
-from envwire.protocol import checks, machine
+from envwire.protocol import checks
 from envwire.protocol.addresses import Address, parse_address
 from envwire.protocol.errors import ConnectError, Error, UsageError, UsageTypeError
-from envwire.trainer.batches import Batches
-from envwire.trainer.collector import Collector, channel_to_consumer, report_failure, ring_shape
+from envwire.system import machine
+from envwire.trainer.batches.collector import (
+    Collector,
+    channel_to_consumer,
+    report_failure,
+    ring_shape,
+)
+from envwire.trainer.batches.consumer import Batches
 from envwire.workers import binding
 
 _BOOT = (

@@ -13,10 +13,11 @@ import cloudpickle
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
-from envwire.client.seats.seating import Seating
-from envwire.protocol import names, seat_names
+from envwire.atari.games import roms
+from envwire.client.multi_agent.seating import Seating
 from envwire.protocol.errors import UsageError, UsageTypeError
-from envwire.protocol.messages import EnvSpec
+from envwire.protocol.messages import SEAT_KINDS, EnvSpec
+from envwire.workers.backends import names
 
 EnvName = str | os.PathLike[str] | Callable[..., Any]
 
@@ -42,7 +43,7 @@ def read_envs(
             spec, factory, name = names.resolve_seats(each), None, each
         elif not seated and isinstance(each, str | os.PathLike):
             spec = names.resolve(each)
-            if spec.kind in seat_names.KINDS:
+            if spec.kind in SEAT_KINDS:
                 raise UsageError(
                     f"{spec.name} has several seats. Use envwire.make_multi_agent(), or "
                     "`envwire train --self-play`."
@@ -83,7 +84,7 @@ def _own_registration(name: str) -> Callable[..., Any] | None:
 
 
 def _make_registered(spec: Any, /, **options: Any) -> Any:
-    from envwire.workers.catalog import gym_env  # This runs in a worker.
+    from envwire.workers.backends.catalog import gym_env
 
     gymnasium.registry[spec.id] = spec
     return gym_env(spec.id, options)
@@ -105,8 +106,6 @@ def _find_rom(game: str, folder: Path) -> str:
     except OSError as error:
         raise UsageError(f"Cannot list rom_dir {str(folder)!r}: {error.strerror}.") from None
     for path in paths:
-        if path.suffix.casefold() in names.ROM_SUFFIXES and names.fold(path.stem) == names.fold(
-            game
-        ):
+        if path.suffix.casefold() in roms.ROM_SUFFIXES and roms.fold(path.stem) == roms.fold(game):
             return str(path.absolute())
     raise UsageError(f"There is no {game}.bin in {str(folder)!r}. Add it, or pass the ROM's path.")

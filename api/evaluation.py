@@ -13,15 +13,15 @@ from typing import Any
 
 import numpy as np
 
-from envwire.client.layout import Layout
 from envwire.client.pool import Pool
-from envwire.client.presets import PRESETS
+from envwire.client.preprocessing.presets import PRESETS
+from envwire.client.state.layout import Layout
 from envwire.env_specs import EnvName
 from envwire.factory import make
 from envwire.protocol import checks, rows
 from envwire.protocol.errors import UsageError, UsageTypeError
-from envwire.trainer.scores import Scores, check_faults
-from envwire.video import Video, checked_path
+from envwire.trainer.batches.scores import Scores, check_faults
+from envwire.trainer.evaluation.video import Video, checked_path
 
 Policy = Callable[[Any, dict[str, Any]], Any]
 _DEFAULT_ENVS = 16

@@ -11,19 +11,23 @@ from typing import Any
 
 from gymnasium.vector import AutoresetMode
 
-from envwire.client import presets, selection
-from envwire.client.assembly import assemble
-from envwire.client.calls import warn
-from envwire.client.layout import Layout
+from envwire.atari.games import roms
+from envwire.client.build import Fleet, build_pool
 from envwire.client.pool import Pool
-from envwire.client.settings import PoolSettings, autoreset_mode_of
-from envwire.client.sources import Fleet, Source
+from envwire.client.preprocessing import presets
+from envwire.client.state import selection
+from envwire.client.state.layout import Layout
+from envwire.client.state.settings import PoolSettings, autoreset_mode_of
+from envwire.client.stepping.call_guard import warn
+from envwire.client.transport.servers import ServerConnection
 from envwire.env_specs import EnvName, Seated, read_envs
-from envwire.protocol import checks, messages, names, seat_names, values
+from envwire.protocol import checks, messages, values
 from envwire.protocol.addresses import Address, parse_address
 from envwire.protocol.errors import ProtocolError, UsageError, UsageTypeError
 from envwire.protocol.keys import KeyFile, Keys, load_keys
+from envwire.protocol.messages import ATARI_SEATS, CONSOLE_KINDS
 from envwire.server.private import PrivateServer
+from envwire.workers.backends import names
 
 
 def make(
@@ -61,8 +65,8 @@ def make(
     keys = _keys(key, server_key, len(addresses))
     with contextlib.ExitStack() as cleanup:
 
-        def connect(place: Address | PrivateServer, keys: Keys | None) -> Source:
-            source = Source(
+        def connect(place: Address | PrivateServer, keys: Keys | None) -> ServerConnection:
+            source = ServerConnection(
                 place, keys, checks.number("connect_timeout_s", connect_timeout_s, 0.001, 1e9)
             )
             cleanup.callback(source.close)
@@ -107,14 +111,14 @@ def make(
             sources = address.start(factories, settings, cleanup)
         sources = sources or [connect(PrivateServer(factories), None)]
         described = {"preset": atari and (preset or "machado"), "env_options": env_options}
-        return assemble(specs, seeds, sources, settings, atari, described, cleanup, seating)
+        return build_pool(specs, seeds, sources, settings, atari, described, cleanup, seating)
 
 
 def _split_options(
     specs: list[messages.EnvSpec], preset: str | None, options: dict[str, Any]
 ) -> tuple[presets.AtariSettings | None, dict[str, Any]]:
     """Return the Atari settings, if these are consoles, and the options for the envs themselves."""
-    kinds = {spec.kind if spec.kind in names.CONSOLES else "gym" for spec in specs}
+    kinds = {spec.kind if spec.kind in CONSOLE_KINDS else "gym" for spec in specs}
     if len(kinds) > 1:
         known = [spec for spec in specs if spec.kind != "gym"]
         raise UsageError(
@@ -133,7 +137,7 @@ def _split_options(
         options = dict(options)
         checks.choice("render_mode", options.pop("render_mode", None) or "rgb_array", ["rgb_array"])
         own = [*presets.FIELDS, *inspect.signature(make).parameters.keys() - {"options"}]
-        if kinds != {seat_names.ATARI_SEATS}:  # Those have options of PettingZoo's.
+        if kinds != {ATARI_SEATS}:  # Those have options of PettingZoo's.
             checks.keywords("make()", options, own + list(names.MOCK_OPTIONS) * (kinds == {"mock"}))
         chosen = {name: options.pop(name) for name in presets.FIELDS if name in options}
         atari = presets.atari_settings("machado" if preset is None else preset, chosen)
@@ -148,7 +152,7 @@ def _split_options(
 def _warn_of_stickiness(env: Any) -> None:
     listed = env if isinstance(env, list | tuple) else [env]
     for name in listed:
-        if isinstance(name, str) and (usual := names.usual_preset(name)):
+        if isinstance(name, str) and (usual := roms.usual_preset(name)):
             warn(
                 f"{name!r} has no sticky actions in {usual[0]}, but here an id picks only the "
                 f"game, and sticky_p is 0.25. Pass preset={usual[1]!r} for the usual settings of "
@@ -158,7 +162,7 @@ def _warn_of_stickiness(env: Any) -> None:
             return
 
 
-def _offered(sources: list[Source]) -> list[str] | str:
+def _offered(sources: list[ServerConnection]) -> list[str] | str:
     offers = [source.welcome.env for source in sources]
     if not offers or not all(offers):
         raise UsageError("Name an env, as in make('pong'). Only `envwire worker` brings its own.")

@@ -6,15 +6,15 @@ import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from envwire import extras
-from envwire.client.seats.pool import MultiAgentPool
-from envwire.client.seats.seating import Seating
+from envwire.client.multi_agent.pool import MultiAgentPool
+from envwire.client.multi_agent.seating import Seating
 from envwire.env_specs import Seated
 from envwire.factory import make
 from envwire.protocol.errors import UsageTypeError
+from envwire.system import extras
 
 if TYPE_CHECKING:
-    from envwire.client.seats.parallel import ParallelView
+    from envwire.compat.adapters.pettingzoo import ParallelView
 
 SeatedEnv = str | Callable[..., Any]
 
@@ -46,7 +46,7 @@ def make_multi_agent(
 def parallel_env(env: SeatedEnv | None = None, **options: Any) -> ParallelView:
     """Return one multi-agent env in a worker, as a `pettingzoo.ParallelEnv`."""
     extras.require("pettingzoo", "parallel_env()", "pettingzoo")
-    from envwire.client.seats.parallel import ParallelView
+    from envwire.compat.adapters.pettingzoo import ParallelView
 
     fixed = ("num_envs", "policies", "groups", "shuffle_seats", "versions", "autoreset_mode")
     _refuse(options, fixed, "parallel_env")

@@ -14,16 +14,17 @@ from typing import Any, cast
 import zmq
 
 from envwire import factory
+from envwire.client.build import Fleet
 from envwire.client.pool import Pool
-from envwire.client.settings import PoolSettings
-from envwire.client.sources import Fleet, Source
-from envwire.extras import require
+from envwire.client.state.settings import PoolSettings
+from envwire.client.transport.servers import ServerConnection
 from envwire.protocol import checks
 from envwire.protocol import messages as m
 from envwire.protocol.addresses import Address
 from envwire.protocol.errors import BusyError, ConnectError, Error, UsageError, UsageTypeError
 from envwire.protocol.keys import Keys
 from envwire.server.private import PrivateServer
+from envwire.system.extras import require
 
 __all__ = ["make"]
 
@@ -58,7 +59,7 @@ class _Cluster(Fleet):
 
     def start(
         self, factories: dict[str, bytes], settings: PoolSettings, cleanup: contextlib.ExitStack
-    ) -> list[Source]:
+    ) -> list[ServerConnection]:
         plan = reservations(_free_cpus(), settings.num_envs, self._cpus_per_node)
         if not plan:
             raise BusyError(
@@ -70,7 +71,7 @@ class _Cluster(Fleet):
         for node, cpus in plan.items():  # All start at once, before any is waited for.
             actors.append(_Actor(node, cpus, factories, Keys(public, secret, ())))
             cleanup.callback(actors[-1].stop)
-        sources: list[Source] = []
+        sources: list[ServerConnection] = []
         for actor in actors:
             sources.append(_ActorSource(actor, sum(plan.values()), settings.connect_timeout_s))
             cleanup.callback(sources[-1].close)
@@ -179,7 +180,7 @@ class _Actor:
             time.sleep(0.02)
 
 
-class _ActorSource(Source):
+class _ActorSource(ServerConnection):
     def __init__(self, actor: _Actor, cpus_of_pool: int, timeout_s: float) -> None:
         self._actor, self._cpus_of_pool = actor, cpus_of_pool
         super().__init__(actor, None, timeout_s)

@@ -10,9 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from envwire.evaluation import refuse_options
 from envwire.multi_agent import make_multi_agent
-from envwire.protocol import checks, limits, seat_names
+from envwire.protocol import checks, limits
 from envwire.protocol.errors import UsageError
-from envwire.trainer.checkpoint import Checkpoint, read_checkpoint
+from envwire.protocol.messages import ATARI_SEATS
+from envwire.trainer.evaluation.video import Video, checked_path
+from envwire.trainer.runs.checkpoint import Checkpoint, read_checkpoint
+from envwire.trainer.runs.settings import TrainSettings, flag_of
 from envwire.trainer.selfplay import stored
 from envwire.trainer.selfplay.match import Match, match_policies, play_match, random_player
 from envwire.trainer.selfplay.settings import (
@@ -22,12 +25,11 @@ from envwire.trainer.selfplay.settings import (
     SelfPlaySettings,
     policies_for,
 )
-from envwire.trainer.settings import TrainSettings, flag_of
-from envwire.video import Video, checked_path
+from envwire.workers.backends import seat_names
 
 if TYPE_CHECKING:
-    from envwire.trainer.devices import Device
-    from envwire.trainer.ranks import Ranks
+    from envwire.trainer.runs.devices import Device
+    from envwire.trainer.runs.ranks import Ranks
     from envwire.trainer.selfplay.learner import SelfPlayLearner
 
 _OURS = ("policies", "versions", "shuffle_seats")
@@ -64,7 +66,7 @@ def split_settings(
 
 def is_atari(env: str) -> bool:
     spec = seat_names.game(env)
-    return spec is not None and spec.kind == seat_names.ATARI_SEATS
+    return spec is not None and spec.kind == ATARI_SEATS
 
 
 def full_name(env: str) -> str:
@@ -135,7 +137,7 @@ def evaluate_match(
         checked_path(video)
         options["render_mode"] = "rgb_array"
 
-    from envwire.trainer.devices import choose_device
+    from envwire.trainer.runs.devices import choose_device
     from envwire.trainer.selfplay.players import AgentPlayer
 
     chosen, seats = choose_device(device), _count_seats(env, options)

@@ -18,19 +18,21 @@ from typing import TYPE_CHECKING, Any
 from envwire import self_play
 from envwire.collecting import open_batches
 from envwire.evaluation import Evaluation, evaluate_in_pool, refuse_options
-from envwire.extras import require
-from envwire.protocol import checks, names
+from envwire.protocol import checks
 from envwire.protocol.errors import UsageError, printable
-from envwire.trainer.checkpoint import FILE_NAME, Checkpoint, Task, read_checkpoint
-from envwire.trainer.logs import CSV_NAME
+from envwire.protocol.messages import CONSOLE_KINDS
+from envwire.system.extras import require
+from envwire.trainer.runs.checkpoint import FILE_NAME, Checkpoint, Task, read_checkpoint
+from envwire.trainer.runs.logs import CSV_NAME
+from envwire.trainer.runs.settings import FIXED, PASSING, TrainSettings, flag_of, settings_for
 from envwire.trainer.selfplay.match import Match
 from envwire.trainer.selfplay.stored import is_self_play
-from envwire.trainer.settings import FIXED, PASSING, TrainSettings, flag_of, settings_for
+from envwire.workers.backends import names
 
 if TYPE_CHECKING:
-    from envwire.trainer.devices import Device
-    from envwire.trainer.learner import BaseLearner, Learner
-    from envwire.trainer.ranks import Ranks
+    from envwire.trainer.ppo.learner import BaseLearner, Learner
+    from envwire.trainer.runs.devices import Device
+    from envwire.trainer.runs.ranks import Ranks
 
 # Keywords of `make` that say where and how envs run. Results do not depend on them, and a
 # checkpoint neither keeps nor supplies them.
@@ -67,9 +69,9 @@ def train(
         options = {"reward_clip": True} | options
     kept = _as_json({name: value for name, value in options.items() if name not in _PLACEMENT})
 
-    from envwire.trainer.devices import choose_device
-    from envwire.trainer.ranks import Ranks
-    from envwire.trainer.run import run, summary
+    from envwire.trainer.ppo.run import run, summary
+    from envwire.trainer.runs.devices import choose_device
+    from envwire.trainer.runs.ranks import Ranks
 
     ranks = Ranks()
     device = choose_device(given.get("device", "auto"), ranks.local_rank)
@@ -118,8 +120,8 @@ def started(
     env: str, options: dict[str, Any], settings: TrainSettings, device: Device, ranks: Ranks
 ) -> Iterator[tuple[Learner, str]]:
     """Yield a new learner with a collector of its own, and the env's identity."""
-    from envwire.trainer.learner import Learner
-    from envwire.trainer.rollout import Stacking
+    from envwire.trainer.ppo.learner import Learner
+    from envwire.trainer.ppo.rollout import Stacking
 
     options, depth = {"envs_per_worker": "auto"} | options, 0
     if _is_atari(env):  # Only the newest frame travels.
@@ -171,8 +173,8 @@ def evaluate_checkpoint(
     if _is_atari(env) != _is_atari(checkpoint.task.env):
         checkpoint.check_same("the env", checkpoint.task.env, env, "Name an env of its kind.")
 
-    from envwire.trainer.devices import choose_device
-    from envwire.trainer.policy import AgentPolicy
+    from envwire.trainer.networks.policy import AgentPolicy
+    from envwire.trainer.runs.devices import choose_device
 
     chosen = choose_device(device)
     return evaluate_in_pool(
@@ -232,7 +234,7 @@ def _trusted_env(checkpoint: Checkpoint, where: str) -> str:
 
 
 def _is_atari(env: str) -> bool:
-    return names.resolve(env).kind in names.CONSOLES
+    return names.resolve(env).kind in CONSOLE_KINDS
 
 
 def _lasting_name(env: str) -> str:

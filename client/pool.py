@@ -15,19 +15,19 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from envwire.client import pool_file, selection
-from envwire.client.calls import Calls
-from envwire.client.cloning import Cloning
-from envwire.client.engine import Engine
-from envwire.client.episodes import Episodes
-from envwire.client.layout import Buffers, Layout
-from envwire.client.output import Output, Target
-from envwire.client.pipeline import Pipeline
-from envwire.client.record import DONE, RUNNING, Record
-from envwire.client.report import Info, Report
-from envwire.client.selection import Selection
-from envwire.client.settings import PoolSettings
-from envwire.client.snapshot import Snapshot
+from envwire.client.preprocessing.pipeline import Pipeline
+from envwire.client.state import pool_file, selection
+from envwire.client.state.env_state import DONE, RUNNING, EnvState
+from envwire.client.state.layout import Buffers, Layout
+from envwire.client.state.selection import Selection
+from envwire.client.state.settings import PoolSettings
+from envwire.client.state.snapshot import Snapshot
+from envwire.client.stepping.call_guard import CallGuard
+from envwire.client.stepping.cloning import Cloning
+from envwire.client.stepping.engine import Engine
+from envwire.client.stepping.episodes import Episodes
+from envwire.client.stepping.output import Output, Target
+from envwire.client.stepping.results import Info, ResultBuilder
 from envwire.protocol import checks, rows, values
 from envwire.protocol import messages as m
 from envwire.protocol.actions import ActionFormat
@@ -47,30 +47,30 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
     def __init__(
         self,
         engine: Engine,
-        record: Record,
+        state: EnvState,
         pipeline: Pipeline,
         settings: PoolSettings,
         config: dict[str, Any],
         shut_down: Callable[[], None],
     ) -> None:
-        self._engine, self._record, self._pipeline = engine, record, pipeline
+        self._engine, self._state, self._pipeline = engine, state, pipeline
         self._settings, self._config = settings, config
-        self._output = Output(record, pipeline, settings.layout, settings.copy)
-        self._parts = (record, pipeline, self._output)
-        self._episodes = Episodes(engine, record, pipeline, settings)
-        self._cloning = Cloning(engine, record, pipeline)
-        self._calls = Calls(engine, record, self._episodes)
+        self._output = Output(state, pipeline, settings.layout, settings.copy)
+        self._parts = (state, pipeline, self._output)
+        self._episodes = Episodes(engine, state, pipeline, settings)
+        self._cloning = Cloning(engine, state, pipeline)
+        self._guard = CallGuard(engine, state, self._episodes)
         self._actions = ActionFormat(pipeline.action_space)
-        self._all = selection.by_indices(range(record.count), record.count)
+        self._all = selection.by_indices(range(state.count), state.count)
         self._fault_resets = 0
         self._shut_down = weakref.finalize(self, shut_down)
 
-        self.num_envs = record.count
-        self.batch_size = settings.batch_size or record.count
+        self.num_envs = state.count
+        self.batch_size = settings.batch_size or state.count
         self.single_observation_space = self._output.observation_space
         self.single_action_space = pipeline.action_space
-        self.observation_space = batch_space(self.single_observation_space, record.count)
-        self.action_space = batch_space(self.single_action_space, record.count)
+        self.observation_space = batch_space(self.single_observation_space, state.count)
+        self.action_space = batch_space(self.single_action_space, state.count)
         self.action_meanings: list[str] | None = getattr(pipeline, "action_meanings", None)
         self.render_mode = config["render_mode"]
         self.metadata = {
@@ -86,7 +86,7 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         chosen = self._ready(env_ids)
         leaves = self._checked_actions(actions, chosen)
         target = self._output.target(out, len(chosen))
-        self._calls.open(chosen.slots)
+        self._guard.open(chosen.slots)
         self._episodes.begin(chosen, leaves, queued=False)
         return self._finish_step(chosen, target, with_ids=env_ids is not None)
 
@@ -94,13 +94,13 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         """Start a step of all envs or `env_ids`, and return at once. `recv` gets the results."""
         chosen = self._ready(env_ids)
         leaves = self._checked_actions(actions, chosen)
-        self._calls.open(chosen.slots)
+        self._guard.open(chosen.slots)
         self._episodes.begin(chosen, leaves, queued=True)
-        self._calls.close()
+        self._guard.close()
 
     def recv(self, env_ids: Any = None, *, out: Any = None) -> Stepped:
         """Return the first `batch_size` envs to finish, or wait for exactly `env_ids`."""
-        self._calls.check_usable()
+        self._guard.check_usable()
         under_way = np.flatnonzero(self._episodes.doing).tolist()
         chosen = None if env_ids is None else self._select(env_ids)
         if chosen is None and len(under_way) < self.batch_size:
@@ -111,7 +111,7 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         if chosen is not None and (idle := set(chosen.slots).difference(under_way)):
             raise UsageError(f"Env {min(idle)} is not stepping. send() it an action first.")
         target = self._output.target(out, self.batch_size if chosen is None else len(chosen))
-        self._calls.open(under_way)
+        self._guard.open(under_way)
         if chosen is None:
             chosen = Selection(np.sort(self._engine.first(self.batch_size)), self.num_envs)
         return self._finish_step(chosen, target, with_ids=True)
@@ -124,37 +124,37 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         """
         chosen = self._ready(env_ids)
         leaves = self._actions.sequence_from_user(actions, len(chosen))
-        most = min(rows.rollout_limit(k.schema.row, len(k.envs)) for k in self._engine.links)
+        most = min(rows.rollout_limit(k.schema.row, len(k.envs)) for k in self._engine.workers)
         checks.integer("A rollout's number of steps", len(leaves[0]), 1, most)
         leaves = [leaf[:, chosen.order] for leaf in leaves]
         self._refuse_illegal(leaves[0][0], chosen)
-        report = Report(self._parts, self._output.target(out, len(chosen)), chosen)
-        self._calls.open(chosen.slots)
+        builder = ResultBuilder(self._parts, self._output.target(out, len(chosen)), chosen)
+        self._guard.open(chosen.slots)
         rewards, played = self._episodes.rollout(chosen, leaves)
-        report.add_transition()
-        report.add("steps", played)
-        obs, _, terminated, truncated, info = self._complete(report, env_ids is not None)
+        builder.add_transition()
+        builder.add("steps", played)
+        obs, _, terminated, truncated, info = self._complete(builder, env_ids is not None)
         return obs, rewards[:, chosen.rows], terminated, truncated, info
 
     def _finish_step(self, chosen: Selection, target: Target, with_ids: bool) -> Stepped:
         self._episodes.finish(chosen)
-        report = Report(self._parts, target, chosen)
-        report.add_transition()
+        builder = ResultBuilder(self._parts, target, chosen)
+        builder.add_transition()
         if self._settings.autoreset_mode is AutoresetMode.SAME_STEP:
-            ended = chosen.ascending[self._record.phase[chosen.at] == DONE]
+            ended = chosen.ascending[self._state.phase[chosen.at] == DONE]
             if len(ended):
-                report.add_finals(ended.tolist(), self._engine.infos)
+                builder.add_finals(ended.tolist(), self._engine.infos)
                 self._episodes.reset(ended, resume=True)
-                if len(failed := ended[self._record.phase[ended] == DONE]):
-                    report.add_failed_resets(failed.tolist())
+                if len(failed := ended[self._state.phase[ended] == DONE]):
+                    builder.add_failed_resets(failed.tolist())
                     self._episodes.reset(failed)  # Or the next action would be lost to a reset.
-        return self._complete(report, with_ids)
+        return self._complete(builder, with_ids)
 
-    def _complete(self, report: Report, with_ids: bool = False) -> Stepped:
-        obs, arrays = report.complete(self._engine.infos, with_ids), report.arrays
-        self._engine.notices += report.notices
-        self._calls.close()
-        return obs, arrays["reward"], arrays["terminated"], arrays["truncated"], report.info
+    def _complete(self, builder: ResultBuilder, with_ids: bool = False) -> Stepped:
+        obs, arrays = builder.complete(self._engine.infos, with_ids), builder.arrays
+        self._engine.notices += builder.notices
+        self._guard.close()
+        return obs, arrays["reward"], arrays["terminated"], arrays["truncated"], builder.info
 
     def _checked_actions(self, actions: Any, chosen: Selection) -> list[np.ndarray]:
         leaves = self._actions.from_user(actions, (len(chosen),))
@@ -167,7 +167,7 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         mask = self._pipeline.mask
         if self._settings.illegal_action == "refuse" and mask is not None:
             legal = mask[chosen.ascending, actions - getattr(self.single_action_space, "start", 0)]
-            for place in np.flatnonzero(~legal & (self._record.phase[chosen.at] == RUNNING))[:1]:
+            for place in np.flatnonzero(~legal & (self._state.phase[chosen.at] == RUNNING))[:1]:
                 raise UsageError(
                     f"The action {actions[place]} is not legal in env {chosen.slots[place]} now. "
                     "Choose one that its mask allows, or set illegal_action='replace'."
@@ -201,7 +201,7 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
 
     def reset_faulted(self, *, out: Any = None) -> Observed:
         """Reset the envs that a fault has struck. `info["reset_count"]` says how many."""
-        faulted = {*np.flatnonzero(self._record.error_code).tolist(), *self._engine.lost}
+        faulted = {*np.flatnonzero(self._state.error_code).tolist(), *self._engine.lost}
         chosen = selection.by_indices(faulted, self.num_envs)
         obs, info = self._reset(chosen, None, out)
         self._fault_resets += len(chosen)
@@ -215,27 +215,27 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         options: dict[str, Any] | None = None,
         resume: bool = False,
     ) -> Observed:
-        self._calls.check_usable()
+        self._guard.check_usable()
         target = self._output.target(out, self.num_envs)
-        self._calls.open(chosen.slots)
+        self._guard.open(chosen.slots)
         if len(chosen):
-            self._calls.discard_steps(chosen)
+            self._guard.discard_steps(chosen)
             self._episodes.reset(chosen.ascending, seeds, options, resume)
         return self._whole_batch(target, chosen)
 
     def _whole_batch(self, target: Target, asked: Selection) -> Observed:
-        report = Report(self._parts, target, self._all, asked)
-        report.add_transition()
-        obs, *_, info = self._complete(report)
+        builder = ResultBuilder(self._parts, target, self._all, asked)
+        builder.add_transition()
+        obs, *_, info = self._complete(builder)
         return obs, info
 
     # Snapshots
 
     def clone_state(self, indices: Any = None) -> list[Snapshot]:
         chosen = self._ready(indices)
-        self._calls.open([])
+        self._guard.open([])
         snapshots, failed = self._cloning.clone(chosen.slots)
-        self._calls.close(failed)
+        self._guard.close(failed)
         return [snapshots[slot] for slot in chosen.given.tolist()]
 
     def restore_state(
@@ -251,7 +251,7 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
 
         With `seeds`, each env goes on with a new random stream. Returns the whole batch.
         """
-        self._calls.check_usable()
+        self._guard.check_usable()
         chosen = self._select(indices)
         listed: list[Any] = list(snapshots) if isinstance(snapshots, list | tuple) else [snapshots]
         if len(listed) not in (1, len(chosen)):
@@ -264,8 +264,8 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
             self._cloning.check(slot, snapshot, checks.flag("strict", strict))
         new_seeds = chosen.sort(selection.seeds_for(seeds, len(chosen)))
         target = self._output.target(out, self.num_envs)
-        self._calls.open(chosen.slots)
-        self._calls.discard_steps(chosen)
+        self._guard.open(chosen.slots)
+        self._guard.discard_steps(chosen)
         failed = self._cloning.restore(chosen.slots, ordered, new_seeds)
         self._episodes.fail_restores(failed)
         return self._whole_batch(target, chosen)
@@ -287,7 +287,7 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         chosen = self._ready(indices)
         if self.render_mode is None:
             raise UsageError("This env does not render. Make it with render_mode='rgb_array'.")
-        return self._calls.query(chosen, lambda envs, _: m.Render(envs=envs))
+        return self._guard.query(chosen, lambda envs, _: m.Render(envs=envs))
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of each Gymnasium env, or read an attribute. Only plain data travels."""
@@ -296,7 +296,7 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
     def call_at(self, indices: Any, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Like `call`, for these envs only."""
         listed, named = _sendable([list(args), kwargs])
-        return self._calls.query(
+        return self._guard.query(
             self._ready(indices, started=False),
             lambda envs, _: m.Call(envs=envs, name=str(name), args=listed, kwargs=named),
         )
@@ -311,7 +311,7 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         if len(given) != len(chosen):
             raise UsageError(f"Got {len(given)} values for {len(chosen)} envs. Pass one for each.")
         each = _sendable(chosen.sort(given))
-        self._calls.query(
+        self._guard.query(
             chosen, lambda envs, part: m.SetAttr(envs=envs, name=str(name), values=each[part])
         )
 
@@ -324,19 +324,19 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         """Count recovered workers, truncating faults, `reset_faulted` envs and clamped values."""
         counts = {
             "recoveries": self._engine.recoveries,
-            "faults": self._calls.faults,
+            "faults": self._guard.faults,
             "fault_resets": self._fault_resets,
             "overflows": self._output.overflows,
         }
         if clear:
-            self._engine.recoveries = self._calls.faults = 0
+            self._engine.recoveries = self._guard.faults = 0
             self._fault_resets = self._output.overflows = 0
         return counts
 
     @property
     def worker_pids(self) -> list[int]:
         """Each env's process id on its worker's host; 0 while it has no worker."""
-        leases = [link.lease for link in self._engine.links for _ in link.slots]
+        leases = [worker.lease for worker in self._engine.workers for _ in worker.slots]
         return [lease.pid if lease else 0 for lease in leases]
 
     @property
@@ -345,7 +345,7 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         return copy.deepcopy(self._config)
 
     def close_extras(self, **kwargs: Any) -> None:
-        self._calls.closed = True
+        self._guard.closed = True
         self._shut_down()
 
     def __enter__(self) -> Pool:
@@ -364,9 +364,9 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         return self._all if indices is None else selection.by_indices(indices, self.num_envs)
 
     def _ready(self, indices: Any, started: bool = True) -> Selection:
-        self._calls.check_usable()
+        self._guard.check_usable()
         chosen = self._select(indices)
-        self._calls.check_idle(chosen, started)
+        self._guard.check_idle(chosen, started)
         return chosen
 
 

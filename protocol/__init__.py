@@ -1,1 +1,5 @@
-"""What workers and clients agree on. Nothing here opens a socket."""
+"""What crosses between processes. Nothing here opens a socket or generates code.
+
+Read `messages`, then `codec` and `values`, which put them in frames, then `rows`, the results.
+`spaces`, `actions` and `reduction` describe an env's input and output; the rest are small.
+"""

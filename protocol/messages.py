@@ -14,6 +14,10 @@ _STICK = ("UP", "RIGHT", "LEFT", "DOWN", "UPRIGHT", "UPLEFT", "DOWNRIGHT", "DOWN
 ACTION_MEANINGS = ("NOOP", "FIRE", *_STICK, *(f"{way}FIRE" for way in _STICK))
 NO_FRAME = 255  # Pads the rows of an array of ALE action codes.
 
+# Values of `EnvSpec.kind`.
+SEATS, ATARI_SEATS = SEAT_KINDS = ("seats", "atari_seats")
+CONSOLE_KINDS = ("atari", "mock", ATARI_SEATS)
+
 
 @dataclass(slots=True, kw_only=True)
 class EnvSpec:

@@ -18,7 +18,7 @@ from gymnasium import spaces as gym_spaces
 from envwire.protocol import limits, spaces
 from envwire.protocol.errors import UsageError
 from envwire.protocol.messages import Open
-from envwire.protocol.pixels import Reduction
+from envwire.protocol.reduction import Reduction
 from envwire.protocol.values import DTYPE_NAMES, DTYPES
 
 Field = tuple[str, str, tuple[int, ...]]

@@ -1,23 +1,84 @@
-"""Check which parts may import which. docs/architecture.md gives the rules."""
+"""Check which folders may import which. docs/architecture.md explains the layers."""
 
 import ast
+import functools
 import sys
 from pathlib import Path
 
+# A folder may import itself, what it lists, and all that those may import. A package's name
+# stands for the files directly in it.
 MAY_IMPORT = {
-    "protocol": set(),
-    "workers": {"protocol"},
-    "server": {"protocol", "workers"},
-    "client": {"protocol"},
-    "trainer": {"protocol", "client"},
+    "protocol": [],
+    "protocol/shortcuts": ["protocol"],
+    "system": ["protocol"],  # For the errors.
+    "native": ["system"],
+    "atari": [],
+    "atari/games": ["protocol"],
+    "atari/pixels": ["native"],
+    "atari/ale": ["atari/games", "native"],
+    "workers/backends": ["atari/ale", "atari/pixels"],
+    "workers": ["workers/backends", "protocol/shortcuts"],
+    "server": ["workers"],
+    "client/state": ["system"],
+    "client/transport": ["system", "protocol/shortcuts"],
+    "client/recovery": ["client/transport"],
+    "client/preprocessing": ["client/state", "atari/pixels"],
+    "client/stepping": ["client/preprocessing", "client/recovery"],
+    "client/multi_agent": ["client/stepping"],
+    "client": ["client/multi_agent", "atari/games"],
+    "trainer": [],
+    "trainer/batches": ["client"],
+    "trainer/evaluation": ["trainer/batches"],
+    "trainer/runs": ["trainer/evaluation"],
+    "trainer/networks": ["trainer/runs"],
+    "trainer/ppo": ["trainer/networks"],
+    "trainer/selfplay": ["trainer/ppo"],
+    "api": ["server", "trainer/selfplay"],
+    "api/compat": ["api"],
+    "api/testing": ["api"],
+    "api/thrust": ["api"],
+    "api/bench/harness": ["api"],
+    "api/bench/cases": ["api/bench/harness", "api/testing"],
+    "api/bench": ["api/bench/cases"],
+    "api/cli": ["api/bench"],
 }
-# Importing any of these loads torch. `compat` stands in for the makers of the same libraries.
-TORCH = ("torch", "tensordict", "torchrl", "stable_baselines3")
-TORCH_ADAPTERS = {
-    f"{folder}/{library}.py"
-    for folder in ("client/adapters", "api/compat")
-    for library in ("sb3", "torchrl")
+# These only group files, and are one layer with the folder above them.
+PART_OF_PARENT = {"workers/backends/gym", "workers/backends/seats", "api/compat/adapters"}
+# Users reach these by a path that puts them below what they offer.
+FACES = {
+    "api/__init__.py": "api/compat",
+    "api/__main__.py": "api/cli",
+    "api/multi_agent.py": "api/compat",
+    "api/pytest_plugin.py": "api/testing",
 }
+PACKAGES = [folder for folder in MAY_IMPORT if "/" not in folder]
+NOT_SOURCE = {"tests", "scripts", "examples", "docs", "build", "dist", "runs"}
+MAX_MODULES = 13
+
+TORCH = ("torch", "tensordict", "torchrl", "stable_baselines3")  # Each of these loads torch.
+MAY_LOAD_TORCH = (
+    *(f"trainer/{folder}/" for folder in ("runs", "networks", "ppo", "selfplay")),
+    *(f"api/compat/{at}{name}.py" for at in ("", "adapters/") for name in ("sb3", "torchrl")),
+)
+
+
+@functools.cache
+def reach(layer):
+    return {layer}.union(*map(reach, MAY_IMPORT[layer]))
+
+
+def layer_of(folder):
+    return folder.rpartition("/")[0] if folder in PART_OF_PARENT else folder
+
+
+def home(name):
+    """Return the layer of a dotted name that begins with envwire."""
+    parts = name.split(".")[1:]
+    if not parts or parts[0] not in PACKAGES:
+        parts.insert(0, "api")
+    while layer_of("/".join(parts)) not in MAY_IMPORT:
+        parts.pop()
+    return layer_of("/".join(parts))
 
 
 def imported(path):
@@ -29,26 +90,42 @@ def imported(path):
             yield from ((node.lineno, f"{module}.{alias.name}") for alias in node.names)
 
 
-def is_allowed(path, name):
-    folder = path.parts[0]
+def is_allowed(path, layer, name):
     top, part, *_ = [*name.split("."), ""]
     if top == "envwire":
-        return folder == "api" or part in MAY_IMPORT[folder] | {folder}
+        return home(name) in reach(FACES.get(path, layer))
     if top in TORCH:
-        return folder == "trainer" or path.as_posix() in TORCH_ADAPTERS
-    if folder == "protocol" and top in ("socket", "zmq"):
+        return path.startswith(MAY_LOAD_TORCH)
+    if layer.startswith("protocol") and top in ("socket", "zmq"):
         return part in ("utils", "curve_public")  # The encoding and arithmetic of keys: no socket.
     return top != ""  # A relative import would get past these rules.
 
 
+def modules_by_folder(root):
+    found = {}
+    for top in sorted(root.iterdir()):
+        if top.is_dir() and top.name not in NOT_SOURCE and not top.name.startswith("."):
+            for path in sorted(top.rglob("*.py")) if not (top / "pyvenv.cfg").exists() else ():
+                found.setdefault(path.parent.relative_to(root).as_posix(), []).append(path)
+    return found
+
+
 def breaches(root):
-    return [
-        f"{path.relative_to(root)}:{line}: {folder} may not import {name}"
-        for folder in (*MAY_IMPORT, "api")
-        for path in sorted((root / folder).rglob("*.py"))
-        for line, name in imported(path)
-        if not is_allowed(path.relative_to(root), name)
-    ]
+    found = []
+    for folder, paths in modules_by_folder(root).items():
+        if (layer := layer_of(folder)) not in MAY_IMPORT:
+            found.append(f"{folder}: an unknown folder. Give it a place in MAY_IMPORT.")
+            continue
+        if sum(not path.name.startswith("__") for path in paths) > MAX_MODULES:
+            found.append(f"{folder}: more than {MAX_MODULES} modules. Split it by subject.")
+        for path in paths:
+            short = path.relative_to(root).as_posix()
+            found += [
+                f"{short}:{line}: {layer} may not import {name}"
+                for line, name in imported(path)
+                if not is_allowed(short, layer, name)
+            ]
+    return found
 
 
 if __name__ == "__main__":

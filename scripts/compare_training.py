@@ -19,10 +19,10 @@ import types
 import gymnasium
 import numpy as np
 
-from envwire.protocol.machine import usable_cores
-from envwire.trainer.batches import BatchData
-from envwire.trainer.ring import SlotLayout
-from envwire.trainer.settings import settings_for
+from envwire.system.machine import usable_cores
+from envwire.trainer.batches.consumer import BatchData
+from envwire.trainer.batches.ring import SlotLayout
+from envwire.trainer.runs.settings import settings_for
 
 
 def gymnasium_game(game):
@@ -106,9 +106,9 @@ def compare(game, seconds, given):
 
         import torch  # After Gymnasium's fork, which torch's threads would not survive.
 
-        from envwire.trainer.learner import ACTIVITIES, Learner
-        from envwire.trainer.ranks import Ranks
-        from envwire.trainer.rollout import Stacking
+        from envwire.trainer.ppo.learner import ACTIVITIES, Learner
+        from envwire.trainer.ppo.rollout import Stacking
+        from envwire.trainer.runs.ranks import Ranks
         from envwire.training import started
 
         cpu = torch.device("cpu")

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["envwire.protocol", "envwire.client.snapshot"]):
-    from envwire.client.snapshot import Snapshot
+with atheris.instrument_imports(include=["envwire.protocol", "envwire.client.state.snapshot"]):
+    from envwire.client.state.snapshot import Snapshot
     from envwire.protocol import codec, spaces
     from envwire.protocol import messages as m
     from envwire.protocol.errors import ProtocolError, SnapshotError
@@ -47,7 +47,7 @@ def try_snapshot(data):
 
 
 def daemon_trial(address):
-    from envwire.client.connection import Connection
+    from envwire.client.transport.connection import Connection
     from envwire.protocol.addresses import parse_address
 
     connection = Connection(parse_address(address))

@@ -96,7 +96,7 @@ class Checks:
         return [rows[steps] for steps in sorted(rows)]
 
     def pool_rate(self):
-        from envwire.trainer.settings import ATARI_ON_GPU
+        from envwire.trainer.runs.settings import ATARI_ON_GPU
 
         count, seconds = (2, 0.2) if self.rehearse else (ATARI_ON_GPU["num_envs"], 2)
         return float(self.python(30, "-c", POOL_RATE, count, seconds) or 0)
@@ -121,7 +121,7 @@ class Checks:
             35, "-m", "envwire", "eval", self.out / "pong", "--json", *games, *self.device
         )
         report["evaluation"] = output and json.loads(output)
-        tests = self.python(90, "-m", "pytest", "-q", "-rs", "tests/test_gpu.py")
+        tests = self.python(90, "-m", "pytest", "-q", "-rs", "tests/trainer/test_gpu.py")
         report["tests_passed"] = bool(tests) and " passed" in tests
 
         # Which of these pay on this GPU. They get the time that is left, and fail nothing.

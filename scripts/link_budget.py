@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import envwire
-from envwire.bench import meters
+from envwire.bench.harness import meters
 from envwire.server.keygen import write_key_pair
 from envwire.testing import server_process
 

@@ -1,1 +1,5 @@
-"""Starts, watches and replaces workers."""
+"""The daemon, which hands out workers and is not on the data path.
+
+Read `daemon`, `sessions`, then `template`, which forks. `private` is one pool's own server, and
+`standalone` a worker without one.
+"""

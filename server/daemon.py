@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from envwire.protocol import codec, machine
+from envwire.protocol import codec
 from envwire.protocol import messages as m
 from envwire.protocol.addresses import Address
 from envwire.protocol.errors import BusyError, Error, ProtocolError, UsageError
@@ -20,6 +20,7 @@ from envwire.server.sessions import Sessions
 from envwire.server.settings import ServerSettings
 from envwire.server.status import Meter
 from envwire.server.template import Template
+from envwire.system import machine
 from envwire.workers import binding
 from envwire.workers.listener import Listener
 from envwire.workers.loop import offers_lines
@@ -54,7 +55,7 @@ def serve(settings: ServerSettings, ready: Callable[[Address], None]) -> None:
 def _exporting(
     settings: ServerSettings, wanted: Address, report: Callable[[], dict[str, Any]]
 ) -> Iterator[None]:
-    from envwire.server import metrics  # Imports an optional extra.
+    from envwire.server import metrics
 
     probe, address = binding.listen(wanted)
     probe.close()

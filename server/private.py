@@ -14,10 +14,11 @@ import sys
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from envwire.protocol import limits, machine
+from envwire.protocol import limits
 from envwire.protocol.addresses import Address
 from envwire.protocol.errors import ConnectError, Error
 from envwire.protocol.keys import Keys
+from envwire.system import machine
 
 _START_TIMEOUT_S = 120.0
 _BOOT = (
@@ -90,7 +91,7 @@ def main() -> None:
 
     from envwire.server.daemon import serve
     from envwire.server.settings import ServerSettings
-    from envwire.workers.catalog import Catalog
+    from envwire.workers.backends.catalog import Catalog
 
     # A stopped server must wake to notice that its owner is gone. At a thread's end it is harmless.
     machine.signal_at_parents_death(signal.SIGCONT)

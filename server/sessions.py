@@ -9,13 +9,14 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from envwire.protocol import checks, limits, machine
+from envwire.protocol import checks, limits
 from envwire.protocol import messages as m
 from envwire.protocol.addresses import Address
 from envwire.protocol.errors import BusyError, printable
-from envwire.protocol.spin import SPIN_S
 from envwire.server.settings import ServerSettings
 from envwire.server.template import Plan, Template
+from envwire.system import machine
+from envwire.system.spin import SPIN_S
 from envwire.workers import binding
 
 log = logging.getLogger("envwire.server")

@@ -9,7 +9,7 @@ from envwire.protocol.addresses import Address
 from envwire.protocol.errors import UsageError
 from envwire.protocol.keys import Keys
 from envwire.workers import binding
-from envwire.workers.catalog import Catalog
+from envwire.workers.backends.catalog import Catalog
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -7,14 +7,15 @@ import dataclasses
 import logging
 from collections.abc import Iterator
 
-from envwire.protocol import limits, names
+from envwire.protocol import limits
 from envwire.protocol.addresses import Address
 from envwire.protocol.errors import UsageError
 from envwire.protocol.messages import Open
 from envwire.server.folders import socket_folder
 from envwire.server.settings import ServerSettings
 from envwire.workers import binding
-from envwire.workers.loop import Charter, Worker
+from envwire.workers.backends import names
+from envwire.workers.loop import Worker, WorkerConfig
 
 log = logging.getLogger("envwire.worker")
 
@@ -27,7 +28,7 @@ def standalone_worker(env: str, settings: ServerSettings) -> Iterator[tuple[Work
         raise UsageError("A worker hosts one game. Name it, or use `envwire serve` for all.")
     catalog = dataclasses.replace(settings.catalog, envs=(env,))
     catalog.build(spec, Open(envs=[spec]), 0).close()  # Fail now, not at the first client.
-    charter = Charter(
+    config = WorkerConfig(
         catalog=catalog,
         max_envs=min(settings.max_envs, limits.MAX_ENVS_PER_WORKER),
         keys=settings.keys,
@@ -39,6 +40,6 @@ def standalone_worker(env: str, settings: ServerSettings) -> Iterator[tuple[Work
         )
         server, address = cleanup.enter_context(binding.claimed(wanted))
         settings.check_exposure(address)
-        worker = Worker(server, address, charter)
+        worker = Worker(server, address, config)
         log.info("Hosting %s at %s", spec.name, address)
         yield worker, address

@@ -8,9 +8,9 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
-from envwire.protocol import machine
 from envwire.protocol.errors import printable
 from envwire.server.sessions import Session, Sessions
+from envwire.system import machine
 
 _RATE_WINDOW_S = 3
 _MAX_LISTED_WORKERS = 2048  # Keeps a report within the header's limit.

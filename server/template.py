@@ -23,14 +23,15 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from envwire.protocol import machine, pixels
+from envwire.atari.pixels import reducer
 from envwire.protocol.addresses import Address
 from envwire.protocol.errors import BusyError, ConnectError, Error
 from envwire.protocol.keys import Keys
 from envwire.protocol.messages import Order
+from envwire.system import machine
 from envwire.workers import binding
-from envwire.workers.catalog import Catalog, preload
-from envwire.workers.loop import Charter, Worker, listen_aside
+from envwire.workers.backends.catalog import Catalog, preload
+from envwire.workers.loop import Worker, WorkerConfig, listen_aside
 
 _ANSWER_TIMEOUT_S = 120.0
 
@@ -126,7 +127,7 @@ class _Forker:
         if self._catalog.serves_game(plan.order.game):
             preload(plan.order.game, plan.order.envs)
         if plan.order.reduces and not self._warm:
-            pixels.warm_up()
+            reducer.warm_up()
             self._warm = True
         with contextlib.ExitStack() as sockets:
             server, address = _listen(plan)
@@ -141,7 +142,7 @@ class _Forker:
         self, plan: Plan, server: socket.socket, address: Address, side: socket.socket | None
     ) -> Callable[[], None]:
         self._counters[plan.counter] = 0
-        charter = Charter(
+        config = WorkerConfig(
             catalog=self._catalog,
             max_envs=plan.order.envs,
             keys=self._keys,
@@ -156,7 +157,7 @@ class _Forker:
             random.seed()
             # With a core to itself, a worker is better off if its I/O thread wakes at once.
             with machine.batch_threads(not plan.spin_s):
-                worker = Worker(server, address, charter, side)
+                worker = Worker(server, address, config, side)
             if plan.memory_bytes is not None:
                 machine.limit_memory(plan.memory_bytes)
             with machine.batch_threads():

@@ -1,1 +1,5 @@
-"""The worker loop and its back ends."""
+"""A worker process: it answers requests for its envs.
+
+Read `loop`, then `env_group`, then `backends`. The sockets are `listener` (ZeroMQ), `fd_socket`
+and `direct`.
+"""

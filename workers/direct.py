@@ -12,11 +12,11 @@ import socket
 import threading
 from collections.abc import Callable
 
-from envwire.protocol import stream
 from envwire.protocol.errors import ProtocolError
-from envwire.protocol.spin import Spin
+from envwire.protocol.shortcuts import stream
+from envwire.system.spin import Spin
+from envwire.workers.fd_socket import FdSocket
 from envwire.workers.listener import Listener
-from envwire.workers.side import Side
 
 Answer = Callable[[bytes, list[bytes]], list[bytes]]  # From a line's name and a request's frames.
 
@@ -24,8 +24,10 @@ Answer = Callable[[bytes, list[bytes]], list[bytes]]  # From a line's name and a
 class Direct:
     """Serves the latest line that came through `side`, and watches `listener` meanwhile."""
 
-    def __init__(self, listener: Listener, side: Side, token: bytes, spin_s: float) -> None:
-        self._listener, self._side, self._token = listener, side, token
+    def __init__(
+        self, listener: Listener, fd_socket: FdSocket, token: bytes, spin_s: float
+    ) -> None:
+        self._listener, self._fd_socket, self._token = listener, fd_socket, token
         self._spin = Spin(spin_s) if spin_s else None
         self._line: socket.socket | None = None
         self._names = (b"line %d" % number for number in itertools.count())
@@ -33,17 +35,17 @@ class Direct:
 
     def serve(self, answer: Answer, stop: threading.Event) -> None:
         """Return at `stop`, or when the listener has a message."""
-        side, spin = self._side, self._spin
+        fd_socket, spin = self._fd_socket, self._spin
         if self._listener.poll(0):  # Its descriptor signals only a change, not what is queued.
             return
         while not stop.is_set():
-            if side.changed:
+            if fd_socket.changed:
                 self._follow_side()
             for descriptor, _ in spin.wait(self._poll, -1) if spin else self._poll():
                 if descriptor == self._descriptor:
                     self._read(answer)
                 elif descriptor != self._listener.descriptor:
-                    side.admit(self._token)
+                    fd_socket.admit(self._token)
                 elif self._listener.poll(0):
                     return
 
@@ -66,8 +68,8 @@ class Direct:
         self._replace_line(None)
 
     def _follow_side(self) -> None:
-        self._side.changed = False
-        if (line := self._side.take_line()) is not None:
+        self._fd_socket.changed = False
+        if (line := self._fd_socket.take_line()) is not None:
             line.setblocking(True)
             self._replace_line(line)
         else:
@@ -82,7 +84,12 @@ class Direct:
 
     def _watch(self) -> None:
         poller = select.poll()
-        for each in (self._line, self._listener.descriptor, self._side.server, *self._side.silent):
+        for each in (
+            self._line,
+            self._listener.descriptor,
+            self._fd_socket.server,
+            *self._fd_socket.silent,
+        ):
             if each is not None:
                 poller.register(each, select.POLLIN)
         self._poll = poller.poll

@@ -12,10 +12,11 @@ from typing import Any
 import zmq
 from zmq.utils import z85
 
-from envwire.protocol import backlog, limits
+from envwire.protocol import limits
 from envwire.protocol.addresses import Address
 from envwire.protocol.keys import Keys
-from envwire.protocol.spin import Spin
+from envwire.system import backlog
+from envwire.system.spin import Spin
 
 log = logging.getLogger("envwire.server")
 

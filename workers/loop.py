@@ -12,20 +12,22 @@ from typing import Any
 
 import numpy as np
 
-from envwire.protocol import briefs, checks, codec, limits, machine
+from envwire.protocol import checks, codec, limits
 from envwire.protocol import messages as m
 from envwire.protocol.addresses import Address
-from envwire.protocol.deltas import Deltas
 from envwire.protocol.errors import BusyError, DeniedError, ProtocolError, UsageError
 from envwire.protocol.keys import Keys
-from envwire.protocol.repeats import Repeats, is_bare
+from envwire.protocol.shortcuts import briefs
+from envwire.protocol.shortcuts.deltas import Deltas
+from envwire.protocol.shortcuts.repeats import Repeats, is_bare
+from envwire.system import machine
 from envwire.workers import binding
-from envwire.workers.catalog import Catalog
+from envwire.workers.backends.catalog import Catalog
+from envwire.workers.backends.mock import ScriptedFault
 from envwire.workers.direct import Direct
-from envwire.workers.host import Host
+from envwire.workers.env_group import EnvGroup
+from envwire.workers.fd_socket import FdSocket, no_memory
 from envwire.workers.listener import Listener
-from envwire.workers.mock import ScriptedFault
-from envwire.workers.side import Side, no_memory
 
 _CAPABILITIES = ["clone", "render", "rollout", "call", "reduce", "deltas"]
 _LINE = -1  # The connection of a request that came by a direct line.
@@ -33,7 +35,7 @@ _NO_ENVS = "This worker has no envs. Send Open first."
 
 
 @dataclass(slots=True, kw_only=True)
-class Charter:
+class WorkerConfig:
     """What a worker may do, and for whom."""
 
     catalog: Catalog
@@ -61,27 +63,29 @@ class Worker:
         self,
         server: socket.socket,
         address: Address,
-        charter: Charter,
-        side: socket.socket | None = None,
+        config: WorkerConfig,
+        fd_socket: socket.socket | None = None,
     ) -> None:
         """`side` is the side socket of an ipc address, if that is listening already."""
         self.stop = threading.Event()
-        self._charter = charter
-        self._side = Side(side or listen_aside(address)) if address.path else None
-        session, spin_s = charter.session, charter.spin_s
-        direct = bool(session) and offers_lines(address, charter.keys)
+        self._config = config
+        self._fd_socket = FdSocket(fd_socket or listen_aside(address)) if address.path else None
+        session, spin_s = config.session, config.spin_s
+        direct = bool(session) and offers_lines(address, config.keys)
         self._listener = listener = Listener(
-            server, address, charter.keys, track=not session, spin_s=0 if direct else spin_s
+            server, address, config.keys, track=not session, spin_s=0 if direct else spin_s
         )
         self._direct = (
-            Direct(listener, self._side, session, spin_s) if direct and self._side else None
+            Direct(listener, self._fd_socket, session, spin_s)
+            if direct and self._fd_socket
+            else None
         )
-        self._counters = charter.counters.data
+        self._counters = config.counters.data
         self._sends_changes = False
         self._deltas: tuple[bytes, Deltas] | None = None  # With the peer that they belong to.
-        self._host: Host | None = None
+        self._group: EnvGroup | None = None
         self._incoming, self._outgoing = Repeats(), Repeats()
-        self._token = charter.session
+        self._token = config.session
         self._generation = self._last_id = self._owner = 0
 
     def run(self) -> None:
@@ -96,7 +100,7 @@ class Worker:
                         listener.send(received[0], frames, stop if owner else None)
         finally:
             self._drop_envs()
-            for each in (direct, self._side, listener):
+            for each in (direct, self._fd_socket, listener):
                 if each is not None:
                     each.close()
 
@@ -120,15 +124,15 @@ class Worker:
     def _answer_line(self, peer: bytes, frames: list[bytes]) -> list[bytes]:
         if frames[0] or len(frames) == 1:
             return self._answer(peer, frames, _LINE)[0]
-        id, host = 0, self._host
+        id, group = 0, self._group
         try:  # The line came with the token.
             id, envs, actions = briefs.read_step(frames[1])
             if id <= self._last_id:
                 raise self._stale(id, self._generation)
-            if host is None:
+            if group is None:
                 raise UsageError(_NO_ENVS)
-            self._last_id, envs = id, envs or host.all
-            result = host.step_again(envs, actions)
+            self._last_id, envs = id, envs or group.all
+            result = group.step_again(envs, actions)
             self._counters[0] += len(envs)
             if result is None:
                 return briefs.result(id)
@@ -146,9 +150,9 @@ class Worker:
     def _encode(self, peer: bytes, envs: Any, reply: Any, id: int) -> list[bytes]:
         if not (self._sends_changes and type(reply) is m.Result and reply.rows is not None):
             return self._outgoing.encode(reply, id, b"", self._generation)
-        assert self._host is not None
+        assert self._group is not None
         if self._deltas is None or self._deltas[0] != peer:
-            opened = self._host.opened
+            opened = self._group.opened
             self._deltas = peer, Deltas(len(opened.envs), opened.row_bytes)
         deltas, rows = self._deltas[1], reply.rows
         if (changes := deltas.changes(envs, rows)) is not None:
@@ -162,17 +166,17 @@ class Worker:
             version=codec.agree_on_version(hello),
             role="worker",
             software=f"envwire {machine.version_of()}",
-            capabilities=_CAPABILITIES + ["shared_memory"] * (self._side is not None),
+            capabilities=_CAPABILITIES + ["shared_memory"] * (self._fd_socket is not None),
             pid=os.getpid(),
-            env=self._charter.env,
+            env=self._config.env,
         )
 
     def _admit(self, request: Any, id: int, token: bytes, generation: int, connection: int) -> None:
         opens = type(request) is m.Open
         if not hmac.compare_digest(token, self._token):
-            if self._charter.session or not opens:
+            if self._config.session or not opens:
                 raise DeniedError("This worker belongs to another session. Use your own, or Open.")
-            if self._host is not None and self._listener.connected(self._owner):
+            if self._group is not None and self._listener.connected(self._owner):
                 raise BusyError(
                     "This worker is serving another pool. Close that, or start another."
                 )
@@ -194,9 +198,9 @@ class Worker:
         )
 
     def _handle(self, request: Any) -> Any:
-        host, charter = self._host, self._charter
-        if host is not None and isinstance(request, m.EnvRequest):
-            reply = host.handle(request)
+        group, config = self._group, self._config
+        if group is not None and isinstance(request, m.EnvRequest):
+            reply = group.handle(request)
             if type(request) is m.Step:
                 self._counters[0] += len(request.envs)
             elif type(reply) is m.Result and reply.trace:
@@ -206,21 +210,21 @@ class Worker:
             return reply
         match request:
             case m.Open():
-                checks.integer("The number of envs", len(request.envs), 1, charter.max_envs)
+                checks.integer("The number of envs", len(request.envs), 1, config.max_envs)
                 self._drop_envs()
-                self._host = Host(request, charter.catalog, self._generation)
+                self._group = EnvGroup(request, config.catalog, self._generation)
                 self._sends_changes, self._deltas = bool(request.deltas), None
-                return self._host.opened
+                return self._group.opened
             case m.Close():
                 self._drop_envs()
-                if charter.session:
+                if config.session:
                     self.stop.set()
             case m.Ping():
                 pass
-            case m.Share() if host is not None:
-                if self._side is None:
-                    raise no_memory(host.size)
-                host.share(self._side.take_memory(self._token, host.size))
+            case m.Share() if group is not None:
+                if self._fd_socket is None:
+                    raise no_memory(group.size)
+                group.share(self._fd_socket.take_memory(self._token, group.size))
             case _ if isinstance(request, m.EnvRequest | m.Share):
                 raise UsageError(_NO_ENVS)
             case _:
@@ -228,9 +232,9 @@ class Worker:
         return m.Done()
 
     def _drop_envs(self) -> None:
-        host, self._host = self._host, None
-        if host is not None:
-            host.close()
+        group, self._group = self._group, None
+        if group is not None:
+            group.close()
 
     def _act_out(self, fault: str) -> list[bytes]:
         if fault == "garbage":

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from envwire.bench.contenders import CONTENDERS
+from envwire.bench.harness.contenders import CONTENDERS
 
 SECTIONS = ("throughput", "large", "scaling")
 _COLORS = ("black", "#756bb1", "#bbbbbb", "#9ecae1", "#3182bd", "#a1d99b", "#31a354")

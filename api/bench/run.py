@@ -8,19 +8,20 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from envwire.bench import duels, footprint, hardware, recovery, resets, snapshots, throughput
-from envwire.bench.figures import Section
-from envwire.bench.lineup import Lineup
-from envwire.bench.settings import Settings
+from envwire.bench.cases import footprint, recovery, resets, snapshots, special_cases, throughput
+from envwire.bench.harness import hardware
+from envwire.bench.harness.figures import Section
+from envwire.bench.harness.lineup import Lineup
+from envwire.bench.harness.settings import Settings
 
 FORMAT = 1  # Of the results.
 SECTIONS: dict[str, Callable[[Lineup], Section]] = {
     "throughput": throughput.measure,
     "large": throughput.measure_large,
     "policy": throughput.measure_with_policy,
-    "single": duels.measure_single,
-    "tcp": duels.measure_tcp,
-    "cartpole": duels.measure_cartpole,
+    "single": special_cases.measure_single,
+    "tcp": special_cases.measure_tcp,
+    "cartpole": special_cases.measure_cartpole,
     "startup": footprint.measure_startup,
     "footprint": footprint.measure,
     "scaling": throughput.measure_scaling,

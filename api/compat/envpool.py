@@ -12,10 +12,11 @@ import gymnasium
 import numpy as np
 
 from envwire import factory
-from envwire.client.adapters.envpool import EnvPool
+from envwire.compat.adapters.envpool import EnvPool
 from envwire.compat.pools import adapted_pool, game_ids
-from envwire.protocol import checks, limits, names, pixels
+from envwire.protocol import checks, limits, reduction
 from envwire.protocol.errors import UsageError
+from envwire.workers.backends import names
 
 __all__ = ["list_all_envs", "make", "make_gym", "make_gymnasium"]
 
@@ -120,7 +121,7 @@ def _atari_settings(config: dict[str, Any]) -> dict[str, Any]:
         "reward_clip": flag("reward_clip"),
         "fire_on_reset": flag("use_fire_reset") and "frame",
         "screen_size": tuple(
-            checks.integer(side, config[side], 1, pixels.MAX_SIDE)
+            checks.integer(side, config[side], 1, reduction.MAX_SIDE)
             for side in ("img_height", "img_width")
         ),
         "mode": variant("mode"),

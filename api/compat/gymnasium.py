@@ -9,7 +9,7 @@ from typing import Any
 
 import gymnasium
 
-from envwire.client.adapters.single import SingleEnv
+from envwire.compat.adapters.gymnasium import SingleEnv
 from envwire.compat.pools import adapted_pool, game_ids
 from envwire.env_specs import EnvName
 

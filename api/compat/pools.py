@@ -6,9 +6,10 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from envwire.atari.games import roms
 from envwire.client.pool import Pool
 from envwire.factory import make
-from envwire.protocol import checks, names
+from envwire.protocol import checks
 from envwire.protocol.errors import UsageTypeError
 
 
@@ -26,7 +27,7 @@ def adapted_pool(env: Any, options: dict[str, Any], **fixed: Any) -> Iterator[Po
 def game_ids() -> dict[str, str]:
     """Map ids as ALE and EnvPool spell them, such as MsPacman-v5, to the games."""
     return {
-        "".join(map(str.capitalize, game.split("_"))) + "-v5": game for game in names.bundled_roms()
+        "".join(map(str.capitalize, game.split("_"))) + "-v5": game for game in roms.bundled_roms()
     }
 
 

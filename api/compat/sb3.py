@@ -12,19 +12,20 @@ from typing import Any
 
 import gymnasium
 
-from envwire import extras
-from envwire.client.calls import warn
+from envwire.client.stepping.call_guard import warn
 from envwire.compat.pools import adapted_pool, translated
 from envwire.env_specs import EnvName
 from envwire.factory import make
-from envwire.protocol import checks, names
+from envwire.protocol import checks
 from envwire.protocol.errors import DeniedError, UsageError
+from envwire.system import extras
+from envwire.workers.backends import names
 
 extras.require("sb3", __name__, "stable_baselines3")
 
 from stable_baselines3.common.monitor import Monitor, ResultsWriter  # noqa: E402
 
-from envwire.client.adapters.sb3 import PoolVecEnv  # noqa: E402
+from envwire.compat.adapters.sb3 import PoolVecEnv  # noqa: E402
 
 __all__ = ["VecEnv", "make_atari_env", "make_vec_env"]
 

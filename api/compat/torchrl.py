@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from envwire import extras
 from envwire.compat.pools import adapted_pool
 from envwire.env_specs import EnvName
 from envwire.protocol import checks
+from envwire.system import extras
 
 extras.require("torchrl", __name__, "torchrl")
 
-from envwire.client.adapters.torchrl import PoolEnv  # noqa: E402
+from envwire.compat.adapters.torchrl import PoolEnv  # noqa: E402
 
 __all__ = ["make"]
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
+from envwire.atari.pixels.reducer import make_reducer
 from envwire.protocol import limits
 from envwire.protocol import messages as m
 from envwire.protocol.errors import ErrorCode
-from envwire.protocol.pixels import Reduction, make_reducer
+from envwire.protocol.reduction import Reduction
 from envwire.testing.compliance import WorkerCompliance
 from envwire.testing.probe import FRAMES, Probe
 

@@ -12,15 +12,17 @@ from typing import Any
 
 import numpy as np
 
-from envwire.client.connection import Connection
-from envwire.client.memory import offer_memory
-from envwire.client.schema import read_schema
-from envwire.client.sources import Lease, Source
-from envwire.protocol import codec, names, seat_names, spaces
+from envwire.client.transport.connection import Connection
+from envwire.client.transport.memory import offer_memory
+from envwire.client.transport.schema import read_schema
+from envwire.client.transport.servers import ServerConnection, WorkerLease
+from envwire.protocol import codec, spaces
 from envwire.protocol import messages as m
 from envwire.protocol.addresses import parse_address
 from envwire.protocol.errors import Error, ErrorCode, UsageError
+from envwire.protocol.messages import CONSOLE_KINDS, SEAT_KINDS
 from envwire.protocol.rows import Rows
+from envwire.workers.backends import names
 
 ENVS = (0, 1)
 FRAMES = 4  # Of a console's step.
@@ -32,11 +34,11 @@ def probing(
     address: str, env: str | None, options: dict[str, Any], timeout_s: float
 ) -> Iterator[Probe]:
     """Yield a probe of the worker at `address`, or of a new one from the server there."""
-    with contextlib.closing(Source(parse_address(address), None, timeout_s)) as source:
+    with contextlib.closing(ServerConnection(parse_address(address), None, timeout_s)) as source:
         spec = source.welcome.env if env is None else names.resolve(env)
         if spec is None:
             raise UsageError(f"{address} offers no env of its own. Set `env` in your test class.")
-        if spec.kind in seat_names.KINDS:
+        if spec.kind in SEAT_KINDS:
             raise UsageError(f"{spec.name} has several seats. The suite takes envs of one agent.")
         spec = dataclasses.replace(spec, options=spec.options | options)
         game = spec.name if spec.kind == "atari" else ""
@@ -61,10 +63,10 @@ class Probe:
     """After `open`, `rows` holds each env's latest row, whichever way it came."""
 
     def __init__(
-        self, connection: Connection, lease: Lease, spec: m.EnvSpec, timeout_s: float
+        self, connection: Connection, lease: WorkerLease, spec: m.EnvSpec, timeout_s: float
     ) -> None:
         self.connection, self.lease, self.spec, self.timeout_s = connection, lease, spec, timeout_s
-        self.is_console = spec.kind in names.CONSOLES
+        self.is_console = spec.kind in CONSOLE_KINDS
         self.capabilities = connection.hello(timeout_s).capabilities
         self.last_id = 0
         self.shared: Rows | None = None

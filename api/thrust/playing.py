@@ -11,20 +11,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from envwire.client import faults
-from envwire.client.engine import Engine
-from envwire.client.link import Link
-from envwire.client.settings import PoolSettings
-from envwire.client.sources import Source
+from envwire.atari.games import roms
+from envwire.client.state.settings import PoolSettings
+from envwire.client.stepping.engine import Engine
+from envwire.client.transport import faults
+from envwire.client.transport.servers import ServerConnection
+from envwire.client.transport.worker_handle import WorkerHandle
 from envwire.env_specs import read_envs
-from envwire.protocol import checks, names
+from envwire.protocol import checks
 from envwire.protocol import messages as m
 from envwire.protocol.addresses import parse_address
 from envwire.protocol.errors import DeniedError, Error, UsageError, error_for, suggest
 from envwire.protocol.keys import load_keys
 from envwire.protocol.rows import Rows, console_row
-from envwire.workers.catalog import Catalog
-from envwire.workers.host import Host
+from envwire.workers.backends.catalog import Catalog
+from envwire.workers.env_group import EnvGroup
 
 SCREEN_SHAPE = (210, 160)
 _MAX_ROM_BYTES = 1 << 20
@@ -44,14 +45,14 @@ class Seen(NamedTuple):
 
 class _Local:
     def __init__(self, request: m.Open) -> None:
-        self._host = Host(request, Catalog(trusting=True), 0)
-        (self.description,) = self._host.opened.envs
+        self._group = EnvGroup(request, Catalog(trusting=True), 0)
+        (self.description,) = self._group.opened.envs
         assert self.description.console is not None
         self.rows = Rows(console_row(request, [self.description.console.screen_size]), 1)
 
     def ask(self, request: m.EnvRequest) -> Any:
         """Return the state that was asked for, or leave the result in `rows`."""
-        reply = self._host.handle(request)
+        reply = self._group.handle(request)
         for failure in reply.failures or ():
             raise error_for(failure.code, failure.message, failure.traceback)
         if isinstance(reply, m.Result) and reply.rows is not None:
@@ -70,9 +71,13 @@ class _Bridge:
             raise UsageError("ENVWIRE_KEY and ENVWIRE_SERVER_KEY go together. Set both or neither.")
         keys = load_keys(key, [server_key]) if key and server_key else None
         settings = PoolSettings(num_envs=1)
-        source = Source(parse_address(environ["ENVWIRE_ADDRESS"]), keys, settings.connect_timeout_s)
+        source = ServerConnection(
+            parse_address(environ["ENVWIRE_ADDRESS"]), keys, settings.connect_timeout_s
+        )
         cleanup.callback(source.close)
-        self._engine = Engine([Link(source, request, settings.step_timeout_s, True)], settings)
+        self._engine = Engine(
+            [WorkerHandle(source, request, settings.step_timeout_s, True)], settings
+        )
         cleanup.callback(self._engine.close)
         self._engine.start()
         (self.description,), self.rows = self._engine.envs, self._engine.stage
@@ -137,7 +142,7 @@ def open_game(name: str, environ: Mapping[str, str], cleanup: contextlib.ExitSta
     # A daemon opens no path of ours, but it has the bundled games under their names.
     twins = (
         game
-        for game, path in names.bundled_roms().items()
+        for game, path in roms.bundled_roms().items()
         if path.stat().st_size == len(image) and path.read_bytes() == image
     )
     spec = m.EnvSpec(kind="atari", name=next(twins, str(rom)))
@@ -171,7 +176,7 @@ def _find_rom(name: str, place: str) -> Path:
     ((spec,), _) = read_envs(name, path if place else None, private=False)
     if spec.kind != "atari":
         raise UsageError(
-            f"There is no such game.{suggest(name, names.bundled_roms())} `envwire games` lists "
+            f"There is no such game.{suggest(name, roms.bundled_roms())} `envwire games` lists "
             "them, and ALE_ROM_PATH can name another file or folder."
         )
-    return names.bundled_roms().get(spec.name, Path(spec.name))
+    return roms.bundled_roms().get(spec.name, Path(spec.name))

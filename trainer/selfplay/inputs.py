@@ -11,11 +11,11 @@ import torch
 from gymnasium import spaces as gym_spaces
 from torch import Tensor
 
-from envwire.client.seats.pool import MultiAgentPool
-from envwire.client.seats.results import AgentBatch
+from envwire.client.multi_agent.pool import MultiAgentPool
+from envwire.client.multi_agent.results import AgentBatch
 from envwire.protocol import rows, spaces
-from envwire.trainer.agent import Agent
-from envwire.trainer.encoders import is_image
+from envwire.trainer.networks.agent import Agent
+from envwire.trainer.networks.encoders import is_image
 
 
 class News(NamedTuple):

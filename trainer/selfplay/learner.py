@@ -11,19 +11,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from envwire.client.seats.pool import MultiAgentPool
+from envwire.client.multi_agent.pool import MultiAgentPool
 from envwire.protocol.errors import SnapshotError
-from envwire.trainer.agent import Agent, new_agent
-from envwire.trainer.checkpoint import Checkpoint, damaged
-from envwire.trainer.learner import BaseLearner, load_into, to_numpy
-from envwire.trainer.logs import Logs
+from envwire.trainer.networks.agent import Agent, new_agent
+from envwire.trainer.ppo.learner import BaseLearner, load_into, to_numpy
+from envwire.trainer.runs.checkpoint import Checkpoint, damaged
+from envwire.trainer.runs.logs import Logs
+from envwire.trainer.runs.settings import TrainSettings
 from envwire.trainer.selfplay import stored
 from envwire.trainer.selfplay.inputs import seen_space
 from envwire.trainer.selfplay.logs import SelfPlayLogs
 from envwire.trainer.selfplay.opponents import Opponents
 from envwire.trainer.selfplay.rollout import LEARNER, SeatRollout
 from envwire.trainer.selfplay.settings import SelfPlaySettings
-from envwire.trainer.settings import TrainSettings
 
 
 class SelfPlayLearner(BaseLearner):

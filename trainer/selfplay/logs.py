@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from envwire.trainer.logs import CsvLog, Logs
+from envwire.trainer.runs.logs import CsvLog, Logs
 from envwire.trainer.selfplay.opponents import FIRST_ELO, Opponents
 
 

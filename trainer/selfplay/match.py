@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from envwire.client.seats.pool import MultiAgentPool
-from envwire.client.seats.results import AgentBatch
+from envwire.client.multi_agent.pool import MultiAgentPool
+from envwire.client.multi_agent.results import AgentBatch
 from envwire.protocol.errors import printable
-from envwire.trainer.scores import check_faults
+from envwire.trainer.batches.scores import check_faults
 
 Player = Callable[[AgentBatch, slice], np.ndarray]  # The actions of some rows of a whole batch.
 

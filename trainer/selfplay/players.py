@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from envwire.client.seats.pool import MultiAgentPool
-from envwire.client.seats.results import AgentBatch
-from envwire.trainer.checkpoint import Checkpoint
-from envwire.trainer.policy import saved_agent
+from envwire.client.multi_agent.pool import MultiAgentPool
+from envwire.client.multi_agent.results import AgentBatch
+from envwire.trainer.networks.policy import saved_agent
+from envwire.trainer.runs.checkpoint import Checkpoint
 from envwire.trainer.selfplay.inputs import Inputs, seen_space
 
 

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from envwire.client.seats.pool import MultiAgentPool
-from envwire.client.seats.results import AgentBatch, Game, Swap
-from envwire.trainer.agent import Agent
-from envwire.trainer.ppo import Experience
-from envwire.trainer.rollout import Stopwatch
+from envwire.client.multi_agent.pool import MultiAgentPool
+from envwire.client.multi_agent.results import AgentBatch, Game, Swap
+from envwire.trainer.networks.agent import Agent
+from envwire.trainer.ppo.maths import Experience
+from envwire.trainer.ppo.rollout import Stopwatch
 from envwire.trainer.selfplay.decisions import Decisions
 from envwire.trainer.selfplay.inputs import Inputs
 

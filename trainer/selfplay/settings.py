@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from envwire.trainer.settings import check_fields, setting
+from envwire.trainer.runs.settings import check_fields, setting
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -8,7 +8,7 @@ import json
 import numpy as np
 
 from envwire.protocol.errors import UsageError
-from envwire.trainer.checkpoint import Checkpoint, damaged, typed
+from envwire.trainer.runs.checkpoint import Checkpoint, damaged, typed
 from envwire.trainer.selfplay.opponents import Opponent, Opponents
 from envwire.trainer.selfplay.settings import SelfPlaySettings
 

@@ -1,0 +1,84 @@
+"""A clone plus a restore, against one step of the same pool, early and late in an episode."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+
+from envwire.bench.harness import figures
+from envwire.bench.harness.contenders import OURS, envwire_player
+from envwire.bench.harness.figures import Section, Target
+from envwire.bench.harness.lineup import Lineup
+from envwire.bench.harness.players import random_actions
+from envwire.bench.harness.slices import Slice, interleave, repeated
+from envwire.client.pool import Pool
+from envwire.client.state.snapshot import Snapshot
+
+_TARGET = Target("at most", 2)
+_CALLS = 16  # In a slice.
+_LATEST_STEP = 2000  # Random play never ends some games.
+
+
+def measure(lineup: Lineup) -> Section:
+    settings, section = lineup.settings, Section("Clone plus restore")
+    pools: dict[str, Any] = {
+        f"{name}, batch of {settings.num_envs}": lineup.player(name).env for name in OURS
+    }
+    lineup.tell("Timing snapshots")
+    scout = lineup.player("envwire-auto").env
+    actions = random_actions(int(scout.single_action_space.n), settings.num_envs)
+    moments = _early_and_late(scout, actions)
+    with contextlib.closing(envwire_player(dataclasses.replace(settings, num_envs=1))) as single:
+        for name, pool in ({"envwire, one env": single.env} | pools).items():
+            for age, snapshots in moments.items():
+                start = pool, snapshots[: pool.num_envs], actions[age:, : pool.num_envs]
+                cases = {
+                    "step": functools.partial(_steps, *start),
+                    "snapshot": functools.partial(_round_trips, *start),
+                }
+                taken = interleave(cases, settings.slices, settings.case_s / 8)
+                case = f"{name}, at step {age}"
+                section.add(case, "step, ms", figures.milliseconds(taken["step"]))
+                section.add(case, "clone + restore, ms", figures.milliseconds(taken["snapshot"]))
+                cost = figures.ratio(taken["step"], taken["snapshot"])
+                section.add(case, "cost in steps", cost, _TARGET)
+    return section
+
+
+def _early_and_late(pool: Pool, actions: np.ndarray) -> dict[int, list[Snapshot]]:
+    """Return the pool's state soon after a reset and shortly before its first episode ends.
+
+    With the same `actions`, a whole slice from either moment stays within the episode.
+    """
+    pool.reset(seed=0)
+    moments: dict[int, list[Snapshot]] = {}
+    stride = 2 * _CALLS
+    for age in range(0, _LATEST_STEP + 1, stride):
+        snapshots = pool.clone_state()
+        ended = any(np.any(pool.step(each)[2:4]) for each in actions[age : age + stride])
+        if ended and moments:
+            break
+        moments = {at: moments[at] for at in moments if at == stride} | {age: snapshots}
+        if ended:
+            break
+    return moments
+
+
+def _steps(pool: Pool, snapshots: list[Snapshot], actions: np.ndarray) -> Slice:
+    pool.restore_state(snapshots)
+    pool.step(actions[0])  # The first step after a restore may cost more than the others.
+    following = iter(actions[1:])
+    return repeated(lambda: pool.step(next(following)), _CALLS)
+
+
+def _round_trips(pool: Pool, snapshots: list[Snapshot], actions: np.ndarray) -> Slice:
+    pool.restore_state(snapshots)
+    spent = 0.0
+    for each in actions[:_CALLS]:
+        pool.step(each)  # Off the clock, so that each clone is of a new state.
+        spent += repeated(lambda: pool.restore_state(pool.clone_state()), 1).seconds
+    return Slice(_CALLS, spent)

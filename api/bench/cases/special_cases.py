@@ -1,0 +1,77 @@
+"""Cases with rivals of their own: one env, TCP, and a cheap env."""
+
+from __future__ import annotations
+
+import dataclasses
+from functools import partial
+
+from envwire.bench.harness import figures, meters, peers
+from envwire.bench.harness.contenders import envwire_player
+from envwire.bench.harness.figures import Estimate, Section, Target
+from envwire.bench.harness.lineup import Lineup
+from envwire.bench.harness.players import Player
+from envwire.bench.harness.slices import Slice, repeated
+from envwire.testing import server_process
+
+_CHEAP_ENV = "CartPole-v1"
+
+
+def measure_single(lineup: Lineup) -> Section:
+    section = Section("One env, against Gymnasium's wrappers in the caller's process")
+    for settings in dataclasses.replace(lineup.settings, num_envs=1).by_game():
+        section.group = settings.game
+        if not lineup.available(["gymnasium"], settings, section):
+            break
+        starts = {
+            "gymnasium": partial(peers.gymnasium_single, settings),
+            "envwire": partial(envwire_player, settings),
+        }
+        with lineup.started(starts) as remotes:
+            _add(section, lineup.race(remotes), {"gymnasium": 0.9})
+    return section
+
+
+def measure_tcp(lineup: Lineup) -> Section:
+    section = Section(f'TCP on loopback, {lineup.settings.large_envs} envs, "auto"')
+    with server_process(bind="tcp://127.0.0.1:0") as daemon:
+        for settings in lineup.settings.large().by_game():
+            section.group = settings.game
+            start = partial(envwire_player, settings, envs_per_worker="auto")
+            starts = {"shared memory": start, "tcp": partial(start, address=daemon.address)}
+            with lineup.started(starts) as remotes:
+                taken = lineup.race(remotes)
+                size = Estimate.exact(remotes["tcp"].ask(_bytes_per_env_step))
+            _add(section, taken, {"shared memory": 0.9})
+            section.add("tcp", "bytes per env step", size, Target("at most", 2000))
+    section.note("The bytes are TCP's payload both ways, over a span with one checkpoint.")
+    return section
+
+
+def _bytes_per_env_step(player: Player) -> float:
+    """Count over the steps from one checkpoint to the next, since these weigh much."""
+    before = meters.tcp_bytes()
+    steps = repeated(player.step, player.env._engine.links[0].journal.interval).done
+    return float((meters.tcp_bytes() - before) / steps / player.env.num_envs)
+
+
+def measure_cartpole(lineup: Lineup) -> Section:
+    settings = lineup.settings.large()
+    section = Section(f"{_CHEAP_ENV}, {settings.num_envs} envs")
+    starts = {
+        "SyncVectorEnv": partial(peers.gymnasium_vector, settings, _CHEAP_ENV, "sync"),
+        "AsyncVectorEnv": partial(peers.gymnasium_vector, settings, _CHEAP_ENV, "async"),
+        "envwire-auto": partial(envwire_player, settings, env=_CHEAP_ENV, envs_per_worker="auto"),
+    }
+    with lineup.started(starts) as remotes:
+        _add(section, lineup.race(remotes), {"SyncVectorEnv": 1, "AsyncVectorEnv": 5})
+    return section
+
+
+def _add(section: Section, taken: dict[str, list[Slice]], least: dict[str, float]) -> None:
+    """Add each rate, and how many times the rivals' rates the last case must reach at `least`."""
+    for name, slices in taken.items():
+        section.add(name, "steps/s", figures.rate(slices))
+    *_, ours = taken
+    for rival, bound in least.items():
+        ratio = figures.ratio(taken[ours], taken[rival])
+        section.add(ours, f"x {rival}", ratio, Target("at least", bound))

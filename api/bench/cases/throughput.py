@@ -1,0 +1,108 @@
+"""Steps per second under random play: by game, with more envs, with a policy, and by cores."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+import os
+from collections.abc import Mapping
+
+from envwire.bench.harness import figures, hardware
+from envwire.bench.harness.contenders import LIMITS, PEERS
+from envwire.bench.harness.figures import Section, Target
+from envwire.bench.harness.lineup import Lineup
+from envwire.bench.harness.settings import Settings
+from envwire.system import machine
+
+Targets = Mapping[tuple[str, str], Target]  # By contender and baseline.
+_BASELINES = [*LIMITS, "gymnasium", "envpool"]
+_PACKED_TARGETS = {
+    ("envwire-auto", "limit"): Target("at least", 0.8),
+    ("envwire-auto", "fastest peer"): Target("at least", 1.2),
+}
+_DEFAULT_TARGETS = {
+    ("envwire", "gymnasium"): Target("at least", 1.8),
+    ("envwire", "envpool"): Target("at least", 1.0),
+}
+_PROCESS_PER_ENV = ("gymnasium", "envwire")
+
+
+def measure(lineup: Lineup) -> Section:
+    settings = lineup.settings
+    section = Section(f"Throughput of {settings.num_envs} envs")
+    for each in settings.by_game():
+        section.group = each.game
+        _compare(lineup, section, each, _DEFAULT_TARGETS | _PACKED_TARGETS)
+    section.note(
+        f"With all contenders closed, the cores were {hardware.busy_share(settings.slice_s):.0%} "
+        "busy. More than a few percent makes the figures unreliable."
+    )
+    return section
+
+
+def measure_large(lineup: Lineup) -> Section:
+    settings = _without(lineup.settings.large(), *_PROCESS_PER_ENV)
+    section = Section(f"Throughput of {settings.num_envs} envs")
+    for each in settings.by_game():
+        section.group = each.game
+        _compare(lineup, section, each, _PACKED_TARGETS, ", large")
+    return section
+
+
+def measure_with_policy(lineup: Lineup) -> Section:
+    settings = _without(lineup.settings, *LIMITS)
+    section = Section(
+        f"Throughput of {settings.num_envs} envs, with {settings.policy_ms:g} ms of policy a batch",
+        group=settings.game,
+    )
+    _compare(lineup, section, dataclasses.replace(settings, policy_s=settings.policy_ms / 1000), {})
+    return section
+
+
+def measure_scaling(lineup: Lineup) -> Section:
+    settings = _without(lineup.settings, *_PROCESS_PER_ENV)
+    section = Section(f"Scaling of {settings.game}, with {settings.envs_per_core} envs a core")
+    cores, most = sorted(os.sched_getaffinity(0)), machine.usable_cores()
+    # Most cores first: there the peers are tuned.
+    counts = sorted({most, *(2**power for power in range(most.bit_length()))}, reverse=True)
+    try:
+        for count in counts:
+            os.sched_setaffinity(0, cores[:count])
+            section.group = f"{count} core{'s' * (count > 1)}"
+            sized = dataclasses.replace(settings, num_envs=count * settings.envs_per_core)
+            _compare(lineup, section, sized, {}, ", scaling")
+    finally:
+        os.sched_setaffinity(0, cores)
+    return section
+
+
+def _without(settings: Settings, *names: str) -> Settings:
+    kept = tuple(name for name in settings.contenders if name not in names)
+    return dataclasses.replace(settings, contenders=kept)
+
+
+def _compare(
+    lineup: Lineup, section: Section, settings: Settings, targets: Targets, use: str = ""
+) -> None:
+    lineup.tell(f"Starting {settings.num_envs} envs of each contender: {section.group}")
+    with lineup.tuned(settings.contenders, settings, section, use) as remotes:
+        taken = lineup.race(remotes)
+        latencies = {
+            name: remote.ask(operator.attrgetter("latencies"))[-settings.slices :]
+            for name, remote in remotes.items()
+            if name not in LIMITS and not name.endswith("async")
+        }
+    rates = {name: figures.rate(slices) for name, slices in taken.items()}
+    baselines = {name: taken[name] for name in _BASELINES if name in taken}
+    if peers := [name for name in PEERS if name in taken]:
+        fastest = max(peers, key=lambda name: rates[name].value)
+        baselines["fastest peer"] = taken[fastest]
+        section.note(f"{section.group}: the fastest peer is {fastest}.")
+    for name, slices in taken.items():
+        section.add(name, "steps/s", rates[name])
+        for baseline, others in baselines.items():
+            target = targets.get((name, baseline))
+            section.add(name, f"x {baseline}", figures.ratio(slices, others), target)
+    for name, steps in latencies.items():
+        section.add(name, "median ms", figures.percentile_ms(steps, 50))
+        section.add(name, "p99 ms", figures.percentile_ms(steps, 99))

@@ -1,0 +1,113 @@
+"""From slices to figures, each with its uncertainty and perhaps a target.
+
+A rate is all the work over all the time. A median of slices would hide rare costs such as resets
+and checkpoints. Intervals hold 95% of a bootstrap over rounds, which keeps a round's slices paired.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from envwire.bench.harness.slices import Slice
+
+_RESAMPLES = 1000
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+    @classmethod
+    def exact(cls, value: float) -> Estimate:
+        """Return a count or a single reading, which has no interval."""
+        return cls(value, value, value)
+
+    def map(self, monotonic: Callable[[float], float]) -> Estimate:
+        low, high = sorted((monotonic(self.low), monotonic(self.high)))
+        return Estimate(monotonic(self.value), low, high)
+
+
+class Target(NamedTuple):
+    side: Literal["at least", "at most"]
+    bound: float
+
+    def met_by(self, value: float) -> bool:
+        return value >= self.bound if self.side == "at least" else value <= self.bound
+
+
+@dataclass(slots=True)
+class Section:
+    """Tables, as JSON data: a figure's group is its table, case its row and measure its column."""
+
+    title: str
+    figures: list[dict[str, Any]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    group: str = ""  # Of the figures that are added next: a game, or a number of cores.
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def add(
+        self, case: str, measure: str, estimate: Estimate, target: Target | None = None
+    ) -> None:
+        figure: dict[str, Any] = {"group": self.group, "case": case, "measure": measure}
+        figure |= estimate._asdict()
+        if target is not None:
+            figure["target"] = target._asdict() | {
+                "met": target.met_by(estimate.value),
+                "within_noise": target.met_by(estimate.low) != target.met_by(estimate.high),
+            }
+        self.figures.append(figure)
+
+
+def rate(slices: Sequence[Slice]) -> Estimate:
+    return _bootstrap(_rate, slices)
+
+
+def milliseconds(slices: Sequence[Slice]) -> Estimate:
+    """Return the mean time of one call."""
+    return rate(slices).map(lambda per_second: 1000 / per_second)
+
+
+def ratio(slices: Sequence[Slice], others: Sequence[Slice]) -> Estimate:
+    """Return how many times faster `slices` went than the `others` of the same rounds."""
+    return _bootstrap(lambda ours, theirs: _rate(ours) / _rate(theirs), slices, others)
+
+
+def median_seconds(slices: Sequence[Slice]) -> Estimate:
+    return _bootstrap(lambda rows: float(np.median(rows[:, 1])), slices)
+
+
+def percentile_ms(durations: Sequence[Sequence[float]], percent: float) -> Estimate:
+    """Return a percentile of single steps' seconds, which are listed by slice."""
+    slices = [np.array(each) * 1000 for each in durations]
+
+    def pooled(picks: np.ndarray) -> float:
+        steps = np.sort(np.concatenate([slices[pick] for pick in picks]))
+        return float(steps[math.ceil(len(steps) * percent / 100) - 1])
+
+    return _interval(pooled, len(slices))
+
+
+def _rate(rows: np.ndarray) -> float:
+    done, seconds = rows.sum(axis=0)
+    return float(done / seconds)
+
+
+def _bootstrap(statistic: Callable[..., float], *series: Sequence[Slice]) -> Estimate:
+    arrays = [np.array(each, np.float64) for each in series]
+    return _interval(lambda picks: statistic(*(each[picks] for each in arrays)), len(series[0]))
+
+
+def _interval(of_rounds: Callable[[np.ndarray], float], rounds: int) -> Estimate:
+    resamples = min(_RESAMPLES, 10 * rounds**2)  # A few rounds have few different resamples.
+    picks = np.random.default_rng(0).integers(rounds, size=(resamples, rounds))
+    low, high = np.percentile([of_rounds(each) for each in picks], [2.5, 97.5]).tolist()
+    return Estimate(of_rounds(np.arange(rounds)), low, high)

@@ -1,0 +1,184 @@
+"""The other vector envs, set to play as envwire's default preset does.
+
+Each returns new arrays from every step, as envwire does with `copy=True`.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import gymnasium
+from ale_py import ALEInterface, LoggerMode
+from ale_py.env import AtariEnv
+from ale_py.vector_env import AtariVectorEnv
+
+from envwire.bench.harness import hardware
+from envwire.bench.harness.players import AsyncPlayer, Player, SinglePlayer
+from envwire.bench.harness.remote import follow_parent
+from envwire.bench.harness.settings import (
+    FRAME_SKIP,
+    FRAME_STACK,
+    MAX_EPISODE_FRAMES,
+    SIDE,
+    Settings,
+)
+from envwire.bench.harness.slices import Slice
+from envwire.protocol.errors import Error
+from envwire.system import machine
+
+
+class UnavailableError(Error):
+    """A contender cannot take part in this run."""
+
+
+class Threads(NamedTuple):
+    number: int
+    first_core: int = -1  # Unpinned.
+
+
+def thread_choices(settings: Settings) -> dict[str, Threads]:
+    """Return a thread per core, the same pinned, and more threads than cores."""
+    count, cores = min(machine.usable_cores(), settings.num_envs), hardware.own_cores()
+    choices = {"num_threads=cores": Threads(count)}
+    # The peers pin to consecutive cores, whatever the affinity mask allows.
+    if cores and cores[count - 1] - cores[0] == count - 1:
+        choices["num_threads=cores, pinned"] = Threads(count, cores[0])
+    if settings.num_envs > count:
+        choices["num_threads=4*cores"] = Threads(min(4 * count, settings.num_envs))
+    return choices
+
+
+def gymnasium_async(settings: Settings) -> Player:
+    return _gymnasium(settings, functools.partial(_wrapped_env, settings), "async")
+
+
+def gymnasium_vector(settings: Settings, name: str, mode: str) -> Player:
+    return _gymnasium(settings, functools.partial(gymnasium.make, name), mode)
+
+
+def gymnasium_single(settings: Settings) -> Player:
+    env: Any = _wrapped_env(settings)
+    env.reset()
+    return SinglePlayer(env, env.action_space.n, 1, settings)
+
+
+def _gymnasium(settings: Settings, make: Callable[[], Any], mode: str) -> Player:
+    parent = os.getpid()
+
+    def make_one() -> Any:
+        if os.getpid() != parent:  # The parent makes one env too, to read its spaces.
+            follow_parent()
+        return make()
+
+    makers = [make_one] * settings.num_envs
+    env: Any = (
+        gymnasium.vector.AsyncVectorEnv(makers, shared_memory=True, copy=True, context="fork")
+        if mode == "async"
+        else gymnasium.vector.SyncVectorEnv(makers, copy=True)
+    )
+    env.reset()  # A seed would make it load every ROM again.
+    return Player(env, env.single_action_space.n, settings.num_envs, settings)
+
+
+def _wrapped_env(settings: Settings) -> gymnasium.Env[Any, Any]:
+    importlib.import_module("cv2").setNumThreads(1)  # The processes already fill the cores.
+    ALEInterface.setLoggerMode(LoggerMode.Error)
+    env = AtariEnv(
+        settings.game,
+        obs_type="grayscale",  # The wrapper drops it, and this is the cheapest that it accepts.
+        frameskip=1,
+        repeat_action_probability=settings.sticky_p,
+        max_num_frames_per_episode=MAX_EPISODE_FRAMES,
+    )
+    reduced = gymnasium.wrappers.AtariPreprocessing(
+        env, noop_max=0, frame_skip=FRAME_SKIP, screen_size=SIDE
+    )
+    return gymnasium.wrappers.FrameStackObservation(reduced, FRAME_STACK)
+
+
+def ale(settings: Settings, threads: Threads, halves: bool = False) -> Player:
+    batch = batch_size(settings, halves)
+    ALEInterface.setLoggerMode(LoggerMode.Error)
+    env: Any = AtariVectorEnv(
+        settings.game,
+        settings.num_envs,
+        batch_size=batch,
+        max_num_frames_per_episode=MAX_EPISODE_FRAMES,
+        frameskip=FRAME_SKIP,
+        noop_max=0,
+        reward_clipping=False,
+        **_common_options(settings, threads),
+    )
+    env.reset()  # A seed would make it load every ROM again.
+    return (_AleAsyncPlayer if halves else Player)(env, env.single_action_space.n, batch, settings)
+
+
+class _AleAsyncPlayer(Player):
+    """ALE sends only to the batch last received, so one batch is always in flight.
+
+    A slice waits for that batch, off the clock, so that it runs in nobody else's slice. The next
+    slice gets it for free: an error of at most one batch a slice, in ALE's favor.
+    """
+
+    def play(self, seconds: float) -> Slice:
+        taken = super().play(seconds)
+        hardware.await_idle_threads()
+        return taken
+
+
+def envpool(settings: Settings, threads: Threads, halves: bool = False) -> Player:
+    batch = batch_size(settings, halves)
+    env = require("envpool", settings).make_gymnasium(
+        _task(settings),
+        num_envs=settings.num_envs,
+        batch_size=batch,
+        seed=0,
+        max_episode_steps=MAX_EPISODE_FRAMES // FRAME_SKIP,
+        frame_skip=FRAME_SKIP,
+        noop_max=1,  # Its least: one idle frame after each reset.
+        reward_clip=False,
+        **_common_options(settings, threads),
+    )
+    (env.async_reset if halves else env.reset)()
+    return (AsyncPlayer if halves else Player)(env, env.action_space.n, batch, settings)
+
+
+def _common_options(settings: Settings, threads: Threads) -> dict[str, Any]:
+    return {
+        "num_threads": threads.number,
+        "thread_affinity_offset": threads.first_core,
+        "repeat_action_probability": settings.sticky_p,
+        "stack_num": FRAME_STACK,
+        "img_height": SIDE,
+        "img_width": SIDE,
+        "use_fire_reset": False,
+        "episodic_life": False,
+        "full_action_space": False,
+    }
+
+
+def batch_size(settings: Settings, halves: bool) -> int:
+    if halves and settings.num_envs % 2:
+        raise UnavailableError("It steps half of the envs at a time. Use an even number of envs.")
+    return settings.num_envs // 2 if halves else settings.num_envs
+
+
+def require(module: str, settings: Settings) -> Any:
+    """Import what a peer needs to play the game."""
+    try:
+        library = importlib.import_module(module)
+    except ImportError as error:
+        raise UnavailableError(
+            f"{module} cannot be imported ({error}). Install it with: pip install 'envwire[bench]'"
+        ) from None
+    if module == "envpool" and _task(settings) not in library.list_all_envs():
+        raise UnavailableError(f"EnvPool has no {_task(settings)}. Choose another game for it.")
+    return library
+
+
+def _task(settings: Settings) -> str:
+    return "".join(word.capitalize() for word in settings.game.split("_")) + "-v5"

@@ -1,0 +1,102 @@
+"""A contender in a forked process of its own.
+
+So contenders start side by side, none feels another's threads or garbage, and the memory and CPU
+time of each can be told apart.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import operator
+import signal
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+from envwire.bench.harness.players import Contender
+from envwire.bench.harness.slices import Slice
+from envwire.protocol.errors import Error
+from envwire.system import machine
+
+_CLOSE_TIMEOUT_S = 20.0
+
+
+class Remote:
+    """Begins to start at once. The first thing to `hear` is how many seconds that took."""
+
+    def __init__(self, start: Callable[[], Contender]) -> None:
+        context = multiprocessing.get_context("fork")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(start, theirs))
+        self._process.start()
+        theirs.close()
+        self._idle = False
+
+    @property
+    def pid(self) -> int:
+        assert self._process.pid is not None
+        return self._process.pid
+
+    def tell(self, work: Callable[[Any], Any]) -> None:
+        """Have the process call `work`, which must pickle, with its contender."""
+        self._idle = False
+        with contextlib.suppress(OSError):  # `hear` says why.
+            self._pipe.send(work)
+
+    def hear(self) -> Any:
+        try:
+            # A contender's own children may keep the pipe open after its death.
+            while not self._pipe.poll(1.0):
+                if not self._process.is_alive():
+                    raise EOFError
+            answer = self._pipe.recv()
+        except (EOFError, OSError):
+            raise Error(
+                "A contender's process ended during the run. If memory ran out, use a smaller "
+                "--num-envs or --large-envs."
+            ) from None
+        if isinstance(answer, Error):
+            raise answer
+        self._idle = True
+        return answer
+
+    def ask(self, work: Callable[[Any], Any]) -> Any:
+        self.tell(work)
+        return self.hear()
+
+    def play(self, seconds: float) -> Slice:
+        played: Slice = self.ask(operator.methodcaller("play", seconds))
+        return played
+
+    def close(self) -> None:
+        """Safe to repeat."""
+        if self._idle:
+            self.tell(operator.methodcaller("close"))
+            self._pipe.poll(_CLOSE_TIMEOUT_S)
+        self._process.kill()
+        self._process.join()
+        self._pipe.close()
+
+
+def _serve(start: Callable[[], Contender], pipe: Connection[Any, Any]) -> None:
+    follow_parent()
+    try:
+        began = time.perf_counter()
+        contender = start()
+        pipe.send(time.perf_counter() - began)
+        while True:
+            pipe.send(pipe.recv()(contender))
+    except Error as error:
+        pipe.send(Error(str(error)))
+    except Exception as error:
+        traceback.print_exc()
+        pipe.send(Error(f"A contender failed: {error!r:.200}. Leave it out with --contenders."))
+
+
+def follow_parent() -> None:
+    """Leave Ctrl-C to the parent, and die with it."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    machine.signal_at_parents_death(signal.SIGKILL)

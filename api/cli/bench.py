@@ -1,0 +1,91 @@
+"""`envwire bench`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Option = typer.Option
+
+
+def bench(
+    game: Annotated[
+        list[str] | None,
+        Option(
+            help="Atari games, with commas between; `envwire games` lists them. The sections "
+            "throughput, large, single and tcp play each, the others the first. Default: pong."
+        ),
+    ] = None,
+    num_envs: Annotated[int, Option(help="Envs in each contender's pool.")] = 16,
+    large_envs: Annotated[
+        int, Option(help="The same for the sections large, tcp, cartpole, startup and footprint.")
+    ] = 64,
+    envs_per_core: Annotated[int, Option(help="The same for scaling, per core.")] = 8,
+    policy_ms: Annotated[float, Option(help="How long the policy section waits a batch.")] = 2.0,
+    slices: Annotated[int, Option(help="Timed slices for each contender.")] = 16,
+    slice_seconds: Annotated[float, Option(help="The length of a slice.")] = 0.5,
+    contenders: Annotated[
+        list[str] | None,
+        Option(
+            help="Whose throughput to measure, with commas between: limit, emulator, gymnasium, "
+            "ale, ale-async, envpool, envpool-async, envwire, envwire-auto, envwire-async. "
+            "Default: all."
+        ),
+    ] = None,
+    sections: Annotated[
+        list[str] | None,
+        Option(
+            help="What to measure: throughput, large, policy, single, tcp, cartpole, startup, "
+            "footprint, scaling, reset, snapshot, recovery. Default: all."
+        ),
+    ] = None,
+    tune: Annotated[
+        bool, Option(help="Try several thread settings for each peer, and keep its fastest.")
+    ] = True,
+    as_json: Annotated[bool, Option("--json", help="Print JSON instead of tables.")] = False,
+    save: Annotated[
+        Path | None, Option(help="Also write the JSON to this file, after each section.")
+    ] = None,
+    plot: Annotated[Path | None, Option(help="Draw the throughput in this PNG file.")] = None,
+) -> None:
+    """Measure envwire beside its peers. Takes about a minute a section, and an idle machine."""
+    from envwire.bench import plot as plotting
+    from envwire.bench import report, run
+    from envwire.bench.harness import contenders as known
+    from envwire.bench.harness.settings import Settings, chosen
+    from envwire.protocol.errors import UsageError
+    from envwire.system.extras import require
+    from envwire.system.files import write_atomically
+
+    games = [name.strip() for name in ",".join(game or ["pong"]).split(",")]
+    settings = Settings(
+        game=games[0],
+        more_games=tuple(filter(None, games[1:])),
+        num_envs=num_envs,
+        large_envs=large_envs,
+        envs_per_core=envs_per_core,
+        policy_ms=policy_ms,
+        slices=slices,
+        slice_s=slice_seconds,
+        contenders=chosen("--contenders", contenders, known.CONTENDERS),
+        sections=chosen("--sections", sections, run.SECTIONS),
+        tune=tune,
+    )
+    for path in filter(None, (save, plot)):
+        if path.expanduser().is_dir() or not path.expanduser().parent.is_dir():
+            raise UsageError(f"Cannot write {str(path)!r}. Name a file in a folder that exists.")
+    if plot is not None:
+        require("bench", "--plot", "matplotlib")
+        if not set(plotting.SECTIONS) & set(settings.sections):
+            raise UsageError(f"--plot needs one of the sections {', '.join(plotting.SECTIONS)}.")
+    for results in run.run(settings, lambda news: print(news, file=sys.stderr, flush=True)):
+        if save is not None:
+            write_atomically(save, json.dumps(results, indent=2).encode())
+    if as_json:
+        print(json.dumps(results, indent=2))
+    else:
+        report.show(results)
+    if plot is not None:
+        write_atomically(plot, plotting.draw(results))

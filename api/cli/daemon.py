@@ -1,0 +1,167 @@
+"""`envwire serve` and `envwire worker`."""
+
+import contextlib
+import importlib
+import logging
+import re
+import signal
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from envwire.protocol.addresses import Address, parse_address
+from envwire.protocol.errors import UsageError
+from envwire.system import machine
+
+if TYPE_CHECKING:
+    from envwire.server.settings import ServerSettings
+
+Option = typer.Option
+Imports = Annotated[
+    list[str] | None, Option("--import", help="Import this module first, to register its envs.")
+]
+Options = Annotated[
+    list[str] | None,
+    Option(help="A keyword of Gymnasium envs, or reset option, that clients may set."),
+]
+Attributes = Annotated[
+    list[str] | None, Option(help="An attribute or method of Gymnasium envs that clients may use.")
+]
+Key = Annotated[Path | None, Option(help="This daemon's NAME.key_secret, from `envwire keygen`.")]
+Clients = Annotated[list[Path] | None, Option(help="A client's NAME.key, or a folder of them.")]
+Insecure = Annotated[bool, Option("--insecure", help="Serve other hosts without keys.")]
+MaxEnvs = Annotated[int, Option(help="The most envs to host at once.")]
+MaxMemory = Annotated[int, Option(help="MiB that one worker may allocate; 0 for no limit.")]
+
+
+def serve(
+    bind: Annotated[
+        str | None, Option(help="tcp://HOST:PORT or ipc://PATH. Default: a socket private to you.")
+    ] = None,
+    allow: Annotated[
+        list[str] | None,
+        Option(help="What to serve: a game, ROM path or Gymnasium id. Default: atari and mock."),
+    ] = None,
+    imports: Imports = None,
+    allow_option: Options = None,
+    allow_attribute: Attributes = None,
+    key: Key = None,
+    allow_client: Clients = None,
+    insecure: Insecure = False,
+    worker_ports: Annotated[str | None, Option(help="TCP ports for workers: FIRST-LAST.")] = None,
+    max_envs: MaxEnvs = 1024,
+    max_sessions: Annotated[int, Option(help="The most pools to serve at once.")] = 64,
+    max_worker_memory: MaxMemory = 2048,
+    metrics: Annotated[
+        str | None, Option(help="Serve Prometheus metrics at PORT on loopback, or at HOST:PORT.")
+    ] = None,
+    drain_timeout: Annotated[float, Option(help="Seconds that SIGTERM waits for pools.")] = 30.0,
+) -> None:
+    """Run a daemon that gives each connecting pool its own workers."""
+    from envwire.server import daemon, folders
+
+    settings = _settings(
+        allow,
+        imports,
+        allow_option,
+        allow_attribute,
+        key,
+        allow_client,
+        address=parse_address(bind) if bind is not None else folders.default_address(),
+        insecure=insecure,
+        worker_ports=None if worker_ports is None else _port_range(worker_ports),
+        max_envs=max_envs,
+        max_sessions=max_sessions,
+        max_worker_memory_mib=max_worker_memory,
+        metrics=None if metrics is None else _metrics_address(metrics),
+        drain_timeout_s=drain_timeout,
+    )
+    daemon.serve(settings, _announce)
+
+
+def worker(
+    game: Annotated[str, typer.Argument(help="A game, ROM path, Gymnasium id or 'mock'.")],
+    bind: Annotated[str, Option(help="tcp://HOST:PORT or ipc://PATH.")],
+    imports: Imports = None,
+    allow_option: Options = None,
+    allow_attribute: Attributes = None,
+    key: Key = None,
+    allow_client: Clients = None,
+    insecure: Insecure = False,
+    max_envs: MaxEnvs = 64,
+    max_worker_memory: MaxMemory = 2048,
+) -> None:
+    """Run one worker as a daemon, for one pool at a time."""
+    from envwire.server.standalone import standalone_worker
+
+    settings = _settings(
+        [game],
+        imports,
+        allow_option,
+        allow_attribute,
+        key,
+        allow_client,
+        address=parse_address(bind),
+        insecure=insecure,
+        max_envs=max_envs,
+        max_worker_memory_mib=max_worker_memory,
+    )
+    with standalone_worker(game, settings) as (running, address):
+        if settings.worker_memory_bytes is not None:
+            machine.limit_memory(settings.worker_memory_bytes)
+        for stop in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(stop, lambda *_: running.stop.set())
+        _announce(address)
+        running.run()
+
+
+def _settings(
+    allow: list[str] | None,
+    imports: list[str] | None,
+    options: list[str] | None,
+    attributes: list[str] | None,
+    key: Path | None,
+    clients: list[Path] | None,
+    **others: Any,
+) -> "ServerSettings":
+    from envwire.protocol.keys import load_keys
+    from envwire.server.settings import ServerSettings
+    from envwire.workers.backends.catalog import Catalog
+
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    for module in imports or ():
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            raise UsageError(f"Cannot import {module!r}: {error}. Check PYTHONPATH.") from None
+    if (key is None) != (not clients):
+        raise UsageError("--key and --allow-client go together. `envwire keygen` makes both kinds.")
+    catalog = Catalog(
+        envs=tuple(allow or Catalog().envs),
+        options=tuple(options or ()),
+        attributes=tuple(attributes or ()),
+    )
+    catalog.check()
+    keys = None if key is None else load_keys(key, list(clients or ()))
+    return ServerSettings(catalog=catalog, keys=keys, **others)
+
+
+def _port_range(text: str) -> range:
+    found = re.fullmatch(r"\s*(\d{1,5})\s*[-:\u2013]\s*(\d{1,5})\s*", text)
+    if not found or not 0 < int(found[1]) <= int(found[2]) <= 65535:
+        raise UsageError(f"--worker-ports takes FIRST-LAST, such as 6000-6099, not {text!r}.")
+    return range(int(found[1]), int(found[2]) + 1)
+
+
+def _metrics_address(text: str) -> Address:
+    place = text.strip().removeprefix("http://").removesuffix("/metrics").removeprefix(":")
+    with contextlib.suppress(UsageError):
+        address = parse_address(f"127.0.0.1:{place}" if place.isdigit() else place)
+        if address.host:
+            return address
+    raise UsageError(f"--metrics takes PORT or HOST:PORT, not {text!r}.")
+
+
+def _announce(address: Address) -> None:
+    print(address, flush=True)  # The only output on stdout, for scripts; port 0 is resolved.

@@ -1,0 +1,150 @@
+"""`envwire train` and `envwire eval`."""
+
+import ast
+import dataclasses
+import inspect
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from envwire.protocol.errors import UsageError
+from envwire.trainer.runs.settings import ATARI, ATARI_ON_GPU, TrainSettings
+from envwire.trainer.selfplay.settings import ATARI_OPPONENTS, BOARD_GAMES, SelfPlaySettings
+
+Option = typer.Option
+Addresses = Annotated[
+    list[str] | None, Option(help="A daemon to use; repeat for several. Default: a private server.")
+]
+Key = Annotated[Path | None, Option(help="Your NAME.key_secret, for daemons with keys.")]
+ServerKeys = Annotated[list[Path] | None, Option(help="The daemons' NAME.key: one, or one each.")]
+EnvOptions = Annotated[
+    list[str] | None,
+    Option("--option", "-o", help="KEY=VALUE, a keyword of envwire.make such as sticky_p=0."),
+]
+
+
+def _with_setting_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Replace `**settings` by one flag per field of the settings, None unless it is given."""
+    parameters = list(inspect.signature(command).parameters.values())[:-1]
+    tables = {
+        "Atari": ATARI | ATARI_OPPONENTS,
+        "Atari on a GPU": ATARI_ON_GPU,
+        "other self-play": BOARD_GAMES,
+    }
+    panels = dict.fromkeys(dataclasses.fields(TrainSettings), "Settings")
+    panels |= dict.fromkeys(dataclasses.fields(SelfPlaySettings), "Self-play")
+    for each, panel in panels.items():
+        others = [f"{name} {t[each.name]}" for name, t in tables.items() if each.name in t]
+        option = Option(
+            help=each.metadata["help"],
+            show_default="; ".join([str(each.default), *others]),
+            rich_help_panel=panel,
+        )
+        annotation: Any = Annotated[type(each.default) | None, option]
+        kind = inspect.Parameter.KEYWORD_ONLY
+        parameters.append(inspect.Parameter(each.name, kind, default=None, annotation=annotation))
+    command.__dict__["__signature__"] = inspect.Signature(parameters)
+    command.__annotations__ = {each.name: each.annotation for each in parameters}
+    return command
+
+
+@_with_setting_flags
+def train(
+    env: Annotated[str | None, typer.Argument(help="A game, ROM path or Gymnasium id.")] = None,
+    out: Annotated[Path | None, Option(help="The run's folder. Default: runs/ENV-TIME.")] = None,
+    resume: Annotated[
+        Path | None, Option(help="A run's folder or checkpoint to go on from.")
+    ] = None,
+    option: EnvOptions = None,
+    address: Addresses = None,
+    key: Key = None,
+    server_key: ServerKeys = None,
+    self_play: Annotated[
+        bool,
+        Option(
+            "--self-play",
+            help="Learn a multi-agent game, such as connect_four or pong, against past versions.",
+            rich_help_panel="Self-play",
+        ),
+    ] = False,
+    **settings: Any,
+) -> None:
+    """Train a PPO agent, on the GPU if there is one."""
+    from envwire import training
+
+    given = {name: value for name, value in settings.items() if value is not None}
+    options = _options(option) | _connection(address, key, server_key)
+    training.train(env, options, given, out=out, resume=resume, against_itself=self_play)
+
+
+def eval(
+    checkpoint: Annotated[Path, typer.Argument(help="A run's folder, or its checkpoint.npz.")],
+    games: Annotated[
+        int, Option(help="Whole games to play; after self-play, from each seat.")
+    ] = 30,
+    num_envs: Annotated[int | None, Option(help="Envs to play in. Default: up to 16.")] = None,
+    seed: Annotated[int, Option(help="Seeds the envs and the sampling.")] = 1_000_000,
+    greedy: Annotated[bool, Option("--greedy", help="Always take the likeliest action.")] = False,
+    video: Annotated[Path | None, Option(help="Write one game to this .mp4 or .gif.")] = None,
+    max_steps: Annotated[int, Option(help="Cut a game off after this many steps.")] = 100_000,
+    env: Annotated[str | None, Option(help="Play this env, not the checkpoint's.")] = None,
+    device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    against: Annotated[
+        str | None,
+        Option(help="After self-play: random, the default, or another run or checkpoint."),
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print every score, as JSON.")] = False,
+    option: EnvOptions = None,
+    address: Addresses = None,
+    key: Key = None,
+    server_key: ServerKeys = None,
+) -> None:
+    """Play whole games with a trained agent, and report its scores."""
+    from envwire import training
+
+    result = training.evaluate_checkpoint(
+        checkpoint,
+        env,
+        _options(option) | _connection(address, key, server_key),
+        device=device,
+        greedy=greedy,
+        seed=seed,
+        games=games,
+        num_envs=num_envs,
+        video=video,
+        max_steps=max_steps,
+        against=against,
+    )
+    print(json.dumps(dataclasses.asdict(result)) if as_json else result)
+
+
+def _connection(
+    address: list[str] | None, key: Path | None, server_key: list[Path] | None
+) -> dict[str, Any]:
+    servers = server_key[0] if server_key and len(server_key) == 1 else server_key
+    named = {"address": address, "key": key, "server_key": servers}
+    return {name: value for name, value in named.items() if value}
+
+
+def _options(pairs: list[str] | None) -> dict[str, Any]:
+    options = {}
+    for pair in pairs or []:
+        name, equals, text = (part.strip() for part in pair.partition("="))
+        if not (name and equals):
+            raise UsageError(f"--option takes KEY=VALUE, as in sticky_p=0; not {pair!r:.80}.")
+        options[name.replace("-", "_")] = _value(text)
+    return options
+
+
+def _value(text: str) -> Any:
+    """Read a Python literal. Anything else, such as a bare word, is text."""
+    words = {"true": True, "false": False, "none": None, "null": None}
+    if text.casefold() in words:
+        return words[text.casefold()]
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        return text

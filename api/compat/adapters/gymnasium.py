@@ -1,0 +1,53 @@
+"""A pool of one as a plain `gymnasium.Env`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import gymnasium
+
+from envwire.client.pool import Pool
+from envwire.client.stepping.results import Info
+from envwire.compat.adapters.rows import infos_of, observation_of
+from envwire.protocol import spaces
+from envwire.protocol.errors import UsageTypeError
+
+
+class SingleEnv(gymnasium.Env[Any, Any]):
+    """One env in a worker. `pool` has its snapshots and attributes, and never resets by itself."""
+
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+        self.observation_space = pool.single_observation_space
+        self.action_space = pool.single_action_space
+        self.render_mode = pool.render_mode
+        self.metadata = {key: pool.metadata[key] for key in ("render_modes", "render_fps")}
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, Info]:
+        """Without a seed or options this is an autoreset: after a lost life a game may go on."""
+        if seed is None and not options:
+            obs, info = self.pool.reset_done([True])
+        else:
+            obs, info = self.pool.reset(seed=seed, options=options)
+        super().reset(seed=None if seed is None else int(seed))  # Wrappers draw from np_random.
+        return observation_of(self.observation_space, obs, 0), infos_of(info, 1)[0]
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, Info]:
+        try:
+            parts = spaces.split(self.action_space, action)
+        except (TypeError, ValueError, LookupError):
+            raise UsageTypeError(
+                f"The action {action!r:.80} does not have the parts of {self.action_space}."
+            ) from None
+        batch = spaces.join(self.action_space, ([part] for part in parts))
+        obs, reward, terminated, truncated, info = self.pool.step(batch)
+        obs, info = observation_of(self.observation_space, obs, 0), infos_of(info, 1)[0]
+        return obs, float(reward[0]), bool(terminated[0]), bool(truncated[0]), info
+
+    def render(self) -> Any:
+        return self.pool.render()[0]
+
+    def close(self) -> None:
+        self.pool.close()

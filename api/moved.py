@@ -1,0 +1,38 @@
+"""Keeps users' pickles loading. A pickle names each class by the module that it had then."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.abc
+import importlib.machinery
+import sys
+from collections.abc import Sequence
+from types import ModuleType
+
+# This table is a stored format: add to it when a public class moves, and never take from it.
+# It goes from a released module to today's, or to None for a package that only held such modules.
+MOVED: dict[str, str | None] = {
+    "envwire.client.layout": "envwire.client.state.layout",
+    "envwire.client.seats": None,
+    "envwire.client.seats.lineup": "envwire.client.multi_agent.lineup",
+    "envwire.client.seats.results": "envwire.client.multi_agent.results",
+    "envwire.client.snapshot": "envwire.client.state.snapshot",
+    "envwire.workers.backend": "envwire.workers.backends.base",
+}
+
+
+class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name not in MOVED:
+            return None
+        return importlib.machinery.ModuleSpec(name, self, is_package=MOVED[name] is None)
+
+    def exec_module(self, module: ModuleType) -> None:
+        if home := MOVED[module.__name__]:
+            sys.modules[module.__name__] = importlib.import_module(home)
+
+
+def install() -> None:
+    sys.meta_path.append(_Importer())

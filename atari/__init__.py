@@ -1,0 +1,1 @@
+"""The Atari 2600: `games`, the emulator in `ale`, and what `pixels` makes of its screens."""

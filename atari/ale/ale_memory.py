@@ -1,0 +1,197 @@
+"""The parts of an ALE console that only its memory gives access to.
+
+ALE's `restoreState` leaves out part of the console, and its Python API offers no way to that part:
+
+- Both frame buffers. They take turns and are never cleared, so a frame that ends early shows rows
+  from two frames before (amidar, koolaid, trondead, tic_tac_toe_3d).
+- Whether a frame is half drawn, and where the next pixel goes. qbert and tetris start mid-frame;
+  without these a restore runs other cycles, and repeated restores draw past the buffer's end.
+- The six object masks, which decide pixels and collisions until the game next moves the object.
+- Which ROM slices an E0 cartridge has mapped in (jamesbond, montezuma_revenge, tutankham). ALE
+  saves their numbers, but does not map them on a restore.
+- A few fields of single games, listed in `_UNSAVED`.
+
+`Internals` reads and writes these in ALE's memory, which makes a restore exact with no replay and
+costs `play` nothing. It knows the layout of ale-py 0.12.1 and checks it before the first write.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+import struct
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+import ale_py
+import numpy as np
+from ale_py import ALEInterface
+
+from envwire.atari.ale import ale_layout
+from envwire.atari.ale.ale_layout import mangled, symbol, unknown_build
+from envwire.system import memfd
+
+# Fields that ALE saves wrongly or not at all: game -> (owner, byte offset, length). The rules are
+# the game's `RomSettings`; every byte of each game's was tried through a save and a load.
+_UNSAVED = {
+    "atlantis2": ("rules", 0x14, 4),  # Lives.
+    "chopper_command": ("rules", 0x08, 1),  # Whether the game has begun, and so can end.
+    "hangman": ("rules", 0x0C, 8),  # The last two readings of the timer that ends the game.
+    "miniature_golf": ("rules", 0x08, 20),  # Five counters behind the reward, saved as booleans.
+    "pitfall2": ("cartridge", 0x5170, 8),  # The phase of the music chip, saved truncated.
+    "video_checkers": ("rules", 0x10, 1),  # Whether the mode reverses the reward.
+    "video_cube": ("rules", 0x14, 8),  # The last two readings of the timer that ends the game.
+}
+
+_loading = threading.Lock()
+
+
+class Internals:
+    """Views of the parts of a loaded ALE that its API hides. They last until it loads a ROM."""
+
+    _BUFFER_BYTES = 300 * 160
+    _BLANK = -1
+    # For each mask: its table, and the last byte offset that leaves a whole scanline in it.
+    _MASK_TABLES = (
+        ("ourBallMaskTable", 16 * 320 - 160),
+        ("ourMissleMaskTable", 128 * 320 - 160),
+        ("ourMissleMaskTable", 128 * 320 - 160),
+        ("ourPlayerMaskTable", 64 * 320 - 160),
+        ("ourPlayerMaskTable", 64 * 320 - 160),
+        ("ourPlayfieldTable", 160 * 4),
+    )
+
+    def __init__(self, ale: ALEInterface, game: str) -> None:
+        self._ale = ale  # Owns all the memory below.
+        self._tables = [_tia_table(name) for name, _ in self._MASK_TABLES]
+        self._blank = _tia_table("ourDisabledMaskTable")
+
+        # nanobind notes after the Python header where the C++ object starts.
+        interface = id(ale) + ctypes.c_int32.from_address(id(ale) + object.__basicsize__).value
+        console = _pointer_at(_pointer_at(interface) + 0x28)  # theOSystem->myConsole
+        tia = _pointer_at(console + 0x28) - 0x10  # The console points at its second base class.
+        if not _is_instance(tia, "TIA"):
+            raise unknown_build()
+        self.tia = ale_layout.Tia.from_address(tia)
+
+        screen = ale.getScreen()
+        if (
+            not self.can_hold(self.tia.cursor - self.tia.current, self.mask_offsets())
+            or _read(self.tia.current, screen.size) != screen.tobytes()
+        ):
+            raise unknown_build()
+        self.buffers: dict[int, np.ndarray] = {
+            address: _view(address, screen.size).reshape(screen.shape)
+            for address in (self.tia.current, self.tia.other)
+        }
+
+        owner, offset, size = _UNSAVED.get(game, ("rules", 0, 0))
+        self._cartridge = _pointer_at(self.tia.system + ale_layout.System.cartridge.offset)
+        owners = {"rules": _pointer_at(interface + 0x10), "cartridge": self._cartridge}
+        self.unsaved = _view(owners[owner] + offset, size)
+
+        self._slice_mappers = []
+        if _is_instance(self._cartridge, "CartridgeE0"):
+            method = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_uint16)
+            self._slice_mappers = [
+                method(symbol(mangled("CartridgeE0", name, "t")))
+                for name in ("segmentZero", "segmentOne", "segmentTwo")
+            ]
+
+    def map_slices(self, saved: bytes) -> None:
+        """Map in the slices that ALE's serialized state names, if the cartridge has slices."""
+        if self._slice_mappers:
+            numbers = struct.unpack_from("<4x3I", saved.rpartition(b"CartridgeE0")[2])
+            for map_slice, number in zip(self._slice_mappers, numbers, strict=True):
+                map_slice(self._cartridge, number % 8)
+
+    def mask_offsets(self) -> tuple[int, ...]:
+        pairs = zip(self.tia.masks, self._tables, strict=True)
+        return tuple(self._BLANK if mask == self._blank else mask - table for mask, table in pairs)
+
+    def set_masks(self, offsets: tuple[int, ...]) -> None:
+        pairs = zip(offsets, self._tables, strict=True)
+        self.tia.masks[:] = [
+            self._blank if at == self._BLANK else table + at for at, table in pairs
+        ]
+
+    def can_hold(self, cursor: int, mask_offsets: tuple[int, ...]) -> bool:
+        pairs = zip(mask_offsets, self._MASK_TABLES, strict=True)
+        return 0 <= cursor <= self._BUFFER_BYTES and all(
+            self._BLANK <= at <= last for at, (_, last) in pairs
+        )
+
+    def measure_palettes(self) -> tuple[np.ndarray, np.ndarray]:
+        """Have ALE show all 256 indices, and return its RGB and gray. This spoils the game."""
+        indices = np.arange(256, dtype=np.uint8)
+        self.buffers[self.tia.current].reshape(-1)[:256] = indices
+        # A half-drawn frame with nothing left to draw is shown as it is.
+        self.tia.half_drawn = self.tia.grayed = True
+        self.tia.drawn_to_clock = self.tia.last_clock
+        self._ale.act(0)
+        if not np.array_equal(self._ale.getScreen().reshape(-1)[:256], indices):
+            raise unknown_build()
+        rgb = self._ale.getScreenRGB().reshape(-1, 3)[:256].copy()
+        return rgb, self._ale.getScreenGrayscale().reshape(-1)[:256].copy()
+
+
+@contextlib.contextmanager
+def without_blend_tables() -> Iterator[None]:
+    """Keep ALE from filling the tables for `color_averaging`, which is most of loading a ROM.
+
+    It holds for the whole process, so load one ROM inside it and do nothing else.
+    """
+    if ale_py.__version__ != ale_layout.VERSION:
+        raise unknown_build()
+    with _loading:
+        slots = _links_to("_ZN3ale13PhosphorBlend18makeAveragePaletteEv")
+        before = [slot.value for slot in slots]
+        try:
+            for slot in slots:  # Any function that does nothing will do.
+                slot.value = ctypes.cast(ctypes.CDLL(None).getpid, ctypes.c_void_p).value or 0
+            yield
+        finally:
+            for slot, value in zip(slots, before, strict=True):
+                slot.value = value
+
+
+@functools.cache
+def _links_to(name: str) -> list[ctypes.c_size_t]:
+    """Return the writable words through which ALE calls one of its own functions."""
+    found: list[ctypes.c_size_t] = []
+    for line in Path("/proc/self/maps").read_text(errors="replace").splitlines():
+        span, access, *_, path = line.split(maxsplit=5)
+        if access == "rw-p" and path == os.path.realpath(ale_layout.LIBRARY):
+            start, end = (int(edge, 16) for edge in span.split("-"))
+            places = np.flatnonzero(_view(start, end - start).view(np.uint64) == symbol(name))
+            found += [ctypes.c_size_t.from_address(start + 8 * int(place)) for place in places]
+    return found
+
+
+def _is_instance(address: int, name: str) -> bool:
+    return _pointer_at(address) == ale_layout.methods_of(name)
+
+
+def _tia_table(name: str) -> int:
+    return symbol(mangled("TIA", name))
+
+
+def _view(address: int, size: int) -> np.ndarray:
+    return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
+
+
+def _read(address: int, size: int) -> bytes:
+    """Copy memory through the kernel, so that a wrong address is an error and not a crash."""
+    with open(memfd.create("probe"), "r+b", buffering=0) as file:
+        try:
+            file.write((ctypes.c_char * size).from_address(address))
+        except OSError:
+            raise unknown_build() from None
+        return os.pread(file.fileno(), size, 0)
+
+
+def _pointer_at(address: int) -> int:
+    return int.from_bytes(_read(address, 8), "little")

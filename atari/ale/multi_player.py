@@ -1,0 +1,157 @@
+"""PettingZoo's Atari games as consoles with seats, on the ROMs that ale-py ships.
+
+ale-py has no second player, so these run on PettingZoo's own emulator. PettingZoo chooses the ROM
+and the mode. Its rules for a step are kept here, without its RGB copy of every frame.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import re
+import struct
+import sys
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from envwire.atari.ale.ale_state import StateCheck
+from envwire.atari.games import roms
+from envwire.protocol.errors import SnapshotError, UsageTypeError
+from envwire.protocol.rows import RAM_BYTES
+
+_FORMAT = 1
+_HEAD = struct.Struct("<H8sI")  # Format, which game and mode, CRC of the rest.
+_OURS = {"obs_type", "seed", "full_action_space", "max_cycles", "render_mode"}
+_GRAY = (0.2989, 0.587, 0.114)
+# ALE's state: four paddles, two frame numbers, mode and difficulty, the size of the rest; the
+# console up to its cycles; its chips; the random generator as text; the game's own numbers.
+_STATE = re.compile(
+    rb"(?s)(.{24})(.{8})(.{4})(.{40}\x06\0\0\0System.{4})(.*?)(..\0\0)"
+    rb"((?:\d{1,10} ){624}\d{1,3})(.*)"
+)
+_NO_GENERATOR = struct.pack("<3I", 0xBAD1BAD2, 0, 0)
+
+
+def zoo_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Return the keywords for PettingZoo's env."""
+    for name in _OURS & options.keys():
+        raise UsageTypeError(f"{name} is not for the game to decide. Use the pool's own settings.")
+    folder = next(iter(roms.bundled_roms().values())).parent
+    # As for one player, a seed moves the sticky actions and no-ops, never the emulator. Its 0
+    # would mean the time of day.
+    return {"auto_rom_install_path": str(folder), "seed": 1, "obs_type": "ram"} | options
+
+
+class SeatEmulator:
+    """A `Game` for several players.
+
+    A state is a header, then whether each seat is alive, the RAM, the screen and ALE's own part.
+    ALE would go on showing the RAM and screen from before a restore.
+    """
+
+    def __init__(self, env: Any) -> None:
+        self._ale = ale = env.ale
+        self._library = library = sys.modules[type(ale).__module__].ale_lib
+        self.seat_names = [str(agent) for agent in env.possible_agents]
+        width, height = ale.getScreenDims()
+        self.screen_shape = (height, width)
+        self.minimal_actions = tuple(ale.getMinimalActionSet().tolist())
+        rom = hashlib.md5(Path(env.rom_path).read_bytes(), usedforsecurity=False).hexdigest()
+        self.identity = f"rom:{rom}:mode {env.mode}:{len(self.seat_names)} seats"
+        self._mark = hashlib.sha256(self.identity.encode()).digest()[:8]
+
+        # ALE gives a PAL cartridge 250 rows or more. An odd index is the gray of the one before.
+        symbol = "_ZN3ale10PALPaletteE" if height >= 250 else "_ZN3ale11NTSCPaletteE"
+        colors = np.array((ctypes.c_uint32 * 256).in_dll(library, symbol))
+        self.rgb_palette = (colors[::2, None] >> [16, 8, 0] & 255).astype(np.uint8).repeat(2, 0)
+        self.gray_palette = np.floor(self.rgb_palette @ _GRAY + 0.5).astype(np.uint8)
+        self.rgb_palette[1::2] = self.gray_palette[1::2, None]
+
+        seats = len(self.seat_names)
+        self._shown = np.zeros(seats + RAM_BYTES + height * width, np.uint8)
+        alive, self._ram, screen = np.split(self._shown, [seats, seats + RAM_BYTES])
+        self.alive, self._screen = alive.view(np.bool_), screen.reshape(height, width)
+        self._codes, self._rewards = np.zeros((2, seats), np.intc)
+        self._lives = np.zeros(max(seats, len(ale.allLives())), np.intc)
+        self._env, self._loaded = env, env.clone_full_state()
+        self._check = StateCheck(_as_of_ale_py(self._loaded.tobytes()))
+
+    def restart(self, fresh: bool) -> None:
+        if fresh:
+            self._env.restore_full_state(self._loaded)
+        self._ale.reset_game()
+        self.alive[:] = True
+        self._look()
+
+    def play(self, codes: Any, screens: np.ndarray) -> tuple[Any, int, bool]:
+        """Play `codes`, (frames, seats) or bytes for all seats alike. Rewards are by seat."""
+        library, ale, alive = self._library, self._ale.obj, self.alive
+        chosen, rewards, lives = (a.ctypes.data for a in (self._codes, self._rewards, self._lives))
+        total, frames = np.zeros(len(alive)), 0
+        for code in codes:
+            np.multiply(code, alive, out=self._codes)  # A seat that has left plays NOOP.
+            library.actMulti(ale, chosen, rewards)
+            total += self._rewards * alive
+            frames += 1
+            library.lives(ale, lives)
+            alive &= (self._lives[: len(alive)] >= 0) & (not library.game_over(ale))
+            if not alive.any():
+                break
+            if frames == len(codes) - 1:
+                self._ale.getScreen(screens[0].reshape(-1))
+        self._look()
+        over = not alive.any()
+        screens[0 if over or frames == 1 else 1 :] = self._screen
+        return total, frames, over
+
+    def _look(self) -> None:
+        self._library.getScreen(self._ale.obj, self._screen.ctypes.data)
+        self._library.getRAM(self._ale.obj, self._ram.ctypes.data)
+
+    def screen(self, out: np.ndarray) -> None:
+        out[:] = self._screen
+
+    def ram(self, out: np.ndarray) -> None:
+        out[:] = self._ram
+
+    def lives(self) -> int:
+        return int(self._ale.lives())
+
+    def frame_number(self) -> int:
+        return int(self._ale.getEpisodeFrameNumber())
+
+    def clone(self) -> bytes:
+        body: bytes = self._shown.tobytes() + self._env.clone_full_state().tobytes()
+        return _HEAD.pack(_FORMAT, self._mark, zlib.crc32(body)) + body
+
+    def restore(self, state: bytes) -> None:
+        body = np.frombuffer(state[_HEAD.size :], np.uint8).copy()
+        shown, saved = np.split(body, [len(self._shown)])
+        if not (
+            state.startswith(_HEAD.pack(_FORMAT, self._mark, zlib.crc32(body.data)))
+            and saved[24:32].tobytes() == self._loaded[24:32].tobytes()  # Mode and difficulty.
+            and self._check.passes(_as_of_ale_py(saved.tobytes()), False, 0)
+        ):
+            raise SnapshotError("This is no state of this game. Use what CloneState returned.")
+        self._env.restore_full_state(saved)
+        self._shown[:] = shown
+        self.alive[:] = shown[: len(self.alive)] != 0
+
+
+def _as_of_ale_py(state: bytes) -> bytes:
+    """Lay a state out as ale-py would, for `StateCheck`; or return nothing if its sizes lie."""
+    if not (parsed := _STATE.fullmatch(state)):
+        return b""
+    counts, mode, size, system, chips, text_size, text, game = parsed.groups()
+    numbers = [int(word) for word in text.split()]
+    if not (
+        int.from_bytes(size, "little") == parsed.end() - parsed.end(3) - 8
+        and int.from_bytes(text_size, "little") == len(text)
+        and max(numbers) < 2**32
+        and numbers[-1] < len(numbers)
+    ):
+        return b""
+    return b"".join((counts[8:], mode, bytes(4), system, bytes(4), chips, game, _NO_GENERATOR))

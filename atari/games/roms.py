@@ -1,0 +1,72 @@
+"""The games that ale-py ships, and their names as people type them."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import re
+from pathlib import Path
+
+from envwire.protocol.errors import UsageError
+from envwire.protocol.messages import EnvSpec
+
+_TWO_PLAYER_ONLY = ("combat", "joust", "maze_craze", "warlords")
+USUAL_ROWS = 210
+TALL_GAMES = {"adventure", "air_raid", "carnival", "journey_escape", "keystone_kapers", "king_kong"}
+TALL_GAMES |= {"klax", "laser_gates", "mr_do", "pacman", "pooyan", "sir_lancelot", "space_war"}
+ROM_SUFFIXES = (".bin", ".a26", ".rom")
+_ATARI_ID = re.compile(r"(?:ale_py:)?(?:ale/)?(.+?)(noframeskip|deterministic)?(?:-v([045]))?")
+
+
+@functools.cache
+def bundled_roms() -> dict[str, Path]:
+    """Return ale-py's loadable ROMs by game name."""
+    package = importlib.util.find_spec("ale_py")
+    assert package is not None
+    assert package.origin is not None
+    paths = sorted(Path(package.origin).with_name("roms").glob("*.bin"))
+    return {path.stem: path for path in paths if path.stem not in _TWO_PLAYER_ONLY}
+
+
+def has_usual_rows(spec: EnvSpec) -> bool:
+    """Say whether a console's screen is known to have `USUAL_ROWS`, before it is opened."""
+    if spec.kind == "mock":
+        return "frames" not in spec.options
+    return spec.kind == "atari" and spec.name in bundled_roms().keys() - TALL_GAMES
+
+
+def fold(name: str) -> str:
+    return re.sub(r"[\s_.'\u2019-]", "", name.casefold())
+
+
+def parse_id(name: str) -> re.Match[str] | None:
+    return _ATARI_ID.fullmatch(name.strip().casefold())
+
+
+def game_name(name: str) -> str | None:
+    """Return the ALE game that `name` spells, or None."""
+    if not (parsed := parse_id(name)):
+        return None
+    folded = fold(parsed[1])
+    if folded in map(fold, _TWO_PLAYER_ONLY):
+        raise UsageError(
+            f"ALE cannot load {name!r}: the game has no one-player mode. Choose another game, "
+            "or play it with make_multi_agent()."
+        )
+    return _games_by_folded_name().get(folded)
+
+
+@functools.cache
+def _games_by_folded_name() -> dict[str, str]:
+    games = {fold(game): game for game in bundled_roms()}
+    return games | {"montezumasrevenge": "montezuma_revenge", "q*bert": "qbert"}
+
+
+def usual_preset(name: str) -> tuple[str, str] | None:
+    """If this Atari id means no sticky actions elsewhere, return where, and the preset for it."""
+    parsed = parse_id(name)
+    if parsed and parsed[3] == "4":
+        return "Gymnasium", "sb3"
+    if parsed and parsed[3] == "5" and "ale/" not in name.casefold():
+        return "EnvPool", "envpool"
+    return None

@@ -1,0 +1,202 @@
+"""The Atari pixel reduction: the maximum of two frames, turned gray and resized.
+
+The numpy code here is the definition. `kernel` is its compiled twin and gives the same
+bytes; both take their numbers from `plan`.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from envwire.atari.pixels.plan import Plan, make_plan
+from envwire.native.settings import may_compile
+from envwire.protocol.errors import UsageError
+from envwire.protocol.reduction import MAX_SIDE, Reduction, checked_sides
+
+Reducer = Callable[[np.ndarray, np.ndarray], None]
+_MakeUpdater = Callable[[Plan], Callable[[np.ndarray], np.ndarray]]
+
+# Rows are reduced in batches, because larger temporaries come straight from the operating system
+# and page-fault on every step.
+_BATCH_BYTES = 96 * 1024
+
+
+def make_reducer(
+    reduction: Reduction,
+    screen_shape: tuple[int, int],
+    rgb_palette: np.ndarray,
+    gray_palette: np.ndarray,
+    *,
+    compiled: bool | None = None,
+) -> Reducer:
+    """Return `reducer(screens, out)` for one env. The palettes are uint8 (256, 3) and (256,).
+
+    `screens` is C-contiguous uint8 (2, height, width) and is only read. `out` has the reduction's
+    shape and dtype and is written whole. The reducer keeps neither. It remembers its last call in
+    order to redo only what changed, so sharing it between envs is slow, and between threads wrong.
+
+    `compiled=None` compiles unless llvmlite can't be used or ENVWIRE_NO_COMPILE is set.
+    """
+    screen_shape = checked_sides("The screen shape", screen_shape)
+    plan = make_plan(
+        screen_shape,
+        min(screen_shape[0], (reduction.size and reduction.rows) or MAX_SIDE),
+        reduction.shape(screen_shape),
+        reduction.color,
+        reduction.resize,
+        reduction.dtype,
+        _palette_bytes("rgb_palette", rgb_palette, (256, 3)),
+        _palette_bytes("gray_palette", gray_palette, (256,)),
+    )
+    update = _choose_updater(compiled)(plan)
+    screens_shape, shape, dtype, byte = (2, *screen_shape), plan.shape, plan.dtype, np.dtype("u1")
+
+    def reducer(screens: np.ndarray, out: np.ndarray) -> None:
+        # The kernel checks no bounds, so these checks are what keeps it inside `screens`.
+        if (
+            screens.shape != screens_shape
+            or screens.dtype != byte
+            or not screens.flags.c_contiguous
+        ):
+            raise UsageError(
+                f"The screens are {screens.dtype} {screens.shape} with strides {screens.strides}. "
+                f"Pass a C-contiguous uint8 array shaped {screens_shape}."
+            )
+        if out.shape != shape or out.dtype != dtype:
+            raise UsageError(
+                f"The output is {out.dtype} {out.shape}. Pass a {dtype} array shaped {shape}."
+            )
+        out[...] = update(screens)
+
+    return reducer
+
+
+def warm_up() -> None:
+    """Load the kernel and run it once, so that processes forked afterwards share it.
+
+    One kernel serves every reduction, and it starts no threads.
+    """
+    gray = np.arange(256, dtype=np.uint8)
+    reducer = make_reducer(Reduction(), (210, 160), np.stack([gray] * 3, axis=1), gray)
+    reducer(np.zeros((2, 210, 160), np.uint8), np.empty((84, 84), np.uint8))
+
+
+class _NumpyUpdater:
+    """Keep one env's frame up to date, by redoing the rows in which its screens changed."""
+
+    def __init__(self, plan: Plan) -> None:
+        (height, width), (out_height, out_width) = plan.screen_shape, plan.shape[:2]
+        channels = len(plan.pooled)
+        self._plan = plan
+        self._word = np.uint8 if width % 8 else np.uint64
+        self._previous = np.zeros((2, height, width), np.uint8).view(self._word)
+        self._narrowed = np.zeros((channels, height, out_width), np.float32)
+        self._frame = np.zeros(plan.shape, plan.dtype)
+        self._planes = self._frame.reshape(out_height, out_width, channels).transpose(2, 0, 1)
+        self._stale = True
+        # The largest temporary of each pass, per row: intp indices, or float32 terms.
+        self._source_row_bytes = max(
+            8 * width, 4 * channels * max(width, plan.columns.sources.size)
+        )
+        self._frame_row_bytes = 4 * channels * len(plan.rows.sources) * out_width
+
+    def __call__(self, screens: np.ndarray) -> np.ndarray:
+        words = screens.view(self._word)
+        unequal = words != self._previous
+        changed = np.full(words.shape[1], self._stale)
+        changed[(unequal[0] | unequal[1]).ravel().nonzero()[0] // words.shape[2]] = True
+
+        self._stale = True  # A KeyboardInterrupt below must not leave half a frame behind.
+        self._previous[...] = words
+        for rows in _batches(changed, self._source_row_bytes):
+            self._narrowed[:, rows] = self._sum_along_rows(screens.take(rows, axis=1))
+        reached = changed[self._plan.rows.sources].any(axis=0)
+        for rows in _batches(reached, self._frame_row_bytes):
+            self._planes[:, rows] = self._finish(self._sum_down_columns(rows))
+        self._stale = False
+        return self._frame
+
+    def _sum_along_rows(self, screens: np.ndarray) -> np.ndarray:
+        plan = self._plan
+        pairs = screens[0].astype(np.uint16)
+        pairs <<= 8
+        pairs |= screens[1]
+        # No index wraps, but this mode is twice as fast as the one that checks.
+        colors = plan.pooled.take(pairs, axis=1, mode="wrap")
+        terms = colors[:, :, plan.columns.sources]
+        terms *= plan.columns.weights
+        return _add_in_order(terms.transpose(2, 0, 1, 3))
+
+    def _sum_down_columns(self, rows: np.ndarray) -> np.ndarray:
+        plan = self._plan
+        terms = self._narrowed.take(plan.rows.sources.take(rows, axis=1), axis=1)
+        weights = plan.rows.weights.take(rows, axis=1)[:, :, None]
+        if plan.shifts is None:
+            terms *= weights
+            return _add_in_order(terms.swapaxes(0, 1))
+        before, after = plan.shifts
+        integers = (terms.astype(np.int32) >> before) * weights.astype(np.int32) >> after
+        return _add_in_order(integers.swapaxes(0, 1)).astype(np.float32)
+
+    def _finish(self, total: np.ndarray) -> np.ndarray:
+        plan = self._plan
+        if plan.shifts:
+            total += plan.bias
+            total *= plan.gain
+        if plan.rounds:
+            np.rint(total, out=total)
+        else:
+            np.minimum(total, 255, out=total)  # Float32 weights can add up to a little over 1.
+        if plan.dtype == np.float32:
+            total /= 255
+        return total
+
+
+def _batches(mask: np.ndarray, row_bytes: int) -> list[np.ndarray]:
+    rows, count = mask.nonzero()[0], max(1, _BATCH_BYTES // row_bytes)
+    return [rows[start : start + count] for start in range(0, len(rows), count)]
+
+
+def _add_in_order(terms: np.ndarray) -> np.ndarray:
+    """Sum along the first axis, in place. `np.sum` promises no order, and so no last bit."""
+    total: np.ndarray = terms[0]
+    for tap in range(1, len(terms)):
+        total += terms[tap]
+    return total
+
+
+def _choose_updater(compiled: bool | None) -> _MakeUpdater:
+    if compiled is None and not may_compile():
+        compiled = False
+    if compiled is not None and not compiled:
+        return _NumpyUpdater
+    imported = _import_compiled_updater()
+    if not isinstance(imported, Exception):
+        return imported
+    if compiled:
+        raise UsageError(
+            f"The compiled pixel reduction needs llvmlite, which can't be used here: {imported}. "
+            "Install a recent llvmlite, or leave `compiled` unset to use numpy."
+        ) from imported
+    return _NumpyUpdater
+
+
+@functools.cache  # Python repeats a failed import in full, and a pool asks once per env.
+def _import_compiled_updater() -> _MakeUpdater | Exception:
+    try:
+        from envwire.atari.pixels.kernel import make_updater
+    except Exception as error:  # llvmlite may be missing, too new, or forbidden to map code.
+        return error
+    return make_updater
+
+
+def _palette_bytes(name: str, palette: np.ndarray, shape: tuple[int, ...]) -> bytes:
+    palette = np.asarray(palette)
+    if palette.shape != shape or palette.dtype != np.uint8:
+        raise UsageError(
+            f"{name} is {palette.dtype} {palette.shape}. Pass a uint8 array shaped {shape}."
+        )
+    return palette.tobytes()

@@ -1,1 +1,0 @@
-"""A pool behind the interfaces of other libraries. `envwire.compat` makes them."""

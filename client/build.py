@@ -1,0 +1,177 @@
+"""Puts a pool together: shares the envs out among sources and workers, and starts them."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import dataclasses
+import itertools
+import json
+import math
+import os
+import secrets
+from typing import Any
+
+from gymnasium import spaces
+
+from envwire.atari.games import roms
+from envwire.client.multi_agent.pipelines import seat_pipeline
+from envwire.client.multi_agent.seating import Seating
+from envwire.client.pool import Pool
+from envwire.client.preprocessing.atari import AtariPipeline
+from envwire.client.preprocessing.pipeline import Pipeline
+from envwire.client.preprocessing.presets import AtariSettings
+from envwire.client.state.env_state import EnvState
+from envwire.client.state.settings import PoolSettings
+from envwire.client.stepping.engine import Engine
+from envwire.client.transport.servers import ServerConnection
+from envwire.client.transport.worker_handle import WorkerHandle
+from envwire.protocol import limits
+from envwire.protocol import messages as m
+from envwire.protocol.errors import UsageError, UsageTypeError
+from envwire.system import machine
+
+_FILES_PER_WORKER = 3  # Its connection, its memory, and a connection that is being replaced.
+
+
+class Fleet(abc.ABC):
+    """Stands in for `make`'s addresses, and starts servers of the pool's own on other hosts."""
+
+    @abc.abstractmethod
+    def start(
+        self, factories: dict[str, bytes], settings: PoolSettings, cleanup: contextlib.ExitStack
+    ) -> list[ServerConnection]:
+        """Return at most one source per env, and leave their end to `cleanup`."""
+
+
+def build_pool(
+    specs: list[m.EnvSpec],
+    seeds: list[int | None],
+    servers: list[ServerConnection],
+    settings: PoolSettings,
+    atari: AtariSettings | None,
+    described: dict[str, Any],
+    cleanup: contextlib.ExitStack,
+    seating: Seating | None = None,
+) -> Pool:
+    """Return a running pool, which takes over `cleanup`. Multi-agent envs need a `seating`."""
+    workers, remaining = [], iter(specs)
+    for server, share in zip(servers, _shares(len(specs), servers), strict=True):
+        for size in _packing(share, server, settings):
+            request = _open_request(
+                list(itertools.islice(remaining, size)), server, settings, atari
+            )
+            workers.append(
+                WorkerHandle(
+                    server, request, settings.step_timeout_s, settings.on_fault == "recover"
+                )
+            )
+    machine.reserve_files(_FILES_PER_WORKER * len(workers) + 16)
+    engine = Engine(workers, settings)
+    cleanup.callback(engine.close)
+    engine.start()
+
+    entropy = secrets.randbits(62)
+    first_seeds = [entropy + slot if seed is None else seed for slot, seed in enumerate(seeds)]
+    state, schema = EnvState(first_seeds), engine.schema
+    pipeline: Pipeline
+    if (seating is None) != (schema.seat_names is None):
+        kind, maker = ("one agent", "make") if seating else ("seats", "make_multi_agent")
+        raise UsageTypeError(f"{engine.names[0]} is an env with {kind}. Use envwire.{maker}().")
+    if seating is not None:
+        pipeline = seat_pipeline(state, engine, seating, atari)
+    elif atari is None:
+        pipeline = Pipeline(state, engine.stage, schema.observation_space, schema.action_space)
+    else:
+        assert isinstance(schema.observation_space, spaces.Box)
+        pipeline = AtariPipeline(state, engine.stage, schema.observation_space, engine.envs, atari)
+    if atari is None:
+        pipeline.settings["illegal_action"] = settings.illegal_action
+        render = {key: engine.envs[0].metadata.get(key) for key in ("render_mode", "render_fps")}
+    else:
+        render = {"render_mode": "rgb_array", "render_fps": 60 / atari.frame_skip}
+    config = {
+        "envs": engine.names,
+        "identities": [each.identity for each in engine.envs],
+        "seeds": first_seeds,
+        **dataclasses.asdict(settings),
+        "autoreset_mode": settings.autoreset_mode.value,
+        **(dataclasses.asdict(atari) if atari else {}),
+        **described,
+        **render,
+        "workers": [_describe(worker) for worker in workers],
+        "versions": {
+            name: machine.version_of(name) for name in ("envwire", "ale-py", "gymnasium", "numpy")
+        }
+        | {"protocol": limits.PROTOCOL_VERSION, "servers": [s.welcome.software for s in servers]},
+    }
+    config = json.loads(json.dumps(config, default=_as_json, skipkeys=True))
+    owner, owned = os.getpid(), contextlib.ExitStack()
+
+    def shut_down() -> None:
+        if os.getpid() == owner:  # A forked child that exits must leave its parent's pool alone.
+            owned.close()
+
+    pool = Pool(engine, state, pipeline, settings, config, shut_down)
+    owned.push(cleanup.pop_all())
+    return pool
+
+
+def _shares(count: int, servers: list[ServerConnection]) -> list[int]:
+    """Give each source one env, and each further one to the source whose cores have least to do."""
+    if count < len(servers):
+        raise UsageError(f"{count} envs cannot use {len(servers)} addresses. Raise num_envs.")
+    shares, cores = [1] * len(servers), [_cores(server) for server in servers]
+    for _ in range(count - len(servers)):
+        shares[min(range(len(shares)), key=lambda place: (shares[place] + 1) / cores[place])] += 1
+    return shares
+
+
+def _cores(server: ServerConnection) -> int:
+    return max(1, server.welcome.cores) if server.is_server else 1
+
+
+def _packing(count: int, server: ServerConnection, settings: PoolSettings) -> list[int]:
+    size = settings.envs_per_worker
+    if not server.is_server:
+        return [count]
+    if isinstance(size, int):
+        return [min(size, count - start) for start in range(0, count, size)]
+    workers = max(min(_cores(server), count), math.ceil(count / limits.MAX_ENVS_PER_WORKER))
+    return [(count + worker) // workers for worker in reversed(range(workers))]
+
+
+def _open_request(
+    specs: list[m.EnvSpec],
+    server: ServerConnection,
+    settings: PoolSettings,
+    atari: AtariSettings | None,
+) -> m.Open:
+    if atari is None:
+        return m.Open(envs=specs, illegal_action=settings.illegal_action)
+    alone_and_near = settings.envs_per_worker == len(specs) == 1 and server.address.path
+    place = settings.preprocess_at or ("client" if alone_and_near else "worker")
+    if (atari.screen_rows or 0) >= roms.USUAL_ROWS and all(map(roms.has_usual_rows, specs)):
+        atari = dataclasses.replace(atari, screen_rows=None)  # Older workers do not know the key.
+    return m.Open(
+        envs=specs,
+        observe="ram" if atari.obs_type == "ram" else "screens" if place == "client" else "reduced",
+        reduction=atari.reduction,
+        extras=list(atari.info_keys),
+        max_episode_frames=atari.max_episode_frames,
+    )
+
+
+def _describe(worker: WorkerHandle) -> dict[str, Any]:
+    request = worker.open_request
+    reduces = {"screens": "client", "reduced": "worker"}.get(request.observe)
+    return {
+        "address": str(worker.server.address),
+        "envs": len(worker.envs),
+        "transport": "frames" if worker.shared is None else "shared_memory",
+        "preprocess_at": reduces if request.reduction else None,
+    }
+
+
+def _as_json(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else repr(value)

@@ -1,0 +1,114 @@
+"""The Atari settings. A preset is only a set of their values."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from envwire.protocol import checks, reduction
+from envwire.protocol.errors import UsageError, UsageTypeError
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class AtariSettings:
+    """The defaults are Machado et al. (2018) as ALE v5 and Dopamine run it."""
+
+    frame_skip: int = 4
+    frame_stack: int = 4
+    stack_padding: str = "first"
+    sticky_p: float = 0.25
+    sticky_per: str = "frame"
+    noop_max: int = 0
+    fire_on_reset: bool | str = False
+    life_loss: str = "ignore"
+    reward_clip: bool = False
+    max_episode_frames: int | None = 108_000
+    full_action_space: bool = False
+    obs_type: str = "pixels"
+    screen_size: tuple[int, int] | None = (84, 84)
+    screen_rows: int | None = None
+    grayscale: bool = True
+    gray: str = "ale"
+    resize: str = "area"
+    obs_dtype: str = "uint8"
+    mode: int | None = None
+    difficulty: int | None = None
+    info_keys: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        def settle(name: str, check: Any, *bounds: Any, optional: bool = False) -> None:
+            if not (optional and getattr(self, name) is None):
+                object.__setattr__(self, name, check(name, getattr(self, name), *bounds))
+
+        settle("frame_skip", checks.integer, 1, 64)
+        settle("frame_stack", checks.integer, 1, 64)
+        settle("stack_padding", checks.choice, ("first", "zero"))
+        settle("sticky_p", checks.number, 0, 1)
+        settle("sticky_per", checks.choice, ("frame", "step"))
+        settle("noop_max", checks.integer, 0, 512)
+        if self.fire_on_reset != "frame":
+            settle("fire_on_reset", checks.flag)
+        settle("life_loss", checks.choice, ("ignore", "restart", "continue", "resume"))
+        for name in ("reward_clip", "full_action_space", "grayscale"):
+            settle(name, checks.flag)
+        settle("max_episode_frames", checks.integer, 1, 2**62, optional=True)
+        settle("obs_type", checks.choice, ("pixels", "ram"))
+        settle("screen_size", _size, optional=True)
+        settle("screen_rows", checks.integer, 1, reduction.MAX_SIDE, optional=True)
+        settle("gray", checks.choice, [color for color in reduction.COLORS if color != "rgb"])
+        settle("resize", checks.choice, reduction.RESIZES)
+        settle("obs_dtype", checks.choice, reduction.DTYPES)
+        settle("mode", checks.integer, 0, 255, optional=True)
+        settle("difficulty", checks.integer, 0, 255, optional=True)
+        settle("info_keys", _info_keys)
+
+    @property
+    def reduction(self) -> dict[str, Any]:
+        color = self.gray if self.grayscale else "rgb"
+        size = self.screen_size and list(self.screen_size)
+        keys = {"size": size, "color": color, "resize": self.resize, "dtype": self.obs_dtype}
+        return keys if self.screen_rows is None else keys | {"rows": self.screen_rows}
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "machado": {},
+    "thrust": {
+        "sticky_per": "step",
+        "life_loss": "restart",
+        "gray": "luma",
+        "resize": "bilinear",
+        "obs_dtype": "float32",
+        "max_episode_frames": None,
+    },
+    "envpool": {"sticky_p": 0.0, "noop_max": 30, "fire_on_reset": "frame", "screen_rows": 210},
+    "sb3": {
+        "sticky_p": 0.0,
+        "noop_max": 30,
+        "fire_on_reset": True,
+        "life_loss": "continue",
+        "reward_clip": True,
+        "gray": "opencv",
+        "stack_padding": "zero",
+    },
+}
+FIELDS = tuple(field.name for field in dataclasses.fields(AtariSettings))
+
+
+def atari_settings(preset: str, options: dict[str, Any]) -> AtariSettings:
+    return AtariSettings(**PRESETS[checks.choice("preset", preset, PRESETS)] | options)
+
+
+def _size(name: str, value: Any) -> tuple[int, int]:
+    sides = value if isinstance(value, list | tuple) else (value, value)
+    if len(sides) != 2:
+        raise UsageError(f"{name} must be (height, width), one side, or None; not {value!r:.80}.")
+    height, width = (checks.integer(name, side, 1, reduction.MAX_SIDE) for side in sides)
+    return height, width
+
+
+def _info_keys(name: str, value: Any) -> tuple[str, ...]:
+    keys = [value] if isinstance(value, str) else value
+    if not isinstance(keys, list | tuple | set):
+        raise UsageTypeError(f"{name} must be a tuple such as ('ram',), not {value!r:.80}.")
+    return tuple(sorted({checks.choice(name, key, ("ram", "screen")) for key in keys}))

@@ -1,1 +1,0 @@
-"""The multi-agent pool: one row per agent, on top of a pool of whole envs."""

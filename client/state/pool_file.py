@@ -1,0 +1,66 @@
+"""A whole pool in one file: magic, u16 format, u32 count, then each snapshot after its u32 size."""
+
+from __future__ import annotations
+
+import os
+import struct
+from pathlib import Path
+
+from envwire.client.state.snapshot import Snapshot
+from envwire.protocol.errors import SnapshotError, UsageError
+from envwire.system.files import write_atomically
+
+FORMAT = 1
+_MAGIC = b"ENVWPOOL"
+_HEAD, _SIZE = struct.Struct("<8sHI"), struct.Struct("<I")
+
+
+def write_pool(path: str | os.PathLike[str], snapshots: list[Snapshot]) -> None:
+    write_atomically(path, pool_to_bytes(snapshots))
+
+
+def pool_to_bytes(snapshots: list[Snapshot]) -> bytes:
+    parts = [_HEAD.pack(_MAGIC, FORMAT, len(snapshots))]
+    for snapshot in snapshots:
+        data = snapshot.to_bytes()
+        parts += [_SIZE.pack(len(data)), data]
+    return b"".join(parts)
+
+
+def read_pool(path: str | os.PathLike[str], num_envs: int) -> list[Snapshot]:
+    return pool_from_bytes(read_marked(path, _MAGIC), repr(os.fspath(path)), num_envs)
+
+
+def read_marked(path: str | os.PathLike[str], magic: bytes) -> bytes:
+    """Return a file's bytes, or only its first ones if they are not `magic`: it may be endless."""
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            head = file.read(len(magic))
+            return head + file.read() if head == magic else head
+    except OSError as error:
+        name = repr(os.fspath(path))
+        raise UsageError(f"Cannot read {name}: {error.strerror}. Check the path.") from None
+
+
+def pool_from_bytes(data: bytes, name: str, num_envs: int) -> list[Snapshot]:
+    if len(data) < _HEAD.size or not data.startswith(_MAGIC):
+        raise SnapshotError(f"{name} is no saved pool. Pass a file that pool.save() wrote.")
+    rest = memoryview(data)[_HEAD.size :]
+    _, version, count = _HEAD.unpack_from(data)
+    if version != FORMAT:
+        raise SnapshotError(
+            f"{name} has format {version}; this envwire reads {FORMAT}. Upgrade it."
+        )
+    if count != num_envs:
+        raise SnapshotError(f"{name} holds {count} envs, not {num_envs}. Make a pool of that size.")
+    snapshots = []
+    for slot in range(count):
+        end = _SIZE.size + int.from_bytes(rest[: _SIZE.size], "little")
+        try:
+            snapshots.append(Snapshot.from_bytes(rest[_SIZE.size : end]))
+        except SnapshotError as error:
+            raise SnapshotError(f"{name}, env {slot}: {error}") from None
+        rest = rest[end:]
+    if len(rest):
+        raise SnapshotError(f"{name} is damaged: bytes follow its last env. Use an intact copy.")
+    return snapshots

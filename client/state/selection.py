@@ -1,0 +1,83 @@
+"""Users' choices of envs and seeds, checked before anything changes."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+import numpy as np
+
+from envwire.client.state.env_state import Index
+from envwire.protocol import checks, limits
+from envwire.protocol.errors import UsageError, UsageTypeError
+
+
+class Selection:
+    """Distinct slots. `given` has the caller's order; the engine needs them `ascending`."""
+
+    def __init__(self, given: np.ndarray, count: int) -> None:
+        self.given = given
+        self.order = np.argsort(given)
+        self.ascending = given[self.order]
+        self.slots: list[int] = self.ascending.tolist()
+        self.in_order = self.slots == given.tolist()
+        # numpy serves a slice with views, and an index array with copies.
+        unbroken = len(given) > 0 and self.slots[-1] - self.slots[0] + 1 == len(given)
+        self.at: Index = slice(self.slots[0], self.slots[-1] + 1) if unbroken else self.ascending
+        self.rows: Index = self.at if self.in_order else given
+        self.is_all = len(given) == count and self.in_order
+
+    def __len__(self) -> int:
+        return len(self.slots)
+
+    def sort(self, items: list[Any]) -> list[Any]:
+        return [items[position] for position in self.order.tolist()]
+
+
+def by_indices(indices: Any, count: int) -> Selection:
+    given = _array("Env indices", sorted(indices) if isinstance(indices, set) else indices)
+    if given.size and given.dtype.kind not in "iu":
+        hint = " For a mask, use reset_done or np.flatnonzero(mask)." * (given.dtype.kind == "b")
+        raise UsageTypeError(f"Env indices must be integers, not {given.dtype}.{hint}")
+    if given.ndim > 1:
+        raise UsageError(f"Env indices must be a flat list, not shaped {given.shape}.")
+    listed = given.reshape(-1).tolist()
+    if listed and not 0 <= min(listed) <= max(listed) < count:
+        bad = min(listed) if min(listed) < 0 else max(listed)
+        raise UsageError(f"There is no env {bad}. Indices go from 0 to {count - 1}.")
+    if len(set(listed)) != len(listed):
+        raise UsageError(f"Env indices must not repeat: {listed!r:.200}. Name each env once.")
+    return Selection(np.array(listed, np.int64), count)
+
+
+def by_mask(mask: Any, count: int) -> Selection:
+    given = _array("A mask", mask)
+    if given.dtype != np.bool_:
+        raise UsageTypeError(
+            f"A mask must be bool, not {given.dtype}. Use reset_indices for indices."
+        )
+    if given.shape != (count,):
+        raise UsageError(f"A mask must be shaped ({count},), one flag per env, not {given.shape}.")
+    return Selection(np.flatnonzero(given), count)
+
+
+def seeds_for(seed: Any, count: int) -> list[int | None]:
+    """Read None, one seed (env i gets seed + i), or one seed or None per env."""
+    if seed is None:
+        return [None] * count
+    if isinstance(seed, numbers.Integral):
+        first = checks.integer("seed", seed, 0, limits.MAX_SEED)
+        return [(first + offset) % (limits.MAX_SEED + 1) for offset in range(count)]
+    seeds = seed.tolist() if hasattr(seed, "tolist") else seed  # A list would go through floats.
+    if not isinstance(seeds, list | tuple | range):
+        raise UsageTypeError(f"Seeds must be an integer or a list of integers, not {seed!r:.80}.")
+    if len(seeds) != count:
+        raise UsageError(f"Got {len(seeds)} seeds for {count} envs. Pass one for each.")
+    return [s if s is None else checks.integer("A seed", s, 0, limits.MAX_SEED) for s in seeds]
+
+
+def _array(what: str, value: Any) -> np.ndarray:
+    try:
+        return np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UsageTypeError(f"{what} must be an array or a flat list ({error}).") from None

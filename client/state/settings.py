@@ -1,0 +1,64 @@
+"""The keywords of `make` that hold for any env."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from gymnasium.vector import AutoresetMode
+
+from envwire.client.state.layout import Layout
+from envwire.protocol import checks, limits
+from envwire.protocol.actions import ILLEGAL_ACTION_POLICIES
+from envwire.protocol.errors import UsageTypeError
+
+_MAX_WAIT_S = 1e9
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PoolSettings:
+    num_envs: int
+    batch_size: int | None = None
+    envs_per_worker: int | str = 1
+    preprocess_at: str | None = None
+    autoreset_mode: AutoresetMode = AutoresetMode.NEXT_STEP
+    illegal_action: str = "allow"
+    layout: Layout = field(default_factory=Layout)
+    copy: bool = True
+    on_fault: str = "recover"
+    fault_reward: float = 0.0
+    max_restarts: int = 10
+    step_timeout_s: float = 60.0
+    connect_timeout_s: float = 10.0
+    reconnect_timeout_s: float = 60.0
+
+    def __post_init__(self) -> None:
+        def settle(name: str, check: Any, *bounds: Any) -> None:
+            object.__setattr__(self, name, check(name, getattr(self, name), *bounds))
+
+        settle("num_envs", checks.integer, 1, limits.MAX_ENVS_PER_POOL)
+        if self.batch_size is not None:
+            settle("batch_size", checks.integer, 1, self.num_envs)
+        if isinstance(self.envs_per_worker, str):
+            settle("envs_per_worker", checks.choice, ["auto"])
+        else:
+            settle("envs_per_worker", checks.integer, 1, limits.MAX_ENVS_PER_WORKER)
+        if self.preprocess_at is not None:
+            settle("preprocess_at", checks.choice, ("client", "worker"))
+        settle("illegal_action", checks.choice, ILLEGAL_ACTION_POLICIES)
+        settle("copy", checks.flag)
+        settle("on_fault", checks.choice, ("recover", "truncate", "raise"))
+        settle("fault_reward", checks.number, -1e30, 1e30)
+        settle("max_restarts", checks.integer, 0, 10**6)
+        settle("step_timeout_s", checks.number, 0.001, _MAX_WAIT_S)
+        settle("connect_timeout_s", checks.number, 0.001, _MAX_WAIT_S)
+        settle("reconnect_timeout_s", checks.number, 0, _MAX_WAIT_S)
+        if not isinstance(self.layout, Layout):
+            raise UsageTypeError(f"layout must be an envwire.Layout, not {self.layout!r:.80}.")
+
+
+def autoreset_mode_of(value: AutoresetMode | str) -> AutoresetMode:
+    if isinstance(value, AutoresetMode):
+        return value
+    modes = [mode.value for mode in AutoresetMode]
+    return AutoresetMode(checks.choice("autoreset_mode", value, modes))

@@ -1,0 +1,5 @@
+"""What a pool does between checking a call and returning from it.
+
+Read `core`, which both pools hold. `episodes` and `cloning` submit requests to the `engine`;
+`results` and `output` build what is returned; `call_guard` frames each call.
+"""

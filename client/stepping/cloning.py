@@ -1,0 +1,109 @@
+"""Takes snapshots from slots and puts them back."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from envwire.client.preprocessing.pipeline import Pipeline
+from envwire.client.state.env_state import DONE, RUNNING, EnvState
+from envwire.client.state.snapshot import Snapshot
+from envwire.client.stepping.engine import Engine
+from envwire.client.transport.faults import Fault
+from envwire.protocol import messages as m
+from envwire.protocol.errors import SnapshotError, UsageTypeError
+
+_NO_STATE = np.zeros(0, np.uint8)
+_ADDED = ("screen_rows",)  # Settings that older snapshots lack, and go on under any value of.
+_OBSERVED = ("frames", "pushes")  # Made anew when the settings differ.
+
+
+class Cloning:
+    def __init__(self, engine: Engine, state: EnvState, pipeline: Pipeline) -> None:
+        self._engine, self._state, self._pipeline = engine, state, pipeline
+
+    def clone(self, slots: list[int]) -> tuple[dict[int, Snapshot], dict[int, Fault]]:
+        engine, state = self._engine, self._state
+        # A faulted env has no episode in any worker. Its record alone says how it goes on.
+        live = [slot for slot in slots if not state.error_code[slot]]
+        engine.submit(live, lambda envs, _: m.CloneState(envs=envs))
+        engine.collect(live)
+        snapshots = {}
+        for slot in slots:
+            blob, env = engine.answers.pop(slot, None), engine.envs[slot]
+            blob = _NO_STATE if blob is None else blob.copy()  # A view would pin the whole reply.
+            settings = self._pipeline.settings_of(slot)
+            snapshots[slot] = Snapshot(env.name, env.identity, settings, state.row(slot), blob)
+        return snapshots, engine.take_faults(live)
+
+    def check(self, slot: int, snapshot: Any, strict: bool) -> None:
+        if not isinstance(snapshot, Snapshot):
+            raise UsageTypeError(
+                f"Expected a Snapshot, not {type(snapshot).__name__}. See Snapshot.from_bytes."
+            )
+        env, state = self._engine.envs[slot], self._state
+        if snapshot.identity != env.identity:
+            raise SnapshotError(
+                f"The snapshot is foreign: it is of {snapshot.env!r:.80} "
+                f"({snapshot.identity!r:.80}), and env {slot} is {env.name!r} ({env.identity!r}). "
+                "Restore it into the same env."
+            )
+        differences = self._differences(slot, snapshot)
+        if differences and strict:
+            raise SnapshotError(
+                f"The snapshot is foreign: it was taken with {', '.join(differences)}. Use the "
+                "same settings, or pass strict=False to start a new frame stack from its screen."
+            )
+        saved = snapshot._record
+        needed = [name for name in state.arrays if not (differences and name in _OBSERVED)]
+        if not (
+            all(state.fits(name, saved.get(name)) for name in needed)
+            and int(saved["phase"]) in (RUNNING, DONE)
+            and int(saved.get("previous_action", 0)) < len(m.ACTION_MEANINGS)
+            and (snapshot._state.size or (saved["error_code"] and saved["phase"] == DONE))
+        ):
+            raise SnapshotError(
+                "The snapshot is damaged: its record does not fit. Use another copy."
+            )
+
+    def restore(
+        self, slots: list[int], snapshots: list[Snapshot], seeds: list[int | None]
+    ) -> dict[int, Fault]:
+        engine, state = self._engine, self._state
+        live = [index for index, snapshot in enumerate(snapshots) if snapshot._state.size]
+        live_slots = [slots[index] for index in live]
+
+        def request(envs: list[int], part: slice) -> m.RestoreState:
+            states = [snapshots[index]._state for index in live[part]]
+            return m.RestoreState(envs=envs, states=states, seeds=[seeds[i] for i in live[part]])
+
+        engine.submit(live_slots, request)
+        engine.collect(live_slots)
+        failed = engine.take_faults(live_slots)
+        self._pipeline.look(np.array([s for s in live_slots if s not in failed], np.int64))
+        for slot, snapshot, seed in zip(slots, snapshots, seeds, strict=True):
+            if slot in failed:
+                continue
+            foreign = bool(self._differences(slot, snapshot))
+            state.put(slot, snapshot._record, but=_OBSERVED if foreign else ())
+            if foreign:
+                (self._pipeline.adopt if snapshot._state.size else self._pipeline.blank)(
+                    np.array([slot])
+                )
+            if seed is not None:
+                state.reseed([slot], [seed])
+        return failed
+
+    def _differences(self, slot: int, snapshot: Snapshot) -> list[str]:
+        ours, theirs = self._pipeline.settings_of(slot), snapshot.settings
+        # The common case: a snapshot of this pool. Both tests are safe for any stored value.
+        same = list(ours) == list(theirs) and all(map(operator.is_, ours.values(), theirs.values()))
+        if same or repr(ours) == repr(theirs):
+            return []
+        return [
+            f"{name}={theirs.get(name)!r:.40} (here {value!r})"
+            for name, value in ours.items()
+            if repr(theirs.get(name)) != repr(value) and (name in theirs or name not in _ADDED)
+        ]

@@ -1,0 +1,274 @@
+"""The life of each env's episodes: steps, resets, autoresets, and what a fault does to them."""
+
+from __future__ import annotations
+
+import hashlib
+import struct
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from envwire.client.preprocessing.pipeline import Pipeline
+from envwire.client.recovery.journal import narrowed
+from envwire.client.state.env_state import DONE, RUNNING, UNSTARTED, EnvState, Index
+from envwire.client.state.selection import Selection
+from envwire.client.state.settings import PoolSettings
+from envwire.client.stepping.engine import Engine
+from envwire.client.transport import faults
+from envwire.client.transport.faults import Fault
+from envwire.protocol import messages as m
+from envwire.protocol.errors import ErrorCode
+
+_IDLE, _STEPPING, _RESETTING, _WAITING = range(4)
+
+
+@dataclass(slots=True)
+class PendingFaults:
+    """Faults that the current call has to report, once its bookkeeping is complete."""
+
+    raised: dict[int, Fault] = field(default_factory=dict)
+    truncated: dict[int, Fault] = field(default_factory=dict)
+
+
+class Episodes:
+    """Takes selections that are already checked. Results land in the record."""
+
+    def __init__(
+        self, engine: Engine, state: EnvState, pipeline: Pipeline, settings: PoolSettings
+    ) -> None:
+        self._engine, self._state, self._pipeline = engine, state, pipeline
+        self._settings = settings
+        self.doing = np.zeros(state.count, np.uint8)  # Nonzero between `begin` and `finish`.
+        self.pending_faults = PendingFaults()
+
+    def begin(self, chosen: Selection, actions: list[np.ndarray], queued: bool) -> None:
+        """Start a step. A finished env resets instead, or waits if autoreset is disabled."""
+        at, slots = chosen.at, chosen.slots
+        finished = self._state.phase[at] == DONE
+        resetting = None
+        if np.count_nonzero(finished):
+            running = ~finished
+            resetting, at = chosen.ascending[finished], chosen.ascending[running]
+            slots, actions = at.tolist(), [leaf[running] for leaf in actions]
+        if slots:
+            self.doing[at] = _STEPPING
+            leaves = self._pipeline.encode(at, actions)
+            self._engine.submit(
+                slots,
+                lambda envs, part: m.Step(envs=envs, actions=[x[part] for x in leaves]),
+                queued,
+            )
+        if resetting is None:
+            return
+        if self._settings.autoreset_mode is not AutoresetMode.DISABLED:
+            self.doing[resetting] = _RESETTING
+            self._begin_reset(resetting, None, None, resume=True, queued=queued)
+        else:
+            self.doing[resetting] = _WAITING
+            if queued:
+                self._engine.skip(resetting.tolist())
+
+    def finish(self, chosen: Selection) -> None:
+        self._engine.collect(chosen.slots)
+        doing = self.doing[chosen.at]
+        if self._engine.faults or np.count_nonzero(doing != _STEPPING):
+            stepped, reset, waited = (
+                chosen.ascending[doing == what] for what in (_STEPPING, _RESETTING, _WAITING)
+            )
+            self._finish_steps(stepped)
+            self._finish_resets(reset)
+            self._stay_finished(waited)
+        else:
+            self._absorb_step(chosen.at)
+        self.doing[chosen.at] = _IDLE
+
+    def reset(
+        self,
+        at: np.ndarray,
+        seeds: list[int | None] | None = None,
+        options: dict[str, Any] | None = None,
+        resume: bool = False,
+    ) -> None:
+        engine, state = self._engine, self._state
+        # Only a daemon knows which options it allows, and its refusal must change nothing.
+        before = {slot: state.row(slot) for slot in at.tolist()} if options else {}
+        self._begin_reset(at, seeds, options, resume)
+        engine.collect(at.tolist())
+        refused = engine.take_faults(
+            [s for s, f in engine.faults.items() if s in before and f.harmless]
+        )
+        for slot in refused:
+            state.put(slot, before[slot])
+        self.pending_faults.raised |= refused
+        self._finish_resets(_without(at, refused), options)
+
+    def rollout(
+        self, chosen: Selection, actions: list[np.ndarray]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return rewards (steps, pool) and how many steps each env of the pool played."""
+        engine, state = self._engine, self._state
+        running = state.phase[chosen.at] == RUNNING
+        at = chosen.ascending[running]
+        self._stay_finished(chosen.ascending[~running])
+        leaves = self._pipeline.encode_rollout(at, [leaf[:, running] for leaf in actions])
+        whole = m.Rollout(envs=[], actions=leaves, life_loss_floor=self._pipeline.life_loss_floor)
+        self._submit(at, whole)
+        engine.collect(at.tolist())
+        traces = {slot: engine.answers.pop(slot, ()) for slot in at.tolist()}
+        rewards = np.zeros((len(actions[0]), state.count))
+        played = np.zeros(state.count, np.int64)
+        for step in range(max(map(len, traces.values()), default=0)):
+            active = np.array([slot for slot, trace in traces.items() if step < len(trace)])
+            for slot in active.tolist():
+                engine.restage(slot, traces[slot][step])
+            self._absorb_step(active)
+            rewards[step, active] = state.reward[active]
+            played[active] += 1
+        failed = engine.take_faults(at.tolist())
+        self._fail(failed, mid_episode=True)
+        for slot in failed:
+            rewards[min(played[slot], len(rewards) - 1), slot] += state.reward[slot]
+        return rewards, played
+
+    def discard(self, chosen: Selection) -> None:
+        """Finish steps whose results nobody will see."""
+        self.finish(chosen)
+        self._pipeline.take_games(chosen.at)
+        for slot in chosen.slots:
+            self._engine.infos.pop(slot, None)
+            self.pending_faults.raised.pop(slot, None)
+
+    def fail_restores(self, failed: dict[int, Fault]) -> None:
+        """A refused snapshot is the caller's to hear of, whatever `on_fault` says."""
+        refused = {slot: f for slot, f in failed.items() if f.code >= ErrorCode.BAD_REQUEST}
+        self.pending_faults.raised |= refused
+        self.abandon([slot for slot, fault in refused.items() if not fault.harmless])
+        self._fail({s: f for s, f in failed.items() if s not in refused}, mid_episode=False)
+
+    def abandon(self, slots: list[int]) -> None:
+        """Mark envs whose state is no longer known: only a reset or a restore brings them back."""
+        self._state.phase[slots] = UNSTARTED
+        self._state.draw_seed(slots)
+        self._pipeline.take_games(np.array(slots, np.int64))
+        self.doing[slots] = _IDLE
+
+    def _submit(self, at: np.ndarray, whole: Any, queued: bool = False) -> None:
+        def part_of(envs: list[int], part: slice) -> Any:
+            request = narrowed(whole, list(range(part.start, part.stop)))
+            request.envs = envs
+            return request
+
+        whole.envs = at.tolist()
+        self._engine.submit(whole.envs, part_of, queued)
+
+    def _begin_reset(
+        self,
+        at: np.ndarray,
+        seeds: list[int | None] | None,
+        options: dict[str, Any] | None,
+        resume: bool,
+        queued: bool = False,
+    ) -> None:
+        state, slots = self._state, at.tolist()
+        if self._engine.lost:
+            state.draw_seed([slot for slot in slots if slot in self._engine.lost])
+        seeds = list(seeds or [None] * len(slots))
+        if np.count_nonzero(state.seed_due[at]):
+            seeds = [
+                int(state.seed[slot]) if seed is None and state.seed_due[slot] else seed
+                for slot, seed in zip(slots, seeds, strict=True)
+            ]
+            state.seed_due[at] = False
+        if seeded := {slot: s for slot, s in zip(slots, seeds, strict=True) if s is not None}:
+            state.reseed(list(seeded), list(seeded.values()))
+            state.episode[list(seeded)] = -1
+        request = m.Reset(envs=[], seeds=seeds, options=options or None)
+        self._pipeline.prepare_reset(at, request, np.array([resume and s is None for s in seeds]))
+        self._submit(at, request, queued)
+
+    def _finish_steps(self, at: np.ndarray) -> None:
+        failed = self._engine.take_faults(at.tolist())
+        self._absorb_step(_without(at, failed))
+        self._fail(failed, mid_episode=True)
+
+    def _finish_resets(self, at: np.ndarray, options: dict[str, Any] | None = None) -> None:
+        if not len(at):
+            return
+        failed = self._engine.take_faults(at.tolist())
+        self._absorb_reset(_without(at, failed))
+        # No episode was under way, so one that could not be replayed needs only a new seed.
+        if again := [slot for slot, fault in failed.items() if fault.unreplayable]:
+            self._engine.notices.append(
+                faults.describe({s: failed.pop(s) for s in again}, self._engine.names)
+            )
+            failed |= self._rebuild(again, options)
+            self._absorb_reset(_without(np.array(again), failed))
+        self._fail(failed, mid_episode=False)
+
+    def _absorb_step(self, at: Index) -> None:
+        state = self._state
+        self._pipeline.after_step(at)
+        state.steps[at] += 1
+        state.phase[at] = (state.terminated[at] | state.truncated[at]).view(np.uint8) + RUNNING
+
+    def _absorb_reset(self, at: np.ndarray) -> None:
+        state = self._state
+        self._pipeline.after_reset(at)
+        state.phase[at] = RUNNING
+        state.episode[at] += 1
+        for cleared in (state.reward, state.terminated, state.truncated, state.steps):
+            cleared[at] = 0
+        state.error_code[at] = state.fault_id[at] = 0
+
+    def _stay_finished(self, at: np.ndarray) -> None:
+        if len(at):
+            self._state.reward[at] = 0
+            self._pipeline.after_idle(at)
+
+    def _rebuild(self, slots: list[int], options: dict[str, Any] | None = None) -> dict[int, Fault]:
+        """Start the slots' envs afresh, and return the faults of those that fail at that too."""
+        self._state.draw_seed(slots)
+        self._begin_reset(np.array(slots), None, options, resume=False)
+        self._engine.collect(slots)
+        return self._engine.take_faults(slots)
+
+    def _fail(self, failed: dict[int, Fault], mid_episode: bool) -> None:
+        if not failed:
+            return
+        state, truncating = self._state, self._settings.on_fault == "truncate"
+        cut = {s: f for s, f in failed.items() if f.unreplayable or (truncating and not f.harmless)}
+        raised = {slot: fault for slot, fault in failed.items() if slot not in cut}
+        self.pending_faults.raised |= raised
+        self.pending_faults.truncated |= cut
+        self.abandon(list(raised))
+        state.error_code[list(raised)] = [min(f.code, ErrorCode.PROTOCOL) for f in raised.values()]
+        if not cut:
+            return
+        at = np.array(list(cut))
+        ids = [self._fault_id(slot, fault.code) for slot, fault in cut.items()]
+        rewards = np.where(state.error_code[at] == 0, self._settings.fault_reward, 0)
+        broken = self._rebuild(list(cut))
+        for slot in cut:
+            self._engine.infos.pop(slot, None)
+        if not mid_episode:  # Otherwise the last real observation stays, to bootstrap from.
+            self._absorb_reset(_without(at, broken))
+        self._pipeline.blank(np.array(list(broken), np.int64))
+        self._pipeline.after_fault(at)
+        state.draw_seed(list(cut))
+        state.phase[at], state.terminated[at], state.truncated[at] = DONE, False, True
+        state.reward[at] = rewards
+        state.error_code[at] = [min(fault.code, ErrorCode.PROTOCOL) for fault in cut.values()]
+        state.fault_id[at] = np.array(ids, np.uint64)
+
+    def _fault_id(self, slot: int, code: int) -> int:
+        state = self._state
+        facts = struct.pack(
+            "<qqQqq", slot, state.episode[slot], state.seed[slot], state.steps[slot], code
+        )
+        return int.from_bytes(hashlib.blake2b(facts, digest_size=8).digest(), "little")
+
+
+def _without(at: np.ndarray, failed: dict[int, Fault]) -> np.ndarray:
+    return at[~np.isin(at, list(failed))] if failed else at

@@ -1,0 +1,186 @@
+"""One ZeroMQ socket with a connection to each peer, so that one `recv` waits for all of them."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import socket
+import struct
+import threading
+from dataclasses import dataclass, replace
+from typing import Any
+
+import zmq
+
+from envwire.protocol import limits
+from envwire.protocol.addresses import Address
+from envwire.protocol.errors import ConnectError
+from envwire.protocol.keys import Keys
+from envwire.system import backlog
+
+TICK_S = 0.02
+_MORE, _NOW = int(zmq.SNDMORE), int(zmq.DONTWAIT)
+_SOURCE, _EVENTS, _READABLE = int(zmq.SRCFD), int(zmq.EVENTS), 1
+_names = itertools.count(1)
+
+
+@dataclass(frozen=True, slots=True)
+class Loss:
+    """Why a connection is over."""
+
+    reason: str
+    keys_refused: bool = False
+
+
+CLOSED = Loss("the connection was closed")
+_LOSSES = {
+    zmq.EVENT_CLOSED: Loss("nobody is listening"),
+    zmq.EVENT_DISCONNECTED: CLOSED,
+    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL: Loss("it hung up during the handshake", True),
+    zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL: Loss(
+        "only one side uses keys, or they do not match", True
+    ),
+    zmq.EVENT_HANDSHAKE_FAILED_AUTH: Loss("it does not allow this client's key", True),
+}
+_FLOODED = Loss(f"it sent more than {limits.MAX_BACKLOG_BYTES:,} bytes that were not yet readable")
+
+
+def new_context() -> zmq.Context[Any]:
+    context = zmq.Context()
+    context.linger = 0  # Before any connect: a connection keeps the value it started with.
+    context.set(zmq.THREAD_NAME_PREFIX, backlog.new_label())
+    return context
+
+
+class RouterSocket:
+    """Never reconnects by itself: a queued request must not reach a restarted peer."""
+
+    def __init__(self, context: zmq.Context[Any]) -> None:
+        self._socket = router = context.socket(zmq.ROUTER)
+        router.reconnect_ivl = -1
+        router.maxmsgsize = limits.MAX_PAYLOAD_BYTES
+        router.rcvtimeo = int(TICK_S * 1000)
+        router.sndhwm, router.rcvhwm = 0, 64
+        self.descriptor: int = router.fileno()  # Stirs after a `receive` that found nothing.
+        events = f"inproc://events-{next(_names)}"
+        router.monitor(events, sum(_LOSSES) | zmq.EVENT_CONNECTED)
+        self._monitor = context.socket(zmq.PAIR)
+        self._monitor.rcvhwm = 0  # ZeroMQ's I/O thread would block on a full queue.
+        self._monitor.connect(events)
+        self._peers: dict[str, bytes] = {}
+        self._lost: dict[bytes, Loss] = {}
+        self._label = int(context.get(zmq.THREAD_NAME_PREFIX))
+        self._backlog: backlog.Backlog | None = None  # Its thread starts with the first TCP peer.
+        self._descriptors: dict[bytes, int] = {}
+        self._events_lock = threading.RLock()
+
+    def connect(self, address: Address, keys: Keys | None) -> bytes:
+        """Return the name under which the peer is reached. Failure shows later, in `lost`."""
+        router, endpoint = self._socket, str(address)
+        self.lost()  # Earlier events of this endpoint belong to an earlier connection.
+        peer = b"p%d" % next(_names)
+        router.ipv6 = ":" in address.host
+        if keys is not None:
+            router.curve_publickey, router.curve_secretkey = keys.public, keys.secret
+            router.curve_serverkey = keys.trusted[0]
+        router.setsockopt(zmq.CONNECT_ROUTING_ID, peer)
+        if address.host and self._backlog is None:
+            self._backlog = backlog.Backlog(
+                self._label, self._open_connections, self._flooded, limits.MAX_BACKLOG_BYTES, False
+            )
+        with self._events_lock:
+            try:
+                router.connect(endpoint)
+            except zmq.ZMQError as error:
+                raise ConnectError(f"Cannot connect to {endpoint}: {error}.") from None
+            self._peers[endpoint] = peer
+        return peer
+
+    def drop(self, address: Address) -> None:
+        with self._events_lock:
+            peer = self._peers.pop(str(address), b"")
+            self._lost.pop(peer, None)
+            self._descriptors.pop(peer, None)
+        with contextlib.suppress(zmq.ZMQError):
+            self._socket.disconnect(str(address))
+
+    def send(self, peer: bytes, frames: list[bytes]) -> None:
+        """Never blocks. What is sent to a lost peer is dropped."""
+        router = self._socket
+        router.send(peer, _MORE)
+        if len(frames) > 1:
+            router.send(frames[0], _MORE)
+        router.send(frames[-1])
+
+    def receive(self, wait: bool = True) -> tuple[bytes, list[Any]] | None:
+        """Return the next message and its sender, waiting at most one tick."""
+        router = self._socket
+        try:
+            peer = router.recv(0 if wait else _NOW)
+        except zmq.Again:
+            return None
+        frame = router.recv(0, False)
+        frames = [frame.bytes]
+        watch = self._backlog
+        descriptor: Any = watch and frame.get(_SOURCE)
+        while True:
+            if watch is not None:
+                watch.credit(descriptor, len(frame))
+            if not frame.more:
+                return peer, frames
+            frame = router.recv(0, False)
+            if len(frames) <= limits.MAX_FRAMES:  # One too many is enough to be refused.
+                frames.append(frame.buffer)
+
+    def mend(self, last_frame: bytes) -> None:
+        """Get back to a message's start, after an interrupt in `receive` or in sending this frame.
+
+        A frame that ends no message is dropped by the socket.
+        """
+        self._socket.send(last_frame)
+        while self._socket.get(zmq.RCVMORE):
+            self._socket.recv()
+
+    def lost(self) -> dict[bytes, Loss]:
+        """Return the peers, not yet dropped, whose connection has failed or ended."""
+        with self._events_lock:
+            while not self._monitor.closed and self._monitor.get(_EVENTS) & _READABLE:
+                frames = self._monitor.recv_multipart()
+                peer = self._peers.get(frames[-1].decode(errors="replace"))
+                if peer is None or len(frames) < 2:  # An interrupt can leave half an event.
+                    continue
+                event, descriptor = struct.unpack("=HI", frames[0])
+                if event != zmq.EVENT_CONNECTED:
+                    self._lost.setdefault(peer, _LOSSES[event])
+                    self._descriptors.pop(peer, None)
+                elif frames[1].startswith(b"tcp"):
+                    self._descriptors[peer] = descriptor
+            return dict(self._lost)
+
+    def _open_connections(self) -> dict[int, object]:
+        with self._events_lock:
+            self.lost()
+            return {descriptor: peer for peer, descriptor in self._descriptors.items()}
+
+    def _flooded(self, peer: Any) -> None:
+        with self._events_lock:
+            self._lost[peer] = _FLOODED
+
+    def close(self) -> None:
+        if self._backlog is not None:
+            self._backlog.close()
+        if not self._socket.closed:
+            self._socket.disable_monitor()
+        self._monitor.close()
+        self._socket.close()
+
+
+def numeric(address: Address) -> Address:
+    """Resolve a host name, IPv4 first. ZeroMQ's events name endpoints by number."""
+    if address.path:
+        return address
+    try:
+        found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise ConnectError(f"Cannot find the host of {address}: {error}. Check its name.") from None
+    return replace(address, host=str(min(found, key=lambda entry: entry[0])[4][0]))

@@ -1,0 +1,78 @@
+"""What the client makes of a worker's Opened: spaces and rows, checked before they are trusted."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+
+import numpy as np
+
+from envwire.protocol import limits, rows, spaces
+from envwire.protocol import messages as m
+from envwire.protocol.errors import ProtocolError
+from envwire.protocol.messages import CONSOLE_KINDS, SEAT_KINDS
+from envwire.protocol.reduction import MAX_SIDE
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Schema:
+    envs: list[m.Description]
+    observation_space: spaces.Space  # Of a console: one reduced frame, or its RAM.
+    action_space: spaces.Space
+    row: np.dtype[np.void]  # As the worker writes it.
+    staged_row: np.dtype[
+        np.void
+    ]  # The same with pixels reduced: alike for all of a pool's workers.
+    seat_names: list[str] | None = None  # Of a multi-agent env, whose spaces are one seat's.
+
+
+def read_schema(request: m.Open, opened: m.Opened) -> Schema:
+    seats = None if opened.seat_names is None else len(opened.seat_names)
+    kind = request.envs[0].kind
+    if not (
+        len(opened.envs) == len(request.envs)
+        and 1 <= opened.seats == (rows.SEATS if seats is None else seats) <= limits.MAX_SEATS
+        and (kind == "callable" or (kind in SEAT_KINDS) == (seats is not None))
+    ):
+        raise ProtocolError("Opened does not describe the envs that were asked for.")
+    action_space = spaces.from_data(opened.action_space)
+    if kind in CONSOLE_KINDS:
+        sizes = [_screen_size(each.console) for each in opened.envs]
+        staged = as_staged(request)
+        observation_space: spaces.Space = rows.console_observation(staged, sizes)
+        row, staged_row = (rows.console_row(each, sizes, seats) for each in (request, staged))
+    else:
+        observation_space = spaces.from_data(opened.observation_space)
+        row = staged_row = rows.env_row(
+            observation_space, action_space, opened.action_meta_size, len(opened.envs), seats
+        )
+    if repr((opened.fields, opened.row_bytes)) != repr((rows.field_table(row), row.itemsize)):
+        raise ProtocolError(f"Opened gives other fields than {rows.field_table(row)}.")
+    return Schema(
+        envs=opened.envs,
+        observation_space=observation_space,
+        action_space=action_space,
+        row=row,
+        staged_row=staged_row,
+        seat_names=opened.seat_names,
+    )
+
+
+def as_staged(request: m.Open) -> m.Open:
+    return (
+        dataclasses.replace(request, observe="reduced") if request.observe == "screens" else request
+    )
+
+
+def _screen_size(console: m.Console | None) -> list[int]:
+    if not (
+        console is not None
+        and len(console.screen_size) == 2
+        and all(0 < side <= MAX_SIDE for side in console.screen_size)
+        and 0 < len(console.actions) <= 18
+        and all(0 <= code < 18 for code in console.actions)
+        and (console.rgb_palette.shape, console.gray_palette.shape) == ((256, 3), (256,))
+        and console.rgb_palette.dtype == console.gray_palette.dtype == np.uint8
+    ):
+        raise ProtocolError("Opened describes a console with a bad screen, action set or palette.")
+    return console.screen_size

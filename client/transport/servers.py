@@ -1,0 +1,141 @@
+"""Where a pool gets its workers: a server, or a worker that stands alone."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import socket
+from dataclasses import dataclass
+from typing import Protocol
+
+from envwire.client.transport.connection import Connection
+from envwire.protocol import messages as m
+from envwire.protocol.addresses import MAX_PATH_BYTES, Address
+from envwire.protocol.errors import Error, ProtocolError
+from envwire.protocol.keys import Keys
+from envwire.system import machine
+
+_LAUNCH_TIMEOUT_S = 120.0
+_RESTART_S = 5.0  # A daemon that its supervisor restarts is back within this.
+
+
+class OwnServer(Protocol):
+    """A server that the pool owns, and may start again."""
+
+    def address(self) -> Address: ...
+    def stop(self) -> object: ...
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class WorkerLease:
+    """One generation of one worker."""
+
+    address: Address
+    token: bytes
+    pid: int
+    number: int = 0
+
+
+class ServerConnection:
+    """Says hello at once, so that a wrong address fails before anything is started."""
+
+    def __init__(self, place: Address | OwnServer, keys: Keys | None, timeout_s: float) -> None:
+        self.keys = keys
+        self._place = place
+        self._timeout_s = timeout_s
+        self._token = b""
+        self._unreleased: list[WorkerLease] = []
+        address, self.keys = self._locate()
+        self._connection = Connection(address, self.keys)
+        try:
+            self.welcome = self._greet()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def address(self) -> Address:
+        return self._connection.address
+
+    @property
+    def is_server(self) -> bool:
+        return self.welcome.role == "server"
+
+    def grace_s(self) -> float:
+        """Say how long it is worth waiting for, once it is away, before its envs go elsewhere."""
+        return _RESTART_S
+
+    def _locate(self) -> tuple[Address, Keys | None]:
+        place = self._place
+        return place if isinstance(place, Address) else place.address(), self.keys
+
+    def _greet(self) -> m.Welcome:
+        return self._connection.hello(self._timeout_s)
+
+    def launch(self, orders: list[m.Order]) -> list[WorkerLease]:
+        if (found := self._locate()) != (self.address, self.keys):  # It was started again.
+            old, self._connection, self.keys = self._connection, Connection(*found), found[1]
+            old.close()
+        connection = self._connection
+        self.welcome = welcome = self._greet()
+        if not self.is_server:
+            self._token = self._token or secrets.token_bytes(16)
+            return [WorkerLease(address=connection.resolved, token=self._token, pid=welcome.pid)]
+        while self._unreleased:
+            self._release(self._unreleased[-1], gone=False)
+            self._unreleased.pop()
+        label = f"{socket.gethostname()} pid {os.getpid()}"
+        launched: m.Launched = connection.ask(
+            m.Launch(workers=orders, label=label), _LAUNCH_TIMEOUT_S, self._token
+        )
+        if not 0 < len(launched.session) <= 64:
+            raise ProtocolError(f"{self.address} gave a session token of a bad length.")
+        self._token = launched.session
+        leases = [self._lease(each) for each in launched.workers]
+        if len({lease.address for lease in leases}) != len(orders) or len(leases) != len(orders):
+            raise ProtocolError(
+                f"{self.address} did not launch the {len(orders)} workers asked for."
+            )
+        return leases
+
+    def _lease(self, offer: m.Lease) -> WorkerLease:
+        # A server on TCP can name only a port of its own host, never a path or another host.
+        server = self._connection.resolved
+        is_path = offer.path[:1] == "/" and offer.path.isprintable()
+        if not 0 <= offer.pid < 2**31:
+            raise ProtocolError(f"{self.address} launched a worker with a bad pid.")
+        if server.path and is_path and len(os.fsencode(offer.path)) <= MAX_PATH_BYTES:
+            address = Address(path=offer.path)
+        elif server.host and 0 < offer.port < 65536:
+            address = Address(host=server.host, port=offer.port)
+        else:
+            raise ProtocolError(f"{self.address} launched a worker without a usable address.")
+        return WorkerLease(address=address, token=self._token, pid=offer.pid, number=offer.worker)
+
+    def release(self, lease: WorkerLease, gone: bool) -> str:
+        """Have a faulty worker ended. Return how it died, if it did and the server can tell."""
+        if self._unreleased:  # A host that has vanished would cost a timeout for each worker.
+            self._unreleased.append(lease)
+        elif self.is_server:
+            try:
+                code = self._release(lease, gone)
+                return "" if code is None else machine.describe_exit(code)
+            except Error:
+                self._unreleased.append(lease)
+        return ""
+
+    def _release(self, lease: WorkerLease, gone: bool) -> int | None:
+        request = m.Release(worker=lease.number, gone=gone)
+        released: m.Released = self._connection.ask(request, self._timeout_s, lease.token)
+        return released.exit_code
+
+    def close(self) -> None:
+        try:
+            if self._token and self.is_server:
+                with contextlib.suppress(Error):  # The server also notices that we hung up.
+                    self._connection.ask(m.Close(), min(self._timeout_s, 5.0), self._token)
+        finally:
+            self._connection.close()
+            if not isinstance(self._place, Address):
+                self._place.stop()

@@ -1,0 +1,227 @@
+"""`envwire train` and `envwire eval` as people run them, and their checkpoints."""
+
+import dataclasses
+import json
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import FIXTURES, assert_same, wait_until
+
+import envwire
+from envwire.cli import app
+from envwire.trainer.runs.checkpoint import read_checkpoint
+
+# envwire train CartPole-v1 --num-envs 4 --hidden-size 16 --rollout-steps 128 --total-steps 40000
+#     --learning-rate 5e-3 --reward-scale 0.1
+STORED = FIXTURES / "checkpoint-1.npz"
+SMALL = ["--num-envs", "2", "--rollout-steps", "16", "--hidden-size", "8", "--epochs", "1"]
+ON_CPU = ["--device", "cpu", "--threads", "1"]
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    """Runs the command line in this process, and returns its status, output and error output."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["envwire", *map(str, words)])
+        with pytest.raises(SystemExit) as stop:
+            app.main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+def refused(result, words):
+    code, out, err = result
+    assert code
+    assert (out, err.count("\n")) == ("", 1), err
+    assert words in err
+    return True
+
+
+def test_the_stored_checkpoint_still_plays_well_and_resumes(command, ipc, tmp_path, recwarn):
+    code, out, _ = command("eval", STORED, "--address", ipc, "--games", 4, "--greedy", "--json")
+    result = json.loads(out)
+    assert (code, len(result["returns"])) == (0, 4)
+    assert result["mean"] > 150  # Random play scores 22.
+
+    before = read_checkpoint(STORED).counters
+    more = ["--total-steps", before.steps + 1, "--out", "a new $run"]
+    code, out, _ = command("train", "--resume", STORED, "--address", ipc, *more, *ON_CPU)
+    assert code == 0
+    assert "envwire eval 'a new $run'" in out
+    assert read_checkpoint(tmp_path / "a new $run").counters.updates == before.updates + 1
+    assert not [each for each in recwarn if "new episodes" in str(each.message)]
+
+
+def test_ctrl_c_saves_and_exits_cleanly_and_the_run_goes_on_exactly(command, ipc, tmp_path):
+    flags = ["CartPole-v1", *SMALL, *ON_CPU, "--no-anneal"]
+    with subprocess.Popen(
+        [sys.executable, "-m", "envwire", "train", *flags, "--total-steps", str(10**9)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as process:
+        try:
+            wait_until(lambda: process.poll() or list(tmp_path.glob("runs/*/progress.csv")), 200)
+            (folder,) = tmp_path.glob("runs/CartPole-v1-*")
+            os.killpg(process.pid, signal.SIGSTOP)
+            busy = command("train", "CartPole-v1", "--out", folder)
+            os.killpg(process.pid, signal.SIGINT)  # As a terminal does.
+            os.killpg(process.pid, signal.SIGCONT)
+            out, err = process.communicate(timeout=100)
+        finally:
+            process.kill()
+    assert (process.returncode, "Traceback" in err) == (0, False), err
+    assert "envwire train --resume runs/CartPole-v1-" in out
+    assert refused(busy, "Another trainer")
+
+    rest = ["--address", ipc, "--total-steps", read_checkpoint(folder).counters.steps + 64]
+    assert command("train", "--resume", folder, *rest, *ON_CPU)[0] == 0
+    assert command("train", *flags, *rest, "--out", "whole")[0] == 0
+    assert_same(read_checkpoint(folder).arrays, read_checkpoint("whole").arrays)
+
+
+# The command, except that each rank also stores its own weights for the test to compare.
+RANK = """
+import os, torch
+from envwire import cli
+from envwire.trainer import run
+
+def run_and_store(learner, *rest, real=run.run):
+    real(learner, *rest)
+    torch.save(learner.agent.state_dict(), f"weights{os.environ['RANK']}.pt")
+
+run.run = run_and_store
+app.main()
+"""
+
+
+def test_two_gloo_ranks_share_weights_and_have_their_own_envs(command, ipc, tmp_path):
+    import torch
+
+    (tmp_path / "rank.py").write_text(RANK)
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    launch += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+    launch += ["--local-addr", "127.0.0.1", "rank.py", "train", "CartPole-v1", "--out", "both"]
+    launch += [*SMALL, *ON_CPU, "--address", ipc, "--total-steps", "192"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(launch, capture_output=True, text=True, timeout=250, env=environment)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("Saved") == 1
+
+    saved = read_checkpoint("both")
+    assert (saved.counters.updates, saved.counters.steps) == (3, 192)
+    for rank in range(2):
+        for name, weights in torch.load(f"weights{rank}.pt", weights_only=True).items():
+            assert_same(weights.numpy(), saved.arrays[f"agent/{name}"])
+    assert saved.arrays["agent/value.bias"].all()  # It began as 0.
+    envs = {saved.arrays[f"rank{r}/env{env}"].tobytes() for r in range(2) for env in range(2)}
+    assert len(envs) == 4
+    assert refused(command("train", "--resume", "both", "--total-steps", 999), "world size of 2")
+
+
+@pytest.mark.parametrize(
+    ("words", "told"),
+    [
+        (["train"], "Name an env"),
+        (["train", "pong", "--device", "cuda:99"], "no CUDA device 99"),
+        (["eval", STORED, "--device", "CUDA:99"], "no CUDA device 99"),
+        (["train", "pong", "--clip", "-1"], "--clip must be"),
+        (["train", "pong", "-o", "sticky_p"], "KEY=VALUE"),
+        (["train", "pong", "-o", "seed=3"], "sets seed itself"),
+        (["train", "pong", "-o", "sticky-q=0"], "Did you mean 'sticky_p'"),
+        (["train", "pong", "--out", STORED], "Cannot use the folder"),
+        (["eval", "nowhere"], "Cannot read the checkpoint"),
+        (["eval", STORED, "--video", "game.avi"], ".mp4 or .gif"),
+        (["eval", STORED, "--env", "pong"], "does not match"),
+        (["train", "pong", "--resume", STORED], "it has the env 'CartPole-v1', not 'pong'"),
+        (["train", "--resume", STORED, "--lstm"], "it has --lstm False"),
+        (["train", "--resume", STORED, "-o", "sutton_barto_reward=TRUE"], "None, not True"),
+        (["train", "--resume", STORED], "higher --total-steps"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_leaves_nothing(command, tmp_path, words, told):
+    assert refused(command(*words), told)
+    assert not list(tmp_path.glob("runs/*"))
+
+
+def test_an_env_that_does_not_fit_the_agent_gets_one_line(command, ipc):
+    result = command("eval", STORED, "--env", "Pendulum-v1", "--address", ipc, "--games", 1)
+    assert refused(result, "an agent for 'observations float32[4], actions int64[] of 2'")
+
+
+def test_another_run_is_never_overwritten(command, tmp_path):
+    shutil.copy(STORED, tmp_path / "checkpoint.npz")
+    assert refused(command("train", "pong", "--out", "."), "holds another run")
+    assert (tmp_path / "checkpoint.npz").read_bytes() == STORED.read_bytes()
+
+
+@pytest.mark.parametrize("words", [["train", "pong"], ["eval", STORED]])
+def test_a_missing_torch_gets_one_line(command, monkeypatch, words):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert refused(command(*words), "pip install 'envwire[train]'")
+
+
+def test_help_batches_and_evaluate_need_no_torch():
+    script = "import sys, envwire.commands.train, envwire; envwire.open_batches, envwire.evaluate;"
+    script += "sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script], timeout=100).returncode == 0
+
+
+def test_no_damage_to_a_checkpoint_goes_unnoticed(tmp_path):
+    data, intact, path = STORED.read_bytes(), read_checkpoint(STORED), tmp_path / "bad.npz"
+    noticed = 0
+    for place in np.random.default_rng(0).integers(len(data), size=60).tolist():
+        path.write_bytes(data[:place])
+        with pytest.raises(envwire.UsageError, match="is damaged"):
+            read_checkpoint(path)
+        path.write_bytes(data[:place] + bytes([data[place] ^ 4]) + data[place + 1 :])
+        try:
+            arrays = read_checkpoint(path).arrays
+        except envwire.UsageError:
+            noticed += 1
+        else:  # Some bytes of a zip, such as its dates, mean nothing.
+            assert_same(arrays, intact.arrays)
+    assert noticed > 40
+    with np.load(STORED) as entries:
+        np.savez(path, **{name: entries[name] for name in entries if "/env" not in name})
+    with pytest.raises(envwire.UsageError, match="entries are missing"):
+        read_checkpoint(path)
+
+
+class Trap:
+    def __reduce__(self):
+        return os.mkdir, ("executed",)
+
+
+def test_loading_a_checkpoint_runs_no_code(command, tmp_path):
+    Path("pickled.pt").write_bytes(pickle.dumps(Trap()))
+    with np.load(STORED) as entries:
+        np.savez("objects.npz", **entries, trap=np.array([Trap()]))
+    for name in ("pickled.pt", "objects.npz"):
+        assert refused(command("eval", name), "is damaged, or no checkpoint")
+    assert not (tmp_path / "executed").exists()
+
+    stored = read_checkpoint(STORED)
+    task = dataclasses.replace(stored.task, env="this:Env-v0")
+    dataclasses.replace(stored, path=Path("imports.npz"), task=task).write()
+    assert refused(command("eval", "imports.npz"), "imports a module")
+
+
+def test_a_checkpoint_from_the_future_or_with_other_weights_is_refused(command, ipc):
+    np.savez("future.npz", run=np.frombuffer(b'{"format": 2}', np.uint8))
+    assert refused(command("eval", "future.npz"), "Upgrade envwire")
+    stored = read_checkpoint(STORED)
+    arrays = stored.arrays | {"agent/value.bias": np.zeros(3)}
+    dataclasses.replace(stored, path=Path("other.npz"), arrays=arrays).write()
+    assert refused(command("eval", "other.npz", "--address", ipc, "--games", 1), "does not fit")

@@ -1,0 +1,44 @@
+"""The cache of compiled code is never trusted blindly, and never in the way."""
+
+import fcntl
+import os
+
+import pytest
+
+from envwire.native import disk_cache
+from envwire.native.disk_cache import cached
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    return tmp_path / "envwire"
+
+
+def test_code_is_made_once_and_only_its_owner_can_change_it(folder):
+    assert [cached("a", lambda made=made: made) for made in (b"first", b"second")] == [b"first"] * 2
+    assert [(path.name, path.stat().st_mode & 0o777) for path in folder.iterdir()] == [("a", 0o600)]
+
+
+@pytest.mark.parametrize("damage", [lambda _: b"", lambda old: old[:-1], lambda old: old + b"x"])
+def test_a_damaged_file_is_made_anew(folder, damage):
+    cached("a", lambda: b"first")
+    (folder / "a").write_bytes(damage((folder / "a").read_bytes()))
+    assert [cached("a", lambda made=made: made) for made in (b"second", b"third")] == [
+        b"second"
+    ] * 2
+
+
+def test_a_folder_that_others_can_write_is_not_read(folder):
+    cached("a", lambda: b"first")
+    folder.chmod(0o775)
+    assert cached("a", lambda: b"second") == b"second"
+
+
+def test_a_stopped_compiler_is_not_waited_for_for_ever(folder, monkeypatch):
+    cached("a", lambda: b"first")
+    monkeypatch.setattr(disk_cache, "_PATIENCE_S", 0.1)
+    held = os.open(folder, os.O_RDONLY)
+    fcntl.flock(held, fcntl.LOCK_EX)
+    assert (cached("a", bytes), cached("b", lambda: b"second")) == (b"first", b"second")
+    os.close(held)

@@ -1,0 +1,36 @@
+"""Files in memory work without the names that conda's Python lacks."""
+
+import os
+import re
+
+import check_imports
+import pytest
+from helpers import ROOT
+
+from envwire.system import memfd
+
+
+def test_a_file_of_fixed_size_is_writable_and_can_neither_shrink_nor_grow():
+    with open(memfd.create("test"), "r+b", buffering=0) as file:
+        assert not os.get_inheritable(file.fileno())
+        file.truncate(8)
+        assert not memfd.cannot_shrink(file.fileno())
+        memfd.fix_size(file.fileno())
+        assert memfd.cannot_shrink(file.fileno())
+        assert file.write(b"12345678") == 8
+        for size in (7, 9):
+            with pytest.raises(PermissionError):
+                file.truncate(size)
+
+
+def test_a_failure_is_an_os_error():
+    with pytest.raises(OSError, match="Invalid argument"):
+        memfd.create("x" * 300)
+
+
+def test_no_source_file_uses_pythons_own_names():
+    absent = re.compile(r"os\.(memfd_create|MFD_)|fcntl\.F_(ADD_SEALS|GET_SEALS|SEAL_)")
+    folders = [ROOT / name for name in check_imports.PACKAGES]
+    paths = [path for folder in folders for path in folder.rglob("*.py")]
+    assert len(paths) > 100
+    assert not [path for path in paths if absent.search(path.read_text())]

@@ -1,0 +1,216 @@
+"""The CUDA path. A test that takes `device` also runs on the CPU, which keeps the test working."""
+
+import contextlib
+import gc
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_same
+from tape import Tape
+
+import envwire
+from envwire import training
+from envwire.trainer.ppo import learner, rollout
+from envwire.trainer.runs import cuda_graphs, devices
+from envwire.trainer.runs.checkpoint import read_checkpoint
+from envwire.trainer.runs.devices import Uploader, choose_device, pinned
+from envwire.trainer.runs.ranks import Ranks
+from envwire.trainer.runs.settings import TrainSettings
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no CUDA device.")
+SHORT_GAMES = {"max_episode_frames": 50, "screen_size": 36, "envs_per_worker": 4}
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
+def device(request):
+    return choose_device(request.param)
+
+
+@pytest.fixture
+def collect_in_a_thread(monkeypatch):
+    """Spares the tests that start many learners a collector process for each."""
+
+    @contextlib.contextmanager
+    def open_batches(env, num_envs, groups, **options):
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            envwire.make(env, num_envs, **options) as pool,
+            ThreadPoolExecutor() as threads,
+        ):
+            served = threads.submit(envwire.serve_batches, pool, f"ipc://{folder}/s", groups=groups)
+            with envwire.attach_batches(f"ipc://{folder}/s", connect_timeout_s=100) as batches:
+                yield batches
+            served.result()
+
+    monkeypatch.setattr(training, "open_batches", open_batches)
+
+
+@needs_cuda
+def test_the_ring_is_pinned_until_it_is_closed(ipc):
+    with envwire.open_batches("mock", 2, address=ipc) as batches:
+        batch = batches.take()
+        packed = batch.packed()
+        assert not packed.is_pinned()
+        assert batches.pin()
+        assert batches.pin()
+        assert packed.is_pinned()
+        assert batch.tensors().obs.is_pinned()
+    assert not packed.is_pinned()
+
+
+@needs_cuda
+def test_a_refused_pinning_warns_and_leaves_cuda_usable():
+    memory = np.zeros(1 << 20, np.uint8)
+    with pinned(memory), pytest.warns(RuntimeWarning, match="cannot pin"), pinned(memory) as twice:
+        assert not twice
+    assert torch.ones(3, device="cuda").sum().item() == 3
+
+
+@pytest.mark.parametrize("code", [0, 2])
+def test_the_ring_is_unregistered_only_if_a_scripted_driver_took_it(monkeypatch, recwarn, code):
+    driver, memory = mock.Mock(), np.zeros((2, 64), np.uint8)
+    driver.cudaHostRegister.return_value = code
+    cuda = mock.Mock(cudart=lambda: driver, synchronize=driver.synchronize)
+    monkeypatch.setattr(devices, "torch", mock.Mock(cuda=cuda))
+    with pinned(memory) as worked:
+        assert (worked, len(recwarn)) == ((True, 0) if code == 0 else (False, 1))
+    calls = [mock.call.cudaHostRegister(memory.ctypes.data, 128, 1)]
+    calls += [mock.call.synchronize(), mock.call.cudaHostUnregister(memory.ctypes.data)] * worked
+    assert driver.mock_calls == calls
+
+
+def test_an_upload_is_seen_inside_its_block_and_frees_its_source_after_it(device):
+    uploader, cuda = Uploader(device), device.type == "cuda"
+    source = torch.zeros(1 << (26 if cuda else 10), dtype=torch.uint8, pin_memory=cuda)
+    target, seen = torch.zeros_like(source, device=device), []
+    for value in range(1, 9):
+        source.fill_(value)
+        with uploader.copying(source, target):
+            seen.append(torch.stack(target.aminmax()))
+        source[-1] = 0  # The last byte to travel.
+    assert torch.stack(seen).tolist() == [[value, value] for value in range(1, 9)]
+
+
+@pytest.mark.parametrize(
+    ("env", "game"),
+    [("breakout", {}), ("mock", {"preset": "sb3", "lives": [3, 3, 2], "episode_length": 7})],
+)
+@pytest.mark.usefixtures("collect_in_a_thread")
+def test_frames_stacked_on_the_device_are_those_that_the_pool_would_stack(ipc, device, env, game):
+    settings = TrainSettings(
+        num_envs=4, rollout_steps=8, seed=3, hidden_size=8, epochs=1, minibatches=1
+    )
+    options, order, ends = SHORT_GAMES | game | {"address": ipc}, [0, 2, 1, 3], 0
+    with (
+        training.started(env, options, settings, device, Ranks()) as (own, _),
+        envwire.make(env, 4, seed=3, **options) as pool,
+    ):
+        obs, _ = pool.reset()
+        for _ in range(3):
+            own.iterate()
+            x = own.rollout.experience()
+            assert (x.obs[0].device, x.obs[0].dtype) == (device, torch.uint8)
+            for seen, actions in zip(x.obs[0].cpu().numpy(), x.actions.cpu().numpy(), strict=True):
+                assert_same(seen, obs[order])
+                obs, _, terminated, truncated, _ = pool.step(actions[order])
+                ends += (terminated | truncated).sum()
+    assert ends >= 4
+
+
+def test_a_resumed_run_equals_one_that_never_stopped(ipc, device, tmp_path):
+    """With all there is to carry over: emulators, sticky actions, stacks, an LSTM and Adam."""
+    place, here = {"address": ipc}, {"device": str(device), "threads": 1}
+    settings = here | {"num_envs": 4, "rollout_steps": 9, "total_steps": 108, "lstm": True}
+    settings |= {"hidden_size": 8, "epochs": 1, "minibatches": 2}
+    whole, parts = tmp_path / "whole", tmp_path / "parts"
+    training.train("pong", place | SHORT_GAMES, settings, out=whole)
+    training.train("pong", place | SHORT_GAMES, settings | {"time_limit_s": 1e-9}, out=parts)
+    assert read_checkpoint(parts).counters.steps == 36
+    training.train(None, place | {"envs_per_worker": 2}, here, resume=parts)
+
+    ours, theirs = read_checkpoint(parts), read_checkpoint(whole)
+    assert_same(ours.arrays, theirs.arrays)
+    ours.counters.seconds = theirs.counters.seconds
+    assert ours.counters == theirs.counters
+    assert (parts / "progress.csv").read_text().count("\n") == 4
+
+
+@pytest.fixture
+def graph_type(device, monkeypatch):
+    if device.type == "cuda":
+        return torch.cuda.CUDAGraph
+    cuda = mock.MagicMock(CUDAGraph=Tape)
+    monkeypatch.setattr(cuda_graphs, "torch", mock.Mock(cuda=cuda, Generator=torch.Generator))
+    for user in (learner, rollout):
+        monkeypatch.setattr(
+            user, "CudaGraphs", lambda _, on: cuda_graphs.CudaGraphs(torch.device("cuda"), on)
+        )
+    return Tape
+
+
+@pytest.mark.parametrize(
+    ("env", "options", "lstm"),
+    [("pong", SHORT_GAMES, False), ("Taxi-v4", {}, True), ("Pendulum-v1", {}, False)],
+)
+@pytest.mark.usefixtures("collect_in_a_thread")
+def test_graphs_are_replayed_and_change_no_weight(
+    ipc, monkeypatch, device, graph_type, env, options, lstm
+):
+    options, arrays, replayed = {"address": ipc, "envs_per_worker": 4} | options, [], []
+    replay = graph_type.replay
+    monkeypatch.setattr(graph_type, "replay", lambda graph: replayed.append(replay(graph)))
+    given = {"num_envs": 4, "rollout_steps": 4, "total_steps": 64, "hidden_size": 8, "lstm": lstm}
+    for graphs in (False, True):
+        settings = TrainSettings(**given, epochs=1, minibatches=2, threads=1, graphs=graphs)
+        with training.started(env, options, settings, device, Ranks()) as (own, _):
+            for _ in range(4):  # The learning rate falls meanwhile.
+                replayed.clear()
+                own.iterate()
+            arrays.append(own.arrays())
+        assert len(replayed) == graphs * (2 * 4 + 2 * 5 + 1)  # Arrivals, actions and the update.
+    assert_same(*arrays)
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)  # A failed recording spoils CUDA.
+def test_a_call_that_cannot_be_recorded_names_the_flag_that_avoids_it(graph_type, device):
+    calls, number = rollout.CudaGraphs(device, True), torch.ones(1)
+    calls.run(number.item)
+    with pytest.raises(envwire.Error, match="--no-graphs"):
+        calls.run(number.item)
+    assert gc.isenabled()
+
+
+@needs_cuda
+@pytest.mark.parametrize("env", ["Pendulum-v1", "Taxi-v4"])
+def test_a_checkpoint_moves_between_the_gpu_and_the_cpu(ipc, tmp_path, env):
+    place = {"address": ipc, "envs_per_worker": 16}
+    training.train(
+        env, place, {"device": "cuda", "rollout_steps": 4, "total_steps": 64}, out=tmp_path
+    )
+    for steps, name in [(128, "cpu"), (192, "cuda")]:
+        training.train(None, place, {"device": name, "total_steps": steps}, resume=tmp_path)
+    assert read_checkpoint(tmp_path).counters.updates == 3
+    played = training.evaluate_checkpoint(tmp_path, None, place, device="cuda", games=2)
+    assert len(played.returns) == 2
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="There are not two CUDA devices.")
+def test_two_gpus_train_together(ipc, tmp_path):
+    launch = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--nproc-per-node",
+        "2",
+    ]
+    launch += ["-m", "envwire", "train", "CartPole-v1", "--device", "cuda", "--address", ipc]
+    subprocess.run([*launch, "--total-steps", "4096", "--out", tmp_path], check=True, timeout=200)
+    saved = read_checkpoint(tmp_path)
+    assert (saved.task.ranks, saved.counters.updates) == (2, 2)

@@ -1,0 +1,82 @@
+"""Writes frames to a video file."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from envwire.protocol.errors import Error, UsageError
+from envwire.system.extras import require
+from envwire.system.files import write_atomically
+
+# Players want even sides, and H.264 in 4:2:0.
+_ENCODINGS: dict[str, dict[str, Any]] = {
+    ".mp4": {"codec": "libx264", "quality": 8, "macro_block_size": 2},
+    ".gif": {"codec": "gif", "pix_fmt_out": "pal8", "quality": None, "macro_block_size": 1},
+}
+_PALETTE = ["-vf", "split[a][b];[a]palettegen[p];[b][p]paletteuse=dither=none"]
+
+
+def checked_path(path: str | os.PathLike[str]) -> Path:
+    """Refuse now what could not be written later."""
+    target = Path(path).expanduser()
+    if target.suffix.casefold() not in _ENCODINGS:
+        raise UsageError(f"A video's name ends in .mp4 or .gif, unlike {os.fspath(path)!r}.")
+    if target.is_dir() or not (target.parent.is_dir() and os.access(target.parent, os.W_OK)):
+        raise UsageError(
+            f"Cannot write {os.fspath(path)!r}. Choose a file in a folder that exists and is "
+            "writable."
+        )
+    require("video", "Writing a video", "imageio_ffmpeg")
+    return target
+
+
+class Video:
+    """A context manager. The file appears, complete, when the block ends without an error."""
+
+    def __init__(self, path: str | os.PathLike[str], fps: float) -> None:
+        self._path, self._fps = checked_path(path), fps
+        self._suffix = self._path.suffix.casefold()
+        # ffmpeg reads meaning into names, so it never sees the user's.
+        self._folder = tempfile.TemporaryDirectory(prefix="envwire-video-")
+        self._draft = Path(self._folder.name, "draft" + self._suffix)
+        self._writer: Any = None
+
+    def add(self, frame: Any) -> None:
+        """Append an RGB frame, uint8 (height, width, 3)."""
+        if not (
+            isinstance(frame, np.ndarray) and frame.dtype == np.uint8 and frame.shape[2:] == (3,)
+        ):
+            raise UsageError("A video needs RGB frames. Use an env that renders 'rgb_array'.")
+        height, width = frame.shape[:2]
+        frame = np.pad(frame, [(0, height % 2), (0, width % 2), (0, 0)], mode="edge")
+        try:
+            if self._writer is None:
+                import imageio_ffmpeg  # type: ignore[import-untyped]
+
+                self._writer = imageio_ffmpeg.write_frames(
+                    str(self._draft),
+                    frame.shape[1::-1],
+                    fps=self._fps,
+                    ffmpeg_log_level="error",
+                    output_params=list(_PALETTE) if self._suffix == ".gif" else None,
+                    **_ENCODINGS[self._suffix],
+                )
+                self._writer.send(None)
+            self._writer.send(np.ascontiguousarray(frame))
+        except (OSError, RuntimeError) as error:
+            raise Error(f"ffmpeg could not write the video: {error!r:.300}") from None
+
+    def __enter__(self) -> Video:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        with self._folder:
+            if self._writer is not None:
+                self._writer.close()
+                if kind is None:
+                    write_atomically(self._path, self._draft.read_bytes())

@@ -1,0 +1,1 @@
+"""The models. Read `agent`, which joins `encoders` and `heads`."""

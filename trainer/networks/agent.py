@@ -1,0 +1,78 @@
+"""The agent: an encoder, an optional LSTM, and heads for the policy and the value."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from envwire.protocol import spaces
+from envwire.trainer.networks.encoders import MLP, NatureCNN, is_image, orthogonal
+from envwire.trainer.networks.heads import head_for
+from envwire.trainer.runs import devices
+from envwire.trainer.runs.settings import TrainSettings
+
+
+class Agent(nn.Module):
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        size: int,
+        lstm: bool = False,
+        bfloat16: bool = False,
+    ) -> None:
+        super().__init__()
+        image = is_image(observation_space)
+        self.encoder = (
+            NatureCNN(observation_space, size, bfloat16) if image else MLP(observation_space, size)
+        )
+        # In a small shared network the value's large gradients drown the policy's.
+        self.value_encoder = None if image or lstm else MLP(observation_space, size)
+        self.lstm = nn.LSTMCell(size, size) if lstm else None
+        if self.lstm is not None:
+            for name, weights in self.lstm.named_parameters():
+                nn.init.zeros_(weights) if "bias" in name else nn.init.orthogonal_(weights)
+        self.head = head_for(action_space, size)
+        self.value = orthogonal(nn.Linear(size, 1), 1.0)
+
+    def new_memory(self, count: int) -> Tensor:
+        """Return the LSTM's state for `count` envs, (count, 2, size); without one, size is 0."""
+        return self.value.weight.new_zeros(count, 2, self.lstm.hidden_size if self.lstm else 0)
+
+    def forward(
+        self, obs: list[Tensor], legal: Tensor | None, first: Tensor, memory: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the policy's parameters, the values, and the memory afterwards.
+
+        Rows are samples. With an LSTM they are whole time steps, one after the other, of the envs
+        that `memory` belongs to; an env's memory is cleared where `first` is set.
+        """
+        features = self.encoder(obs)
+        if self.lstm is not None:
+            state, outputs, envs = memory.unbind(1), [], len(memory)
+            steps = torch.split(features, envs)
+            for step, begins in zip(steps, torch.split(first[:, None], envs), strict=True):
+                state = self.lstm(step, tuple(part.masked_fill(begins, 0) for part in state))
+                outputs.append(state[0])
+            features, memory = torch.cat(outputs), torch.stack(state, dim=1)
+        judged = features if self.value_encoder is None else self.value_encoder(obs)
+        return self.head(features, legal), self.value(judged)[:, 0], memory
+
+
+def new_agent(
+    observation_space: spaces.Space,
+    action_space: spaces.Space,
+    settings: TrainSettings,
+    device: torch.device,
+) -> Agent:
+    """The first weights depend only on the seed, not on the device."""
+    bfloat16 = devices.uses_bfloat16(settings.precision, device)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(settings.seed)
+        agent = Agent(
+            observation_space, action_space, settings.hidden_size, settings.lstm, bfloat16
+        )
+    agent.to(device)
+    if settings.compile:
+        agent.encoder.compile(dynamic=False)
+    return agent

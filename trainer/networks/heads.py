@@ -1,0 +1,132 @@
+"""From features to actions. A head gives a distribution's parameters, and knows its maths.
+
+torch.distributions would check its arguments, which waits for the GPU, and takes no generator.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces as gym_spaces
+from torch import Tensor, nn
+
+from envwire.protocol import rows, spaces
+from envwire.protocol.errors import UsageError
+from envwire.trainer.networks.encoders import orthogonal
+
+_ILLEGAL = -1e9  # Finite, so that an illegal action adds 0 to the entropy and not NaN.
+_MAX_CHOICES = 1 << 16
+
+
+class Categorical(nn.Module):
+    """One of n actions, among the legal ones. The parameters are log-probabilities."""
+
+    shape: tuple[int, ...] = ()
+    dtype = torch.int64
+
+    def __init__(self, space: gym_spaces.Discrete[Any], features: int) -> None:
+        super().__init__()
+        self._start = int(space.start)
+        self.logits = orthogonal(nn.Linear(features, int(space.n)), 0.01)
+
+    def forward(self, features: Tensor, legal: Tensor) -> Tensor:
+        return _log_probs(self.logits(features), legal)
+
+    def sample(self, log_probs: Tensor, generator: torch.Generator | None) -> Tensor:
+        """Draw actions, or without a generator take the likeliest."""
+        if generator is None:
+            return log_probs.argmax(-1)
+        waits = torch.empty_like(log_probs).exponential_(generator=generator)
+        return (log_probs - waits.clamp_(min=1e-30).log_()).argmax(-1)  # The Gumbel-max trick.
+
+    def log_prob(self, log_probs: Tensor, actions: Tensor) -> Tensor:
+        return log_probs.gather(-1, actions[..., None])[..., 0]
+
+    def entropy(self, log_probs: Tensor) -> Tensor:
+        return -(log_probs.exp() * log_probs).sum(-1)
+
+    def for_env(self, actions: Tensor) -> np.ndarray:
+        return np.asarray(actions.cpu().numpy() + self._start)
+
+
+class Factored(Categorical):
+    """Several independent choices. The parameters are a row of log-probabilities for each."""
+
+    _offered: Tensor
+
+    def __init__(self, space: spaces.Space, counts: np.ndarray, features: int) -> None:
+        width = int(counts.max())  # Shorter rows are padded with illegal choices.
+        super().__init__(gym_spaces.Discrete(counts.size * width), features)
+        self._space, self.shape = space, (counts.size,)
+        offered = torch.from_numpy(np.arange(width) < counts.reshape(-1, 1))
+        self.register_buffer("_offered", offered, persistent=False)
+
+    def forward(self, features: Tensor, legal: Tensor | None) -> Tensor:
+        return _log_probs(self.logits(features).unflatten(-1, self._offered.shape), self._offered)
+
+    def log_prob(self, log_probs: Tensor, actions: Tensor) -> Tensor:
+        return super().log_prob(log_probs, actions).sum(-1)
+
+    def entropy(self, log_probs: Tensor) -> Tensor:
+        return super().entropy(log_probs).sum(-1)
+
+    def for_env(self, actions: Tensor) -> np.ndarray:
+        shaped = actions.cpu().numpy().reshape(-1, *(self._space.shape or ()))
+        return np.asarray(shaped + getattr(self._space, "start", 0), self._space.dtype)
+
+
+class Gaussian(nn.Module):
+    """Real actions with a learned spread. The parameters are the means."""
+
+    dtype = torch.float32
+
+    def __init__(self, space: gym_spaces.Box, features: int) -> None:
+        super().__init__()
+        self._space, self.shape = space, (math.prod(space.shape),)
+        self.mean = orthogonal(nn.Linear(features, self.shape[0]), 0.01)
+        self.log_std = nn.Parameter(torch.zeros(self.shape))
+
+    def forward(self, features: Tensor, legal: None) -> Tensor:
+        means: Tensor = self.mean(features)
+        return means
+
+    def sample(self, means: Tensor, generator: torch.Generator | None) -> Tensor:
+        if generator is None:
+            return means
+        return means + self.log_std.exp() * torch.empty_like(means).normal_(generator=generator)
+
+    def log_prob(self, means: Tensor, actions: Tensor) -> Tensor:
+        deviations = (actions - means) / self.log_std.exp()
+        return (-deviations.square() / 2 - self.log_std - math.log(2 * math.pi) / 2).sum(-1)
+
+    def entropy(self, means: Tensor) -> Tensor:
+        return (self.log_std + math.log(2 * math.pi * math.e) / 2).sum().expand(means.shape[:-1])
+
+    def for_env(self, actions: Tensor) -> np.ndarray:
+        """Only the env sees the clipping: the loss needs the action that was drawn."""
+        space = self._space
+        shaped = actions.cpu().numpy().reshape(-1, *space.shape)
+        return np.asarray(np.clip(shaped, space.low, space.high), space.dtype)
+
+
+def head_for(space: spaces.Space, features: int) -> Categorical | Gaussian:
+    if isinstance(space, gym_spaces.Discrete) and rows.masked_actions(space):
+        return Categorical(space, features)
+    if isinstance(space, gym_spaces.Box) and np.dtype(space.dtype).kind == "f":
+        return Gaussian(space, features)
+    if isinstance(space, gym_spaces.MultiDiscrete | gym_spaces.MultiBinary):
+        counts = getattr(space, "nvec", np.full(space.shape, 2))
+        if 0 < counts.size * int(counts.max(initial=0)) <= _MAX_CHOICES:
+            return Factored(space, counts, features)
+    raise UsageError(
+        f"The trainer takes Discrete actions, MultiDiscrete or MultiBinary, with up to "
+        f"{_MAX_CHOICES:,} choices, or a Box of floats; not {space!s:.200}. Wrap the env, or use "
+        "envwire.open_batches with a learner of your own."
+    )
+
+
+def _log_probs(logits: Tensor, legal: Tensor) -> Tensor:
+    return logits.masked_fill(~legal, _ILLEGAL).log_softmax(-1)

@@ -1,0 +1,54 @@
+"""A checkpoint's agent as a policy for `envwire.evaluate`."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import torch
+
+from envwire.client.pool import Pool
+from envwire.protocol import spaces
+from envwire.trainer.networks.agent import Agent, new_agent
+from envwire.trainer.ppo.learner import interface_of, load_into
+from envwire.trainer.runs.checkpoint import Checkpoint
+
+
+def saved_agent(
+    checkpoint: Checkpoint, seen: spaces.Space, actions: spaces.Space, device: torch.device
+) -> Agent:
+    """Return the checkpoint's agent, ready to play in an env with these spaces."""
+    checkpoint.check_same(
+        "an agent for",
+        checkpoint.task.interface,
+        interface_of(seen, actions),
+        "Use the env and the options that it was trained with.",
+    )
+    torch.set_num_threads(1)  # More would fight the envs for their cores.
+    settings = dataclasses.replace(checkpoint.settings, precision="float32", compile=False)
+    agent = new_agent(seen, actions, settings, device)
+    load_into(agent.state_dict(), checkpoint, "agent")
+    return agent
+
+
+class AgentPolicy:
+    """Samples as in training, or without a `seed` takes the likeliest action."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, pool: Pool, device: torch.device, seed: int | None
+    ) -> None:
+        self._space, actions = pool.single_observation_space, pool.single_action_space
+        self._device, self._agent = device, saved_agent(checkpoint, self._space, actions, device)
+        self._memory = self._agent.new_memory(pool.num_envs)
+        self._generator = None if seed is None else torch.Generator(device).manual_seed(seed)
+
+    @torch.no_grad()
+    def __call__(self, obs: Any, info: dict[str, Any]) -> np.ndarray:
+        def upload(array: np.ndarray) -> torch.Tensor:
+            return torch.as_tensor(array, device=self._device)
+
+        legal = upload(info["legal_mask"]) if "legal_mask" in info else None
+        leaves = [upload(leaf) for leaf in spaces.split(self._space, obs)]
+        policy, _, self._memory = self._agent(leaves, legal, upload(info["first"]), self._memory)
+        return self._agent.head.for_env(self._agent.head.sample(policy, self._generator))

@@ -1,0 +1,1 @@
+"""PPO. Read `run`, the loop, then `learner`, `rollout` and `maths`."""

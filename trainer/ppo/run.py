@@ -1,0 +1,83 @@
+"""The training loop: iterate, log, save now and then, and stop when told."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from envwire.trainer.ppo.learner import ACTIVITIES, BaseLearner
+from envwire.trainer.runs.checkpoint import FILE_NAME, Checkpoint, Task
+from envwire.trainer.runs.progress import ProgressBar
+from envwire.trainer.runs.ranks import Ranks
+
+
+def run(learner: BaseLearner, task: Task, folder: Path, ranks: Ranks) -> None:
+    """Train until total_steps, the time limit or a signal. Only rank 0 shows and writes."""
+    settings, counters = learner.settings, learner.counters
+    with contextlib.ExitStack() as cleanup:
+        signals = cleanup.enter_context(_stop_signals())
+        logs = bar = None
+        if ranks.rank == 0:
+            logs = learner.open_logs(folder, task.env)
+            cleanup.callback(logs.close)
+            bar = ProgressBar(
+                counters.steps, settings.total_steps, settings.time_limit_s, logs.column
+            )
+            cleanup.callback(bar.close)
+        began = saved = time.monotonic()
+        stop = False
+        while not stop:
+            row = learner.iterate()
+            if logs and bar:
+                logs.add(row)
+                bar.show(row)
+            now = time.monotonic()
+            stop = bool(signals) or counters.steps >= settings.total_steps
+            stop |= 0 < settings.time_limit_s <= now - began
+            due = now - saved >= settings.checkpoint_every_s
+            # Clocks and signals differ between ranks, and they must all do the same.
+            stop, due = map(any, zip(*ranks.gather((stop, due)), strict=True))
+            if stop or due:
+                arrays = learner.arrays()
+                if logs:
+                    Checkpoint(
+                        path=folder / FILE_NAME,
+                        task=task,
+                        settings=settings,
+                        counters=counters,
+                        arrays=arrays,
+                    ).write()
+                    logs.draw()
+                saved = time.monotonic()
+
+
+def summary(learner: BaseLearner, steps_before: int, seconds_before: float) -> str:
+    """Say what this start of the run has reached, how fast, and where its time went."""
+    counters, spent = learner.counters, learner.rollout.stopwatch.seconds
+    seconds = counters.seconds - seconds_before
+    shares = ", ".join(f"{name} {spent[name] / seconds:.0%}" for name in ACTIVITIES)
+    return (
+        f"{counters.steps:,} of {learner.settings.total_steps:,} steps; {learner.standing()}.\n"
+        f"{(counters.steps - steps_before) / seconds:,.0f} steps/s: {shares}."
+    )
+
+
+@contextlib.contextmanager
+def _stop_signals() -> Iterator[list[int]]:
+    """Note Ctrl-C and SIGTERM, so that the iteration can end. A second Ctrl-C interrupts."""
+    received: list[int] = []
+
+    def note(number: int, _: object) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    with contextlib.ExitStack() as cleanup:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                cleanup.callback(signal.signal, number, signal.signal(number, note))
+        yield received

@@ -1,0 +1,145 @@
+"""Checkpoints: a numpy .npz of plain arrays, so loading one runs no code and checks its CRCs.
+
+docs/training.md describes the entries.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+import json
+import os
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, get_origin, get_type_hints
+
+import numpy as np
+
+from envwire.system.files import write_atomically
+from envwire.protocol.errors import UsageError
+from envwire.trainer.runs.settings import PASSING
+from envwire.trainer.runs.settings import TrainSettings
+
+FORMAT = 1
+FILE_NAME = "checkpoint.npz"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Task:
+    """What a run trains on."""
+
+    env: str
+    options: dict[str, Any]  # Keywords of `make` that shape the env, and not where it runs.
+    identity: str
+    interface: str  # The agent's inputs and actions, in words.
+    ranks: int
+
+
+@dataclass(slots=True, kw_only=True)
+class Counters:
+    updates: int = 0
+    steps: int = 0
+    games: int = 0
+    seconds: float = 0.0
+    recent_returns: list[float] = dataclasses.field(default_factory=list)
+    recent_lengths: list[int] = dataclasses.field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Checkpoint:
+    path: Path
+    task: Task
+    settings: TrainSettings
+    counters: Counters
+    arrays: dict[str, np.ndarray]
+
+    def write(self) -> None:
+        parts: dict[str, Any] = {
+            "task": self.task,
+            "settings": self.settings,
+            "counters": self.counters,
+        }
+        run: dict[str, Any] = {name: dataclasses.asdict(part) for name, part in parts.items()}
+        run["settings"] = {k: v for k, v in run["settings"].items() if k not in PASSING}
+        run["format"] = FORMAT
+        run["arrays"] = len(self.arrays)  # A zip's own directory has no checksum.
+        entries: dict[str, Any] = {"run": np.frombuffer(json.dumps(run).encode(), np.uint8)}
+        entries |= self.arrays
+        file = io.BytesIO()
+        np.savez(file, **entries)
+        write_atomically(self.path, file.getvalue())
+
+    def array(self, name: str, shape: tuple[int, ...] | None = None) -> np.ndarray:
+        array = self.arrays.get(name)
+        if array is None or array.dtype.kind not in "fiub" or shape not in (None, array.shape):
+            raise damaged(self.path, f"{name} is missing or does not fit the agent")
+        return array
+
+    def check_same(self, what: str, saved: Any, given: Any, remedy: str) -> None:
+        if saved != given:
+            raise UsageError(
+                f"The checkpoint {str(self.path)!r} does not match: it has {what} {saved!r:.200}, "
+                f"not {given!r:.200}. {remedy}"
+            )
+
+
+def read_checkpoint(place: str | os.PathLike[str]) -> Checkpoint:
+    """Read a checkpoint, or the one in a run's folder."""
+    path = Path(place).expanduser()
+    try:
+        path = path / FILE_NAME if path.is_dir() else path
+        if path.exists() and not path.is_file():
+            raise OSError(0, "it is not a regular file")
+        data = path.read_bytes()
+    except OSError as error:
+        raise UsageError(
+            f"Cannot read the checkpoint {str(path)!r}: {error.strerror}. Name a run's folder, or "
+            f"its {FILE_NAME}."
+        ) from None
+    try:
+        arrays = _arrays(data)
+        run = json.loads(arrays.pop("run").tobytes())
+        if (version := run["format"]) == FORMAT:
+            if len(arrays) != run["arrays"]:
+                raise ValueError("entries are missing")
+            return Checkpoint(
+                path=path,
+                task=typed(Task(**run["task"])),
+                settings=TrainSettings(**run["settings"]),
+                counters=typed(Counters(**run["counters"])),
+                arrays=arrays,
+            )
+    except Exception as error:  # zipfile, numpy and json refuse bad bytes with many types.
+        raise damaged(path, f"{error!r:.120}") from None
+    raise UsageError(
+        f"The checkpoint {str(path)!r} has format {version!r:.20}, and this envwire reads "
+        f"{FORMAT}. Upgrade envwire."
+    )
+
+
+def _arrays(data: bytes) -> dict[str, np.ndarray]:
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        if sum(entry.file_size for entry in archive.infolist()) > 1000 * len(data):
+            raise ValueError("it claims to unpack to over 1,000 times its size")
+        # Reading each entry whole is what makes zipfile check its CRC.
+        return {
+            name.removesuffix(".npy"): np.lib.format.read_array(
+                io.BytesIO(archive.read(name)), allow_pickle=False
+            )
+            for name in archive.namelist()
+        }
+
+
+def typed(record: Any) -> Any:
+    for name, kind in get_type_hints(type(record)).items():
+        if not isinstance(getattr(record, name), get_origin(kind) or kind):
+            raise TypeError(f"{name} has the wrong type")
+    return record
+
+
+def damaged(path: Path, reason: str) -> UsageError:
+    return UsageError(
+        f"{str(path)!r} is damaged, or no checkpoint of `envwire train` ({reason}). Use an intact "
+        "copy."
+    )

@@ -1,0 +1,119 @@
+"""The settings of a training run. Each field is also a flag of `envwire train`."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from envwire.protocol import checks
+from envwire.protocol import limits
+from envwire.protocol.errors import UsageError
+
+
+def setting(default: Any, help: str, *allowed: Any) -> Any:
+    """`allowed` is a number's two bounds, or a text's choices."""
+    return field(default=default, metadata={"help": help, "allowed": allowed})
+
+
+def check_fields(settings: Any) -> None:
+    """Check a dataclass whose fields were made by `setting`."""
+    by_type: dict[type, Any] = {int: checks.integer, float: checks.number, bool: checks.flag}
+    for each in fields(settings):
+        value, allowed = getattr(settings, each.name), each.metadata["allowed"]
+        if check := by_type.get(type(each.default)):
+            object.__setattr__(settings, each.name, check(flag_of(each.name), value, *allowed))
+        elif allowed:
+            checks.choice(flag_of(each.name), value, allowed)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TrainSettings:
+    """The defaults suit small vector envs; `settings_for` knows those for Atari."""
+
+    total_steps: int = setting(500_000, "Env steps to train for, over all ranks.", 1, 10**15)
+    time_limit_s: float = setting(0.0, "Save and stop after this long; 0 for never.", 0, 1e9)
+    seed: int = setting(0, "Seeds the envs, the weights and the sampling.", 0, 2**32 - 1)
+    num_envs: int = setting(16, "Envs per rank.", 1, limits.MAX_ENVS_PER_POOL)
+    groups: int = setting(2, "Parts of the envs that step in turn.", 1, 16)
+    rollout_steps: int = setting(64, "Steps of each env between updates.", 1, 100_000)
+    epochs: int = setting(4, "Passes over each rollout.", 1, 1000)
+    minibatches: int = setting(4, "Gradient steps in each pass.", 1, 100_000)
+    learning_rate: float = setting(1e-3, "Adam's step size.", 0, 10)
+    anneal: bool = setting(True, "Lower the learning rate linearly to 0 at total-steps.")
+    gamma: float = setting(0.99, "The discount.", 0, 1)
+    gae_lambda: float = setting(0.95, "GAE's trade of bias for variance.", 0, 1)
+    clip: float = setting(0.2, "How far an update may move an action's probability.", 0, 10)
+    entropy_weight: float = setting(0.01, "The entropy bonus.", 0, 100)
+    value_weight: float = setting(0.5, "The weight of the value loss.", 0, 100)
+    max_grad_norm: float = setting(0.5, "Gradients are clipped to this norm.", 1e-9, 1e9)
+    reward_scale: float = setting(1.0, "Multiplies rewards for learning only.", 1e-9, 1e9)
+    hidden_size: int = setting(64, "The width of the dense layers and the LSTM.", 1, 16_384)
+    lstm: bool = setting(False, "Give the agent a memory.")
+    device: str = setting("auto", "auto, cpu, cuda or cuda:N.")
+    precision: str = setting(
+        "auto",
+        "The CNN's arithmetic: float32, bfloat16, or auto for bfloat16 on GPUs that have it.",
+        *("auto", "float32", "bfloat16"),
+    )
+    compile: bool = setting(False, "Run the encoder through torch.compile.")
+    graphs: bool = setting(False, "On a GPU, replay the steps and the update as CUDA graphs.")
+    threads: int = setting(0, "Torch's threads for updates; 0 chooses.", 0, 4096)
+    checkpoint_every_s: float = setting(120.0, "Seconds between checkpoints.", 0, 1e9)
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        object.__setattr__(self, "device", device_name(self.device))
+        if self.num_envs % self.groups:
+            raise UsageError(
+                f"--num-envs {self.num_envs} does not split into {self.groups} equal groups. "
+                "Change it, or --groups."
+            )
+        # An LSTM learns from whole sequences, so its minibatches are made of envs.
+        units = self.num_envs * (1 if self.lstm else self.rollout_steps)
+        if self.minibatches > units:
+            raise UsageError(
+                f"A rollout has {units} {'sequences' if self.lstm else 'samples'}, too few for "
+                f"--minibatches {self.minibatches}. Lower it, or raise --num-envs."
+            )
+
+
+# Schulman et al. (2017) as CleanRL runs it, but with twice the envs.
+ATARI: dict[str, Any] = {
+    "total_steps": 10_000_000,
+    "learning_rate": 2.5e-4,
+    "clip": 0.1,
+    "hidden_size": 512,
+}
+# A GPU needs wide batches to earn back its launch latency.
+ATARI_ON_GPU: dict[str, Any] = {
+    "num_envs": 256,
+    "rollout_steps": 32,
+    "epochs": 3,
+    "minibatches": 8,
+    "learning_rate": 6e-4,
+    "clip": 0.2,
+}
+# These shape what a checkpoint holds, so a resumed run cannot change them.
+FIXED = ("seed", "num_envs", "groups", "hidden_size", "lstm")
+# These describe one start on one machine, so a resumed run does not inherit them.
+PASSING = ("time_limit_s", "device", "compile", "graphs", "threads")
+
+
+def settings_for(given: dict[str, Any], atari: bool, gpu: bool) -> TrainSettings:
+    checks.keywords("Training", given, [each.name for each in fields(TrainSettings)])
+    defaults = (ATARI if atari else {}) | (ATARI_ON_GPU if atari and gpu else {})
+    if isinstance(count := given.get("num_envs"), int) and count % 2:
+        defaults["groups"] = 1
+    return TrainSettings(**defaults | given)
+
+
+def device_name(text: Any) -> str:
+    name = str(text).strip().casefold()
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,2})?", name):
+        raise UsageError(f"--device must be auto, cpu, cuda or cuda:N, not {text!r:.80}.")
+    return name
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")

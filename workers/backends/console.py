@@ -1,0 +1,153 @@
+"""The back end for Atari games, and for the mock that imitates one."""
+
+from __future__ import annotations
+
+import struct
+import zlib
+from typing import Protocol
+
+import numpy as np
+
+from envwire.atari.pixels.reducer import make_reducer
+from envwire.protocol.errors import SnapshotError
+from envwire.protocol.messages import ACTION_MEANINGS, NO_FRAME, Console, Description, Open, Reset
+from envwire.protocol.reduction import Reduction
+from envwire.protocol.rows import CONSOLE_STATUS, RAM_BYTES, Rows
+from envwire.workers.backends.base import Backend
+
+PADDING = bytes([NO_FRAME])
+_STATE = struct.Struct("<q?B")  # Frame number, game over, last action; then the game's own bytes.
+
+
+class Game(Protocol):
+    """See `Emulator`."""
+
+    screen_shape: tuple[int, int]
+    minimal_actions: tuple[int, ...]
+    rgb_palette: np.ndarray
+    gray_palette: np.ndarray
+
+    def restart(self, fresh: bool) -> None: ...
+    def play(self, codes: bytes, screens: np.ndarray) -> tuple[float, int, bool]: ...
+    def screen(self, out: np.ndarray) -> None: ...
+    def ram(self, out: np.ndarray) -> None: ...
+    def lives(self) -> int: ...
+    def frame_number(self) -> int: ...
+    def clone(self) -> bytes: ...
+    def restore(self, state: bytes) -> None: ...
+
+
+class ConsoleBackend(Backend):
+    """Plays the frames it is sent. Stickiness, lives and stacking are the client's business."""
+
+    def __init__(self, game: Game, name: str, identity: str, request: Open) -> None:
+        console = Console(
+            screen_size=list(game.screen_shape),
+            actions=list(game.minimal_actions),
+            action_meanings=[ACTION_MEANINGS[code] for code in game.minimal_actions],
+            rgb_palette=game.rgb_palette,
+            gray_palette=game.gray_palette,
+        )
+        self.description = Description(name=name, identity=identity, console=console)
+        self._game = game
+        self._request = request
+        self._frame_cap = request.max_episode_frames or 2**62
+        self._frame = 0
+        self._over = False
+        self._action = 0
+
+    def bind(self, rows: Rows, index: int) -> None:
+        game, observe = self._game, self._request.observe
+        self._row = row = rows.of(index)
+        self._obs = row["obs0"][0]
+        self._ram = self._obs if observe == "ram" else row.get("ram", np.zeros(RAM_BYTES, np.uint8))
+        self._raw, self._ram_bytes = rows.raw[index].data, self._ram.data
+        self._reducer = None
+        shape = (2, *game.screen_shape)
+        if observe == "screens":  # The field fits the worker's tallest game.
+            self._screens = self._obs.reshape(-1)[: np.prod(shape)].reshape(shape)
+            return
+        self._screens = np.zeros(shape, np.uint8)
+        if observe == "reduced":
+            reduction = Reduction(**self._request.reduction)
+            self._reducer = make_reducer(
+                reduction, game.screen_shape, game.rgb_palette, game.gray_palette
+            )
+
+    def reset(self, request: Reset, position: int) -> None:
+        fresh = request.seeds[position] is not None
+        keep = request.keep_game is not None and request.keep_game[position]
+        if fresh or not (keep and self.running):
+            self._restart(fresh)
+        codes = b"" if request.prologue is None else request.prologue[position].tobytes()
+        codes = codes.rstrip(PADDING)
+        pool = request.pool_prologue is not None and request.pool_prologue[position]
+        reward, ended, pooled = 0.0, False, False
+        while codes:
+            gained, played, over = self._game.play(codes, self._screens)
+            codes, pooled = codes[played or 1 :], pool and not over
+            self._frame += played
+            if not ended:
+                reward += gained
+            if over:
+                ended = True
+                self._restart(False)
+        if not pooled:
+            self._show_unpooled()
+        self._over, self._action, self.running = False, 0, True
+        self._write(reward, ended, False)
+
+    def step(self, action: bytes) -> None:
+        left = self._frame_cap - self._frame
+        if len(action) > left:
+            action = action[: max(left, 1)]
+        reward, played, self._over = self._game.play(action, self._screens)
+        self._frame += played
+        self._action = action[played - 1]
+        capped = played >= left
+        if capped:
+            self._show_unpooled()
+        self.running = not (capped or self._over)
+        self._outcome = (reward, self._over, capped)
+
+    def publish(self) -> None:
+        self._write(*self._outcome)
+
+    def clone(self) -> bytes:
+        return _STATE.pack(self._frame, self._over, self._action) + self._game.clone()
+
+    def restore(self, state: bytes, seed: int | None) -> None:
+        if len(state) < _STATE.size or not 0 <= _STATE.unpack_from(state)[0] < 2**62:
+            raise SnapshotError("This is no state of a console. Use what CloneState returned.")
+        self._game.restore(state[_STATE.size :])
+        self._frame, self._over, self._action = _STATE.unpack_from(state)
+        self.running = not self._over
+        self._show_unpooled()
+        self._write(0.0, self._over, False)
+
+    def render(self) -> np.ndarray:
+        shown = np.empty(self._game.screen_shape, np.uint8)
+        self._game.screen(shown)
+        return self._game.rgb_palette.take(shown, axis=0)
+
+    def _restart(self, fresh: bool) -> None:
+        self._game.restart(fresh)
+        self._frame = self._game.frame_number()  # Some games' resets play frames that count.
+
+    def _show_unpooled(self) -> None:
+        self._game.screen(self._screens[1])
+        self._screens[0] = self._screens[1]
+
+    def _write(self, reward: float, terminated: bool, truncated: bool) -> None:
+        row, game = self._row, self._game
+        game.ram(self._ram)
+        check = zlib.crc32(self._ram_bytes, self._frame & 0xFFFFFFFF)
+        status = (reward, terminated, truncated, check, game.lives(), self._frame, self._action)
+        CONSOLE_STATUS.pack_into(self._raw, 0, *status)
+        if self._reducer is not None:
+            self._reducer(self._screens, self._obs)
+        if self._request.extras:
+            if "ram" in row:
+                row["ram"][:] = self._ram
+            if "screen" in row:
+                game.rgb_palette.take(self._screens[1], axis=0, out=row["screen"], mode="clip")

@@ -1,0 +1,78 @@
+"""Env names as people type them."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+
+from envwire.atari.games.roms import ROM_SUFFIXES, bundled_roms, fold, game_name, parse_id
+from envwire.protocol.errors import UsageError, suggest
+from envwire.protocol.messages import SEATS, EnvSpec
+from envwire.workers.backends import seat_names
+
+MOCK_SCRIPT = ("episode_length", "rewards", "lives", "frames", "num_actions", "echo")
+MOCK_OPTIONS = (
+    *MOCK_SCRIPT,
+    "raise_at",
+    "hang_at",
+    "crash_at",
+    "garbage_at",
+    "fault_envs",
+    "faults",
+)
+WEISS = "weiss-sim"
+
+
+def resolve(name: str | os.PathLike[str]) -> EnvSpec:
+    """Say what kind of env a name means. What is no game, ROM or mock is a Gymnasium id."""
+    text = os.fspath(name)
+    if isinstance(name, os.PathLike) or text.strip().casefold().endswith(ROM_SUFFIXES):
+        return EnvSpec(kind="atari", name=os.path.abspath(os.path.expanduser(text.strip())))
+    if len(text) > 1000:
+        raise UsageError(f"An env name has at most 1,000 characters, not {len(text):,}.")
+    if fold(text) == "mock":
+        return EnvSpec(kind="mock", name="mock")
+    if fold(text) == fold(WEISS):
+        return EnvSpec(kind="gym", name=WEISS)
+    # Somebody's own Tetris-v0 is not the Atari game. Without gymnasium, nothing is registered.
+    registered = getattr(sys.modules.get("gymnasium"), "registry", {}).get(text.strip())
+    if registered is not None and "ale_py" not in str(registered.entry_point):
+        return EnvSpec(kind="gym", name=registered.id)
+    if spec := seat_names.unmistakable_game(text):
+        return spec
+    if game := game_name(text):
+        return EnvSpec(kind="atari", name=game)
+    if text.startswith(("/", "./", "../", "~")):
+        return resolve(Path(text))
+    return EnvSpec(kind="gym", name=text.strip())
+
+
+def resolve_seats(name: str) -> EnvSpec:
+    """Likewise for a multi-agent pool. What is not known here is an id of PettingZoo's registry."""
+    if len(name) > 1000:
+        raise UsageError(f"An env name has at most 1,000 characters, not {len(name):,}.")
+    own = {fold(each): each for each in ("mock", WEISS)}.get(fold(name), name.strip())
+    return seat_names.game(name) or EnvSpec(kind=SEATS, name=own)
+
+
+def unknown_seats(name: str, registered: list[str]) -> UsageError:
+    near = suggest(name, [*seat_names.GAMES, "mock", WEISS, *registered])
+    return UsageError(
+        f"There is no multi-agent env named {name!r:.200}.{near} Give a PettingZoo game, such as "
+        f"'connect_four_v3' or 'pong_v3', or {WEISS!r} or 'mock'."
+    )
+
+
+def unknown_env(name: str, registered: list[str]) -> UsageError:
+    if game := seat_names.game(name):
+        return UsageError(
+            f"There is no env named {name!r} for one agent. For PettingZoo's game, write "
+            f"{game.name!r}; it is played with make_multi_agent() or `envwire train --self-play`."
+        )
+    parsed = parse_id(name)
+    near = suggest(parsed[1] if parsed else name, [*bundled_roms(), "mock", WEISS, *registered])
+    return UsageError(
+        f"There is no env named {name!r}.{near} Give an Atari game (`envwire games` lists them), "
+        "the path of a ROM, a registered Gymnasium id, or 'mock'."
+    )

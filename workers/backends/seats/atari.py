@@ -1,0 +1,56 @@
+"""The back end for PettingZoo's Atari games: a console with seats."""
+
+from __future__ import annotations
+
+import zlib
+from typing import Any
+
+from envwire.atari.ale.multi_player import SeatEmulator
+from envwire.protocol.messages import Open
+from envwire.protocol.rows import Rows
+from envwire.workers.backends.console import ConsoleBackend
+
+
+class SeatConsoleBackend(ConsoleBackend):
+    """A step's codes are shaped (seats, frames). A reset's prologue is played by all seats."""
+
+    def __init__(self, game: SeatEmulator, name: str, request: Open) -> None:
+        super().__init__(game, name, game.identity, request)
+        self.description.metadata["turn_based"] = False
+        self.seat_names, self._emulator = game.seat_names, game
+
+    def bind(self, rows: Rows, index: int) -> None:
+        super().bind(rows, index)
+        self._fields = rows.of(index)
+
+    def step(self, action: Any) -> None:
+        emulator, row = self._emulator, self._fields
+        left, playing = self._frame_cap - self._frame, emulator.alive.copy()
+        codes = action[0].T[: max(left, 1)]
+        reward, played, self._over = emulator.play(codes, self._screens)
+        self._frame += played
+        if capped := played >= left:
+            self._show_unpooled()
+        self.running = not (capped or self._over)
+        self._write(reward, False, False)
+        row["terminated"][:] = playing & ~emulator.alive
+        row["truncated"][:] = emulator.alive & capped
+        row["action"][:] = codes[played - 1] * playing
+
+    def publish(self) -> None:
+        """`step` has written the row."""
+
+    def _write(self, reward: Any, terminated: bool, truncated: bool) -> None:
+        row, emulator = self._fields, self._emulator
+        emulator.ram(self._ram)
+        row["reward"][:], row["terminated"][:], row["truncated"][:] = reward, terminated, truncated
+        row["alive"][:] = row["acting"][:] = emulator.alive & self.running
+        row["check"][()] = zlib.crc32(self._ram.data, self._frame & 0xFFFFFFFF)
+        row["lives"][()], row["frame_number"][()] = emulator.lives(), self._frame
+        row["action"][:] = 0
+        if self._reducer is not None:
+            self._reducer(self._screens, self._obs)
+        if "ram" in row:
+            row["ram"][:] = self._ram
+        if "screen" in row:
+            row["screen"][:] = self.render()

@@ -1,0 +1,154 @@
+"""The back end for any multi-agent env that is no console, and what it asks of such an env."""
+
+from __future__ import annotations
+
+import abc
+import re
+import zlib
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+
+from envwire.protocol import checks, limits, rows, spaces
+from envwire.workers.backends.base import Info
+from envwire.workers.backends.gym.backend import GymBackend, write_observation
+
+
+@dataclass(slots=True, kw_only=True)
+class Turn:
+    """What a reset or a step did, by seat. A seat without a new observation keeps its last."""
+
+    alive: Collection[int]  # The game is over when there is none.
+    acting: Collection[int]  # Whose actions the next step plays.
+    obs: dict[int, Any] = field(default_factory=dict)
+    rewards: dict[int, float] = field(default_factory=dict)
+    terminated: Collection[int] = ()
+    truncated: Collection[int] = ()
+    infos: dict[int, Info] = field(default_factory=dict)
+    masks: dict[int, Any] = field(default_factory=dict)  # Of acting seats; else all is legal.
+
+
+class SeatEnv(gymnasium.Env[Any, Any], abc.ABC):
+    """A multi-agent env, with one seat's spaces.
+
+    It is a Gymnasium env so that `GymBackend` seeds, logs, clones and replays it like any other.
+    """
+
+    def __init__(
+        self, name: str, settings: dict[str, Any], seat_names: list[str], turn_based: bool
+    ) -> None:
+        checks.integer("An env's number of seats", len(seat_names), 1, limits.MAX_SEATS)
+        self.spec = EnvSpec(re.sub(r"[^\w.-]", "_", name), kwargs=settings)
+        self.seat_names, self.turn_based = seat_names, turn_based
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Turn, Info]:
+        super().reset(seed=seed)
+        turn = self.begin(seed, options)
+        return turn, {"seats": list(turn.infos.items())} if turn.infos else {}
+
+    @abc.abstractmethod
+    def begin(self, seed: int | None, options: dict[str, Any] | None) -> Turn:
+        """Start a game. Without a seed, all chance must come from `np_random`."""
+
+    @abc.abstractmethod
+    def play(self, actions: dict[int, Any]) -> Turn:
+        """Play one action for each acting seat."""
+
+
+class SeatBackend(GymBackend):
+    """Actions are one array per leaf, behind a seat axis. Those of other seats are ignored."""
+
+    def __init__(self, env: SeatEnv, illegal_action: str, most_steps: int | None = None) -> None:
+        assert env.spec is not None
+        env.spec.kwargs.update(seats=env.seat_names, max_episode_steps=most_steps)
+        super().__init__(env, "", illegal_action)
+        self.seat_names = env.seat_names
+        self.description.metadata["turn_based"] = env.turn_based
+        self._game, self._most_steps, self._steps = env, most_steps, 0
+        self._log = type(self._log)(spaces.seated(self.action_space, len(env.seat_names)))
+
+    def bind(self, rows_: rows.Rows, index: int) -> None:
+        super().bind(rows_, index)
+        row, names = self._row, rows.observation_names(self.observation_space)
+        self._seen = [[row[name][seat, ...] for name in names] for seat in range(len(row["alive"]))]
+        self._mask = row.get("mask")
+
+    def allows(self, parts: tuple[Any, ...]) -> bool:
+        return not self._illegal(parts)
+
+    def _illegal(self, parts: tuple[Any, ...]) -> list[int]:
+        if self._mask is None:
+            return []
+        chosen = enumerate(parts[0].tolist())
+        return [seat for seat, each in chosen if not self._mask[seat, each - self._first_action]]
+
+    def _begin(self, seed: int | None, options: dict[str, Any] | None) -> Info:
+        self._steps = 0
+        return super()._begin(seed, options)
+
+    def step(self, action: tuple[Any, ...]) -> Info | None:
+        row = self._row
+        self._log.step(action)
+        self._steps += 1
+        if self._illegal_action != "allow" and self._mask is not None:
+            illegal = self._illegal(action)
+            row["illegal"][:] = False
+            row["illegal"][illegal] = True
+            if illegal and not (self._illegal_action == "replace" and self._mask.any(1).all()):
+                alive = np.flatnonzero(row["alive"]).tolist()
+                return self._conclude(Turn(alive=(), acting=(), terminated=alive))
+            if illegal:
+                action = (action[0].copy(),)
+                action[0][illegal] = self._mask[illegal].argmax(1) + self._first_action
+        turn = self._game.play(
+            {
+                seat: spaces.join(self.action_space, (part[seat] for part in action))
+                for seat, acts in enumerate(row["acting"].tolist())
+                if acts
+            }
+        )
+        if self._most_steps is not None and self._steps >= self._most_steps:
+            turn.truncated, turn.alive, turn.acting = [*turn.truncated, *turn.alive], (), ()
+        return self._conclude(turn)
+
+    def _conclude(self, turn: Turn) -> Info | None:
+        playing = (seat for seat, was in enumerate(self._row["alive"].tolist()) if was)
+        # An agent that just vanishes must be seen to end all the same.
+        turn.terminated = [
+            seat
+            for seat in playing
+            if seat in turn.terminated or not (seat in turn.alive or seat in turn.truncated)
+        ]
+        self._observe(turn, {})
+        self._finish(0.0, False, False)
+        return {"seats": list(turn.infos.items())} if turn.infos else None
+
+    def _observe(self, obs: Any, info: Info) -> None:
+        row, turn = self._row, obs
+        for seat, seen in turn.obs.items():
+            write_observation(self._seen[seat], self.observation_space, seen)
+        seats = range(len(self._seen))
+        row["reward"][:] = [turn.rewards.get(seat, 0.0) for seat in seats]
+        for name in ("terminated", "truncated", "alive", "acting"):
+            among = getattr(turn, name)
+            row[name][:] = [seat in among for seat in seats]
+        if self._mask is not None:
+            self._mask[:] = True
+            for seat in turn.acting:
+                if (mask := turn.masks.get(seat)) is not None:
+                    self._mask[seat] = np.reshape(mask, self._mask.shape[1:])
+
+    def _finish(self, reward: Any, terminated: bool, truncated: bool) -> None:
+        """The turn has brought each seat's own reward and flags."""
+        self._row["check"][()] = zlib.crc32(self._raw.data)
+        self.running = True in self._row["alive"].tolist()
+
+    def restore(self, state: bytes, seed: int | None) -> None:
+        super().restore(state, seed)
+        self.running = bool(self._row["alive"].any())

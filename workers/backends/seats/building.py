@@ -1,0 +1,95 @@
+"""Builds the back end of a multi-agent env that the catalog has admitted."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import sys
+from typing import Any
+
+from envwire.atari.ale.multi_player import SeatEmulator, zoo_options
+from envwire.protocol import checks
+from envwire.protocol.errors import UsageError, UsageTypeError
+from envwire.protocol.messages import ATARI_SEATS, EnvSpec, Open
+from envwire.workers.backends import names, seat_names
+from envwire.workers.backends.base import Backend
+from envwire.workers.backends.seats import atari
+from envwire.workers.backends.seats.backend import SeatBackend
+from envwire.workers.backends.seats.mock import MockSeats
+from envwire.workers.backends.seats.weiss import WeissSeats
+from envwire.workers.backends.seats.zoo import ParallelSeats, TurnSeats
+from envwire.workers.backends.weiss import weiss_game
+
+
+def registered() -> list[str]:
+    """Return the ids in PettingZoo's registry. Without its import, nobody has added any."""
+    zoo = sys.modules.get("pettingzoo")
+    return [*getattr(zoo, "aec_registry", ()), *getattr(zoo, "parallel_registry", ())]
+
+
+def from_name(spec: EnvSpec, request: Open, generation: int) -> Backend:
+    options = dict(spec.options)
+    if spec.kind == ATARI_SEATS:
+        if not seat_names.registry_id(spec.name).startswith("atari/"):
+            raise names.unknown_seats(spec.name, [])
+        env = _make(spec.name, zoo_options(options))
+        return atari.SeatConsoleBackend(SeatEmulator(env.unwrapped), spec.name, request)
+    if spec.name == "mock":
+        return SeatBackend(MockSeats(spec, generation), request.illegal_action)
+    if spec.name == names.WEISS:
+        game, most_steps = weiss_game(options)
+        return SeatBackend(WeissSeats(game), request.illegal_action, most_steps)
+    if (most_steps := options.pop("max_episode_steps", None)) is not None:
+        most_steps = checks.integer("max_episode_steps", most_steps, 1, 2**62)
+    env = _make(spec.name, options)
+    return from_instance(env, options, request, spec.name, most_steps)
+
+
+def from_instance(
+    env: Any, options: dict[str, Any], request: Open, name: str = "", most_steps: int | None = None
+) -> Backend:
+    name = name or str(getattr(env, "metadata", {}).get("name") or type(env.unwrapped).__name__)
+    kind = TurnSeats if isinstance(env, _library().AECEnv) else ParallelSeats
+    return SeatBackend(kind(env, name, dict(options)), request.illegal_action, most_steps)
+
+
+def find(name: str) -> tuple[str, Any]:
+    """Return a game's interface, simultaneous if it has that, and its entry in the registry."""
+    zoo = _library()
+    errors, id = zoo.env_registry.exceptions, seat_names.registry_id(name)
+    for api in ("parallel", "aec"):
+        try:
+            return api, zoo.spec(api, id)
+        except errors.VersionNotFound as error:
+            raise UsageError(f"PettingZoo has no {name!r}: {error}. Name that one.") from None
+        except errors.PettingZooRegistryError:
+            continue
+    raise names.unknown_seats(name, registered())
+
+
+def preload(name: str) -> None:
+    """Import a game before workers are forked. Each would spend most of a second on it."""
+    with contextlib.suppress(Exception):  # The worker says what is wrong.
+        importlib.import_module(find(name)[1].entry_point.partition(":")[0])
+
+
+def _make(name: str, options: dict[str, Any]) -> Any:
+    zoo, entry = _library(), find(name)
+    try:
+        return zoo.make(*entry, **options)
+    except zoo.env_registry.exceptions.FailedToImport as error:
+        raise UsageError(f"{error} ({error.__cause__})") from None
+    except (TypeError, ValueError, AssertionError, LookupError, OSError) as error:
+        refusal = UsageTypeError if isinstance(error, TypeError) else UsageError
+        raise refusal(f"PettingZoo cannot make {name!r}: {error}") from None
+
+
+def _library() -> Any:
+    try:
+        import pettingzoo
+    except ImportError:
+        raise UsageError(
+            "PettingZoo is not installed where the workers run. Install it with: "
+            "pip install 'envwire[pettingzoo]'"
+        ) from None
+    return pettingzoo

@@ -1,0 +1,360 @@
+"""A worker's envs and their rows: carries out requests, and knows nothing of sockets."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import math
+import mmap
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from envwire.protocol import checks, codec, limits, rows, spaces
+from envwire.protocol import messages as m
+from envwire.protocol.actions import ILLEGAL_ACTION_POLICIES, ActionFormat
+from envwire.protocol.errors import (
+    DeniedError,
+    ErrorCode,
+    NeedsResetError,
+    NotDeterministicError,
+    SnapshotError,
+    UsageError,
+)
+from envwire.workers import portable
+from envwire.workers.backends import actions
+from envwire.workers.backends.base import Backend
+from envwire.workers.backends.catalog import Catalog
+from envwire.workers.backends.gym.backend import GymBackend
+
+
+class EnvGroup:
+    """A request is checked whole before any env moves. After that, each env fails by itself."""
+
+    def __init__(self, request: m.Open, catalog: Catalog, generation: int) -> None:
+        checks.choice("illegal_action", request.illegal_action, ILLEGAL_ACTION_POLICIES)
+        if request.max_episode_frames is not None:
+            checks.integer("max_episode_frames", request.max_episode_frames, 1, 2**62)
+        self._request, self._catalog, self._generation = request, catalog, generation
+        self._backends = [self._build(spec) for spec in request.envs]
+        self._started = [False] * len(self._backends)
+        self._broken: set[int] = set()  # Raised midway; built anew at their next reset.
+        self.all = list(range(len(self._backends)))
+        self._form: ActionFormat | actions.SeatCodes | None = None
+        self._shared = False
+        self._refuses = request.illegal_action == "refuse"
+        self._usual: tuple[np.dtype[Any], tuple[int, ...]] | None = None  # A Step's one array.
+        self._frames = 0  # Its width, if it holds the codes of consoles.
+        self.opened = self._describe()
+        self._bind(None)
+
+    def _build(self, spec: m.EnvSpec) -> Backend:
+        # A copy, because an env may write to its options and a frame is read-only.
+        return self._catalog.build(copy.deepcopy(spec), self._request, self._generation)
+
+    def _describe(self) -> m.Opened:
+        descriptions = [backend.description for backend in self._backends]
+        sizes = [each.console.screen_size for each in descriptions if each.console]
+        envs = [backend for backend in self._backends if isinstance(backend, GymBackend)]
+        traits = [(e.observation_space, e.action_space, e.action_meta_size) for e in envs]
+        seat_names = self._backends[0].seat_names
+        seats = None if seat_names is None else len(seat_names)
+        if (
+            (sizes and envs)
+            or any(each != traits[0] for each in traits)
+            or any(len(backend.seat_names or ()) != (seats or 0) for backend in self._backends)
+        ):
+            listed = sorted({each.name for each in descriptions})
+            raise UsageError(f"{listed} differ in their spaces. Make one pool for each.")
+        if envs:
+            observation, action, meta_size = traits[0]
+            self._row = rows.env_row(*traits[0], len(envs), seats)
+            self._form = ActionFormat(spaces.seated(action, seats) if seats else action)
+        else:
+            observation = rows.console_observation(self._request, sizes)
+            action, meta_size = gymnasium.spaces.Discrete(18), 0
+            self._row = rows.console_row(self._request, sizes, seats)
+            self._form = actions.SeatCodes(seats) if seats else None
+        return m.Opened(
+            envs=descriptions,
+            observation_space=spaces.to_data(observation),
+            action_space=spaces.to_data(action),
+            fields=rows.field_table(self._row),
+            row_bytes=self._row.itemsize,
+            seats=seats or rows.SEATS,
+            action_meta_size=meta_size,
+            seat_names=seat_names,
+        )
+
+    @property
+    def size(self) -> int:
+        """The bytes that all rows take."""
+        return self._row.itemsize * len(self._backends)
+
+    def share(self, memory: mmap.mmap) -> None:
+        memory[: self.size] = self._rows.raw.tobytes()
+        self._bind(memory)
+        self._shared = True
+
+    def _bind(self, memory: mmap.mmap | None) -> None:
+        self._rows = rows.Rows(self._row, len(self._backends), memory)
+        for env, backend in enumerate(self._backends):
+            backend.bind(self._rows, env)
+
+    def close(self) -> None:
+        for backend in self._backends:
+            with contextlib.suppress(Exception):  # One env must not keep the others open.
+                backend.close()
+
+    def handle(self, request: m.EnvRequest) -> m.EnvReply:
+        envs = request.envs
+        self._check_envs(envs)
+        match request:
+            case m.Step():
+                return self._step(request)
+            case m.Reset():
+                return self._reset(request)
+            case m.CloneState():
+                blobs, failures = self._query(envs, lambda backend, _: backend.clone(), True)
+                states = [b if b is None else np.frombuffer(b, np.uint8) for b in blobs]
+                return m.States(states=states, failures=failures)
+            case m.RestoreState():
+                return self._restore(request)
+            case m.Rollout():
+                return self._rollout(request)
+            case m.Render():
+                return _values(*self._query(envs, lambda backend, _: backend.render(), True))
+            case m.Call():
+                return self._call(request)
+            case m.SetAttr():
+                return self._set_attr(request)
+
+    def step_again(self, envs: list[int], data: bytes) -> m.Result | None:
+        """Step with the bytes of an array like the last Step's. None is a Result without fields."""
+        if envs is not self.all:
+            self._check_envs(envs)
+        if chosen := self._frames and actions.plain_codes(data, len(envs), self._frames):
+            return self._advance(envs, chosen)
+        if self._usual is None:
+            raise UsageError("A brief Step must follow a full one with one array of actions.")
+        dtype, shape = self._usual
+        if len(data) != len(envs) * dtype.itemsize * math.prod(shape):
+            raise UsageError(f"These are not {len(envs)} actions of {dtype} {shape}.")
+        array = np.ndarray((len(envs), *shape), dtype, data)
+        return self._advance(envs, actions.per_env([array], len(envs), self._form))
+
+    def _check_envs(self, envs: list[int]) -> None:
+        if envs != self.all and not (
+            envs and envs == sorted(set(envs)) and envs[0] >= 0 and envs[-1] < len(self.all)
+        ):
+            raise UsageError(f"envs must ascend, without repeats, from 0 to {self.all[-1]}.")
+
+    def _step(self, request: m.Step) -> m.Result:
+        arrays, self._frames = request.actions, 0
+        if len(arrays) == 1:
+            self._usual = arrays[0].dtype, arrays[0].shape[1:]
+        chosen = actions.per_env(arrays, len(request.envs), self._form)
+        if self._form is None:
+            self._frames = arrays[0].shape[1]
+        return self._advance(request.envs, chosen) or m.Result()
+
+    def _advance(self, envs: list[int], chosen: list[Any]) -> m.Result | None:
+        backends = self._backends
+        for env in envs:
+            if not backends[env].running:
+                self._need_reset([env])
+        if self._refuses and not all(map(self._allows, envs, chosen)):
+            raise UsageError("An action is not legal now. Choose one that the mask allows.")
+        infos: list[Any] = []
+        failures = []
+        for env in envs:
+            try:
+                infos.append(backends[env].step(chosen[len(infos)]))
+            except Exception as error:
+                infos.append(None)
+                failures.append(self._break(env, error, ErrorCode.STEP_ERROR))
+        for env in envs:
+            if env not in self._broken:
+                backends[env].publish()
+        if self._shared and not (failures or any(infos)):
+            return None
+        return self._result(envs, infos, failures)
+
+    def _reset(self, request: m.Reset) -> m.Result:
+        envs = request.envs
+        _check_seeds(request.seeds, envs)
+        _check_lengths(envs, request.keep_game)
+        _check_lengths(envs, request.pool_prologue)
+        self._catalog.check_options(request.options or ())
+        if request.prologue is not None:
+            actions.frame_codes([request.prologue], len(envs), may_be_empty=True)
+        infos, failures = [], []
+        for position, env in enumerate(envs):
+            try:
+                infos.append(self._mended(env).reset(request, position))
+                self._started[env] = True
+            except Exception as error:
+                infos.append(None)
+                failures.append(self._break(env, error, ErrorCode.RESET_ERROR))
+        return self._result(envs, infos, failures)
+
+    def _restore(self, request: m.RestoreState) -> m.Result:
+        envs = request.envs
+        seeds = request.seeds or [None] * len(envs)
+        _check_seeds(seeds, envs)
+        _check_lengths(envs, request.states)
+        failures = []
+        for env, state, seed in zip(envs, request.states, seeds, strict=True):
+            try:
+                self._fit_for(env, blob := state.tobytes()).restore(blob, seed)
+                self._started[env] = True
+            except NotDeterministicError as error:
+                failures.append(self._break(env, error, error.code))
+            except (SnapshotError, DeniedError) as error:  # Refused before anything changed.
+                failures.append(_failure(env, error))
+            except Exception as error:
+                failures.append(self._break(env, error, ErrorCode.RESET_ERROR))
+        return self._result(envs, [], failures)
+
+    def _rollout(self, request: m.Rollout) -> m.Result:
+        envs, arrays = request.envs, request.actions
+        if not arrays or any(a.shape[:2] != arrays[0].shape[:2] or a.ndim < 2 for a in arrays):
+            raise UsageError("A rollout's actions are shaped (envs, steps, ...).")
+        most = rows.rollout_limit(self._row, len(envs))
+        steps = checks.integer("A rollout's length", arrays[0].shape[1], 1, most)
+        plans = [
+            actions.per_env([a[:, t] for a in arrays], len(envs), self._form) for t in range(steps)
+        ]
+        self._need_reset([env for env in envs if not self._backends[env].running])
+        floor = request.life_loss_floor
+        lives = None if floor is None else self._rows.fields.get("lives")
+        infos: list[Any] = [None] * len(envs)
+        trace, failures = [], []
+        for position, env in enumerate(envs):
+            backend, played = self._backends[env], []
+            try:
+                for plan in plans:
+                    if self._refuses and not self._allows(env, plan[position]):
+                        break
+                    before = lives is not None and int(lives[env])
+                    infos[position] = backend.step(plan[position])
+                    backend.publish()
+                    played.append(self._rows.raw[env].copy())
+                    if not backend.running or (lives is not None and floor <= lives[env] < before):
+                        break
+            except Exception as error:
+                failures.append(self._break(env, error, ErrorCode.STEP_ERROR))
+            trace.append(np.array(played, np.uint8).reshape(-1, self._row.itemsize))
+        result = self._result(envs, infos, failures)
+        result.trace = trace
+        return result
+
+    def _call(self, request: m.Call) -> m.Values:
+        self._catalog.check_attribute(request.name)
+
+        def call(backend: Backend, _: int) -> Any:
+            return portable.answer(backend.call(request.name, request.args, request.kwargs))
+
+        return _values(*self._query(request.envs, call))
+
+    def _set_attr(self, request: m.SetAttr) -> m.Values:
+        self._catalog.check_attribute(request.name)
+        _check_lengths(request.envs, request.values)
+
+        def assign(backend: Backend, position: int) -> None:
+            backend.set_attr(request.name, request.values[position])
+
+        return _values(*self._query(request.envs, assign))
+
+    def _query(
+        self, envs: list[int], ask: Callable[[Backend, int], Any], needs_episode: bool = False
+    ) -> tuple[list[Any], list[m.Failure] | None]:
+        """Run something whose failure leaves the episode as it is."""
+        answers, failures = [], []
+        for position, env in enumerate(envs):
+            try:
+                if needs_episode and not self._started[env]:
+                    self._need_reset([env])
+                answers.append(ask(self._backends[env], position))
+            except Exception as error:
+                answers.append(None)
+                failures.append(_failure(env, error))
+        return answers, failures or None
+
+    def _allows(self, env: int, action: Any) -> bool:
+        backend = self._backends[env]
+        return not isinstance(backend, GymBackend) or backend.allows(action)
+
+    def _need_reset(self, envs: list[int]) -> None:
+        if envs:
+            raise NeedsResetError(f"Env {envs[0]} of this worker has no episode. Send Reset.")
+
+    def _break(self, env: int, error: Exception, code: ErrorCode) -> m.Failure:
+        self._broken.add(env)
+        self._started[env] = self._backends[env].running = False
+        failure = _failure(env, error)
+        failure.code = int(code)
+        return failure
+
+    def _mended(self, env: int) -> Backend:
+        old = self._backends[env]
+        if env in self._broken and isinstance(new := self._renew(env), GymBackend):
+            assert isinstance(old, GymBackend)
+            new.edits.redo(old.edits.listed)
+        return self._backends[env]
+
+    def _fit_for(self, env: int, state: bytes) -> Backend:
+        """Return a back end that can take this state, which may do only what a client may."""
+        backend = self._backends[env]
+        fits = env not in self._broken
+        if isinstance(backend, GymBackend):
+            saved = backend.read(state)
+            if not self._catalog.trusting:
+                self._catalog.check_options(saved.get("options") or ())
+                for name in backend.attributes_in(saved):
+                    self._catalog.check_attribute(name)
+            fits = fits and backend.can_reach(saved)
+        return backend if fits else self._renew(env)
+
+    def _renew(self, env: int) -> Backend:
+        with contextlib.suppress(Exception):
+            self._backends[env].close()
+        backend = self._build(self._request.envs[env])
+        backend.bind(self._rows, env)
+        self._backends[env] = backend
+        self._broken.discard(env)
+        return backend
+
+    def _result(self, envs: list[int], infos: list[Any], failures: list[m.Failure]) -> m.Result:
+        result = m.Result(failures=failures or None)
+        if any(infos):
+            result.infos = [portable.info(info or {}) for info in infos]
+        if not self._shared:
+            result.rows = self._rows.raw if len(envs) == len(self.all) else self._rows.raw[envs]
+        return result
+
+
+def _failure(env: int, error: Exception) -> m.Failure:
+    told = codec.describe(error)
+    return m.Failure(env=env, code=told.code, message=told.message, traceback=told.traceback)
+
+
+def _values(answers: list[Any], failures: list[m.Failure] | None) -> m.Values:
+    places = [i for i, answer in enumerate(answers) if isinstance(answer, gymnasium.Space)]
+    for place in places:
+        answers[place] = spaces.to_data(answers[place])
+    return m.Values(values=answers, spaces=places or None, failures=failures)
+
+
+def _check_lengths(envs: list[int], items: Sequence[Any] | None) -> None:
+    if items is not None and len(items) != len(envs):
+        raise UsageError(f"Got {len(items)} values for {len(envs)} envs. Send one for each.")
+
+
+def _check_seeds(seeds: Sequence[int | None], envs: list[int]) -> None:
+    _check_lengths(envs, seeds)
+    for seed in seeds:
+        if seed is not None:
+            checks.integer("A seed", seed, 0, limits.MAX_SEED)

@@ -1,1 +1,0 @@
-"""Multi-agent envs in a worker: several seats behind one row."""
