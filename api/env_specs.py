@@ -14,20 +14,11 @@ import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
 from envwire.atari.games import roms
-from envwire.client.multi_agent.seating import Seating
 from envwire.protocol.errors import UsageError, UsageTypeError
 from envwire.protocol.messages import SEAT_KINDS, EnvSpec
 from envwire.workers.backends import names
 
 EnvName = str | os.PathLike[str] | Callable[..., Any]
-
-
-@dataclasses.dataclass(frozen=True, slots=True)
-class Seated:
-    """How `make_multi_agent` hands its envs to `make`."""
-
-    env: Any
-    seating: Seating
 
 
 def read_envs(

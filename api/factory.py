@@ -12,15 +12,17 @@ from typing import Any
 from gymnasium.vector import AutoresetMode
 
 from envwire.atari.games import roms
-from envwire.client.build import Fleet, build_pool
+from envwire.client.build import Fleet, build_core
+from envwire.client.multi_agent.seating import Seating
 from envwire.client.pool import Pool
 from envwire.client.preprocessing import presets
 from envwire.client.state import selection
 from envwire.client.state.layout import Layout
-from envwire.client.state.settings import PoolSettings, autoreset_mode_of
+from envwire.client.state.settings import PoolSettings
 from envwire.client.stepping.call_guard import warn
+from envwire.client.stepping.core import PoolCore
 from envwire.client.transport.servers import ServerConnection
-from envwire.env_specs import EnvName, Seated, read_envs
+from envwire.env_specs import EnvName, read_envs
 from envwire.protocol import checks, messages, values
 from envwire.protocol.addresses import Address, parse_address
 from envwire.protocol.errors import ProtocolError, UsageError, UsageTypeError
@@ -28,6 +30,8 @@ from envwire.protocol.keys import KeyFile, Keys, load_keys
 from envwire.protocol.messages import ATARI_SEATS, CONSOLE_KINDS
 from envwire.server.private import PrivateServer
 from envwire.workers.backends import names
+
+_POOL_KEYWORDS = [each.name for each in dataclasses.fields(PoolSettings) if each.name != "num_envs"]
 
 
 def make(
@@ -61,40 +65,66 @@ def make(
     or a list with one of these per env. `options` are the Atari settings, the mock's script, or
     keywords for the Gymnasium env. docs/pool.md explains each argument.
     """
+    pool_settings = {
+        "batch_size": batch_size,
+        "envs_per_worker": envs_per_worker,
+        "preprocess_at": preprocess_at,
+        "autoreset_mode": autoreset_mode,
+        "illegal_action": illegal_action,
+        "layout": Layout() if layout is None else layout,
+        "copy": copy,
+        "on_fault": on_fault,
+        "fault_reward": fault_reward,
+        "max_restarts": max_restarts,
+        "step_timeout_s": step_timeout_s,
+        "connect_timeout_s": connect_timeout_s,
+        "reconnect_timeout_s": reconnect_timeout_s,
+    }
+    given: dict[str, Any] = {"seed": seed, "address": address, "preset": preset, "rom_dir": rom_dir}
+    given |= {"key": key, "server_key": server_key, **pool_settings, **options}
+    core = start_core(env, num_envs, None, **given)
+    with contextlib.ExitStack() as cleanup:  # The layout may not fit the env.
+        cleanup.callback(core.close)
+        pool = Pool(core)
+        cleanup.pop_all()
+    return pool
+
+
+def start_core(
+    env: Any,
+    num_envs: int | None,
+    seating: Seating | None,
+    /,
+    *,
+    seed: Any = None,
+    address: Any = None,
+    preset: Any = None,
+    key: Any = None,
+    server_key: Any = None,
+    rom_dir: Any = None,
+    **options: Any,
+) -> PoolCore:
+    """Start what either pool holds. The keywords are those of `make`."""
+    chosen = {name: options.pop(name) for name in _POOL_KEYWORDS if name in options}
+    # The other settings depend on the number of envs, which a daemon may have to tell.
+    early = {name: chosen[name] for name in chosen.keys() & {"connect_timeout_s"}}
+    timeout_s = PoolSettings(num_envs=1, **early).connect_timeout_s
     addresses = [] if isinstance(address, Fleet) else _addresses(address)
     keys = _keys(key, server_key, len(addresses))
     with contextlib.ExitStack() as cleanup:
 
         def connect(place: Address | PrivateServer, keys: Keys | None) -> ServerConnection:
-            source = ServerConnection(
-                place, keys, checks.number("connect_timeout_s", connect_timeout_s, 0.001, 1e9)
-            )
-            cleanup.callback(source.close)
-            return source
+            server = ServerConnection(place, keys, timeout_s)
+            cleanup.callback(server.close)
+            return server
 
-        sources = [connect(*each) for each in zip(addresses, keys, strict=True)]
-        standalone = bool(sources) and not any(source.is_server for source in sources)
-        given, seating = (env.env, env.seating) if isinstance(env, Seated) else (env, None)
-        given = _offered(sources) if given is None else given
+        servers = [connect(*each) for each in zip(addresses, keys, strict=True)]
+        standalone = bool(servers) and not any(server.is_server for server in servers)
+        given = _offered(servers) if env is None else env
         specs, factories = read_envs(given, rom_dir, not addresses, seating is not None)
         if num_envs is None:
-            num_envs = len(specs) if len(specs) > 1 or not standalone else len(sources)
-        settings = PoolSettings(
-            num_envs=num_envs,
-            batch_size=batch_size,
-            envs_per_worker=envs_per_worker,
-            preprocess_at=preprocess_at,
-            autoreset_mode=autoreset_mode_of(autoreset_mode),
-            illegal_action=illegal_action,
-            layout=Layout() if layout is None else layout,
-            copy=copy,
-            on_fault=on_fault,
-            fault_reward=fault_reward,
-            max_restarts=max_restarts,
-            step_timeout_s=step_timeout_s,
-            connect_timeout_s=connect_timeout_s,
-            reconnect_timeout_s=reconnect_timeout_s,
-        )
+            num_envs = len(specs) if len(specs) > 1 or not standalone else len(servers)
+        settings = PoolSettings(num_envs=num_envs, **chosen)
         if len(specs) not in (1, settings.num_envs):
             raise UsageError(f"Got {len(specs)} envs for num_envs={num_envs}. List one for each.")
         seeds = selection.seeds_for(seed, settings.num_envs)
@@ -108,10 +138,10 @@ def make(
             for slot in range(settings.num_envs)
         ]
         if isinstance(address, Fleet):
-            sources = address.start(factories, settings, cleanup)
-        sources = sources or [connect(PrivateServer(factories), None)]
+            servers = address.start(factories, settings, cleanup)
+        servers = servers or [connect(PrivateServer(factories), None)]
         described = {"preset": atari and (preset or "machado"), "env_options": env_options}
-        return build_pool(specs, seeds, sources, settings, atari, described, cleanup, seating)
+        return build_core(specs, seeds, servers, settings, atari, described, cleanup, seating)
 
 
 def _split_options(
@@ -162,8 +192,8 @@ def _warn_of_stickiness(env: Any) -> None:
             return
 
 
-def _offered(sources: list[ServerConnection]) -> list[str] | str:
-    offers = [source.welcome.env for source in sources]
+def _offered(servers: list[ServerConnection]) -> list[str] | str:
+    offers = [server.welcome.env for server in servers]
     if not offers or not all(offers):
         raise UsageError("Name an env, as in make('pong'). Only `envwire worker` brings its own.")
     listed = [offer.name for offer in offers if offer]

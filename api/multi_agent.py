@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from envwire.client.multi_agent.pool import MultiAgentPool
 from envwire.client.multi_agent.seating import Seating
-from envwire.env_specs import Seated
-from envwire.factory import make
+from envwire.factory import start_core
 from envwire.protocol.errors import UsageTypeError
 from envwire.system import extras
 
@@ -39,8 +38,8 @@ def make_multi_agent(
     _refuse(options, ("batch_size", "layout", "copy"), "make_multi_agent")
     if rom_dir is not None:
         options["auto_rom_install_path"] = os.path.abspath(os.path.expanduser(rom_dir))
-    seated: Any = Seated(env, Seating(policies, groups, shuffle_seats, versions))
-    return MultiAgentPool(make(seated, num_envs, copy=False, **options))
+    seating = Seating(policies, groups, shuffle_seats, versions)
+    return MultiAgentPool(start_core(env, num_envs, seating, **options))
 
 
 def parallel_env(env: SeatedEnv | None = None, **options: Any) -> ParallelView:

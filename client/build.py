@@ -1,4 +1,4 @@
-"""Puts a pool together: shares the envs out among sources and workers, and starts them."""
+"""Puts a pool together: shares the envs out among servers and workers, and starts them."""
 
 from __future__ import annotations
 
@@ -15,14 +15,16 @@ from typing import Any
 from gymnasium import spaces
 
 from envwire.atari.games import roms
-from envwire.client.multi_agent.pipelines import seat_pipeline
 from envwire.client.multi_agent.seating import Seating
-from envwire.client.pool import Pool
-from envwire.client.preprocessing.atari import AtariPipeline
-from envwire.client.preprocessing.pipeline import Pipeline
+from envwire.client.preprocessing.actions import Actions, StickyActions, StickySeatActions
+from envwire.client.preprocessing.observations import FrameStack, PlainObservations
+from envwire.client.preprocessing.pipeline import Pipeline, one_seat
 from envwire.client.preprocessing.presets import AtariSettings
+from envwire.client.preprocessing.scores import AtariScores, PlainScores
+from envwire.client.state import formats
 from envwire.client.state.env_state import EnvState
 from envwire.client.state.settings import PoolSettings
+from envwire.client.stepping.core import PoolCore
 from envwire.client.stepping.engine import Engine
 from envwire.client.transport.servers import ServerConnection
 from envwire.client.transport.worker_handle import WorkerHandle
@@ -41,10 +43,10 @@ class Fleet(abc.ABC):
     def start(
         self, factories: dict[str, bytes], settings: PoolSettings, cleanup: contextlib.ExitStack
     ) -> list[ServerConnection]:
-        """Return at most one source per env, and leave their end to `cleanup`."""
+        """Return at most one server per env, and leave their end to `cleanup`."""
 
 
-def build_pool(
+def build_core(
     specs: list[m.EnvSpec],
     seeds: list[int | None],
     servers: list[ServerConnection],
@@ -52,20 +54,16 @@ def build_pool(
     atari: AtariSettings | None,
     described: dict[str, Any],
     cleanup: contextlib.ExitStack,
-    seating: Seating | None = None,
-) -> Pool:
-    """Return a running pool, which takes over `cleanup`. Multi-agent envs need a `seating`."""
+    seating: Seating | None,
+) -> PoolCore:
+    """Return a running core, which takes over `cleanup`. Multi-agent envs need a `seating`."""
     workers, remaining = [], iter(specs)
     for server, share in zip(servers, _shares(len(specs), servers), strict=True):
         for size in _packing(share, server, settings):
             request = _open_request(
                 list(itertools.islice(remaining, size)), server, settings, atari
             )
-            workers.append(
-                WorkerHandle(
-                    server, request, settings.step_timeout_s, settings.on_fault == "recover"
-                )
-            )
+            workers.append(WorkerHandle(server, request, settings.step_timeout_s))
     machine.reserve_files(_FILES_PER_WORKER * len(workers) + 16)
     engine = Engine(workers, settings)
     cleanup.callback(engine.close)
@@ -73,22 +71,15 @@ def build_pool(
 
     entropy = secrets.randbits(62)
     first_seeds = [entropy + slot if seed is None else seed for slot, seed in enumerate(seeds)]
-    state, schema = EnvState(first_seeds), engine.schema
-    pipeline: Pipeline
-    if (seating is None) != (schema.seat_names is None):
+    state = EnvState(first_seeds)
+    if (seating is None) != (engine.schema.seat_names is None):
         kind, maker = ("one agent", "make") if seating else ("seats", "make_multi_agent")
         raise UsageTypeError(f"{engine.names[0]} is an env with {kind}. Use envwire.{maker}().")
-    if seating is not None:
-        pipeline = seat_pipeline(state, engine, seating, atari)
-    elif atari is None:
-        pipeline = Pipeline(state, engine.stage, schema.observation_space, schema.action_space)
-    else:
-        assert isinstance(schema.observation_space, spaces.Box)
-        pipeline = AtariPipeline(state, engine.stage, schema.observation_space, engine.envs, atari)
     if atari is None:
-        pipeline.settings["illegal_action"] = settings.illegal_action
+        pipeline = _plain_pipeline(engine, state, settings.illegal_action, seating)
         render = {key: engine.envs[0].metadata.get(key) for key in ("render_mode", "render_fps")}
     else:
+        pipeline = _atari_pipeline(engine, state, atari, seating)
         render = {"render_mode": "rgb_array", "render_fps": 60 / atari.frame_skip}
     config = {
         "envs": engine.names,
@@ -112,13 +103,57 @@ def build_pool(
         if os.getpid() == owner:  # A forked child that exits must leave its parent's pool alone.
             owned.close()
 
-    pool = Pool(engine, state, pipeline, settings, config, shut_down)
+    core = PoolCore(engine, state, pipeline, settings, config, shut_down)
     owned.push(cleanup.pop_all())
-    return pool
+    return core
+
+
+def _plain_pipeline(
+    engine: Engine, state: EnvState, illegal_action: str, seating: Seating | None
+) -> Pipeline:
+    schema, rows = engine.schema, engine.latest_rows
+    latest = rows.fields if seating else one_seat(rows)
+    observations = PlainObservations(state, latest, schema.observation_space)
+    scores = _seated(engine, state, seating) or PlainScores(state, latest, illegal_action)
+    stored = _seat_settings(seating) | {"illegal_action": illegal_action}
+    return Pipeline(
+        rows, Actions(schema.action_space), observations, scores, [stored] * state.count
+    )
+
+
+def _atari_pipeline(
+    engine: Engine, state: EnvState, atari: AtariSettings, seating: Seating | None
+) -> Pipeline:
+    rows, frame = engine.latest_rows, engine.schema.observation_space
+    assert isinstance(frame, spaces.Box)
+    latest = one_seat(rows)
+    stack = FrameStack(state, latest["obs0"], frame, atari)
+    actions: Actions
+    if seating is None:
+        actions = StickyActions(state, latest["action"], engine.envs, atari)
+    else:
+        for unused in formats.ATARI_RECORD:
+            state.add(unused)
+        actions = StickySeatActions(state, rows.fields["action"], engine.envs, atari)
+    scores = _seated(engine, state, seating) or AtariScores(state, latest, atari)
+    heights = [each.console.screen_size[0] for each in engine.envs if each.console]
+    stored = {height: atari.stored(height) | _seat_settings(seating) for height in set(heights)}
+    return Pipeline(rows, actions, stack, scores, [stored[height] for height in heights])
+
+
+def _seated(engine: Engine, state: EnvState, seating: Seating | None) -> Seating | None:
+    if seating is not None:
+        names = engine.schema.seat_names or []
+        seating.attach(state, engine.latest_rows.fields, engine.names[0], names)
+    return seating
+
+
+def _seat_settings(seating: Seating | None) -> dict[str, Any]:
+    return {} if seating is None else {"shuffle_seats": seating.shuffle}
 
 
 def _shares(count: int, servers: list[ServerConnection]) -> list[int]:
-    """Give each source one env, and each further one to the source whose cores have least to do."""
+    """Give each server one env, and each further one to the server whose cores have least to do."""
     if count < len(servers):
         raise UsageError(f"{count} envs cannot use {len(servers)} addresses. Raise num_envs.")
     shares, cores = [1] * len(servers), [_cores(server) for server in servers]

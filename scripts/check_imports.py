@@ -21,7 +21,7 @@ MAY_IMPORT = {
     "server": ["workers"],
     "client/state": ["system"],
     "client/transport": ["system", "protocol/shortcuts"],
-    "client/recovery": ["client/transport"],
+    "client/recovery": ["client/transport", "client/state"],
     "client/preprocessing": ["client/state", "atari/pixels"],
     "client/stepping": ["client/preprocessing", "client/recovery"],
     "client/multi_agent": ["client/stepping"],

@@ -71,26 +71,23 @@ class _Bridge:
             raise UsageError("ENVWIRE_KEY and ENVWIRE_SERVER_KEY go together. Set both or neither.")
         keys = load_keys(key, [server_key]) if key and server_key else None
         settings = PoolSettings(num_envs=1)
-        source = ServerConnection(
+        server = ServerConnection(
             parse_address(environ["ENVWIRE_ADDRESS"]), keys, settings.connect_timeout_s
         )
-        cleanup.callback(source.close)
-        self._engine = Engine(
-            [WorkerHandle(source, request, settings.step_timeout_s, True)], settings
-        )
+        cleanup.callback(server.close)
+        self._engine = Engine([WorkerHandle(server, request, settings.step_timeout_s)], settings)
         cleanup.callback(self._engine.close)
         self._engine.start()
-        (self.description,), self.rows = self._engine.envs, self._engine.stage
+        (self.description,), self.rows = self._engine.envs, self._engine.latest_rows
 
     def ask(self, request: m.EnvRequest) -> Any:
         engine = self._engine
-        engine.submit([0], lambda *_: request)
-        engine.collect([0])
-        while engine.notices:
-            print(f"envwire: {engine.notices.pop(0)}", file=sys.stderr)
-        if failed := engine.take_faults([0]):
-            raise faults.as_error(failed, engine.names)
-        return engine.answers.pop(0, None)
+        results = engine.ask([0], lambda *_: request)
+        for notice in engine.recovery.take_notices():
+            print(f"envwire: {notice}", file=sys.stderr)
+        if results.faults:
+            raise faults.as_error(results.faults, engine.names)
+        return results.answers.get(0)
 
 
 class Game:

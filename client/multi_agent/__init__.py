@@ -1,5 +1,5 @@
 """The multi-agent pool: one row per agent.
 
-Read `pool`, then `lineup` (rows), `seating` (games) and `versions` (swaps). `pipelines` joins the
-seating to the core, and `saved` is the stored format.
+Read `pool`, then `lineup` (rows), `seating` (games) and `versions` (swaps). `saved` is the stored
+format.
 """

@@ -1,4 +1,4 @@
-"""The multi-agent pool: rows, groups and swaps, as a face on a pool of whole envs.
+"""The multi-agent pool: rows, groups and swaps, as a face on the core.
 
 Every method checks all its input first, so a refused call changes nothing.
 """
@@ -12,19 +12,21 @@ from typing import Any
 import numpy as np
 
 from envwire.client.multi_agent import saved, versions
-from envwire.client.multi_agent.pipelines import SeatPipeline
 from envwire.client.multi_agent.results import AgentBatch, Swap
-from envwire.client.pool import Pool
-from envwire.client.state import pool_file, selection
+from envwire.client.multi_agent.seating import Seating
+from envwire.client.state import formats, pool_file
 from envwire.client.state.env_state import UNSTARTED
+from envwire.client.state.selection import Selection
 from envwire.client.state.snapshot import Snapshot
-from envwire.protocol import checks
+from envwire.client.stepping.core import PoolCore, ResetPlan
+from envwire.client.stepping.engine import Infos
+from envwire.protocol import checks, spaces
 from envwire.protocol.actions import ActionFormat
 from envwire.protocol.errors import UsageError
+from envwire.protocol.rows import masked_actions
 from envwire.system.files import write_atomically
 
 _NONE = np.zeros(0, np.int64)
-_Info = dict[str, Any]
 
 
 class MultiAgentPool:
@@ -33,21 +35,21 @@ class MultiAgentPool:
     One thread may use it at a time. docs/multi-agent.md has the rules.
     """
 
-    def __init__(self, envs: Pool) -> None:
-        pipeline = envs._pipeline
-        assert isinstance(pipeline, SeatPipeline)
-        self._envs, self._state, self._pipeline = envs, envs._state, pipeline
-        self._seating = seating = pipeline.seating
-        self._actions = ActionFormat(pipeline.seat_action_space)
-        self._settings = envs._settings
-        self._doing = envs._episodes.doing  # By env: nonzero while a step is in flight.
+    def __init__(self, core: PoolCore) -> None:
+        pipeline, seating = core.pipeline, core.pipeline.scores
+        assert isinstance(seating, Seating)
+        self._core, self._state, self._seating = core, core.state, seating
+        self._observations = pipeline.observations
+        self._actions = ActionFormat(pipeline.actions.space)
+        self._doing = core.episodes.doing  # By env: nonzero while a step is in flight.
 
         self.lineup = lineup = seating.lineup
-        self.num_envs, self.num_seats = envs.num_envs, len(seating.names)
-        self.seat_names, self.turn_based = tuple(seating.names), pipeline.turn_based
-        self.single_observation_space = pipeline.seat_observation_space
-        self.single_action_space = pipeline.seat_action_space
-        self.action_meanings, self.render_mode = envs.action_meanings, envs.render_mode
+        self.num_envs, self.num_seats = core.count, len(seating.names)
+        self.seat_names = tuple(seating.names)
+        self.turn_based = bool(core.engine.envs[0].metadata.get("turn_based"))
+        self.single_observation_space = pipeline.observations.space
+        self.single_action_space = pipeline.actions.space
+        self.action_meanings, self.render_mode = pipeline.actions.meanings, core.render_mode
         self._all_rows, self._all_envs = np.arange(lineup.num_rows), np.arange(self.num_envs)
         self._due = np.zeros(lineup.groups, np.bool_)  # Groups that `recv` has something for.
 
@@ -73,7 +75,7 @@ class MultiAgentPool:
         for leaf in leaves:
             seated.append(np.empty((len(envs), self.num_seats, *leaf.shape[1:]), leaf.dtype))
             seated[-1][places] = leaf
-        self._envs.send(tuple(seated), None if group is None else envs)
+        self._core.send(self._core.ready(None if group is None else envs), seated)
         self._due[groups] = True
 
     def recv(self, group: int | None = None) -> AgentBatch:
@@ -84,17 +86,22 @@ class MultiAgentPool:
             raise UsageError(f"Group {idle} is not stepping. send() it actions first.")
         envs = self._all_envs if group is None else self._all_envs[group :: self.lineup.groups]
         self._due[groups] = False
-        info = self._finish(envs)
-        self._envs._ready(envs)  # An error or an interrupt may have left some without a game.
-        return self._batch(rows, info, games=True)
+        infos = self._finish(envs)
+        self._core.ready(envs)  # An error or an interrupt may have left some without a game.
+        return self._batch(rows, infos, games=True)
 
-    def _finish(self, envs: np.ndarray) -> _Info:
+    def _finish(self, envs: np.ndarray) -> Infos:
         """Wait for those of `envs` that are in flight. A reset may have overtaken the others."""
         flying = envs[self._doing[envs] != 0]
-        return self._envs.recv(flying)[-1] if len(flying) else {}
+        if not len(flying):
+            return {}
+        self._core.guard.open(self._core.under_way())
+        infos = self._core.episodes.finish(Selection(flying, self.num_envs))
+        self._core.guard.close()
+        return infos
 
     def _group(self, group: int | None) -> tuple[Any, np.ndarray]:
-        self._envs._guard.check_usable()
+        self._core.guard.check_usable()
         if group is None:
             return slice(None), self._all_rows
         return group, self._all_rows[self.lineup.rows(group)]
@@ -104,8 +111,8 @@ class MultiAgentPool:
         return envs, self._seating.seat[envs, self.lineup._agent[rows]]
 
     def _refuse_illegal(self, actions: np.ndarray, rows: np.ndarray, where: Any) -> None:
-        mask = self._pipeline.seat_mask
-        if self._settings.illegal_action == "refuse" and mask is not None:
+        mask = self._observations.mask
+        if self._core.settings.illegal_action == "refuse" and mask is not None:
             legal = mask[*where, actions - getattr(self.single_action_space, "start", 0)]
             for at in np.flatnonzero(~legal & self._seating.acting[where])[:1]:
                 raise UsageError(
@@ -114,14 +121,15 @@ class MultiAgentPool:
                     "illegal_action='replace'."
                 )
 
-    def _batch(self, rows: np.ndarray, info: _Info, games: bool = False) -> AgentBatch:
-        """Read rows from the record. `info` is what the pool of envs returned with them."""
-        seating, pipeline, state = self._seating, self._pipeline, self._state
+    def _batch(self, rows: np.ndarray, infos: Infos, games: bool = False) -> AgentBatch:
+        """Read rows from the env state. `infos` are what the envs have just told."""
+        seating, state = self._seating, self._state
         envs, seats = where = self._places(rows)
         finished = seating.finished if games else {}
+        leaves = iter(self._observations.of_seats(envs, seats))
         batch = AgentBatch(
             rows=rows.copy(),
-            obs=pipeline.read(envs, seats),
+            obs=spaces.join(self.single_observation_space, leaves),
             reward=seating.reward[where],
             terminated=seating.terminated[where],
             truncated=seating.truncated[where],
@@ -129,31 +137,47 @@ class MultiAgentPool:
             acted=seating.acted[where],
             acting=seating.acting[where],
             alive=seating.alive[where],
-            legal_mask=pipeline.read_mask(envs, seats),
+            legal_mask=self._legal_mask(envs, seats),
             seat=seats,
             version=seating.version[envs, self.lineup._agent[rows]],
             error_code=state.error_code[envs],
             games=[finished.pop(env) for env in sorted(finished.keys() & envs.tolist())],
-            infos={int(rows[at]): own for at, own in pipeline.read_infos(envs, seats).items()},
+            infos=self._own_infos(rows, envs, seats),
         )
         if np.count_nonzero(batch.error_code):
             struck = (batch.error_code != 0) & batch.truncated
             batch.reward[struck] = state.reward[envs[struck]]
-        if "seats" in info:
-            row_of, told = self.lineup.row, np.flatnonzero(info["_seats"])
-            for env, each in zip(
-                info.get("env_id", self._all_envs)[told], info["seats"][told], strict=True
-            ):
-                for seat, own in each:
-                    row = int(row_of[env, seat])
-                    batch.infos[row] = own | batch.infos.get(row, {})
+        if infos:
+            row_of = self.lineup.row.tolist()
+            for env, info in sorted(infos.items()):
+                for seat, own in info.get("seats", ()):
+                    batch.infos[row_of[env][seat]] = own | batch.infos.get(row_of[env][seat], {})
         return batch
+
+    def _legal_mask(self, envs: np.ndarray, seats: np.ndarray) -> np.ndarray | None:
+        if (mask := self._observations.mask) is not None:
+            return mask[envs, seats]  # type: ignore[no-any-return]
+        actions = masked_actions(self.single_action_space)
+        return np.ones((len(envs), actions), np.bool_) if actions else None
+
+    def _own_infos(self, rows: np.ndarray, envs: np.ndarray, seats: np.ndarray) -> Infos:
+        """Return what the pool has to add to the envs' infos, by row."""
+        if extras := self._core.pipeline.extras:
+            return {
+                row: {name: extra[env].copy() for name, extra in extras.items()}
+                for row, env in zip(rows.tolist(), envs.tolist(), strict=True)
+            }
+        illegal = self._state.arrays.get("illegal")
+        if illegal is None or self._core.settings.illegal_action in ("allow", "refuse"):
+            return {}
+        struck = rows[illegal[envs, seats] & self._seating.acted[envs, seats]]
+        return {row: {"illegal_action": True} for row in struck.tolist()}
 
     # Swaps
 
     def swap(self, policy: int, version: int, when: str = "now") -> Swap:
         """Let `version` play for `policy`: "now", cutting its games, or at each "episode_end"."""
-        self._envs._guard.check_usable()
+        self._core.guard.check_usable()
         envs, seating = self.lineup.envs_of(policy), self._seating
         policy, version = int(policy), versions.checked(version)
         if checks.choice("when", when, ("now", "episode_end")) == "episode_end":
@@ -165,19 +189,19 @@ class MultiAgentPool:
         envs = envs[(self._state.phase[envs] != UNSTARTED)]
         rows = np.flatnonzero(np.isin(self.lineup.env, envs))
         flying = self._doing[envs] != 0
-        info = self._finish(envs)
-        seating.clear_transition(envs[~flying])  # The caller has had these.
-        final = self._batch(rows, info, games=True)
+        infos = self._finish(envs)
+        seating.after_idle(envs[~flying])  # The caller has had these.
+        final = self._batch(rows, infos, games=True)
         # A game that the step in flight has only just begun was never shown, so nothing is cut.
         unseen = final.first & np.isin(self.lineup.env[rows], envs[flying])
         final.truncated |= final.alive & ~unseen
         final.alive[:] = final.acting[:] = False
         seating.versions.replace(policy, version)
         try:
-            info = self._envs.reset_indices(envs)[1]
+            infos = self._reset(self._core.plan_reset_indices(envs, None))
         finally:
             seating.advance()
-        return Swap(envs=envs, rows=rows, final=final, fresh=self._batch(rows, info))
+        return Swap(envs=envs, rows=rows, final=final, fresh=self._batch(rows, infos))
 
     def serving(self, policy: int) -> tuple[int, ...]:
         """Return the versions that a policy's rows may have: one, or the old and the new."""
@@ -191,33 +215,44 @@ class MultiAgentPool:
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> AgentBatch:
         """Reset all envs, or those in `options["reset_mask"]`. Other options go to the envs."""
-        batch = self._after_reset(self._envs.reset(seed=seed, options=options)[1])
+        batch = self._reset_rows(self._core.plan_reset(seed, options))
         if "reset_mask" not in (options or {}):
             self._due[:] = True
         return batch
 
     def reset_indices(self, envs: Any, seeds: Any = None) -> AgentBatch:
         """Reset these envs, each with its seed if given. Their games are not reported."""
-        return self._after_reset(self._envs.reset_indices(envs, seeds)[1])
+        return self._reset_rows(self._core.plan_reset_indices(envs, seeds))
 
     def reset_done(self, mask: Any) -> AgentBatch:
         """Reset where `mask`, with one flag per env, is set."""
-        return self._after_reset(self._envs.reset_done(mask)[1])
+        return self._reset_rows(self._core.plan_reset_done(mask))
 
     def reset_faulted(self) -> AgentBatch:
         """Reset the envs that a fault has struck."""
-        return self._after_reset(self._envs.reset_faulted()[1])
+        plan = self._core.plan_reset_faulted()
+        batch = self._reset_rows(plan)
+        self._core.fault_resets += len(plan.chosen)
+        return batch
 
-    def _after_reset(self, info: _Info) -> AgentBatch:
-        for env in np.flatnonzero(info["_error_code"]).tolist():  # The mask of the envs asked for.
+    def _reset(self, plan: ResetPlan) -> Infos:
+        infos = self._core.reset(plan)
+        self._core.guard.close()
+        return infos
+
+    def _reset_rows(self, plan: ResetPlan) -> AgentBatch:
+        return self._all_rows_after(plan.chosen, self._reset(plan))
+
+    def _all_rows_after(self, begun: Selection, infos: Infos) -> AgentBatch:
+        for env in begun.slots:
             self._seating.finished.pop(env, None)
-        return self._batch(self._all_rows, info)
+        return self._batch(self._all_rows, infos)
 
     # Snapshots
 
     def clone_state(self, envs: Any = None) -> list[Snapshot]:
         """Return one snapshot per env, with its seats, versions and returns so far."""
-        return self._envs.clone_state(envs)
+        return self._core.clone(envs)
 
     def restore_state(
         self,
@@ -232,19 +267,16 @@ class MultiAgentPool:
         A game goes on only with the policies and versions that began it, unless `strict` is off.
         Returns all rows; the restored ones have no reward and no flags but `first`.
         """
-        self._envs._guard.check_usable()
-        chosen = self._all_envs if envs is None else selection.by_indices(envs, self.num_envs).given
-        listed = list(snapshots) if isinstance(snapshots, list | tuple) else [snapshots]
-        each = listed * len(chosen) if len(listed) == 1 else listed
-        for env, snapshot in zip(chosen.tolist(), each, strict=False):
-            if isinstance(snapshot, Snapshot):
-                self._seating.check_snapshot(env, snapshot, checks.flag("strict", strict))
+        plan = self._core.plan_restore(snapshots, envs, seeds, strict)
+        for env, snapshot in zip(plan.chosen.slots, plan.snapshots, strict=True):
+            self._seating.check_snapshot(env, snapshot, strict)
         try:
-            info = self._envs.restore_state(snapshots, envs, seeds=seeds, strict=strict)[1]
+            self._core.restore(plan)
+            self._core.guard.close()
         finally:
             self._seating.after_restore()
-        self._seating.clear_transition(chosen)
-        return self._after_reset(info)
+        self._seating.after_idle(plan.chosen.at)
+        return self._all_rows_after(plan.chosen, {})
 
     def clone_all(self) -> bytes:
         """Return all envs, with the versions that serve and those that are queued."""
@@ -259,14 +291,16 @@ class MultiAgentPool:
         write_atomically(path, self.clone_all())
 
     def load(self, path: str | os.PathLike[str]) -> AgentBatch:
-        return self._restore_all(pool_file.read_marked(path, saved.MAGIC), repr(os.fspath(path)))
+        """Go on from a file that `save` wrote, as `restore_all` does."""
+        data = pool_file.read_marked(path, formats.MULTI_AGENT_POOL.magic)
+        return self._restore_all(data, repr(os.fspath(path)))
 
     def _restore_all(self, data: bytes, name: str) -> AgentBatch:
-        self._envs._guard.check_usable()
+        self._core.guard.check_usable()
         seating, before = self._seating, self._seating.versions
         theirs, snapshots = saved.unpack(data, name, self.num_envs, self.lineup.num_policies)
         for env, snapshot in enumerate(snapshots):
-            self._envs._cloning.check(env, snapshot, strict=True)
+            self._core.cloning.check(env, snapshot, strict=True)
         seating.versions = theirs
         try:
             for env, snapshot in enumerate(snapshots):
@@ -282,21 +316,21 @@ class MultiAgentPool:
 
     def render(self, envs: Any = None) -> tuple[Any, ...]:
         """Return one frame per env."""
-        return self._envs.render(envs)
+        return self._core.render(envs)
 
     def counters(self, clear: bool = False) -> dict[str, int]:
         """Count recovered workers, truncating faults and `reset_faulted` envs."""
-        return self._envs.counters(clear)
+        return self._core.counters(clear) | {"overflows": 0}
 
     @property
     def worker_pids(self) -> list[int]:
         """Each env's process id on its worker's host; 0 while it has no worker."""
-        return self._envs.worker_pids
+        return self._core.worker_pids()
 
     @property
     def config(self) -> dict[str, Any]:
         """All resolved settings and versions, as JSON data."""
-        config = self._envs.config
+        config = self._core.config()
         for name in ("batch_size", "layout", "copy"):
             del config[name]
         return config | {
@@ -307,7 +341,8 @@ class MultiAgentPool:
         }
 
     def close(self) -> None:
-        self._envs.close()
+        """End the workers, and the server if it is the pool's own."""
+        self._core.close()
 
     def __enter__(self) -> MultiAgentPool:
         return self
@@ -316,4 +351,4 @@ class MultiAgentPool:
         self.close()
 
     def __repr__(self) -> str:
-        return f"MultiAgent{self._envs!r}"
+        return f"MultiAgent{self._core!r}"

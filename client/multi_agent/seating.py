@@ -1,6 +1,6 @@
 """Who sits where in each game, with which version, and how each seat is faring.
 
-All of it is in the pool's record, so snapshots hold it, and any reset begins a game by the same
+All of it is in the pool's env state, so snapshots hold it, and any reset begins a game by the same
 rules: the caller's, an automatic one, a swap's or the one after a fault.
 """
 
@@ -15,6 +15,7 @@ from envwire.client.multi_agent.lineup import Lineup, read_policies
 from envwire.client.multi_agent.results import Game
 from envwire.client.multi_agent.versions import Versions
 from envwire.client.preprocessing.presets import AtariSettings
+from envwire.client.preprocessing.scores import Scores
 from envwire.client.state import rng
 from envwire.client.state.env_state import UNSTARTED, EnvState, Index
 from envwire.client.state.settings import PoolSettings
@@ -25,7 +26,7 @@ from envwire.protocol.errors import SnapshotError, UsageError
 _SHUFFLE = np.uint64(0x5EA7 << 48)  # Keeps the shuffles apart from the sticky actions of a seed.
 
 
-class Seating:
+class Seating(Scores):
     """An *agent* is an env's n-th entry in `policies`. It keeps its row, and takes seats."""
 
     def __init__(self, policies: Any, groups: int, shuffle: bool, versions: Any) -> None:
@@ -40,6 +41,7 @@ class Seating:
             self._given = read_policies(self._given, settings.num_envs)
         count = 1 if self._given is None else int(self._given.max()) + 1
         self.versions = Versions(self._first_versions, count)
+        self._clips = atari is not None and atari.reward_clip
         if settings.autoreset_mode is AutoresetMode.SAME_STEP:
             raise UsageError(
                 "A row's seat and version may change at a reset, which so needs a step of its "
@@ -55,7 +57,10 @@ class Seating:
                 "options, such as game_version or num_players."
             )
 
-    def attach(self, state: EnvState, name: str, seat_names: list[str]) -> None:
+    def attach(
+        self, state: EnvState, latest: dict[str, np.ndarray], name: str, seat_names: list[str]
+    ) -> None:
+        """Take the seats of envs that have started. `latest` are their rows' fields."""
         shape = (len(seat_names),)
         policies = np.zeros((state.count, *shape), int) if self._given is None else self._given
         if policies.shape[1:] != shape:
@@ -64,33 +69,34 @@ class Seating:
                 "env one id for each seat."
             )
         self._state, self.names, self.policies = state, seat_names, policies
-        self._slots = np.arange(state.count)
+        self._latest, self._slots = latest, np.arange(state.count)
         # By agent.
-        self.seat = state.add("seat", np.int64, shape)
-        self.version = state.add("version", np.int64, shape)
-        self._policy = state.add("policy", np.int64, shape)  # So that a snapshot can tell.
+        self.seat = state.add("seat", shape)
+        self.version = state.add("version", shape)
+        self._policy = state.add("policy", shape)  # So that a snapshot can tell.
         # By seat.
-        self.reward = state.add("seat_reward", np.float64, shape)
-        self._returns = state.add("seat_return", np.float64, shape)
-        self.terminated = state.add("seat_terminated", np.bool_, shape)
-        self.truncated = state.add("seat_truncated", np.bool_, shape)
-        self.alive = state.add("alive", np.bool_, shape)
-        self.acting = state.add("acting", np.bool_, shape)
-        self.acted = state.add("acted", np.bool_, shape)
+        self.reward = state.add("seat_reward", shape)
+        self._returns = state.add("seat_return", shape)
+        self.terminated = state.add("seat_terminated", shape)
+        self.truncated = state.add("seat_truncated", shape)
+        self.alive = state.add("alive", shape)
+        self.acting = state.add("acting", shape)
+        self.acted = state.add("acted", shape)
         # By env.
-        self.first = state.add("first", np.bool_)
-        self._mixed = state.add("mixed", np.bool_)  # Others began this game; it does not count.
+        self.first = state.add("first")
+        self._mixed = state.add("mixed")  # Others began this game; it does not count.
         self.seat[:], self._policy[:] = range(shape[0]), policies
         self.version[:] = self.versions.newest[policies]
         self.lineup = Lineup(policies, self._groups, self.seat)
 
-    def after_step(self, at: Index, staged: dict[str, np.ndarray], clip: bool = False) -> None:
-        state, raw, alive = self._state, staged["reward"][at], staged["alive"][at]
-        self.reward[at] = np.sign(raw) if clip else raw
+    def after_step(self, at: Index) -> None:
+        state, latest = self._state, self._latest
+        raw, alive = latest["reward"][at], latest["alive"][at]
+        self.reward[at] = np.sign(raw) if self._clips else raw
         self._returns[at] += raw
-        self.terminated[at], self.truncated[at] = staged["terminated"][at], staged["truncated"][at]
+        self.terminated[at], self.truncated[at] = latest["terminated"][at], latest["truncated"][at]
         self.acted[at], self.first[at] = self.acting[at], False
-        self.alive[at], self.acting[at] = alive, staged["acting"][at]
+        self.alive[at], self.acting[at] = alive, latest["acting"][at]
         state.terminated[at] = over = ~alive.any(axis=1)
         for env in self._slots[at][over & ~self._mixed[at]].tolist():
             agents = self.seat[env].argsort()
@@ -103,10 +109,11 @@ class Seating:
                 truncated=bool((self.truncated[env] & ~self.terminated[env]).any()),
             )
 
-    def after_reset(self, at: Index, staged: dict[str, np.ndarray]) -> None:
-        self.clear_transition(at)
+    def after_reset(self, at: np.ndarray) -> None:
+        latest = self._latest
+        self.after_idle(at)
         self._returns[at], self._mixed[at], self.first[at] = 0, False, True
-        self.alive[at], self.acting[at] = staged["alive"][at], staged["acting"][at]
+        self.alive[at], self.acting[at] = latest["alive"][at], latest["acting"][at]
         self.seat[at] = self._shuffled(at) if self.shuffle else range(len(self.names))
         self.version[at] = self.versions.newest[self.policies[at]]
         if self.versions.old:
@@ -115,11 +122,13 @@ class Seating:
     def after_fault(self, at: np.ndarray) -> None:
         # A fault between games has no seat to cut, and must still be seen to end something.
         cut = self.alive[at] | ~self.alive[at].any(axis=1, keepdims=True)
-        self.clear_transition(at)
+        self.after_idle(at)
         self.truncated[at] = cut
         self.alive[at] = self.acting[at] = self.first[at] = False
+        if "mask" in (arrays := self._state.arrays):
+            arrays["mask"][at], arrays["illegal"][at] = True, False
 
-    def clear_transition(self, at: Index) -> None:
+    def after_idle(self, at: Index) -> None:
         self.reward[at] = 0
         self.terminated[at] = self.truncated[at] = self.acted[at] = False
 
@@ -139,7 +148,7 @@ class Seating:
         self.version[unseated] = self.versions.newest[self.policies[unseated]]
 
     def check_snapshot(self, env: int, snapshot: Snapshot, strict: bool) -> None:
-        """Refuse a game that others began. The pool of envs checks everything else."""
+        """Refuse a game that others began. The core checks everything else."""
         saved, state = snapshot._record, self._state
         if not all(state.fits(name, saved.get(name)) for name in ("seat", "policy", "version")):
             return

@@ -6,6 +6,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
+from envwire.client.state import formats
 from envwire.protocol import checks, reduction
 from envwire.protocol.errors import UsageError, UsageTypeError
 
@@ -63,6 +64,12 @@ class AtariSettings:
         settle("difficulty", checks.integer, 0, 255, optional=True)
         settle("info_keys", _info_keys)
 
+    def stored(self, screen_height: int) -> dict[str, Any]:
+        """Return the settings of a snapshot. `screen_rows` counts only where it cuts rows off."""
+        cuts = self.obs_type == "pixels" and self.screen_size and self.screen_rows
+        stored = {name: getattr(self, name) for name in formats.ATARI_SETTINGS}
+        return stored if cuts and cuts < screen_height else stored | {"screen_rows": None}
+
     @property
     def reduction(self) -> dict[str, Any]:
         color = self.gray if self.grayscale else "rgb"
@@ -97,6 +104,11 @@ FIELDS = tuple(field.name for field in dataclasses.fields(AtariSettings))
 
 def atari_settings(preset: str, options: dict[str, Any]) -> AtariSettings:
     return AtariSettings(**PRESETS[checks.choice("preset", preset, PRESETS)] | options)
+
+
+def plays_atari(config: dict[str, Any]) -> bool:
+    """Say whether the pool with this `config` has the Atari settings, as games and mocks do."""
+    return config["preset"] is not None
 
 
 def _size(name: str, value: Any) -> tuple[int, int]:

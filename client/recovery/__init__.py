@@ -1,4 +1,5 @@
 """Replacing a worker that has failed.
 
-Read `recovery`. It replays a `journal`, on the server that `placement` chooses.
+Read `recovery`. It replays a `journal` in a process that `launcher` starts, on the server that
+`placement` chooses.
 """

@@ -1,4 +1,4 @@
-"""Decides which source is asked for a link's next worker, and how long one is waited for."""
+"""Decides which server is asked for a handle's next process, and how long one is waited for."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _DOUBT_S = 60.0  # Asking a host that has vanished costs a timeout, so for this 
 
 @dataclass(slots=True)
 class _Absence:
-    """It belongs to the source, or each of the source's links would wait again in turn."""
+    """It belongs to the server, or each of its workers would wait again in turn."""
 
     since: float
     last_asked: float
@@ -24,7 +24,7 @@ class _Absence:
 class Placement:
     def __init__(self, workers: list[WorkerHandle], reconnect_timeout_s: float) -> None:
         self._workers, self._timeout_s = workers, reconnect_timeout_s
-        # A worker that stands alone has room for no more than the link that it began with.
+        # A worker that stands alone has room for no more than the envs that it began with.
         self._servers = [
             s for s in dict.fromkeys(worker.server for worker in workers) if s.is_server
         ]
@@ -32,7 +32,7 @@ class Placement:
         self._refusals: dict[tuple[WorkerHandle, ServerConnection], float] = {}
 
     def choices(self, worker: WorkerHandle) -> Iterator[ServerConnection]:
-        """Yield the link's own source and, once that has had its grace, the least loaded others.
+        """Yield the worker's own server and, once that has had its grace, the least loaded others.
 
         The caller reports how each has fared before it takes the next.
         """
@@ -59,7 +59,7 @@ class Placement:
         self._absences.setdefault(server, _Absence(now, now)).last_asked = now
 
     def refused(self, worker: WorkerHandle, server: ServerConnection) -> None:
-        """Note that it gave a worker, which could not make the link's envs."""
+        """Note that it gave a process, which could not make the worker's envs."""
         self._refusals[worker, server] = time.monotonic()
 
     def is_overdue(self, server: ServerConnection) -> bool:

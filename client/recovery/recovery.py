@@ -1,223 +1,288 @@
-"""Starts a link's worker, and after a fault replaces it and replays its journal."""
+"""Keeps a pool's envs alive: logs what each worker does, and replays it in a replacement."""
 
 from __future__ import annotations
 
 import dataclasses
 import logging
 import time
+from collections.abc import Callable
 from typing import Any
 
-from envwire.client.recovery.journal import PendingRequest, narrowed
-from envwire.client.recovery.placement import Placement
+from envwire.client.recovery.journal import Assignments, Journal
+from envwire.client.recovery.launcher import Launcher, WorkerFailedError
 from envwire.client.state.settings import PoolSettings
 from envwire.client.transport import faults
-from envwire.client.transport.faults import Fault
-from envwire.client.transport.memory import offer_memory
+from envwire.client.transport.faults import Fault, Faults
 from envwire.client.transport.poller import Poller
-from envwire.client.transport.schema import read_schema
-from envwire.client.transport.servers import ServerConnection
-from envwire.client.transport.worker_handle import WorkerHandle
+from envwire.client.transport.requests import PendingRequest, narrowed
+from envwire.client.transport.worker_handle import BARE, DOWN, FAILED, SERVING, WorkerHandle
 from envwire.protocol import messages as m
-from envwire.protocol.errors import ConnectError, Error, ErrorCode, ProtocolError, error_for
+from envwire.protocol.errors import Error, ErrorCode
 from envwire.protocol.rows import Rows
 
 log = logging.getLogger("envwire.client")
 
 # A kill can hit any request once. One that three workers in a row fail at is the cause itself.
 _MAX_STRIKES = 3
-_REST_S = 60.0  # How long on_fault="truncate" leaves a link alone once it has given up.
+_REST_S = 60.0  # How long on_fault="truncate" leaves a worker alone once it has given up.
+_REVIVES = (m.Reset, m.RestoreState)
 
 
-class GaveUpError(Exception):
+@dataclasses.dataclass(slots=True)
+class _History:
+    """Of one handle, across its generations."""
+
+    journal: Journal | None
+    assigned: Assignments = dataclasses.field(default_factory=dict)
+    failures: int = 0  # In a row, with no progress between them.
+    gave_up_at: float | None = None
+
+
+class _GaveUpError(Exception):
     def __init__(self, fault: Fault) -> None:
         self.fault = fault
 
 
-class _FailedAgainError(Exception):
-    """The link's `fault` says how."""
-
-
 class Recovery:
-    def __init__(self, poller: Poller, settings: PoolSettings) -> None:
-        self._poller, self._settings = poller, settings
+    """Every request passes through `send`, and every reply through `note`.
 
-    def start(self, workers: list[WorkerHandle]) -> None:
-        """Bring up a new pool's workers, all at once. Any failure is raised."""
-        self._placement = Placement(workers, self._settings.reconnect_timeout_s)
+    Each request is answered in the end, by a replacement if need be, or else `abort` is called
+    with the faults of its slots and whether they were queued.
+    """
+
+    def __init__(
+        self,
+        workers: list[WorkerHandle],
+        poller: Poller,
+        settings: PoolSettings,
+        abort: Callable[[Faults, bool], None],
+    ) -> None:
+        self._poller, self._settings, self._abort = poller, settings, abort
+        self._launcher = Launcher(workers, poller, settings.reconnect_timeout_s)
+        replays = settings.on_fault == "recover"
+        self._histories = {w: _History(Journal(len(w.envs)) if replays else None) for w in workers}
+        self._running: set[int] = set()  # Slots with an episode, which a replay must arrive at.
+        self._notices: list[str] = []
+        self.lost: Faults = {}  # Slots whose episode no worker holds any more.
+        self.count = 0  # Of workers that were replaced and replayed.
+
+    def start(self) -> None:
+        """Bring up a new pool's workers. Any failure is raised."""
         try:
-            for server in dict.fromkeys(worker.server for worker in workers):
-                self._launch([worker for worker in workers if worker.server is server])
-            self._open(workers)
-        except _FailedAgainError:
-            worker = next(worker for worker in workers if worker.fault is not None)
+            self._launcher.start_all()
+        except WorkerFailedError:
+            worker = next(worker for worker in self._histories if worker.state is FAILED)
             names = {spec.index: spec.name for spec in worker.open_request.envs}
-            lost = dict.fromkeys(worker.slots, self.retire(worker))
+            lost = dict.fromkeys(worker.slots, self._launcher.retire(worker)[0])
             raise faults.as_error(lost, names, "It failed while making its envs.") from None
-        for worker in workers:
-            worker.ready = True
+        for worker in self._histories:
+            worker.serve()
 
-    def retire(self, worker: WorkerHandle) -> Fault:
-        """End the faulty worker, and return its fault with all that is known of the cause."""
-        fault, lease = worker.fault, worker.lease
-        assert fault is not None
-        worker.ready = False
-        self._poller.disconnect(worker)
-        if lease is not None:
-            death = worker.server.release(lease, gone=fault.code == ErrorCode.CRASH)
-            cause = (
-                f"the worker (pid {lease.pid} of {worker.server.address}) {death or fault.cause}"
-            )
-            fault = Fault(ErrorCode.CRASH if death else fault.code, cause)
-            if worker.pending:
-                worker.pending[0].strikes += 1
-        worker.lease = worker.shared = None
-        worker.fault = None
-        worker.failures += 1
-        self._poller.faulty.pop(worker, None)
-        return fault
+    def journal_of(self, worker: WorkerHandle) -> Journal | None:
+        return self._histories[worker].journal
 
-    def rebuild(self, worker: WorkerHandle, fault: Fault, replay: bool) -> dict[int, int]:
-        """Give a retired link a new worker. Return the replayed checks by env, or give up."""
-        while True:
-            if worker.pending and worker.pending[0].strikes >= _MAX_STRIKES:
-                asked = type(worker.pending[0].request).__name__
-                raise self._give_up(worker, fault, f"this came back on each replay of {asked}")
-            if worker.failures > self._settings.max_restarts:
-                raise self._give_up(worker, fault, "its restarts are used up (max_restarts)")
-            if worker.failures > 1:
-                time.sleep(min(0.01 * 2 ** min(worker.failures - 1, 10), 1.0))
-            try:
-                self._place(worker)
-                checks = self._replay(worker) if replay else {}
-                for (env, name), value in worker.attributes.items():
-                    if env not in checks:  # The others' states and journal have brought theirs.
-                        self._ask(
-                            worker,
-                            PendingRequest(m.SetAttr(envs=[env], name=name, values=[value]), []),
-                        )
-                return checks
-            except _FailedAgainError:
-                fault = self.retire(worker)
-            except Error as error:
-                if worker.lease is not None:
-                    self._poller.fail(worker, error.code, "")
-                    self.retire(worker)
-                traceback = getattr(error, "remote_traceback", "")
-                fault = dataclasses.replace(fault, traceback=traceback)
-                raise self._give_up(worker, fault, f"no new one started: {error.args[0]}") from None
+    def clear_count(self) -> None:
+        self.count = 0
 
-    def _give_up(self, worker: WorkerHandle, fault: Fault, why: str) -> GaveUpError:
-        worker.pending.clear()
-        worker.retry_at = time.monotonic() + _REST_S
-        return GaveUpError(dataclasses.replace(fault, cause=f"{fault.cause}, and {why}"))
+    def take_notices(self) -> list[str]:
+        """Return what to warn of. That is left to the caller: a warning may be set to raise."""
+        notices, self._notices = self._notices, []
+        return notices
 
-    def _place(self, worker: WorkerHandle) -> None:
-        """Open the link's envs in a new worker: of its own source, or failing that of another."""
-        placement, home, pause_s = self._placement, worker.server, 0.02
-        while True:
-            for server in placement.choices(worker):
-                if server is not home:
-                    if self._move(worker, server):
-                        return
-                    continue
-                try:
-                    self._launch([worker])
-                except ConnectError as error:
-                    placement.failed(home)
-                    refusal = error
-                else:
-                    placement.answered(home)
-                    self._open([worker])
-                    return
-            if placement.is_overdue(home):
-                raise refusal
-            time.sleep(pause_s)
-            pause_s = min(2 * pause_s, 1.0)
+    # While all is well
 
-    def _move(self, worker: WorkerHandle, server: ServerConnection) -> bool:
-        """Say whether `source` has taken the envs. If not, the link is as it was."""
-        home, worker.server = worker.server, server
+    def send(self, worker: WorkerHandle, pending: PendingRequest) -> None:
+        if self.lost or worker.state is DOWN:
+            pending = self._without_lost(worker, pending)
+            if not pending.slots:
+                return
+        worker.send(pending)
+        journal = self._histories[worker].journal
+        if journal is not None and journal.count(pending):
+            worker.send(PendingRequest(m.CloneState(envs=worker.envs)))
+
+    def note(self, worker: WorkerHandle, pending: PendingRequest, reply: Any) -> None:
+        history, kind = self._histories[worker], type(pending.request)
+        journal = history.journal
+        if reply is not BARE or kind is not m.Step:
+            if not pending.slots:
+                if journal is not None and kind is m.CloneState:
+                    journal.restart(getattr(reply, "states", []), history.assigned)
+                return
+            if type(reply) is m.Error:
+                return
+            self._note_envs(worker, pending, reply)
+        if journal is not None and kind is not m.CloneState and kind is not m.Render:
+            journal.answered.append(pending)
+        # Where faults truncate, a reset follows each one and proves nothing.
+        if kind is not m.Reset or self._settings.on_fault != "truncate":
+            history.failures = 0
+
+    def _note_envs(self, worker: WorkerHandle, pending: PendingRequest, reply: Any) -> None:
+        request, failed = pending.request, {each.env: each for each in reply.failures or ()}
+        for env, failure in failed.items():
+            if type(reply) is m.Result and not faults.told(failure).harmless:
+                self._running.discard(worker.slots[env])
+        if type(request) in _REVIVES:
+            for env, slot in zip(request.envs, pending.slots, strict=True):
+                if env not in failed:
+                    self._running.add(slot)
+                    self.lost.pop(slot, None)
+        elif type(request) is m.SetAttr:
+            for env, value in zip(request.envs, request.values, strict=True):
+                if env not in failed:
+                    self._histories[worker].assigned[env, request.name] = value
+
+    # After a fault
+
+    def replace(self, worker: WorkerHandle, latest_checks: Any) -> None:
+        """Deal with a worker that has FAILED. `latest_checks` are those of its rows, by slot."""
+        began = time.monotonic()
+        fault, unanswered = self._retire(worker)
+        if (journal := self._histories[worker].journal) is None:
+            self._lose(worker, fault, unanswered)
+            return
         try:
-            self._launch([worker])
-            self._placement.answered(server)
-            self._open([worker])
-        except (Error, _FailedAgainError) as error:
-            if worker.lease is None:
-                self._placement.failed(server)
-            else:
-                self._placement.refused(worker, server)
-                self._poller.fail(worker, ErrorCode.CRASH, "")
-                self.retire(worker)
-                worker.failures -= 1
-            log.info("Envs %s cannot move to %s: %r", worker.slots, server.address, error)
-            worker.server = home
-            return False
-        log.warning("Envs %s moved from %s to %s.", worker.slots, home.address, server.address)
-        return True
+            checks = self._rebuild(worker, fault, unanswered, journal)
+        except _GaveUpError as failure:
+            self._lose(worker, failure.fault, unanswered)
+            return
+        cause = f"{fault.cause}, and the episode could not be replayed (the env is not "
+        cause += "deterministic, or its action log is past the cap)"
+        for env, slot in enumerate(worker.slots):
+            if slot in self._running and checks.get(env) != latest_checks[slot]:
+                self.lost.setdefault(slot, Fault(fault.code, cause, unreplayable=True))
+        worker.serve()
+        for pending in unanswered:  # The journal has counted them already.
+            if not pending.slots or (pending := self._without_lost(worker, pending)).slots:
+                worker.send(pending)
+        self.count += 1
+        names = dict(zip(worker.slots, worker.schema.names, strict=True))
+        told = faults.describe(dict.fromkeys(worker.slots, fault), names)
+        log.info("%s Replaced in %.3f s.", told, time.monotonic() - began)
+        self._notices.append(f"{told} A new worker took over.")
 
-    def _launch(self, workers: list[WorkerHandle]) -> None:
-        orders = [worker.order() for worker in workers]
-        for worker, lease in zip(workers, workers[0].server.launch(orders), strict=True):
-            worker.lease = lease
-            worker.generation += 1
-            self._poller.connect(worker)
+    def after_interrupt(self, latest_checks: Any) -> None:
+        """Forget every request under way. The interrupt may have struck anywhere.
 
-    def _open(self, workers: list[WorkerHandle]) -> None:
-        openings = [PendingRequest(worker.open_request, []) for worker in workers]
-        for worker, job in zip(workers, openings, strict=True):
-            worker.send(job)
-        offers = []
-        for worker, job in zip(workers, openings, strict=True):
-            schema = read_schema(worker.open_request, _granted(self._wait(worker, job)))
-            if hasattr(worker, "schema"):
-                same = [e.identity for e in schema.envs] == [e.identity for e in worker.schema.envs]
-                if not same or schema.row != worker.schema.row:
-                    raise ProtocolError(f"{worker.server.address} now serves a different env.")
-            worker.schema = schema
-            assert worker.lease is not None
-            if worker.lease.address.path:
-                try:
-                    memory = offer_memory(worker.lease, schema.row.itemsize * len(worker.envs))
-                except OSError:  # No side socket: rows come in frames, as over TCP.
-                    continue
-                offers.append((worker, PendingRequest(m.Share(), []), memory))
-                worker.send(offers[-1][1])
-        for worker, job, memory in offers:
-            _granted(self._wait(worker, job))
-            worker.shared = Rows(worker.schema.row, len(worker.envs), memory)
+        Each worker finishes what it has received. Anything older that still reaches it has too
+        low an id, and is refused.
+        """
+        self._poller.renew()
+        for worker, history in self._histories.items():
+            worker.forget_requests()
+            if worker.state is SERVING:
+                self._poller.connect(worker)
+                request = m.CloneState(envs=worker.envs) if history.journal else m.Ping()
+                worker.send(PendingRequest(request))
+            elif worker.state is not DOWN or not self.lost.keys() >= set(worker.slots):
+                worker.fail(Fault(ErrorCode.CRASH, "was being replaced at an interrupt"))
+                self.replace(worker, latest_checks)
 
-    def _replay(self, worker: WorkerHandle) -> dict[int, int]:
+    def _retire(self, worker: WorkerHandle) -> tuple[Fault, list[PendingRequest]]:
+        self._histories[worker].failures += 1
+        return self._launcher.retire(worker)
+
+    def _lose(self, worker: WorkerHandle, fault: Fault, unanswered: list[PendingRequest]) -> None:
+        self.lost.update(dict.fromkeys(worker.slots, fault))
+        for pending in unanswered:
+            self._abort(dict.fromkeys(pending.slots, fault), pending.queued)
+
+    def _without_lost(self, worker: WorkerHandle, pending: PendingRequest) -> PendingRequest:
+        """Return the part that can be sent. The rest ends with the fault that lost its env."""
+        request = pending.request
+        if worker.state is DOWN and type(request) in _REVIVES:
+            self._revive(worker)
+        possible = [
+            position
+            for position, slot in enumerate(pending.slots)
+            if worker.state is not DOWN and (slot not in self.lost or _revives(request, position))
+        ]
+        if len(possible) == len(pending.slots):
+            return pending
+        kept = [pending.slots[position] for position in possible]
+        self._abort({s: self.lost[s] for s in pending.slots if s not in kept}, pending.queued)
+        return dataclasses.replace(pending, request=narrowed(request, possible), slots=kept)
+
+    def _revive(self, worker: WorkerHandle) -> None:
+        """Give a worker that is DOWN a process with fresh envs, if its budget allows."""
+        history = self._histories[worker]
+        if history.gave_up_at is not None:
+            resting = time.monotonic() < history.gave_up_at + _REST_S
+            if resting and self._settings.on_fault == "truncate":
+                return
+            history.gave_up_at, history.failures = None, 0
+        try:
+            self._rebuild(worker, self.lost[worker.slots[0]], [], None)
+        except _GaveUpError as failure:
+            self.lost.update(dict.fromkeys(worker.slots, failure.fault))
+            return
+        if history.journal is not None:
+            history.journal.restart([], history.assigned)
+        worker.serve()
+
+    def _rebuild(
+        self,
+        worker: WorkerHandle,
+        fault: Fault,
+        unanswered: list[PendingRequest],
+        journal: Journal | None,
+    ) -> dict[int, int]:
+        """Start processes until one gets through the journal. Return its checks by env."""
+        history = self._histories[worker]
+        while True:
+            if unanswered and unanswered[0].strikes >= _MAX_STRIKES:
+                asked = type(unanswered[0].request).__name__
+                raise _give_up(history, fault, f"this came back on each replay of {asked}")
+            if history.failures > self._settings.max_restarts:
+                raise _give_up(history, fault, "its restarts are used up (max_restarts)")
+            if history.failures > 1:
+                time.sleep(min(0.01 * 2 ** min(history.failures - 1, 10), 1.0))
+            try:
+                self._launcher.start(worker)
+                return self._replay(worker, journal)
+            except WorkerFailedError:
+                fault, unanswered = self._retire(worker)
+            except Error as error:
+                history.failures += self._launcher.discard(worker, error.code)
+                fault = dataclasses.replace(fault, traceback=getattr(error, "remote_traceback", ""))
+                raise _give_up(history, fault, f"no new one started: {error.args[0]}") from None
+
+    def _replay(self, worker: WorkerHandle, journal: Journal | None) -> dict[int, int]:
         """Replay blindly. Whether an env has followed shows in the check it ends up with."""
-        assert worker.journal is not None
         checks: dict[int, int] = {}
 
-        def play(job: PendingRequest) -> None:
-            envs, reply = job.request.envs, self._ask(worker, job)
+        def play(pending: PendingRequest) -> None:
+            envs, reply = pending.request.envs, self._launcher.ask(worker, pending)
             if type(reply) is m.Result:
                 rows = Rows(worker.schema.row, len(envs), worker.rows_of(envs, reply))
                 checks.update(zip(envs, rows.fields["check"].tolist(), strict=True))
                 for failure in reply.failures or ():
-                    if not Fault(failure.code, "").harmless:
+                    if not faults.told(failure).harmless:
                         del checks[failure.env]
             elif type(reply) is m.Error and len(envs) > 1:  # One env's detour refused them all.
                 for position in range(len(envs)):
-                    play(PendingRequest(narrowed(job.request, [position]), []))
+                    play(PendingRequest(narrowed(pending.request, [position])))
 
-        for job in filter(None, [worker.journal.checkpoint, *worker.journal.jobs]):
-            play(job)
+        if journal is not None and journal.checkpoint is not None:
+            play(journal.checkpoint)
+        # A state brings its env's attributes along. The other envs get them before all that
+        # followed, which may have changed them.
+        for (env, name), value in (journal or self._histories[worker]).assigned.items():
+            if env not in checks:
+                play(PendingRequest(m.SetAttr(envs=[env], name=name, values=[value])))
+        for pending in journal.answered if journal else ():
+            play(pending)
         return checks
 
-    def _ask(self, worker: WorkerHandle, job: PendingRequest) -> Any:
-        worker.send(job)
-        return self._wait(worker, job)
 
-    def _wait(self, worker: WorkerHandle, job: PendingRequest) -> Any:
-        if (reply := self._poller.wait_for(worker, job)) is None:
-            raise _FailedAgainError
-        return reply
+def _give_up(history: _History, fault: Fault, why: str) -> _GaveUpError:
+    history.gave_up_at = time.monotonic()
+    return _GaveUpError(dataclasses.replace(fault, cause=f"{fault.cause}, and {why}"))
 
 
-def _granted(reply: Any) -> Any:
-    if type(reply) is m.Error:
-        raise error_for(reply.code, reply.message, reply.traceback)
-    return reply
+def _revives(request: Any, position: int) -> bool:
+    """Say whether this part of a request needs nothing of the env's past."""
+    if type(request) is m.Reset:
+        return request.seeds[position] is not None
+    return type(request) is m.RestoreState

@@ -1,4 +1,4 @@
-"""All that the client knows about its envs, as one struct of arrays. A snapshot is a row of it."""
+"""The state of each env that its snapshot holds, as one struct of arrays with a row per env."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from envwire.client.state import rng
+from envwire.client.state import formats, rng
 
 Index = slice | np.ndarray  # Some slots. All of them are a slice, which numpy serves with views.
 
@@ -18,22 +18,24 @@ class EnvState:
         self.count = len(seeds)
         self.arrays: dict[str, np.ndarray] = {}
         self._forms: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {}  # Of one row.
-        self.phase = self.add("phase", np.uint8)
-        self.reward = self.add("reward", np.float64)
-        self.terminated = self.add("terminated", np.bool_)
-        self.truncated = self.add("truncated", np.bool_)
-        self.stream = self.add("stream", np.uint64)
-        self.seed = self.add("seed", np.uint64)  # The latest one given.
-        self.seed_due = self.add("seed_due", np.bool_)  # Whether the next reset must use `seed`.
-        self.episode = self.add("episode", np.int64)  # Counted from that seed.
-        self.steps = self.add("steps", np.int64)
-        self.error_code = self.add("error_code", np.uint8)
-        self.fault_id = self.add("fault_id", np.uint64)
+        self.phase = self.add("phase")
+        self.reward = self.add("reward")
+        self.terminated = self.add("terminated")
+        self.truncated = self.add("truncated")
+        self.stream = self.add("stream")  # Its random stream: see `rng`.
+        self.seed = self.add("seed")  # The latest one given.
+        self.seed_due = self.add("seed_due")  # Whether the next reset must use `seed`.
+        self.episode = self.add("episode")  # Counted from that seed.
+        self.steps = self.add("steps")
+        self.error_code = self.add("error_code")
+        self.fault_id = self.add("fault_id")
         self.seed[:], self.seed_due[:] = np.array(seeds, np.uint64), True
 
-    def add(self, name: str, dtype: Any, shape: tuple[int, ...] = ()) -> np.ndarray:
+    def add(self, name: str, shape: tuple[int, ...] = (), dtype: Any = None) -> np.ndarray:
+        """Add an array. It will be stored, so `formats.RECORD` must have its name."""
+        dtype = np.dtype(formats.RECORD[name.rstrip("0123456789")] or dtype)
         self.arrays[name] = np.zeros((self.count, *shape), dtype)
-        self._forms[name] = np.dtype(dtype), tuple(shape)
+        self._forms[name] = dtype, tuple(shape)
         return self.arrays[name]
 
     def reseed(self, slots: list[int], seeds: list[int]) -> None:

@@ -6,13 +6,12 @@ import os
 import struct
 from pathlib import Path
 
+from envwire.client.state.formats import POOL
 from envwire.client.state.snapshot import Snapshot
 from envwire.protocol.errors import SnapshotError, UsageError
 from envwire.system.files import write_atomically
 
-FORMAT = 1
-_MAGIC = b"ENVWPOOL"
-_HEAD, _SIZE = struct.Struct("<8sHI"), struct.Struct("<I")
+_SIZE = struct.Struct("<I")
 
 
 def write_pool(path: str | os.PathLike[str], snapshots: list[Snapshot]) -> None:
@@ -20,7 +19,7 @@ def write_pool(path: str | os.PathLike[str], snapshots: list[Snapshot]) -> None:
 
 
 def pool_to_bytes(snapshots: list[Snapshot]) -> bytes:
-    parts = [_HEAD.pack(_MAGIC, FORMAT, len(snapshots))]
+    parts = [POOL.pack(len(snapshots))]
     for snapshot in snapshots:
         data = snapshot.to_bytes()
         parts += [_SIZE.pack(len(data)), data]
@@ -28,7 +27,7 @@ def pool_to_bytes(snapshots: list[Snapshot]) -> bytes:
 
 
 def read_pool(path: str | os.PathLike[str], num_envs: int) -> list[Snapshot]:
-    return pool_from_bytes(read_marked(path, _MAGIC), repr(os.fspath(path)), num_envs)
+    return pool_from_bytes(read_marked(path, POOL.magic), repr(os.fspath(path)), num_envs)
 
 
 def read_marked(path: str | os.PathLike[str], magic: bytes) -> bytes:
@@ -43,14 +42,7 @@ def read_marked(path: str | os.PathLike[str], magic: bytes) -> bytes:
 
 
 def pool_from_bytes(data: bytes, name: str, num_envs: int) -> list[Snapshot]:
-    if len(data) < _HEAD.size or not data.startswith(_MAGIC):
-        raise SnapshotError(f"{name} is no saved pool. Pass a file that pool.save() wrote.")
-    rest = memoryview(data)[_HEAD.size :]
-    _, version, count = _HEAD.unpack_from(data)
-    if version != FORMAT:
-        raise SnapshotError(
-            f"{name} has format {version}; this envwire reads {FORMAT}. Upgrade it."
-        )
+    (count,), rest = POOL.unpack(data, name), memoryview(data)[POOL.size :]
     if count != num_envs:
         raise SnapshotError(f"{name} holds {count} envs, not {num_envs}. Make a pool of that size.")
     snapshots = []

@@ -45,6 +45,7 @@ class PoolSettings:
             settle("envs_per_worker", checks.integer, 1, limits.MAX_ENVS_PER_WORKER)
         if self.preprocess_at is not None:
             settle("preprocess_at", checks.choice, ("client", "worker"))
+        settle("autoreset_mode", lambda _, mode: autoreset_mode_of(mode))
         settle("illegal_action", checks.choice, ILLEGAL_ACTION_POLICIES)
         settle("copy", checks.flag)
         settle("on_fault", checks.choice, ("recover", "truncate", "raise"))

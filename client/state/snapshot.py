@@ -9,14 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from envwire.client.state.formats import SNAPSHOT, SNAPSHOT_KEYS
 from envwire.protocol import limits, values
 from envwire.protocol.errors import ProtocolError, SnapshotError, UsageTypeError
 
-FORMAT = 1
-_MAGIC = b"ENVWSNAP"
-_HEAD = struct.Struct("<8sHII")  # Magic, format, bytes before and after compression.
 _CRC = struct.Struct("<I")
-_MAX_BYTES = limits.MAX_PAYLOAD_BYTES + limits.MAX_HEADER_BYTES + 4
+_MAX_BYTES = limits.MAX_PAYLOAD_BYTES + limits.MAXSNAPSHOTER_BYTES + 4
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -30,12 +28,10 @@ class Snapshot:
     _state: np.ndarray = field(repr=False)  # The worker's blob; empty for a faulted env.
 
     def to_bytes(self) -> bytes:
-        parts = {"record": self._record, "state": self._state}
-        raw = values.to_blob(
-            {"env": self.env, "identity": self.identity, "settings": self.settings} | parts
-        )
+        fields = (self.env, self.identity, self.settings, self._record, self._state)
+        raw = values.to_blob(dict(zip(SNAPSHOT_KEYS, fields, strict=True)))
         body = zlib.compress(raw, 6)
-        data = _HEAD.pack(_MAGIC, FORMAT, len(raw), len(body)) + body
+        data = SNAPSHOT.pack(len(raw), len(body)) + body
         return data + _CRC.pack(zlib.crc32(data))
 
     @classmethod
@@ -44,9 +40,7 @@ class Snapshot:
             raise UsageTypeError(f"Pass the bytes from to_bytes(), not a {type(data).__name__}.")
         try:
             saved = values.from_blob(_unwrap(bytes(data)))
-            snapshot = cls(
-                *(saved[key] for key in ("env", "identity", "settings", "record", "state"))
-            )
+            snapshot = cls(*(saved[key] for key in SNAPSHOT_KEYS))
         except (ProtocolError, zlib.error, TypeError, LookupError):
             raise _refusal("is damaged: its content cannot be read") from None
         if not (
@@ -59,24 +53,19 @@ class Snapshot:
 
 
 def _unwrap(data: bytes) -> bytes:
-    if not _MAGIC.startswith(data[: len(_MAGIC)]):
-        raise SnapshotError("These bytes are no envwire snapshot. Pass what to_bytes() returned.")
-    if len(data) < _HEAD.size:
+    if not SNAPSHOT.magic.startswith(data[: len(SNAPSHOT.magic)]):
+        raise SnapshotError(f"This {SNAPSHOT.refusal}")
+    if len(data) < SNAPSHOT.size:
         raise _refusal(f"is truncated: it has only {len(data)} bytes")
-    _, version, raw_size, body_size = _HEAD.unpack_from(data)
-    if version != FORMAT:
-        raise SnapshotError(
-            f"The snapshot is damaged, or has format {version} where this envwire reads {FORMAT}. "
-            "Upgrade envwire."
-        )
-    end = _HEAD.size + body_size
+    raw_size, body_size = SNAPSHOT.unpack(data, "The snapshot")
+    end = SNAPSHOT.size + body_size
     if len(data) < end + _CRC.size:
         raise _refusal(f"is truncated: it has {len(data)} of {end + _CRC.size} bytes")
     if data[end:] != _CRC.pack(zlib.crc32(data[:end])):
         raise _refusal("is damaged: its checksum does not match")
     if not 0 < raw_size <= _MAX_BYTES:
         raise _refusal(f"is damaged: it claims {raw_size:,} bytes, and the limit is {_MAX_BYTES:,}")
-    return zlib.decompressobj().decompress(data[_HEAD.size : end], raw_size)
+    return zlib.decompressobj().decompress(data[SNAPSHOT.size : end], raw_size)
 
 
 def _refusal(what: str) -> SnapshotError:

@@ -6,17 +6,16 @@ import logging
 import os
 import sys
 import warnings
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
-from envwire.client.state import selection
 from envwire.client.state.env_state import EnvState
 from envwire.client.state.selection import Selection
-from envwire.client.stepping.engine import Build, Engine
+from envwire.client.stepping.engine import Engine
 from envwire.client.stepping.episodes import Episodes, PendingFaults
 from envwire.client.transport import faults
-from envwire.client.transport.faults import Fault
+from envwire.client.transport.faults import Faults
 from envwire.protocol.errors import FaultWarning, NeedsResetError, UsageError, printable
 
 log = logging.getLogger("envwire.client")
@@ -45,8 +44,8 @@ class CallGuard:
         if self._changing is not None:
             episodes = self._episodes
             episodes.abandon(sorted({*self._changing, *np.flatnonzero(episodes.doing).tolist()}))
-            episodes.pending_faults = PendingFaults()
-            self._engine.heal()
+            episodes.take_faults()
+            self._engine.after_interrupt()
             self._changing = None
 
     def check_idle(self, chosen: Selection, started: bool) -> None:
@@ -63,41 +62,24 @@ class CallGuard:
     def open(self, changing: list[int]) -> None:
         self._changing = changing
 
-    def close(self, failed: dict[int, Fault] | None = None) -> None:
-        """End the call, then warn and raise. `failed` are faults that changed no record."""
+    def close(self, failed: Faults | None = None, notices: Sequence[str] = ()) -> None:
+        """End the call, then warn and raise. `failed` are faults that changed no env's state."""
         self._changing = None
-        engine, pending_faults = self._engine, self._episodes.pending_faults
-        if not (failed or engine.notices or pending_faults.raised or pending_faults.truncated):
+        replaced, pending = self._engine.recovery.take_notices(), self._episodes.take_faults()
+        if not (failed or notices or replaced or pending):
             return
-        notices, engine.notices, self._episodes.pending_faults = engine.notices, [], PendingFaults()
-        if pending_faults.truncated:
-            self.faults += len(pending_faults.truncated)
-            notices.append(f"{faults.describe(pending_faults.truncated, engine.names)} Truncated.")
-            for traceback in {fault.traceback for fault in pending_faults.truncated.values()} - {
-                ""
-            }:
+        pending, names = pending or PendingFaults(), self._engine.names
+        notices = [*replaced, *pending.notices, *notices]
+        if pending.truncated:
+            self.faults += len(pending.truncated)
+            notices.append(f"{faults.describe(pending.truncated, names)} Truncated.")
+            for traceback in {fault.traceback for fault in pending.truncated.values()} - {""}:
                 log.info("In the worker:\n%s", printable(traceback, keep="\n"))
         for notice in notices:
             warn(notice, FaultWarning)
-        if raised := pending_faults.raised | (failed or {}):
+        if raised := pending.raised | (failed or {}):
             harmed = any(not fault.harmless for fault in raised.values())
-            remedy = "Reset the envs named to go on." if harmed else ""
-            raise faults.as_error(raised, engine.names, remedy)
-
-    def query(self, chosen: Selection, build: Build) -> tuple[Any, ...]:
-        engine = self._engine
-        self.open([])
-        engine.submit(chosen.slots, build)
-        engine.collect(chosen.slots)
-        answers = [engine.answers.pop(slot, None) for slot in chosen.given.tolist()]
-        self.close(engine.take_faults(chosen.slots))
-        return tuple(map(_writable, answers))
-
-    def discard_steps(self, chosen: Selection) -> None:
-        """Wait out steps that were sent to envs about to be reset, and drop their results."""
-        under_way = chosen.ascending[self._episodes.doing[chosen.at] != 0]
-        if len(under_way):
-            self._episodes.discard(selection.by_indices(under_way, self._state.count))
+            raise faults.as_error(raised, names, "Reset the envs named to go on." * harmed)
 
 
 def warn(message: str, category: type[Warning]) -> None:
@@ -106,7 +88,3 @@ def warn(message: str, category: type[Warning]) -> None:
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("envwire."):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
-
-
-def _writable(value: Any) -> Any:
-    return value.copy() if isinstance(value, np.ndarray) else value

@@ -8,35 +8,34 @@ from typing import Any
 import numpy as np
 
 from envwire.client.preprocessing.pipeline import Pipeline
+from envwire.client.state import formats
 from envwire.client.state.env_state import DONE, RUNNING, EnvState
 from envwire.client.state.snapshot import Snapshot
 from envwire.client.stepping.engine import Engine
-from envwire.client.transport.faults import Fault
+from envwire.client.transport.faults import Faults
 from envwire.protocol import messages as m
 from envwire.protocol.errors import SnapshotError, UsageTypeError
 
 _NO_STATE = np.zeros(0, np.uint8)
-_ADDED = ("screen_rows",)  # Settings that older snapshots lack, and go on under any value of.
-_OBSERVED = ("frames", "pushes")  # Made anew when the settings differ.
+_OBSERVED = tuple(formats.STACK_RECORD)  # Made anew when the settings differ.
 
 
 class Cloning:
     def __init__(self, engine: Engine, state: EnvState, pipeline: Pipeline) -> None:
         self._engine, self._state, self._pipeline = engine, state, pipeline
 
-    def clone(self, slots: list[int]) -> tuple[dict[int, Snapshot], dict[int, Fault]]:
+    def clone(self, slots: list[int]) -> tuple[dict[int, Snapshot], Faults]:
         engine, state = self._engine, self._state
-        # A faulted env has no episode in any worker. Its record alone says how it goes on.
+        # A faulted env has no episode in any worker. Its `EnvState` alone says how it goes on.
         live = [slot for slot in slots if not state.error_code[slot]]
-        engine.submit(live, lambda envs, _: m.CloneState(envs=envs))
-        engine.collect(live)
+        results = engine.ask(live, lambda envs, _: m.CloneState(envs=envs))
         snapshots = {}
         for slot in slots:
-            blob, env = engine.answers.pop(slot, None), engine.envs[slot]
+            blob, env = results.answers.get(slot), engine.envs[slot]
             blob = _NO_STATE if blob is None else blob.copy()  # A view would pin the whole reply.
-            settings = self._pipeline.settings_of(slot)
+            settings = dict(self._pipeline.settings[slot])
             snapshots[slot] = Snapshot(env.name, env.identity, settings, state.row(slot), blob)
-        return snapshots, engine.take_faults(live)
+        return snapshots, results.faults
 
     def check(self, slot: int, snapshot: Any, strict: bool) -> None:
         if not isinstance(snapshot, Snapshot):
@@ -70,7 +69,7 @@ class Cloning:
 
     def restore(
         self, slots: list[int], snapshots: list[Snapshot], seeds: list[int | None]
-    ) -> dict[int, Fault]:
+    ) -> Faults:
         engine, state = self._engine, self._state
         live = [index for index, snapshot in enumerate(snapshots) if snapshot._state.size]
         live_slots = [slots[index] for index in live]
@@ -79,25 +78,23 @@ class Cloning:
             states = [snapshots[index]._state for index in live[part]]
             return m.RestoreState(envs=envs, states=states, seeds=[seeds[i] for i in live[part]])
 
-        engine.submit(live_slots, request)
-        engine.collect(live_slots)
-        failed = engine.take_faults(live_slots)
-        self._pipeline.look(np.array([s for s in live_slots if s not in failed], np.int64))
+        failed = engine.ask(live_slots, request).faults
+        observations = self._pipeline.observations
+        self._pipeline.after_restore(np.array([s for s in live_slots if s not in failed], np.int64))
         for slot, snapshot, seed in zip(slots, snapshots, seeds, strict=True):
             if slot in failed:
                 continue
             foreign = bool(self._differences(slot, snapshot))
             state.put(slot, snapshot._record, but=_OBSERVED if foreign else ())
             if foreign:
-                (self._pipeline.adopt if snapshot._state.size else self._pipeline.blank)(
-                    np.array([slot])
-                )
+                show = observations.after_reset if snapshot._state.size else observations.blank
+                show(np.array([slot]))
             if seed is not None:
                 state.reseed([slot], [seed])
         return failed
 
     def _differences(self, slot: int, snapshot: Snapshot) -> list[str]:
-        ours, theirs = self._pipeline.settings_of(slot), snapshot.settings
+        ours, theirs = self._pipeline.settings[slot], snapshot.settings
         # The common case: a snapshot of this pool. Both tests are safe for any stored value.
         same = list(ours) == list(theirs) and all(map(operator.is_, ours.values(), theirs.values()))
         if same or repr(ours) == repr(theirs):
@@ -105,5 +102,6 @@ class Cloning:
         return [
             f"{name}={theirs.get(name)!r:.40} (here {value!r})"
             for name, value in ours.items()
-            if repr(theirs.get(name)) != repr(value) and (name in theirs or name not in _ADDED)
+            if repr(theirs.get(name)) != repr(value)
+            and (name in theirs or name not in formats.LATER_SETTINGS)
         ]

@@ -11,13 +11,13 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from envwire.client.preprocessing.pipeline import Pipeline
-from envwire.client.recovery.journal import narrowed
 from envwire.client.state.env_state import DONE, RUNNING, UNSTARTED, EnvState, Index
 from envwire.client.state.selection import Selection
 from envwire.client.state.settings import PoolSettings
-from envwire.client.stepping.engine import Engine
+from envwire.client.stepping.engine import Engine, Infos, Results
 from envwire.client.transport import faults
-from envwire.client.transport.faults import Fault
+from envwire.client.transport.faults import Faults
+from envwire.client.transport.requests import narrowed
 from envwire.protocol import messages as m
 from envwire.protocol.errors import ErrorCode
 
@@ -28,12 +28,13 @@ _IDLE, _STEPPING, _RESETTING, _WAITING = range(4)
 class PendingFaults:
     """Faults that the current call has to report, once its bookkeeping is complete."""
 
-    raised: dict[int, Fault] = field(default_factory=dict)
-    truncated: dict[int, Fault] = field(default_factory=dict)
+    raised: Faults = field(default_factory=dict)
+    truncated: Faults = field(default_factory=dict)
+    notices: list[str] = field(default_factory=list)
 
 
 class Episodes:
-    """Takes selections that are already checked. Results land in the record."""
+    """Takes selections that are already checked. Results land in the env state."""
 
     def __init__(
         self, engine: Engine, state: EnvState, pipeline: Pipeline, settings: PoolSettings
@@ -41,7 +42,14 @@ class Episodes:
         self._engine, self._state, self._pipeline = engine, state, pipeline
         self._settings = settings
         self.doing = np.zeros(state.count, np.uint8)  # Nonzero between `begin` and `finish`.
-        self.pending_faults = PendingFaults()
+        self._faults = PendingFaults()
+
+    def take_faults(self) -> PendingFaults | None:
+        faults = self._faults
+        if not (faults.raised or faults.truncated or faults.notices):
+            return None
+        self._faults = PendingFaults()
+        return faults
 
     def begin(self, chosen: Selection, actions: list[np.ndarray], queued: bool) -> None:
         """Start a step. A finished env resets instead, or waits if autoreset is disabled."""
@@ -54,7 +62,7 @@ class Episodes:
             slots, actions = at.tolist(), [leaf[running] for leaf in actions]
         if slots:
             self.doing[at] = _STEPPING
-            leaves = self._pipeline.encode(at, actions)
+            leaves = self._pipeline.actions.encode(at, actions)
             self._engine.submit(
                 slots,
                 lambda envs, part: m.Step(envs=envs, actions=[x[part] for x in leaves]),
@@ -70,19 +78,20 @@ class Episodes:
             if queued:
                 self._engine.skip(resetting.tolist())
 
-    def finish(self, chosen: Selection) -> None:
-        self._engine.collect(chosen.slots)
+    def finish(self, chosen: Selection) -> Infos:
+        results = self._engine.collect(chosen.slots)
         doing = self.doing[chosen.at]
-        if self._engine.faults or np.count_nonzero(doing != _STEPPING):
+        if results.faults or np.count_nonzero(doing != _STEPPING):
             stepped, reset, waited = (
                 chosen.ascending[doing == what] for what in (_STEPPING, _RESETTING, _WAITING)
             )
-            self._finish_steps(stepped)
-            self._finish_resets(reset)
+            self._finish_steps(stepped, results)
+            self._finish_resets(reset, results)
             self._stay_finished(waited)
         else:
             self._absorb_step(chosen.at)
         self.doing[chosen.at] = _IDLE
+        return results.infos
 
     def reset(
         self,
@@ -90,68 +99,69 @@ class Episodes:
         seeds: list[int | None] | None = None,
         options: dict[str, Any] | None = None,
         resume: bool = False,
-    ) -> None:
-        engine, state = self._engine, self._state
+    ) -> Infos:
+        state = self._state
         # Only a daemon knows which options it allows, and its refusal must change nothing.
         before = {slot: state.row(slot) for slot in at.tolist()} if options else {}
         self._begin_reset(at, seeds, options, resume)
-        engine.collect(at.tolist())
-        refused = engine.take_faults(
-            [s for s, f in engine.faults.items() if s in before and f.harmless]
-        )
+        results = self._engine.collect(at.tolist())
+        refused = {s: f for s, f in results.faults.items() if s in before and f.harmless}
         for slot in refused:
             state.put(slot, before[slot])
-        self.pending_faults.raised |= refused
-        self._finish_resets(_without(at, refused), options)
+        self._faults.raised |= refused
+        self._finish_resets(_without(at, refused), results, options)
+        return results.infos
 
     def rollout(
         self, chosen: Selection, actions: list[np.ndarray]
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Return rewards (steps, pool) and how many steps each env of the pool played."""
+    ) -> tuple[np.ndarray, np.ndarray, Infos]:
+        """Return rewards (steps, pool), how many steps each env of the pool played, and infos."""
         engine, state = self._engine, self._state
         running = state.phase[chosen.at] == RUNNING
         at = chosen.ascending[running]
         self._stay_finished(chosen.ascending[~running])
-        leaves = self._pipeline.encode_rollout(at, [leaf[:, running] for leaf in actions])
-        whole = m.Rollout(envs=[], actions=leaves, life_loss_floor=self._pipeline.life_loss_floor)
+        leaves = self._pipeline.actions.encode_rollout(at, [leaf[:, running] for leaf in actions])
+        whole = m.Rollout(
+            envs=[], actions=leaves, life_loss_floor=self._pipeline.scores.life_loss_floor
+        )
         self._submit(at, whole)
-        engine.collect(at.tolist())
-        traces = {slot: engine.answers.pop(slot, ()) for slot in at.tolist()}
+        results = engine.collect(at.tolist())
+        traces = results.answers
         rewards = np.zeros((len(actions[0]), state.count))
         played = np.zeros(state.count, np.int64)
         for step in range(max(map(len, traces.values()), default=0)):
             active = np.array([slot for slot, trace in traces.items() if step < len(trace)])
             for slot in active.tolist():
-                engine.restage(slot, traces[slot][step])
+                engine.show(slot, traces[slot][step])
             self._absorb_step(active)
             rewards[step, active] = state.reward[active]
             played[active] += 1
-        failed = engine.take_faults(at.tolist())
-        self._fail(failed, mid_episode=True)
-        for slot in failed:
+        self._fail(results.faults, results.infos, mid_episode=True)
+        for slot in results.faults:
             rewards[min(played[slot], len(rewards) - 1), slot] += state.reward[slot]
-        return rewards, played
+        return rewards, played, results.infos
 
     def discard(self, chosen: Selection) -> None:
-        """Finish steps whose results nobody will see."""
-        self.finish(chosen)
-        self._pipeline.take_games(chosen.at)
-        for slot in chosen.slots:
-            self._engine.infos.pop(slot, None)
-            self.pending_faults.raised.pop(slot, None)
+        """Wait out the steps that were sent to these envs, and drop their results."""
+        if not len(under_way := chosen.ascending[self.doing[chosen.at] != 0]):
+            return
+        self.finish(Selection(under_way, self._state.count))
+        self._pipeline.scores.take_games(under_way)
+        for slot in under_way.tolist():
+            self._faults.raised.pop(slot, None)
 
-    def fail_restores(self, failed: dict[int, Fault]) -> None:
+    def fail_restores(self, failed: Faults) -> None:
         """A refused snapshot is the caller's to hear of, whatever `on_fault` says."""
         refused = {slot: f for slot, f in failed.items() if f.code >= ErrorCode.BAD_REQUEST}
-        self.pending_faults.raised |= refused
+        self._faults.raised |= refused
         self.abandon([slot for slot, fault in refused.items() if not fault.harmless])
-        self._fail({s: f for s, f in failed.items() if s not in refused}, mid_episode=False)
+        self._fail({s: f for s, f in failed.items() if s not in refused}, {}, mid_episode=False)
 
     def abandon(self, slots: list[int]) -> None:
         """Mark envs whose state is no longer known: only a reset or a restore brings them back."""
         self._state.phase[slots] = UNSTARTED
         self._state.draw_seed(slots)
-        self._pipeline.take_games(np.array(slots, np.int64))
+        self._pipeline.scores.take_games(np.array(slots, np.int64))
         self.doing[slots] = _IDLE
 
     def _submit(self, at: np.ndarray, whole: Any, queued: bool = False) -> None:
@@ -172,8 +182,8 @@ class Episodes:
         queued: bool = False,
     ) -> None:
         state, slots = self._state, at.tolist()
-        if self._engine.lost:
-            state.draw_seed([slot for slot in slots if slot in self._engine.lost])
+        if self._engine.recovery.lost:
+            state.draw_seed([slot for slot in slots if slot in self._engine.recovery.lost])
         seeds = list(seeds or [None] * len(slots))
         if np.count_nonzero(state.seed_due[at]):
             seeds = [
@@ -188,24 +198,27 @@ class Episodes:
         self._pipeline.prepare_reset(at, request, np.array([resume and s is None for s in seeds]))
         self._submit(at, request, queued)
 
-    def _finish_steps(self, at: np.ndarray) -> None:
-        failed = self._engine.take_faults(at.tolist())
+    def _finish_steps(self, at: np.ndarray, results: Results) -> None:
+        failed = _among(at, results.faults)
         self._absorb_step(_without(at, failed))
-        self._fail(failed, mid_episode=True)
+        self._fail(failed, results.infos, mid_episode=True)
 
-    def _finish_resets(self, at: np.ndarray, options: dict[str, Any] | None = None) -> None:
+    def _finish_resets(
+        self, at: np.ndarray, results: Results, options: dict[str, Any] | None = None
+    ) -> None:
         if not len(at):
             return
-        failed = self._engine.take_faults(at.tolist())
+        failed = _among(at, results.faults)
         self._absorb_reset(_without(at, failed))
         # No episode was under way, so one that could not be replayed needs only a new seed.
         if again := [slot for slot, fault in failed.items() if fault.unreplayable]:
-            self._engine.notices.append(
-                faults.describe({s: failed.pop(s) for s in again}, self._engine.names)
-            )
-            failed |= self._rebuild(again, options)
+            told = faults.describe({s: failed.pop(s) for s in again}, self._engine.names)
+            self._faults.notices.append(told)
+            retried = self._rebuild(again, options)
+            failed |= retried.faults
+            results.infos |= retried.infos
             self._absorb_reset(_without(np.array(again), failed))
-        self._fail(failed, mid_episode=False)
+        self._fail(failed, results.infos, mid_episode=False)
 
     def _absorb_step(self, at: Index) -> None:
         state = self._state
@@ -227,21 +240,20 @@ class Episodes:
             self._state.reward[at] = 0
             self._pipeline.after_idle(at)
 
-    def _rebuild(self, slots: list[int], options: dict[str, Any] | None = None) -> dict[int, Fault]:
-        """Start the slots' envs afresh, and return the faults of those that fail at that too."""
+    def _rebuild(self, slots: list[int], options: dict[str, Any] | None = None) -> Results:
+        """Start the slots' envs afresh. Some may fail at that too."""
         self._state.draw_seed(slots)
         self._begin_reset(np.array(slots), None, options, resume=False)
-        self._engine.collect(slots)
-        return self._engine.take_faults(slots)
+        return self._engine.collect(slots)
 
-    def _fail(self, failed: dict[int, Fault], mid_episode: bool) -> None:
+    def _fail(self, failed: Faults, infos: Infos, mid_episode: bool) -> None:
         if not failed:
             return
         state, truncating = self._state, self._settings.on_fault == "truncate"
         cut = {s: f for s, f in failed.items() if f.unreplayable or (truncating and not f.harmless)}
         raised = {slot: fault for slot, fault in failed.items() if slot not in cut}
-        self.pending_faults.raised |= raised
-        self.pending_faults.truncated |= cut
+        self._faults.raised |= raised
+        self._faults.truncated |= cut
         self.abandon(list(raised))
         state.error_code[list(raised)] = [min(f.code, ErrorCode.PROTOCOL) for f in raised.values()]
         if not cut:
@@ -249,12 +261,12 @@ class Episodes:
         at = np.array(list(cut))
         ids = [self._fault_id(slot, fault.code) for slot, fault in cut.items()]
         rewards = np.where(state.error_code[at] == 0, self._settings.fault_reward, 0)
-        broken = self._rebuild(list(cut))
+        broken = self._rebuild(list(cut)).faults
         for slot in cut:
-            self._engine.infos.pop(slot, None)
+            infos.pop(slot, None)
         if not mid_episode:  # Otherwise the last real observation stays, to bootstrap from.
             self._absorb_reset(_without(at, broken))
-        self._pipeline.blank(np.array(list(broken), np.int64))
+        self._pipeline.observations.blank(np.array(list(broken), np.int64))
         self._pipeline.after_fault(at)
         state.draw_seed(list(cut))
         state.phase[at], state.terminated[at], state.truncated[at] = DONE, False, True
@@ -270,5 +282,9 @@ class Episodes:
         return int.from_bytes(hashlib.blake2b(facts, digest_size=8).digest(), "little")
 
 
-def _without(at: np.ndarray, failed: dict[int, Fault]) -> np.ndarray:
+def _among(at: np.ndarray, failed: Faults) -> Faults:
+    return {slot: failed[slot] for slot in at.tolist() if slot in failed} if failed else {}
+
+
+def _without(at: np.ndarray, failed: Faults) -> np.ndarray:
     return at[~np.isin(at, list(failed))] if failed else at

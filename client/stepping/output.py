@@ -1,4 +1,4 @@
-"""Writes rows of the record to the arrays that a call returns, in any layout."""
+"""Writes rows of the env state to the arrays that a call returns, in any layout."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Output:
         self.overflows = 0
         self._state, self._pipeline = state, pipeline
         self._layout, self._copy = layout, copy
-        self._space = pipeline.observation_space
+        self._space = pipeline.observations.space
         self._leaves = spaces.leaves(self._space)
         self._obs_names = rows.observation_names(self._space)
         self._slots = np.arange(state.count)
@@ -103,13 +103,13 @@ class Output:
 
     def _observe(self, at: Index, leaves: list[np.ndarray], layout: Layout) -> None:
         if layout.obs == "native":
-            self._pipeline.observe(at, leaves)
+            self._pipeline.observations.write(at, leaves)
             return
         wide = [
             self.reuse(f"wide{index}", leaf.shape, np.dtype(space.dtype))
             for index, (leaf, space) in enumerate(zip(leaves, self._leaves, strict=True))
         ]
-        self._pipeline.observe(at, wide)
+        self._pipeline.observations.write(at, wide)
         for leaf, values in zip(leaves, wide, strict=True):
             if values.size and (values.min() < _INT16.min or values.max() > _INT16.max):
                 self.overflows += int(
@@ -120,21 +120,22 @@ class Output:
 
     def _write_legal(self, at: Index, arrays: Arrays) -> None:
         pipeline, count = self._pipeline, len(arrays["reward"])
-        actions = rows.masked_actions(pipeline.action_space)
-        mask = (
-            np.broadcast_to(True, (count, actions)) if pipeline.mask is None else pipeline.mask[at]
-        )
+        actions = rows.masked_actions(pipeline.actions.space)
+        legal = pipeline.observations.mask
+        mask = np.broadcast_to(True, (count, actions)) if legal is None else legal[at]
         if "legal_mask" in arrays:
             arrays["legal_mask"][:] = mask
             return
         places, ids = np.nonzero(mask)
-        arrays["legal_ids"][: len(ids)] = ids + getattr(pipeline.action_space, "start", 0)
+        arrays["legal_ids"][: len(ids)] = ids + getattr(pipeline.actions.space, "start", 0)
         arrays["legal_offsets"][:] = np.searchsorted(places, np.arange(count + 1))
-        if "legal_meta" in arrays and pipeline.action_meta is not None:
-            arrays["legal_meta"][: len(ids)] = pipeline.action_meta[self._slots[at][places], ids]
+        if "legal_meta" in arrays and pipeline.observations.action_meta is not None:
+            arrays["legal_meta"][: len(ids)] = pipeline.observations.action_meta[
+                self._slots[at][places], ids
+            ]
 
     def _fingerprint(self, slot: int) -> np.uint64:
-        digest = hashlib.blake2b(self._pipeline.seen["check"][slot].tobytes(), digest_size=8)
+        digest = hashlib.blake2b(self._pipeline.checks[slot].tobytes(), digest_size=8)
         for name in sorted(self._state.arrays):
             digest.update(self._state.arrays[name][slot].tobytes())
         return np.uint64(int.from_bytes(digest.digest(), "little"))
@@ -160,7 +161,10 @@ class Output:
         }
         forms |= {"reward": ((count,), np.float64), "error_code": ((count,), np.uint8)}
         forms |= {"terminated": ((count,), np.bool_), "truncated": ((count,), np.bool_)}
-        actions, meta = rows.masked_actions(self._pipeline.action_space), self._pipeline.action_meta
+        actions, meta = (
+            rows.masked_actions(self._pipeline.actions.space),
+            self._pipeline.observations.action_meta,
+        )
         if layout.legal != "none" and not actions:
             raise UsageError(
                 "Legal actions need a Discrete action space. Use Layout(legal='none')."

@@ -84,7 +84,7 @@ class ResultBuilder:
         if env_infos:
             self.info = self._batch(env_infos) | self.info
         info = self.info
-        if (games := self._pipeline.take_games(at)) is not None:
+        if (games := self._pipeline.scores.take_games(at)) is not None:
             ended, returns, lengths = games
             info["game"] = {"r": returns, "_r": ended, "l": lengths, "_l": ended}
             info["_game"] = ended

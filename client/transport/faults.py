@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from envwire.protocol import messages as m
 from envwire.protocol.errors import Error, ErrorCode, error_for, printable
 
 Names = list[str] | dict[int, str]  # Of the envs, by slot.
@@ -22,20 +23,29 @@ class Fault:
         return self.code >= ErrorCode.BAD_REQUEST and self.code != ErrorCode.NOT_DETERMINISTIC
 
 
+Faults = dict[int, Fault]  # By slot.
+
+
+def told(error: m.Error | m.Failure) -> Fault:
+    """Return the fault that a worker has told of."""
+    known = ErrorCode.STEP_ERROR <= error.code <= max(ErrorCode)
+    return Fault(error.code if known else ErrorCode.PROTOCOL, error.message, error.traceback)
+
+
 def name_envs(slots: list[int], names: Names) -> str:
     listed = ", ".join(map(str, slots[:8])) + (f" and {len(slots) - 8} more" * (len(slots) > 8))
     kinds = ", ".join(sorted({names[slot] for slot in slots})[:8])
     return f"Env{'s' * (len(slots) > 1)} {listed} ({kinds})"
 
 
-def describe(faults: dict[int, Fault], names: Names) -> str:
+def describe(faults: Faults, names: Names) -> str:
     by_cause: dict[str, list[int]] = {}
     for slot, fault in sorted(faults.items()):
         by_cause.setdefault(printable(fault.cause).rstrip("."), []).append(slot)
     return " ".join(f"{name_envs(s, names)}: {cause}." for cause, s in list(by_cause.items())[:8])
 
 
-def as_error(faults: dict[int, Fault], names: Names, remedy: str = "") -> Error:
+def as_error(faults: Faults, names: Names, remedy: str = "") -> Error:
     first = faults[min(faults)]
     message = f"{describe(faults, names)} {remedy}".strip()
     return error_for(first.code, message, first.traceback, sorted(faults))

@@ -1,4 +1,4 @@
-"""Moves messages between the links and their workers, and notices when a worker fails."""
+"""Moves messages between the handles and their workers, and notices when a worker fails."""
 
 from __future__ import annotations
 
@@ -7,21 +7,21 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from envwire.client.recovery.journal import PendingRequest
 from envwire.client.transport.faults import Fault
 from envwire.client.transport.lines import Line, Lines
+from envwire.client.transport.requests import PendingRequest
 from envwire.client.transport.router_socket import TICK_S, Loss, RouterSocket, new_context
-from envwire.client.transport.worker_handle import WorkerHandle
+from envwire.client.transport.worker_handle import FAILED, SERVING, WorkerHandle
 from envwire.protocol.errors import ErrorCode, ProtocolError
+
+Deliver = Callable[[WorkerHandle, PendingRequest, Any], None]
 
 
 class Poller:
-    """Sets `link.fault` and lists the link in `faulty`; repairs are the supervisor's job."""
+    """Gives `deliver` the replies of workers that are SERVING. Lists the FAILED in `failed`."""
 
-    def __init__(
-        self, deliver: Callable[[WorkerHandle, PendingRequest, Any], None], spin_s: float
-    ) -> None:
-        self.faulty: dict[WorkerHandle, None] = {}
+    def __init__(self, deliver: Deliver, spin_s: float) -> None:
+        self.failed: dict[WorkerHandle, None] = {}
         self._deliver, self._spin_s = deliver, spin_s
         self._context = new_context()
         self._workers: dict[Line | bytes, WorkerHandle] = {}
@@ -34,7 +34,6 @@ class Poller:
 
     def connect(self, worker: WorkerHandle) -> None:
         """Use a direct line where the worker offers one, and otherwise ZeroMQ."""
-        self.faulty.pop(worker, None)
         lease, server = worker.lease, worker.server
         assert lease is not None
         direct = lease.address.path and "direct" in server.welcome.capabilities
@@ -49,6 +48,7 @@ class Poller:
         self._workers[worker.peer] = worker
 
     def disconnect(self, worker: WorkerHandle) -> None:
+        self.failed.pop(worker, None)
         if self._workers.pop(worker.peer, None) is None:
             return
         if type(worker.peer) is Line:
@@ -63,19 +63,14 @@ class Poller:
         self._open()
         self._workers.clear()
 
-    def fail(self, worker: WorkerHandle, code: ErrorCode, cause: str) -> None:
-        if worker.fault is None:
-            worker.fault = Fault(code, cause)
-        self.faulty[worker] = None
-
     def pump(self) -> None:
         """Handle what arrives first, waiting at most a tick for it."""
         if not self._move(wait=True) or time.monotonic() >= self._inspect_at:
             self._inspect()
 
     def doze(self, worker: WorkerHandle) -> None:
-        """Let replies gather until this link has one."""
-        if type(worker.peer) is Line and worker.pending and not self.faulty:
+        """Let replies gather until this worker has one."""
+        if type(worker.peer) is Line and worker.unanswered and not self.failed:
             worker.peer.doze()
 
     def catch_up(self) -> None:
@@ -84,11 +79,11 @@ class Poller:
         if time.monotonic() >= self._inspect_at:
             self._inspect()
 
-    def wait_for(self, worker: WorkerHandle, job: PendingRequest) -> Any:
-        """Return the reply to one of the link's own jobs, or None if the worker failed."""
-        while job.reply is None and worker.fault is None:
+    def wait_for(self, worker: WorkerHandle, pending: PendingRequest) -> Any:
+        """Return the reply of a worker that is STARTING, or None if it fails."""
+        while pending.reply is None and worker.state is not FAILED:
             self.pump()
-        reply, job.reply = job.reply, None
+        reply, pending.reply = pending.reply, None
         return reply
 
     def _move(self, wait: bool) -> bool:
@@ -101,19 +96,25 @@ class Poller:
 
     def _dispatch(self, peer: Line | bytes, frames: list[Any]) -> None:
         worker = self._workers.get(peer)
-        if worker is not None and worker.fault is None:
-            try:
-                job, reply = worker.accept(frames)
-            except ProtocolError as error:
-                self.fail(
-                    worker, ErrorCode.PROTOCOL, f"answered garbage ({str(error).rstrip('.')})"
-                )
-            else:
-                self._deliver(worker, job, reply)
+        if worker is None or worker.state is FAILED:
+            return
+        try:
+            pending, reply = worker.accept(frames)
+        except ProtocolError as error:
+            self._fail(worker, ErrorCode.PROTOCOL, f"answered garbage ({str(error).rstrip('.')})")
+            return
+        if worker.state is SERVING:
+            self._deliver(worker, pending, reply)
+        else:
+            pending.reply = reply
+
+    def _fail(self, worker: WorkerHandle, code: ErrorCode, cause: str) -> None:
+        worker.fail(Fault(code, cause))
+        self.failed[worker] = None
 
     def _drain(self) -> None:
         # The bound keeps a flood from holding us here.
-        for _ in range(sum(len(worker.pending) for worker in self._workers.values())):
+        for _ in range(sum(len(worker.unanswered) for worker in self._workers.values())):
             if not self._move(wait=False):
                 break
 
@@ -129,11 +130,11 @@ class Poller:
             if worker.deadline <= now and type(peer) is Line:
                 worker.extend(peer.moved_at)  # A large message moves only while we are here.
             if peer in lost:
-                self.fail(worker, ErrorCode.CRASH, f"was lost ({lost[peer].reason})")
+                self._fail(worker, ErrorCode.CRASH, f"was lost ({lost[peer].reason})")
             elif worker.deadline <= now:
-                asked = type(worker.pending[0].request).__name__
+                asked = type(worker.unanswered[0].request).__name__
                 cause = f"did not answer {asked} within {worker.allowed_s:g} s (step_timeout_s)"
-                self.fail(worker, ErrorCode.TIMEOUT, cause)
+                self._fail(worker, ErrorCode.TIMEOUT, cause)
 
     def close(self) -> None:
         self._lines.close()

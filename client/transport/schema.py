@@ -9,7 +9,7 @@ import numpy as np
 
 from envwire.protocol import limits, rows, spaces
 from envwire.protocol import messages as m
-from envwire.protocol.errors import ProtocolError
+from envwire.protocol.errors import ProtocolError, printable
 from envwire.protocol.messages import CONSOLE_KINDS, SEAT_KINDS
 from envwire.protocol.reduction import MAX_SIDE
 
@@ -20,10 +20,13 @@ class Schema:
     observation_space: spaces.Space  # Of a console: one reduced frame, or its RAM.
     action_space: spaces.Space
     row: np.dtype[np.void]  # As the worker writes it.
-    staged_row: np.dtype[
-        np.void
-    ]  # The same with pixels reduced: alike for all of a pool's workers.
+    reduced_row: np.dtype[np.void]  # With pixels reduced: alike for all of a pool's workers.
     seat_names: list[str] | None = None  # Of a multi-agent env, whose spaces are one seat's.
+
+    @property
+    def names(self) -> list[str]:
+        """The envs' names, fit for a message."""
+        return [printable(each.name[:100]) for each in self.envs]
 
 
 def read_schema(request: m.Open, opened: m.Opened) -> Schema:
@@ -38,12 +41,12 @@ def read_schema(request: m.Open, opened: m.Opened) -> Schema:
     action_space = spaces.from_data(opened.action_space)
     if kind in CONSOLE_KINDS:
         sizes = [_screen_size(each.console) for each in opened.envs]
-        staged = as_staged(request)
-        observation_space: spaces.Space = rows.console_observation(staged, sizes)
-        row, staged_row = (rows.console_row(each, sizes, seats) for each in (request, staged))
+        reduced = _as_reduced(request)
+        observation_space: spaces.Space = rows.console_observation(reduced, sizes)
+        row, reduced_row = (rows.console_row(each, sizes, seats) for each in (request, reduced))
     else:
         observation_space = spaces.from_data(opened.observation_space)
-        row = staged_row = rows.env_row(
+        row = reduced_row = rows.env_row(
             observation_space, action_space, opened.action_meta_size, len(opened.envs), seats
         )
     if repr((opened.fields, opened.row_bytes)) != repr((rows.field_table(row), row.itemsize)):
@@ -53,12 +56,12 @@ def read_schema(request: m.Open, opened: m.Opened) -> Schema:
         observation_space=observation_space,
         action_space=action_space,
         row=row,
-        staged_row=staged_row,
+        reduced_row=reduced_row,
         seat_names=opened.seat_names,
     )
 
 
-def as_staged(request: m.Open) -> m.Open:
+def _as_reduced(request: m.Open) -> m.Open:
     return (
         dataclasses.replace(request, observe="reduced") if request.observe == "screens" else request
     )

@@ -218,7 +218,7 @@ def test_atari_seats_get_pettingzoos_game_through_the_usual_preprocessing(seated
 def test_each_atari_seat_has_sticky_actions_of_its_own(seated):
     pool = seated("boxing", 1, sticky_p=0.5, sticky_per="step", frame_skip=1, obs_type="ram")
     pool.reset()
-    pressed, stuck = pool._pipeline._pressed, []
+    pressed, stuck = pool._core.state.arrays["seat_action"], []
     for _ in range(300):
         chosen = (pressed[0] + 1) % 18
         pool.step(chosen)

@@ -127,7 +127,6 @@ def test_status_watch_reports_again_until_interrupted(daemon):
     with subprocess.Popen(
         watch,
         stdout=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as watcher:
         first, second = (json.loads(watcher.stdout.readline()) for _ in range(2))
         watcher.send_signal(signal.SIGINT)

@@ -20,6 +20,7 @@ from helpers import ROOT, digest, play, wait_until
 
 import envwire
 import envwire.ray
+from envwire.client.inspection import workers_of
 
 SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -35,7 +36,7 @@ NODE = {
     "include_log_monitor": False,
     "no_monitor": True,
     "num_gpus": 0,
-    "resources": {"TPU": 0},  # Ray asks a cloud's metadata server about any TPU that it finds.
+    "reservers": {"TPU": 0},  # Ray asks a cloud's metadata server about any TPU that it finds.
     "object_store_memory": 80 << 20,
 }
 ACTIONS = np.random.default_rng(0).integers(4, size=(4, 50, 3))
@@ -75,31 +76,31 @@ def main(folder):
     (example,) = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     os.environ["RAY_ADDRESS"] = cluster.address
     exec(example, {})
-    found["free after the example"] = ray.available_resources().get("CPU")
+    found["free after the example"] = ray.available_reservers().get("CPU")
 
     raylet = second.all_processes["raylet"][0].process.pid
     pool = envwire.ray.make("breakout", 3, seed=5, envs_per_worker="auto")
-    sources = [link.source for link in pool._engine.links]
+    servers = [worker.server for worker in workers_of(pool)]
 
     def run(stage):
         seen.append(play(pool, ACTIONS[len(seen) - 1]))
         found[stage] = {
             "on second": [raylet in ancestors(pid) for pid in pool.worker_pids],
             "recoveries": pool.counters()["recoveries"],
-            "server keys": [source.keys.trusted[0].decode() for source in sources],
+            "server keys": [server.keys.trusted[0].decode() for server in servers],
         }
 
     seen = [pool.reset()]
     run("start")
     found["workers"] = pool.config["workers"]
-    wait_until(lambda: not ray.available_resources().get("CPU"))
+    wait_until(lambda: not ray.available_reservers().get("CPU"))
     found["full"] = refusal(envwire.ray.make, "mock")
-    found["stranger"] = refusal(envwire.make, "mock", address=str(sources[0].address))
+    found["stranger"] = refusal(envwire.make, "mock", address=str(servers[0].address))
 
-    os.kill(sources[0].welcome.pid, signal.SIGKILL)
+    os.kill(servers[0].welcome.pid, signal.SIGKILL)
     run("server killed")
 
-    server = sources[0].welcome.pid
+    server = servers[0].welcome.pid
     os.kill(next(ancestors(server)), signal.SIGKILL)
     wait_until(lambda: not is_running(pool.worker_pids[0]))
     run("actor killed")
@@ -109,10 +110,10 @@ def main(folder):
     wait_until(lambda: not is_running(pids[0]))
     run("node removed")
 
-    pids = [*pool.worker_pids, sources[-1].welcome.pid]
+    pids = [*pool.worker_pids, servers[-1].welcome.pid]
     pool.close()
     found["left running"] = [pid for pid in pids if is_running(pid)]
-    found["free after close"] = ray.available_resources().get("CPU")
+    found["free after close"] = ray.available_reservers().get("CPU")
     found["on ray"] = digest(seen)
     Path(folder, "found.json").write_text(json.dumps(found))
 

@@ -11,6 +11,7 @@ from envwire.bench.harness.figures import Estimate, Section, Target
 from envwire.bench.harness.lineup import Lineup
 from envwire.bench.harness.players import Player
 from envwire.bench.harness.slices import Slice, repeated
+from envwire.client.inspection import workers_of
 from envwire.testing import server_process
 
 _CHEAP_ENV = "CartPole-v1"
@@ -50,7 +51,7 @@ def measure_tcp(lineup: Lineup) -> Section:
 def _bytes_per_env_step(player: Player) -> float:
     """Count over the steps from one checkpoint to the next, since these weigh much."""
     before = meters.tcp_bytes()
-    steps = repeated(player.step, player.env._engine.links[0].journal.interval).done
+    steps = repeated(player.step, workers_of(player.env)[0].checkpoint_interval).done
     return float((meters.tcp_bytes() - before) / steps / player.env.num_envs)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from envwire.client.pool import Observed, Pool, Stepped
+from envwire.client.preprocessing.presets import plays_atari
 from envwire.client.state import selection
 from envwire.client.stepping.results import Info
 from envwire.protocol import checks, spaces
@@ -36,7 +37,7 @@ class EnvPool(VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: ignor
         render_env_id: int = 0,
     ) -> None:
         self.pool, self.config = pool, config
-        self._is_atari = pool.action_meanings is not None
+        self._is_atari = plays_atari(pool.config)
         self._actions = ActionFormat(pool.single_action_space)
         self._render_env_id = render_env_id
         self._max_steps = config["max_episode_steps"]

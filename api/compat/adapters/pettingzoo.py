@@ -11,6 +11,7 @@ from pettingzoo import ParallelEnv
 
 from envwire.client.multi_agent.pool import MultiAgentPool
 from envwire.client.multi_agent.results import AgentBatch
+from envwire.client.preprocessing.presets import plays_atari
 from envwire.protocol import spaces
 from envwire.protocol.errors import NeedsResetError, UsageError, UsageTypeError
 
@@ -28,6 +29,7 @@ class ParallelView(ParallelEnv):  # type: ignore[misc]
         self.possible_agents = list(pool.seat_names)
         self.agents: list[str] = []
         config = pool.config
+        self._is_atari = plays_atari(config)
         self.metadata = {
             "name": config["envs"][0],
             "render_modes": [pool.render_mode] if pool.render_mode else [],
@@ -50,7 +52,7 @@ class ParallelView(ParallelEnv):  # type: ignore[misc]
     def reset(
         self, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[ByAgent, ByAgent]:
-        if self.pool.action_meanings is not None:
+        if self._is_atari:
             options = None  # PettingZoo's Atari games take any, and ignore them.
         self.agents = []
         obs, *_, infos = self._split(self.pool.reset(seed=seed, options=options))

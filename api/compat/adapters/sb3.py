@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 
 from envwire.client.pool import Pool
+from envwire.client.preprocessing.presets import plays_atari
 from envwire.client.state.layout import Buffers, Layout
 from envwire.client.stepping.results import Info
 from envwire.compat.adapters.rows import infos_of, observation_of
@@ -33,7 +34,7 @@ class PoolVecEnv(VecEnv):
     def __init__(self, pool: Pool, channels_last: bool = False) -> None:
         self.pool = pool
         self.writers: list[ResultsWriter] = []  # Optional: one per env, for its episodes.
-        self._is_atari, self._channels_last = pool.action_meanings is not None, channels_last
+        self._is_atari, self._channels_last = plays_atari(pool.config), channels_last
         space = pool.single_observation_space
         if channels_last:
             assert isinstance(space, gymnasium.spaces.Box)

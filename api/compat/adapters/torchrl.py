@@ -13,6 +13,7 @@ from torchrl import data as specs
 from torchrl.envs import EnvBase
 
 from envwire.client.pool import Pool
+from envwire.client.preprocessing.presets import plays_atari
 from envwire.client.state import selection
 from envwire.client.stepping.results import Info
 from envwire.protocol.errors import UsageError
@@ -34,7 +35,7 @@ class PoolEnv(EnvBase):  # type: ignore[misc]
         self._seeds: list[int | None] | None = None
 
         observed = self._keyed(pool.single_observation_space, "observation")
-        self._info_keys = list(_ATARI_INFO) if pool.action_meanings is not None else []
+        self._info_keys = list(_ATARI_INFO) if plays_atari(pool.config) else []
         for key in self._info_keys:
             observed[key] = _scalar(_ATARI_INFO[key])
         self._masked = pool.config["layout"]["legal"] == "mask"

@@ -27,7 +27,6 @@ def test_the_live_view_redraws_in_place_and_gives_the_cursor_back(tcp):
         watch,
         stdout=terminal,
         env=env,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as watcher:
         try:
             read_until(rb"sessions \d")

@@ -99,7 +99,9 @@ def test_an_exception_spares_packed_neighbours_and_a_crash_takes_idle_ones(make)
 
 
 @pytest.mark.parametrize("how", ["exception", "kill"])
-def test_a_slot_that_cannot_be_rebuilt_returns_zeros_with_its_code(make, tmp_path, how):
+def test_a_slot_that_cannot_be_rebuilt_returns_zeros_with_its_code(
+    make, tmp_path, monkeypatch, how
+):
     blocker = tmp_path / "down"
     options = {"on_fault": "truncate", "fault_reward": -1, "layout": envwire.Layout(legal="mask")}
     pool = make(sample_envs.Brittle, 2, address=None, blocker=str(blocker), **options)
@@ -120,7 +122,7 @@ def test_a_slot_that_cannot_be_rebuilt_returns_zeros_with_its_code(make, tmp_pat
     assert [step[4]["error_code"][1] for step in steps] == codes
     assert [step[1].tolist() for step in steps] == [[1, -1], [1, 0], [1, 0]]
     blocker.unlink()
-    pool._engine.links[1].retry_at = 1e-9  # As if its minute of rest had passed.
+    monkeypatch.setattr("envwire.client.recovery.recovery._REST_S", 0)  # As if that had passed.
     assert not pool.reset_faulted()[1]["error_code"].any()
     assert pool.step([1, 1])[0][:, 1].tolist() == [-4, -1]
 

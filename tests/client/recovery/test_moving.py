@@ -10,6 +10,7 @@ from daemon_tools import LOOPBACK, status_of
 from helpers import assert_same, play, random_actions
 
 from envwire import WorkerError
+from envwire.client.inspection import workers_of
 from envwire.client.transport import servers
 from envwire.testing import server_process, worker_thread
 
@@ -19,7 +20,7 @@ MOCK = {"seed": 0, "episode_length": 6, "echo": True, "noop_max": 3}
 
 
 def homes(pool):
-    return [str(link.source.address) for link in pool._engine.links for _ in link.slots]
+    return [str(worker.server.address) for worker in workers_of(pool) for _ in worker.slots]
 
 
 def assert_alike(pool, calm):

@@ -1,5 +1,6 @@
 """on_fault="recover": a lost worker costs a warning, and no byte."""
 
+import math
 import os
 import signal
 import warnings
@@ -12,6 +13,8 @@ from helpers import assert_same, play, random_actions, wait_until
 
 import envwire
 from envwire import ErrorCode, FaultWarning, WorkerError
+from envwire.client.inspection import workers_of
+from envwire.client.recovery import journal
 from envwire.testing import server_process, worker_process
 
 pytestmark = pytest.mark.filterwarnings("ignore::envwire.FaultWarning")
@@ -62,7 +65,7 @@ def test_faults_during_recovery_itself_change_no_byte(make, tcp):
     ]
     pool = make("mock", 2, address=tcp, faults=faults, **MOCK)
     assert_same(programme(pool), programme(make("mock", 2, **MOCK)))
-    assert pool._engine.links[0].generation == 3
+    assert workers_of(pool)[0].generation == 3
 
 
 @pytest.mark.parametrize(
@@ -77,9 +80,12 @@ def test_kills_before_and_after_checkpoints_change_no_byte(make, name, options):
     pool, calm = (make(name, 3, seed=0, envs_per_worker=2, **options) for _ in range(2))
     kill(pool, 0)
     assert_same(pool.reset(), calm.reset())
-    journal, kills = pool._engine.links[0].journal, []
+    kills = []
     for step, actions in enumerate(random_actions(pool, 2400)):
-        if step in (3, 4) or (journal.checkpoint and len(journal.jobs) >= 5 * (len(kills) - 1)):
+        first = workers_of(pool)[0]
+        if step in (3, 4) or (
+            first.has_checkpoint and first.journal_length >= 5 * (len(kills) - 1)
+        ):
             kills.append(step)
             kill(pool, 1)
         assert_same(pool.step(actions), calm.step(actions))
@@ -88,14 +94,27 @@ def test_kills_before_and_after_checkpoints_change_no_byte(make, name, options):
     assert pool.counters()["recoveries"] == 5
 
 
-def test_the_journal_is_bounded(make):
-    pool = make("CartPole-v1")
+def longest_journal(pool, actions):
     pool.reset()
-    journal, longest = pool._engine.links[0].journal, 0
-    for actions in random_actions(pool, 4500):
-        pool.step(actions)
-        longest = max(longest, len(journal.jobs))
-    assert longest <= 2049
+    longest = 0
+    for each in actions:
+        pool.step(each)
+        longest = max(longest, workers_of(pool)[0].journal_length)
+    return longest
+
+
+def test_the_journal_is_bounded(make, monkeypatch):
+    monkeypatch.setattr(journal, "_SECONDS", math.inf)  # So that only the caps ask for checkpoints.
+    pool = make("CartPole-v1")
+    assert 2000 < longest_journal(pool, random_actions(pool, 4500)) <= 2049
+
+
+def test_the_journal_is_bounded_in_bytes_too(make, monkeypatch):
+    monkeypatch.setattr(journal, "_SECONDS", math.inf)
+    pool, actions = make(sample_envs.Wide, address=None), np.zeros((1, 10_000))
+    fitting = (32 << 20) // actions.nbytes
+    assert fitting < 1000
+    assert 0.9 * fitting < longest_journal(pool, [actions] * 1000) <= fitting + 2
 
 
 def test_the_caller_may_reuse_its_action_array(make):
@@ -147,18 +166,28 @@ def test_attributes_that_were_set_survive(make):
     pool = make(sample_envs.Walk, 2, address=None, length=10**6)
     pool.set_attr("stride", [2, 3])
     pool.reset(seed=0)
-    journal = pool._engine.links[1].journal
-    while not journal.checkpoint:
+    while not workers_of(pool)[1].has_checkpoint:
         before = pool.step([1, 1])[0]
     kill(pool, 1)
     obs, _, _, truncated, _ = pool.step([1, 1])
     assert (obs[1, 1], truncated[1]) == (before[1, 1] - 3, False)
 
 
+def test_an_assignment_and_a_call_before_the_first_reset_survive_in_their_order(make):
+    pool = make(sample_envs.Levels, 2, address=None, length=40)
+    pool.set_attr("stride", 2)
+    pool.call("next_level")
+    kill(pool, 0)
+    pool.reset(seed=[0, 0])
+    for obs, *_ in play(pool, [[1, 1]] * 3):
+        assert np.array_equal(obs[0], obs[1])
+    assert pool.counters()["recoveries"] == 1
+
+
 def test_a_killed_private_server_is_started_again(make):
     pool, calm = make("mock", 3, address=None, **MOCK), make("mock", 3, **MOCK)
     assert_same(programme(pool), programme(calm))
-    os.kill(pool._engine.links[0].source.welcome.pid, signal.SIGKILL)
+    os.kill(workers_of(pool)[0].server.welcome.pid, signal.SIGKILL)
     assert_same(programme(pool), programme(calm))
     assert pool.counters()["recoveries"] == 2
 
@@ -250,8 +279,8 @@ def test_an_env_that_is_not_deterministic_is_truncated_and_its_neighbour_is_not(
 def test_an_env_past_the_logs_cap_is_truncated(make):
     pool = make(sample_envs.Wide, address=None)
     pool.reset()
-    link, actions = pool._engine.links[0], np.zeros((1, 10_000))
-    while link.journal.jobs:  # Until a checkpoint has emptied it.
+    actions = np.zeros((1, 10_000))
+    while workers_of(pool)[0].journal_length:  # Until a checkpoint has emptied it.
         pool.step(actions)
         pool.render()
     kill(pool, 0)
@@ -279,8 +308,8 @@ def test_what_call_and_set_attr_changed_survives_checkpoints_kills_and_restores(
     pool = make(sample_envs.Levels, 2, address=None, length=40)
     pool.reset(seed=[0, 0])
     pool.call("next_level")  # Shows only after the next reset.
-    journal, actions = pool._engine.links[0].journal, [[1, 1]]
-    while not journal.checkpoint:
+    actions = [[1, 1]]
+    while not workers_of(pool)[0].has_checkpoint:
         pool.step(actions[0])
     for stride in (2, 3):
         pool.set_attr("stride", stride)

@@ -11,6 +11,7 @@ from helpers import ALL_GAMES, FIXTURES, assert_same, digest, play, random_actio
 import envwire
 from envwire import Snapshot, SnapshotError
 from envwire.atari.games.roms import bundled_roms
+from envwire.client.inspection import workers_of
 
 TROUBLESOME = [
     "qbert",
@@ -281,7 +282,7 @@ def test_screen_rows_sets_apart_only_the_snapshots_that_it_changes(make):
     )
     expected = mixed.reset()[0][0]
     assert np.array_equal(pong.restore_state(mixed.clone_state([0]))[0][0], expected)
-    assert ["rows" in link.open_request.reduction for link in mixed._engine.links] == [False, True]
+    assert ["rows" in each.open_request.reduction for each in workers_of(mixed)] == [False, True]
 
 
 def test_a_stored_snapshot_of_a_tall_game_from_before_screen_rows_opens_whole(make):

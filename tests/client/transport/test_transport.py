@@ -17,10 +17,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from envwire.bench.harness.meters import tcp_bytes
+from envwire.client.inspection import workers_of
 from envwire.client.transport.connection import Connection
-from envwire.client.transport.lines import Line
 from envwire.client.transport.memory import hand_over, offer_memory
 from envwire.client.transport.servers import ServerConnection, WorkerLease
+from envwire.client.transport.worker_handle import WorkerState
 from envwire.protocol import codec, limits
 from envwire.protocol import messages as m
 from envwire.protocol.addresses import parse_address
@@ -217,16 +218,16 @@ def test_a_line_keeps_the_rules_of_tokens_and_ids_and_a_new_one_replaces_it(leas
 def test_a_local_pool_uses_lines_and_falls_back_to_zeromq(make, monkeypatch):
     def play(pool):
         pool.reset()
-        kinds = {type(link.peer) for link in pool._engine.links}
+        kinds = {worker.direct for worker in workers_of(pool)}
         return kinds, [pool.step(ZEROS)[0].tobytes() for _ in range(5)]
 
     def out_of_reach(*_):
         raise FileNotFoundError
 
     kinds, expected = play(make("mock", 2, seed=0))
-    assert kinds == {Line}
+    assert kinds == {True}
     monkeypatch.setattr("envwire.client.transport.lines.hand_over", out_of_reach)
-    assert play(make("mock", 2, seed=0)) == ({bytes}, expected)
+    assert play(make("mock", 2, seed=0)) == ({False}, expected)
 
 
 def test_large_messages_cross_on_a_line_and_a_late_client_blames_no_worker(make, monkeypatch):
@@ -234,21 +235,21 @@ def test_large_messages_cross_on_a_line_and_a_late_client_blames_no_worker(make,
     monkeypatch.setattr(stream, "SEND_BUFFER_BYTES", 1 << 16)
     pool = make("mock", 1, step_timeout_s=3600, on_fault="raise")
     pool.reset()
-    engine = pool._engine
-    (link,) = engine.links
+    engine = pool._core.engine
+    (worker,) = engine.workers
     plan = np.zeros((1, 16, 1), np.uint8)
     engine.submit([0], lambda envs, _: m.Rollout(envs=envs, actions=[plan]))
     engine.submit([0], lambda envs, _: m.Call(envs=envs, name="x", args=[np.zeros(1 << 20)]))
     for _ in range(3):
-        assert select.select([link.peer._end], [], [], 60)[0]
+        assert select.select([worker.peer._end], [], [], 60)[0]
         os.kill(pool.worker_pids[0], signal.SIGSTOP)
-        link.deadline = time.monotonic() - 1
-        engine._exchange._inspect()
+        worker.deadline = time.monotonic() - 1
+        engine._poller._inspect()
         os.kill(pool.worker_pids[0], signal.SIGCONT)
-    while link.pending and link.fault is None:
-        engine._exchange.pump()
-    assert link.fault is None
-    assert engine.answers[0].nbytes > 1 << 20
+    while worker.unanswered and worker.state is WorkerState.SERVING:
+        engine._poller.pump()
+    assert worker.state is WorkerState.SERVING
+    assert engine.collect([0]).answers[0].nbytes > 1 << 20
 
 
 def test_a_game_over_tcp_sends_only_changes_also_after_an_interrupt(make, tcp):
@@ -262,4 +263,4 @@ def test_a_game_over_tcp_sends_only_changes_also_after_an_interrupt(make, tcp):
             assert np.array_equal(near.step(actions, ids)[0], far.step(actions, ids)[0])
         assert 0 < tcp_bytes() - before < 40 * 84 * 84 / 3
         far.send(ZEROS)
-        far._calls.open([0, 1])  # As a call that was cut short leaves it, with a reply unread.
+        far._core.guard.open([0, 1])  # As a call that was cut short leaves it, with a reply unread.

@@ -1,0 +1,47 @@
+"""A read-only look at a pool's workers, for the tests and the benchmark. It is not public."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from envwire.client.multi_agent.pool import MultiAgentPool
+from envwire.client.pool import Pool
+from envwire.client.transport.lines import Line
+from envwire.client.transport.servers import ServerConnection
+from envwire.client.transport.worker_handle import WorkerState
+from envwire.protocol.messages import Open
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class WorkerStatus:
+    """One worker at one moment. The last three are 0 or False unless faults are recovered from."""
+
+    slots: list[int]
+    state: WorkerState
+    generation: int
+    server: ServerConnection
+    open_request: Open
+    direct: bool  # Whether it is reached without ZeroMQ.
+    has_checkpoint: bool
+    journal_length: int  # The requests that a recovery would replay.
+    checkpoint_interval: int  # The fewest steps from one checkpoint to the next.
+
+
+def workers_of(pool: Pool | MultiAgentPool) -> list[WorkerStatus]:
+    engine, found = pool._core.engine, []
+    for worker in engine.workers:
+        journal = engine.recovery.journal_of(worker)
+        found.append(
+            WorkerStatus(
+                slots=worker.slots.copy(),
+                state=worker.state,
+                generation=worker.generation,
+                server=worker.server,
+                open_request=worker.open_request,
+                direct=type(worker.peer) is Line,
+                has_checkpoint=bool(journal and journal.checkpoint),
+                journal_length=len(journal.answered) if journal else 0,
+                checkpoint_interval=journal.interval if journal else 0,
+            )
+        )
+    return found

@@ -1,0 +1,149 @@
+"""What agents earn, and when their episodes and games end. `Seating` does this for seats."""
+
+from __future__ import annotations
+
+import abc
+
+import numpy as np
+
+from envwire.client.preprocessing.presets import AtariSettings
+from envwire.client.state.env_state import EnvState, Index
+
+# Some games show zero lives for a while before they end: no game to go on with.
+_LIFE_LOSS_FLOORS = {"ignore": None, "restart": 0, "continue": 1, "resume": 1}
+
+
+class Scores(abc.ABC):
+    life_loss_floor: int | None = None  # A lost life ends the episode, if so many are left.
+
+    @abc.abstractmethod
+    def after_step(self, at: Index) -> None:
+        """Set the env state's `reward`, `terminated` and `truncated`."""
+
+    def games_going_on(self, at: np.ndarray, resume: np.ndarray) -> np.ndarray:
+        """Decide, before a reset, which games outlast it. Only those with `resume` may."""
+        return np.zeros(len(at), np.bool_)
+
+    def after_reset(self, at: np.ndarray) -> np.ndarray | None:
+        """Return which games have outlasted it, if any can."""
+        return None
+
+    def after_idle(self, at: np.ndarray) -> None:  # noqa: B027
+        """Note a step in which nothing was played."""
+
+    def after_fault(self, at: np.ndarray) -> None:
+        self.after_idle(at)
+
+    def transition_info(self) -> dict[str, np.ndarray]:
+        return {}
+
+    def state_info(self) -> dict[str, np.ndarray]:
+        return {}
+
+    def take_games(self, at: Index) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+        """Return, once, which of these envs finished a game, with its return and length."""
+        return None
+
+
+class PlainScores(Scores):
+    """The env's own reward and flags."""
+
+    def __init__(self, state: EnvState, latest: dict[str, np.ndarray], illegal_action: str) -> None:
+        self._state, self._latest = state, latest
+        self._judged = illegal_action in ("replace", "terminate") and "illegal" in latest
+
+    def after_step(self, at: Index) -> None:
+        state, latest = self._state, self._latest
+        state.reward[at] = latest["reward"][at]
+        state.terminated[at] = latest["terminated"][at]
+        state.truncated[at] = latest["truncated"][at]
+
+    def transition_info(self) -> dict[str, np.ndarray]:
+        return {"illegal_action": self._state.arrays["illegal"]} if self._judged else {}
+
+
+class AtariScores(Scores):
+    """Clipped rewards, episodes that end with a life, and the scores of whole games."""
+
+    def __init__(
+        self, state: EnvState, latest: dict[str, np.ndarray], atari: AtariSettings
+    ) -> None:
+        self._state, self._latest, self._atari = state, latest, atari
+        self._slots = np.arange(state.count)
+        self.life_loss_floor = _LIFE_LOSS_FLOORS[atari.life_loss]
+        self._lives = state.add("lives")
+        self._frame_number = state.add("frame_number")
+        self._raw_reward = state.add("raw_reward")
+        self._game_over = state.add("game_over")
+        self._resumable = state.add("resumable")  # Its episode has ended, its game not.
+        self._game_return = state.add("game_return")
+        self._game_length = state.add("game_length")
+        self._ended = np.zeros(state.count, np.bool_)
+        self._ended_return = np.zeros(state.count, np.float64)
+        self._ended_length = np.zeros(state.count, np.int64)
+
+    def after_step(self, at: Index) -> None:
+        state, latest, atari = self._state, self._latest, self._atari
+        raw, lives = latest["reward"][at], latest["lives"][at]
+        over, truncated = latest["terminated"][at], latest["truncated"][at]
+        terminated = over
+        game_ends = over | truncated
+        if self.life_loss_floor is not None:
+            life_lost = (lives < self._lives[at]) & (lives >= self.life_loss_floor)
+            terminated = over | life_lost
+            if atari.life_loss != "restart":
+                self._resumable[at] = life_lost & ~game_ends
+            else:
+                game_ends |= life_lost
+        state.reward[at] = np.sign(raw) if atari.reward_clip else raw
+        state.terminated[at], state.truncated[at] = terminated, truncated
+        self._raw_reward[at], self._game_over[at] = raw, over
+        self._lives[at], self._frame_number[at] = lives, latest["frame_number"][at]
+        self._game_return[at] += raw
+        self._game_length[at] += 1
+        if np.count_nonzero(game_ends):
+            self._end_games(self._slots[at][game_ends])
+
+    def games_going_on(self, at: np.ndarray, resume: np.ndarray) -> np.ndarray:
+        self._resumable[at] = going_on = self._resumable[at] & resume
+        return going_on  # type: ignore[no-any-return]
+
+    def after_reset(self, at: np.ndarray) -> np.ndarray:
+        latest, kept = self._latest, self._resumable[at]
+        gained, restarted = latest["reward"][at], latest["terminated"][at]
+        self._game_return[at[kept]] += gained[kept]
+        self._end_games(at[kept & restarted])  # It ended during the prologue after all.
+        new: np.ndarray = ~kept | restarted
+        self._game_return[at[new]] = np.where(restarted, 0, gained)[new]
+        self._game_length[at[new]] = 0
+        self._lives[at], self._frame_number[at] = latest["lives"][at], latest["frame_number"][at]
+        self._forget_episode(at)
+        return ~new
+
+    def after_idle(self, at: np.ndarray) -> None:
+        self._raw_reward[at] = 0
+
+    def after_fault(self, at: np.ndarray) -> None:
+        self._forget_episode(at)
+
+    def transition_info(self) -> dict[str, np.ndarray]:
+        return {"raw_reward": self._raw_reward, "game_over": self._game_over}
+
+    def state_info(self) -> dict[str, np.ndarray]:
+        return {"lives": self._lives, "frame_number": self._frame_number}
+
+    def take_games(self, at: Index) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+        if not np.count_nonzero(self._ended[at]):
+            return None
+        ended = self._ended[at].copy()
+        self._ended[at] = False
+        return ended, np.where(ended, self._ended_return[at], 0), self._ended_length[at] * ended
+
+    def _forget_episode(self, at: np.ndarray) -> None:
+        self._raw_reward[at] = 0
+        self._resumable[at] = self._game_over[at] = False
+
+    def _end_games(self, slots: np.ndarray) -> None:
+        self._ended[slots] = True
+        self._ended_return[slots] = self._game_return[slots]
+        self._ended_length[slots] = self._game_length[slots]

@@ -1,0 +1,204 @@
+"""The core that both pools hold: all that is done to whole envs, whatever shape results take."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from envwire.client.preprocessing.pipeline import Pipeline
+from envwire.client.state import selection
+from envwire.client.state.env_state import EnvState
+from envwire.client.state.selection import Selection
+from envwire.client.state.settings import PoolSettings
+from envwire.client.state.snapshot import Snapshot
+from envwire.client.stepping.call_guard import CallGuard
+from envwire.client.stepping.cloning import Cloning
+from envwire.client.stepping.engine import Build, Engine, Infos
+from envwire.client.stepping.episodes import Episodes
+from envwire.protocol import checks, values
+from envwire.protocol import messages as m
+from envwire.protocol.errors import UsageError, UsageTypeError
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class ResetPlan:
+    """A reset whose arguments are checked. Lists follow the ascending slots."""
+
+    chosen: Selection
+    seeds: list[int | None] | None = None
+    options: dict[str, Any] | None = None
+    resume: bool = False  # After a lost life, the game may go on.
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class RestorePlan:
+    chosen: Selection
+    snapshots: list[Snapshot]
+    seeds: list[int | None]
+
+
+class PoolCore:
+    """A pool checks all its input first, so that a refused call changes nothing.
+
+    `reset` and `restore` open a call. The pool reads its results from `state`, and then closes the
+    call at the `guard`, which raises what has gone wrong.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        state: EnvState,
+        pipeline: Pipeline,
+        settings: PoolSettings,
+        config: dict[str, Any],
+        shut_down: Callable[[], None],
+    ) -> None:
+        self.engine, self.state, self.pipeline, self.settings = engine, state, pipeline, settings
+        self.episodes = Episodes(engine, state, pipeline, settings)
+        self.cloning = Cloning(engine, state, pipeline)
+        self.guard = CallGuard(engine, state, self.episodes)
+        self.count = state.count
+        self.all = selection.by_indices(range(self.count), self.count)
+        self.render_mode: str | None = config["render_mode"]
+        self.fault_resets = 0
+        self._config = config
+        self._shut_down = weakref.finalize(self, shut_down)
+
+    def select(self, indices: Any) -> Selection:
+        return self.all if indices is None else selection.by_indices(indices, self.count)
+
+    def ready(self, indices: Any, started: bool = True) -> Selection:
+        """Select envs that are not stepping, and that have an episode if `started`."""
+        self.guard.check_usable()
+        chosen = self.select(indices)
+        self.guard.check_idle(chosen, started)
+        return chosen
+
+    # Steps
+
+    def send(self, chosen: Selection, actions: list[np.ndarray]) -> None:
+        self.guard.open(chosen.slots)
+        self.episodes.begin(chosen, actions, queued=True)
+        self.guard.close()
+
+    def under_way(self) -> list[int]:
+        """Return the envs that were sent a step which is not yet received."""
+        self.guard.check_usable()
+        return np.flatnonzero(self.episodes.doing).tolist()
+
+    # Resets
+
+    def plan_reset(self, seed: Any, options: Any) -> ResetPlan:
+        if not isinstance(options, dict | None):
+            raise UsageTypeError(f"options must be a dict, not {options!r:.80}.")
+        options, chosen = dict(options or {}), self.all
+        if "reset_mask" in options:
+            chosen = selection.by_mask(options.pop("reset_mask"), self.count)
+        if not self.pipeline.actions.takes_reset_options:
+            checks.keywords("An Atari reset", options, ["reset_mask"])
+        seeds = selection.seeds_for(seed, self.count)
+        return ResetPlan(chosen, [seeds[slot] for slot in chosen.slots], sendable(options))
+
+    def plan_reset_indices(self, indices: Any, seeds: Any) -> ResetPlan:
+        chosen = selection.by_indices(indices, self.count)
+        return ResetPlan(chosen, chosen.sort(selection.seeds_for(seeds, len(chosen))))
+
+    def plan_reset_done(self, mask: Any) -> ResetPlan:
+        return ResetPlan(selection.by_mask(mask, self.count), resume=True)
+
+    def plan_reset_faulted(self) -> ResetPlan:
+        faulted = {*np.flatnonzero(self.state.error_code).tolist(), *self.engine.recovery.lost}
+        return ResetPlan(selection.by_indices(faulted, self.count))
+
+    def reset(self, plan: ResetPlan) -> Infos:
+        self.guard.check_usable()
+        self.guard.open(plan.chosen.slots)
+        if not len(plan.chosen):
+            return {}
+        self.episodes.discard(plan.chosen)
+        return self.episodes.reset(plan.chosen.ascending, plan.seeds, plan.options, plan.resume)
+
+    # Snapshots
+
+    def clone(self, indices: Any) -> list[Snapshot]:
+        chosen = self.ready(indices)
+        self.guard.open([])
+        snapshots, failed = self.cloning.clone(chosen.slots)
+        self.guard.close(failed)
+        return [snapshots[slot] for slot in chosen.given.tolist()]
+
+    def plan_restore(
+        self, snapshots: Snapshot | Sequence[Snapshot], indices: Any, seeds: Any, strict: bool
+    ) -> RestorePlan:
+        self.guard.check_usable()
+        chosen = self.select(indices)
+        listed: list[Any] = list(snapshots) if isinstance(snapshots, list | tuple) else [snapshots]
+        if len(listed) not in (1, len(chosen)):
+            raise UsageError(
+                f"Got {len(listed)} snapshots for {len(chosen)} envs. Pass one for each of "
+                "`indices`, or one for all."
+            )
+        ordered = listed * len(chosen) if len(listed) == 1 else chosen.sort(listed)
+        for slot, snapshot in zip(chosen.slots, ordered, strict=True):
+            self.cloning.check(slot, snapshot, checks.flag("strict", strict))
+        return RestorePlan(chosen, ordered, chosen.sort(selection.seeds_for(seeds, len(chosen))))
+
+    def restore(self, plan: RestorePlan) -> None:
+        self.guard.open(plan.chosen.slots)
+        self.episodes.discard(plan.chosen)
+        failed = self.cloning.restore(plan.chosen.slots, plan.snapshots, plan.seeds)
+        self.episodes.fail_restores(failed)
+
+    # Looking inside
+
+    def query(self, chosen: Selection, build: Build) -> tuple[Any, ...]:
+        """Return the answers to a request that moves no episode, in the caller's order."""
+        self.guard.open([])
+        results = self.engine.ask(chosen.slots, build)
+        self.guard.close(results.faults)
+        answers = map(results.answers.get, chosen.given.tolist())
+        return tuple(each.copy() if isinstance(each, np.ndarray) else each for each in answers)
+
+    def render(self, indices: Any) -> tuple[Any, ...]:
+        chosen = self.ready(indices)
+        if self.render_mode is None:
+            raise UsageError("This env does not render. Make it with render_mode='rgb_array'.")
+        return self.query(chosen, lambda envs, _: m.Render(envs=envs))
+
+    def counters(self, clear: bool) -> dict[str, int]:
+        counts = {
+            "recoveries": self.engine.recovery.count,
+            "faults": self.guard.faults,
+            "fault_resets": self.fault_resets,
+        }
+        if clear:
+            self.engine.recovery.clear_count()
+            self.guard.faults = self.fault_resets = 0
+        return counts
+
+    def worker_pids(self) -> list[int]:
+        leases = [worker.lease for worker in self.engine.workers for _ in worker.slots]
+        return [lease.pid if lease else 0 for lease in leases]
+
+    def config(self) -> dict[str, Any]:
+        return copy.deepcopy(self._config)
+
+    def close(self) -> None:
+        self.guard.closed = True
+        self._shut_down()
+
+    def __repr__(self) -> str:
+        return f"Pool({', '.join(dict.fromkeys(self.engine.names))}, num_envs={self.count})"
+
+    def __reduce__(self) -> Any:
+        raise UsageTypeError("A pool cannot be pickled or copied. Make another, and use snapshots.")
+
+
+def sendable(value: Any) -> Any:
+    """Return a copy that the journal can keep, or refuse what no worker could receive."""
+    return values.from_blob(values.to_blob(value))

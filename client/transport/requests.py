@@ -1,0 +1,78 @@
+"""A request on its way to a worker, and whether a reply fits it."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from envwire.protocol import messages as m
+from envwire.protocol import spaces
+from envwire.protocol.errors import ProtocolError
+
+_PER_ENV = ("envs", "seeds", "keep_game", "pool_prologue", "states", "values")
+
+
+@dataclasses.dataclass(slots=True)
+class PendingRequest:
+    """A request, and what has become of it."""
+
+    request: Any
+    # The pool's indices of the request's envs. There are none if the pool does not wait for it.
+    slots: list[int] = dataclasses.field(default_factory=list)
+    queued: bool = False  # Its envs join the queue that `recv` takes from.
+    id: int = 0
+    size: int = 0
+    strikes: int = 0  # How many workers in a row failed while it was their turn.
+    reply: Any = None  # Only from a worker that does not serve the pool yet.
+
+
+def narrowed(request: Any, positions: list[int]) -> Any:
+    """Return the same request for only some of its envs."""
+    fields = {name: getattr(request, name) for name in request.__slots__}
+    for name, items in fields.items():
+        if items is None:
+            continue
+        if name in _PER_ENV:
+            fields[name] = [items[position] for position in positions]
+        elif name == "actions":
+            fields[name] = [leaf[positions] for leaf in items]
+        elif name == "prologue":
+            fields[name] = items[positions]
+    return type(request)(**fields)
+
+
+def answers_of(reply: m.EnvReply) -> list[Any] | None:
+    """Return what a reply has for each env beside its row: a value, a state or a trace."""
+    if isinstance(reply, m.Values):
+        return reply.values
+    return reply.states if isinstance(reply, m.States) else reply.trace
+
+
+def check_env_reply(request: Any, reply: m.EnvReply, row_bytes: int, with_rows: bool) -> None:
+    """Raise ProtocolError unless it has a part for each env. Spaces in it become objects."""
+    count = len(request.envs)
+    if isinstance(reply, m.Result):
+        fits = reply.infos is None or len(reply.infos) == count
+        fits = fits and (not with_rows or are_rows(reply.rows, row_bytes, count, count))
+        if type(request) is m.Rollout:
+            trace, most = reply.trace or [], request.actions[0].shape[1]
+            fits = fits and len(trace) == count
+            fits = fits and all(are_rows(each, row_bytes, 0, most) for each in trace)
+    else:
+        fits = len(answers_of(reply) or ()) == count
+    if isinstance(reply, m.Values):
+        for place in set(reply.spaces or ()).intersection(range(len(reply.values))):
+            reply.values[place] = spaces.from_data(reply.values[place])
+    if not fits or (reply.failures and any(f.env not in request.envs for f in reply.failures)):
+        raise ProtocolError(f"{type(reply).__name__} does not fit the {count} envs of its request.")
+
+
+def are_rows(rows: np.ndarray | None, row_bytes: int, least: int, most: int) -> bool:
+    return (
+        rows is not None
+        and rows.dtype == np.uint8
+        and rows.shape[1:] == (row_bytes,)
+        and least <= len(rows) <= most
+    )
