@@ -14,7 +14,7 @@ import numpy as np
 
 from envwire.protocol import checks, codec, limits, rows, spaces
 from envwire.protocol import messages as m
-from envwire.protocol.actions import ILLEGAL_ACTION_POLICIES, ActionFormat
+from envwire.protocol.actions import ILLEGAL_ACTION_POLICIES
 from envwire.protocol.errors import (
     DeniedError,
     ErrorCode,
@@ -27,7 +27,7 @@ from envwire.workers import portable
 from envwire.workers.backends import actions
 from envwire.workers.backends.base import Backend
 from envwire.workers.backends.catalog import Catalog
-from envwire.workers.backends.gym.backend import GymBackend
+from envwire.workers.backends.formats import Schema
 
 
 class EnvGroup:
@@ -42,50 +42,38 @@ class EnvGroup:
         self._started = [False] * len(self._backends)
         self._broken: set[int] = set()  # Raised midway; built anew at their next reset.
         self.all = list(range(len(self._backends)))
-        self._form: ActionFormat | actions.SeatCodes | None = None
         self._shared = False
         self._refuses = request.illegal_action == "refuse"
         self._usual: tuple[np.dtype[Any], tuple[int, ...]] | None = None  # A Step's one array.
-        self._frames = 0  # Its width, if it holds the codes of consoles.
-        self.opened = self._describe()
+        self._shortcut: actions.Shortcut | None = None  # For the bytes of such an array.
+        schema = self._schema()
+        self._row, self._action_reader = schema.row, schema.action_reader
+        self.opened = self._describe(schema)
         self._bind(None)
 
     def _build(self, spec: m.EnvSpec) -> Backend:
         # A copy, because an env may write to its options and a frame is read-only.
         return self._catalog.build(copy.deepcopy(spec), self._request, self._generation)
 
-    def _describe(self) -> m.Opened:
+    def _schema(self) -> Schema:
         descriptions = [backend.description for backend in self._backends]
-        sizes = [each.console.screen_size for each in descriptions if each.console]
-        envs = [backend for backend in self._backends if isinstance(backend, GymBackend)]
-        traits = [(e.observation_space, e.action_space, e.action_meta_size) for e in envs]
-        seat_names = self._backends[0].seat_names
-        seats = None if seat_names is None else len(seat_names)
-        if (
-            (sizes and envs)
-            or any(each != traits[0] for each in traits)
-            or any(len(backend.seat_names or ()) != (seats or 0) for backend in self._backends)
-        ):
+        first, *others = (backend.format() for backend in self._backends)
+        if any(other != first for other in others):
             listed = sorted({each.name for each in descriptions})
             raise UsageError(f"{listed} differ in their spaces. Make one pool for each.")
-        if envs:
-            observation, action, meta_size = traits[0]
-            self._row = rows.env_row(*traits[0], len(envs), seats)
-            self._form = ActionFormat(spaces.seated(action, seats) if seats else action)
-        else:
-            observation = rows.console_observation(self._request, sizes)
-            action, meta_size = gymnasium.spaces.Discrete(18), 0
-            self._row = rows.console_row(self._request, sizes, seats)
-            self._form = actions.SeatCodes(seats) if seats else None
+        return first.schema(descriptions)
+
+    def _describe(self, schema: Schema) -> m.Opened:
+        first = self._backends[0]
         return m.Opened(
-            envs=descriptions,
-            observation_space=spaces.to_data(observation),
-            action_space=spaces.to_data(action),
-            fields=rows.field_table(self._row),
-            row_bytes=self._row.itemsize,
-            seats=seats or rows.SEATS,
-            action_meta_size=meta_size,
-            seat_names=seat_names,
+            envs=[backend.description for backend in self._backends],
+            observation_space=spaces.to_data(schema.observation_space),
+            action_space=spaces.to_data(schema.action_space),
+            fields=rows.field_table(schema.row),
+            row_bytes=schema.row.itemsize,
+            seats=first.seats or rows.SEATS,
+            action_meta_size=schema.action_meta_size,
+            seat_names=first.seat_names,
         )
 
     @property
@@ -135,7 +123,7 @@ class EnvGroup:
         """Step with the bytes of an array like the last Step's. None is a Result without fields."""
         if envs is not self.all:
             self._check_envs(envs)
-        if chosen := self._frames and actions.plain_codes(data, len(envs), self._frames):
+        if self._shortcut and (chosen := self._shortcut(data, len(envs))):
             return self._advance(envs, chosen)
         if self._usual is None:
             raise UsageError("A brief Step must follow a full one with one array of actions.")
@@ -143,7 +131,7 @@ class EnvGroup:
         if len(data) != len(envs) * dtype.itemsize * math.prod(shape):
             raise UsageError(f"These are not {len(envs)} actions of {dtype} {shape}.")
         array = np.ndarray((len(envs), *shape), dtype, data)
-        return self._advance(envs, actions.per_env([array], len(envs), self._form))
+        return self._advance(envs, self._action_reader.read([array], len(envs)))
 
     def _check_envs(self, envs: list[int]) -> None:
         if envs != self.all and not (
@@ -152,12 +140,11 @@ class EnvGroup:
             raise UsageError(f"envs must ascend, without repeats, from 0 to {self.all[-1]}.")
 
     def _step(self, request: m.Step) -> m.Result:
-        arrays, self._frames = request.actions, 0
+        arrays, self._shortcut = request.actions, None
         if len(arrays) == 1:
             self._usual = arrays[0].dtype, arrays[0].shape[1:]
-        chosen = actions.per_env(arrays, len(request.envs), self._form)
-        if self._form is None:
-            self._frames = arrays[0].shape[1]
+        chosen = self._action_reader.read(arrays, len(request.envs))
+        self._shortcut = self._action_reader.shortcut(arrays)
         return self._advance(request.envs, chosen) or m.Result()
 
     def _advance(self, envs: list[int], chosen: list[Any]) -> m.Result | None:
@@ -189,7 +176,7 @@ class EnvGroup:
         _check_lengths(envs, request.pool_prologue)
         self._catalog.check_options(request.options or ())
         if request.prologue is not None:
-            actions.frame_codes([request.prologue], len(envs), may_be_empty=True)
+            actions.check_prologue(request.prologue, len(envs))
         infos, failures = [], []
         for position, env in enumerate(envs):
             try:
@@ -225,7 +212,7 @@ class EnvGroup:
         most = rows.rollout_limit(self._row, len(envs))
         steps = checks.integer("A rollout's length", arrays[0].shape[1], 1, most)
         plans = [
-            actions.per_env([a[:, t] for a in arrays], len(envs), self._form) for t in range(steps)
+            self._action_reader.read([a[:, t] for a in arrays], len(envs)) for t in range(steps)
         ]
         self._need_reset([env for env in envs if not self._backends[env].running])
         floor = request.life_loss_floor
@@ -236,7 +223,7 @@ class EnvGroup:
             backend, played = self._backends[env], []
             try:
                 for plan in plans:
-                    if self._refuses and not self._allows(env, plan[position]):
+                    if self._refuses and not backend.allows(plan[position]):
                         break
                     before = lives is not None and int(lives[env])
                     infos[position] = backend.step(plan[position])
@@ -284,8 +271,7 @@ class EnvGroup:
         return answers, failures or None
 
     def _allows(self, env: int, action: Any) -> bool:
-        backend = self._backends[env]
-        return not isinstance(backend, GymBackend) or backend.allows(action)
+        return self._backends[env].allows(action)
 
     def _need_reset(self, envs: list[int]) -> None:
         if envs:
@@ -299,24 +285,17 @@ class EnvGroup:
         return failure
 
     def _mended(self, env: int) -> Backend:
-        old = self._backends[env]
-        if env in self._broken and isinstance(new := self._renew(env), GymBackend):
-            assert isinstance(old, GymBackend)
-            new.edits.redo(old.edits.listed)
+        """Return a back end that can be reset."""
+        if env in self._broken:
+            broken = self._backends[env]
+            self._renew(env).inherit(broken)
         return self._backends[env]
 
     def _fit_for(self, env: int, state: bytes) -> Backend:
         """Return a back end that can take this state, which may do only what a client may."""
         backend = self._backends[env]
-        fits = env not in self._broken
-        if isinstance(backend, GymBackend):
-            saved = backend.read(state)
-            if not self._catalog.trusting:
-                self._catalog.check_options(saved.get("options") or ())
-                for name in backend.attributes_in(saved):
-                    self._catalog.check_attribute(name)
-            fits = fits and backend.can_reach(saved)
-        return backend if fits else self._renew(env)
+        fits = backend.can_restore(state, self._catalog)  # A broken env must refuse it too.
+        return backend if fits and env not in self._broken else self._renew(env)
 
     def _renew(self, env: int) -> Backend:
         with contextlib.suppress(Exception):

@@ -1,5 +1,8 @@
 """One back end for each kind of env.
 
-Read `base`, the interface, then `catalog`, which builds a back end from the `names` that a client
-sends. The kinds are `console` (Atari, and `mock`), `gym` (and `weiss`) and `seats`.
+Read `base`, the interface, with the `formats` of its rows and `actions`. Then `catalog`, which
+builds a back end if the operator's `permissions` admit it; `names` and `seat_names` read what
+people type. The kinds are `console` (for `atari` and `mock`), `gym` (also for `weiss`) and `seats`.
+
+A new kind of env is a subclass of `Backend` and an entry in `catalog.BUILDERS`.
 """

@@ -2,20 +2,83 @@
 
 from __future__ import annotations
 
+import abc
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from envwire.protocol import checks, limits
+from envwire.protocol import checks, limits, spaces
 from envwire.protocol.actions import ActionFormat
 from envwire.protocol.errors import UsageError
-from envwire.protocol.messages import ACTION_MEANINGS
-from envwire.workers.backends.console import PADDING
+from envwire.protocol.messages import ACTION_MEANINGS, NO_FRAME
 
+PADDING = bytes([NO_FRAME])
 _CODES = bytes(range(len(ACTION_MEANINGS)))
 
+# From an array's bytes and the number of envs to each env's action, or None if it cannot tell.
+Shortcut = Callable[[bytes, int], list[Any] | None]
 
-def frame_codes(arrays: list[np.ndarray], count: int, may_be_empty: bool = False) -> list[bytes]:
+
+class ActionReader(abc.ABC):
+    """Turns the arrays of a Step into what each back end's `step` takes."""
+
+    @abc.abstractmethod
+    def read(self, arrays: list[np.ndarray], count: int) -> list[Any]:
+        """Return an action for each of `count` envs, or refuse them all."""
+
+    def shortcut(self, arrays: list[np.ndarray]) -> Shortcut | None:
+        """Return a quicker `read` for brief Steps formed like these arrays, which it has passed."""
+        return None
+
+
+class SpaceActions(ActionReader):
+    """An action is a tuple, with one value for each leaf of the space."""
+
+    def __init__(self, space: spaces.Space) -> None:
+        self._format = ActionFormat(space)
+
+    def read(self, arrays: list[np.ndarray], count: int) -> list[Any]:
+        # Copies, because an env may write to its action and a frame is read-only.
+        leaves = self._format.check(arrays, (count,))
+        return list(zip(*(leaf.copy() for leaf in leaves), strict=True))
+
+
+class FrameCodes(ActionReader):
+    """An action is bytes: a console's ALE code for each frame."""
+
+    def read(self, arrays: list[np.ndarray], count: int) -> list[Any]:
+        return _frame_codes(arrays, count)
+
+    def shortcut(self, arrays: list[np.ndarray]) -> Shortcut:
+        return functools.partial(_plain_codes, arrays[0].shape[1])
+
+
+class SeatCodes(ActionReader):
+    """An action is an array of ALE codes, shaped (seats, frames)."""
+
+    def __init__(self, seats: int) -> None:
+        self._seats = seats
+
+    def read(self, arrays: list[np.ndarray], count: int) -> list[Any]:
+        codes, shape = arrays[0] if len(arrays) == 1 else np.empty(0), (count, self._seats)
+        if codes.dtype != np.uint8 or codes.shape[:-1] != shape:
+            raise UsageError(
+                f"These consoles take one uint8 array of ALE codes, shaped {shape} + (frames,)."
+            )
+        checks.integer("A step's frames", codes.shape[-1], 1, limits.MAX_FRAMES_PER_STEP)
+        if codes.max() >= len(_CODES):
+            raise UsageError("ALE action codes go from 0 to 17. With seats, nothing is padded.")
+        return list(codes.copy())
+
+
+def check_prologue(prologue: np.ndarray, count: int) -> None:
+    """Refuse a Reset's malformed prologue, even for envs that would ignore it."""
+    _frame_codes([prologue], count, may_be_empty=True)
+
+
+def _frame_codes(arrays: list[np.ndarray], count: int, may_be_empty: bool = False) -> list[bytes]:
     """Return each console's ALE action codes, one per frame, without their padding."""
     codes = arrays[0] if len(arrays) == 1 else np.empty(0)
     if codes.dtype != np.uint8 or codes.ndim != 2 or len(codes) != count:
@@ -29,36 +92,8 @@ def frame_codes(arrays: list[np.ndarray], count: int, may_be_empty: bool = False
     return windows
 
 
-def plain_codes(data: bytes, count: int, width: int) -> list[bytes] | None:
-    """Return what `frame_codes` would, if these are valid codes without padding."""
+def _plain_codes(width: int, data: bytes, count: int) -> list[bytes] | None:
+    """Return what `_frame_codes` would, if these are valid codes without padding."""
     if len(data) != count * width or data.translate(None, _CODES):
         return None
     return [data] if count == 1 else [data[at : at + width] for at in range(0, len(data), width)]
-
-
-class SeatCodes:
-    """Checks the actions of consoles with seats, as `ActionFormat` does those of other envs."""
-
-    def __init__(self, seats: int) -> None:
-        self._seats = seats
-
-    def check(self, parts: list[np.ndarray], batch: tuple[int, ...]) -> list[np.ndarray]:
-        codes, shape = parts[0] if len(parts) == 1 else np.empty(0), (*batch, self._seats)
-        if codes.dtype != np.uint8 or codes.shape[:-1] != shape:
-            raise UsageError(
-                f"These consoles take one uint8 array of ALE codes, shaped {shape} + (frames,)."
-            )
-        checks.integer("A step's frames", codes.shape[-1], 1, limits.MAX_FRAMES_PER_STEP)
-        if codes.max() >= len(_CODES):
-            raise UsageError("ALE action codes go from 0 to 17. With seats, nothing is padded.")
-        return [codes]
-
-
-def per_env(
-    arrays: list[np.ndarray], count: int, form: ActionFormat | SeatCodes | None
-) -> list[Any]:
-    """Return what each back end's `step` takes. Consoles of one player have no `form`."""
-    if form is None:
-        return frame_codes(arrays, count)
-    # Copies, because an env may write to its action and a frame is read-only.
-    return list(zip(*(leaf.copy() for leaf in form.check(arrays, (count,))), strict=True))

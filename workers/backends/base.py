@@ -1,15 +1,17 @@
-"""What the host asks of a back end, and what users implement for native snapshots."""
+"""All that a worker asks of an env, and what users implement for native snapshots."""
 
 from __future__ import annotations
 
 import abc
-from typing import Any
+from typing import Any, Self
 
 import gymnasium
 
 from envwire.protocol.errors import UsageError
 from envwire.protocol.messages import Description, Reset
 from envwire.protocol.rows import Rows
+from envwire.workers.backends.formats import Format
+from envwire.workers.backends.permissions import Permissions
 
 Info = dict[Any, Any]
 
@@ -30,31 +32,67 @@ class CloneableEnv(gymnasium.Env[Any, Any], abc.ABC):
 
 
 class Backend(abc.ABC):
-    """One hosted env. Reset, restore, and step with publish leave their result in the env's row."""
+    """One env of a worker. Reset, restore, and step with publish leave their result in its row.
+
+    An exception from `reset`, `step` or `restore` breaks the env, which is built anew when it is
+    next reset or restored. After one from `clone`, `render`, `call` or `set_attr`, it goes on.
+    """
 
     description: Description
     seat_names: list[str] | None = None  # Of a multi-agent env.
     running = False  # Whether it may be stepped: an episode has begun and has not ended.
 
+    @property
+    def seats(self) -> int | None:
+        return None if self.seat_names is None else len(self.seat_names)
+
+    @abc.abstractmethod
+    def format(self) -> Format:
+        """Return what decides the spaces, the fields of a row and the form of an action."""
+
     @abc.abstractmethod
     def bind(self, rows: Rows, index: int) -> None:
-        """Write all later results to this row."""
+        """Write all later results to this row. It is called again if the rows move."""
 
     @abc.abstractmethod
     def reset(self, request: Reset, position: int) -> Info | None:
         """Carry out the part of `request` at `position`."""
 
+    def allows(self, action: Any) -> bool:
+        """Say whether an action is legal now. Asked before any env steps, under "refuse"."""
+        return True
+
     @abc.abstractmethod
-    def step(self, action: Any) -> Info | None: ...
+    def step(self, action: Any) -> Info | None:
+        """Play one action, as the format's `ActionReader` gives it."""
 
     def publish(self) -> None:  # noqa: B027
         """Finish a step's row. A worker does this for all envs in one go, which is faster."""
 
     @abc.abstractmethod
-    def clone(self) -> bytes: ...
+    def clone(self) -> bytes:
+        """Return a state from which any env of this identity continues alike."""
+
+    def can_restore(self, state: bytes, permissions: Permissions) -> bool:
+        """Say whether this instance can take a state. If not, a new one is built for it.
+
+        A client sends these bytes, so check with `permissions` all that restoring them would do in
+        the client's name. Change nothing.
+        """
+        return True
 
     @abc.abstractmethod
-    def restore(self, state: bytes, seed: int | None) -> None: ...
+    def restore(self, state: bytes, seed: int | None) -> None:
+        """Continue from a state, with new random streams if there is a seed.
+
+        Refuse a foreign state with SnapshotError before anything changes: that breaks no env.
+        """
+
+    def inherit(self, broken: Self) -> None:  # noqa: B027
+        """Take over what outlives an episode from the closed env that this one replaces.
+
+        A reset follows. Before a restore this is not called, since a state holds everything.
+        """
 
     @abc.abstractmethod
     def render(self) -> Any: ...

@@ -10,12 +10,13 @@ import numpy as np
 
 from envwire.atari.pixels.reducer import make_reducer
 from envwire.protocol.errors import SnapshotError
-from envwire.protocol.messages import ACTION_MEANINGS, NO_FRAME, Console, Description, Open, Reset
+from envwire.protocol.messages import ACTION_MEANINGS, Console, Description, Open, Reset
 from envwire.protocol.reduction import Reduction
 from envwire.protocol.rows import CONSOLE_STATUS, RAM_BYTES, Rows
+from envwire.workers.backends.actions import PADDING
 from envwire.workers.backends.base import Backend
+from envwire.workers.backends.formats import ConsoleFormat
 
-PADDING = bytes([NO_FRAME])
 _STATE = struct.Struct("<q?B")  # Frame number, game over, last action; then the game's own bytes.
 
 
@@ -55,6 +56,9 @@ class ConsoleBackend(Backend):
         self._frame = 0
         self._over = False
         self._action = 0
+
+    def format(self) -> ConsoleFormat:
+        return ConsoleFormat(request=self._request, seats=self.seats)
 
     def bind(self, rows: Rows, index: int) -> None:
         game, observe = self._game, self._request.observe

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from envwire.protocol import checks, values
+from envwire.protocol import checks, limits, values
 from envwire.protocol.errors import SnapshotError, UsageError, UsageTypeError
 from envwire.protocol.messages import EnvSpec, Open, Reset
 from envwire.protocol.reduction import MAX_SIDE
@@ -24,7 +24,7 @@ _STATE = struct.Struct("<4sQQQB64s")  # Mark, games, steps, frames, count and co
 
 
 class ScriptedFault(BaseException):
-    """Passes the host's handlers, so that the worker loop can hang, crash or answer garbage."""
+    """Passes EnvGroup's handlers, so that the worker loop can hang, crash or answer garbage."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -173,6 +173,15 @@ class Faults:
                 if fault.kind == "raise":
                     raise RuntimeError(f"scripted fault in {moment} {count}")
                 raise ScriptedFault(fault.kind)
+
+
+def check_script(options: dict[str, Any]) -> None:
+    """The mock turns these arrays into lists, which take forty times the memory."""
+    for name, value in options.items():
+        if name != "frames" and isinstance(value, np.ndarray):
+            checks.integer(
+                f"The length of {name!r:.40}", value.size, 0, limits.MAX_CONTAINER_LENGTH
+            )
 
 
 def _read_faults(options: dict[str, Any]) -> list[_Fault]:

@@ -8,7 +8,7 @@ import json
 import struct
 import zlib
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import gymnasium
 import numpy as np
@@ -19,8 +19,10 @@ from envwire.protocol import spaces, values
 from envwire.protocol.errors import NotDeterministicError, ProtocolError, SnapshotError
 from envwire.protocol.messages import Description, Reset
 from envwire.workers.backends.base import Backend, CloneableEnv, Info
+from envwire.workers.backends.formats import SpacesFormat
 from envwire.workers.backends.gym import edits, episode_log
 from envwire.workers.backends.gym.edited_attributes import Saved
+from envwire.workers.backends.permissions import Permissions
 
 Env = gymnasium.Env[Any, Any]
 _STATE_FORMAT = 1
@@ -84,6 +86,14 @@ class GymBackend(Backend):
             },
         )
 
+    def format(self) -> SpacesFormat:
+        return SpacesFormat(
+            observation_space=self.observation_space,
+            action_space=self.action_space,
+            action_meta_size=self.action_meta_size,
+            seats=self.seats,
+        )
+
     def bind(self, rows: row_schema.Rows, index: int) -> None:
         self._row = row = rows.of(index)
         self._raw = rows.raw[index]
@@ -118,8 +128,8 @@ class GymBackend(Backend):
         self._finish(0.0, False, False)
         return info
 
-    def allows(self, parts: tuple[Any, ...]) -> bool:
-        return self._mask is None or bool(self._mask[int(parts[0]) - self._first_action])
+    def allows(self, action: tuple[Any, ...]) -> bool:
+        return self._mask is None or bool(self._mask[int(action[0]) - self._first_action])
 
     def step(self, action: tuple[Any, ...]) -> Info | None:
         if self._illegal_action != "allow" and self._mask is not None:
@@ -198,7 +208,7 @@ class GymBackend(Backend):
             state["attributes"] = attributes
         return values.to_blob(state | {"format": _STATE_FORMAT, "env": self.description.identity})
 
-    def read(self, state: bytes) -> dict[str, Any]:
+    def _read(self, state: bytes) -> dict[str, Any]:
         """Return what `clone` saved, or refuse it."""
         try:
             saved: dict[str, Any] = values.from_blob(state)
@@ -213,18 +223,23 @@ class GymBackend(Backend):
             )
         return saved
 
-    def attributes_in(self, saved: dict[str, Any]) -> set[str]:
+    def _attributes_in(self, saved: dict[str, Any]) -> set[str]:
         """Name all that restoring this state would set or call."""
         events = self._log.read(saved["events"].tobytes()) if "events" in saved else ()
         return set(map(edits.name_of, [*saved["edits"], *(e for e in events if type(e) is bytes)]))
 
-    def can_reach(self, saved: dict[str, Any]) -> bool:
+    def can_restore(self, state: bytes, permissions: Permissions) -> bool:
         """Say whether this instance has no edit that the state lacks. None can be undone."""
+        saved = self._read(state)
+        if not permissions.trusting:  # Naming the attributes means reading the whole episode.
+            permissions.check_options(saved.get("options") or ())
+            for name in self._attributes_in(saved):
+                permissions.check_attribute(name)
         listed = self.edits.listed
         return bool(self.edits.complete and listed == saved["edits"][: len(listed)])
 
     def restore(self, state: bytes, seed: int | None) -> None:
-        saved = self.read(state)
+        saved = self._read(state)
         if not self._was_reset:  # Gives the env its generator, and satisfies OrderEnforcing.
             self._begin(0, None)
         self.edits.redo(saved["edits"][len(self.edits.listed) :])
@@ -269,6 +284,9 @@ class GymBackend(Backend):
     def _reseed(self, seed: int) -> None:
         self._log.reseed(seed)
         episode_log.seed_random(self.env, seed)
+
+    def inherit(self, broken: Self) -> None:
+        self.edits.redo(broken.edits.listed)
 
     def render(self) -> Any:
         return self.env.render()

@@ -26,7 +26,7 @@ class SeatConsoleBackend(ConsoleBackend):
     def step(self, action: Any) -> None:
         emulator, row = self._emulator, self._fields
         left, playing = self._frame_cap - self._frame, emulator.alive.copy()
-        codes = action[0].T[: max(left, 1)]
+        codes = action.T[: max(left, 1)]
         reward, played, self._over = emulator.play(codes, self._screens)
         self._frame += played
         if capped := played >= left:

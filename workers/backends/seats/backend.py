@@ -79,8 +79,8 @@ class SeatBackend(GymBackend):
         self._seen = [[row[name][seat, ...] for name in names] for seat in range(len(row["alive"]))]
         self._mask = row.get("mask")
 
-    def allows(self, parts: tuple[Any, ...]) -> bool:
-        return not self._illegal(parts)
+    def allows(self, action: tuple[Any, ...]) -> bool:
+        return not self._illegal(action)
 
     def _illegal(self, parts: tuple[Any, ...]) -> list[int]:
         if self._mask is None:

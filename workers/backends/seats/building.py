@@ -16,9 +16,7 @@ from envwire.workers.backends.base import Backend
 from envwire.workers.backends.seats import atari
 from envwire.workers.backends.seats.backend import SeatBackend
 from envwire.workers.backends.seats.mock import MockSeats
-from envwire.workers.backends.seats.weiss import WeissSeats
 from envwire.workers.backends.seats.zoo import ParallelSeats, TurnSeats
-from envwire.workers.backends.weiss import weiss_game
 
 
 def registered() -> list[str]:
@@ -36,9 +34,6 @@ def from_name(spec: EnvSpec, request: Open, generation: int) -> Backend:
         return atari.SeatConsoleBackend(SeatEmulator(env.unwrapped), spec.name, request)
     if spec.name == "mock":
         return SeatBackend(MockSeats(spec, generation), request.illegal_action)
-    if spec.name == names.WEISS:
-        game, most_steps = weiss_game(options)
-        return SeatBackend(WeissSeats(game), request.illegal_action, most_steps)
     if (most_steps := options.pop("max_episode_steps", None)) is not None:
         most_steps = checks.integer("max_episode_steps", most_steps, 1, 2**62)
     env = _make(spec.name, options)

@@ -1,0 +1,69 @@
+"""The form of a back end's observations and actions, and the rows that follow from it."""
+
+from __future__ import annotations
+
+import abc
+from dataclasses import dataclass, field
+
+import gymnasium
+import numpy as np
+
+from envwire.protocol import rows, spaces
+from envwire.protocol.messages import ACTION_MEANINGS, Description, Open
+from envwire.workers.backends import actions
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Schema:
+    """What all envs of one worker have in common. The spaces are one seat's."""
+
+    observation_space: spaces.Space
+    action_space: spaces.Space
+    row: np.dtype[np.void]
+    action_reader: actions.ActionReader
+    action_meta_size: int = 0
+
+
+class Format(abc.ABC):
+    """Envs can share a worker if their formats are equal."""
+
+    @abc.abstractmethod
+    def schema(self, envs: list[Description]) -> Schema:
+        """Lay out the rows of these envs, which all have this format."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SpacesFormat(Format):
+    """Of any env that Gymnasium spaces describe. `rows.env_row` lists the fields of its row."""
+
+    observation_space: spaces.Space
+    action_space: spaces.Space
+    action_meta_size: int = 0
+    seats: int | None = None  # None for an env of one agent.
+
+    def schema(self, envs: list[Description]) -> Schema:
+        observation, action, seats = self.observation_space, self.action_space, self.seats
+        return Schema(
+            observation_space=observation,
+            action_space=action,
+            row=rows.env_row(observation, action, self.action_meta_size, len(envs), seats),
+            action_reader=actions.SpaceActions(spaces.seated(action, seats) if seats else action),
+            action_meta_size=self.action_meta_size,
+        )
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ConsoleFormat(Format):
+    """Of consoles. The request says what they show, and their screens may differ in size."""
+
+    request: Open = field(compare=False)
+    seats: int | None = None
+
+    def schema(self, envs: list[Description]) -> Schema:
+        sizes = [env.console.screen_size for env in envs if env.console]
+        return Schema(
+            observation_space=rows.console_observation(self.request, sizes),
+            action_space=gymnasium.spaces.Discrete(len(ACTION_MEANINGS)),
+            row=rows.console_row(self.request, sizes, self.seats),
+            action_reader=actions.SeatCodes(self.seats) if self.seats else actions.FrameCodes(),
+        )

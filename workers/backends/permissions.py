@@ -1,0 +1,98 @@
+"""What an operator lets clients ask for: envs, options and attributes."""
+
+from __future__ import annotations
+
+import fnmatch
+import os
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import gymnasium
+
+from envwire.atari.games import roms
+from envwire.protocol.errors import DeniedError
+from envwire.protocol.messages import SEAT_KINDS, EnvSpec
+from envwire.workers.backends import names, seat_names
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Permissions:
+    """The operator's lists. A client's text is matched against them, never imported or opened."""
+
+    envs: tuple[str, ...] = ("atari", "mock")  # Names, Gymnasium id patterns and ROM paths.
+    options: tuple[str, ...] = ()  # Keywords for Gymnasium envs, and keys of reset options.
+    attributes: tuple[str, ...] = ()  # For Call and SetAttr.
+    trusting: bool = False  # A private server: its only client is its owner.
+
+    def serves_game(self, game: str) -> bool:
+        """Say whether `game` is a bundled one that clients may ask for."""
+        if game in seat_names.GAMES:
+            return self._serves_seats(game)
+        return game in roms.bundled_roms() and (
+            self.trusting or any(e == "atari" or names.resolve(e).name == game for e in self.envs)
+        )
+
+    def check_options(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            self._permit("option", key, self.options)
+
+    def check_env_options(self, spec: EnvSpec) -> None:
+        self.check_options(
+            key
+            for key, value in spec.options.items()
+            if key != "max_episode_steps" and (key, value) != ("render_mode", "rgb_array")
+        )
+
+    def check_attribute(self, name: str) -> None:
+        self._permit("attribute", name, self.attributes)
+
+    def may_set(self, attribute: str) -> bool:
+        return self.trusting or attribute in self.attributes
+
+    def _permit(self, what: str, name: str, allowed: tuple[str, ...]) -> None:
+        if not (self.trusting or name in allowed):
+            raise DeniedError(
+                f"The {what} {name!r:.80} is not allowed here. Its operator can list it with "
+                f"--allow-{what}."
+            )
+
+    def admit(self, spec: EnvSpec, own_names: Collection[str]) -> str:
+        """Return the name to build, or refuse. A ROM's path always comes from the operator's list.
+
+        `own_names` count as registered, though Gymnasium does not know them.
+        """
+        if spec.kind in SEAT_KINDS:
+            if not self._serves_seats(spec.name):
+                raise self._not_served(spec)
+            return spec.name
+        bundled = spec.kind == "atari" and spec.name in roms.bundled_roms()
+        registered = spec.kind == "gym" and spec.name in (*gymnasium.registry, *own_names)
+        if self.trusting and spec.kind in ("atari", "mock", "gym"):
+            return spec.name
+        for entry in self.envs:
+            allowed = names.resolve(entry)
+            if entry == "atari":
+                if bundled:
+                    return spec.name
+            elif allowed.kind != spec.kind:
+                continue
+            elif registered and fnmatch.fnmatchcase(spec.name, allowed.name):
+                return spec.name
+            elif spec.kind != "gym" and Path(spec.name).name == Path(allowed.name).name:
+                return allowed.name
+        if spec.kind == "gym" and not registered:
+            raise names.unknown_env(spec.name[:200], list(gymnasium.registry))
+        raise self._not_served(spec)
+
+    def _serves_seats(self, name: str) -> bool:
+        """Multi-agent envs are listed by name: neither "atari" nor a pattern covers them."""
+        listed = (names.resolve(entry) for entry in self.envs)
+        return self.trusting or any(each.kind != "atari" and each.name == name for each in listed)
+
+    def _not_served(self, spec: EnvSpec) -> DeniedError:
+        served = ", ".join(Path(e).name if os.path.isabs(e) else e for e in self.envs)
+        return DeniedError(
+            f"{spec.name!r:.200} is not served here, only: {served}. Its operator can list it "
+            "with --allow."
+        )
