@@ -1,12 +1,13 @@
 """The messages of docs/protocol.md. A field with a default may be left out on the wire.
 
+`WIRE_NAMES`, at the end, declares the names that travel.
 `envs` always lists positions within one worker, in ascending order.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -117,9 +118,8 @@ class Reset:
     options: dict[str, Any] | None = None
     prologue: np.ndarray | None = None  # Consoles only: ALE codes to play first, (envs, frames).
     keep_game: list[bool] | None = None  # Consoles only: go on with a game that is not over.
-    pool_prologue: list[bool] | None = (
-        None  # Consoles only: show its last two frames, not only the last.
-    )
+    # Consoles only: show the prologue's last two frames, not only the last.
+    pool_prologue: list[bool] | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -325,3 +325,56 @@ REPLY_TO: dict[type, type] = {
     Release: Released,
     Status: Report,
 }
+
+
+class WireNames(NamedTuple):
+    type: str | None  # The header's "type". None for a record, which travels inside a message.
+    keys: str  # Its fields, in the order in which they are sent.
+
+
+# This table is the wire format, and released peers depend on it: add to it, and change nothing.
+# A class may be renamed freely. A field is named for its key, and the codec insists on that.
+WIRE_NAMES: dict[type, WireNames] = {
+    Hello: WireNames("Hello", "version"),
+    Welcome: WireNames("Welcome", "version role software capabilities cores pid env"),
+    Open: WireNames(
+        "Open", "envs observe reduction extras max_episode_frames illegal_action deltas"
+    ),
+    Opened: WireNames(
+        "Opened",
+        "envs observation_space action_space fields row_bytes seats action_meta_size seat_names",
+    ),
+    Share: WireNames("Share", ""),
+    Reset: WireNames("Reset", "envs seeds options prologue keep_game pool_prologue"),
+    Step: WireNames("Step", "envs actions"),
+    Rollout: WireNames("Rollout", "envs actions life_loss_floor"),
+    CloneState: WireNames("CloneState", "envs"),
+    RestoreState: WireNames("RestoreState", "envs states seeds"),
+    Render: WireNames("Render", "envs"),
+    Call: WireNames("Call", "envs name args kwargs"),
+    SetAttr: WireNames("SetAttr", "envs name values"),
+    Ping: WireNames("Ping", ""),
+    Close: WireNames("Close", ""),
+    Result: WireNames("Result", "rows infos failures trace changes"),
+    States: WireNames("States", "states failures"),
+    Values: WireNames("Values", "values spaces failures"),
+    Done: WireNames("Done", ""),
+    Error: WireNames("Error", "code message traceback"),
+    Launch: WireNames("Launch", "workers label"),
+    Launched: WireNames("Launched", "session workers"),
+    Release: WireNames("Release", "worker gone"),
+    Released: WireNames("Released", "exit_code"),
+    Status: WireNames("Status", ""),
+    Report: WireNames("Report", "status"),
+    EnvSpec: WireNames(None, "kind name options index"),
+    Console: WireNames(None, "screen_size actions action_meanings rgb_palette gray_palette"),
+    Description: WireNames(None, "name identity console metadata"),
+    Failure: WireNames(None, "env code message traceback"),
+    Order: WireNames(None, "envs generation game reduces"),
+    Lease: WireNames(None, "worker pid path port"),
+}
+
+
+def wire_type(message: Any) -> str | None:
+    """Return the name by which a peer knows this message."""
+    return WIRE_NAMES[type(message)].type

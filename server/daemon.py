@@ -153,6 +153,4 @@ class _Daemon:
                 return m.Done()
             case m.Ping():
                 return m.Done()
-        raise UsageError(
-            f"A server does not take {type(request).__name__}. Launch a worker for it."
-        )
+        raise UsageError(f"A server does not take {m.wire_type(request)}. Launch a worker for it.")

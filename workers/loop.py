@@ -228,7 +228,7 @@ class Worker:
             case _ if isinstance(request, m.EnvRequest | m.Share):
                 raise UsageError(_NO_ENVS)
             case _:
-                raise UsageError(f"A worker does not take {type(request).__name__}.")
+                raise UsageError(f"A worker does not take {m.wire_type(request)}.")
         return m.Done()
 
     def _drop_envs(self) -> None:

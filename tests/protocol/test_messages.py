@@ -1,0 +1,112 @@
+"""The names and bytes that released peers depend on. Add to these; never change them."""
+
+import dataclasses
+import typing
+
+import numpy as np
+import pytest
+
+from envwire.protocol import codec
+from envwire.protocol import messages as m
+
+MESSAGES = {
+    "Hello": (m.Hello, ["version"]),
+    "Welcome": (m.Welcome, ["version", "role", "software", "capabilities", "cores", "pid", "env"]),
+    "Open": (
+        m.Open,
+        [
+            "envs",
+            "observe",
+            "reduction",
+            "extras",
+            "max_episode_frames",
+            "illegal_action",
+            "deltas",
+        ],
+    ),
+    "Opened": (
+        m.Opened,
+        [
+            "envs",
+            "observation_space",
+            "action_space",
+            "fields",
+            "row_bytes",
+            "seats",
+            "action_meta_size",
+            "seat_names",
+        ],
+    ),
+    "Share": (m.Share, []),
+    "Reset": (m.Reset, ["envs", "seeds", "options", "prologue", "keep_game", "pool_prologue"]),
+    "Step": (m.Step, ["envs", "actions"]),
+    "Rollout": (m.Rollout, ["envs", "actions", "life_loss_floor"]),
+    "CloneState": (m.CloneState, ["envs"]),
+    "RestoreState": (m.RestoreState, ["envs", "states", "seeds"]),
+    "Render": (m.Render, ["envs"]),
+    "Call": (m.Call, ["envs", "name", "args", "kwargs"]),
+    "SetAttr": (m.SetAttr, ["envs", "name", "values"]),
+    "Ping": (m.Ping, []),
+    "Close": (m.Close, []),
+    "Result": (m.Result, ["rows", "infos", "failures", "trace", "changes"]),
+    "States": (m.States, ["states", "failures"]),
+    "Values": (m.Values, ["values", "spaces", "failures"]),
+    "Done": (m.Done, []),
+    "Error": (m.Error, ["code", "message", "traceback"]),
+    "Launch": (m.Launch, ["workers", "label"]),
+    "Launched": (m.Launched, ["session", "workers"]),
+    "Release": (m.Release, ["worker", "gone"]),
+    "Released": (m.Released, ["exit_code"]),
+    "Status": (m.Status, []),
+    "Report": (m.Report, ["status"]),
+}
+RECORDS = {
+    m.EnvSpec: ["kind", "name", "options", "index"],
+    m.Console: ["screen_size", "actions", "action_meanings", "rgb_palette", "gray_palette"],
+    m.Description: ["name", "identity", "console", "metadata"],
+    m.Failure: ["env", "code", "message", "traceback"],
+    m.Order: ["envs", "generation", "game", "reduces"],
+    m.Lease: ["worker", "pid", "path", "port"],
+}
+FRAMES = [
+    (codec.Envelope(m.Hello(version=1), 1), b"\x83\xa4type\xa5Hello\xa2id\x01\xa7version\x01"),
+    (
+        codec.Envelope(m.Reset(envs=[0, 1], seeds=[7, None]), 2, b"key", 3),
+        b"\x86\xa4type\xa5Reset\xa2id\x02\xa5token\xc4\x03key\xaageneration\x03"
+        b"\xa4envs\x92\x00\x01\xa5seeds\x92\x07\xc0",
+    ),
+    (
+        codec.Envelope(m.Step(envs=[0], actions=[np.array([[3, 4]], np.uint8)]), 4),
+        b"\x84\xa4type\xa4Step\xa2id\x04\xa4envs\x91\x00\xa7actions"
+        b"\x91\xc7\r\x01u1\x02\x01\x00\x00\x00\x02\x00\x00\x00\x03\x04",
+    ),
+    (
+        codec.Envelope(m.Result(failures=[m.Failure(env=1, code=5, message="no")]), 4),
+        b"\x83\xa4type\xa6Result\xa2id\x04\xa8failures"
+        b"\x91\x84\xa3env\x01\xa4code\x05\xa7message\xa2no\xa9traceback\xa0",
+    ),
+]
+
+
+def test_wire_names_are_the_released_ones():
+    declared = {kind: (names.type, names.keys.split()) for kind, names in m.WIRE_NAMES.items()}
+    messages = {kind: (name, keys) for name, (kind, keys) in MESSAGES.items()}
+    assert declared == messages | {kind: (None, keys) for kind, keys in RECORDS.items()}
+
+
+def test_every_message_has_a_wire_type():
+    typed = {kind for kind, names in m.WIRE_NAMES.items() if names.type}
+    assert typed == set(typing.get_args(m.Message))
+
+
+@pytest.mark.parametrize(("envelope", "frame"), FRAMES)
+def test_frames_are_the_released_bytes(envelope, frame):
+    assert codec.encode(*envelope) == [frame]
+    assert repr(codec.decode([frame])) == repr(envelope)
+
+
+def test_a_field_that_strays_from_its_key_is_noticed(monkeypatch):
+    renamed = dataclasses.make_dataclass("Hello", [("protocol", int)])
+    monkeypatch.setitem(m.WIRE_NAMES, renamed, m.WIRE_NAMES[m.Hello])
+    with pytest.raises(TypeError, match="WIRE_NAMES"):
+        codec._record_reader(renamed)
