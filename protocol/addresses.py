@@ -29,7 +29,7 @@ class Address:
 
     @property
     def side_path(self) -> str:
-        """The plain unix socket on which a worker takes its shared memory."""
+        """The path of the side socket, on which a worker takes file descriptors."""
         return self.path + ".fd"
 
 

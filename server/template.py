@@ -31,7 +31,8 @@ from envwire.protocol.messages import Order
 from envwire.system import machine
 from envwire.workers import binding
 from envwire.workers.backends.catalog import Catalog, preload
-from envwire.workers.loop import Worker, WorkerConfig, listen_aside
+from envwire.workers.fd_socket import listen_for_fds
+from envwire.workers.loop import Worker, WorkerConfig
 
 _ANSWER_TIMEOUT_S = 120.0
 
@@ -132,14 +133,14 @@ class _Forker:
         with contextlib.ExitStack() as sockets:
             server, address = _listen(plan)
             sockets.enter_context(server)
-            side = sockets.enter_context(listen_aside(address)) if address.path else None
+            fd_server = sockets.enter_context(listen_for_fds(address)) if address.path else None
             gc.freeze()  # Or each child's collector would copy the pages it shares with us.
-            pid = _fork(self._work(plan, server, address, side))
+            pid = _fork(self._work(plan, server, address, fd_server))
         self._children[pid] = None
         return pid, address
 
     def _work(
-        self, plan: Plan, server: socket.socket, address: Address, side: socket.socket | None
+        self, plan: Plan, server: socket.socket, address: Address, fd_server: socket.socket | None
     ) -> Callable[[], None]:
         self._counters[plan.counter] = 0
         config = WorkerConfig(
@@ -157,7 +158,7 @@ class _Forker:
             random.seed()
             # With a core to itself, a worker is better off if its I/O thread wakes at once.
             with machine.batch_threads(not plan.spin_s):
-                worker = Worker(server, address, config, side)
+                worker = Worker(server, address, config, fd_server)
             if plan.memory_bytes is not None:
                 machine.limit_memory(plan.memory_bytes)
             with machine.batch_threads():

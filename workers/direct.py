@@ -22,7 +22,7 @@ Answer = Callable[[bytes, list[bytes]], list[bytes]]  # From a line's name and a
 
 
 class Direct:
-    """Serves the latest line that came through `side`, and watches `listener` meanwhile."""
+    """Serves the latest line that came through `fd_socket`, and watches `listener` meanwhile."""
 
     def __init__(
         self, listener: Listener, fd_socket: FdSocket, token: bytes, spin_s: float
@@ -40,7 +40,7 @@ class Direct:
             return
         while not stop.is_set():
             if fd_socket.changed:
-                self._follow_side()
+                self._follow_fd_socket()
             for descriptor, _ in spin.wait(self._poll, -1) if spin else self._poll():
                 if descriptor == self._descriptor:
                     self._read(answer)
@@ -67,7 +67,7 @@ class Direct:
             pass
         self._replace_line(None)
 
-    def _follow_side(self) -> None:
+    def _follow_fd_socket(self) -> None:
         self._fd_socket.changed = False
         if (line := self._fd_socket.take_line()) is not None:
             line.setblocking(True)

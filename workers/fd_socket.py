@@ -1,6 +1,7 @@
-"""A worker's side socket, on which a client of the same host hands over descriptors.
+"""The unix socket on which a client of the same host hands a worker file descriptors.
 
-They are a memfd for the rows, or one end of a socket pair for a direct line.
+They are a memfd for the rows, or one end of a socket pair for a direct line. docs/protocol.md
+calls this the side socket.
 """
 
 from __future__ import annotations
@@ -12,10 +13,17 @@ import os
 import socket
 import stat
 
+from envwire.protocol.addresses import Address
 from envwire.protocol.errors import UsageError
 from envwire.system import memfd
+from envwire.workers import binding
 
 _MAX_SILENT = 16
+
+
+def listen_for_fds(address: Address) -> socket.socket:
+    """Return the listening socket for the FdSocket of a worker at this ipc address."""
+    return binding.listen(Address(path=address.side_path))[0]
 
 
 class FdSocket:

@@ -21,12 +21,11 @@ from envwire.protocol.shortcuts import briefs
 from envwire.protocol.shortcuts.deltas import Deltas
 from envwire.protocol.shortcuts.repeats import Repeats, is_bare
 from envwire.system import machine
-from envwire.workers import binding
 from envwire.workers.backends.catalog import Catalog
 from envwire.workers.backends.mock import ScriptedFault
 from envwire.workers.direct import Direct
 from envwire.workers.env_group import EnvGroup
-from envwire.workers.fd_socket import FdSocket, no_memory
+from envwire.workers.fd_socket import FdSocket, listen_for_fds, no_memory
 from envwire.workers.listener import Listener
 
 _CAPABILITIES = ["clone", "render", "rollout", "call", "reduce", "deltas"]
@@ -52,10 +51,6 @@ def offers_lines(address: Address, keys: Keys | None) -> bool:
     return bool(address.path) and keys is None
 
 
-def listen_aside(address: Address) -> socket.socket:
-    return binding.listen(Address(path=address.side_path))[0]
-
-
 class Worker:
     """Owns `server`, a listening socket. `run` returns at `stop`, or at its session's Close."""
 
@@ -64,12 +59,12 @@ class Worker:
         server: socket.socket,
         address: Address,
         config: WorkerConfig,
-        fd_socket: socket.socket | None = None,
+        fd_server: socket.socket | None = None,
     ) -> None:
-        """`side` is the side socket of an ipc address, if that is listening already."""
+        """`fd_server` is what `listen_for_fds` returned, if that was called before a fork."""
         self.stop = threading.Event()
         self._config = config
-        self._fd_socket = FdSocket(fd_socket or listen_aside(address)) if address.path else None
+        self._fd_socket = FdSocket(fd_server or listen_for_fds(address)) if address.path else None
         session, spin_s = config.session, config.spin_s
         direct = bool(session) and offers_lines(address, config.keys)
         self._listener = listener = Listener(

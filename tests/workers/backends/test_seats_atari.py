@@ -23,14 +23,14 @@ ONE = "combat_tank_v2"
 
 
 @functools.lru_cache(maxsize=1)
-def host_of(game):
+def group_of(game):
     return EnvGroup(m.Open(envs=[seat_names.game(game)] * 2), Catalog(envs=(game,)), 0)
 
 
 @pytest.mark.parametrize("game", GAMES if EVERYTHING else [ONE])
 def test_a_seed_or_a_state_makes_two_consoles_alike_whatever_they_played_before(game):
-    host, random = host_of(game), np.random.default_rng(0)
-    opened, backends = host.opened, host._backends
+    group, random = group_of(game), np.random.default_rng(0)
+    opened, backends = group.opened, group._backends
     assert opened.seats == seat_names.known_seats(game)
 
     def step(envs):
@@ -38,7 +38,7 @@ def test_a_seed_or_a_state_makes_two_consoles_alike_whatever_they_played_before(
         codes = np.tile(codes.astype(np.uint8), (len(envs), 1, 4))
         running = backends[envs[0]].running
         request = m.Step(envs=envs, actions=[codes])
-        result = host.handle(request if running else m.Reset(envs=envs, seeds=[None] * len(envs)))
+        result = group.handle(request if running else m.Reset(envs=envs, seeds=[None] * len(envs)))
         assert result.failures is None
         return [zlib.crc32(row) for row in result.rows]
 
@@ -47,34 +47,34 @@ def test_a_seed_or_a_state_makes_two_consoles_alike_whatever_they_played_before(
             first, second = step([0, 1])
             assert first == second
 
-    host.handle(m.Reset(envs=[0], seeds=[0]))
+    group.handle(m.Reset(envs=[0], seeds=[0]))
     for _ in range(20):
         step([0])
-    host.handle(m.Reset(envs=[0, 1], seeds=[0, 0]))
+    group.handle(m.Reset(envs=[0, 1], seeds=[0, 0]))
     check_alike()
     for round in range(8 if EVERYTHING else 2):
         for env in (0, 1):
             for _ in range(random.integers(40)):
                 step([env])
         if round % 4 == 1:
-            host.handle(m.Reset(envs=[0], seeds=[None]))
-        states = host.handle(m.CloneState(envs=[0])).states
-        assert host.handle(m.RestoreState(envs=[1], states=states)).failures is None
+            group.handle(m.Reset(envs=[0], seeds=[None]))
+        states = group.handle(m.CloneState(envs=[0])).states
+        assert group.handle(m.RestoreState(envs=[1], states=states)).failures is None
         check_alike()
-    host.handle(m.Reset(envs=[0, 1], seeds=[None, None]))
+    group.handle(m.Reset(envs=[0, 1], seeds=[None, None]))
     check_alike()
 
     ale, console = backends[0]._emulator._ale, opened.envs[0].console
-    assert (host.handle(m.Render(envs=[0])).values[0] == ale.getScreenRGB()).all()
+    assert (group.handle(m.Render(envs=[0])).values[0] == ale.getScreenRGB()).all()
     assert (console.gray_palette[ale.getScreen()] == ale.getScreenGrayscale().ravel()).all()
 
 
 def test_a_damaged_or_forged_state_is_refused_before_the_emulator_parses_it():
-    host = host_of(ONE)
-    host.handle(m.Reset(envs=[0], seeds=[0]))
+    group = group_of(ONE)
+    group.handle(m.Reset(envs=[0], seeds=[0]))
 
     def clone():
-        return host.handle(m.CloneState(envs=[0])).states[0].tobytes()
+        return group.handle(m.CloneState(envs=[0])).states[0].tobytes()
 
     sound = clone()
     system = sound.index(b"System")
@@ -86,7 +86,7 @@ def test_a_damaged_or_forged_state_is_refused_before_the_emulator_parses_it():
         bad.append(sound[: body - 4] + zlib.crc32(forged).to_bytes(4, "little") + forged)
     assert sound[body - 4 : body] == zlib.crc32(sound[body:]).to_bytes(4, "little")
     for state in bad:
-        result = host.handle(m.RestoreState(envs=[0], states=[np.frombuffer(state, np.uint8)]))
+        result = group.handle(m.RestoreState(envs=[0], states=[np.frombuffer(state, np.uint8)]))
         assert [failure.code for failure in result.failures] == [ErrorCode.BAD_STATE]
     assert clone() == sound
 
@@ -98,4 +98,4 @@ def test_a_damaged_or_forged_state_is_refused_before_the_emulator_parses_it():
 )
 def test_codes_that_the_emulator_cannot_play_are_refused(codes):
     with pytest.raises(envwire.UsageError, match=r"codes|frames"):
-        host_of(ONE).handle(m.Step(envs=[0], actions=[codes]))
+        group_of(ONE).handle(m.Step(envs=[0], actions=[codes]))
