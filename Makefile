@@ -42,7 +42,7 @@ bench: $(VENV)/dev.done  ## Measure envwire beside its peers.
 sweep: $(VENV)/dev.done  ## Check snapshots and pixels in all 104 games.
 	ENVWIRE_ALL_GAMES=1 $(BIN)/pytest -n 2 \
 		tests/atari/ale tests/client/state/test_snapshots.py tests/peers/test_atari_reference.py \
-		tests/workers/backends/test_seats_atari.py
+		tests/workers/backends/seats/test_seats_atari.py
 
 chaos: $(VENV)/core.done  ## Kill and stop 1,000 workers during one run.
 	$(BIN)/python scripts/chaos.py 1000
