@@ -1,49 +1,23 @@
-"""`evaluate`: the mean score of any policy over whole games."""
+"""`evaluate`: the mean score of any policy. `envwire.trainer.evaluation` does the work."""
 
 from __future__ import annotations
 
-import contextlib
-import inspect
-import math
 import os
-import statistics
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from envwire.client.pool import Pool
-from envwire.client.preprocessing.presets import PRESETS
-from envwire.client.state.layout import Layout
 from envwire.env_specs import EnvName
 from envwire.factory import make
-from envwire.protocol import checks, rows
-from envwire.protocol.errors import UsageError, UsageTypeError
-from envwire.trainer.batches.scores import Scores, check_faults
-from envwire.trainer.evaluation.video import Video, checked_path
+from envwire.trainer.evaluation.settings import EvalSettings
+from envwire.trainer.evaluation.single_agent import (
+    Evaluation,
+    Policy,
+    check_policy,
+    evaluate_policy,
+    random_policy,
+)
 
-Policy = Callable[[Any, dict[str, Any]], Any]
-_DEFAULT_ENVS = 16
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Evaluation:
-    """Scores are unclipped, and listed env by env."""
-
-    mean: float
-    interval: tuple[float, float] | None  # Student's 95% interval of the mean; None for one game.
-    returns: list[float]
-    lengths: list[int]
-    cut_off: int  # Games that reached `max_steps`, and count with their score until then.
-
-    def __str__(self) -> str:
-        count = len(self.returns)
-        text = f"Mean score {self.mean:.2f} over {count} game{'s' * (count > 1)}"
-        if self.interval:
-            text += ", 95% interval {:.2f} to {:.2f}".format(*self.interval)
-            text += f", lowest {min(self.returns):g}, highest {max(self.returns):g}"
-        return text + (f", {self.cut_off} cut off" if self.cut_off else "")
+__all__ = ["Evaluation", "evaluate"]  # Users' pickles look for both here: see `envwire.moved`.
 
 
 def evaluate(
@@ -63,140 +37,14 @@ def evaluate(
     set where an episode begins, and for discrete actions `legal_mask`. `video` shows one game.
     """
     if policy is not None:
-        _check_policy(policy)
-    return evaluate_in_pool(
-        lambda pool: _random_policy(pool, seed) if policy is None else policy,
+        check_policy(policy)
+    settings = EvalSettings(
+        games=games, num_envs=num_envs, seed=seed, video=video, max_steps=max_steps
+    )
+    return evaluate_policy(
+        make,
+        lambda pool: random_policy(pool, seed) if policy is None else policy,
         env,
         options,
-        games=games,
-        num_envs=num_envs,
-        seed=seed,
-        video=video,
-        max_steps=max_steps,
+        settings,
     )
-
-
-def evaluate_in_pool(
-    policy_for: Callable[[Pool], Policy],
-    env: EnvName | Sequence[EnvName],
-    options: dict[str, Any],
-    *,
-    games: int,
-    num_envs: int | None,
-    seed: int,
-    video: str | os.PathLike[str] | None,
-    max_steps: int,
-) -> Evaluation:
-    """Like `evaluate`, for a policy that has to see the pool first."""
-    games = checks.integer("games", games, 1, 10**7)
-    max_steps = checks.integer("max_steps", max_steps, 1, 2**62)
-    seed = checks.integer("seed", seed, 0, 2**63 - 1)
-    if num_envs is None:
-        num_envs = len(env) if isinstance(env, list | tuple) else min(games, _DEFAULT_ENVS)
-    refuse_options("An evaluation", options, "autoreset_mode", "batch_size", "num_envs", "seed")
-    options = {"envs_per_worker": "auto"} | options
-    preset = PRESETS.get(str(options.get("preset")), {})
-    if (preset | options).get("life_loss") == "restart":  # That would end games early.
-        options["life_loss"] = "ignore"
-    if video is not None:
-        checked_path(video)
-        options["render_mode"] = "rgb_array"
-    with contextlib.ExitStack() as cleanup:
-        pool = cleanup.enter_context(make(env, num_envs, seed=seed, **options))
-        fps = pool.metadata["render_fps"] or 30
-        film = None if video is None else cleanup.enter_context(Video(video, fps))
-        played = _play(pool, policy_for(pool), games, max_steps, film)
-    returns = [score for score, _, _ in played]
-    return Evaluation(
-        mean=statistics.fmean(returns),
-        interval=confidence_interval(returns),
-        returns=returns,
-        lengths=[length for _, length, _ in played],
-        cut_off=sum(cut for _, _, cut in played),
-    )
-
-
-def refuse_options(what: str, options: dict[str, Any], *names: str) -> None:
-    for name in names:
-        if name in options:
-            raise UsageError(f"{what} sets {name} itself. Leave it out of the env's options.")
-
-
-def confidence_interval(scores: Sequence[float]) -> tuple[float, float] | None:
-    """Return Student's 95% interval of the mean."""
-    if len(scores) < 2:
-        return None
-    freedom = len(scores) - 1
-    # With t = sqrt(freedom) * tan(angle), Student's density is cos(angle) ** (freedom - 1).
-    angles = np.linspace(0, min(math.pi / 2, 10 / math.sqrt(freedom)), 10_001)
-    mass = np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (freedom - 1))
-    t = math.sqrt(freedom) * math.tan(np.interp(0.95 * mass[-1], mass, angles[1:]))
-    mean, margin = statistics.fmean(scores), t * float(np.std(scores, ddof=1)) / len(scores) ** 0.5
-    return mean - margin, mean + margin
-
-
-def _play(
-    pool: Pool, policy: Policy, games: int, max_steps: int, film: Video | None
-) -> list[tuple[float, int, bool]]:
-    """Return each game's score, length, and whether it was cut off."""
-    count, scores = pool.num_envs, Scores(pool)
-    # Fixed beforehand: taking the first games to finish would favour short ones.
-    quotas = [len(range(env, games, count)) for env in range(count)]
-    played: list[list[tuple[float, int, bool]]] = [[] for _ in quotas]
-    so_far, steps, faults = np.zeros(count), np.zeros(count, np.int64), np.zeros(count, np.int64)
-    layout = pool.config["layout"]
-    if layout["legal"] == "none" and rows.masked_actions(pool.single_action_space):
-        layout["legal"] = "mask"
-    out = pool.buffers(Layout(**layout))
-    obs, info = pool.reset(out=out)
-    first = np.ones(count, np.bool_)
-    if film is not None:
-        film.add(pool.render([0])[0])
-    while games:
-        actions = policy(obs, info | {"first": first})
-        obs, reward, terminated, truncated, info = pool.step(actions, out=out)
-        step = scores.add(slice(None), reward, terminated | truncated, info)
-        first, over, faulted = step["first"], step["game_ended"], info["error_code"] != 0
-        so_far += info.get("raw_reward", reward) if pool.action_meanings else reward
-        steps += step["valid"]
-        if film is not None and not played[0] and not faulted[0]:
-            film.add(pool.render([0])[0])
-        cut = (steps >= max_steps) & ~over & ~faulted
-        for env in np.flatnonzero(over | cut).tolist():
-            if len(played[env]) < quotas[env]:
-                score = so_far[env] if cut[env] else step["game_return"][env]
-                played[env].append((float(score), int(steps[env]), bool(cut[env])))
-                games -= 1
-        faults = np.where(over | cut, 0, faults + faulted)  # A faulted game is played again.
-        check_faults(faults)
-        so_far[over | cut | faulted] = steps[over | cut | faulted] = 0
-        if cut.any():
-            obs, info = pool.reset(options={"reset_mask": cut}, out=out)
-            scores.clear(cut)
-            first = first | cut
-    return [game for own in played for game in own]
-
-
-def _random_policy(pool: Pool, seed: int) -> Policy:
-    random = np.random.default_rng(seed)
-    pool.action_space.seed(seed)
-    start = getattr(pool.single_action_space, "start", 0)
-
-    def policy(obs: Any, info: dict[str, Any]) -> Any:
-        if (mask := info.get("legal_mask")) is None:
-            return pool.action_space.sample()
-        return (random.random(mask.shape) + mask).argmax(axis=1) + start
-
-    return policy
-
-
-def _check_policy(policy: Any) -> None:
-    try:
-        inspect.signature(policy).bind(None, None)
-    except ValueError:  # A built-in that has no signature.
-        pass
-    except TypeError:
-        raise UsageTypeError(
-            f"The policy is called as policy(obs, info), which {policy!r:.80} does not allow. "
-            "Pass such a function first, or None for random play, and then the env."
-        ) from None

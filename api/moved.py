@@ -11,12 +11,16 @@ from types import ModuleType
 
 # This table is a stored format: add to it when a public class moves, and never take from it.
 # It goes from a released module to today's, or to None for a package that only held such modules.
+# One that leads to itself still exists, and must go on offering the names in its comment.
 MOVED: dict[str, str | None] = {
     "envwire.client.layout": "envwire.client.state.layout",
     "envwire.client.seats": None,
     "envwire.client.seats.lineup": "envwire.client.multi_agent.lineup",
     "envwire.client.seats.results": "envwire.client.multi_agent.results",
     "envwire.client.snapshot": "envwire.client.state.snapshot",
+    "envwire.collecting": "envwire.collecting",  # attach_batches, open_batches, serve_batches
+    "envwire.evaluation": "envwire.evaluation",  # Evaluation, evaluate
+    "envwire.trainer.batches": "envwire.trainer.batches",  # Batch, BatchData, Batches
     "envwire.workers.backend": "envwire.workers.backends.base",
 }
 
@@ -25,7 +29,7 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
-        if name not in MOVED:
+        if MOVED.get(name, name) == name:
             return None
         return importlib.machinery.ModuleSpec(name, self, is_package=MOVED[name] is None)
 

@@ -26,14 +26,14 @@ MAY_IMPORT = {
     "client/stepping": ["client/preprocessing", "client/recovery"],
     "client/multi_agent": ["client/stepping"],
     "client": ["client/multi_agent", "atari/games"],
-    "trainer": [],
     "trainer/batches": ["client"],
     "trainer/evaluation": ["trainer/batches"],
     "trainer/runs": ["trainer/evaluation"],
     "trainer/networks": ["trainer/runs"],
     "trainer/ppo": ["trainer/networks"],
     "trainer/selfplay": ["trainer/ppo"],
-    "api": ["server", "trainer/selfplay"],
+    "trainer": ["trainer/selfplay"],
+    "api": ["server", "trainer"],
     "api/compat": ["api"],
     "api/testing": ["api"],
     "api/thrust": ["api"],
@@ -58,6 +58,7 @@ MAX_MODULES = 13
 TORCH = ("torch", "tensordict", "torchrl", "stable_baselines3")  # Each of these loads torch.
 MAY_LOAD_TORCH = (
     *(f"trainer/{folder}/" for folder in ("runs", "networks", "ppo", "selfplay")),
+    "trainer/batches/tensors.py",  # Imported only when a consumer asks for tensors.
     *(f"api/compat/{at}{name}.py" for at in ("", "adapters/") for name in ("sb3", "torchrl")),
 )
 

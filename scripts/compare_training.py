@@ -85,7 +85,9 @@ class GymnasiumBatches:
         return torch.from_numpy(self._raw)
 
     def unpack(self, packed):
-        return BatchData(**self._layout.tensors(packed))
+        from envwire.trainer.batches.tensors import tensor_views
+
+        return BatchData(**tensor_views(self._layout, packed))
 
     def close(self):
         self._envs.close()
@@ -108,12 +110,13 @@ def compare(game, seconds, given):
 
         from envwire.trainer.ppo.learner import ACTIVITIES, Learner
         from envwire.trainer.ppo.rollout import Stacking
-        from envwire.trainer.runs.ranks import Ranks
-        from envwire.training import started
+        from envwire.trainer.ppo.start import start_ppo
+        from envwire.trainer.runs.plan import RunPlan
+        from envwire.training import FACTORY
 
         cpu = torch.device("cpu")
         ours, _ = cleanup.enter_context(
-            started(game, {"reward_clip": True}, settings, cpu, Ranks())
+            start_ppo(RunPlan(FACTORY, game, {"reward_clip": True}, settings, cpu))
         )
         baseline = Learner(theirs, settings, cpu, Stacking(4))
         # Gymnasium's envs stand still while the agent acts, so it may gain from all the cores.

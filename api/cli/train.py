@@ -77,7 +77,7 @@ def train(
 
     given = {name: value for name, value in settings.items() if value is not None}
     options = _options(option) | _connection(address, key, server_key)
-    training.train(env, options, given, out=out, resume=resume, against_itself=self_play)
+    training.train(env, options, given, out=out, resume=resume, self_play=self_play)
 
 
 def eval(
@@ -104,19 +104,14 @@ def eval(
 ) -> None:
     """Play whole games with a trained agent, and report its scores."""
     from envwire import training
+    from envwire.trainer.evaluation.settings import EvalSettings
 
+    options = _options(option) | _connection(address, key, server_key)
+    settings = EvalSettings(
+        games=games, num_envs=num_envs, seed=seed, video=video, max_steps=max_steps
+    )
     result = training.evaluate_checkpoint(
-        checkpoint,
-        env,
-        _options(option) | _connection(address, key, server_key),
-        device=device,
-        greedy=greedy,
-        seed=seed,
-        games=games,
-        num_envs=num_envs,
-        video=video,
-        max_steps=max_steps,
-        against=against,
+        checkpoint, env, options, settings, device=device, greedy=greedy, against=against
     )
     print(json.dumps(dataclasses.asdict(result)) if as_json else result)
 

@@ -1,6 +1,7 @@
 """The CUDA path. A test that takes `device` also runs on the CPU, which keeps the test working."""
 
 import contextlib
+import dataclasses
 import gc
 import subprocess
 import sys
@@ -16,11 +17,15 @@ from tape import Tape
 
 import envwire
 from envwire import training
+from envwire.trainer.batches import tensors
+from envwire.trainer.batches.tensors import pinned
+from envwire.trainer.evaluation.settings import EvalSettings
 from envwire.trainer.ppo import learner, rollout
-from envwire.trainer.runs import cuda_graphs, devices
+from envwire.trainer.ppo.start import start_ppo
+from envwire.trainer.runs import cuda_graphs
 from envwire.trainer.runs.checkpoint import read_checkpoint
-from envwire.trainer.runs.devices import Uploader, choose_device, pinned
-from envwire.trainer.runs.ranks import Ranks
+from envwire.trainer.runs.devices import Uploader, choose_device
+from envwire.trainer.runs.plan import RunPlan
 from envwire.trainer.runs.settings import TrainSettings
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no CUDA device.")
@@ -33,7 +38,7 @@ def device(request):
 
 
 @pytest.fixture
-def collect_in_a_thread(monkeypatch):
+def threaded_factory():
     """Spares the tests that start many learners a collector process for each."""
 
     @contextlib.contextmanager
@@ -48,7 +53,7 @@ def collect_in_a_thread(monkeypatch):
                 yield batches
             served.result()
 
-    monkeypatch.setattr(training, "open_batches", open_batches)
+    return dataclasses.replace(training.FACTORY, open_batches=open_batches)
 
 
 @needs_cuda
@@ -77,7 +82,7 @@ def test_the_ring_is_unregistered_only_if_a_scripted_driver_took_it(monkeypatch,
     driver, memory = mock.Mock(), np.zeros((2, 64), np.uint8)
     driver.cudaHostRegister.return_value = code
     cuda = mock.Mock(cudart=lambda: driver, synchronize=driver.synchronize)
-    monkeypatch.setattr(devices, "torch", mock.Mock(cuda=cuda))
+    monkeypatch.setattr(tensors, "torch", mock.Mock(cuda=cuda))
     with pinned(memory) as worked:
         assert (worked, len(recwarn)) == ((True, 0) if code == 0 else (False, 1))
     calls = [mock.call.cudaHostRegister(memory.ctypes.data, 128, 1)]
@@ -101,14 +106,15 @@ def test_an_upload_is_seen_inside_its_block_and_frees_its_source_after_it(device
     ("env", "game"),
     [("breakout", {}), ("mock", {"preset": "sb3", "lives": [3, 3, 2], "episode_length": 7})],
 )
-@pytest.mark.usefixtures("collect_in_a_thread")
-def test_frames_stacked_on_the_device_are_those_that_the_pool_would_stack(ipc, device, env, game):
+def test_frames_stacked_on_the_device_are_those_that_the_pool_would_stack(
+    ipc, threaded_factory, device, env, game
+):
     settings = TrainSettings(
         num_envs=4, rollout_steps=8, seed=3, hidden_size=8, epochs=1, minibatches=1
     )
     options, order, ends = SHORT_GAMES | game | {"address": ipc}, [0, 2, 1, 3], 0
     with (
-        training.started(env, options, settings, device, Ranks()) as (own, _),
+        start_ppo(RunPlan(threaded_factory, env, options, settings, device)) as (own, _),
         envwire.make(env, 4, seed=3, **options) as pool,
     ):
         obs, _ = pool.reset()
@@ -158,9 +164,8 @@ def graph_type(device, monkeypatch):
     ("env", "options", "lstm"),
     [("pong", SHORT_GAMES, False), ("Taxi-v4", {}, True), ("Pendulum-v1", {}, False)],
 )
-@pytest.mark.usefixtures("collect_in_a_thread")
 def test_graphs_are_replayed_and_change_no_weight(
-    ipc, monkeypatch, device, graph_type, env, options, lstm
+    ipc, threaded_factory, monkeypatch, device, graph_type, env, options, lstm
 ):
     options, arrays, replayed = {"address": ipc, "envs_per_worker": 4} | options, [], []
     replay = graph_type.replay
@@ -168,7 +173,7 @@ def test_graphs_are_replayed_and_change_no_weight(
     given = {"num_envs": 4, "rollout_steps": 4, "total_steps": 64, "hidden_size": 8, "lstm": lstm}
     for graphs in (False, True):
         settings = TrainSettings(**given, epochs=1, minibatches=2, threads=1, graphs=graphs)
-        with training.started(env, options, settings, device, Ranks()) as (own, _):
+        with start_ppo(RunPlan(threaded_factory, env, options, settings, device)) as (own, _):
             for _ in range(4):  # The learning rate falls meanwhile.
                 replayed.clear()
                 own.iterate()
@@ -196,7 +201,9 @@ def test_a_checkpoint_moves_between_the_gpu_and_the_cpu(ipc, tmp_path, env):
     for steps, name in [(128, "cpu"), (192, "cuda")]:
         training.train(None, place, {"device": name, "total_steps": steps}, resume=tmp_path)
     assert read_checkpoint(tmp_path).counters.updates == 3
-    played = training.evaluate_checkpoint(tmp_path, None, place, device="cuda", games=2)
+    played = training.evaluate_checkpoint(
+        tmp_path, None, place, EvalSettings(games=2), device="cuda"
+    )
     assert len(played.returns) == 2
 
 

@@ -23,9 +23,11 @@ from typing import Any
 
 import msgpack
 
+from envwire.protocol import checks
 from envwire.protocol.errors import ConnectError, ProtocolError
 
 VERSION = 1
+MAX_WAIT_S = 1e6
 _MAX_MESSAGE_BYTES = 2**31 - 1
 _open: weakref.WeakSet[Channel] = weakref.WeakSet()
 
@@ -93,6 +95,16 @@ class Channel:
         self._socket.close()
         while self.descriptors:
             os.close(self.descriptors.pop())
+
+
+def checked_timeout(timeout_s: float) -> float:
+    return checks.number("timeout_s", timeout_s, 0.001, MAX_WAIT_S)
+
+
+def wait_for(connection: socket.socket, event: int, timeout_s: float | None) -> bool:
+    poller = select.poll()
+    poller.register(connection, event)
+    return bool(poller.poll(timeout_s and timeout_s * 1000))
 
 
 def _close_inherited() -> None:

@@ -65,9 +65,9 @@ class Batch:
 
     def packed(self) -> Any:
         """Return the whole slot as one CPU tensor of bytes, to upload in a single copy."""
-        import torch
+        from envwire.trainer.batches.tensors import shared_tensor
 
-        return torch.from_numpy(self._owner._ring[self._checked_slot()])
+        return shared_tensor(self._owner._ring[self._checked_slot()])
 
     def release(self) -> None:
         """Hand the slot back. Whatever still points into it will be overwritten."""
@@ -179,16 +179,18 @@ class Batches:
 
     def unpack(self, packed: Any) -> BatchData:
         """Return views of copies of `Batch.packed()`, on any device and with any leading axes."""
+        from envwire.trainer.batches.tensors import tensor_views
+
         if tuple(packed.shape[-1:]) != (self.slot_bytes,) or packed.element_size() != 1:
             raise UsageError(f"Pass a uint8 tensor whose last axis has {self.slot_bytes} bytes.")
-        return self._data(self._layout.tensors(packed))
+        return self._data(tensor_views(self._layout, packed))
 
     def pin(self) -> bool:
         """Register the ring with CUDA, so that copies from it can be asynchronous.
 
         Returns whether it is pinned; if the driver refuses, it warns and copies still work.
         """
-        from envwire.trainer.runs.devices import pinned
+        from envwire.trainer.batches.tensors import pinned
 
         self._check_usable()
         self._pinned = self._pinned or self._cleanup.enter_context(pinned(self._ring))

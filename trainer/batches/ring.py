@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import mmap
-from typing import Any
 
 import numpy as np
 
@@ -27,15 +26,6 @@ class SlotLayout:
     def views(self, raw: np.ndarray) -> dict[str, np.ndarray]:
         return {
             name: raw[self.spans[name]].view(dtype).reshape(shape)
-            for name, (dtype, shape) in self.fields.items()
-        }
-
-    def tensors(self, raw: Any) -> dict[str, Any]:
-        """Like `views`, for a torch tensor of bytes on any device, with any leading axes."""
-        import torch
-
-        return {
-            name: raw[..., self.spans[name]].view(getattr(torch, dtype)).unflatten(-1, shape)
             for name, (dtype, shape) in self.fields.items()
         }
 

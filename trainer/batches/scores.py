@@ -7,32 +7,24 @@ from typing import Any
 import numpy as np
 
 from envwire.client.pool import Pool
-from envwire.protocol.errors import WorkerError
-
-_MAX_FAULTS_IN_A_ROW = 10
-
-
-def check_faults(faults: np.ndarray) -> None:
-    """Give up on an evaluation. `faults` counts each env's games in a row that have faulted."""
-    if faults.max() > _MAX_FAULTS_IN_A_ROW:
-        raise WorkerError(
-            f"Env {faults.argmax()} faulted in {faults.max()} games in a row, so its scores "
-            "would never come. The warnings above say why.",
-            envs=[int(faults.argmax())],
-        )
+from envwire.trainer.batches.atari import is_atari_pool
 
 
 class Scores:
     """Follows each env's episodes. An Atari pool keeps the scores itself, unclipped."""
 
     def __init__(self, pool: Pool) -> None:
-        self._atari = pool.action_meanings is not None
+        self._atari = is_atari_pool(pool)
         self.returns = np.zeros(pool.num_envs)
         self.lengths = np.zeros(pool.num_envs, np.int64)
         self.ended = np.zeros(pool.num_envs, np.bool_)  # The next step is a reset.
 
     def clear(self, at: Any = slice(None)) -> None:
         self.returns[at], self.lengths[at], self.ended[at] = 0, 0, False
+
+    def unclipped(self, reward: np.ndarray, info: dict[str, Any]) -> np.ndarray:
+        """Return a step's reward as it counts in the score."""
+        return np.asarray(info.get("raw_reward", reward)) if self._atari else reward
 
     def add(
         self, at: Any, reward: np.ndarray, ended: np.ndarray, info: dict[str, Any]

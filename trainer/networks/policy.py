@@ -11,7 +11,7 @@ import torch
 from envwire.client.pool import Pool
 from envwire.protocol import spaces
 from envwire.trainer.networks.agent import Agent, new_agent
-from envwire.trainer.ppo.learner import interface_of, load_into
+from envwire.trainer.networks.weights import interface_of, load_into
 from envwire.trainer.runs.checkpoint import Checkpoint
 
 

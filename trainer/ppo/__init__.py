@@ -1,1 +1,4 @@
-"""PPO. Read `run`, the loop, then `learner`, `rollout` and `maths`."""
+"""PPO, for one agent. Self-play builds on its learner and runs in its loop.
+
+Read `run`, the loop, then `learner`, `rollout` and `maths`. `start` gives a learner its envs.
+"""

@@ -5,19 +5,18 @@ from __future__ import annotations
 import statistics
 import time
 import warnings
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from envwire.protocol import spaces
 from envwire.protocol.errors import Error, SnapshotError
 from envwire.system import machine
 from envwire.trainer.batches.consumer import Batches
 from envwire.trainer.networks.agent import new_agent
+from envwire.trainer.networks.weights import interface_of, load_into, to_numpy
 from envwire.trainer.ppo import maths
 from envwire.trainer.ppo.rollout import Rollout, Stacking, Stopwatch
 from envwire.trainer.runs import devices
@@ -216,30 +215,6 @@ class Learner(BaseLearner):
         else:
             self.rollout.catch_up()
             load_into(self.rollout.carried(), checkpoint, own)
-
-
-def interface_of(observation_space: spaces.Space, action_space: spaces.Space) -> str:
-    """Describe what must be the same for weights to make sense in another env."""
-
-    def describe(space: spaces.Space) -> str:
-        return " ".join(
-            f"{np.dtype(leaf.dtype).name}{list(leaf.shape or ())}"
-            + (f" of {getattr(leaf, 'n', 0)}" if hasattr(leaf, "n") else "")
-            for leaf in spaces.leaves(space)
-        )
-
-    text = f"observations {describe(observation_space)}, actions {describe(action_space)}"
-    counts = getattr(action_space, "nvec", None)
-    return text if counts is None else f"{text} of {counts.tolist()}"
-
-
-def load_into(tensors: Mapping[str, Tensor], checkpoint: Checkpoint, prefix: str) -> None:
-    for name, tensor in tensors.items():
-        tensor.copy_(torch.tensor(checkpoint.array(f"{prefix}/{name}", tuple(tensor.shape))))
-
-
-def to_numpy(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
-    return {f"{prefix}/{name}": tensor.cpu().numpy().copy() for name, tensor in tensors.items()}
 
 
 def _mean(values: list[Any]) -> float | None:

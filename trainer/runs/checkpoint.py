@@ -16,10 +16,9 @@ from typing import Any, get_origin, get_type_hints
 
 import numpy as np
 
-from envwire.system.files import write_atomically
 from envwire.protocol.errors import UsageError
-from envwire.trainer.runs.settings import PASSING
-from envwire.trainer.runs.settings import TrainSettings
+from envwire.system.files import write_atomically
+from envwire.trainer.runs.settings import PASSING, TrainSettings
 
 FORMAT = 1
 FILE_NAME = "checkpoint.npz"

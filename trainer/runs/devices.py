@@ -1,13 +1,11 @@
-"""Everything that differs between the CPU and CUDA. The rest of the trainer is the same on both."""
+"""Choosing the CPU or CUDA, and uploading to either. The learners are the same on both."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
-import warnings
 from collections.abc import Iterator
 
-import numpy as np
 import torch
 
 from envwire.protocol.errors import UsageError
@@ -48,34 +46,6 @@ def keep_freed_memory() -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(most_mappings, 0)
         mallopt(trim_threshold, 1 << 30)
-
-
-@contextlib.contextmanager
-def pinned(memory: np.ndarray) -> Iterator[bool]:
-    """Register `memory` with CUDA for the block, and yield whether that worked."""
-    if not torch.cuda.is_available():
-        raise UsageError("Pinning needs CUDA, and torch sees no device. On a CPU, leave it out.")
-    runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
-    probe = torch.zeros(1, device="cuda")  # Also makes the context that registering needs.
-    portable = 1  # Pinned for every device.
-    if code := int(runtime.cudaHostRegister(memory.ctypes.data, memory.nbytes, portable)):
-        # The runtime keeps the error for the next kernel launch to find, so let it be this one.
-        with contextlib.suppress(RuntimeError):
-            probe.add_(1)
-        warnings.warn(
-            f"CUDA cannot pin the batches (error {code}), so uploads will be slower. A higher "
-            "`ulimit -l` may help.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-        yield False
-        return
-    try:
-        yield True
-    finally:
-        with contextlib.suppress(RuntimeError):  # An earlier CUDA error is the one to show.
-            torch.cuda.synchronize()
-        runtime.cudaHostUnregister(memory.ctypes.data)
 
 
 class Uploader:

@@ -9,9 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from envwire.protocol.errors import Error, printable
 from envwire.system.files import write_atomically
-from envwire.protocol.errors import Error
-from envwire.protocol.errors import printable
 
 CSV_NAME = "progress.csv"
 

@@ -6,8 +6,7 @@ import re
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from envwire.protocol import checks
-from envwire.protocol import limits
+from envwire.protocol import checks, limits
 from envwire.protocol.errors import UsageError
 
 

@@ -14,7 +14,8 @@ import torch
 from envwire.client.multi_agent.pool import MultiAgentPool
 from envwire.protocol.errors import SnapshotError
 from envwire.trainer.networks.agent import Agent, new_agent
-from envwire.trainer.ppo.learner import BaseLearner, load_into, to_numpy
+from envwire.trainer.networks.weights import load_into, to_numpy
+from envwire.trainer.ppo.learner import BaseLearner
 from envwire.trainer.runs.checkpoint import Checkpoint, damaged
 from envwire.trainer.runs.logs import Logs
 from envwire.trainer.runs.settings import TrainSettings

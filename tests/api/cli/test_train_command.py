@@ -94,8 +94,8 @@ def test_ctrl_c_saves_and_exits_cleanly_and_the_run_goes_on_exactly(command, ipc
 # The command, except that each rank also stores its own weights for the test to compare.
 RANK = """
 import os, torch
-from envwire import cli
-from envwire.trainer import run
+from envwire.cli import app
+from envwire.trainer.ppo import run
 
 def run_and_store(learner, *rest, real=run.run):
     real(learner, *rest)
@@ -173,7 +173,9 @@ def test_a_missing_torch_gets_one_line(command, monkeypatch, words):
 
 
 def test_help_batches_and_evaluate_need_no_torch():
-    script = "import sys, envwire.commands.train, envwire; envwire.open_batches, envwire.evaluate;"
+    script = (
+        "import sys, envwire.cli.train, envwire.training; envwire.open_batches, envwire.evaluate;"
+    )
     script += "sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], timeout=100).returncode == 0
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import envwire
-from envwire.evaluation import confidence_interval
+from envwire.trainer.evaluation.single_agent import confidence_interval
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import envwire
 from envwire import training
 from envwire.testing import server_process
+from envwire.trainer.evaluation.settings import EvalSettings
 from envwire.trainer.networks.agent import Agent
 from envwire.trainer.ppo.rollout import Rollout
 from envwire.trainer.runs import progress
@@ -41,7 +42,9 @@ def toys():
 
 def score_after(env, options, folder, games=16, **settings):
     training.train(env, options, QUICK | settings, out=folder)
-    return training.evaluate_checkpoint(folder, None, options, games=games, device="cpu").mean
+    return training.evaluate_checkpoint(
+        folder, None, options, EvalSettings(games=games), device="cpu"
+    ).mean
 
 
 def rows_of(folder):

@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import envwire
+from envwire.trainer.evaluation.match import wilson_interval
 from envwire.trainer.ppo import maths
 from envwire.trainer.selfplay.decisions import Decisions
 from envwire.trainer.selfplay.inputs import Entries, News
-from envwire.trainer.selfplay.match import wilson_interval
 from envwire.trainer.selfplay.opponents import FIRST_ELO, Opponents
 from envwire.trainer.selfplay.settings import SelfPlaySettings, policies_for
 

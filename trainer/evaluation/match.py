@@ -1,4 +1,4 @@
-"""Whole games between two players, with the first in every seat in turn. Needs no torch."""
+"""Whole games between two players, with the first in every seat in turn."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 from envwire.client.multi_agent.pool import MultiAgentPool
 from envwire.client.multi_agent.results import AgentBatch
 from envwire.protocol.errors import printable
-from envwire.trainer.batches.scores import check_faults
+from envwire.trainer.evaluation.rules import check_faults, game_quotas, random_legal_actions
 
 Player = Callable[[AgentBatch, slice], np.ndarray]  # The actions of some rows of a whole batch.
 
@@ -64,8 +64,7 @@ def play_match(
 ) -> list[SeatResult]:
     """Play `games` from each seat of `match_policies`. `watch` sees env 0's first game."""
     count, seats, lineup = pool.num_envs, pool.num_seats, pool.lineup
-    # Fixed beforehand: taking the first games to finish would favour short ones.
-    quotas = [len(range(env // seats, games, count // seats)) for env in range(count)]
+    quotas = [quota for quota in game_quotas(games, count // seats) for _ in range(seats)]
     played: list[list[tuple[list[float], bool]]] = [[] for _ in quotas]
     so_far = np.zeros((count, seats))
     steps, faults = np.zeros(count, np.int64), np.zeros(count, np.int64)
@@ -103,8 +102,7 @@ def random_player(pool: MultiAgentPool, seed: int) -> Player:
     def player(batch: AgentBatch, at: slice) -> np.ndarray:
         if batch.legal_mask is None:
             return np.stack([space.sample() for _ in batch.rows[at]])
-        mask = batch.legal_mask[at]
-        return np.asarray((random.random(mask.shape) + mask).argmax(1) + getattr(space, "start", 0))
+        return random_legal_actions(batch.legal_mask[at], space, random)
 
     return player
 

@@ -1,0 +1,108 @@
+"""The collector as a child process of its consumer: its start, its main function and its end."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import select
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+
+from envwire.client.pool import Pool
+from envwire.protocol.errors import Error, UsageTypeError
+from envwire.system import machine
+from envwire.trainer.batches.channel import checked_timeout, wait_for
+from envwire.trainer.batches.collector import (
+    Collector,
+    channel_to_consumer,
+    report_failure,
+    ring_shape,
+)
+from envwire.trainer.batches.consumer import Batches
+
+_BOOT = "import json, sys; sys.path[:] = json.loads(sys.argv.pop());from {0} import {1}; {1}()"
+_GRACE_S = 3.0  # For a collector to close its pool, once its consumer is gone.
+
+
+@dataclass(frozen=True, slots=True)
+class CollectorArguments:
+    """What the child reads from its standard input: the arguments of `make`, and of the ring."""
+
+    env: Any
+    num_envs: int | None
+    options: dict[str, Any]
+    groups: int
+    slots: int | None
+
+
+def start_collector(
+    main: Callable[[], None], arguments: CollectorArguments, timeout_s: float
+) -> Batches:
+    """Start a child that imports `main` and calls it, and attach. `main` calls `run_collector`."""
+    timeout_s = checked_timeout(timeout_s)
+    boot = _BOOT.format(main.__module__, main.__name__)
+    try:
+        pickled = cloudpickle.dumps(arguments)
+    except Exception as error:
+        raise UsageTypeError(
+            f"The arguments cannot be sent to the collector ({error!r:.200}). Pass plain data."
+        ) from None
+    ours, theirs = socket.socketpair()
+    paths = json.dumps([os.fspath(path) for path in sys.path])
+    with contextlib.ExitStack() as cleanup:
+        cleanup.enter_context(ours)
+        with theirs, tempfile.TemporaryFile() as file:
+            file.write(pickled)
+            file.seek(0)
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-c", boot, str(theirs.fileno()), paths],
+                stdin=file,
+                pass_fds=[theirs.fileno()],
+                env=machine.ONE_THREAD | dict(os.environ),
+                start_new_session=True,  # The consumer decides what a Ctrl-C means.
+            )
+        cleanup.callback(_reap, process, os.getpid())
+        return Batches(ours, timeout_s, cleanup)
+
+
+def run_collector(make: Callable[..., Pool]) -> None:
+    """Be the child. Its errors are the consumer's to raise."""
+    connection = socket.socket(fileno=int(sys.argv.pop()))
+    connection.set_inheritable(False)
+    threading.Thread(target=_exit_with_peer, args=[connection], daemon=True).start()
+    channel = channel_to_consumer(connection)
+    with contextlib.ExitStack() as cleanup, contextlib.suppress(Error):
+        try:
+            given: CollectorArguments = cloudpickle.load(sys.stdin.buffer)
+            pool = cleanup.enter_context(make(given.env, given.num_envs, **given.options))
+            collector = Collector(pool, channel, *ring_shape(pool, given.groups, given.slots))
+        except Exception as error:
+            report_failure(channel, error, fatal=True)
+        else:
+            collector.run()
+
+
+def _exit_with_peer(connection: socket.socket) -> None:
+    """End this process even if it is stuck in an env that hangs. Its workers follow it."""
+    wait_for(connection, select.POLLRDHUP, None)
+    time.sleep(_GRACE_S)
+    os._exit(1)
+
+
+def _reap(process: subprocess.Popen[bytes], owner: int) -> None:
+    if os.getpid() == owner:
+        try:
+            process.wait(_GRACE_S + 2)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()

@@ -1,0 +1,66 @@
+"""A collector that the user runs, and its consumer: they meet at a unix socket."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import socket
+import time
+from collections.abc import Callable
+
+from envwire.client.pool import Pool
+from envwire.protocol import checks
+from envwire.protocol.addresses import Address, parse_address
+from envwire.protocol.errors import ConnectError, UsageError
+from envwire.trainer.batches.channel import MAX_WAIT_S, checked_timeout, wait_for
+from envwire.trainer.batches.collector import Collector, channel_to_consumer, ring_shape
+from envwire.trainer.batches.consumer import Batches
+
+# Yields a listening socket and where it is bound, and cleans up afterwards.
+Listen = Callable[[Address], contextlib.AbstractContextManager[tuple[socket.socket, Address]]]
+
+
+def serve(
+    listen: Listen,
+    pool: Pool,
+    address: str | os.PathLike[str],
+    groups: int,
+    slots: int | None,
+    timeout_s: float,
+) -> None:
+    timeout_s = checked_timeout(timeout_s)
+    shape = ring_shape(pool, groups, slots)
+    with listen(_local(address)) as (server, bound):
+        if not wait_for(server, select.POLLIN, timeout_s):
+            raise ConnectError(
+                f"Nobody attached to {bound} in {timeout_s:g} s. Start the consumer, or raise "
+                "timeout_s."
+            )
+        connection = server.accept()[0]
+    with contextlib.closing(channel_to_consumer(connection)) as channel:
+        Collector(pool, channel, *shape).run()
+
+
+def attach(address: str | os.PathLike[str], connect_timeout_s: float, timeout_s: float) -> Batches:
+    timeout_s = checked_timeout(timeout_s)
+    patience_s = checks.number("connect_timeout_s", connect_timeout_s, 0, MAX_WAIT_S)
+    place, deadline = _local(address), time.monotonic() + patience_s
+    with contextlib.ExitStack() as cleanup:
+        connection = cleanup.enter_context(socket.socket(socket.AF_UNIX))
+        connection.setblocking(False)
+        while code := connection.connect_ex(place.path):
+            if time.monotonic() > deadline:
+                raise ConnectError(
+                    f"No collector is free at {place}: {os.strerror(code)}. Start "
+                    "envwire.serve_batches there; each serves one consumer."
+                )
+            time.sleep(0.02)
+        return Batches(connection, timeout_s, cleanup)
+
+
+def _local(address: str | os.PathLike[str]) -> Address:
+    parsed = parse_address(address)
+    if not parsed.path:
+        raise UsageError(f"Shared memory cannot cross {parsed}. Use an ipc://PATH address.")
+    return parsed

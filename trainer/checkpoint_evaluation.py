@@ -1,0 +1,63 @@
+"""What `envwire eval` does: play a checkpoint's agent, alone or in a match."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from envwire.protocol.errors import UsageError
+from envwire.system.extras import require
+from envwire.trainer.evaluation.match import Match
+from envwire.trainer.evaluation.settings import EvalSettings, refuse_options
+from envwire.trainer.evaluation.single_agent import Evaluation, evaluate_policy
+from envwire.trainer.runs.checkpoint import read_checkpoint
+from envwire.trainer.runs.env_factory import EnvFactory
+from envwire.trainer.runs.resume import RESERVED_OPTIONS, saved_options, trusted_env
+from envwire.trainer.selfplay.evaluation import evaluate_match
+from envwire.trainer.selfplay.stored import is_self_play
+
+
+def evaluate_checkpoint(
+    factory: EnvFactory,
+    path: Path,
+    env: str | None,
+    options: dict[str, Any],
+    settings: EvalSettings,
+    *,
+    device: str = "auto",
+    greedy: bool = False,
+    against: str | None = None,
+) -> Evaluation | Match:
+    """`env` and `options` override those that the checkpoint was trained with."""
+    require("train", "Playing a checkpoint", "torch")
+    checkpoint = read_checkpoint(path)
+    refuse_options("An evaluation", options, *RESERVED_OPTIONS)
+    env = env or trusted_env(factory, checkpoint, "with --env")
+    options = saved_options(checkpoint) | options
+    if is_self_play(checkpoint):
+        return evaluate_match(
+            factory,
+            checkpoint,
+            env,
+            options,
+            settings,
+            device=device,
+            greedy=greedy,
+            against=against,
+        )
+    if against is not None:
+        raise UsageError(f"{str(checkpoint.path)!r} is no run of self-play. Leave out --against.")
+    if factory.is_atari(env) != factory.is_atari(checkpoint.task.env):
+        checkpoint.check_same("the env", checkpoint.task.env, env, "Name an env of its kind.")
+
+    from envwire.trainer.networks.policy import AgentPolicy
+    from envwire.trainer.runs.devices import choose_device
+
+    chosen, seed = choose_device(device), None if greedy else settings.seed
+    return evaluate_policy(
+        factory.make,
+        lambda pool: AgentPolicy(checkpoint, pool, chosen, seed),
+        env,
+        options,
+        settings,
+    )

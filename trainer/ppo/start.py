@@ -1,0 +1,27 @@
+"""Starts a PPO learner on a collector process."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from envwire.protocol import checks
+from envwire.trainer.ppo.learner import Learner
+from envwire.trainer.ppo.rollout import Stacking
+from envwire.trainer.runs.plan import RunPlan
+
+
+@contextlib.contextmanager
+def start_ppo(plan: RunPlan) -> Iterator[tuple[Learner, str]]:
+    """Yield a new learner with a collector of its own, and the env's identity."""
+    settings, options, depth = plan.settings, plan.pool_options(), 0
+    if plan.factory.is_atari(plan.env):  # Only the newest frame travels.
+        depth = checks.integer("frame_stack", options.get("frame_stack", 4), 1, 64)
+        options["frame_stack"] = 1
+    seed = settings.seed + plan.ranks.rank * settings.num_envs
+    with plan.factory.open_batches(
+        plan.env, settings.num_envs, groups=settings.groups, seed=seed, **options
+    ) as batches:
+        stacking = Stacking(depth, batches.config["stack_padding"] == "zero") if depth else None
+        learner = Learner(batches, settings, plan.device, stacking, plan.ranks)
+        yield learner, batches.config["identities"][0]

@@ -1,0 +1,117 @@
+"""What `envwire train` does: settle the env and the settings, start a learner, and run it.
+
+Torch loads only after the cheap checks, so that a mistake or a missing extra is told at once.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import shlex
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from envwire.protocol.errors import UsageError, printable
+from envwire.system.extras import require
+from envwire.trainer.evaluation.settings import refuse_options
+from envwire.trainer.runs.checkpoint import Checkpoint, Task, read_checkpoint
+from envwire.trainer.runs.env_factory import EnvFactory
+from envwire.trainer.runs.folder import choose_folder, locked_folder
+from envwire.trainer.runs.resume import (
+    RESERVED_OPTIONS,
+    check_resumable,
+    merge_with_checkpoint,
+    options_to_save,
+)
+from envwire.trainer.runs.settings import settings_for
+from envwire.trainer.selfplay.settings import SelfPlaySettings
+from envwire.trainer.selfplay.start import split_settings, start_self_play
+
+if TYPE_CHECKING:
+    from envwire.trainer.ppo.learner import BaseLearner
+    from envwire.trainer.runs.plan import RunPlan
+
+
+def train(
+    factory: EnvFactory,
+    env: str | None,
+    options: dict[str, Any],
+    given: dict[str, Any],
+    *,
+    out: Path | None = None,
+    resume: Path | None = None,
+    self_play: bool = False,
+) -> Path:
+    """Train with `options` for `make` and the `given` settings. Return the run's folder."""
+    require("train", "Training", "torch", "tensorboard", "matplotlib")
+    refuse_options("Training", options, *RESERVED_OPTIONS)
+    checkpoint = None if resume is None else read_checkpoint(resume)
+    self_play_settings, given = split_settings(factory, self_play, given, env, checkpoint)
+    is_atari = factory.is_atari if self_play_settings is None else factory.is_multi_agent_atari
+    if env is not None and self_play_settings is not None:
+        env = factory.multi_agent_name(env)
+    if checkpoint is not None:
+        env, options, given = merge_with_checkpoint(factory, checkpoint, env, options, given)
+    elif env is None:
+        raise UsageError("Name an env, as in `envwire train pong`, or a run to --resume.")
+    elif is_atari(env):
+        options = {"reward_clip": True} | options
+
+    from envwire.trainer.runs.devices import choose_device
+    from envwire.trainer.runs.plan import RunPlan
+    from envwire.trainer.runs.ranks import Ranks
+
+    ranks = Ranks()
+    device = choose_device(given.get("device", "auto"), ranks.local_rank)
+    settings = settings_for(given, is_atari(env), device.type == "cuda")
+    if checkpoint is not None:
+        check_resumable(checkpoint, settings, ranks.size)
+    folder = choose_folder(factory.canonical_name(env), out, checkpoint)
+    plan = RunPlan(factory, env, options, settings, device, ranks)
+    _carry_out(plan, self_play_settings, checkpoint, folder)
+    return folder
+
+
+def _carry_out(
+    plan: RunPlan, self_play: SelfPlaySettings | None, checkpoint: Checkpoint | None, folder: Path
+) -> None:
+    from envwire.trainer.ppo.run import run, summary
+    from envwire.trainer.ppo.start import start_ppo
+
+    settings, ranks, options = plan.settings, plan.ranks, options_to_save(plan.options)
+    with contextlib.ExitStack() as cleanup:
+        if ranks.rank == 0:
+            cleanup.enter_context(locked_folder(folder, checkpoint))
+        cleanup.enter_context(ranks.joined(plan.device))
+        learner: BaseLearner
+        if self_play is None:
+            learner, identity = cleanup.enter_context(start_ppo(plan))
+        else:
+            learner, identity = cleanup.enter_context(start_self_play(plan, self_play))
+        task = Task(
+            env=plan.factory.canonical_name(plan.env),
+            options=options,
+            identity=identity,
+            interface=learner.interface,
+            ranks=ranks.size,
+        )
+        if checkpoint is not None:
+            remedy = "Use the same env, or the same ROM."
+            checkpoint.check_same("the env", checkpoint.task.identity, identity, remedy)
+            learner.restore(checkpoint)
+        before = learner.counters.steps, learner.counters.seconds
+        learner.rollout.stopwatch.seconds.clear()
+        if ranks.rank == 0:
+            envs = settings.num_envs * ranks.size
+            told = f"Training {plan.env} with {envs} envs on {plan.device}, into {folder}"
+            print(printable(told), file=sys.stderr)
+        run(learner, task, folder, ranks)
+    if ranks.rank == 0:
+        done = learner.counters.steps >= settings.total_steps
+        command = "eval" if done else "train --resume"
+        print(summary(learner, *before))
+        print(printable(f"Saved. Next: envwire {command} {shlex.quote(_as_argument(folder))}"))
+
+
+def _as_argument(folder: Path) -> str:
+    return f"./{folder}" if str(folder).startswith("-") else str(folder)
