@@ -12,6 +12,7 @@ from envwire.client.pool import Pool
 from envwire.protocol import spaces
 from envwire.trainer.networks.agent import Agent, new_agent
 from envwire.trainer.networks.weights import interface_of, load_into
+from envwire.trainer.runs import checkpoint_keys as keys
 from envwire.trainer.runs.checkpoint import Checkpoint
 
 
@@ -28,7 +29,7 @@ def saved_agent(
     torch.set_num_threads(1)  # More would fight the envs for their cores.
     settings = dataclasses.replace(checkpoint.settings, precision="float32", compile=False)
     agent = new_agent(seen, actions, settings, device)
-    load_into(agent.state_dict(), checkpoint, "agent")
+    load_into(agent.state_dict(), checkpoint, keys.AGENT)
     return agent
 
 

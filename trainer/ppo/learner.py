@@ -19,6 +19,7 @@ from envwire.trainer.networks.agent import new_agent
 from envwire.trainer.networks.weights import interface_of, load_into, to_numpy
 from envwire.trainer.ppo import maths
 from envwire.trainer.ppo.rollout import Rollout, Stacking, Stopwatch
+from envwire.trainer.runs import checkpoint_keys as keys
 from envwire.trainer.runs import devices
 from envwire.trainer.runs.checkpoint import Checkpoint, Counters
 from envwire.trainer.runs.cuda_graphs import CudaGraphs
@@ -154,20 +155,20 @@ class BaseLearner:
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Return what a checkpoint holds."""
-        arrays = to_numpy("agent", self.agent.state_dict())
+        arrays = to_numpy(keys.AGENT, self.agent.state_dict())
         for name, weights in self.agent.named_parameters():
-            arrays |= to_numpy(f"adam/{name}", self._optimizer.state[weights])
+            arrays |= to_numpy(keys.ADAM.format(name), self._optimizer.state[weights])
         return arrays
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Call this before the first iteration: it replaces tensors that a graph would hold."""
         self.counters = checkpoint.counters
-        load_into(self.agent.state_dict(), checkpoint, "agent")
+        load_into(self.agent.state_dict(), checkpoint, keys.AGENT)
         adam = self._optimizer.state_dict()
         for index, (name, weights) in enumerate(self.agent.named_parameters()):
             moments = {key: torch.zeros_like(weights) for key in ("exp_avg", "exp_avg_sq")}
             adam["state"][index] = moments | {"step": torch.zeros(())}
-            load_into(adam["state"][index], checkpoint, f"adam/{name}")
+            load_into(adam["state"][index], checkpoint, keys.ADAM.format(name))
         self._optimizer.load_state_dict(adam)
 
 
@@ -191,10 +192,11 @@ class Learner(BaseLearner):
         self.rollout = Rollout(batches, self.agent, steps, stacking, device, settings.graphs)
 
     def arrays(self) -> dict[str, np.ndarray]:
-        own = to_numpy(f"rank{self._ranks.rank}", self.rollout.carried())
+        rank = self._ranks.rank
+        own = to_numpy(keys.RANK.format(rank), self.rollout.carried())
         try:
             for env, state in enumerate(self._batches.clone_state()):
-                own[f"rank{self._ranks.rank}/env{env}"] = np.frombuffer(state, np.uint8)
+                own[keys.RANK_ENV.format(rank, env)] = np.frombuffer(state, np.uint8)
         except SnapshotError as error:
             warnings.warn(f"The checkpoint holds no envs. {error}", RuntimeWarning, stacklevel=1)
         envs = {name: array for part in self._ranks.gather(own) for name, array in part.items()}
@@ -202,19 +204,21 @@ class Learner(BaseLearner):
 
     def restore(self, checkpoint: Checkpoint) -> None:
         super().restore(checkpoint)
-        own, count = f"rank{self._ranks.rank}", self._batches.num_envs
+        rank, count = self._ranks.rank, self._batches.num_envs
         try:
-            if f"{own}/env0" not in checkpoint.arrays:
+            if keys.RANK_ENV.format(rank, 0) not in checkpoint.arrays:
                 raise SnapshotError("The checkpoint holds no envs.")
-            states = [checkpoint.array(f"{own}/env{env}").tobytes() for env in range(count)]
+            states = [
+                checkpoint.array(keys.RANK_ENV.format(rank, env)).tobytes() for env in range(count)
+            ]
             self._batches.restore_state(states)
         except SnapshotError as error:
             warnings.warn(f"The envs start new episodes. {error}", RuntimeWarning, stacklevel=1)
-            self._batches.reset(self.settings.seed + self.counters.steps + self._ranks.rank * count)
+            self._batches.reset(self.settings.seed + self.counters.steps + rank * count)
             self.rollout.catch_up()
         else:
             self.rollout.catch_up()
-            load_into(self.rollout.carried(), checkpoint, own)
+            load_into(self.rollout.carried(), checkpoint, keys.RANK.format(rank))
 
 
 def _mean(values: list[Any]) -> float | None:

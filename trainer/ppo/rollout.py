@@ -17,6 +17,7 @@ from envwire.protocol import spaces
 from envwire.trainer.batches.consumer import Batches
 from envwire.trainer.networks.agent import Agent
 from envwire.trainer.ppo.maths import Experience
+from envwire.trainer.runs import checkpoint_keys as keys
 from envwire.trainer.runs.cuda_graphs import CudaGraphs
 from envwire.trainer.runs.devices import Uploader
 
@@ -103,7 +104,8 @@ class Rollout:
     def carried(self) -> dict[str, Tensor]:
         """Return views of all that the next rollout needs, and restored envs would not tell."""
         obs = {f"obs{index}": leaf[-1] for index, leaf in enumerate(self._obs)}
-        return obs | {"first": self._data.first[-1], "memory": self._memory}
+        state = obs | {"first": self._data.first[-1], "memory": self._memory}
+        return keys.PPO_ROLLOUT_KEYS.to_stored(state)
 
     @torch.no_grad()
     def collect(self, generator: torch.Generator) -> None:

@@ -1,6 +1,6 @@
 """Checkpoints: a numpy .npz of plain arrays, so loading one runs no code and checks its CRCs.
 
-docs/training.md describes the entries.
+`checkpoint_keys` names the entries, and docs/training.md describes them.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ import numpy as np
 
 from envwire.protocol.errors import UsageError
 from envwire.system.files import write_atomically
+from envwire.trainer.runs import checkpoint_keys as keys
 from envwire.trainer.runs.settings import PASSING, TrainSettings
 
 FORMAT = 1
@@ -54,16 +55,15 @@ class Checkpoint:
     arrays: dict[str, np.ndarray]
 
     def write(self) -> None:
-        parts: dict[str, Any] = {
-            "task": self.task,
-            "settings": self.settings,
-            "counters": self.counters,
+        settings = {k: v for k, v in dataclasses.asdict(self.settings).items() if k not in PASSING}
+        run = {
+            keys.TASK: keys.TASK_KEYS.to_stored(dataclasses.asdict(self.task)),
+            keys.SETTINGS: keys.TRAIN_SETTINGS_KEYS.to_stored(settings),
+            keys.COUNTERS: keys.COUNTERS_KEYS.to_stored(dataclasses.asdict(self.counters)),
+            keys.FORMAT: FORMAT,
+            keys.ARRAY_COUNT: len(self.arrays),  # A zip's own directory has no checksum.
         }
-        run: dict[str, Any] = {name: dataclasses.asdict(part) for name, part in parts.items()}
-        run["settings"] = {k: v for k, v in run["settings"].items() if k not in PASSING}
-        run["format"] = FORMAT
-        run["arrays"] = len(self.arrays)  # A zip's own directory has no checksum.
-        entries: dict[str, Any] = {"run": np.frombuffer(json.dumps(run).encode(), np.uint8)}
+        entries: dict[str, Any] = {keys.RUN: np.frombuffer(json.dumps(run).encode(), np.uint8)}
         entries |= self.arrays
         file = io.BytesIO()
         np.savez(file, **entries)
@@ -98,15 +98,15 @@ def read_checkpoint(place: str | os.PathLike[str]) -> Checkpoint:
         ) from None
     try:
         arrays = _arrays(data)
-        run = json.loads(arrays.pop("run").tobytes())
-        if (version := run["format"]) == FORMAT:
-            if len(arrays) != run["arrays"]:
+        run = json.loads(arrays.pop(keys.RUN).tobytes())
+        if (version := run[keys.FORMAT]) == FORMAT:
+            if len(arrays) != run[keys.ARRAY_COUNT]:
                 raise ValueError("entries are missing")
             return Checkpoint(
                 path=path,
-                task=typed(Task(**run["task"])),
-                settings=TrainSettings(**run["settings"]),
-                counters=typed(Counters(**run["counters"])),
+                task=typed(Task(**keys.TASK_KEYS.from_stored(run[keys.TASK]))),
+                settings=TrainSettings(**keys.TRAIN_SETTINGS_KEYS.from_stored(run[keys.SETTINGS])),
+                counters=typed(Counters(**keys.COUNTERS_KEYS.from_stored(run[keys.COUNTERS]))),
                 arrays=arrays,
             )
     except Exception as error:  # zipfile, numpy and json refuse bad bytes with many types.

@@ -16,6 +16,7 @@ from envwire.protocol.errors import SnapshotError
 from envwire.trainer.networks.agent import Agent, new_agent
 from envwire.trainer.networks.weights import load_into, to_numpy
 from envwire.trainer.ppo.learner import BaseLearner
+from envwire.trainer.runs import checkpoint_keys as keys
 from envwire.trainer.runs.checkpoint import Checkpoint, damaged
 from envwire.trainer.runs.logs import Logs
 from envwire.trainer.runs.settings import TrainSettings
@@ -74,10 +75,12 @@ class SelfPlayLearner(BaseLearner):
     def arrays(self) -> dict[str, np.ndarray]:
         arrays = super().arrays() | stored.to_arrays(self._self_play, self.opponents)
         try:
-            arrays["envs"] = np.frombuffer(self._pool.clone_all(), np.uint8)
+            arrays[keys.SELF_PLAY_ENVS] = np.frombuffer(self._pool.clone_all(), np.uint8)
         except SnapshotError as error:
             warnings.warn(f"The checkpoint holds no envs. {error}", RuntimeWarning, stacklevel=1)
-        return arrays | to_numpy("rollout", self.rollout.carried())
+        for entry, tensors in self.rollout.carried().items():
+            arrays |= to_numpy(entry, tensors)
+        return arrays
 
     def restore(self, checkpoint: Checkpoint) -> None:
         super().restore(checkpoint)
@@ -85,9 +88,9 @@ class SelfPlayLearner(BaseLearner):
         self.opponents.size = self._self_play.opponents
         self._put_aside(keep=set())
         try:
-            if "envs" not in checkpoint.arrays:
+            if keys.SELF_PLAY_ENVS not in checkpoint.arrays:
                 raise SnapshotError("The checkpoint holds no envs.")
-            self._pool.restore_all(checkpoint.array("envs").tobytes())
+            self._pool.restore_all(checkpoint.array(keys.SELF_PLAY_ENVS).tobytes())
         except SnapshotError as error:
             warnings.warn(f"The envs start new games. {error}", RuntimeWarning, stacklevel=1)
             self._start_games()
@@ -96,7 +99,8 @@ class SelfPlayLearner(BaseLearner):
             raise damaged(checkpoint.path, "an opponent that plays is missing")
         self._keep_what_plays()
         self.rollout.catch_up()
-        load_into(self.rollout.carried(), checkpoint, "rollout")
+        for entry, tensors in self.rollout.carried().items():
+            load_into(tensors, checkpoint, entry)
 
     def _start_games(self) -> None:
         for slot, version in self._drawn().items():

@@ -13,6 +13,7 @@ from envwire.client.multi_agent.results import AgentBatch, Game, Swap
 from envwire.trainer.networks.agent import Agent
 from envwire.trainer.ppo.maths import Experience
 from envwire.trainer.ppo.rollout import Stopwatch
+from envwire.trainer.runs import checkpoint_keys as keys
 from envwire.trainer.selfplay.decisions import Decisions
 from envwire.trainer.selfplay.inputs import Inputs
 
@@ -103,10 +104,12 @@ class SeatRollout:
         for group in self._groups:
             self.receive(group)
 
-    def carried(self) -> dict[str, Tensor]:
-        """Return views of all that the next rollout needs, and restored envs would not tell."""
-        parts = {"inputs": self.inputs.carried(), "decisions": self.decisions.carried()}
-        return {f"{part}/{name}": t for part, own in parts.items() for name, t in own.items()}
+    def carried(self) -> dict[str, dict[str, Tensor]]:
+        """Return views of what the next rollout needs and restored envs do not tell, by entry."""
+        return {
+            keys.INPUTS: keys.INPUTS_KEYS.to_stored(self.inputs.carried()),
+            keys.DECISIONS: keys.DECISIONS_KEYS.to_stored(self.decisions.carried()),
+        }
 
     def _take(self, batch: AgentBatch) -> None:
         self.inputs.load(batch)

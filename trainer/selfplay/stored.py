@@ -1,4 +1,4 @@
-"""What self-play adds to a checkpoint. docs/self-play.md describes the entries."""
+"""What self-play adds to a checkpoint. `checkpoint_keys` names the entries."""
 
 from __future__ import annotations
 
@@ -8,41 +8,50 @@ import json
 import numpy as np
 
 from envwire.protocol.errors import UsageError
+from envwire.trainer.runs import checkpoint_keys as keys
 from envwire.trainer.runs.checkpoint import Checkpoint, damaged, typed
 from envwire.trainer.selfplay.opponents import Opponent, Opponents
 from envwire.trainer.selfplay.settings import SelfPlaySettings
 
 FORMAT = 1
-_ENTRY = "self_play"
 
 
 def is_self_play(checkpoint: Checkpoint) -> bool:
-    return _ENTRY in checkpoint.arrays
+    return keys.SELF_PLAY in checkpoint.arrays
 
 
 def to_arrays(settings: SelfPlaySettings, opponents: Opponents) -> dict[str, np.ndarray]:
     record = {
-        "format": FORMAT,
-        "settings": dataclasses.asdict(settings),
-        "elo": opponents.learner_elo,
-        "opponents": [dataclasses.asdict(each) for each in opponents.members.values()],
+        keys.FORMAT: FORMAT,
+        keys.SETTINGS: keys.SELF_PLAY_SETTINGS_KEYS.to_stored(dataclasses.asdict(settings)),
+        keys.ELO: opponents.learner_elo,
+        keys.OPPONENTS: [
+            keys.OPPONENT_KEYS.to_stored(dataclasses.asdict(each))
+            for each in opponents.members.values()
+        ],
     }
-    arrays = {_ENTRY: np.frombuffer(json.dumps(record).encode(), np.uint8)}
+    arrays = {keys.SELF_PLAY: np.frombuffer(json.dumps(record).encode(), np.uint8)}
     for version, weights in opponents.weights.items():
-        arrays |= {f"opponent{version}/{name}": array for name, array in weights.items()}
+        arrays |= {
+            f"{keys.OPPONENT.format(version)}/{name}": array for name, array in weights.items()
+        }
     return arrays
 
 
 def from_checkpoint(checkpoint: Checkpoint) -> tuple[SelfPlaySettings, Opponents]:
     try:
-        record = json.loads(checkpoint.arrays[_ENTRY].tobytes())
-        if (version := record["format"]) == FORMAT:
-            settings = SelfPlaySettings(**record["settings"])
-            members = [typed(Opponent(**each)) for each in record["opponents"]]
+        record = json.loads(checkpoint.arrays[keys.SELF_PLAY].tobytes())
+        if (version := record[keys.FORMAT]) == FORMAT:
+            saved = keys.SELF_PLAY_SETTINGS_KEYS.from_stored(record[keys.SETTINGS])
+            settings = SelfPlaySettings(**saved)
+            members = [
+                typed(Opponent(**keys.OPPONENT_KEYS.from_stored(each)))
+                for each in record[keys.OPPONENTS]
+            ]
             if min(each.version for each in members) < 1:
                 raise ValueError("versions begin at 1")
             opponents = Opponents(settings.opponents)
-            opponents.learner_elo = float(record["elo"])
+            opponents.learner_elo = float(record[keys.ELO])
     except (ValueError, TypeError, LookupError, RecursionError) as error:
         raise damaged(checkpoint.path, f"{error!r:.120}") from None
     if version != FORMAT:
@@ -51,14 +60,14 @@ def from_checkpoint(checkpoint: Checkpoint) -> tuple[SelfPlaySettings, Opponents
             f"this envwire reads {FORMAT}. Upgrade envwire."
         )
     shapes = {
-        name.removeprefix("agent/"): array.shape
+        name.removeprefix(f"{keys.AGENT}/"): array.shape
         for name, array in checkpoint.arrays.items()
-        if name.startswith("agent/")
+        if name.startswith(f"{keys.AGENT}/")
     }
     for each in members:
         opponents.members[each.version] = each
         opponents.weights[each.version] = {
-            name: checkpoint.array(f"opponent{each.version}/{name}", shape)
+            name: checkpoint.array(f"{keys.OPPONENT.format(each.version)}/{name}", shape)
             for name, shape in shapes.items()
         }
     return settings, opponents
