@@ -31,7 +31,7 @@ for extra, statement in {NEEDS_EXTRA!r}.items():
     try:
         exec(statement)
     except envwire.Error as error:
-        assert f"pip install 'envwire[{{extra}}]'" in str(error), error
+        assert f"the extra '{{extra}}' with: pip install '" in str(error), error
     else:
         raise AssertionError(f"{{statement}} ran without the extra {{extra}}.")
 """
@@ -90,7 +90,7 @@ def check_use(folder, environment):
     run("python", run("envwire", "thrust", "--script").stdout.strip(), "pong")
     for extra, words in {"train": ["train", "pong"], "video": ["demo", "--video", "a.mp4"]}.items():
         told = run("envwire", *words, status=1).stderr
-        if f"pip install 'envwire[{extra}]'" not in told:
+        if f"the extra '{extra}' with: pip install '" not in told:
             sys.exit(f"envwire {words[0]} does not name the extra {extra}:\n{told}")
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from envwire.protocol.addresses import Address
 from envwire.protocol.errors import UsageError
+from envwire.system.extras import remedy
 from envwire.workers import binding
 
 try:
@@ -15,9 +16,7 @@ try:
     from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
     from prometheus_client.registry import Collector
 except ImportError:
-    raise UsageError(
-        "--metrics needs an extra: pip install '.[metrics]' in envwire's folder"
-    ) from None
+    raise UsageError(f"--metrics needs prometheus_client. {remedy('metrics')}") from None
 
 _FIGURES: dict[str, tuple[Any, str]] = {
     "envs": (GaugeMetricFamily, "Envs hosted"),

@@ -83,5 +83,5 @@ def test_no_more_cpus_are_reserved_than_there_are_envs(envs, most, expected):
 
 def test_without_ray_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(envwire.Error, match=r"pip install .*\[ray\]"):
+    with pytest.raises(envwire.Error, match=r"the extra 'ray' with: pip install 'ray[<>]"):
         envwire.ray.make("mock")

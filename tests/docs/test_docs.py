@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+import tomllib
 
 import pytest
 from helpers import ROOT, blocks_of
@@ -30,3 +31,12 @@ def test_links_lead_somewhere():
                     re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles
                 ]
                 assert anchor in slugs, f"{page.name} links to {target}#{anchor}"
+
+
+def test_nothing_tells_users_to_install_envwire_from_an_index():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    folders = [*project["tool"]["setuptools"]["package-dir"].values(), "scripts", "examples"]
+    sources = [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    # The name may follow on the next line of a string. With `@ URL` after it, no index is asked.
+    by_name = re.compile(r"""pip3? install(?:[\s'"]|f"|-[\w-]+)+envwire(?!(\[[^]]*\])? @)""")
+    assert [path for path in (*PAGES, *sources) if by_name.search(path.read_text())] == []

@@ -12,6 +12,7 @@ from gymnasium.wrappers import TimeLimit
 
 from envwire.protocol import checks, limits
 from envwire.protocol.errors import UsageError, UsageTypeError
+from envwire.system.extras import remedy
 from envwire.workers.backends import names
 
 _DECK_SIZE = 50
@@ -127,8 +128,7 @@ def _library() -> Any:
         import weiss_sim
     except ImportError:
         raise UsageError(
-            "weiss-sim is not installed where the workers run. Install it with: "
-            "pip install 'envwire[weiss]'"
+            f"weiss-sim is not installed where the workers run. {remedy('weiss')}"
         ) from None
     return weiss_sim
 

@@ -29,6 +29,7 @@ from envwire.bench.harness.settings import (
 from envwire.bench.harness.slices import Slice
 from envwire.protocol.errors import Error
 from envwire.system import machine
+from envwire.system.extras import remedy
 
 
 class UnavailableError(Error):
@@ -173,7 +174,7 @@ def require(module: str, settings: Settings) -> Any:
         library = importlib.import_module(module)
     except ImportError as error:
         raise UnavailableError(
-            f"{module} cannot be imported ({error}). Install it with: pip install 'envwire[bench]'"
+            f"{module} cannot be imported ({error}). {remedy('bench')}"
         ) from None
     if module == "envpool" and _task(settings) not in library.list_all_envs():
         raise UnavailableError(f"EnvPool has no {_task(settings)}. Choose another game for it.")

@@ -196,7 +196,7 @@ def test_a_tuned_peer_is_named_with_its_threads_and_a_missing_one_with_its_remed
     section = results["sections"]["throughput"]
     assert {figure["case"] for figure in section["figures"]} == {"ale"}
     assert "envpool is left out" in section["notes"][0]
-    assert "pip install 'envwire[bench]'" in section["notes"][0]
+    assert "the extra 'bench' with: pip install 'envpool>=" in section["notes"][0]
     assert "num_threads=" in results["peer_settings"]["ale"]
 
 

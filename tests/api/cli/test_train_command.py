@@ -169,7 +169,7 @@ def test_another_run_is_never_overwritten(command, tmp_path):
 @pytest.mark.parametrize("words", [["train", "pong"], ["eval", STORED]])
 def test_a_missing_torch_gets_one_line(command, monkeypatch, words):
     monkeypatch.setitem(sys.modules, "torch", None)
-    assert refused(command(*words), "pip install 'envwire[train]'")
+    assert refused(command(*words), "the extra 'train' with: pip install 'matplotlib>=")
 
 
 def test_help_batches_and_evaluate_need_no_torch():

@@ -206,5 +206,5 @@ def test_step_limit_truncates_and_the_board_renders_as_text():
 
 def test_missing_extra_is_named_with_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "weiss_sim", None)
-    with pytest.raises(envwire.UsageError, match=r"pip install 'envwire\[weiss\]'"):
+    with pytest.raises(envwire.UsageError, match=r"'weiss' with: pip install 'weiss-sim[<>]"):
         make_weiss()

@@ -11,6 +11,7 @@ from envwire.atari.ale.multi_player import SeatEmulator, zoo_options
 from envwire.protocol import checks
 from envwire.protocol.errors import UsageError, UsageTypeError
 from envwire.protocol.messages import ATARI_SEATS, EnvSpec, Open
+from envwire.system.extras import remedy
 from envwire.workers.backends import names, seat_names
 from envwire.workers.backends.base import Backend
 from envwire.workers.backends.seats import atari
@@ -84,7 +85,6 @@ def _library() -> Any:
         import pettingzoo
     except ImportError:
         raise UsageError(
-            "PettingZoo is not installed where the workers run. Install it with: "
-            "pip install 'envwire[pettingzoo]'"
+            f"PettingZoo is not installed where the workers run. {remedy('pettingzoo')}"
         ) from None
     return pettingzoo
