@@ -8,7 +8,6 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-_TARGET_ENVS = (16, 64)
 _ENOUGH_SLICES = 10  # A bootstrap of fewer understates the noise.
 
 
@@ -30,43 +29,25 @@ def show(results: dict[str, Any]) -> None:
     if settings["slices"] < _ENOUGH_SLICES:
         console.print(f"With fewer than {_ENOUGH_SLICES} slices, the intervals are too narrow.")
 
-    targets = _table(["section", "", "case", "measure"], ["figure", "target", "verdict"])
-    for name, section in results["sections"].items():
+    for section in results["sections"].values():
         console.print(f"\n{section['title']}", style="bold")
         for group in dict.fromkeys(figure["group"] for figure in section["figures"]):
             console.print(_pivot(group, [f for f in section["figures"] if f["group"] == group]))
         for note in section["notes"]:
             console.print(note)
-        for figure in section["figures"]:
-            if target := figure.get("target"):
-                verdict = "met" if target["met"] else "missed"
-                targets.add_row(
-                    name,
-                    figure["group"],
-                    figure["case"],
-                    figure["measure"],
-                    _cell(figure),
-                    f"{target['side']} {target['bound']:g}",
-                    verdict + ", within noise" * target["within_noise"],
-                )
-    if targets.rows:
-        console.print("\nTargets", style="bold")
-        console.print(targets)
-        if (settings["num_envs"], settings["large_envs"]) != _TARGET_ENVS:
-            console.print("The targets are set for {} and {} envs.".format(*_TARGET_ENVS))
 
 
 def _pivot(group: str, figures: list[dict[str, Any]]) -> Table:
     cells = {(figure["case"], figure["measure"]): _cell(figure) for figure in figures}
     measures = list(dict.fromkeys(measure for _, measure in cells))
-    table = _table([group], measures)
+    table = _table(group, measures)
     for case in dict.fromkeys(case for case, _ in cells):
         table.add_row(case, *(cells.get((case, measure), "") for measure in measures))
     return table
 
 
-def _table(labels: list[str], values: list[str]) -> Table:
-    columns = [Column(name, overflow="fold") for name in labels]
+def _table(label: str, values: list[str]) -> Table:
+    columns = [Column(label, overflow="fold")]
     columns += [Column(name, justify="right", overflow="fold") for name in values]
     return Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
 

@@ -14,7 +14,7 @@ from envwire.bench.harness.figures import Section
 from envwire.bench.harness.lineup import Lineup
 from envwire.bench.harness.settings import Settings
 
-FORMAT = 1  # Of the results.
+FORMAT = 2  # Of the results. Format 1 is the same, with a "target" in some figures.
 SECTIONS: dict[str, Callable[[Lineup], Section]] = {
     "throughput": throughput.measure,
     "large": throughput.measure_large,

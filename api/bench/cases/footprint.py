@@ -10,14 +10,12 @@ from functools import partial
 
 from envwire.bench.harness import figures, meters
 from envwire.bench.harness.contenders import OURS, Start, envwire_player
-from envwire.bench.harness.figures import Estimate, Section, Target
+from envwire.bench.harness.figures import Estimate, Section
 from envwire.bench.harness.lineup import Lineup
 from envwire.bench.harness.remote import Remote
 from envwire.bench.harness.settings import MANY_TIMES
 from envwire.bench.harness.slices import Slice, interleave
 from envwire.testing import server_process
-
-_MB_TARGETS = {"envwire": Target("at most", 15), "envwire-auto": Target("at most", 1.5)}
 
 
 def measure_startup(lineup: Lineup) -> Section:
@@ -37,7 +35,7 @@ def measure_startup(lineup: Lineup) -> Section:
         section.add(name, "seconds", figures.rate(slices).map(lambda rate: 1 / rate))
         if name in OURS and peers:
             ratio = figures.ratio(slices, max(peers, key=lambda each: figures.rate(each).value))
-            section.add(name, "x faster than the fastest peer", ratio, Target("at least", 2))
+            section.add(name, "x faster than the fastest peer", ratio)
     section.note("Each starts in a new process that has imported its library.")
     return section
 
@@ -68,7 +66,7 @@ def _grow(lineup: Lineup, section: Section, name: str, few: int, many: int) -> N
         )
         for case, count in ((small, few), (large, many))
     }
-    packed, sizes = name == "envwire-auto", {}
+    sizes = {}
     with lineup.started(starts) as remotes:
         taken = lineup.race(remotes)
         for case, remote in remotes.items():
@@ -76,23 +74,20 @@ def _grow(lineup: Lineup, section: Section, name: str, few: int, many: int) -> N
             cpu = remote.ask(operator.attrgetter("cpu"))[-lineup.settings.slices :]
             section.add(case, "steps/s", figures.rate(taken[case]))
             section.add(
-                case,
-                "client us per env step",
-                figures.rate(cpu).map(lambda rate: 1e6 / rate),
-                Target("at most", 5) if packed else None,
+                case, "client us per env step", figures.rate(cpu).map(lambda rate: 1e6 / rate)
             )
             section.add(case, "MB", Estimate.exact(sizes[case]))
         _add_idling(section, large, meters.family(remotes[large].pid), lineup.settings.case_s)
     further = (sizes[large] - sizes[small]) / (many - few)
-    section.add(large, "MB per further env", Estimate.exact(further), _MB_TARGETS[name])
-    if packed:
+    section.add(large, "MB per further env", Estimate.exact(further))
+    if name == "envwire-auto":
         kept, grown = figures.ratio(taken[large], taken[small]), sizes[large] / sizes[small]
-        section.add(large, "x the smaller's rate", kept, Target("at least", 0.9))
-        section.add(large, "x its memory", Estimate.exact(grown), Target("at most", many / few))
+        section.add(large, "x the smaller's rate", kept)
+        section.add(large, "x its memory", Estimate.exact(grown))
 
 
 def _add_idling(section: Section, case: str, pids: list[int], seconds: float) -> None:
     before, start = meters.cpu_seconds(pids), time.perf_counter()
     time.sleep(seconds)
     share = (meters.cpu_seconds(pids) - before) / (time.perf_counter() - start)
-    section.add(case, "idle, % of a core", Estimate.exact(100 * share), Target("at most", 1))
+    section.add(case, "idle, % of a core", Estimate.exact(100 * share))

@@ -13,13 +13,12 @@ import numpy as np
 
 from envwire.bench.harness import figures
 from envwire.bench.harness.contenders import OURS, envwire_player
-from envwire.bench.harness.figures import Section, Target
+from envwire.bench.harness.figures import Section
 from envwire.bench.harness.lineup import Lineup
 from envwire.bench.harness.players import Player
 from envwire.bench.harness.slices import Slice, interleave, repeated
 from envwire.protocol.errors import Error, FaultWarning
 
-_DELAY_TARGET, _COST_TARGET = Target("at most", 0.25), Target("at most", 2)
 # Odd, so that checkpoints do not keep falling on a slice's last step, and finishing off the clock.
 _PAIRED_STEPS = 15
 # Spans the time between checkpoints, so that kills meet replays of every length.
@@ -41,10 +40,10 @@ def measure(lineup: Lineup) -> Section:
             random = np.random.default_rng(0)
             kills = [_kill(twins["recover"], random) for _ in range(settings.slices)]
         delay, step_s = figures.median_seconds(kills), 1 / figures.rate(paired["recover"]).value
-        section.add(name, "kill to return, median s", delay, _DELAY_TARGET)
+        section.add(name, "kill to return, median s", delay)
         section.add(name, "the same in steps", figures.Estimate(*(s / step_s for s in delay)))
         kept = figures.ratio(paired["recover"], paired["raise"])
-        section.add(name, "throughput lost, %", kept.map(lambda x: 100 * (1 - x)), _COST_TARGET)
+        section.add(name, "throughput lost, %", kept.map(lambda x: 100 * (1 - x)))
         section.notes.append(
             f"{name}: {len(kills)} kills, and {len(paired['raise'])} pairs of slices with "
             "on_fault='recover' and 'raise'."

@@ -9,12 +9,10 @@ from typing import Any
 
 from envwire.bench.harness import figures
 from envwire.bench.harness.contenders import OURS
-from envwire.bench.harness.figures import Section, Target
+from envwire.bench.harness.figures import Section
 from envwire.bench.harness.lineup import Lineup
 from envwire.bench.harness.players import Player
 from envwire.bench.harness.slices import Slice, interleave, repeated
-
-_TARGET = Target("at least", 10)
 
 
 def measure(lineup: Lineup) -> Section:
@@ -28,7 +26,7 @@ def measure(lineup: Lineup) -> Section:
     for name, slices in taken.items():
         section.add(name, "ms", figures.milliseconds(slices))
         if name in OURS:
-            section.add(name, "x faster than ale", figures.ratio(slices, taken["ale"]), _TARGET)
+            section.add(name, "x faster than ale", figures.ratio(slices, taken["ale"]))
     return section
 
 

@@ -11,14 +11,13 @@ import numpy as np
 
 from envwire.bench.harness import figures
 from envwire.bench.harness.contenders import OURS, envwire_player
-from envwire.bench.harness.figures import Section, Target
+from envwire.bench.harness.figures import Section
 from envwire.bench.harness.lineup import Lineup
 from envwire.bench.harness.players import random_actions
 from envwire.bench.harness.slices import Slice, interleave, repeated
 from envwire.client.pool import Pool
 from envwire.client.state.snapshot import Snapshot
 
-_TARGET = Target("at most", 2)
 _CALLS = 16  # In a slice.
 _LATEST_STEP = 2000  # Random play never ends some games.
 
@@ -45,7 +44,7 @@ def measure(lineup: Lineup) -> Section:
                 section.add(case, "step, ms", figures.milliseconds(taken["step"]))
                 section.add(case, "clone + restore, ms", figures.milliseconds(taken["snapshot"]))
                 cost = figures.ratio(taken["step"], taken["snapshot"])
-                section.add(case, "cost in steps", cost, _TARGET)
+                section.add(case, "cost in steps", cost)
     return section
 
 

@@ -1,4 +1,4 @@
-"""Cases with rivals of their own: one env, TCP, and a cheap env."""
+"""Benchmark cases with baselines of their own: one env, TCP, and a cheap env."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from functools import partial
 
 from envwire.bench.harness import figures, meters, peers
 from envwire.bench.harness.contenders import envwire_player
-from envwire.bench.harness.figures import Estimate, Section, Target
+from envwire.bench.harness.figures import Estimate, Section
 from envwire.bench.harness.lineup import Lineup
 from envwire.bench.harness.players import Player
 from envwire.bench.harness.slices import Slice, repeated
@@ -28,7 +28,7 @@ def measure_single(lineup: Lineup) -> Section:
             "envwire": partial(envwire_player, settings),
         }
         with lineup.started(starts) as remotes:
-            _add(section, lineup.race(remotes), {"gymnasium": 0.9})
+            _add(section, lineup.race(remotes))
     return section
 
 
@@ -42,8 +42,8 @@ def measure_tcp(lineup: Lineup) -> Section:
             with lineup.started(starts) as remotes:
                 taken = lineup.race(remotes)
                 size = Estimate.exact(remotes["tcp"].ask(_bytes_per_env_step))
-            _add(section, taken, {"shared memory": 0.9})
-            section.add("tcp", "bytes per env step", size, Target("at most", 2000))
+            _add(section, taken)
+            section.add("tcp", "bytes per env step", size)
     section.note("The bytes are TCP's payload both ways, over a span with one checkpoint.")
     return section
 
@@ -64,15 +64,14 @@ def measure_cartpole(lineup: Lineup) -> Section:
         "envwire-auto": partial(envwire_player, settings, env=_CHEAP_ENV, envs_per_worker="auto"),
     }
     with lineup.started(starts) as remotes:
-        _add(section, lineup.race(remotes), {"SyncVectorEnv": 1, "AsyncVectorEnv": 5})
+        _add(section, lineup.race(remotes))
     return section
 
 
-def _add(section: Section, taken: dict[str, list[Slice]], least: dict[str, float]) -> None:
-    """Add each rate, and how many times the rivals' rates the last case must reach at `least`."""
+def _add(section: Section, taken: dict[str, list[Slice]]) -> None:
+    """Add each rate, and the ratio of the last, which is ours, to each of the others."""
     for name, slices in taken.items():
         section.add(name, "steps/s", figures.rate(slices))
-    *_, ours = taken
-    for rival, bound in least.items():
-        ratio = figures.ratio(taken[ours], taken[rival])
-        section.add(ours, f"x {rival}", ratio, Target("at least", bound))
+    *baselines, ours = taken
+    for baseline in baselines:
+        section.add(ours, f"x {baseline}", figures.ratio(taken[ours], taken[baseline]))

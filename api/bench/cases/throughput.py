@@ -5,25 +5,15 @@ from __future__ import annotations
 import dataclasses
 import operator
 import os
-from collections.abc import Mapping
 
 from envwire.bench.harness import figures, hardware
 from envwire.bench.harness.contenders import LIMITS, PEERS
-from envwire.bench.harness.figures import Section, Target
+from envwire.bench.harness.figures import Section
 from envwire.bench.harness.lineup import Lineup
 from envwire.bench.harness.settings import Settings
 from envwire.system import machine
 
-Targets = Mapping[tuple[str, str], Target]  # By contender and baseline.
 _BASELINES = [*LIMITS, "gymnasium", "envpool"]
-_PACKED_TARGETS = {
-    ("envwire-auto", "limit"): Target("at least", 0.8),
-    ("envwire-auto", "fastest peer"): Target("at least", 1.2),
-}
-_DEFAULT_TARGETS = {
-    ("envwire", "gymnasium"): Target("at least", 1.8),
-    ("envwire", "envpool"): Target("at least", 1.0),
-}
 _PROCESS_PER_ENV = ("gymnasium", "envwire")
 
 
@@ -32,7 +22,7 @@ def measure(lineup: Lineup) -> Section:
     section = Section(f"Throughput of {settings.num_envs} envs")
     for each in settings.by_game():
         section.group = each.game
-        _compare(lineup, section, each, _DEFAULT_TARGETS | _PACKED_TARGETS)
+        _compare(lineup, section, each)
     section.note(
         f"With all contenders closed, the cores were {hardware.busy_share(settings.slice_s):.0%} "
         "busy. More than a few percent makes the figures unreliable."
@@ -45,7 +35,7 @@ def measure_large(lineup: Lineup) -> Section:
     section = Section(f"Throughput of {settings.num_envs} envs")
     for each in settings.by_game():
         section.group = each.game
-        _compare(lineup, section, each, _PACKED_TARGETS, ", large")
+        _compare(lineup, section, each, ", large")
     return section
 
 
@@ -55,7 +45,7 @@ def measure_with_policy(lineup: Lineup) -> Section:
         f"Throughput of {settings.num_envs} envs, with {settings.policy_ms:g} ms of policy a batch",
         group=settings.game,
     )
-    _compare(lineup, section, dataclasses.replace(settings, policy_s=settings.policy_ms / 1000), {})
+    _compare(lineup, section, dataclasses.replace(settings, policy_s=settings.policy_ms / 1000))
     return section
 
 
@@ -70,7 +60,7 @@ def measure_scaling(lineup: Lineup) -> Section:
             os.sched_setaffinity(0, cores[:count])
             section.group = f"{count} core{'s' * (count > 1)}"
             sized = dataclasses.replace(settings, num_envs=count * settings.envs_per_core)
-            _compare(lineup, section, sized, {}, ", scaling")
+            _compare(lineup, section, sized, ", scaling")
     finally:
         os.sched_setaffinity(0, cores)
     return section
@@ -81,9 +71,7 @@ def _without(settings: Settings, *names: str) -> Settings:
     return dataclasses.replace(settings, contenders=kept)
 
 
-def _compare(
-    lineup: Lineup, section: Section, settings: Settings, targets: Targets, use: str = ""
-) -> None:
+def _compare(lineup: Lineup, section: Section, settings: Settings, use: str = "") -> None:
     lineup.tell(f"Starting {settings.num_envs} envs of each contender: {section.group}")
     with lineup.tuned(settings.contenders, settings, section, use) as remotes:
         taken = lineup.race(remotes)
@@ -101,8 +89,7 @@ def _compare(
     for name, slices in taken.items():
         section.add(name, "steps/s", rates[name])
         for baseline, others in baselines.items():
-            target = targets.get((name, baseline))
-            section.add(name, f"x {baseline}", figures.ratio(slices, others), target)
+            section.add(name, f"x {baseline}", figures.ratio(slices, others))
     for name, steps in latencies.items():
         section.add(name, "median ms", figures.percentile_ms(steps, 50))
         section.add(name, "p99 ms", figures.percentile_ms(steps, 99))

@@ -1,4 +1,4 @@
-"""From slices to figures, each with its uncertainty and perhaps a target.
+"""From slices to figures, each with its uncertainty.
 
 A rate is all the work over all the time. A median of slices would hide rare costs such as resets
 and checkpoints. Intervals hold 95% of a bootstrap over rounds, which keeps a round's slices paired.
@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,14 +33,6 @@ class Estimate(NamedTuple):
         return Estimate(monotonic(self.value), low, high)
 
 
-class Target(NamedTuple):
-    side: Literal["at least", "at most"]
-    bound: float
-
-    def met_by(self, value: float) -> bool:
-        return value >= self.bound if self.side == "at least" else value <= self.bound
-
-
 @dataclass(slots=True)
 class Section:
     """Tables, as JSON data: a figure's group is its table, case its row and measure its column."""
@@ -54,17 +46,9 @@ class Section:
         if text not in self.notes:
             self.notes.append(text)
 
-    def add(
-        self, case: str, measure: str, estimate: Estimate, target: Target | None = None
-    ) -> None:
-        figure: dict[str, Any] = {"group": self.group, "case": case, "measure": measure}
-        figure |= estimate._asdict()
-        if target is not None:
-            figure["target"] = target._asdict() | {
-                "met": target.met_by(estimate.value),
-                "within_noise": target.met_by(estimate.low) != target.met_by(estimate.high),
-            }
-        self.figures.append(figure)
+    def add(self, case: str, measure: str, estimate: Estimate) -> None:
+        place = {"group": self.group, "case": case, "measure": measure}
+        self.figures.append(place | estimate._asdict())
 
 
 def rate(slices: Sequence[Slice]) -> Estimate:

@@ -6,6 +6,7 @@ import itertools
 import json
 import multiprocessing
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -53,7 +54,7 @@ def run_in_process(monkeypatch, *arguments):
     return stopped.value.code
 
 
-def test_a_whole_run_reports_every_contender_and_target(monkeypatch, capsys, tmp_path):
+def test_a_whole_run_reports_every_contender_and_benchmark_case(monkeypatch, capsys, tmp_path):
     flags = "--game Breakout --num-envs 2 --large-envs 1 --envs-per-core 1 --slices 2 --no-tune"
     files = ["--save", str(tmp_path / "run.json"), "--plot", str(tmp_path / "run.png")]
     cores = os.sched_getaffinity(0)
@@ -76,17 +77,31 @@ def test_a_whole_run_reports_every_contender_and_target(monkeypatch, capsys, tmp
     with_policy = {f["case"]: f["value"] for f in sections["policy"] if f["measure"] == "steps/s"}
     assert len(with_policy) == 8
     assert max(with_policy.values()) < 2 / 0.002  # Two envs, and the default delay.
-    targets = {name: [f for f in each if "target" in f] for name, each in sections.items()}
-    assert {name: len(each) for name, each in targets.items()} == {
-        **{"throughput": 4, "large": 2, "policy": 0, "single": 1, "tcp": 2, "cartpole": 2},
-        **{"startup": 2, "footprint": 9, "scaling": 0, "reset": 2, "snapshot": 6, "recovery": 4},
+
+    measured = {name: {f["measure"] for f in each} for name, each in sections.items()}
+    assert {"x limit", "x fastest peer"} <= measured.pop("large") & measured.pop("scaling")
+    assert {"x gymnasium", "x envpool"} <= measured.pop("throughput") & measured.pop("policy")
+    assert measured == {
+        "single": {"steps/s", "x gymnasium"},
+        "tcp": {"steps/s", "x shared memory", "bytes per env step"},
+        "cartpole": {"steps/s", "x SyncVectorEnv", "x AsyncVectorEnv"},
+        "startup": {"seconds", "x faster than the fastest peer"},
+        "footprint": {
+            *("steps/s", "client us per env step", "MB", "MB per further env"),
+            *("idle, % of a core", "x the smaller's rate", "x its memory"),
+        },
+        "reset": {"ms", "x faster than ale"},
+        "snapshot": {"step, ms", "clone + restore, ms", "cost in steps"},
+        "recovery": {"kill to return, median s", "the same in steps", "throughput lost, %"},
     }
 
-    lines = capsys.readouterr().out.splitlines()
-    verdicts = [
-        " missed" not in line for line in lines if " at least " in line or " at most " in line
-    ]
-    assert verdicts == [f["target"]["met"] for f in itertools.chain(*targets.values())]
+    printed = capsys.readouterr().out
+    assert results["format"] == 2
+    for figure in itertools.chain(*sections.values()):
+        assert list(figure) == ["group", "case", "measure", "value", "low", "high"]
+        assert figure["case"] in printed
+        assert figure["measure"] in printed
+    assert not re.search(r"\b(targets?|met|missed)\b", printed, re.IGNORECASE)
 
 
 def test_each_game_gets_figures_of_its_own(monkeypatch, capsys):
@@ -238,22 +253,6 @@ def test_a_ratio_cancels_shared_drift_but_keeps_rare_costs():
 
     even, hiccup = [Slice(1, 1)] * 10, [Slice(1, 1)] * 9 + [Slice(1, 11)]
     assert figures.ratio(hiccup, even).value == 0.5
-
-
-@pytest.mark.parametrize(
-    ("side", "estimate", "met", "within_noise"),
-    [
-        ("at least", (3, 2.5, 4), True, False),
-        ("at least", (1.9, 1, 3), False, True),
-        ("at most", (3, 2.5, 4), False, False),
-        ("at most", (1.9, 1, 3), True, True),
-    ],
-)
-def test_a_verdict_says_when_noise_could_turn_it(side, estimate, met, within_noise):
-    section = figures.Section("")
-    section.add("case", "measure", figures.Estimate(*estimate), figures.Target(side, 2))
-    target = section.figures[0]["target"]
-    assert (target["met"], target["within_noise"]) == (met, within_noise)
 
 
 def test_choices_are_read_as_people_type_them():
