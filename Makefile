@@ -6,7 +6,7 @@ NODE_MODULES := examples/javascript/node_modules
 # The tests start hundreds of interpreters, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check test lint wheel-check git-check bench sweep chaos kills soak fuzz gpu-checks clean
+.PHONY: demo check test lint docs wheel-check git-check bench sweep chaos kills soak fuzz gpu-checks clean
 
 demo: $(VENV)/core.done  ## Play Pong through the pool.
 	$(BIN)/envwire demo
@@ -29,6 +29,10 @@ lint: $(VENV)/dev.done  ## Check style, types and the import rules.
 	cd build/types/envwire && ln -s ../../../api/* $(FOLDERS:%=../../../%) .
 	cd build/types && "$(abspath $(BIN))/mypy" --config-file ../../pyproject.toml --cache-dir ../mypy -p envwire
 	$(BIN)/python scripts/check_imports.py
+
+# The variable hides the theme's notice about its successor, which is no finding of the build.
+docs: $(VENV)/docs.done  ## Build the manual as a site, in build/site.
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 wheel-check: | $(BIN)/pip  ## Build the wheel, and use it in a fresh environment.
 	$(BIN)/python scripts/check_install.py wheel
@@ -70,10 +74,14 @@ $(VENV)/core.done: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
+$(VENV)/docs.done: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[docs]'
+	touch $@ $(VENV)/core.done
+
 # Compiling all of torch ahead takes minutes, and the tests import little of it.
 $(VENV)/dev.done: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
-	touch $@ $(VENV)/core.done
+	touch $@ $(VENV)/core.done $(VENV)/docs.done
 
 $(NODE_MODULES): examples/javascript/package-lock.json
 	cd $(@D) && npm ci --ignore-scripts --no-audit --no-fund
