@@ -6,7 +6,8 @@ NODE_MODULES := examples/javascript/node_modules
 # The tests start hundreds of interpreters, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check test lint docs wheel-check git-check bench sweep chaos kills soak fuzz gpu-checks clean
+.PHONY: demo check test quick lint docs wheel-check git-check compat bench sweep chaos kills soak \
+	fuzz gpu-checks clean
 
 demo: $(VENV)/core.done  ## Play Pong through the pool.
 	$(BIN)/envwire demo
@@ -39,6 +40,9 @@ wheel-check: | $(BIN)/pip  ## Build the wheel, and use it in a fresh environment
 
 git-check: | $(BIN)/pip  ## Install the last commit from a git URL, and use it likewise.
 	$(BIN)/python scripts/check_install.py git
+
+compat: $(VENV)/dev.done  ## Check today's code against the release's processes and files.
+	$(BIN)/python scripts/check_compat.py
 
 bench: $(VENV)/dev.done  ## Measure envwire beside its peers.
 	$(BIN)/envwire bench
