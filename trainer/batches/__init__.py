@@ -2,7 +2,7 @@
 
 Read `consumer`, then `collector`. They share a `ring` and talk over a `channel`. `process` starts a
 collector as a child, and `serving` joins two processes that the user started. `scores` follows
-whole games, which differ from episodes in `atari`. Only `tensors` imports torch.
+whole games, which in Atari differ from episodes. Only `tensors` imports torch.
 """
 
 from envwire.trainer.batches.consumer import Batch, BatchData, Batches

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from envwire.client.pool import Pool
-from envwire.trainer.batches.atari import is_atari_pool
+from envwire.client.preprocessing.presets import plays_atari
 
 
 class Scores:
     """Follows each env's episodes. An Atari pool keeps the scores itself, unclipped."""
 
     def __init__(self, pool: Pool) -> None:
-        self._atari = is_atari_pool(pool)
+        self._atari = plays_atari(pool.config)
         self.returns = np.zeros(pool.num_envs)
         self.lengths = np.zeros(pool.num_envs, np.int64)
         self.ended = np.zeros(pool.num_envs, np.bool_)  # The next step is a reset.

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from envwire.client.multi_agent.pool import MultiAgentPool
 from envwire.client.multi_agent.results import AgentBatch
+from envwire.client.preprocessing.presets import plays_atari
 from envwire.protocol import rows, spaces
-from envwire.trainer.batches.atari import is_atari_pool
 from envwire.trainer.networks.agent import Agent
 from envwire.trainer.networks.encoders import is_image
 
@@ -56,7 +56,7 @@ def seen_space(pool: MultiAgentPool) -> spaces.Space:
     if not is_image(space):
         return gym_spaces.Tuple([space, gym_spaces.Discrete(pool.num_seats)])
     assert isinstance(space, gym_spaces.Box)
-    planes = (pool.num_seats - 1).bit_length() if is_atari_pool(pool) else 0
+    planes = (pool.num_seats - 1).bit_length() if plays_atari(pool.config) else 0
     shape = (space.shape[0] + planes, *space.shape[1:])
     return gym_spaces.Box(space.low.min(), space.high.max(), shape, np.dtype(space.dtype).type)
 

@@ -99,9 +99,7 @@ def test_an_exception_spares_packed_neighbours_and_a_crash_takes_idle_ones(make)
 
 
 @pytest.mark.parametrize("how", ["exception", "kill"])
-def test_a_slot_that_cannot_be_rebuilt_returns_zeros_with_its_code(
-    make, tmp_path, monkeypatch, how
-):
+def test_a_slot_that_cannot_be_rebuilt_gives_zeros_and_its_code(make, tmp_path, monkeypatch, how):
     blocker = tmp_path / "down"
     options = {"on_fault": "truncate", "fault_reward": -1, "layout": envwire.Layout(legal="mask")}
     pool = make(sample_envs.Brittle, 2, address=None, blocker=str(blocker), **options)

@@ -1,4 +1,4 @@
-"""The names in a checkpoint are a stored format. Add to these lists; never change or take from them."""
+"""The names in a checkpoint are a stored format. Add to these lists, and never take from them."""
 
 import json
 
