@@ -14,7 +14,7 @@ from envwire.protocol import limits, values
 from envwire.protocol.errors import ProtocolError, SnapshotError, UsageTypeError
 
 _CRC = struct.Struct("<I")
-_MAX_BYTES = limits.MAX_PAYLOAD_BYTES + limits.MAXSNAPSHOTER_BYTES + 4
+_MAX_BYTES = limits.MAX_PAYLOAD_BYTES + limits.MAX_HEADER_BYTES + 4
 
 
 @dataclass(frozen=True, slots=True, eq=False)
