@@ -3,6 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 FOLDERS := protocol system native atari workers server client trainer
 NODE_MODULES := examples/javascript/node_modules
+QUICK_TESTS := tests/protocol tests/native tests/atari/pixels tests/workers/test_env_group.py \
+	tests/client/preprocessing tests/client/state tests/client/stepping tests/client/transport \
+	tests/client/multi_agent tests/client/test_*.py tests/compatibility tests/trainer/ppo/*_maths.py
 # The tests start hundreds of interpreters, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -21,6 +24,9 @@ check:  ## Run the tests, lint and wheel-check side by side.
 # conftest.py orders the files. torch's idle threads would spin on the other worker's core.
 test: $(VENV)/dev.done $(NODE_MODULES)  ## Run the tests.
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
+
+quick: $(VENV)/dev.done  ## Run a part of the tests, in under a minute.
+	$(BIN)/pytest -n 2 --dist loadfile $(QUICK_TESTS) $(PYTEST_FLAGS)
 
 # mypy cannot follow an editable install's package-dir mapping, so it gets the same tree as links.
 lint: $(VENV)/dev.done  ## Check style, types and the import rules.

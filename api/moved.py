@@ -13,9 +13,12 @@ from types import ModuleType
 # It goes from a released module to today's, or to None for a package that only held such modules.
 # One that leads to itself still exists, and must go on offering the names in its comment.
 MOVED: dict[str, str | None] = {
+    "envwire.client.adapters": None,
+    "envwire.client.adapters.sb3": "envwire.compat.adapters.sb3",
     "envwire.client.layout": "envwire.client.state.layout",
     "envwire.client.seats": None,
     "envwire.client.seats.lineup": "envwire.client.multi_agent.lineup",
+    "envwire.client.seats.pool": "envwire.client.multi_agent.pool",
     "envwire.client.seats.results": "envwire.client.multi_agent.results",
     "envwire.client.snapshot": "envwire.client.state.snapshot",
     "envwire.collecting": "envwire.collecting",  # attach_batches, open_batches, serve_batches

@@ -91,6 +91,7 @@ def make(task_id: str, env_type: str, **keywords: Any) -> EnvPool:
 
 
 def make_gymnasium(task_id: str, **keywords: Any) -> EnvPool:
+    """`make` with Gymnasium's interface."""
     return make(task_id, "gymnasium", **keywords)
 
 

@@ -28,6 +28,7 @@ class Snapshot:
     _state: np.ndarray = field(repr=False)  # The worker's blob; empty for a faulted env.
 
     def to_bytes(self) -> bytes:
+        """Return the snapshot compressed and checksummed, for `from_bytes` of any later envwire."""
         fields = (self.env, self.identity, self.settings, self._record, self._state)
         raw = values.to_blob(dict(zip(SNAPSHOT_KEYS, fields, strict=True)))
         body = zlib.compress(raw, 6)

@@ -24,7 +24,7 @@ def found():
         env = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
         env |= dict.fromkeys(("HOME", "XDG_RUNTIME_DIR", "RAY_TMPDIR"), folder)
         env["PATH"] += ":/usr/sbin:/sbin"
-        env["PYTHONPATH"] = os.path.dirname(__file__)
+        env["PYTHONPATH"] = os.path.dirname(two_nodes.__file__)
         run = python(two_nodes.__file__, folder, prefix=APART, env=env)
         assert run.returncode == 0, run.stderr
         return json.loads(Path(folder, "found.json").read_text())

@@ -197,6 +197,7 @@ class Batches:
         return self._pinned
 
     def close(self) -> None:
+        """Tell the collector to stop, and let go of the shared memory."""
         with contextlib.suppress(ConnectError):
             self._channel.send("close")
         self._cleanup.close()

@@ -43,7 +43,8 @@ def test_the_keys_of_a_snapshot():
 
 def test_the_settings_are_stored_under_their_released_names():
     assert list(formats.ATARI_SETTINGS) == RELEASED_SETTINGS
-    assert {field.name for field in dataclasses.fields(AtariSettings)} == set(RELEASED_SETTINGS)
+    fields = {field.name for field in dataclasses.fields(AtariSettings)}
+    assert fields - {"info_keys"} == set(RELEASED_SETTINGS)  # It changes no game, so is not stored.
 
 
 def test_the_record_keeps_its_released_keys_and_types():
