@@ -96,6 +96,7 @@ def make_gymnasium(task_id: str, **keywords: Any) -> EnvPool:
 
 
 make_gym = make_gymnasium
+"""`make` with Gymnasium's interface."""
 
 
 def list_all_envs() -> list[str]:

@@ -36,7 +36,7 @@ NODE = {
     "include_log_monitor": False,
     "no_monitor": True,
     "num_gpus": 0,
-    "reservers": {"TPU": 0},  # Ray asks a cloud's metadata server about any TPU that it finds.
+    "resources": {"TPU": 0},  # Ray asks a cloud's metadata server about any TPU that it finds.
     "object_store_memory": 80 << 20,
 }
 ACTIONS = np.random.default_rng(0).integers(4, size=(4, 50, 3))
@@ -76,7 +76,7 @@ def main(folder):
     (example,) = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     os.environ["RAY_ADDRESS"] = cluster.address
     exec(example, {})
-    found["free after the example"] = ray.available_reservers().get("CPU")
+    found["free after the example"] = ray.available_resources().get("CPU")
 
     raylet = second.all_processes["raylet"][0].process.pid
     pool = envwire.ray.make("breakout", 3, seed=5, envs_per_worker="auto")
@@ -93,7 +93,7 @@ def main(folder):
     seen = [pool.reset()]
     run("start")
     found["workers"] = pool.config["workers"]
-    wait_until(lambda: not ray.available_reservers().get("CPU"))
+    wait_until(lambda: not ray.available_resources().get("CPU"))
     found["full"] = refusal(envwire.ray.make, "mock")
     found["stranger"] = refusal(envwire.make, "mock", address=str(servers[0].address))
 
@@ -113,7 +113,7 @@ def main(folder):
     pids = [*pool.worker_pids, servers[-1].welcome.pid]
     pool.close()
     found["left running"] = [pid for pid in pids if is_running(pid)]
-    found["free after close"] = ray.available_reservers().get("CPU")
+    found["free after close"] = ray.available_resources().get("CPU")
     found["on ray"] = digest(seen)
     Path(folder, "found.json").write_text(json.dumps(found))
 
