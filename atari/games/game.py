@@ -1,0 +1,94 @@
+"""A game's description, read from `games.toml` when it is first asked for."""
+
+from __future__ import annotations
+
+import functools
+import re
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from envwire.atari.games.actions import NAMES, NOOP, parse_actions
+from envwire.atari.games.menu import MenuStep, parse_menu
+from envwire.atari.games.rules import RULE_KEYS, Rules, parse_rules
+
+Cartridge = Literal["2K", "4K", "F8", "F6", "F8SC", "F6SC", "E0", "DPC", "FE"]
+Controller = Literal["joystick", "paddles"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Game:
+    """The top of `games.toml` says what each field means. Actions are ALE's codes."""
+
+    name: str
+    md5: str
+
+    cartridge: Cartridge = "4K"
+    pal: bool = False
+    first_line: int = 34
+    height: int = 210
+    hmove_blanks: bool = True
+    controllers: tuple[Controller, Controller] = ("joystick", "joystick")
+    swap_ports: bool = False
+    swap_paddles: bool = False
+    paddle_max: int = 790_196
+    first_difficulty: int = 0
+
+    actions: tuple[int, ...] = tuple(range(len(NAMES)))
+    refuses_fire: bool = False
+    modes: tuple[int, ...] = (0,)
+    difficulties: tuple[int, ...] = (0,)
+    menu: tuple[MenuStep, ...] = ()
+    opening: tuple[int, ...] = ()
+
+    rules: Rules
+
+    @property
+    def default_mode(self) -> int:
+        return self.modes[0]
+
+    @property
+    def uses_paddles(self) -> bool:
+        return "paddles" in self.controllers
+
+    def played_as(self, action: int) -> int:
+        """Return what is played when the agent asks for an action from 0 to 17."""
+        return NOOP if self.refuses_fire and "FIRE" in NAMES[action] else action
+
+
+def game_names() -> list[str]:
+    return list(_tables())
+
+
+@functools.cache
+def game_named(name: str) -> Game:
+    """Return one of `game_names()`."""
+    table = tomllib.loads(_tables()[name])
+    fields: dict[str, Any] = {"height": 250} if table.get("pal") else {}
+    for key, value in table.items():
+        if key in ("actions", "opening"):
+            fields[key] = parse_actions(value)
+        elif key == "menu":
+            fields[key] = parse_menu(value)
+        elif key not in RULE_KEYS:
+            fields[key] = tuple(value) if isinstance(value, list) else value
+    return Game(name=name, rules=parse_rules(table), **fields)
+
+
+def game_of(md5: str) -> Game | None:
+    """Return the game of the ROM with this digest, in lowercase hex.
+
+    ALE also gives a game's rules to any ROM whose file has that game's name, but then finds the
+    cartridge, the display and the controllers anew. So only the digest vouches for a `Game`.
+    """
+    line = f'md5 = "{md5}"\n'
+    return next((game_named(name) for name, text in _tables().items() if line in text), None)
+
+
+@functools.cache
+def _tables() -> dict[str, str]:
+    """Return the text of each game's table, since a worker has no use for parsing them all."""
+    text = Path(__file__).with_name("games.toml").read_text(encoding="utf-8")
+    _, *parts = re.split(r"^\[(\w+)\]$", text, flags=re.MULTILINE)
+    return dict(zip(parts[::2], parts[1::2], strict=True))

@@ -1,0 +1,210 @@
+"""The notation of the formulas in `games.toml`: integer expressions in Python's syntax.
+
+    21, 0x80                    Integers.
+    ram[0x0D]                   A byte of RAM, 0 to 127. `cartridge[...]` is the cartridge's RAM.
+    lives, old.lives            A value after this frame, and after the frame before.
+    + - * & | ^                 As in Python.
+    // % << >>                  By a constant. Division rounds toward zero.
+    == != < <= > >= in, not in  Comparisons give 0 or 1, and may be chained.
+    and, or, not                These give 0 or 1 too, unlike Python's.
+    a if condition else b
+    min(a, b), max(a, b), abs(a)
+    signed(a)                   The low byte of `a`, from -128 to 127.
+    decimal(a, b, ...)          The number with these digits, the most significant first.
+    bcd(0x38, 0x39, ...)        The same, with two digits in the byte at each address of RAM.
+    sum(...), all(...), any(...)
+
+The last three lines take a series, as `in` does: a tuple, a slice such as `ram[0x10:0x20]`, two
+series joined by `+`, or `f(b) for b in series`. A series has a fixed length and is written out in
+full, so no loop is left in the tree.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections.abc import Mapping
+
+from envwire.atari.games.expressions import (
+    COMPARISONS,
+    RAM_BYTES,
+    Binary,
+    Byte,
+    Constant,
+    Expression,
+    Select,
+    Variable,
+)
+
+OLD = "old."  # Begins the name of the variable that holds a counter's value of the frame before.
+
+_ZERO, _ONE = Constant(0), Constant(1)
+_MEMORIES = {"ram": range(RAM_BYTES), "cartridge": range(RAM_BYTES, 2 * RAM_BYTES)}
+_SYMBOLS: dict[type[ast.AST], str] = {
+    ast.Add: "+",
+    ast.Sub: "-",
+    ast.Mult: "*",
+    ast.FloorDiv: "/",
+    ast.Mod: "%",
+    ast.BitAnd: "&",
+    ast.BitOr: "|",
+    ast.BitXor: "^",
+    ast.LShift: "<<",
+    ast.RShift: ">>",
+    ast.Eq: "==",
+    ast.NotEq: "!=",
+    ast.Lt: "<",
+    ast.LtE: "<=",
+    ast.Gt: ">",
+    ast.GtE: ">=",
+}
+# The operators that could fail, and the constants with which they cannot.
+_RIGHT_SIDES = {"/": range(1, 2**31), "%": range(1, 2**31), "<<": range(32), ">>": range(32)}
+
+_Scope = Mapping[str, Expression]  # What the names of the enclosing `for`s stand for.
+
+
+class NotationError(ValueError):
+    """A game's description is not well formed."""
+
+
+def parse(formula: str) -> Expression:
+    try:
+        return _lower(ast.parse(formula, mode="eval").body, {})
+    except (SyntaxError, NotationError) as error:
+        raise NotationError(f"Cannot read the formula {formula!r}: {error}") from None
+
+
+def truth(tree: Expression) -> Expression:
+    """Return a tree that is 1 where `tree` is not zero, and else 0."""
+    return tree if _is_truth(tree) else Binary("!=", tree, _ZERO)
+
+
+def _is_truth(tree: Expression) -> bool:
+    if isinstance(tree, Select):
+        return _is_truth(tree.then) and _is_truth(tree.otherwise)
+    return tree.operator in COMPARISONS if isinstance(tree, Binary) else tree in (_ZERO, _ONE)
+
+
+def _lower(node: ast.expr, scope: _Scope) -> Expression:
+    match node:
+        case ast.Constant() | ast.UnaryOp(ast.USub(), ast.Constant()):
+            return Constant(_integer(node))
+        case ast.Name(name):
+            return scope.get(name, Variable(name))
+        case ast.Attribute(ast.Name("old"), name):
+            return Variable(OLD + name)
+        case ast.Subscript(ast.Name(memory), index) if memory in _MEMORIES:
+            return _byte(memory, _integer(index))
+        case ast.UnaryOp(ast.USub(), operand):
+            return Binary("-", _ZERO, _lower(operand, scope))
+        case ast.UnaryOp(ast.Not(), operand):
+            return Binary("==", _lower(operand, scope), _ZERO)
+        case ast.BinOp(left, operator, right) if type(operator) in _SYMBOLS:
+            symbol = _SYMBOLS[type(operator)]
+            if symbol in _RIGHT_SIDES and _integer(right) not in _RIGHT_SIDES[symbol]:
+                raise _not_allowed(node)
+            return Binary(symbol, _lower(left, scope), _lower(right, scope))
+        case ast.BoolOp(operator, operands):
+            join = _all if isinstance(operator, ast.And) else _any
+            return join([_lower(operand, scope) for operand in operands])
+        case ast.Compare(first, operators, others):
+            links = zip([first, *others], operators, others, strict=False)
+            return _all([_comparison(*link, scope) for link in links])
+        case ast.IfExp(condition, then, otherwise):
+            return Select(_lower(condition, scope), _lower(then, scope), _lower(otherwise, scope))
+        case ast.Call(ast.Name(function), [ast.GeneratorExp() as series], []):
+            return _call(function, _series(series, scope))
+        case ast.Call(ast.Name(function), [ast.Subscript(_, ast.Slice()) as series], []):
+            return _call(function, _series(series, scope))
+        case ast.Call(ast.Name(function), arguments, []):
+            return _call(function, [_lower(argument, scope) for argument in arguments])
+    raise _not_allowed(node)
+
+
+def _series(node: ast.expr, scope: _Scope) -> list[Expression]:
+    match node:
+        case ast.Tuple([_, *_] as items):
+            return [_lower(item, scope) for item in items]
+        case ast.Subscript(ast.Name(memory), ast.Slice(ast.expr() as a, ast.expr() as b, step)):
+            addresses = range(_integer(a), _integer(b), _integer(step) if step else 1)
+            if memory in _MEMORIES and addresses:
+                return [_byte(memory, address) for address in addresses]
+        case ast.BinOp(left, ast.Add(), right):
+            return _series(left, scope) + _series(right, scope)
+        case ast.GeneratorExp(body, [ast.comprehension(ast.Name(name), source, [])]):
+            return [_lower(body, {**scope, name: item}) for item in _series(source, scope)]
+    raise _not_allowed(node)
+
+
+def _comparison(left: ast.expr, operator: ast.cmpop, right: ast.expr, scope: _Scope) -> Expression:
+    value = _lower(left, scope)
+    if isinstance(operator, ast.In):
+        return _any([Binary("==", value, item) for item in _series(right, scope)])
+    if isinstance(operator, ast.NotIn):
+        return _all([Binary("!=", value, item) for item in _series(right, scope)])
+    if type(operator) not in _SYMBOLS:
+        raise NotationError("`is` is not in the notation.")
+    return Binary(_SYMBOLS[type(operator)], value, _lower(right, scope))
+
+
+def _call(function: str, arguments: list[Expression]) -> Expression:
+    match function, arguments:
+        case "min", [a, b]:
+            return Select(Binary("<", a, b), a, b)
+        case "max", [a, b]:
+            return Select(Binary(">", a, b), a, b)
+        case "abs", [a]:
+            return Select(Binary("<", a, _ZERO), Binary("-", _ZERO, a), a)
+        case "signed", [a]:
+            return Binary(">>", Binary("<<", a, Constant(24)), Constant(24))
+        case "decimal", [_, *_]:
+            return _decimal(arguments)
+        case "bcd", [_, *_]:
+            return _decimal([digit for argument in arguments for digit in _two_digits(argument)])
+        case "sum", [_, *_]:
+            return functools.reduce(lambda total, term: Binary("+", total, term), arguments)
+        case "all", [_, *_]:
+            return _all(arguments)
+        case "any", [_, *_]:
+            return _any(arguments)
+    raise NotationError(f"There is no function {function} of {len(arguments)} arguments.")
+
+
+def _all(terms: list[Expression]) -> Expression:
+    return Select(terms[0], _all(terms[1:]), _ZERO) if terms[1:] else truth(terms[0])
+
+
+def _any(terms: list[Expression]) -> Expression:
+    return Select(terms[0], _ONE, _any(terms[1:])) if terms[1:] else truth(terms[0])
+
+
+def _decimal(digits: list[Expression]) -> Expression:
+    number = digits[0]
+    for digit in digits[1:]:
+        number = Binary("+", Binary("*", number, Constant(10)), digit)
+    return number
+
+
+def _two_digits(argument: Expression) -> tuple[Expression, Expression]:
+    byte = _byte("ram", argument.value) if isinstance(argument, Constant) else argument
+    return Binary(">>", byte, Constant(4)), Binary("&", byte, Constant(15))
+
+
+def _byte(memory: str, address: int) -> Byte:
+    if not 0 <= address < RAM_BYTES:
+        raise NotationError(f"{memory} has no address {address}. They go from 0 to 127.")
+    return Byte(_MEMORIES[memory][address])
+
+
+def _integer(node: ast.expr) -> int:
+    match node:
+        case ast.Constant(int(value)) if not isinstance(value, bool) and value < 2**31:
+            return value
+        case ast.UnaryOp(ast.USub(), operand):
+            return -_integer(operand)
+    raise NotationError(f"`{ast.unparse(node)}` is not a 32-bit integer constant.")
+
+
+def _not_allowed(node: ast.expr) -> NotationError:
+    return NotationError(f"`{ast.unparse(node)}` is not in the notation.")

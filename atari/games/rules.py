@@ -1,0 +1,126 @@
+"""A game's rules: its counters, and the assignments that update them after each frame."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from envwire.atari.games.expressions import (
+    Byte,
+    Expression,
+    Variable,
+    evaluate,
+    variables_in,
+    walk,
+)
+from envwire.atari.games.notation import OLD, NotationError, parse, truth
+
+RULE_KEYS = {"score", "reward", "lives", "over", "let", "start", "report", "saved", "unsaved"}
+
+
+class Assignment(NamedTuple):
+    name: str
+    value: Expression
+
+
+class Field(NamedTuple):
+    """A counter's place in a stored state. A boolean says only whether the counter is not zero."""
+
+    counter: str
+    is_bool: bool
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Rules:
+    # Each counter, with its value after a reset. That reads only the variable `mode`.
+    counters: Mapping[str, Expression]
+    # Done in order after each frame. A name that is no counter is assigned before it is read.
+    assignments: tuple[Assignment, ...]
+
+    # What the player is told. These read only counters, so they hold after a restore too.
+    reward: Expression
+    lives: Expression
+    over: Expression  # 0 or 1.
+
+    # In ALE's serialized state, 4 bytes each, just before it says whether a generator follows.
+    saved: tuple[Field, ...]
+    # What format-1 snapshots add: int32s and one-byte booleans. These overrule `saved`.
+    unsaved: tuple[Field, ...]
+
+    def start(self, mode: int) -> dict[str, int]:
+        """Return the counters as a reset sets them."""
+        return {name: evaluate(tree, (), {"mode": mode}) for name, tree in self.counters.items()}
+
+    def after_frame(self, counters: Mapping[str, int], memory: Sequence[int]) -> dict[str, int]:
+        """Return the counters after a frame that left `memory`."""
+        values = dict(counters)
+        for name, tree in self.assignments:
+            values[name] = evaluate(tree, memory, values)
+        return {name: values[name] for name in self.counters}
+
+
+def parse_rules(table: Mapping[str, Any]) -> Rules:
+    """Read the rules out of a game's table in `games.toml`."""
+    texts = {"gain": "score - old.score", "reward": "gain", **table.get("let", {})}
+    texts |= {name: table[name] for name in ("score", "reward", "lives", "over") if name in table}
+    formulas = {name: parse(text) for name, text in texts.items()}
+    formulas["over"] = truth(formulas["over"])
+
+    has_lives = "lives" in formulas
+    saved = _fields(table.get("saved", "reward score over:bool" + " lives" * has_lives))
+    unsaved = _fields(table.get("unsaved", ""))
+    starts = {field.counter: "0" for field in saved + unsaved}
+    for name, text in table.get("start", {}).items():
+        if name not in starts:
+            raise NotationError(f"{name} has a start, but is no counter. Add it to `saved`.")
+        starts[name] = text
+    counters = {name: parse(text) for name, text in starts.items()}
+
+    report = {"lives": "0 if over else lives" if has_lives else "0", "over": "over"}
+    report |= table.get("report", {})
+    reward, lives, over = Variable("reward"), parse(report["lives"]), parse(report["over"])
+    _check_reads_only(counters.values(), {"mode"})
+    _check_reads_only((reward, lives, over), set(counters))
+    return Rules(
+        counters=counters,
+        assignments=_in_order(formulas, list(counters)),
+        reward=reward,
+        lives=lives,
+        over=over,
+        saved=saved,
+        unsaved=unsaved,
+    )
+
+
+def _fields(text: str) -> tuple[Field, ...]:
+    return tuple(Field(word.removesuffix(":bool"), word.endswith(":bool")) for word in text.split())
+
+
+def _check_reads_only(trees: Iterable[Expression], names: set[str]) -> None:
+    for tree in trees:
+        if set(variables_in(tree)) - names or any(isinstance(node, Byte) for node in walk(tree)):
+            raise NotationError(f"A start or a report reads more than {sorted(names)}.")
+
+
+def _in_order(formulas: Mapping[str, Expression], counters: list[str]) -> tuple[Assignment, ...]:
+    """Put each formula that the counters need after those that it reads."""
+    copies: dict[str, Expression] = {}  # Of the counters whose old values are read.
+    ordered: dict[str, Expression] = {}
+
+    def add(name: str, readers: tuple[str, ...]) -> None:
+        if name in readers:
+            raise NotationError(f"{name} depends on itself. Did you mean old.{name}?")
+        if name in formulas:
+            for needed in variables_in(formulas[name]):
+                if needed not in ordered:
+                    add(needed, (*readers, name))
+            ordered[name] = formulas[name]
+        elif name.removeprefix(OLD) not in counters:
+            raise NotationError(f"{name} is neither a formula nor a counter.")
+        elif name.startswith(OLD):
+            copies[name] = Variable(name.removeprefix(OLD))
+
+    for counter in counters:
+        add(counter, ())
+    return tuple(Assignment(*pair) for pair in (copies | ordered).items())
