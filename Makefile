@@ -6,11 +6,13 @@ NODE_MODULES := examples/javascript/node_modules
 QUICK_TESTS := tests/protocol tests/native tests/atari/pixels tests/workers/test_env_group.py \
 	tests/client/preprocessing tests/client/state tests/client/stepping tests/client/transport \
 	tests/client/multi_agent tests/client/test_*.py tests/compatibility tests/trainer/ppo/*_maths.py
+# Compiled ahead, or each short test of these games would start a translator and abandon it.
+TESTED_GAMES := pong breakout seaquest
 # The tests start hundreds of interpreters, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo check test quick lint docs wheel-check git-check compat bench sweep chaos kills soak \
-	fuzz gpu-checks clean
+	fuzz arm-check gpu-checks clean
 
 demo: $(VENV)/core.done  ## Play Pong through the pool.
 	$(BIN)/envwire demo
@@ -23,6 +25,7 @@ check:  ## Run the tests, lint and wheel-check side by side.
 
 # conftest.py orders the files. torch's idle threads would spin on the other worker's core.
 test: $(VENV)/dev.done $(NODE_MODULES)  ## Run the tests.
+	$(BIN)/envwire compile $(TESTED_GAMES)
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
 
 quick: $(VENV)/dev.done  ## Run a part of the tests, in under a minute.
@@ -53,10 +56,14 @@ compat: $(VENV)/dev.done  ## Check today's code against the release's processes 
 bench: $(VENV)/dev.done  ## Measure envwire beside its peers.
 	$(BIN)/envwire bench
 
-sweep: $(VENV)/dev.done  ## Check snapshots and pixels in all 104 games.
-	ENVWIRE_ALL_GAMES=1 $(BIN)/pytest -n 2 \
-		tests/atari/ale tests/client/state/test_snapshots.py tests/peers/test_atari_reference.py \
+sweep: $(VENV)/dev.done  ## Check the console, snapshots and pixels in all 104 games.
+	$(BIN)/python scripts/console_sweep.py
+	ENVWIRE_ALL_GAMES=1 $(BIN)/pytest -n 2 --timeout 3600 \
+		tests/atari tests/client/state/test_snapshots.py tests/peers/test_atari_reference.py \
 		tests/workers/backends/seats/test_seats_atari.py
+
+arm-check: $(VENV)/core.done  ## Run the console's ARM64 code under qemu-user.
+	$(BIN)/python scripts/check_arm.py
 
 chaos: $(VENV)/core.done  ## Kill and stop 1,000 workers during one run.
 	$(BIN)/python scripts/chaos.py 1000

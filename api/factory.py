@@ -30,6 +30,7 @@ from envwire.protocol.keys import KeyFile, Keys, load_keys
 from envwire.protocol.messages import ATARI_SEATS, CONSOLE_KINDS
 from envwire.server.private import PrivateServer
 from envwire.workers.backends import names
+from envwire.workers.backends.console import in_format_1
 
 _POOL_KEYWORDS = [each.name for each in dataclasses.fields(PoolSettings) if each.name != "num_envs"]
 
@@ -42,6 +43,7 @@ def make(
     address: str | Sequence[str] | Fleet | None = None,
     envs_per_worker: int | str = 1,
     preprocess_at: str | None = None,
+    emulator: str = "console",
     preset: str | None = None,
     autoreset_mode: AutoresetMode | str = "NextStep",
     batch_size: int | None = None,
@@ -69,6 +71,7 @@ def make(
         "batch_size": batch_size,
         "envs_per_worker": envs_per_worker,
         "preprocess_at": preprocess_at,
+        "emulator": emulator,
         "autoreset_mode": autoreset_mode,
         "illegal_action": illegal_action,
         "layout": Layout() if layout is None else layout,
@@ -141,7 +144,9 @@ def start_core(
             servers = address.start(factories, settings, cleanup)
         servers = servers or [connect(PrivateServer(factories), None)]
         described = {"preset": atari and (preset or "machado"), "env_options": env_options}
-        return build_core(specs, seeds, servers, settings, atari, described, cleanup, seating)
+        return build_core(
+            specs, seeds, servers, settings, atari, described, cleanup, seating, in_format_1
+        )
 
 
 def _split_options(

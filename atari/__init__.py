@@ -1,1 +1,1 @@
-"""The Atari 2600: `games`, the emulator in `ale`, and what `pixels` makes of its screens."""
+"""The Atari 2600: its `games`, the `emulators` in `console` and `ale`, and their `pixels`."""

@@ -27,7 +27,7 @@ from envwire.client.state.settings import PoolSettings
 from envwire.client.stepping.core import PoolCore
 from envwire.client.stepping.engine import Engine
 from envwire.client.transport.servers import ServerConnection
-from envwire.client.transport.worker_handle import WorkerHandle
+from envwire.client.transport.worker_handle import Converter, WorkerHandle
 from envwire.protocol import limits
 from envwire.protocol import messages as m
 from envwire.protocol.errors import UsageError, UsageTypeError
@@ -55,6 +55,7 @@ def build_core(
     described: dict[str, Any],
     cleanup: contextlib.ExitStack,
     seating: Seating | None,
+    in_format_1: Converter,
 ) -> PoolCore:
     """Return a running core, which takes over `cleanup`. Multi-agent envs need a `seating`."""
     workers, remaining = [], iter(specs)
@@ -63,11 +64,18 @@ def build_core(
             request = _open_request(
                 list(itertools.islice(remaining, size)), server, settings, atari
             )
-            workers.append(WorkerHandle(server, request, settings.step_timeout_s))
+            converter = in_format_1 if request.state_format else None
+            workers.append(WorkerHandle(server, request, settings.step_timeout_s, converter))
     machine.reserve_files(_FILES_PER_WORKER * len(workers) + 16)
     engine = Engine(workers, settings)
     cleanup.callback(engine.close)
     engine.start()
+    for worker in workers:
+        if worker.open_request.emulator and worker.schema.state_format < m.STATE_FORMAT:
+            raise UsageError(
+                f"{worker.server.address} is too old for emulator={settings.emulator!r}. Upgrade "
+                "it, or leave emulator out."
+            )
 
     entropy = secrets.randbits(62)
     first_seeds = [entropy + slot if seed is None else seed for slot, seed in enumerate(seeds)]
@@ -188,12 +196,15 @@ def _open_request(
     place = settings.preprocess_at or ("client" if alone_and_near else "worker")
     if (atari.screen_rows or 0) >= roms.USUAL_ROWS and all(map(roms.has_usual_rows, specs)):
         atari = dataclasses.replace(atari, screen_rows=None)  # Older workers do not know the key.
+    is_game = specs[0].kind == "atari"
     return m.Open(
         envs=specs,
         observe="ram" if atari.obs_type == "ram" else "screens" if place == "client" else "reduced",
         reduction=atari.reduction,
         extras=list(atari.info_keys),
         max_episode_frames=atari.max_episode_frames,
+        emulator=settings.emulator if is_game and settings.emulator != m.EMULATORS[0] else None,
+        state_format=m.STATE_FORMAT if is_game else None,
     )
 
 

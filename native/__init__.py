@@ -1,4 +1,5 @@
 """Machine code, generated with LLVM. It knows nothing of Atari.
 
-Read `codegen`, the notation, then `jit`, which compiles and loads through `disk_cache`.
+Read `values`, `memory` and `codegen`, which make up the notation. `jit` compiles and loads what is
+written in it, through `disk_cache`.
 """

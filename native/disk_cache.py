@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-_PATIENCE_S = 20.0  # For another process that is compiling, and may have been stopped.
+_PATIENCE_S = 30.0  # For another process that is compiling, and may have been stopped.
 
 
 def cached(name: str, make: Callable[[], bytes]) -> bytes:
@@ -19,10 +19,15 @@ def cached(name: str, make: Callable[[], bytes]) -> bytes:
     if (folder := cache_folder()) is None:
         return make()
     if (content := _read(folder / name)) is None:
-        with _in_turn(folder):
+        with _in_turn(folder / f"{name}.lock"):
             if (content := _read(folder / name)) is None:
                 _write(folder / name, content := make())
     return content
+
+
+def stored(name: str) -> bytes | None:
+    folder = cache_folder()
+    return None if folder is None else _read(folder / name)
 
 
 def cache_folder() -> Path | None:
@@ -51,17 +56,23 @@ def _write(path: Path, content: bytes) -> None:
         os.replace(file.name, path)
 
 
+def _remove(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
+
+
 @contextlib.contextmanager
-def _in_turn(folder: Path) -> Iterator[None]:
+def _in_turn(path: Path) -> Iterator[None]:
     """Let one of many workers that start together compile for all."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
-            stack.callback(os.close, lock := os.open(folder, os.O_RDONLY))
+            stack.callback(os.close, lock := os.open(path, os.O_RDONLY | os.O_CREAT, 0o600))
             give_up = time.monotonic() + _PATIENCE_S
             while time.monotonic() < give_up:
                 with contextlib.suppress(BlockingIOError):
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # A fork may hold a copy.
+                    stack.callback(_remove, path)
                     break
                 time.sleep(0.05)
         yield

@@ -19,6 +19,9 @@ NO_FRAME = 255  # Pads the rows of an array of ALE action codes.
 SEATS, ATARI_SEATS = SEAT_KINDS = ("seats", "atari_seats")
 CONSOLE_KINDS = ("atari", "mock", ATARI_SEATS)
 
+EMULATORS = ("console", "ale")  # The first is the default.
+STATE_FORMAT = 2  # The newest of an Atari game's states. Peers that name none have format 1.
+
 
 @dataclass(slots=True, kw_only=True)
 class EnvSpec:
@@ -90,6 +93,8 @@ class Open:
     max_episode_frames: int | None = None
     illegal_action: str = "allow"
     deltas: bool | None = None  # Rows that travel in frames may come as `Result.changes`.
+    emulator: str | None = None  # Atari games only: one of EMULATORS.
+    state_format: int | None = None  # Atari games only: the newest that CloneState may give.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -102,6 +107,7 @@ class Opened:
     seats: int = 1
     action_meta_size: int = 0
     seat_names: list[str] | None = None  # Only of multi-agent envs, even those with one seat.
+    state_format: int | None = None  # If Open has one: the newest that RestoreState takes.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -153,6 +159,7 @@ class RestoreState:
     envs: list[int]
     states: list[np.ndarray]
     seeds: list[int | None] | None = None  # New random streams to go on with.
+    blind: bool | None = None  # The rows may lack the observation and the screen.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -234,7 +241,7 @@ class Order:
 
     envs: int
     generation: int = 0
-    game: str = ""  # A hint: the server may load this game, once per env, before it forks.
+    game: str = ""  # A hint: the server may load this game before it forks.
     reduces: bool = False  # A hint: the server may load the pixel kernel before it forks.
 
 
@@ -338,18 +345,21 @@ WIRE_NAMES: dict[type, WireNames] = {
     Hello: WireNames("Hello", "version"),
     Welcome: WireNames("Welcome", "version role software capabilities cores pid env"),
     Open: WireNames(
-        "Open", "envs observe reduction extras max_episode_frames illegal_action deltas"
+        "Open",
+        "envs observe reduction extras max_episode_frames illegal_action deltas emulator "
+        "state_format",
     ),
     Opened: WireNames(
         "Opened",
-        "envs observation_space action_space fields row_bytes seats action_meta_size seat_names",
+        "envs observation_space action_space fields row_bytes seats action_meta_size seat_names "
+        "state_format",
     ),
     Share: WireNames("Share", ""),
     Reset: WireNames("Reset", "envs seeds options prologue keep_game pool_prologue"),
     Step: WireNames("Step", "envs actions"),
     Rollout: WireNames("Rollout", "envs actions life_loss_floor"),
     CloneState: WireNames("CloneState", "envs"),
-    RestoreState: WireNames("RestoreState", "envs states seeds"),
+    RestoreState: WireNames("RestoreState", "envs states seeds blind"),
     Render: WireNames("Render", "envs"),
     Call: WireNames("Call", "envs name args kwargs"),
     SetAttr: WireNames("SetAttr", "envs name values"),

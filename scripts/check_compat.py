@@ -50,6 +50,16 @@ def check_wire(release, today, folder):
             yield from compare(title, expected, client.report("plays", json.dumps(places)))
 
 
+def check_mixed(release, today):
+    """Yield whether envs can go from today's daemon to a released one."""
+    reports = []
+    for install in (release, today):
+        serve = "serve", "--bind", LOOPBACK
+        with install.daemon(*serve) as first, release.daemon(*serve) as second:
+            reports.append(install.report("mixed", first, second))
+    yield from compare("today's client, both daemons", *reports)
+
+
 @contextlib.contextmanager
 def daemons(install, folder):
     """Start a version's daemons, and yield for each the keywords of `make` that reach it."""
@@ -94,6 +104,7 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         # The files come first, because the daemons take the keys among them.
         passed = [*check_files(release, today, Path(name)), *check_wire(release, today, Path(name))]
+    passed += check_mixed(release, today)
     if not all(passed):
         sys.exit(f"{passed.count(False)} of {len(passed)} checks failed.")
     print(f"All {len(passed)} checks agree with the release, {installs.RELEASE}.")

@@ -12,11 +12,12 @@ MAY_IMPORT = {
     "protocol/shortcuts": ["protocol"],
     "system": ["protocol"],  # For the errors.
     "native": ["system"],
-    "atari": [],
     "atari/games": ["protocol"],
     "atari/pixels": ["native"],
-    "atari/ale": ["atari/games", "native"],
-    "workers/backends": ["atari/ale", "atari/pixels"],
+    "atari/console": ["atari/games", "atari/pixels"],
+    "atari/ale": ["atari/console"],
+    "atari": ["atari/ale"],
+    "workers/backends": ["atari"],
     "workers": ["workers/backends", "protocol/shortcuts"],
     "server": ["workers"],
     "client/state": ["system"],
@@ -44,6 +45,7 @@ MAY_IMPORT = {
 }
 # These only group files, and are one layer with the folder above them.
 PART_OF_PARENT = {"workers/backends/gym", "workers/backends/seats", "api/compat/adapters"}
+PART_OF_PARENT |= {f"atari/console/{part}" for part in ("chips", "states", "translator")}
 # Users reach these by a path that puts them below what they offer.
 FACES = {
     "api/__init__.py": "api/compat",

@@ -23,6 +23,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from envwire.atari.games import roms
 from envwire.atari.pixels import reducer
 from envwire.protocol.addresses import Address
 from envwire.protocol.errors import BusyError, ConnectError, Error
@@ -126,8 +127,9 @@ class _Forker:
 
     def spawn(self, plan: Plan) -> tuple[int, Address]:
         if self._catalog.serves_game(plan.order.game):
-            preload(plan.order.game, plan.order.envs)
-        if plan.order.reduces and not self._warm:
+            preload(plan.order.game)
+        has_kernel = plan.order.game in roms.bundled_roms()  # The console brings its own.
+        if plan.order.reduces and not (has_kernel or self._warm):
             reducer.warm_up()
             self._warm = True
         with contextlib.ExitStack() as sockets:

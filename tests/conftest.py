@@ -25,8 +25,11 @@ ALLOW = [word for env in SERVED for word in ("--allow", env)]
 # Each file goes whole to one of two workers. These go first, so that neither ends up alone with
 # a long one. `PYTEST_FLAGS=--durations=50` shows which belong here.
 LONG_FILES = [
-    "test_emulator",
+    "test_emulators",
     "test_bench",
+    "test_programs",
+    "test_translating",
+    "test_against_ale",
     "test_faults",
     "test_recovery",
     "test_ray",
@@ -40,7 +43,6 @@ LONG_FILES = [
     "test_compliance",
     "test_daemon",
     "test_security",
-    "test_fast_core",
     "test_train",
     "test_moving",
     "test_sb3_adapter",

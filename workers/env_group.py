@@ -74,6 +74,7 @@ class EnvGroup:
             seats=first.seats or rows.SEATS,
             action_meta_size=schema.action_meta_size,
             seat_names=first.seat_names,
+            state_format=self._request.state_format and m.STATE_FORMAT,
         )
 
     @property
@@ -90,6 +91,7 @@ class EnvGroup:
         self._rows = rows.Rows(self._row, len(self._backends), memory)
         for env, backend in enumerate(self._backends):
             backend.bind(self._rows, env)
+        self._step_all = self._backends[0].step_all(self._backends)
 
     def close(self) -> None:
         for backend in self._backends:
@@ -154,6 +156,9 @@ class EnvGroup:
                 self._need_reset([env])
         if self._refuses and not all(map(self._allows, envs, chosen)):
             raise UsageError("An action is not legal now. Choose one that the mask allows.")
+        if self._step_all is not None:
+            self._step_all(envs, chosen)
+            return None if self._shared else self._result(envs, [], [])
         infos: list[Any] = []
         failures = []
         for env in envs:
@@ -195,7 +200,8 @@ class EnvGroup:
         failures = []
         for env, state, seed in zip(envs, request.states, seeds, strict=True):
             try:
-                self._fit_for(env, blob := state.tobytes()).restore(blob, seed)
+                backend = self._fit_for(env, blob := state.tobytes())
+                (backend.restore_blindly if request.blind else backend.restore)(blob, seed)
                 self._started[env] = True
             except NotDeterministicError as error:
                 failures.append(self._break(env, error, error.code))
@@ -303,6 +309,7 @@ class EnvGroup:
         backend = self._build(self._request.envs[env])
         backend.bind(self._rows, env)
         self._backends[env] = backend
+        self._step_all = backend.step_all(self._backends)
         self._broken.discard(env)
         return backend
 

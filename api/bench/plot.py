@@ -1,4 +1,4 @@
-"""Draws a run's throughput, by game and by cores."""
+"""Draws a run's throughput, by game and by cores, and the console's gain in each game."""
 
 from __future__ import annotations
 
@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from envwire.bench.cases import games
 from envwire.bench.harness.contenders import CONTENDERS
 
-SECTIONS = ("throughput", "large", "scaling")
+_RATES = ("throughput", "large", "scaling")
+SECTIONS = (*_RATES, "games")
 _COLORS = ("black", "#756bb1", "#bbbbbb", "#9ecae1", "#3182bd", "#a1d99b", "#31a354")
 _STYLE = dict(zip(CONTENDERS, (*_COLORS, "#fdae6b", "#e6550d", "#8c2d04"), strict=True))
 
@@ -18,11 +20,42 @@ def draw(results: dict[str, Any]) -> bytes:
     """Return a PNG with a panel for each of `SECTIONS` that was measured."""
     from matplotlib.figure import Figure
 
-    shown = [name for name in SECTIONS if name in results["sections"]]
-    figure = Figure(figsize=(max(5.0 * len(shown), 7.0), 4.2), layout="constrained")
+    sections = results["sections"]
+    shown, gains = [name for name in _RATES if name in sections], sections.get("games")
+    rows = bool(shown) + bool(gains)
+    width = max(5.0 * len(shown), 7.0, 0.13 * len(_gains(gains)) if gains else 0)
+    figure = Figure(figsize=(width, 4.4 * rows), layout="constrained")
+    panels = figure.subfigures(rows, 1, squeeze=False)[:, 0]
+    if shown:
+        _draw_rates(panels[0], {name: sections[name] for name in shown})
+    if gains:
+        _draw_gains(panels[-1].subplots(), gains)
+    hardware = results["hardware"]
+    figure.suptitle(f"{hardware['cpu']}, {hardware['usable_cores']} cores", parse_math=False)
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=90)
+    return image.getvalue()
+
+
+def _gains(section: dict[str, Any]) -> list[dict[str, Any]]:
+    points = (f for f in section["figures"] if f["measure"] == games.MEASURE and not f["group"])
+    return sorted(points, key=lambda each: each["value"])
+
+
+def _draw_gains(axes: Any, section: dict[str, Any]) -> None:
+    points = _gains(section)
+    values, errors = _with_errors(points)
+    axes.bar(range(len(points)), values, yerr=errors, color=_STYLE["emulator"], ecolor="gray")
+    axes.axhline(median := np.median(values), color="black", label=f"median: {median:.1f}")
+    axes.set_xticks(range(len(points)), [each["case"] for each in points], rotation=90, size=7)
+    axes.set(title=section["title"], ylabel="times ALE's speed", xlim=(-1, len(points)))
+    axes.legend(loc="upper left")
+
+
+def _draw_rates(figure: Any, sections: dict[str, Any]) -> None:
     legend: dict[str, Any] = {}
-    for name, axes in zip(shown, figure.subplots(1, len(shown), squeeze=False)[0], strict=True):
-        section = results["sections"][name]
+    row = figure.subplots(1, len(sections), squeeze=False)[0]
+    for (name, section), axes in zip(sections.items(), row, strict=True):
         series: dict[str, list[dict[str, Any]]] = {}
         for each in section["figures"]:
             if each["measure"] == "steps/s":
@@ -32,22 +65,17 @@ def draw(results: dict[str, Any]) -> bytes:
         axes.grid(axis="y", alpha=0.3)
         axes.set_axisbelow(True)
     figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=5)
-    hardware = results["hardware"]
-    figure.suptitle(f"{hardware['cpu']}, {hardware['usable_cores']} cores", parse_math=False)
-    image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=90)
-    return image.getvalue()
 
 
 def _bars(axes: Any, series: dict[str, list[dict[str, Any]]]) -> dict[str, Any]:
-    games = list(dict.fromkeys(each["group"] for points in series.values() for each in points))
+    groups = list(dict.fromkeys(each["group"] for points in series.values() for each in points))
     drawn = {}
     for place, (name, points) in enumerate(series.items()):
         width = 0.85 / len(series)
-        at = [games.index(each["group"]) - 0.425 + (place + 0.5) * width for each in points]
+        at = [groups.index(each["group"]) - 0.425 + (place + 0.5) * width for each in points]
         values, errors = _with_errors(points)
         drawn[name] = axes.bar(at, values, width, yerr=errors, color=_STYLE[name], ecolor="gray")
-    axes.set_xticks(range(len(games)), games)
+    axes.set_xticks(range(len(groups)), groups)
     return drawn
 
 

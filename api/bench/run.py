@@ -8,9 +8,18 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from envwire.bench.cases import footprint, recovery, resets, snapshots, special_cases, throughput
+from envwire.bench.cases import (
+    footprint,
+    games,
+    recovery,
+    resets,
+    snapshots,
+    special_cases,
+    throughput,
+)
 from envwire.bench.harness import hardware
 from envwire.bench.harness.figures import Section
+from envwire.bench.harness.limit import translate
 from envwire.bench.harness.lineup import Lineup
 from envwire.bench.harness.settings import Settings
 
@@ -25,6 +34,7 @@ SECTIONS: dict[str, Callable[[Lineup], Section]] = {
     "startup": footprint.measure_startup,
     "footprint": footprint.measure,
     "scaling": throughput.measure_scaling,
+    "games": games.measure,
     # These start pools in this process, so they follow all that fork it.
     "reset": resets.measure,
     "snapshot": snapshots.measure,
@@ -39,6 +49,8 @@ def run(settings: Settings, tell: Callable[[str], None]) -> Iterator[dict[str, A
     """
     start = time.perf_counter()
     sections: dict[str, Any] = {}
+    for each in settings.by_game():
+        translate(each.game)
     with contextlib.closing(Lineup(settings, tell)) as lineup:
         for name in settings.sections:
             tell(f"Section {name}, at {time.perf_counter() - start:.0f} s")

@@ -19,6 +19,8 @@ _COMMANDS = {
     "worker": "daemon",
     "status": "status",
     "keygen": "keygen",
+    "compile": "console",
+    "verify": "console",
     "thrust": "thrust",
     "bench": "bench",
     "train": "train",

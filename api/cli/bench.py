@@ -15,9 +15,11 @@ def bench(
         list[str] | None,
         Option(
             help="Atari games, with commas between; `envwire games` lists them. The sections "
-            "throughput, large, single and tcp play each, the others the first. Default: pong."
+            "throughput, large, single, tcp and games play each, the others the first. "
+            "Default: pong."
         ),
     ] = None,
+    all_games: Annotated[bool, Option(help="Have the section games play all 104.")] = False,
     num_envs: Annotated[int, Option(help="Envs in each contender's pool.")] = 16,
     large_envs: Annotated[
         int, Option(help="The same for the sections large, tcp, cartpole, startup and footprint.")
@@ -38,7 +40,7 @@ def bench(
         list[str] | None,
         Option(
             help="What to measure: throughput, large, policy, single, tcp, cartpole, startup, "
-            "footprint, scaling, reset, snapshot, recovery. Default: all."
+            "footprint, scaling, games, reset, snapshot, recovery. Default: all."
         ),
     ] = None,
     tune: Annotated[
@@ -63,6 +65,7 @@ def bench(
     settings = Settings(
         game=games[0],
         more_games=tuple(filter(None, games[1:])),
+        all_games=all_games,
         num_envs=num_envs,
         large_envs=large_envs,
         envs_per_core=envs_per_core,

@@ -1,5 +1,6 @@
-"""ALE as the emulator, and all that reaches into its memory.
+"""ALE, the reference that our console must equal.
 
-Read `emulator` first. `ale_layout`, `ale_memory` and `ale_state` make its snapshots exact, and
-`fast_core` installs the other `fast_*` modules. `multi_player` drives PettingZoo's build of ALE.
+`plain` drives it through its public API. `exact` adds snapshots, with what `ale_layout` and
+`ale_memory` know of its memory. `multi_player` drives PettingZoo's build, whose states `ale_state`
+checks.
 """

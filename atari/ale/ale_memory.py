@@ -26,12 +26,13 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-import ale_py
 import numpy as np
 from ale_py import ALEInterface
 
 from envwire.atari.ale import ale_layout
 from envwire.atari.ale.ale_layout import mangled, symbol, unknown_build
+from envwire.atari.console.states.ale_machine import BLANK_MASK
+from envwire.atari.console.states.format1 import masks_are_sound
 from envwire.system import memfd
 
 # Fields that ALE saves wrongly or not at all: game -> (owner, byte offset, length). The rules are
@@ -46,31 +47,23 @@ _UNSAVED = {
     "video_cube": ("rules", 0x14, 8),  # The last two readings of the timer that ends the game.
 }
 
+_OTHER_NOOP = 18  # The second player's.
 _loading = threading.Lock()
 
 
 class Internals:
     """Views of the parts of a loaded ALE that its API hides. They last until it loads a ROM."""
 
-    _BUFFER_BYTES = 300 * 160
-    _BLANK = -1
-    # For each mask: its table, and the last byte offset that leaves a whole scanline in it.
-    _MASK_TABLES = (
-        ("ourBallMaskTable", 16 * 320 - 160),
-        ("ourMissleMaskTable", 128 * 320 - 160),
-        ("ourMissleMaskTable", 128 * 320 - 160),
-        ("ourPlayerMaskTable", 64 * 320 - 160),
-        ("ourPlayerMaskTable", 64 * 320 - 160),
-        ("ourPlayfieldTable", 160 * 4),
-    )
+    _MASK_TABLES = ("BallMask", *["MissleMask"] * 2, *["PlayerMask"] * 2, "Playfield")
 
     def __init__(self, ale: ALEInterface, game: str) -> None:
         self._ale = ale  # Owns all the memory below.
-        self._tables = [_tia_table(name) for name, _ in self._MASK_TABLES]
+        self._tables = [_tia_table(f"our{name}Table") for name in self._MASK_TABLES]
         self._blank = _tia_table("ourDisabledMaskTable")
 
         # nanobind notes after the Python header where the C++ object starts.
         interface = id(ale) + ctypes.c_int32.from_address(id(ale) + object.__basicsize__).value
+        self._environment = _pointer_at(interface + 0x18)
         console = _pointer_at(_pointer_at(interface) + 0x28)  # theOSystem->myConsole
         tia = _pointer_at(console + 0x28) - 0x10  # The console points at its second base class.
         if not _is_instance(tia, "TIA"):
@@ -79,7 +72,7 @@ class Internals:
 
         screen = ale.getScreen()
         if (
-            not self.can_hold(self.tia.cursor - self.tia.current, self.mask_offsets())
+            not masks_are_sound(self.mask_offsets())
             or _read(self.tia.current, screen.size) != screen.tobytes()
         ):
             raise unknown_build()
@@ -89,7 +82,7 @@ class Internals:
         }
 
         owner, offset, size = _UNSAVED.get(game, ("rules", 0, 0))
-        self._cartridge = _pointer_at(self.tia.system + ale_layout.System.cartridge.offset)
+        self._cartridge = _pointer_at(self.tia.system + ale_layout.CARTRIDGE_IN_SYSTEM)
         owners = {"rules": _pointer_at(interface + 0x10), "cartridge": self._cartridge}
         self.unsaved = _view(owners[owner] + offset, size)
 
@@ -110,32 +103,17 @@ class Internals:
 
     def mask_offsets(self) -> tuple[int, ...]:
         pairs = zip(self.tia.masks, self._tables, strict=True)
-        return tuple(self._BLANK if mask == self._blank else mask - table for mask, table in pairs)
+        return tuple(BLANK_MASK if mask == self._blank else mask - table for mask, table in pairs)
 
     def set_masks(self, offsets: tuple[int, ...]) -> None:
         pairs = zip(offsets, self._tables, strict=True)
-        self.tia.masks[:] = [
-            self._blank if at == self._BLANK else table + at for at, table in pairs
-        ]
+        self.tia.masks[:] = [self._blank if at == BLANK_MASK else table + at for at, table in pairs]
 
-    def can_hold(self, cursor: int, mask_offsets: tuple[int, ...]) -> bool:
-        pairs = zip(mask_offsets, self._MASK_TABLES, strict=True)
-        return 0 <= cursor <= self._BUFFER_BYTES and all(
-            self._BLANK <= at <= last for at, (_, last) in pairs
-        )
-
-    def measure_palettes(self) -> tuple[np.ndarray, np.ndarray]:
-        """Have ALE show all 256 indices, and return its RGB and gray. This spoils the game."""
-        indices = np.arange(256, dtype=np.uint8)
-        self.buffers[self.tia.current].reshape(-1)[:256] = indices
-        # A half-drawn frame with nothing left to draw is shown as it is.
-        self.tia.half_drawn = self.tia.grayed = True
-        self.tia.drawn_to_clock = self.tia.last_clock
-        self._ale.act(0)
-        if not np.array_equal(self._ale.getScreen().reshape(-1)[:256], indices):
-            raise unknown_build()
-        rgb = self._ale.getScreenRGB().reshape(-1, 3)[:256].copy()
-        return rgb, self._ale.getScreenGrayscale().reshape(-1)[:256].copy()
+    def play_uncounted(self, action: int) -> None:
+        """Play a frame as a reset does: of any action, and even if the game is over."""
+        kinds = ctypes.c_void_p, *[ctypes.c_int] * 2, *[ctypes.c_float] * 2, ctypes.c_size_t
+        emulate = symbol("_ZN3ale17StellaEnvironment7emulateENS_6ActionES1_ffm")
+        ctypes.CFUNCTYPE(None, *kinds)(emulate)(self._environment, action, _OTHER_NOOP, 1, 1, 1)
 
 
 @contextlib.contextmanager
@@ -144,7 +122,7 @@ def without_blend_tables() -> Iterator[None]:
 
     It holds for the whole process, so load one ROM inside it and do nothing else.
     """
-    if ale_py.__version__ != ale_layout.VERSION:
+    if not ale_layout.is_known_version():
         raise unknown_build()
     with _loading:
         slots = _links_to("_ZN3ale13PhosphorBlend18makeAveragePaletteEv")

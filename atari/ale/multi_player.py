@@ -133,7 +133,7 @@ class SeatEmulator:
         if not (
             state.startswith(_HEAD.pack(_FORMAT, self._mark, zlib.crc32(body.data)))
             and saved[24:32].tobytes() == self._loaded[24:32].tobytes()  # Mode and difficulty.
-            and self._check.passes(_as_of_ale_py(saved.tobytes()), False, 0)
+            and self._check.passes(_as_of_ale_py(saved.tobytes()))
         ):
             raise SnapshotError("This is no state of this game. Use what CloneState returned.")
         self._env.restore_full_state(saved)

@@ -10,20 +10,30 @@ from typing import Any
 
 import numpy as np
 
-from envwire.atari.pixels.layout import SIDE, WORD, Axis, Memory, PackedPlan
-from envwire.atari.pixels.plan import Plan, Taps
+from envwire.atari.pixels import code
+from envwire.atari.pixels.layout import SLACK, Canvas, attach
+from envwire.atari.pixels.plan import Plan
 from envwire.native import jit
+from envwire.native.codegen import export
+from envwire.native.memory import Array, View
+from envwire.native.values import Value
+
+
+def _update(canvas: View, screens: Value, previous: Value, unsettled: Value) -> None:
+    # numpy's ABI puts an array's data first. Asking for it in Python takes microseconds.
+    code.absorb(
+        canvas, Array(screens.offset(object.__basicsize__), ctypes.c_void_p)[0], previous, unsettled
+    )
+    code.reduce(canvas)
 
 
 def _write(module: Any) -> None:
-    from envwire.atari.pixels.code import write_reduce
-
-    write_reduce(module)
+    export(module, _update, Canvas, *[ctypes.c_void_p] * 3)
 
 
-_SOURCES = [Path(__file__).with_name(f"{name}.py").read_bytes() for name in ("code", "layout")]
-_reduce = ctypes.PYFUNCTYPE(None, ctypes.py_object, ctypes.c_size_t)(
-    jit.load("reduce", _write, _SOURCES)
+_library = jit.load("reduce", jit.fingerprint(Path(__file__).parent), _write)
+_run = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p)(
+    _library(_update.__name__)
 )
 
 
@@ -32,45 +42,25 @@ def make_updater(plan: Plan) -> Callable[[np.ndarray], np.ndarray]:
 
     `screens` must be a C-contiguous uint8 array of the plan's shape: nothing here checks bounds.
     """
-    height, width = plan.screen_shape
-    previous = np.zeros((height, width), np.uint8)
-    # Words in which the two screens differed count as changed in the next call too. That way one
-    # remembered screen is enough, and the first call needs no special case.
-    unsettled = np.full(height, (1 << (width + WORD - 1) // WORD) - 1, np.uint64)
-    frame, packed = np.zeros(plan.shape, plan.dtype), _pack(plan)
-    memory = Memory(
-        ctypes.addressof(packed), *(a.ctypes.data for a in (previous, unsettled, frame))
+    size = plan.screen_shape[0] * plan.screen_shape[1]
+    copies = _room(size)
+    previous, unsettled = (
+        np.zeros(size + SLACK, np.uint8),
+        np.zeros(plan.screen_shape[0], np.uint64),
     )
-    address = ctypes.addressof(memory)
+    memory = previous.ctypes.data, unsettled.ctypes.data
+    canvas = Canvas(copies.ctypes.data, copies.ctypes.data + size)
+    frame, address = attach(canvas, plan), ctypes.addressof(canvas)
 
     def update(screens: np.ndarray) -> np.ndarray:
-        _reduce(screens, address)
+        _run(address, screens, *memory)
         return frame
 
-    vars(update)["keeps_alive"] = (memory, plan, packed, previous, unsettled)
+    vars(update)["keeps_alive"] = canvas, copies, previous, unsettled
     return update
 
 
-@functools.lru_cache(maxsize=32)
-def _pack(plan: Plan) -> PackedPlan:
-    assert plan.pooled.dtype == np.float32
-    assert plan.pooled.flags.c_contiguous
-    packed = PackedPlan(_pack_axis(plan.rows), _pack_axis(plan.columns))
-    word_starts = np.arange(0, SIDE, WORD)
-    packed.reach_start[:] = np.searchsorted(plan.columns.sources[-1], word_starts).tolist()
-    packed.reach_stop[:] = np.searchsorted(plan.columns.sources[0], word_starts + WORD).tolist()
-    packed.pooled, packed.channels = plan.pooled.ctypes.data, len(plan.pooled)
-    packed.height, packed.width = plan.screen_shape
-    packed.integer, packed.rounds = plan.shifts is not None, plan.rounds
-    packed.floats = plan.dtype == np.float32
-    packed.shift_before, packed.shift_after = plan.shifts or (0, 0)
-    packed.bias, packed.gain = plan.bias, plan.gain
-    return packed
-
-
-def _pack_axis(taps: Taps) -> Axis:
-    axis = Axis()
-    axis.taps, axis.outputs = taps.weights.shape
-    axis.starts[: axis.outputs] = taps.sources[0].tolist()
-    axis.weights[: taps.weights.size] = taps.weights.ravel().tolist()
-    return axis
+@functools.lru_cache(32)
+def _room(size: int) -> np.ndarray:
+    """For two screens, and the slack after them. Python's lock lets all envs share it."""
+    return np.zeros(2 * size + SLACK, np.uint8)

@@ -40,19 +40,14 @@ def make_reducer(
 
     `compiled=None` compiles unless llvmlite can't be used or ENVWIRE_NO_COMPILE is set.
     """
-    screen_shape = checked_sides("The screen shape", screen_shape)
-    plan = make_plan(
-        screen_shape,
-        min(screen_shape[0], (reduction.size and reduction.rows) or MAX_SIDE),
-        reduction.shape(screen_shape),
-        reduction.color,
-        reduction.resize,
-        reduction.dtype,
-        _palette_bytes("rgb_palette", rgb_palette, (256, 3)),
-        _palette_bytes("gray_palette", gray_palette, (256,)),
-    )
+    plan = plan_for(reduction, screen_shape, rgb_palette, gray_palette)
     update = _choose_updater(compiled)(plan)
-    screens_shape, shape, dtype, byte = (2, *screen_shape), plan.shape, plan.dtype, np.dtype("u1")
+    screens_shape, shape, dtype, byte = (
+        (2, *plan.screen_shape),
+        plan.shape,
+        plan.dtype,
+        np.dtype("u1"),
+    )
 
     def reducer(screens: np.ndarray, out: np.ndarray) -> None:
         # The kernel checks no bounds, so these checks are what keeps it inside `screens`.
@@ -72,6 +67,25 @@ def make_reducer(
         out[...] = update(screens)
 
     return reducer
+
+
+def plan_for(
+    reduction: Reduction,
+    screen_shape: tuple[int, int],
+    rgb_palette: np.ndarray,
+    gray_palette: np.ndarray,
+) -> Plan:
+    screen_shape = checked_sides("The screen shape", screen_shape)
+    return make_plan(
+        screen_shape,
+        min(screen_shape[0], (reduction.size and reduction.rows) or MAX_SIDE),
+        reduction.shape(screen_shape),
+        reduction.color,
+        reduction.resize,
+        reduction.dtype,
+        _palette_bytes("rgb_palette", rgb_palette, (256, 3)),
+        _palette_bytes("gray_palette", gray_palette, (256,)),
+    )
 
 
 def warm_up() -> None:

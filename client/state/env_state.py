@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from typing import Any, TypeGuard
 
 import numpy as np
 
 from envwire.client.state import formats, rng
+from envwire.client.state.records import PackedRecord, Record
 
 Index = slice | np.ndarray  # Some slots. All of them are a slice, which numpy serves with views.
 
 UNSTARTED, RUNNING, DONE = 0, 1, 2
+
+_SMALL_BYTES = 256
 
 
 class EnvState:
@@ -36,6 +40,7 @@ class EnvState:
         dtype = np.dtype(formats.RECORD[name.rstrip("0123456789")] or dtype)
         self.arrays[name] = np.zeros((self.count, *shape), dtype)
         self._forms[name] = dtype, tuple(shape)
+        vars(self).pop("_packing", None)
         return self.arrays[name]
 
     def reseed(self, slots: list[int], seeds: list[int]) -> None:
@@ -48,13 +53,46 @@ class EnvState:
         self.seed[fresh] = rng.peek(self.stream[fresh], 1)[:, 0]
         self.seed_due[fresh] = True
 
-    def row(self, slot: int) -> dict[str, np.ndarray]:
-        return {name: array[slot, ...].copy() for name, array in self.arrays.items()}
+    def records(self, slots: list[int]) -> list[Record]:
+        names, form, large = self._packing
+        small = np.empty(len(slots), form)
+        at = slots[0] if len(slots) == 1 else np.array(slots, np.int64)
+        for name in form.names or ():
+            small[name] = self.arrays[name][at]
+        data, size = small.tobytes(), form.itemsize
+        return [
+            PackedRecord(
+                names,
+                form,
+                data[index * size : (index + 1) * size],
+                {name: self.arrays[name][slot].copy() for name in large},
+            )
+            for index, slot in enumerate(slots)
+        ]
 
-    def put(self, slot: int, row: dict[str, np.ndarray], but: tuple[str, ...] = ()) -> None:
-        for name, array in self.arrays.items():
-            if name not in but:
-                array[slot] = row[name]
+    def put(self, slots: list[int], records: list[Record], but: tuple[str, ...] = ()) -> None:
+        _, form, apart = self._packing
+        own = [record.small for record in records if self.made(record)]
+        if but or len(own) < len(records):
+            apart = [name for name in self.arrays if name not in but]
+        else:
+            small, at = np.frombuffer(b"".join(own), form), np.array(slots, np.int64)
+            for name in form.names or ():
+                self.arrays[name][at] = small[name]
+        for slot, record in zip(slots, records, strict=True):
+            for name in apart:
+                self.arrays[name][slot] = record[name]
+
+    def made(self, record: Record) -> TypeGuard[PackedRecord]:
+        """Say whether a record is from here, and so fits."""
+        return type(record) is PackedRecord and record.form is self._packing[1]
+
+    @functools.cached_property
+    def _packing(self) -> tuple[list[str], np.dtype[np.void], list[str]]:
+        """All names, the form of the small arrays together, and the names of the large ones."""
+        large = [name for name, array in self.arrays.items() if array[0].nbytes > _SMALL_BYTES]
+        form = np.dtype([(name, *form) for name, form in self._forms.items() if name not in large])
+        return list(self.arrays), form, large
 
     def fits(self, name: str, value: np.ndarray | None) -> bool:
         return value is not None and (value.dtype, value.shape) == self._forms[name]

@@ -11,6 +11,7 @@ from envwire.client.state.layout import Layout
 from envwire.protocol import checks, limits
 from envwire.protocol.actions import ILLEGAL_ACTION_POLICIES
 from envwire.protocol.errors import UsageTypeError
+from envwire.protocol.messages import EMULATORS
 
 _MAX_WAIT_S = 1e9
 
@@ -21,6 +22,7 @@ class PoolSettings:
     batch_size: int | None = None
     envs_per_worker: int | str = 1
     preprocess_at: str | None = None
+    emulator: str = EMULATORS[0]
     autoreset_mode: AutoresetMode = AutoresetMode.NEXT_STEP
     illegal_action: str = "allow"
     layout: Layout = field(default_factory=Layout)
@@ -45,6 +47,7 @@ class PoolSettings:
             settle("envs_per_worker", checks.integer, 1, limits.MAX_ENVS_PER_WORKER)
         if self.preprocess_at is not None:
             settle("preprocess_at", checks.choice, ("client", "worker"))
+        settle("emulator", checks.choice, EMULATORS)
         settle("autoreset_mode", lambda _, mode: autoreset_mode_of(mode))
         settle("illegal_action", checks.choice, ILLEGAL_ACTION_POLICIES)
         settle("copy", checks.flag)

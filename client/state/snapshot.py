@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from envwire.client.state.formats import SNAPSHOT, SNAPSHOT_KEYS
+from envwire.client.state.records import Record
 from envwire.protocol import limits, values
 from envwire.protocol.errors import ProtocolError, SnapshotError, UsageTypeError
 
@@ -24,12 +25,12 @@ class Snapshot:
     env: str
     identity: str  # For a game, "rom:" and the ROM's MD5.
     settings: dict[str, Any]
-    _record: dict[str, np.ndarray] = field(repr=False)
+    _record: Record = field(repr=False)
     _state: np.ndarray = field(repr=False)  # The worker's blob; empty for a faulted env.
 
     def to_bytes(self) -> bytes:
         """Return the snapshot compressed and checksummed, for `from_bytes` of any later envwire."""
-        fields = (self.env, self.identity, self.settings, self._record, self._state)
+        fields = (self.env, self.identity, self.settings, dict(self._record), self._state)
         raw = values.to_blob(dict(zip(SNAPSHOT_KEYS, fields, strict=True)))
         body = zlib.compress(raw, 6)
         data = SNAPSHOT.pack(len(raw), len(body)) + body

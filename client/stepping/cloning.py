@@ -30,11 +30,11 @@ class Cloning:
         live = [slot for slot in slots if not state.error_code[slot]]
         results = engine.ask(live, lambda envs, _: m.CloneState(envs=envs))
         snapshots = {}
-        for slot in slots:
+        for slot, record in zip(slots, state.records(slots), strict=True):
             blob, env = results.answers.get(slot), engine.envs[slot]
             blob = _NO_STATE if blob is None else blob.copy()  # A view would pin the whole reply.
             settings = dict(self._pipeline.settings[slot])
-            snapshots[slot] = Snapshot(env.name, env.identity, settings, state.row(slot), blob)
+            snapshots[slot] = Snapshot(env.name, env.identity, settings, record, blob)
         return snapshots, results.faults
 
     def check(self, slot: int, snapshot: Any, strict: bool) -> None:
@@ -56,6 +56,8 @@ class Cloning:
                 "same settings, or pass strict=False to start a new frame stack from its screen."
             )
         saved = snapshot._record
+        if state.made(saved):
+            return
         needed = [name for name in state.arrays if not (differences and name in _OBSERVED)]
         if not (
             all(state.fits(name, saved.get(name)) for name in needed)
@@ -74,22 +76,28 @@ class Cloning:
         live = [index for index, snapshot in enumerate(snapshots) if snapshot._state.size]
         live_slots = [slots[index] for index in live]
 
+        foreign = [bool(self._differences(*pair)) for pair in zip(slots, snapshots, strict=True)]
+        # A snapshot has its own observation, so the worker need not draw one.
+        blind = not any(foreign) and "screen" not in self._pipeline.extras
+
         def request(envs: list[int], part: slice) -> m.RestoreState:
             states = [snapshots[index]._state for index in live[part]]
-            return m.RestoreState(envs=envs, states=states, seeds=[seeds[i] for i in live[part]])
+            chosen = [seeds[index] for index in live[part]]
+            return m.RestoreState(envs=envs, states=states, seeds=chosen, blind=blind or None)
 
         failed = engine.ask(live_slots, request).faults
         observations = self._pipeline.observations
         self._pipeline.after_restore(np.array([s for s in live_slots if s not in failed], np.int64))
-        for slot, snapshot, seed in zip(slots, snapshots, seeds, strict=True):
-            if slot in failed:
-                continue
-            foreign = bool(self._differences(slot, snapshot))
-            state.put(slot, snapshot._record, but=_OBSERVED if foreign else ())
-            if foreign:
+        done = [index for index, slot in enumerate(slots) if slot not in failed]
+        alike = [index for index in done if not foreign[index]]
+        state.put([slots[i] for i in alike], [snapshots[i]._record for i in alike])
+        for index in done:
+            slot, snapshot = slots[index], snapshots[index]
+            if foreign[index]:
+                state.put([slot], [snapshot._record], but=_OBSERVED)
                 show = observations.after_reset if snapshot._state.size else observations.blank
                 show(np.array([slot]))
-            if seed is not None:
+            if (seed := seeds[index]) is not None:
                 state.reseed([slot], [seed])
         return failed
 

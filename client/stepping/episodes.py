@@ -102,12 +102,12 @@ class Episodes:
     ) -> Infos:
         state = self._state
         # Only a daemon knows which options it allows, and its refusal must change nothing.
-        before = {slot: state.row(slot) for slot in at.tolist()} if options else {}
+        before = dict(zip(at.tolist(), state.records(at.tolist()), strict=True)) if options else {}
         self._begin_reset(at, seeds, options, resume)
         results = self._engine.collect(at.tolist())
         refused = {s: f for s, f in results.faults.items() if s in before and f.harmless}
         for slot in refused:
-            state.put(slot, before[slot])
+            state.put([slot], [before[slot]])
         self._faults.raised |= refused
         self._finish_resets(_without(at, refused), results, options)
         return results.infos

@@ -22,6 +22,7 @@ class Schema:
     row: np.dtype[np.void]  # As the worker writes it.
     reduced_row: np.dtype[np.void]  # With pixels reduced: alike for all of a pool's workers.
     seat_names: list[str] | None = None  # Of a multi-agent env, whose spaces are one seat's.
+    state_format: int = 1  # The newest of an Atari game's states that the worker takes.
 
     @property
     def names(self) -> list[str]:
@@ -58,6 +59,7 @@ def read_schema(request: m.Open, opened: m.Opened) -> Schema:
         row=row,
         reduced_row=reduced_row,
         seat_names=opened.seat_names,
+        state_format=opened.state_format or 1,
     )
 
 

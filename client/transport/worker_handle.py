@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import math
 import time
@@ -22,6 +23,7 @@ from envwire.protocol.shortcuts.repeats import Repeats
 
 _OPEN_TIMEOUT_S, _REPLAY_TIMEOUT_S = 120.0, 3600.0
 _BRIEFLY_ANSWERED = (m.Step, m.Reset)
+Converter = Callable[[Any], Any]  # Of a state, for a worker of an earlier release.
 BARE = m.Result()  # Stands for every brief reply: the rows are in shared memory, and all went well.
 
 
@@ -54,8 +56,14 @@ class WorkerHandle:
 
     schema: Schema  # From the first Opened.
 
-    def __init__(self, server: ServerConnection, request: m.Open, timeout_s: float) -> None:
-        self.server, self.open_request = server, request
+    def __init__(
+        self,
+        server: ServerConnection,
+        request: m.Open,
+        timeout_s: float,
+        in_format_1: Converter | None = None,
+    ) -> None:
+        self.server, self.open_request, self._in_format_1 = server, request, in_format_1
         self.slots = [spec.index for spec in request.envs]  # Its envs as the pool numbers them,
         self.envs = list(range(len(self.slots)))  # and as the worker does.
         self.state = DOWN
@@ -110,13 +118,12 @@ class WorkerHandle:
     def order(self) -> m.Order:
         """Describe the next generation's worker."""
         request = self.open_request
-        games = {spec.name for spec in request.envs}
         first = request.envs[0]
-        plain_game = first.kind in m.SEAT_KINDS or (first.kind == "atari" and not first.options)
+        preloads = first.kind in m.SEAT_KINDS or (first.kind == "atari" and not request.emulator)
         return m.Order(
             envs=len(self.envs),
             generation=self.generation + 1,
-            game=games.pop() if plain_game and len(games) == 1 else "",
+            game=first.name if preloads else "",
             reduces=request.observe == "reduced",
         )
 
@@ -158,6 +165,7 @@ class WorkerHandle:
             frames = briefs.step(pending.id, envs, request.actions[0].tobytes())
         else:
             assert self.lease is not None
+            request = self._readable(request) if type(request) is m.RestoreState else request
             frames = self._outgoing.encode(request, pending.id, self.lease.token, self.generation)
             self._usual = form or self._usual
         pending.size = len(frames[-1])
@@ -196,6 +204,11 @@ class WorkerHandle:
         if self.shared is None:
             return reply.rows
         return self.shared.raw if len(envs) == len(self.envs) else self.shared.raw[envs]
+
+    def _readable(self, request: m.RestoreState) -> m.RestoreState:
+        if self._in_format_1 is None or self.schema.state_format >= m.STATE_FORMAT:
+            return request
+        return dataclasses.replace(request, states=[*map(self._in_format_1, request.states)])
 
     def _check(self, request: Any, reply: Any) -> None:
         kind = type(reply)

@@ -1,9 +1,13 @@
 """Results depend on the seed and the actions, and on nothing else."""
 
+import dataclasses
+
 import pytest
 from helpers import assert_same, digest, play, random_actions
 
 import envwire
+from envwire.client.recovery import launcher
+from envwire.protocol.shortcuts.repeats import Repeats
 from envwire.testing import worker_process
 
 OPTIONS = {"seed": 11, "noop_max": 3, "max_episode_frames": 100}
@@ -38,7 +42,7 @@ def test_transport_packing_and_place_change_nothing(
 
 
 @pytest.mark.parametrize("place", ["client", "worker"])
-def test_the_numpy_reduction_changes_nothing(make, case, place, monkeypatch):
+def test_ale_and_the_numpy_reduction_change_nothing(make, case, place, monkeypatch):
     options, expected = case
     monkeypatch.setenv("ENVWIRE_NO_COMPILE", "1")
     pool = make("seaquest", 3, address=None, preprocess_at=place, **options)
@@ -77,3 +81,50 @@ def test_pools_without_a_seed_differ_and_record_the_seeds_they_drew(make):
     first, second = make("mock"), make("mock")
     assert first.config["seeds"] != second.config["seeds"]
     assert_same(trajectory(make("mock", seed=first.config["seeds"])), trajectory(first))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"info_keys": ["ram", "screen"], "preprocess_at": "worker"},
+        {"obs_type": "ram", "info_keys": ["screen"]},
+        {"obs_type": "ram", "envs_per_worker": 3, "info_keys": ["ram"]},
+        {"preset": "sb3", "envs_per_worker": 3, "max_episode_frames": 150},
+        {"frame_skip": 1, "envs_per_worker": 2},
+        {"frame_skip": 3, "envs_per_worker": 3, "max_episode_frames": 101},
+    ],
+)
+def test_the_emulator_changes_nothing_and_is_no_part_of_a_snapshot(make, options):
+    games = ["breakout", "qbert", "breakout"]
+    ours, theirs = (make(games, emulator=name, **OPTIONS | options) for name in ("console", "ale"))
+    assert_same(trajectory(ours), trajectory(theirs))
+    small, large = ours.clone_state(), theirs.clone_state()
+    assert max(each._state.size for each in small) <= 4096 < min(e._state.size for e in large)
+    assert [each.settings for each in small] == [each.settings for each in large]
+    ours.restore_state(large[::-1])
+    theirs.restore_state(small[::-1])
+    assert_same(ours.render(), theirs.render())
+    assert_same(*(play(pool, random_actions(pool, 30)) for pool in (ours, theirs)))
+
+
+def test_a_worker_that_names_no_state_format_gets_format_1_only(make, monkeypatch):
+    """`make compat` does this with the released daemon itself."""
+    new = make("seaquest", **OPTIONS)
+    trajectory(new, 10)
+    sent, read, encode = [], launcher.read_schema, Repeats.encode
+
+    def as_released(request, opened):
+        return read(request, dataclasses.replace(opened, state_format=None))
+
+    def noted(self, request, *arguments):
+        sent.extend(state[10] for state in getattr(request, "states", ()))
+        return encode(self, request, *arguments)
+
+    monkeypatch.setattr(launcher, "read_schema", as_released)
+    monkeypatch.setattr(Repeats, "encode", noted)
+    old = make("seaquest", **OPTIONS)
+    old.restore_state(new.clone_state())
+    assert sent == [1]
+    assert_same(*(play(pool, random_actions(pool, 30)) for pool in (new, old)))
+    with pytest.raises(envwire.UsageError, match="too old for emulator='ale'"):
+        make("seaquest", emulator="ale")

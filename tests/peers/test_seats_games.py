@@ -1,6 +1,5 @@
 """Real multi-agent games in workers, against the same games played in this process."""
 
-import functools
 import os
 import signal
 
@@ -14,7 +13,7 @@ from pettingzoo.test import parallel_api_test
 from seat_tools import legal_actions, plain, play
 
 import envwire
-from envwire.atari.ale.emulator import Emulator
+from envwire.atari.console import palettes
 from envwire.atari.games import roms
 from envwire.atari.pixels.reducer import make_reducer
 from envwire.protocol.reduction import Reduction
@@ -173,12 +172,6 @@ def test_snapshots_and_recovery_go_on_byte_for_byte_across_resets(seated, game, 
         assert play(pool, batch, 35)[0] == expected
 
 
-@functools.cache
-def palettes():
-    emulator = Emulator(roms.bundled_roms()["pong"])
-    return emulator.rgb_palette, emulator.gray_palette
-
-
 @pytest.mark.parametrize(
     ("game", "steps"), [("pong_v3", 90), ("boxing_v2", 30), ("warlords_v3", 900)]
 )
@@ -186,7 +179,7 @@ def test_atari_seats_get_pettingzoos_game_through_the_usual_preprocessing(seated
     pool, random = seated(game, 1, sticky_p=0.0), np.random.default_rng(0)
     env = pettingzoo.make("aec", seat_names.registry_id(game), auto_rom_install_path=ROMS).unwrapped
     obs, _ = env.reset(seed=1)
-    reduce = make_reducer(Reduction(), (210, 160), *palettes())
+    reduce = make_reducer(Reduction(), (210, 160), *palettes.of(pal=False))
 
     def frame(screens):
         reduce(np.reshape(screens, (2, 210, 160)), out := np.empty((84, 84), np.uint8))

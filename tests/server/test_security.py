@@ -21,7 +21,8 @@ from daemon_tools import (
 from helpers import wait_until
 
 import envwire
-from envwire.atari.ale import emulator
+from envwire.atari import emulators
+from envwire.atari.console.states import format1
 from envwire.atari.games import roms
 from envwire.protocol import codec, limits
 from envwire.protocol import messages as m
@@ -286,14 +287,17 @@ def test_wrong_key_files_are_named_and_keygen_replaces_nothing(tmp_path):
         ("pitfall2", b"CartridgeDPC", 20, 60_000),
     ],
 )
-def test_forged_emulator_state_is_refused_before_ale_parses_it(game, section, place, value):
-    console = emulator.Emulator(roms.bundled_roms()[game])
+@pytest.mark.parametrize("kind", ["console", "ale"])
+def test_forged_emulator_state_is_refused_before_ale_parses_it(kind, game, section, place, value):
+    console = emulators.open_emulator(
+        emulators.load_rom(roms.bundled_roms()[game]), kind, state_format=1
+    )
     console.restart(fresh=True)
     sound = console.clone()
     forged = bytearray(sound)
     struct.pack_into("<i", forged, sound.index(section) + len(section) + 4 * place, value)
-    pixels = console._pixels(sound)
-    forged[-4:] = emulator._checksum(bytes(forged[: -4 - pixels.size]), pixels)
+    pixels = np.frombuffer(sound[-4 - 2 * 210 * 160 : -4], np.uint8)
+    forged[-4:] = format1._checksum(bytes(forged[: -4 - pixels.size]), pixels)
     with pytest.raises(SnapshotError, match="out of range"):
         console.restore(bytes(forged))
     assert console.clone() == sound

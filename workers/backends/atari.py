@@ -1,40 +1,39 @@
-"""Builds the back end of an Atari game, from an emulator loaded before the fork if there is one."""
+"""Builds the back end of an Atari game."""
 
 from __future__ import annotations
 
 from pathlib import Path
 from typing import Any
 
-from envwire.atari.ale.emulator import Emulator
+from envwire.atari import emulators
 from envwire.atari.games import roms
 from envwire.protocol import checks
-from envwire.protocol.messages import Open
+from envwire.protocol.messages import EMULATORS, Open
 from envwire.workers.backends.console import ConsoleBackend
 
-# A load takes 0.12 s, during which the server answers nobody, and keeps 0.5 MB.
-_MAX_SPARE_PER_GAME, _MAX_SPARE = 32, 256
-_spare: dict[str, list[Emulator]] = {}  # Loaded before a fork; each child uses its own copies.
 
+def preload(game: str) -> None:
+    """Load the console's code, and a bundled game's first states and translation."""
+    if (path := roms.bundled_roms().get(game)) and emulators.has_console():
+        from envwire.atari.console.translator.background import translator_of
 
-def preload(game: str, count: int) -> None:
-    """Keep spare emulators of a bundled game."""
-    if rom := roms.bundled_roms().get(game):
-        spare = _spare.setdefault(game, [])
-        room = _MAX_SPARE - sum(map(len, _spare.values()))
-        spare += [
-            Emulator(rom) for _ in range(min(min(count, _MAX_SPARE_PER_GAME) - len(spare), room))
-        ]
-
-
-def check_rom(path: Path) -> None:
-    """Refuse a file that the emulator cannot load."""
-    Emulator(path)
+        if (rom := emulators.load_rom(path)).game is not None:
+            build(game, {}, Open(envs=[], observe="reduced"))
+            translator_of(rom.game, rom.image).take_from_cache()
 
 
 def build(name: str, options: dict[str, Any], request: Open) -> ConsoleBackend:
     """`name` is a bundled game, or the path of a ROM."""
     checks.keywords("An Atari game", options, ("mode", "difficulty"))
     chosen = {k: checks.integer(k, v, 0, 255) for k, v in options.items() if v is not None}
-    rom = roms.bundled_roms().get(name, Path(name))
-    emulator = _spare[name].pop() if _spare.get(name) and not chosen else Emulator(rom, **chosen)
-    return ConsoleBackend(emulator, rom.stem, f"rom:{emulator.rom_md5}", request)
+    kind = checks.choice("emulator", request.emulator or EMULATORS[0], EMULATORS)
+    path = roms.bundled_roms().get(name, Path(name))
+    rom = emulators.load_rom(path)
+    emulator = emulators.open_emulator(rom, kind, state_format=request.state_format or 1, **chosen)
+    if kind == "console" and emulators.has_console():
+        from envwire.atari.console.emulator import ConsoleEmulator
+        from envwire.workers.backends.native_console import NativeBackend
+
+        if isinstance(emulator, ConsoleEmulator):
+            return NativeBackend(emulator, path.stem, f"rom:{rom.md5}", request)
+    return ConsoleBackend(emulator, path.stem, f"rom:{rom.md5}", request)

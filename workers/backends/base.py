@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import gymnasium
@@ -14,6 +15,7 @@ from envwire.workers.backends.formats import Format
 from envwire.workers.backends.permissions import Permissions
 
 Info = dict[Any, Any]
+StepAll = Callable[[list[int], list[Any]], None]  # Takes envs and their actions. It cannot fail.
 
 
 class CloneableEnv(gymnasium.Env[Any, Any], abc.ABC):
@@ -69,6 +71,10 @@ class Backend(abc.ABC):
     def publish(self) -> None:  # noqa: B027
         """Finish a step's row. A worker does this for all envs in one go, which is faster."""
 
+    def step_all(self, group: Sequence[Backend]) -> StepAll | None:
+        """Return a quicker way to `step` and `publish` any of these, if there is one."""
+        return None
+
     @abc.abstractmethod
     def clone(self) -> bytes:
         """Return a state from which any env of this identity continues alike."""
@@ -87,6 +93,10 @@ class Backend(abc.ABC):
 
         Refuse a foreign state with SnapshotError before anything changes: that breaks no env.
         """
+
+    def restore_blindly(self, state: bytes, seed: int | None) -> None:
+        """Like `restore`, but the row's observation is not wanted."""
+        self.restore(state, seed)
 
     def inherit(self, broken: Self) -> None:  # noqa: B027
         """Take over what outlives an episode from the closed env that this one replaces.

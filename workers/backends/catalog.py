@@ -13,6 +13,7 @@ from typing import Any
 import cloudpickle
 import gymnasium
 
+from envwire.atari import emulators
 from envwire.protocol.errors import UsageError, UsageTypeError
 from envwire.protocol.messages import SEAT_KINDS, SEATS, EnvSpec, Open
 from envwire.workers.backends import atari, mock, names, seat_names, weiss
@@ -57,7 +58,7 @@ class Catalog(Permissions):
         for entry in self.envs:
             spec = names.resolve(entry)
             if os.path.isabs(spec.name):
-                atari.check_rom(Path(spec.name))
+                emulators.load_rom(Path(spec.name))
             elif spec.kind in SEAT_KINDS:
                 building.find(spec.name)
             elif spec.kind == "gym" and not fnmatch.filter(
@@ -96,12 +97,12 @@ class Catalog(Permissions):
         )
 
 
-def preload(game: str, count: int) -> None:
+def preload(game: str) -> None:
     """Load a bundled game now, so that every process forked later has it at no cost."""
     if game in seat_names.GAMES:
         building.preload(game)
     else:
-        atari.preload(game, count)
+        atari.preload(game)
 
 
 def gym_env(name: str, options: dict[str, Any]) -> gymnasium.Env[Any, Any]:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import struct
 import zlib
-from typing import Protocol
 
 import numpy as np
 
+from envwire.atari.console.board import Episode
+from envwire.atari.emulators import Emulator, as_format_1
 from envwire.atari.pixels.reducer import make_reducer
 from envwire.protocol.errors import SnapshotError
 from envwire.protocol.messages import ACTION_MEANINGS, Console, Description, Open, Reset
@@ -20,28 +21,19 @@ from envwire.workers.backends.formats import ConsoleFormat
 _STATE = struct.Struct("<q?B")  # Frame number, game over, last action; then the game's own bytes.
 
 
-class Game(Protocol):
-    """See `Emulator`."""
-
-    screen_shape: tuple[int, int]
-    minimal_actions: tuple[int, ...]
-    rgb_palette: np.ndarray
-    gray_palette: np.ndarray
-
-    def restart(self, fresh: bool) -> None: ...
-    def play(self, codes: bytes, screens: np.ndarray) -> tuple[float, int, bool]: ...
-    def screen(self, out: np.ndarray) -> None: ...
-    def ram(self, out: np.ndarray) -> None: ...
-    def lives(self) -> int: ...
-    def frame_number(self) -> int: ...
-    def clone(self) -> bytes: ...
-    def restore(self, state: bytes) -> None: ...
+def in_format_1(state: np.ndarray) -> np.ndarray:
+    """Return a game's state as released workers read it. A damaged one is theirs to refuse."""
+    blob = state.tobytes()
+    try:
+        return np.frombuffer(blob[: _STATE.size] + as_format_1(blob[_STATE.size :]), np.uint8)
+    except SnapshotError:
+        return state
 
 
 class ConsoleBackend(Backend):
     """Plays the frames it is sent. Stickiness, lives and stacking are the client's business."""
 
-    def __init__(self, game: Game, name: str, identity: str, request: Open) -> None:
+    def __init__(self, game: Emulator, name: str, identity: str, request: Open) -> None:
         console = Console(
             screen_size=list(game.screen_shape),
             actions=list(game.minimal_actions),
@@ -52,10 +44,7 @@ class ConsoleBackend(Backend):
         self.description = Description(name=name, identity=identity, console=console)
         self._game = game
         self._request = request
-        self._frame_cap = request.max_episode_frames or 2**62
-        self._frame = 0
-        self._over = False
-        self._action = 0
+        self._episode = Episode(frame_cap=request.max_episode_frames or 2**62)
 
     def format(self) -> ConsoleFormat:
         return ConsoleFormat(request=self._request, seats=self.seats)
@@ -88,9 +77,9 @@ class ConsoleBackend(Backend):
         pool = request.pool_prologue is not None and request.pool_prologue[position]
         reward, ended, pooled = 0.0, False, False
         while codes:
-            gained, played, over = self._game.play(codes, self._screens)
+            gained, played, over = self._play(codes)
             codes, pooled = codes[played or 1 :], pool and not over
-            self._frame += played
+            self._episode.frame += played
             if not ended:
                 reward += gained
             if over:
@@ -98,45 +87,56 @@ class ConsoleBackend(Backend):
                 self._restart(False)
         if not pooled:
             self._show_unpooled()
-        self._over, self._action, self.running = False, 0, True
+        self._episode.over, self._episode.action, self.running = False, 0, True
         self._write(reward, ended, False)
 
     def step(self, action: bytes) -> None:
-        left = self._frame_cap - self._frame
+        left = self._episode.frame_cap - self._episode.frame
         if len(action) > left:
             action = action[: max(left, 1)]
-        reward, played, self._over = self._game.play(action, self._screens)
-        self._frame += played
-        self._action = action[played - 1]
+        reward, played, self._episode.over = self._play(action)
+        self._episode.frame += played
+        self._episode.action = action[played - 1]
         capped = played >= left
         if capped:
             self._show_unpooled()
-        self.running = not (capped or self._over)
-        self._outcome = (reward, self._over, capped)
+        self.running = not (capped or self._episode.over)
+        self._outcome = (reward, self._episode.over, capped)
 
     def publish(self) -> None:
         self._write(*self._outcome)
 
     def clone(self) -> bytes:
-        return _STATE.pack(self._frame, self._over, self._action) + self._game.clone()
+        return (
+            _STATE.pack(self._episode.frame, self._episode.over, self._episode.action)
+            + self._game.clone()
+        )
 
     def restore(self, state: bytes, seed: int | None) -> None:
+        self._load(state)
+        self._show_unpooled()
+        self._write(0.0, self._episode.over, False)
+
+    def _load(self, state: bytes) -> None:
         if len(state) < _STATE.size or not 0 <= _STATE.unpack_from(state)[0] < 2**62:
             raise SnapshotError("This is no state of a console. Use what CloneState returned.")
         self._game.restore(state[_STATE.size :])
-        self._frame, self._over, self._action = _STATE.unpack_from(state)
-        self.running = not self._over
-        self._show_unpooled()
-        self._write(0.0, self._over, False)
+        self._episode.frame, self._episode.over, self._episode.action = _STATE.unpack_from(state)
+        self.running = not self._episode.over
 
     def render(self) -> np.ndarray:
         shown = np.empty(self._game.screen_shape, np.uint8)
         self._game.screen(shown)
         return self._game.rgb_palette.take(shown, axis=0)
 
+    def _play(self, codes: bytes) -> tuple[float, int, bool]:
+        return self._game.play(codes, self._screens)
+
     def _restart(self, fresh: bool) -> None:
         self._game.restart(fresh)
-        self._frame = self._game.frame_number()  # Some games' resets play frames that count.
+        self._episode.frame = (
+            self._game.frame_number()
+        )  # Some games' resets play frames that count.
 
     def _show_unpooled(self) -> None:
         self._game.screen(self._screens[1])
@@ -145,8 +145,16 @@ class ConsoleBackend(Backend):
     def _write(self, reward: float, terminated: bool, truncated: bool) -> None:
         row, game = self._row, self._game
         game.ram(self._ram)
-        check = zlib.crc32(self._ram_bytes, self._frame & 0xFFFFFFFF)
-        status = (reward, terminated, truncated, check, game.lives(), self._frame, self._action)
+        check = zlib.crc32(self._ram_bytes, self._episode.frame & 0xFFFFFFFF)
+        status = (
+            reward,
+            terminated,
+            truncated,
+            check,
+            game.lives(),
+            self._episode.frame,
+            self._episode.action,
+        )
         CONSOLE_STATUS.pack_into(self._raw, 0, *status)
         if self._reducer is not None:
             self._reducer(self._screens, self._obs)

@@ -12,14 +12,17 @@ from collections.abc import Callable
 import numpy as np
 from ale_py import ALEInterface, LoggerMode
 
-from envwire.atari.ale.emulator import Emulator
+from envwire.atari import emulators
 from envwire.atari.games import roms
 from envwire.bench.harness import hardware
 from envwire.bench.harness.players import random_actions
 from envwire.bench.harness.remote import Remote
 from envwire.bench.harness.settings import FRAME_SKIP, MAX_EPISODE_FRAMES, Settings
 from envwire.bench.harness.slices import Slice, timed
+from envwire.protocol import rows
+from envwire.protocol.messages import Open, Reset
 from envwire.system import machine
+from envwire.workers.backends import atari
 
 
 class _Bare(abc.ABC):
@@ -57,21 +60,36 @@ class BareEmulator(_Bare):
 
 
 class OwnEmulator(_Bare):
-    """What a worker plays its frames with. What a pool loses against it is its own overhead."""
+    """A worker's back end, with its frames reduced. What a pool loses against it is overhead."""
 
     def __init__(self, settings: Settings, seed: int) -> None:
-        self.game = game = Emulator(roms.bundled_roms()[settings.game])
-        game.restart(True)
-        self._screens = np.zeros((2, *game.screen_shape), np.uint8)
-        picks = np.roll(random_actions(len(game.minimal_actions), 1)[:, 0], seed)
-        self._codes = itertools.cycle(
-            [bytes([game.minimal_actions[i]] * FRAME_SKIP) for i in picks]
-        )
+        translate(settings.game)
+        request = Open(envs=[], observe="reduced", max_episode_frames=MAX_EPISODE_FRAMES)
+        self.backend = backend = atari.build(settings.game, {}, request)
+        console = backend.description.console
+        assert console is not None
+        self.rows = rows.Rows(rows.console_row(request, [console.screen_size]), 1, None)
+        backend.bind(self.rows, 0)
+        backend.reset(Reset(envs=[0], seeds=[0]), 0)
+        picks = np.roll(random_actions(len(console.actions), 1)[:, 0], seed)
+        self._codes = itertools.cycle([bytes([console.actions[i]] * FRAME_SKIP) for i in picks])
 
     def step(self) -> int:
-        if self.game.play(next(self._codes), self._screens)[2]:
-            self.game.restart(False)
+        backend = self.backend
+        backend.step(next(self._codes))
+        backend.publish()
+        if not backend.running:
+            backend.reset(Reset(envs=[0], seeds=[None]), 0)
         return 1
+
+
+def translate(game: str) -> None:
+    """Fill the cache, so that no slice is timed on the interpreter or beside a compiler."""
+    if emulators.has_console():
+        from envwire.atari.console.translator import translation
+
+        if (rom := emulators.load_rom(roms.bundled_roms()[game])).game is not None:
+            translation.compiled(rom.game, rom.image)
 
 
 class Limit:

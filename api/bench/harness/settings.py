@@ -19,6 +19,7 @@ MANY_TIMES = 10  # How much larger than `large_envs` the largest pool is.
 class Settings:
     game: str
     more_games: tuple[str, ...] = ()
+    all_games: bool = False  # For the section `games`.
     num_envs: int
     large_envs: int = 64
     envs_per_core: int = 8

@@ -197,10 +197,10 @@ def test_a_step_of_the_limit_is_four_frames_and_goes_on_after_a_game():
 
     own = OwnEmulator(tiny(game="breakout"), seed=0)
     assert sum(own.step() for _ in range(50)) == 50
-    assert own.game.frame_number() == 200
+    assert own.rows.fields["frame_number"][0] == 200
     for _ in range(600):
         own.step()
-    assert own.game.frame_number() < 4 * 600
+    assert own.rows.fields["frame_number"][0] < 4 * 600
 
 
 def test_a_tuned_peer_is_named_with_its_threads_and_a_missing_one_with_its_remedy(monkeypatch):

@@ -262,10 +262,19 @@ def continuation(pool):
     return digest([step[:4] for step in steps])[:16]
 
 
-def test_a_stored_snapshot_of_format_1_continues_as_it_did(make):
-    pool = make("breakout")
+@pytest.mark.parametrize("emulator", ["console", "ale"])
+def test_a_stored_snapshot_of_format_1_continues_as_it_did(make, emulator):
+    pool = make("breakout", emulator=emulator)
     pool.restore_state(Snapshot.from_bytes((FIXTURES / "breakout.format1.snapshot").read_bytes()))
     assert continuation(pool) == "c26e87ca49e911c9"
+
+
+@pytest.mark.parametrize("emulator", ["console", "ale"])
+def test_a_stored_snapshot_with_a_state_of_format_2_continues_as_it_did(make, emulator):
+    pool = make("breakout", emulator=emulator)
+    stored = Snapshot.from_bytes((FIXTURES / "breakout.state2.snapshot").read_bytes())
+    assert digest([pool.restore_state(stored)[0], pool.render()])[:16] == "17bdbfda6e02dba6"
+    assert continuation(pool) == "b477e70266faf9bc"
 
 
 def test_a_stored_pool_of_format_1_continues_as_it_did(make):

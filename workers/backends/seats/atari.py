@@ -25,13 +25,13 @@ class SeatConsoleBackend(ConsoleBackend):
 
     def step(self, action: Any) -> None:
         emulator, row = self._emulator, self._fields
-        left, playing = self._frame_cap - self._frame, emulator.alive.copy()
+        left, playing = self._episode.frame_cap - self._episode.frame, emulator.alive.copy()
         codes = action.T[: max(left, 1)]
-        reward, played, self._over = emulator.play(codes, self._screens)
-        self._frame += played
+        reward, played, self._episode.over = emulator.play(codes, self._screens)
+        self._episode.frame += played
         if capped := played >= left:
             self._show_unpooled()
-        self.running = not (capped or self._over)
+        self.running = not (capped or self._episode.over)
         self._write(reward, False, False)
         row["terminated"][:] = playing & ~emulator.alive
         row["truncated"][:] = emulator.alive & capped
@@ -45,8 +45,8 @@ class SeatConsoleBackend(ConsoleBackend):
         emulator.ram(self._ram)
         row["reward"][:], row["terminated"][:], row["truncated"][:] = reward, terminated, truncated
         row["alive"][:] = row["acting"][:] = emulator.alive & self.running
-        row["check"][()] = zlib.crc32(self._ram.data, self._frame & 0xFFFFFFFF)
-        row["lives"][()], row["frame_number"][()] = emulator.lives(), self._frame
+        row["check"][()] = zlib.crc32(self._ram.data, self._episode.frame & 0xFFFFFFFF)
+        row["lives"][()], row["frame_number"][()] = emulator.lives(), self._episode.frame
         row["action"][:] = 0
         if self._reducer is not None:
             self._reducer(self._screens, self._obs)

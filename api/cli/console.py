@@ -1,0 +1,135 @@
+"""`envwire compile` and `envwire verify`."""
+
+import concurrent.futures
+import functools
+import multiprocessing
+import platform
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import rich.console
+import rich.progress
+import typer
+
+from envwire.atari import emulators
+from envwire.atari.games import roms
+from envwire.atari.games.cartridges import Rom
+from envwire.atari.games.game import game_named
+from envwire.native import disk_cache
+from envwire.protocol import checks
+from envwire.protocol.errors import UsageError, suggest
+from envwire.system import machine
+
+T = TypeVar("T")
+Games = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[GAME]...", help="Names, or paths of ROMs. Default: all games."),
+]
+Jobs = Annotated[int | None, typer.Option(help="Processes to use. Default: one for each core.")]
+
+
+def compile(games: Games = None, jobs: Jobs = None) -> None:
+    """Translate games to machine code now, so that they start at full speed. Takes seconds each."""
+    chosen = _roms(games)
+    if (folder := disk_cache.cache_folder()) is None:
+        raise UsageError(
+            "There is no cache to fill: its folder cannot be made, or others may write to it. Set "
+            "XDG_CACHE_HOME to a folder of your own."
+        )
+    if not all(list(_each(_compile, chosen, jobs, "Compiling"))):
+        raise UsageError(f"Cannot write to {folder}. Free some space, or set XDG_CACHE_HOME.")
+    print(f"{_count(len(chosen))} in {folder}")
+
+
+def verify(
+    games: Games = None,
+    frames: Annotated[int, typer.Option(help="Of random play, in each game.")] = 2_000,
+    seed: Annotated[int, typer.Option(help="Of the actions.")] = 0,
+    mode: Annotated[int | None, typer.Option(help="Default: each game's own.")] = None,
+    difficulty: Annotated[int | None, typer.Option(help="Default: 0.")] = None,
+    jobs: Jobs = None,
+) -> None:
+    """Play envwire's console and ALE side by side, and report the first difference in each game."""
+    chosen = _roms(games)
+    checks.integer("--frames", frames, 1, 10**9)
+    versions = (f"{name} {machine.version_of(name)}" for name in ("envwire", "ale-py", "llvmlite"))
+    print(f"{', '.join(versions)}, on {platform.machine()}; seed {seed}")
+    print("Compared: RAM, screen, reward, lives, frame number and game over.")
+    print("In the interpreter and the translation, each with and without skipped drawing.")
+    work = functools.partial(_verify, frames, seed, mode, difficulty)
+    equal = 0
+    for same, line in _each(work, chosen, jobs, "Playing"):
+        equal += same
+        print(line, flush=True)
+    print(f"{equal} of {_count(len(chosen))} equal")
+    if equal < len(chosen):
+        raise typer.Exit(1)
+
+
+def _roms(games: list[str] | None) -> list[Rom]:
+    bundled, found = roms.bundled_roms(), {}
+    for given in ",".join(games or ()).split(",") if games else bundled:
+        name, path = roms.game_name(given), Path(given).expanduser()
+        if name is None and not (given.strip() and path.exists()):
+            raise UsageError(
+                f"{given!r:.80} is neither a game nor a file.{suggest(given, bundled)} "
+                "`envwire games` lists the games."
+            )
+        rom = emulators.load_rom(bundled[name] if name else path)
+        if rom.game is not None:
+            found[rom.md5] = rom
+        elif games:
+            raise UsageError(f"Only ALE can run {given!r:.80}. Leave it out.")
+    if not emulators.has_console():
+        raise UsageError("The console is off. Install llvmlite, and unset ENVWIRE_NO_COMPILE.")
+    return list(found.values())
+
+
+def _each(work: Callable[[Rom], T], chosen: list[Rom], jobs: int | None, doing: str) -> Iterator[T]:
+    count = machine.usable_cores() if jobs is None else checks.integer("--jobs", jobs, 1, 1024)
+    screen, forking = rich.console.Console(stderr=True), multiprocessing.get_context("fork")
+    bar = rich.progress.Progress(
+        console=screen,
+        transient=True,
+        disable=not screen.is_terminal,
+        redirect_stdout=sys.stdout.isatty(),
+    )
+    pool = concurrent.futures.ProcessPoolExecutor(min(count, len(chosen)), forking)
+    try:
+        # A game is known by its identity, so each process looks it up for itself.
+        results = pool.map(work, [rom._replace(game=None) for rom in chosen])
+        with bar:
+            yield from bar.track(results, len(chosen), description=doing)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _compile(rom: Rom) -> bool:
+    from envwire.atari.console.translator import translation
+
+    game = game_named(rom.name)
+    return translation.compiled(game, rom.image) == disk_cache.stored(translation.cache_name(game))
+
+
+def _verify(
+    frames: int, seed: int, mode: int | None, difficulty: int | None, rom: Rom
+) -> tuple[bool, str]:
+    from envwire.atari.console.translator import translation
+    from envwire.atari.verification import Comparison, DifferenceError
+
+    game = game_named(rom.name)
+    comparison = Comparison(rom._replace(game=game), mode, difficulty)
+    comparison.add("interpreter", None)
+    comparison.add("translation", translation.compiled(game, rom.image))
+    try:
+        comparison.play_randomly(frames, seed)
+    except DifferenceError as difference:
+        return False, f"{rom.name:20} {rom.md5}  DIFFERENT. {difference}"
+    played = f"{comparison.frames:,} frames and {comparison.resets:,} resets"
+    return True, f"{rom.name:20} {rom.md5}  equal in {played}"
+
+
+def _count(games: int) -> str:
+    return f"{games} game{'s' * (games != 1)}"

@@ -1,0 +1,110 @@
+"""ALE through its public API alone, which any version of ale-py has."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import ale_py
+import numpy as np
+from ale_py import ALEInterface, LoggerMode
+
+from envwire.atari.ale import ale_layout
+from envwire.atari.console import palettes
+from envwire.atari.console.states.chance import ENVIRONMENT_SEED
+from envwire.atari.games.actions import check_codes
+from envwire.atari.games.cartridges import Rom, checked_choice
+from envwire.protocol.errors import UsageError
+from envwire.system import memfd
+
+
+def game_in(image: bytes) -> str | None:
+    """Return the name of the one-player game that ALE knows by this ROM's digest."""
+    with _as_file(image) as path:
+        return ALEInterface.isSupportedROM(path)
+
+
+class PlainAle:
+    """See `emulators.Emulator`. Sticky actions and the frame cap are off."""
+
+    def __init__(self, rom: Rom, mode: int | None = None, difficulty: int | None = None) -> None:
+        ALEInterface.setLoggerMode(LoggerMode.Error)
+        self.rom, self._choices = rom, (mode, difficulty)
+        self.ale = ale = ALEInterface()
+        ale.setFloat("repeat_action_probability", 0.0)
+        ale.setInt("max_num_frames_per_episode", 0)
+        ale.setInt("random_seed", ENVIRONMENT_SEED)
+        self._load_rom()
+        height, width = ale.getScreenDims()
+        self.screen_shape = (height, width)
+        self.minimal_actions = tuple(action.value for action in ale.getMinimalActionSet())
+        screen, shown = ale.getScreen(), ale.getScreenRGB()
+        ntsc = np.array_equal(palettes.of(False)[0][screen], shown)
+        self.rgb_palette, self.gray_palette = palettes.of(rom.game.pal if rom.game else not ntsc)
+
+    def restart(self, fresh: bool) -> None:
+        if fresh:
+            self._load_rom()
+        self.ale.reset_game()
+
+    def play(self, codes: bytes, screens: np.ndarray) -> tuple[int, int, bool]:
+        check_codes(codes)
+        act, game_over = self.ale.act, self.ale.game_over
+        reward = frames = 0
+        over = game_over()
+        for code in codes:
+            if over:
+                break
+            reward += act(code)
+            over = game_over()
+            frames += 1
+            if frames == len(codes) - 1:
+                self.screen(screens[0])
+        self.screen(screens[1])
+        if over or len(codes) == 1:
+            screens[0] = screens[1]
+        return reward, frames, over
+
+    def screen(self, out: np.ndarray) -> None:
+        self.ale.getScreen(out)
+
+    def ram(self, out: np.ndarray) -> None:
+        self.ale.getRAM(out)
+
+    def lives(self) -> int:
+        return self.ale.lives()
+
+    def frame_number(self) -> int:
+        return self.ale.getEpisodeFrameNumber()
+
+    def clone(self) -> bytes:
+        raise self._no_snapshots()
+
+    def restore(self, state: bytes) -> None:
+        raise self._no_snapshots()
+
+    def _load_rom(self) -> None:
+        ale, name, (mode, difficulty) = self.ale, self.rom.name, self._choices
+        with _as_file(self.rom.image) as path:
+            ale.loadROM(path)
+        if mode is not None:
+            ale.setMode(checked_choice(name, "mode", mode, ale.getAvailableModes()))
+        if difficulty is not None:
+            offered = ale.getAvailableDifficulties()
+            ale.setDifficulty(checked_choice(name, "difficulty", difficulty, offered))
+
+    def _no_snapshots(self) -> UsageError:
+        return UsageError(
+            f"{self.rom.name} runs on ale-py {ale_py.__version__}, whose own states do not restore "
+            f"exactly. Use envwire's console, or for emulator='ale' install "
+            f"ale-py=={ale_layout.VERSION}."
+        )
+
+
+@contextlib.contextmanager
+def _as_file(image: bytes) -> Iterator[Path]:
+    """ALE picks a game's rules by file name as well as by hash, so it must see no name."""
+    with open(memfd.create("rom"), "wb", buffering=0) as copy:
+        copy.write(image)
+        yield Path(f"/proc/self/fd/{copy.fileno()}")

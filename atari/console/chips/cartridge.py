@@ -1,0 +1,77 @@
+"""The cartridge: its ROM, the hotspots that switch banks, and any RAM of its own."""
+
+from __future__ import annotations
+
+from envwire.atari.console.board import BANK_BYTES, ROM_BYTES, SLICE_BYTES, Board
+from envwire.atari.console.chips import dpc
+from envwire.atari.console.machine import RAM_BYTES
+from envwire.native.codegen import either, give, routine, when
+from envwire.native.memory import View
+from envwire.native.values import Int, Truth, Value, within
+
+SELECTED = 0x1000  # The bit of an address that makes it the cartridge's.
+
+
+def window_of(address: Int) -> Int:
+    """Return which of the cartridge's four kilobytes an address lies in."""
+    return address // SLICE_BYTES & 3
+
+
+def rom_offset(mapped: Int, address: Int, bank_bit: Int) -> Int:
+    """`mapped` is the slice that is mapped in at the address."""
+    return (mapped * SLICE_BYTES + address % SLICE_BYTES + ((~address & bank_bit) >> 1)) % ROM_BYTES
+
+
+def is_plain(board: View | Board, address: Int) -> Truth:
+    """Say whether an address is in the ROM, and can be read without a side effect."""
+    return within((address ^ SELECTED) & 0x1FFF, board.plain_from, board.plain_to)
+
+
+def read_rom(console: View, address: Int) -> Int:
+    board, mapped = console.board[0], console.machine.slices[window_of(address)]
+    return board.rom[rom_offset(mapped, address, board.bank_bit)]
+
+
+@routine
+def read(console: View, address: Value, cycle: Value) -> Int:
+    board, at = console.board[0], address % BANK_BYTES
+    with when((board.has_ram != 0) & within(at, RAM_BYTES, 2 * RAM_BYTES)):
+        give(console.machine.memory[at])
+    with when((board.has_dpc != 0) & ~is_plain(board, address)):
+        dpc.tick(console.machine.dpc)
+        with when(at < dpc.READABLE):
+            give(dpc.read(console, at, cycle))
+    _touch(console, at)
+    return read_rom(console, address)
+
+
+@routine
+def read_dpc(console: View, cycle: Value, *, at: int) -> Int:
+    """`read`, for one known register of that chip."""
+    dpc.tick(console.machine.dpc)
+    return dpc.read(console, at, cycle)
+
+
+@routine
+def write(console: View, address: Value, value: Value) -> None:
+    board, at = console.board[0], address % BANK_BYTES
+    with when((board.has_ram != 0) & (at < RAM_BYTES)):
+        console.machine.memory[RAM_BYTES + at] = value
+    with when(board.has_dpc != 0):
+        dpc.tick(console.machine.dpc)
+        with when(within(at, dpc.READABLE, 2 * dpc.READABLE)):
+            dpc.write(console.machine.dpc, at, value)
+    _touch(console, at)
+
+
+def _touch(console: View, at: Int) -> None:
+    board, slices = console.board[0], console.machine.slices
+    hotspot = at - board.first_hotspot
+    with when(within(hotspot, 0, board.hotspots)):
+        console.quick_until = 0
+        with either(board.sliced != 0) as (one_slice, whole_bank):
+            with one_slice:
+                slices[hotspot >> 3] = hotspot & 7
+            with whole_bank:
+                for window in range(4):
+                    slices[window] = hotspot * 4 + window

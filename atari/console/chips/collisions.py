@@ -1,0 +1,67 @@
+"""Which objects overlap. The chip latches each pair whose overlap the beam passes over."""
+
+from __future__ import annotations
+
+from envwire.atari.console.chips import masks
+from envwire.atari.console.machine import (
+    BALL,
+    MISSILE_0,
+    MISSILE_1,
+    PLAYER_0,
+    PLAYER_1,
+    PLAYFIELD,
+    WIDTH,
+    pixel_at,
+)
+from envwire.native.codegen import jump_if, repeat, when
+from envwire.native.memory import Variables, View, constants
+from envwire.native.values import Int, Truth, Value, number, pick, union
+
+# The pairs of objects, by their bit in `Tia.collisions`.
+PAIRS = (
+    *((MISSILE_0, PLAYER_1), (MISSILE_0, PLAYER_0), (MISSILE_1, PLAYER_0), (MISSILE_1, PLAYER_1)),
+    *((one, other) for one in range(BALL) for other in (PLAYFIELD, BALL)),
+    *((BALL, PLAYFIELD), (PLAYER_0, PLAYER_1), (MISSILE_0, MISSILE_1)),
+)
+
+
+def watch(console: View, *changed: int) -> Truth:
+    """Note the pairs with one of these objects that overlap and are not latched. Say if any do."""
+    objects, found = masks.current(console), Variables(pairs=0)
+    covered = [mask for each, mask in enumerate(objects) if each not in changed]
+    overlaps = []
+    for each in changed:
+        overlaps += [objects[each] & union(covered)] if covered else []
+        covered = [union([*covered, objects[each]])]
+    with when(_any(union(overlaps))):
+        found.pairs = ~console.machine.tia.collisions & union(
+            number(_any(objects[one] & objects[other])) << bit
+            for bit, (one, other) in enumerate(PAIRS)
+            if one in changed or other in changed
+        )
+        console.beam.watched |= found.pairs
+    return found.pairs != 0
+
+
+def latch(console: View, target: Int) -> None:
+    """The beam is about to move to this clock. Keep watching only pairs that it may yet meet."""
+    tia, beam = console.machine.tia, console.beam
+    (first_line, left), (last_line, right) = pixel_at(tia.drawn), pixel_at(target)
+    lines = last_line - first_line
+    swept = masks.before(pick(lines == 0, right, WIDTH)) & ~masks.before(left)
+    swept |= masks.before(pick(lines == 0, 0, pick(lines == 1, right, WIDTH)))
+    objects = constants("pairs", bytes(each for pair in PAIRS for each in pair))
+    pairs = Variables(left=pick(tia.vblank & 2 == 0, beam.watched, 0), met=0, missed=0)
+    with repeat() as done:
+        jump_if(pairs.left == 0, done)
+        bit = pairs.left.trailing_zeros()
+        one, other = (beam.masks.vector(4 * objects[2 * bit + side], 4) for side in range(2))
+        pairs.met |= number(_any(one & other & swept)) << bit
+        pairs.missed |= number(_any(one & other)) << bit
+        pairs.left &= pairs.left - 1
+    tia.collisions |= pairs.met
+    beam.watched = pairs.missed & ~pairs.met
+
+
+def _any(mask: Value) -> Truth:
+    return number(mask != 0) != 0

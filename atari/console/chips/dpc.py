@@ -1,0 +1,72 @@
+"""The chip in Pitfall 2's cartridge. The low three bits of an address choose a counter."""
+
+from __future__ import annotations
+
+from envwire.native.codegen import loop, switch, when
+from envwire.native.memory import Variables, View
+from envwire.native.values import DOUBLE, Int, number, pick, signed
+
+READABLE = 0x40  # So many addresses are read, and as many after them written.
+FIRST_VOICE = 5
+_LAST_GRAPHICS_BYTE = 0x27FF
+_LOUDNESS = (4, 5, 6)  # By voice.
+_OSCILLATOR_HZ, _PROCESSOR_HZ = 15_750.0, 1_193_191.66666667
+
+
+def tick(dpc: View) -> None:
+    """Shift the random number on, as every access does."""
+    bits = dpc.random
+    dpc.random = (bits << 1 | ~(bits >> 7 ^ bits >> 5 ^ bits >> 4 ^ bits >> 3) & 1) & 0xFF
+
+
+def read(console: View, at: Int, cycle: Int) -> Int:
+    dpc, index = console.machine.dpc, at & 7
+    counter = dpc.counters[index] & 0x7FF
+    at_top, at_bottom = counter & 0xFF == dpc.tops[index], counter & 0xFF == dpc.bottoms[index]
+    dpc.flags[index] = flag = pick(at_top, 0xFF, pick(at_bottom, 0, dpc.flags[index]))
+    graphics = console.board[0].rom[_LAST_GRAPHICS_BYTE - counter]
+    found = Variables(byte=0)
+    choices = {0: dpc.random & 0xFF, 1: graphics, 2: graphics & flag, 7: flag}
+    for function in switch(at >> 3, choices):
+        found.byte = choices[function]
+    with when(at >> 2 == 1):
+        found.byte = _sound(dpc, cycle)
+    with when(dpc.musical[index] == 0):
+        dpc.counters[index] = dpc.counters[index] - 1 & 0x7FF
+    return found.byte
+
+
+def write(dpc: View, at: Int, value: Int) -> None:
+    index = at & 7
+    counter = dpc.counters[index]
+    for function in switch(at >> 3 & 7, (0, 1, 2, 3, 6)):
+        match function:
+            case 0:
+                dpc.tops[index], dpc.flags[index] = value, 0
+            case 1:
+                dpc.bottoms[index] = value
+            case 2:
+                low = pick(dpc.musical[index] != 0, dpc.tops[index], value)
+                dpc.counters[index] = counter & 0x700 | low
+            case 3:
+                dpc.counters[index] = (value & 7) << 8 | counter & 0xFF
+                dpc.musical[index] = number((index >= FIRST_VOICE) & (value & 0x10 != 0))
+            case _:
+                dpc.random = 1
+
+
+def _sound(dpc: View, cycle: Int) -> Int:
+    """Run the three voices up to this cycle, and return how loud they are together."""
+    cycles = signed(cycle - dpc.sounded_at, 32).real(DOUBLE)
+    phase = cycles * _OSCILLATOR_HZ / _PROCESSOR_HZ + dpc.phase
+    beats = phase.whole()
+    dpc.sounded_at, dpc.phase = cycle, phase - beats.real(DOUBLE)
+    with loop(FIRST_VOICE, 8) as voice, when((beats > 0) & (dpc.musical[voice] != 0)):
+        top, counter = dpc.tops[voice], dpc.counters[voice]
+        low = (counter & 0xFF) - beats % (top + 1)
+        low = pick(top == 0, 0, pick(low < 0, low + top + 1, low))
+        inside = pick(low <= top, 0xFF, dpc.flags[voice])
+        dpc.flags[voice] = pick(low <= dpc.bottoms[voice], 0, inside)
+        dpc.counters[voice] = counter & 0x700 | low
+    voices = enumerate(_LOUDNESS, FIRST_VOICE)
+    return sum(pick((dpc.musical[v] != 0) & (dpc.flags[v] != 0), level, 0) for v, level in voices)

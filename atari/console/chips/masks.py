@@ -1,0 +1,103 @@
+"""Which of a line's 160 pixels an object covers, as one bit each in a vector of four words.
+
+`Beam.masks` holds the six masks. Bits beyond the line's end may repeat its start.
+"""
+
+from __future__ import annotations
+
+import functools
+import mmap
+from ctypes import c_uint64
+
+import numpy as np
+
+from envwire.atari.console.machine import BAR, HIDDEN, PLAYFIELD, REFLECTED, SHAPES, WIDTH
+from envwire.native.memory import Array, View, constants
+from envwire.native.values import Int, Value, union
+
+# By the low three bits of NUSIZ: where an object's copies begin, and how wide a player's bits are.
+COPIES = ((0,), (0, 16), (0, 32), (0, 16, 32), (0, 64), (0,), (0, 32, 64), (0,))
+STRETCH = (1, 1, 1, 1, 1, 2, 1, 4)
+_PATTERN_BYTES, _MASK_BYTES = 64, 32
+
+
+@functools.cache
+def patterns() -> np.ndarray:
+    """Return the line of each shape, twice in a row: by shape, by bits skipped, and by byte shown.
+
+    So the mask at any position is one load, from some byte of a pattern on.
+    """
+    memory = mmap.mmap(-1, SHAPES * 8 * 256 * _PATTERN_BYTES, mmap.MAP_PRIVATE)  # Mostly unused.
+    table = np.frombuffer(memory, np.uint64).reshape(SHAPES, 8, 256, -1)
+    for shape in range(BAR):
+        mode, stretch = shape & 7, STRETCH[shape & 7]
+        starts = [start + (stretch > 1) for start in COPIES[mode][bool(shape & HIDDEN) :]]
+        for bit in range(8):
+            place = bit if shape & REFLECTED else 7 - bit
+            pattern = _pattern([start + place * stretch for start in starts], stretch)
+            table[shape, :, 1 << bit : 2 << bit] = table[shape, :, : 1 << bit] | pattern
+    for shape in range(32):
+        table[BAR + shape, :, 1:2] = _pattern(list(COPIES[shape >> 2]), 1 << (shape & 3))
+    return table
+
+
+def _pattern(starts: list[int], width: int) -> np.ndarray:
+    line = sum((1 << width) - 1 << start for start in starts)
+    rows = ((line << WIDTH | line) >> skipped for skipped in range(8))
+    data = b"".join(row.to_bytes(_PATTERN_BYTES, "little") for row in rows)
+    return np.frombuffer(data, np.uint64).reshape(8, 1, -1)
+
+
+def current(console: View) -> list[Value]:
+    return [console.beam.masks.vector(4 * each, 4) for each in range(PLAYFIELD + 1)]
+
+
+def update(console: View, which: int, moved: bool = False) -> None:
+    """Follow a change in what an object shows, or if it has `moved`, in its place or shape too."""
+    tia, beam = console.machine.tia, console.beam
+    if which == PLAYFIELD:
+        table = constants("playfields", _playfields(), c_uint64)
+        first = (tia.shapes[PLAYFIELD] & 1) * 3 * 256
+        rows = (first + part * 256 + tia.shown[PLAYFIELD + part] for part in range(3))
+        beam.masks.set_vector(4 * which, union(table.vector(4 * row, 4) for row in rows))
+        return
+    if moved:
+        skipped = WIDTH - tia.positions[which] & 0xFF
+        row = (tia.shapes[which] % SHAPES * 8 + (skipped & 7)) * 256
+        beam.patterns_of[which] = beam.patterns.offset(row * _PATTERN_BYTES + (skipped >> 3))
+    beam.masks.set_vector(4 * which, showing(console, which, tia.shown[which]))
+
+
+def showing(console: View, which: int, shown: Int) -> Value:
+    pattern = console.beam.patterns_of[which].offset(shown * _PATTERN_BYTES)
+    return Array(pattern, c_uint64).vector(0, 4)
+
+
+def before(x: Int) -> Value:
+    """Return the mask of the pixels left of `x`, which is from 0 to 160."""
+    return constants("before", _prefixes(), c_uint64).vector(4 * x, 4)
+
+
+@functools.cache
+def _prefixes() -> bytes:
+    return b"".join(((1 << end) - 1).to_bytes(_MASK_BYTES, "little") for end in range(WIDTH + 1))
+
+
+@functools.cache
+def _playfields() -> bytes:
+    """By whether the right half is mirrored, by register, and by its value."""
+    cells = (  # For each bit of a register: which cell of four pixels it fills.
+        {bit: bit - 4 for bit in range(4, 8)},
+        {bit: 11 - bit for bit in range(8)},
+        {bit: 12 + bit for bit in range(8)},
+    )
+    return b"".join(
+        sum(
+            15 << 4 * cell | 15 << 4 * (39 - cell if mirrored else 20 + cell)
+            for bit, cell in register.items()
+            if value >> bit & 1
+        ).to_bytes(_MASK_BYTES, "little")
+        for mirrored in (False, True)
+        for register in cells
+        for value in range(256)
+    )

@@ -1,0 +1,72 @@
+"""The pixels that ALE sets ahead of the beam.
+
+They are painted over as a rule, so only a frame that stops on the screen shows them.
+"""
+
+from __future__ import annotations
+
+from envwire.atari.console.chips import masks
+from envwire.atari.console.machine import (
+    BALL,
+    BLANK_PIXELS,
+    HIDDEN_CLOCKS,
+    LINE_CLOCKS,
+    LINE_CYCLES,
+    MISSILE_0,
+    MISSILE_1,
+    PLAYER_0,
+    PLAYER_1,
+    PLAYFIELD,
+    SCORE,
+    WIDTH,
+)
+from envwire.native.codegen import loop, when
+from envwire.native.memory import View, constants, fill
+from envwire.native.values import Int, most, number, pick, union, within
+
+# With just these objects on, ALE paints four pixels at once where only the playfield lies.
+_ALWAYS_IN_FOURS = [
+    *({each} for each in range(PLAYFIELD + 1)),
+    *({PLAYER_0, PLAYER_1}, {MISSILE_0, MISSILE_1}),
+    *({BALL, each} for each in (MISSILE_0, MISSILE_1, PLAYER_1)),
+]
+_IN_FOURS_UNLESS_SCORING = [{PLAYFIELD, each} for each in (PLAYER_0, PLAYER_1, BALL)]
+
+
+def leave(console: View, began: Int, target: Int) -> None:
+    """The beam has just gone from the one clock to the other."""
+    tia, line = console.machine.tia, target // LINE_CLOCKS
+    row = (line - tia.top // LINE_CLOCKS) * WIDTH
+    left, right = (clock - line * LINE_CLOCKS - HIDDEN_CLOCKS for clock in (began, target))
+    four = right & -4
+    unfinished = (right > 0) & (four != right) & (left <= four) & (tia.vblank & 2 == 0)
+    with when(unfinished), when(_paints_in_fours(console, four)), loop(right, four + 4) as x:
+        console.beam.screen[row + x] = console.beam.screen[row + four]
+    with when((line == tia.blank_line) & within(right, 1 - HIDDEN_CLOCKS, BLANK_PIXELS)):
+        fill(console.beam.screen.at(row), 0, BLANK_PIXELS + most(0 - right, 0))
+
+
+def gray_out(console: View) -> None:
+    """Darken the rows that a half-drawn frame has not got to."""
+    board = console.board[0]
+    top_line = board.top // LINE_CLOCKS
+    row = most(console.machine.cycle // LINE_CYCLES - top_line, 0)
+    with loop(row * WIDTH, (board.bottom // LINE_CLOCKS - top_line) * WIDTH) as at:
+        console.beam.screen[at] = (console.beam.screen[at] & 15) >> 1
+
+
+def _paints_in_fours(console: View, x: Int) -> Int:
+    tia = console.machine.tia
+    on = [tia.shown[each] != 0 for each in range(PLAYFIELD)]
+    on.append(union(tia.shown[PLAYFIELD + part] for part in range(3)) != 0)
+    table = bytearray(64)
+    for level, sets in ((2, _ALWAYS_IN_FOURS), (1, _IN_FOURS_UNLESS_SCORING)):
+        for objects in sets:
+            table[sum(1 << each for each in objects)] = level
+    level = constants("in_fours", bytes(table))[union(number(o) << i for i, o in enumerate(on))]
+    extents = union(
+        masks.showing(console, each, pick(on[each], 0xFF if each <= PLAYER_1 else 1, 0))
+        for each in range(PLAYFIELD)
+    )
+    covered = extents & masks.before(x + 4) & ~masks.before(x)
+    return (level > number(tia.control & SCORE != 0)) & (number(covered != 0) == 0)

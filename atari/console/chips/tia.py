@@ -1,0 +1,402 @@
+"""The video chip's registers, with ALE's timing. Sound is left out: a program cannot read it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from ctypes import c_int8, c_uint64
+from functools import partial
+
+from envwire.atari.console.board import GROUNDED
+from envwire.atari.console.chips import beam, masks
+from envwire.atari.console.machine import (
+    BACKGROUND_COLOR,
+    BALL,
+    BAR,
+    FRAME_ENDED,
+    HIDDEN,
+    HIDDEN_CLOCKS,
+    LINE_CLOCKS,
+    LINE_CYCLES,
+    MISSILE_0,
+    MISSILE_1,
+    NEVER,
+    PLAYER_0,
+    PLAYER_1,
+    PLAYER_COLOR,
+    PLAYFIELD,
+    PLAYFIELD_COLOR,
+    REFLECTED,
+    WIDTH,
+    next_blank_line,
+)
+from envwire.native.codegen import either, give, routine, switch, when
+from envwire.native.memory import Array, View, constants
+from envwire.native.values import Int, Value, least, number, pick, signed
+
+VSYNC, WSYNC, HMOVE = 0x00, 0x02, 0x2A
+_PLAYFIELD_REGISTERS = range(0x0D, 0x10)
+# How many clocks after a write the beam sees it.
+_DELAYS = dict.fromkeys((0x01, 0x0B, 0x0C, 0x1B, 0x1C), 1) | dict.fromkeys((4, 5, 0x12, 0x13), 8)
+# Where ALE puts an object that is reset so many cycles after an HMOVE, at such a cycle of the line.
+_ODD_POSITIONS = {
+    MISSILE_0: {(20, 23): 8},
+    MISSILE_1: {(3, 6): 3},
+    BALL: {(18, 20): 10, (18, 23): 10, (3, 6): 3, (7, 10): 6, (6, 9): 5},
+}
+_LAST_BLANKING_CYCLE = 20
+_LAST_STILL_CYCLE = 12  # After it, an HMOVE may move even an object whose motion is 0.
+# The registers whose code is too long to be written out for each use.
+_LONG = {0x00, 0x01, 0x04, 0x05, 0x0A, 0x0B, 0x0C, *range(0x10, 0x15), 0x28, 0x29, HMOVE, 0x2C}
+
+
+class Write:
+    """A byte on its way to a register."""
+
+    def __init__(
+        self, console: View, register: int, value: Int, cycle: Int, in_line: int | None = None
+    ) -> None:
+        """`in_line` is the cycle within its line, if that is known beforehand."""
+        self.in_line = in_line
+        self.console, self.tia = console, console.machine.tia
+        self.value, self.cycle, self.clock = value, cycle, cycle * 3
+        self._register = register
+
+    @property
+    def seen_at(self) -> Int:
+        return self.clock + _delay(self._register, self.cycle)
+
+    @contextlib.contextmanager
+    def moving(self, *objects: int) -> Iterator[None]:
+        """Change the place or the shape of objects in here."""
+        beam.see(self.console, self.seen_at)
+        yield
+        beam.changed(self.console, self.seen_at, *objects, moved=True)
+
+    def show(self, values: dict[int, Int]) -> None:
+        """Change places in `Tia.shown`."""
+        for at, value in values.items():
+            with when(self.tia.shown[at] != value):
+                _show(self.console, value, self.seen_at, at=at)
+
+
+@routine
+def _show(console: View, value: Value, clock: Value, *, at: int) -> None:
+    beam.see(console, clock)
+    console.machine.tia.shown[at] = value
+    beam.changed(console, clock, min(at, PLAYFIELD))
+
+
+def read(console: View, register: int, cycle: Int, last_byte: Int) -> Int:
+    """The chip drives only the two high bits. The others stay as they were on the bus."""
+    return _high_bits(console, register, cycle) | last_byte & 0x3F
+
+
+def _high_bits(console: View, register: int, cycle: Int) -> Int:
+    machine, tia = console.machine, console.machine.tia
+    if register < 8:
+        beam.see(console, cycle * 3)
+        if register == 6:
+            return tia.collisions >> 5 & 0x80
+        pair = tia.collisions >> 2 * register - (register == 7)
+        return (pair & 1) << 7 | (pair & 2) << 5
+    if register < 12:
+        needed, began = console.charge_cycles[register - 8], machine.began
+        charged = cycle - began > tia.charging_since - began + needed & 0xFFFFFFFF
+        return number(pick(needed < 0, needed == GROUNDED, charged & (tia.vblank < 0x80))) << 7
+    return console.controls.buttons[register - 12] if register < 14 else 0
+
+
+def write(console: View, value: Int, cycle: Int, *, register: int) -> None:
+    """Write to one of `REGISTERS`, before the board's cutoff."""
+    if register in _LONG:
+        write_out_of_line(console, value, cycle, register=register)
+    else:
+        REGISTERS[register](Write(console, register, value, cycle))
+
+
+@routine
+def write_out_of_line(console: View, value: Value, cycle: Value, *, register: int) -> None:
+    REGISTERS[register](Write(console, register, value, cycle))
+
+
+def move_early(console: View, cycle: Int, in_line: int) -> None:
+    """Write to HMOVE at a known cycle of the line, as nearly all programs do right after WSYNC."""
+    _move(Write(console, HMOVE, 0, cycle, in_line))
+
+
+def next_line(cycle: Int) -> Int:
+    """Return the cycle at which the processor goes on after a WSYNC."""
+    return (cycle + LINE_CYCLES - 1) // LINE_CYCLES * LINE_CYCLES
+
+
+@routine
+def read_any(console: View, address: Value, cycle: Value, last_byte: Value) -> Int:
+    beam.catch_up(console, cycle * 3)
+    return read_lazily(console, address, cycle, last_byte)
+
+
+@routine
+def read_lazily(console: View, address: Value, cycle: Value, last_byte: Value) -> None:
+    for register in switch(address & 15, range(16)):
+        give(read(console, register, cycle, last_byte))
+
+
+@routine
+def write_any(console: View, address: Value, value: Value, cycle: Value, again: Value) -> Int:
+    """Keep the beam exactly where ALE has it. Return the cycle at which the processor goes on."""
+    register = address & 0x3F
+    delays = constants("delays", bytes(_delay(r, c) for r in range(64) for c in range(4)))
+    beam.catch_up(console, cycle * 3 + delays[register * 4 + (cycle & 3)])
+    with when(cycle >= console.board[0].cutoff, False):
+        _end_frame(console)
+    return pick(again != 0, cycle, write_lazily(console, address, value, cycle))
+
+
+def write_lazily(console: View, address: Int, value: Int, cycle: Int) -> Int:
+    """Like `write_any`, before the cutoff. The beam moves only if it has to."""
+    _write_register(console, address & 0x3F, value, cycle)
+    return pick(address & 0x3F == WSYNC, next_line(cycle), cycle)
+
+
+@routine
+def _write_register(console: View, register: Value, value: Value, cycle: Value) -> None:
+    for each in switch(register, REGISTERS):
+        give(write_out_of_line(console, value, cycle, register=each))
+
+
+def _delay(register: int, cycle: Int) -> Int:
+    return (cycle + 2 & 3) + 2 if register in _PLAYFIELD_REGISTERS else _DELAYS.get(register, 0)
+
+
+def _end_frame(console: View) -> None:
+    console.machine.cpu.halted, console.quick_until = FRAME_ENDED, 0
+
+
+def _sync(w: Write) -> None:
+    began = w.console.machine.began * 3  # ALE's clock starts here, and its numbers wrap.
+    w.tia.vsync = w.value
+    with either(w.value & 2 != 0) as (starting, ending):
+        with starting:
+            w.tia.sync_until = w.clock + LINE_CLOCKS
+        with ending, when(w.clock - began >= signed(w.tia.sync_until - began, 32)):
+            beam.catch_up(w.console, w.clock)
+            w.tia.sync_until = NEVER + began
+            _end_frame(w.console)
+
+
+def _blank(w: Write) -> None:
+    old = w.tia.vblank
+    with when((old ^ w.value) & 2 != 0):
+        beam.see(w.console, w.seen_at)
+        beam.see_colors(w.console, w.seen_at)
+        beam.watch_all(w.console, w.seen_at)
+    with when(old & ~w.value & 0x80 != 0):
+        w.tia.charging_since = w.cycle
+    w.tia.vblank = w.value
+
+
+def _size(player: int, w: Write) -> None:
+    tia, missile = w.tia, MISSILE_0 + player
+    with when(tia.sizes[player] ^ w.value | w.console.beam.busy != 0), w.moving(player, missile):
+        tia.sizes[player] = w.value
+        tia.shapes[player] = tia.shapes[player] & REFLECTED | w.value & 7
+        tia.shapes[missile] = beam.missile_shape(w.value)
+
+
+def _color(which: int, w: Write) -> None:
+    color = w.value & 0xFE
+    with when(w.tia.colors[which] != color):
+        beam.see_colors(w.console, w.seen_at)
+    w.tia.colors[which] = color
+
+
+def _control(w: Write) -> None:
+    tia, mirrored = w.tia, w.value & 1
+    with when(tia.control ^ w.value | w.console.beam.busy != 0), w.moving(BALL, PLAYFIELD):
+        tia.control, tia.shapes[BALL] = w.value, BAR | w.value >> 4 & 3
+        with when(w.clock % LINE_CLOCKS < HIDDEN_CLOCKS + WIDTH // 2 - 1):
+            tia.shapes[PLAYFIELD] = mirrored
+        with when(tia.shapes[PLAYFIELD] != mirrored):
+            beam.await_line_end(w.console, w.seen_at)
+
+
+def _reflect(player: int, w: Write) -> None:
+    with when((w.tia.shapes[player] ^ w.value) & REFLECTED != 0), w.moving(player):
+        w.tia.shapes[player] ^= REFLECTED
+
+
+def _playfield(part: int, w: Write) -> None:
+    w.show({PLAYFIELD + part: w.value if part else w.value & 0xF0})
+
+
+def _position(w: Write, lag: int) -> Int:
+    x = w.clock % LINE_CLOCKS - HIDDEN_CLOCKS
+    return pick(x < 0, lag - 2, (x + lag) % WIDTH)
+
+
+def _reset_player(player: int, w: Write) -> None:
+    """What it does depends on whether a copy of the player is about to be drawn, or being drawn."""
+    tia, position = w.tia, _position(w, 5)
+    about_to, under_way = 1, 2
+    phases = bytearray(8 * WIDTH)
+    for mode, (copies, stretch) in enumerate(zip(masks.COPIES, masks.STRETCH, strict=True)):
+        for at in (mode * WIDTH + start for start in copies):
+            phases[at : at + 4 + 8 * stretch] = [about_to] * 4 + [under_way] * 8 * stretch
+    distance = (position + 2 * WIDTH - tia.positions[player]) % WIDTH
+    phase = constants("phases", bytes(phases))[(tia.sizes[player] & 7) * WIDTH + distance]
+    with when(phase == under_way):
+        beam.catch_up(w.console, w.clock + 11)
+    with w.moving(player):
+        tia.positions[player] = position
+        tia.shapes[player] = tia.shapes[player] & ~HIDDEN | pick(phase == about_to, 0, HIDDEN)
+    beam.await_line_end(w.console, w.seen_at)
+
+
+def _reset_bar(bar: int, w: Write) -> None:
+    position, since = _position(w, 4), signed(w.clock - w.tia.moved_at, 32)
+    for (cycles, cycle), odd in _ODD_POSITIONS[bar].items():
+        position = pick((since == 3 * cycles) & (w.cycle % LINE_CYCLES == cycle), odd, position)
+    with w.moving(bar):
+        _place(w.tia, bar, position)
+
+
+def _place(tia: View, which: int, position: Int) -> None:
+    tia.positions[which] = position
+    if which == MISSILE_0:  # The starfield may have changed its shape.
+        tia.shapes[which] = beam.missile_shape(tia.sizes[0])
+
+
+def _player_shown(tia: View, player: int) -> Int:
+    return pick(tia.delayed[player] != 0, tia.old_graphics[player], tia.graphics[player])
+
+
+def _ball_shown(tia: View) -> Int:
+    return pick(tia.delayed[2] != 0, tia.old_ball, tia.ball)
+
+
+def _graphics(player: int, w: Write) -> None:
+    tia, other = w.tia, 1 - player
+    tia.graphics[player], tia.old_graphics[other] = w.value, tia.graphics[other]
+    shown = {each: _player_shown(tia, each) for each in (PLAYER_0, PLAYER_1)}
+    if player == PLAYER_1:
+        tia.old_ball = tia.ball
+        shown[BALL] = _ball_shown(tia)
+    w.show(shown)
+
+
+def _enable_missile(player: int, w: Write) -> None:
+    w.tia.missiles[player] = on = w.value >> 1 & 1
+    w.show({MISSILE_0 + player: on & ~w.tia.locked[player]})
+
+
+def _enable_ball(w: Write) -> None:
+    w.tia.ball = w.value >> 1 & 1
+    w.show({BALL: _ball_shown(w.tia)})
+
+
+def _set_motion(which: int, w: Write) -> None:
+    tia, motion = w.tia, signed(w.value, 8) >> 4
+    if which == MISSILE_0:
+        on_cue = signed(w.clock - tia.moved_at, 32) == 21 * 3
+        with when(on_cue & (tia.motions[which] == 7) & (motion == 6), False):
+            _start_starfield(w.console, w.seen_at)
+    tia.motions[which] = motion
+
+
+@routine
+def _start_starfield(console: View, clock: Value) -> None:
+    beam.see(console, clock)
+    console.machine.tia.starfield, console.machine.tia.star_phase = 1, 0
+    beam.await_line_end(console, clock)
+
+
+def _delay_object(which: int, w: Write) -> None:
+    w.tia.delayed[which] = w.value & 1
+    w.show({BALL: _ball_shown(w.tia)} if which == 2 else {which: _player_shown(w.tia, which)})
+
+
+def _lock_missile(player: int, w: Write) -> None:
+    tia, locked = w.tia, w.value >> 1 & 1
+    with when(tia.locked[player] != locked), w.moving(MISSILE_0 + player):
+        with when(locked == 0):
+            middle = 4 * constants("stretch", bytes(masks.STRETCH))[tia.sizes[player] & 7]
+            _place(tia, MISSILE_0 + player, (tia.positions[player] + middle) % WIDTH)
+        tia.locked[player] = locked
+        tia.shown[MISSILE_0 + player] = tia.missiles[player] & ~locked
+
+
+def _move(w: Write) -> None:
+    console, tia, board = w.console, w.tia, w.console.board[0]
+    cycle = w.cycle % LINE_CYCLES if w.in_line is None else w.in_line
+    beam.see_colors(console, w.seen_at)
+    any_motion = Array(tia.motions.address, c_uint64)[0] | console.beam.busy
+    with when((any_motion != 0) | (cycle > _LAST_STILL_CYCLE)):
+        _move_objects(console, cycle, w.seen_at)
+    tia.moved_at = w.clock
+    early = (cycle <= _LAST_BLANKING_CYCLE) | (cycle == LINE_CYCLES - 1)
+    with when(early & (board.hmove_blanks != 0)):
+        drawn = pick(w.clock < board.top, tia.drawn, least(w.clock, console.beam.bottom))
+        tia.blank_line = next_blank_line(drawn)
+
+
+@routine
+def _move_objects(console: View, cycle: Value, clock: Value) -> None:
+    tia = console.machine.tia
+    moves = bytes(_distance(c, signed(m, 4)) & 0xFF for c in range(LINE_CYCLES) for m in range(16))
+    distances = Array(constants("moves", moves).at(cycle * 16), c_int8)
+    beam.see(console, clock)
+    for each in range(PLAYFIELD):
+        distance = distances[tia.motions[each] & 15]
+        with when(distance | console.beam.busy != 0):
+            x = tia.positions[each] + distance
+            _place(tia, each, x + pick(x < 0, WIDTH, pick(x >= WIDTH, -WIDTH, 0)))
+            if each in (PLAYER_0, PLAYER_1):
+                tia.shapes[each] &= ~HIDDEN
+            beam.changed(console, clock, each, moved=True)
+    tia.starfield = 0
+
+
+def _distance(cycle: int, motion: int) -> int:
+    """How far right an HMOVE takes an object. A late one misses some of the chip's extra ticks."""
+    missed = (3 * cycle + 1) // 4
+    if cycle <= _LAST_BLANKING_CYCLE:
+        return max(-motion, missed - 9)
+    return -motion if cycle == LINE_CYCLES - 1 else min(0, 47 - missed - motion)
+
+
+def _clear_motions(w: Write) -> None:
+    Array(w.tia.motions.address, c_uint64)[0] = 0
+
+
+def _clear_collisions(w: Write) -> None:
+    beam.see(w.console, w.seen_at)
+    w.tia.collisions = 0
+    beam.watch_all(w.console, w.seen_at)
+
+
+def _each(first: int, write: Callable[[int, Write], None], *which: int) -> dict[int, _Register]:
+    return {first + offset: partial(write, each) for offset, each in enumerate(which)}
+
+
+_Register = Callable[[Write], None]
+REGISTERS: dict[int, _Register] = {
+    VSYNC: _sync,
+    0x01: _blank,  # VBLANK
+    **_each(0x04, _size, 0, 1),  # NUSIZ
+    **_each(0x06, _color, PLAYER_COLOR, PLAYER_COLOR + 1, PLAYFIELD_COLOR, BACKGROUND_COLOR),
+    0x0A: _control,  # CTRLPF
+    **_each(0x0B, _reflect, 0, 1),  # REFP
+    **_each(0x0D, _playfield, 0, 1, 2),  # PF
+    **_each(0x10, _reset_player, 0, 1),  # RESP
+    **_each(0x12, _reset_bar, MISSILE_0, MISSILE_1, BALL),  # RESM, RESBL
+    **_each(0x1B, _graphics, 0, 1),  # GRP
+    **_each(0x1D, _enable_missile, 0, 1),  # ENAM
+    0x1F: _enable_ball,  # ENABL
+    **_each(0x20, _set_motion, *range(PLAYFIELD)),  # HMP, HMM, HMBL
+    **_each(0x25, _delay_object, 0, 1, 2),  # VDELP, VDELBL
+    **_each(0x28, _lock_missile, 0, 1),  # RESMP
+    HMOVE: _move,
+    0x2B: _clear_motions,  # HMCLR
+    0x2C: _clear_collisions,  # CXCLR
+}

@@ -1,0 +1,100 @@
+"""One console's memory, and the calls of compiled code on it."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import mmap
+
+import numpy as np
+
+from envwire.atari.console import core, scoring
+from envwire.atari.console.board import NOTE_BYTES, Board, Console, make_board
+from envwire.atari.console.chips import masks
+from envwire.atari.console.machine import OVER, SCREEN_BYTES, WIDTH, Machine
+from envwire.atari.console.states.state import Screen
+from envwire.atari.games.game import Game
+
+_NOTES = bytes(SCREEN_BYTES // WIDTH * NOTE_BYTES)
+_STRIDE = SCREEN_BYTES + len(_NOTES)
+
+
+def new_board(game: Game, image: bytes) -> Board:
+    board = make_board(game, image)
+    scoring.install(game.rules, board)
+    return board
+
+
+board_of = functools.cache(new_board)  # The one that this process's consoles of a game share.
+
+
+class Driver:
+    def __init__(self, game: Game, image: bytes) -> None:
+        self.game, self.image = game, image
+        # Mapped, so that it is aligned for vectors, and only the rows that are drawn take memory.
+        self._memory = mmap.mmap(-1, 3 * _STRIDE + ctypes.sizeof(Console), mmap.MAP_PRIVATE)
+        self.console = console = Console.from_buffer(self._memory, 3 * _STRIDE)
+        self.machine, self.address = console.machine, ctypes.addressof(console)
+        self.plug_in(board_of(game, image))
+        console.beam.patterns = masks.patterns().ctypes.data
+        screens = np.frombuffer(self._memory, np.uint8, 3 * _STRIDE).reshape(3, -1, WIDTH)[
+            :, : game.height
+        ]
+        self._screens = {screen.ctypes.data: screen for screen in screens}
+        self._pictures = first, second = tuple(console.pictures)
+        first.pixels, second.pixels, console.spare = self._screens
+        self._size = game.height * WIDTH
+
+    def plug_in(self, board: Board) -> None:
+        self.board, self.console.board = board, ctypes.pointer(board)
+
+    def play(self, codes: bytes, observed: bool) -> tuple[int, int, bool]:
+        """Return the reward, the frames played, and whether the game is over."""
+        core.play(self.address, codes, len(codes), observed)
+        return self.console.reward, self.console.played, bool(self.machine.tally[OVER])
+
+    def hold(self, action: int, frames: int, scored: bool = True) -> None:
+        core.hold(self.address, action, frames, scored)
+
+    def show(self) -> np.ndarray:
+        """Return the screen that is now shown, and make it both of the observed ones."""
+        core.show(self.address)
+        return self.observed()[1]
+
+    def observed(self) -> tuple[np.ndarray, np.ndarray]:
+        canvas = self.console.canvas
+        return self._screens[canvas.first], self._screens[canvas.second]
+
+    def draw(self, which: int) -> None:
+        core.draw(self.address, which)
+
+    def screens(self, in_pixels: bool = False) -> tuple[Screen, Screen]:
+        """Their origins are views, which last until the next frame."""
+        shown = self.console.current
+        return self._screen(shown, in_pixels), self._screen(1 - shown, in_pixels)
+
+    def load(self, machine: Machine, screens: tuple[Screen, Screen]) -> None:
+        console = self.console
+        console.machine, console.current = machine, 0
+        self.set_screens(screens)
+
+    def set_screens(self, screens: tuple[Screen, Screen] = (Screen(b""), Screen(b""))) -> None:
+        for which, (tail, reach, action, origin) in enumerate(screens):
+            picture, start = self._pictures[which], which * _STRIDE
+            picture.reach, picture.action, picture.stale = reach, action, origin is not None
+            if origin is not None:
+                picture.origin = origin
+            if reach < self._size:
+                self._memory[start + reach : start + self._size] = tail.ljust(
+                    self._size - reach, b"\0"
+                )
+                self._memory[start + SCREEN_BYTES : start + _STRIDE] = _NOTES
+                self.console.canvas.first = None  # So that all of it counts as changed.
+
+    def _screen(self, which: int, in_pixels: bool) -> Screen:
+        picture, start = self._pictures[which], which * _STRIDE
+        if in_pixels:
+            self.draw(which)
+        reach = 0 if in_pixels else picture.reach
+        tail = self._memory[start + reach : start + self._size]
+        return Screen(tail, reach, picture.action, picture.origin) if reach else Screen(tail)

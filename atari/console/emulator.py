@@ -1,0 +1,91 @@
+"""Our console as the back end sees it."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+from envwire.atari.console import palettes, resets
+from envwire.atari.console.driver import Driver
+from envwire.atari.console.machine import LIVES, RAM_BYTES, WIDTH
+from envwire.atari.console.states import format1, format2
+from envwire.atari.console.states.chance import Chance
+from envwire.atari.console.states.state import State, format_of
+from envwire.atari.games.actions import check_codes
+from envwire.atari.games.cartridges import Rom, checked_choice
+from envwire.atari.games.game import Game
+
+
+class ConsoleEmulator:
+    """See `emulators.Emulator`."""
+
+    def __init__(
+        self,
+        rom: Rom,
+        mode: int | None = None,
+        difficulty: int | None = None,
+        state_format: int = format2.VERSION,
+    ) -> None:
+        name, image, _, game = rom
+        assert game is not None
+        mode = game.default_mode if mode is None else checked_choice(name, "mode", mode, game.modes)
+        if difficulty is not None:
+            checked_choice(name, "difficulty", difficulty, game.difficulties)
+        self.game, self.driver, self.state_format = game, Driver(game, image), state_format
+        self.screen_shape, self.minimal_actions = (game.height, WIDTH), game.actions
+        self.rgb_palette, self.gray_palette = palettes.of(game.pal)
+        self._ram = np.ctypeslib.as_array(self.driver.machine.memory)[:RAM_BYTES]
+        self._chance = Chance()
+        loaded, self._fresh = _first_states(game, image, mode, difficulty or 0)
+        self._load(loaded)
+
+    def restart(self, fresh: bool) -> None:
+        if fresh:
+            self._load(self._fresh)
+        else:
+            self._chance = resets.next_game(self.driver, self._chance)
+
+    def play(self, codes: bytes, screens: np.ndarray) -> tuple[int, int, bool]:
+        check_codes(codes)
+        outcome = self.driver.play(codes, observed=True)
+        screens[0], screens[1] = self.driver.observed()
+        return outcome
+
+    def screen(self, out: np.ndarray) -> None:
+        out[:] = self.driver.show()
+
+    def ram(self, out: np.ndarray) -> None:
+        out[:] = self._ram
+
+    def lives(self) -> int:
+        return int(self.driver.machine.tally[LIVES])
+
+    def frame_number(self) -> int:
+        return int(self.driver.machine.episode_frames)
+
+    def clone(self) -> bytes:
+        old = self.state_format <= format1.VERSION
+        state = State(self.driver.machine, self.driver.screens(in_pixels=old), self._chance)
+        return (format1.write if old else format2.write)(self.game, state)
+
+    def restore(self, state: bytes) -> None:
+        old = format_of(self.game, state) == format1.VERSION
+        self._load(format1.parse(self.game, state)[1] if old else format2.read(self.game, state))
+
+    def _load(self, state: State) -> None:
+        self.driver.load(state.machine, state.screens)
+        self._chance = state.chance
+
+
+@functools.lru_cache(256)
+def _first_states(game: Game, image: bytes, mode: int, difficulty: int) -> tuple[State, State]:
+    """Return the state after loading the ROM, and that after the first reset."""
+    driver = Driver(game, image)
+
+    def copied(chance: Chance) -> State:
+        state = State(driver.machine, driver.screens(), chance)
+        return format2.read(game, format2.write(game, state))
+
+    chance = resets.power_on(driver, mode, difficulty)
+    return copied(chance), copied(resets.next_game(driver, chance))

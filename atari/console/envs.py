@@ -1,0 +1,87 @@
+"""Whole steps of an env, with its frame cap and its row, as `ConsoleBackend` defines them."""
+
+from __future__ import annotations
+
+import struct
+import zlib
+from ctypes import c_uint8, c_uint16, c_uint32, c_void_p
+
+from envwire.atari.console import frames
+from envwire.atari.console.board import Env
+from envwire.atari.console.machine import LIVES, OVER, RAM_BYTES
+from envwire.atari.pixels.code import reduce
+from envwire.native.codegen import loop, routine, when
+from envwire.native.memory import Array, Variables, View, constants, copy
+from envwire.native.values import DOUBLE, Int, Value, least, most, number, pick
+
+
+def step_all(envs: Value, chosen: Value, count: Value, codes: Value, lengths: Value) -> Int:
+    """Step those of `envs` whose uint16 numbers are in `chosen`. Return how many episodes end.
+
+    Their action codes lie in `codes` one after the other, and `lengths` has their uint16 counts.
+    """
+    total = Variables(codes=0, ended=0)
+    with loop(0, count) as position:
+        env = View(Array(envs, c_void_p)[Array(chosen, c_uint16)[position]], Env)
+        length = Array(lengths, c_uint16)[position]
+        total.ended += step(env, codes.offset(total.codes), length)
+        total.codes += length
+    return total.ended
+
+
+@routine
+def step(env: View, codes: Value, count: Value) -> Int:
+    """Return whether the episode has ended."""
+    console, episode = env.console[0], env.episode[0]
+    left, observed = episode.frame_cap - episode.frame, number(env.observation != 0)
+    count = least(count, most(left, 1))
+    frames.play(console, codes, count, observed)
+    played, capped = console.played, console.played >= left
+    episode.frame += played
+    episode.action = Array(codes, c_uint8)[pick(played > 0, played, count) - 1]
+    episode.over = over = console.machine.tally[OVER] != 0
+    with when(capped & (observed != 0), False):
+        frames.show(console)
+    publish(env, console.reward, number(over), number(capped))
+    return number(over | capped)
+
+
+@routine
+def report(env: View, reward: Value, terminated: Value, truncated: Value) -> None:
+    """Write all of the row but its pixels."""
+    machine, episode, status = env.console[0].machine, env.episode[0], env.status[0]
+    status.reward, status.terminated, status.truncated = reward.real(DOUBLE), terminated, truncated
+    status.check = _crc32(machine.memory.address, RAM_BYTES, episode.frame)
+    status.lives, status.frame_number = machine.tally[LIVES], episode.frame
+    status.action = episode.action
+    for each in range(2):
+        with when(env.rams[each] != 0):
+            copy(env.rams[each], machine.memory.address, RAM_BYTES)
+
+
+@routine
+def publish(env: View, reward: Value, terminated: Value, truncated: Value) -> None:
+    canvas = env.console[0].canvas
+    report(env, reward, terminated, truncated)
+    with when(env.frame_bytes != 0):
+        reduce(canvas)
+        copy(env.observation, canvas.frame, env.frame_bytes)
+    with when(env.screen_bytes != 0):
+        copy(env.observation, canvas.first, env.screen_bytes)
+        copy(env.observation.offset(env.screen_bytes), canvas.second, env.screen_bytes)
+
+
+def _crc32(data: Value, count: int, start: Int) -> Int:
+    """As zlib's, four bytes at a time."""
+    effects = [
+        zlib.crc32(bytes([byte]) + bytes(after)) ^ zlib.crc32(bytes(1 + after))
+        for after in reversed(range(4))
+        for byte in range(256)
+    ]
+    table = constants("crc32", struct.pack("<1024I", *effects), c_uint32)
+    crc = Variables(so_far=~start & 0xFFFFFFFF)
+    with loop(0, count // 4) as index:
+        word = crc.so_far ^ Array(data, c_uint32)[index]
+        first, second, third, fourth = (table[256 * k + (word >> 8 * k & 0xFF)] for k in range(4))
+        crc.so_far = first ^ second ^ third ^ fourth
+    return ~crc.so_far

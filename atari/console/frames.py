@@ -1,0 +1,219 @@
+"""Plays frames, and draws only those that someone looks at.
+
+A frame is first played quickly: by translated code where there is some, and without counting
+instructions. Nearly all end in good time, having covered the screen. Any other is played again,
+carefully: by the interpreter, on the right screen, with every stray pixel.
+"""
+
+from __future__ import annotations
+
+from ctypes import c_uint8
+
+from envwire.atari.console.board import ACTIONS
+from envwire.atari.console.chips import beam, painter, strays
+from envwire.atari.console.interpreter import interpret
+from envwire.atari.console.machine import (
+    FRAME_ENDED,
+    JAMMED,
+    LINE_CLOCKS,
+    LINE_CYCLES,
+    NO_LINE,
+    OVER,
+    PADDLE_MIN,
+    RAM_BYTES,
+    REWARD,
+    SCREEN_BYTES,
+    WIDTH,
+    next_blank_line,
+    pixels_before,
+)
+from envwire.atari.console.scoring import apply_rules
+from envwire.native.codegen import call, give, jump_if, loop, repeat, routine, when
+from envwire.native.memory import Array, Variables, View, copy, fill
+from envwire.native.values import DOUBLE, NULL, Value, least, most, number, pick
+
+INSTRUCTIONS = 25_000  # After so many, ALE leaves a frame half drawn until the next action.
+
+
+@routine
+def play(console: View, codes: Value, count: Value, observed: Value) -> None:
+    """Play a frame for each code, up to game over. The last two are `observed`, or none."""
+    machine, before_last = console.machine, Variables(pixels=NULL)
+    console.reward = console.played = 0
+    with repeat() as done:
+        left = count - console.played
+        jump_if((left <= 0) | (machine.tally[OVER] != 0), done)
+        with when((observed != 0) & (left == 1) & (count > 1)):
+            before_last.pixels = pixels = _settle(console, _shown(console))
+            with when(machine.tia.half_drawn != 0, False):  # The last frame goes on that screen.
+                copy(console.spare, pixels, SCREEN_BYTES)
+                before_last.pixels = console.spare
+        code = Array(codes, c_uint8)[console.played]
+        _play_frame(
+            console, console.board[0].played_as[code % ACTIONS], observed * number(left <= 2)
+        )
+        apply_rules(console)
+        machine.frames += 1
+        machine.episode_frames += 1
+        console.reward += machine.tally[REWARD]
+        console.played += 1
+    with when(observed != 0):
+        last = _settle(console, _shown(console))
+        pooled = (count > 1) & (machine.tally[OVER] == 0)
+        _observe(console, pick(pooled, before_last.pixels, last), last)
+
+
+@routine
+def hold(console: View, action: Value, frames: Value, scored: Value) -> None:
+    """Play frames that do not count, as a reset does."""
+    with loop(0, frames):
+        _play_frame(console, action, 0)
+        with when(scored != 0):
+            apply_rules(console)
+
+
+@routine
+def show(console: View) -> None:
+    """Put the screen that is now shown on the canvas, twice."""
+    _observe(console, pixels := _settle(console, _shown(console)), pixels)
+
+
+@routine
+def draw(console: View, which: Value) -> None:
+    """Make the pixels of picture 0 or 1 right."""
+    _settle(console, console.pictures[which & 1])
+
+
+def _shown(console: View) -> View:
+    picture: View = console.pictures[console.current]
+    return picture
+
+
+def _settle(console: View, picture: View) -> Value:
+    with when(picture.stale != 0, False):
+        _replay(console, picture)
+    pixels: Value = picture.pixels
+    return pixels
+
+
+@routine
+def _replay(console: View, picture: View) -> None:
+    console.parked = console.machine
+    console.machine = picture.origin
+    _play_quickly(console, picture.action, picture.pixels)
+    console.machine = console.parked
+    picture.stale = 0
+
+
+def _observe(console: View, first: Value, second: Value) -> None:
+    """Painting has noted what changed, which is enough if the screens are the same two."""
+    canvas = console.canvas
+    same = (canvas.first == first) & (canvas.second == second)
+    with when(~(same | (canvas.first == second) & (canvas.second == first)), False):
+        _change_all(console)
+    canvas.first, canvas.second = first, second
+
+
+def _change_all(console: View) -> None:
+    fill(console.canvas.changed.address, 0xFF, 8 * SCREEN_BYTES // WIDTH)
+
+
+@routine
+def _play_frame(console: View, action: Value, drawn: Value) -> None:
+    machine, tia = console.machine, console.machine.tia
+    with when(tia.half_drawn == 0, True):
+        console.current ^= 1
+        picture = _shown(console)
+        console.parked = machine
+        _play_quickly(console, action, pick(drawn != 0, picture.pixels, NULL))
+        line, reach = tia.drawn // LINE_CLOCKS, pixels_before(tia.drawn) - pixels_before(tia.top)
+        no_strays = (tia.vblank & 2 != 0) & (line != tia.blank_line) | (
+            tia.drawn == console.beam.bottom
+        )
+        with when((tia.half_drawn == 0) & no_strays & (reach >= picture.reach), True):
+            picture.origin, picture.action = console.parked, action
+            picture.reach, picture.stale = reach, drawn == 0
+            give()
+        console.machine = console.parked
+    _play_carefully(console, action)
+
+
+@routine
+def _play_quickly(console: View, action: Value, screen: Value) -> None:
+    machine, board = console.machine, console.board[0]
+    _prepare(console, action)
+    _begin_frame(console)
+    beam.resume(console, screen, careful=0)
+    with repeat() as done:
+        with when(board.translation != 0):
+            call(board.translation, console)
+        # No instruction takes less than two cycles, so ALE has at least so many left.
+        left = INSTRUCTIONS - machine.cycle // 2
+        jump_if((machine.cpu.halted != 0) | (left <= 0), done)
+        interpret(console, left)
+    beam.settle(console, machine.tia.drawn)
+    _end_call(console)
+
+
+def _play_carefully(console: View, action: Value) -> None:
+    machine, tia, picture = console.machine, console.machine.tia, _shown(console)
+    screen, picture.reach = _settle(console, picture), 0
+    _prepare(console, action)
+    with when(tia.half_drawn == 0):
+        _begin_frame(console)
+    tia.top = least(tia.top, console.board[0].top)  # Whatever a snapshot says, stay on the screen.
+    tia.drawn = least(most(tia.drawn, tia.top), console.board[0].bottom)
+    beam.resume(console, screen, careful=1)
+    painter.forget(console)
+    count = Variables(left=INSTRUCTIONS)
+    with repeat() as done:
+        count.left = interpret(console, count.left)
+        jump_if((machine.cpu.halted != 0) | (count.left <= 0), done)
+    _end_call(console)
+    with when(tia.half_drawn > tia.grayed):
+        strays.gray_out(console)
+    tia.grayed = tia.half_drawn
+    painter.forget(console)
+    _change_all(console)
+
+
+@routine
+def _prepare(console: View, action: Value) -> None:
+    """Set the controls, and let the processor go on."""
+    machine, board = console.machine, console.board[0]
+    console.controls = board.controls[action % ACTIONS]
+    console.controls.switches |= machine.difficulty << 6
+    turned = machine.paddles[0] + console.controls.turn
+    machine.paddles[0] = least(most(turned, PADDLE_MIN), board.paddle_max)
+    for each in range(4):
+        paddle = board.analog_inputs[each]
+        seconds = machine.paddles[paddle & 1].real(DOUBLE) * 1.6 * 0.01e-6
+        console.charge_cycles[each] = pick(paddle < 0, paddle, (seconds * 1.19e6).whole())
+    machine.cpu.halted &= JAMMED
+    # ALE has just read the RAM, or after a reset where to begin. Star Gunner begins in the TIA.
+    console.bus = pick(machine.cycle == 0, machine.cpu.pc >> 8, machine.memory[RAM_BYTES - 1])
+
+
+@routine
+def _begin_frame(console: View) -> None:
+    """Count time from the start of the line that the beam is on."""
+    machine, tia, board = console.machine, console.machine.tia, console.board[0]
+    past = machine.cycle // LINE_CYCLES * LINE_CYCLES
+    machine.cycle = machine.began = machine.cycle - past
+    machine.riot.set_at -= past
+    machine.riot.noticed_at -= past
+    machine.dpc.sounded_at -= past
+    tia.charging_since -= past
+    tia.moved_at -= 3 * past
+    tia.sync_until -= 3 * past
+    still_due = tia.blank_line >= next_blank_line(tia.drawn)
+    tia.blank_line = pick(still_due, board.top // LINE_CLOCKS, NO_LINE)
+    tia.top = tia.drawn = board.top
+    tia.color_loss, tia.grayed = tia.last_lines & board.pal, 0
+
+
+def _end_call(console: View) -> None:
+    machine, tia = console.machine, console.machine.tia
+    ended = machine.cpu.halted == FRAME_ENDED
+    tia.half_drawn = ~ended
+    tia.last_lines = pick(ended, machine.cycle // LINE_CYCLES, tia.last_lines)

@@ -1,0 +1,128 @@
+"""Runs any program, an instruction at a time."""
+
+from __future__ import annotations
+
+from envwire.atari.console.board import BANK_BYTES, SLICE_BYTES
+from envwire.atari.console.chips import bus, cartridge
+from envwire.atari.console.chips.instructions import (
+    ANYWHERE,
+    MODIFIES,
+    OTHERS,
+    READS,
+    WRITES,
+    Processor,
+)
+from envwire.atari.console.chips.opcodes import OPCODES, Access, Mode
+from envwire.native.codegen import either, jump_if, repeat, routine, switch, when
+from envwire.native.memory import Array, Variables, View, constants
+from envwire.native.values import Int, Truth, Value, least, most, number, pick, within
+
+# `Console.visits` goes by slice, then by address. It counts in twos, and the lowest bit says
+# whether a jump or a change of bank has ever led there.
+VISITS_SHAPE = (16, 0x10000)
+
+_OPERATIONS = sorted({(opcode.access, opcode.name) for opcode in OPCODES})
+
+
+@routine
+def interpret(console: View, instructions: Value) -> Int:
+    """Run up to so many instructions, and return how many are left.
+
+    It also stops after a jump or a change of bank, where translated code may take over.
+    """
+    processor, cpu = _Interpreter(console), console.machine.cpu
+    count = Variables(left=instructions)
+    console.quick_until = cpu.halted == 0
+    with repeat() as done:
+        jump_if((count.left <= 0) | (console.quick_until == 0), done)
+        with when(console.visits.address != 0, False):
+            _count_visit(console, processor.pc, count.left == instructions)
+        processor.step()
+        count.left -= 1
+    processor.save()
+    return count.left
+
+
+def _count_visit(console: View, pc: Int, arrived: Truth) -> None:
+    at = console.machine.slices[cartridge.window_of(pc)] % VISITS_SHAPE[0] * VISITS_SHAPE[1] + pc
+    console.visits[at] = console.visits[at] + 2 | number(arrived)
+
+
+class _Interpreter(Processor):
+    def __init__(self, console: View) -> None:
+        super().__init__(console)
+        self._now = Variables(pc=self.cpu.pc, bus=console.bus, address=0, operand=0)
+        # Until it stops, most of the code lies in the plain part of the slice that it starts in.
+        board, start = console.board[0], self.cpu.pc & -SLICE_BYTES
+        bank, mapped = start & -BANK_BYTES, console.machine.slices[cartridge.window_of(start)]
+        first = most(start, bank + board.plain_from)
+        stop = most(least(start + SLICE_BYTES, bank + board.plain_to), first)
+        self._near = first, pick(bus.is_cartridge(start), stop, first)
+        offset = cartridge.rom_offset(mapped, start, board.bank_bit)
+        self._code = Array(board.rom.at(offset - start), board.rom.kind)
+
+    @property
+    def pc(self) -> Int:
+        return self._now.pc
+
+    def save(self) -> None:
+        super().save()
+        self.cpu.pc, self.console.bus = self._now.pc, self._now.bus
+
+    def step(self) -> None:
+        """Find the operand by the mode, do the operation, and store its result."""
+        now, r, code = self._now, self.r, self.fetch()
+        facts = [
+            (o.cycles, o.mode, o.access, _OPERATIONS.index((o.access, o.name))) for o in OPCODES
+        ]
+        table = constants("opcodes", b"".join(map(bytes, facts)))
+        cycles, mode, access, operation = (table[code * 4 + column] for column in range(4))
+        r.cycle += cycles
+        for each in switch(mode, set(Mode) - {Mode.IMPLIED}):
+            if each in (Mode.ACCUMULATOR, Mode.IMMEDIATE):
+                now.operand = r.a if each == Mode.ACCUMULATOR else self.fetch()
+            else:
+                now.address, _ = self.locate(Mode(each), access == Access.READ)
+        in_memory = mode > Mode.IMMEDIATE
+        with when(in_memory & (access != Access.WRITE)):
+            now.operand = self.read(now.address)
+        for each in switch(operation, range(len(_OPERATIONS))):
+            match _OPERATIONS[each]:
+                case Access.READ, name:
+                    READS[name](self, now.operand)
+                case Access.MODIFY, name:
+                    now.operand = MODIFIES[name](self, now.operand)
+                case Access.WRITE, name:
+                    now.operand = WRITES[name](self, now.address)
+                case _, name:
+                    OTHERS[name](self)
+        with when(access >= Access.WRITE), either(in_memory) as (to_memory, to_accumulator):
+            with to_memory:
+                self.write(now.address, now.operand)
+            with to_accumulator:
+                r.a = now.operand
+
+    def fetch(self) -> Int:
+        pc = self._now.pc
+        self._now.pc = pc + 1 & 0xFFFF
+        with either(within(pc, *self._near), True) as (near, far):
+            with near:
+                self._now.bus = self._code[pc]
+            with far:
+                self._now.bus = bus.read(self.console, pc, self.r.cycle, self._now.bus)
+        return self._now.bus
+
+    def read(self, address: Int, among: range = ANYWHERE) -> Int:
+        self._now.bus = bus.read(self.console, address, self.r.cycle, self._now.bus)
+        return self._now.bus
+
+    def write(self, address: Int, value: Int, among: range = ANYWHERE, again: bool = False) -> None:
+        self._now.bus = value
+        self.r.cycle = bus.write(self.console, address, value, self.r.cycle, int(again))
+
+    def jump(self, target: Int) -> None:
+        self._now.pc, self.console.quick_until = target, 0
+
+    def branch(self, taken: Truth, target: Int, cycles: Int) -> None:
+        self._now.pc = pick(taken, target, self._now.pc)
+        self.r.cycle += pick(taken, cycles, 0)

@@ -1,0 +1,45 @@
+"""ALE's colors. We ask ALE for them once, by having it run a program that shows them all."""
+
+from __future__ import annotations
+
+import functools
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from envwire.native.disk_cache import cached
+
+_WAIT = (0x85, 0x02)  # STA WSYNC
+
+
+@functools.cache
+def of(pal: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Return the RGB and the gray of each palette index: uint8 (256, 3) and (256,)."""
+    measured = cached(f"colors-1-{'pal' if pal else 'ntsc'}", lambda: _measure(pal))
+    colors = np.frombuffer(measured, np.uint8).reshape(128, 3)
+    rgb = np.repeat(colors, 2, axis=0)
+    rgb[1::2] = np.floor(colors @ [0.2989, 0.587, 0.114] + 0.5)[:, None]  # A PAL set's lost color.
+    return rgb, np.append(rgb[1:, 2], np.uint8(0))  # ALE takes the next entry's blue for the gray.
+
+
+def _measure(pal: bool) -> bytes:
+    from ale_py import ALEInterface, LoggerMode
+
+    ALEInterface.setLoggerMode(LoggerMode.Error)
+    ale = ALEInterface()
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "boxing.bin"  # ALE needs rules, and takes them by this name.
+        path.write_bytes(_test_card(lines=312 if pal else 262))
+        ale.loadROM(path)
+    indices, places = np.unique(ale.getScreen(), return_index=True)
+    assert indices.tolist() == list(range(0, 256, 2))
+    return bytes(ale.getScreenRGB().reshape(-1, 3)[places])
+
+
+def _test_card(lines: int) -> bytes:
+    """Return a ROM whose background takes the next color on each line."""
+    sync = (0xA9, 2, 0x85, 0, *_WAIT, *_WAIT, 0xA9, 0, 0x85, 0)
+    # LDY #n; twice INX, INX, STX COLUBK and a wait; DEY; BNE.
+    stripes = (0xA0, lines // 2 - 1, *(0xE8, 0xE8, 0x86, 0x09, *_WAIT) * 2, 0x88, 0xD0, 0x100 - 15)
+    return bytes((*sync, *stripes, 0x4C, 0x00, 0xF0)).ljust(0xFFC, b"\0") + b"\x00\xf0" * 2

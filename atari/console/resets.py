@@ -1,0 +1,131 @@
+"""Switching a console on, and starting a new game, as ALE does both."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from envwire.atari.console.board import GROUNDED, OPEN, SELECT, SLICE_BYTES, Board, make_board
+from envwire.atari.console.driver import Driver
+from envwire.atari.console.machine import (
+    BALL,
+    BAR,
+    MISSILE_0,
+    MISSILE_1,
+    NEVER,
+    NO_LINE,
+    PADDLE_MIN,
+    RAM_BYTES,
+    Cpu,
+    Riot,
+    Tia,
+)
+from envwire.atari.console.states import chance as dice
+from envwire.atari.console.states.chance import Chance
+from envwire.atari.console.states.state import set_counters
+from envwire.atari.games.actions import NOOP, RESET
+from envwire.atari.games.game import Game
+from envwire.atari.games.menu import select_mode
+
+_WARM_UP_FRAMES, _RESET_FRAMES = 60, 4
+_FIRST_SLICES = {"F8": 4, "F8SC": 4, "DPC": 4, "E0": 4}  # The other kinds begin with slice 0.
+_RESET_VECTOR = (0xFFC, 0xFFD)
+
+
+def power_on(driver: Driver, mode: int, difficulty: int) -> Chance:
+    """Leave a new console where ALE's `loadROM` does, and choose what the next reset selects."""
+    game, machine = driver.game, driver.machine
+    machine.memory[:RAM_BYTES] = dice.first_ram()
+    machine.dpc.random, machine.difficulty = 1, game.first_difficulty
+    board = driver.board
+    driver.plug_in(_probing_board(game, driver.image))
+    _reset_chips(driver, dice.draws_of_reset(game, -2))
+    driver.hold(NOOP, _WARM_UP_FRAMES, scored=False)
+    driver.plug_in(board)
+    machine.mode, machine.difficulty = game.default_mode, 0
+    set_counters(machine, game.rules, game.rules.start(machine.mode))
+    chance = next_game(driver, Chance(resets=-1))
+    machine.mode, machine.difficulty = mode, difficulty
+    if dice.matters_in(game, mode):
+        return chance._replace(twister=dice.seeded(dice.ENVIRONMENT_SEED), frames=machine.frames)
+    return chance
+
+
+def next_game(driver: Driver, chance: Chance) -> Chance:
+    """The RAM outlasts a reset, so the next game may depend on the last."""
+    game, machine = driver.game, driver.machine
+    menu = _Menu(driver, chance.twister_after(machine.frames) if chance.twister else None)
+    machine.episode_frames = 0
+    machine.paddles[:] = [(PADDLE_MIN + game.paddle_max) // 2] * 2
+    _reset_chips(driver, dice.draws_of_reset(game, chance.resets + 1))
+    driver.hold(NOOP, _WARM_UP_FRAMES)
+    menu.soft_reset()
+    set_counters(machine, game.rules, game.rules.start(machine.mode))
+    select_mode(game.menu, machine.mode, menu)
+    menu.soft_reset()
+    for action in game.opening:
+        driver.hold(action, 1)
+    for which, picture in enumerate(driver.console.pictures):
+        if picture.action == SELECT:  # Plain ALE could not play that frame again.
+            driver.draw(which)
+            picture.reach = 0
+    if menu.twister is None:
+        return Chance(chance.resets + 1)
+    return Chance(chance.resets + 1, dice.packed(menu.twister), machine.frames)
+
+
+@functools.lru_cache(128)
+def _probing_board(game: Game, image: bytes) -> Board:
+    """The board while ALE looks for the TV standard, before the paddles have a position."""
+    height = 210 if game.pal and game.height == 250 else game.height
+    board = make_board(dataclasses.replace(game, pal=False, height=height), image)
+    board.analog_inputs[:] = [OPEN if each == OPEN else GROUNDED for each in board.analog_inputs]
+    return board
+
+
+def _reset_chips(driver: Driver, draws: Sequence[int]) -> None:
+    machine, old = driver.machine, driver.machine.tia
+    machine.cycle = machine.began = machine.dpc.sounded_at = 0
+    machine.dpc.phase = 0.0
+    machine.riot = Riot(ticks=25 + draws[0] % 75, shift=6)
+    machine.memory[RAM_BYTES : RAM_BYTES + len(draws) - 1] = [draw & 0xFF for draw in draws[1:]]
+    machine.tia = Tia(
+        half_drawn=old.half_drawn, grayed=old.grayed, blank_line=NO_LINE, sync_until=NEVER
+    )
+    for bar in (MISSILE_0, MISSILE_1, BALL):
+        machine.tia.shapes[bar] = BAR
+    first = _FIRST_SLICES.get(driver.game.cartridge, 0)
+    machine.slices[:] = range(first, first + 4)
+    low, high = (driver.board.rom[first * SLICE_BYTES + at] for at in _RESET_VECTOR)
+    machine.cpu = Cpu(pc=low | high << 8, nz=1, sp=0xFF)
+    driver.set_screens()
+
+
+class _Menu:
+    """See `menu.Console`."""
+
+    def __init__(self, driver: Driver, twister: np.random.MT19937 | None) -> None:
+        self._driver, self.twister = driver, twister
+
+    def memory(self) -> Sequence[int]:
+        return bytes(self._driver.machine.memory)
+
+    def press_select(self, frames: int) -> None:
+        self._driver.hold(SELECT, frames, scored=False)
+        self._driver.hold(NOOP, 1)
+        self._driver.machine.frames += 1
+        self._driver.machine.episode_frames += 1
+
+    def soft_reset(self) -> None:
+        self._driver.hold(RESET, _RESET_FRAMES)
+
+    def act(self, action: int) -> None:
+        self._driver.play(bytes([action]), observed=False)
+        for _ in range(dice.DRAWS_PER_FRAME):
+            self.random_word()
+
+    def random_word(self) -> int:
+        return 0 if self.twister is None else int(self.twister.random_raw())

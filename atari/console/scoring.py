@@ -1,0 +1,76 @@
+"""A game's rules as a table of steps, and the code that works through such a table.
+
+Each step makes one value, mostly from those of earlier steps.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from ctypes import c_int32
+
+from envwire.atari.console.board import MAX_RULE_STEPS, Board, RuleStep
+from envwire.atari.console.machine import FIRST_COUNTER, LIVES, OVER, REWARD
+from envwire.atari.games import expressions as e
+from envwire.atari.games.rules import Rules
+from envwire.native.codegen import loop, routine, switch
+from envwire.native.memory import View, scratch
+from envwire.native.values import Int, Value, pick
+
+_BINARY: dict[str, Callable[[Value, Value], Int]] = {
+    **e.OPERATORS,  # type: ignore[dict-item]
+    "/": Value.quotient,
+    "%": Value.remainder,
+}
+_OPERATIONS = ("constant", "byte", "load", "store", "select", *_BINARY)
+
+
+def install(rules: Rules, board: Board) -> None:
+    steps: dict[tuple[int, ...], int] = {}  # Each with its place, so that none is there twice.
+
+    def step(operation: str, *operands: int) -> int:
+        return steps.setdefault((_OPERATIONS.index(operation), *operands), len(steps))
+
+    def value_of(tree: e.Expression) -> int:
+        match tree:
+            case e.Constant():
+                return step("constant", tree.value)
+            case e.Byte():
+                return step("byte", tree.address)
+            case e.Variable():
+                return names[tree.name] if tree.name in names else step("load", places[tree.name])
+            case e.Binary():
+                return step(tree.operator, value_of(tree.left), value_of(tree.right))
+            case e.Select():
+                return step("select", *map(value_of, (tree.condition, tree.then, tree.otherwise)))
+
+    places = {name: place for place, name in enumerate(rules.counters, FIRST_COUNTER)}
+    names: dict[str, int] = {}
+    for name, tree in rules.assignments:
+        names[name] = value_of(tree)
+    results = {REWARD: rules.reward, LIVES: rules.lives, OVER: rules.over}
+    results |= {place: e.Variable(name) for name, place in places.items() if name in names}
+    for place, value in [(place, value_of(tree)) for place, tree in results.items()]:
+        step("store", place, value)
+    board.rule_count = len(steps)
+    board.rules[: len(steps)] = [RuleStep(*each) for each in steps]
+
+
+@routine
+def apply_rules(console: View) -> None:
+    board, machine, values = console.board[0], console.machine, scratch(c_int32, MAX_RULE_STEPS)
+    with loop(0, board.rule_count) as place:
+        step = board.rules[place]
+        for code in switch(step.operation, range(len(_OPERATIONS))):
+            match name := _OPERATIONS[code]:
+                case "constant":
+                    values[place] = step.first
+                case "byte":
+                    values[place] = machine.memory[step.first]
+                case "load":
+                    values[place] = machine.tally[step.first]
+                case "store":
+                    machine.tally[step.first] = values[step.second]
+                case "select":
+                    values[place] = values[pick(values[step.first] != 0, step.second, step.third)]
+                case _:
+                    values[place] = _BINARY[name](values[step.first], values[step.second])

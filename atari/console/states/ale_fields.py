@@ -1,0 +1,162 @@
+"""The layout of `ALEState.serialize()` in ale-py 0.12.1, with the console's twister left empty.
+
+It is a run of little-endian int32, booleans (two magic numbers) and counted strings. ALE's parser
+trusts every length and index, so each number that serves as one has a range here.
+"""
+
+from __future__ import annotations
+
+import functools
+import struct
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from envwire.atari.console.machine import LINE_CLOCKS, RAM_BYTES, WIDTH
+from envwire.atari.console.states import chance
+from envwire.atari.console.states.state import out_of_range
+from envwire.atari.games.game import Game
+
+Fields = dict[str, int]
+
+_INT = struct.Struct("<i")
+TRUE, FALSE = (_INT.unpack(struct.pack("<I", magic))[0] for magic in (0xFAB1FAB2, 0xBAD1BAD2))
+_BEFORE_CONSOLE, _AFTER_CONSOLE = 28, 8  # Bytes around the string that holds most of the state.
+
+_CHIPS = ("System", "M6502Low", "M6532", "TIA", "TIASound")
+
+# A word is a number, or with "?" a boolean. "name*3" stands for name0, name1 and name2.
+_ENVIRONMENT = "paddle*2 frames episode_frames mode difficulty console_bytes"
+_CPU = (
+    "a x y sp opcode pc negative? overflow? broke? decimal? no_interrupts? nonzero? carry? halted"
+)
+_RIOT = "ticks shift set_at noticed_at noticed? directions other_directions"
+_TIA = """
+    began top bottom drawn line_left last_lines lines sync_until enabled vsync vblank size*2
+    color2 color3 color1 color0 control order reflected?*2 playfield graphics*2 old_graphics*2
+    missile?*2 ball? old_ball? motion*5 delayed?*3 locked?*2 collisions position*5 shown*2
+    moved_at blanking? starfield? star_phase grounded? charging_since
+"""
+_RANGES = {
+    "cycle": range(2**31 // 3 - 2**20),
+    "shift": range(11),
+    "began": range(1 - LINE_CLOCKS, 1),
+    "line_left": range(LINE_CLOCKS + 1),
+    "star_phase": range(4),
+    "motion": range(16),
+    "position": range(WIDTH),
+    "slice": range(8),
+    "counter": range(0x800),
+}
+_BANKS = {"F8": 2, "F8SC": 2, "DPC": 2, "F6": 4, "F6SC": 4}
+
+
+class _Field(NamedTuple):
+    name: str
+    is_bool: bool
+    allowed: range | None
+
+
+def pack(game: Game, fields: Mapping[str, int], twister: bytes) -> bytes:
+    """`twister` is the environment's, or empty. A field that is not given is 0."""
+    parts = [part if isinstance(part, bytes) else _packed(part, fields) for part in _layout(game)]
+    ending = _INT.pack(TRUE) + _counted(chance.as_text(twister)) if twister else _INT.pack(FALSE)
+    console = b"".join(parts)[_BEFORE_CONSOLE:] + ending
+    paddle_range = struct.pack("<2i", fields["paddle_min"], fields["paddle_max"])
+    return b"".join(parts)[: _BEFORE_CONSOLE - _INT.size] + _counted(console) + paddle_range
+
+
+def unpack(game: Game, saved: bytes) -> tuple[Fields, bytes]:
+    """Return the fields and the environment's twister. Refuse what ALE could not safely read."""
+    fields, at = {}, 0
+    for part in _layout(game):
+        if isinstance(part, bytes):
+            if not saved.startswith(part, at):
+                raise out_of_range()
+            at += len(part)
+            continue
+        number = int.from_bytes(saved[at : at + _INT.size], "little", signed=True)
+        if part.allowed is not None and number not in part.allowed:
+            raise out_of_range()
+        fields[part.name] = int(number == TRUE) if part.is_bool else number
+        at += _INT.size
+    if fields["console_bytes"] != len(saved) - _BEFORE_CONSOLE - _AFTER_CONSOLE:
+        raise out_of_range()
+    return fields, _twister(saved[at:-_AFTER_CONSOLE])
+
+
+def _twister(ending: bytes) -> bytes:
+    if ending == _INT.pack(FALSE):
+        return b""
+    text = ending[2 * _INT.size :]
+    words = text.split(b" ")
+    if not (
+        ending == _INT.pack(TRUE) + _counted(text)
+        and len(words) == chance.WORDS + 1
+        and all(word.isdigit() and len(word) <= 10 and int(word) < 2**32 for word in words)
+    ):
+        raise out_of_range()
+    return chance.TWISTER.pack(*map(int, words))
+
+
+def _packed(field: _Field, fields: Mapping[str, int]) -> bytes:
+    value = field.allowed[0] if field.allowed and not field.name else fields.get(field.name, 0)
+    number = (TRUE if value else FALSE) if field.is_bool else value
+    return (number % 2**32).to_bytes(_INT.size, "little")
+
+
+def fields_after(title: str) -> tuple[_Field, ...]:
+    """Return the fields of the chip whose name ALE writes before them."""
+    if title.startswith("Cartridge"):
+        return tuple(_cartridge(title.removeprefix("Cartridge")))
+    return {
+        "System": (*_fields("cycle"), _constant(0)),  # The length of its twister's text.
+        "M6502Low": (*_fields(_CPU),),
+        "M6532": (*_array("ram", RAM_BYTES), *_fields(_RIOT)),
+        "TIA": (*_fields(_TIA),),
+        "TIASound": (*_fields("sound*7"),),
+    }.get(title, ())
+
+
+@functools.cache
+def _layout(game: Game) -> tuple[bytes | _Field, ...]:
+    layout: list[bytes | _Field] = [*_fields(_ENVIRONMENT)]
+    for title in (game.md5, *_CHIPS, f"Cartridge{game.cartridge}"):
+        layout += [_counted(title.encode()), *fields_after(title)]
+    rules = " ".join(f"rules.{each.counter}" + "?" * each.is_bool for each in game.rules.saved)
+    return (*layout, *_fields(rules))
+
+
+def _cartridge(kind: str) -> Iterator[_Field]:
+    if kind in _BANKS:
+        yield _Field("bank", False, range(_BANKS[kind]))
+    if kind.endswith("SC"):
+        yield from _array("extra_ram", RAM_BYTES)
+    if kind == "E0":
+        yield from _array("slice", 4)
+    if kind == "DPC":
+        for name in ("tops", "bottoms", "counter", "flags"):
+            yield from _array(name, 8)
+        yield from _array("musical?", 3)
+        yield from _fields("random sounded_at phase")
+
+
+def _array(name: str, count: int) -> Iterator[_Field]:
+    yield _constant(count)
+    yield from _fields(f"{name}*{count}")
+
+
+def _constant(number: int) -> _Field:
+    return _Field("", False, range(number, number + 1))
+
+
+def _fields(words: str) -> Iterator[_Field]:
+    for word in words.split():
+        typed, _, count = word.partition("*")
+        name, is_bool = typed.removesuffix("?"), typed.endswith("?")
+        allowed = range(FALSE, TRUE + 1, TRUE - FALSE) if is_bool else _RANGES.get(name)
+        for suffix in map(str, range(int(count))) if count else [""]:
+            yield _Field(name + suffix, is_bool, allowed)
+
+
+def _counted(text: bytes) -> bytes:
+    return _INT.pack(len(text)) + text

@@ -1,0 +1,128 @@
+"""The reads and writes of translated code. Most addresses are known, or known well enough."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from envwire.atari.console.board import BANK_BYTES, Board
+from envwire.atari.console.chips import bus, cartridge, dpc, riot, tia
+from envwire.atari.console.chips.instructions import ANYWHERE, STACK, Processor
+from envwire.atari.console.machine import RAM_BYTES
+from envwire.atari.console.translator.discovery import Region
+from envwire.native.codegen import either
+from envwire.native.memory import Variables, View, constants
+from envwire.native.values import Int, Truth
+
+
+class KnownBus(Processor):
+    """A processor that knows its board, and which slices are mapped in."""
+
+    hot = False  # Whether this instruction deserves its own copy of a register's code.
+    may_stop = False  # Whether it may have ended the frame or switched banks.
+    may_wait = False  # Whether it may have waited for the next line.
+    in_line: int | None = None  # Its last cycle within the line, if it follows a WSYNC.
+    last_byte: Int = 0
+
+    def __init__(self, console: View, board: Board, region: Region) -> None:
+        super().__init__(console)
+        self.board, self.region, self._image = board, region, bytes(board.rom)
+        self._stack_is_in_ram = False
+        self._found = Variables(byte=0)
+
+    @contextlib.contextmanager
+    def stack_in_ram(self) -> Iterator[None]:
+        self._stack_is_in_ram = True
+        yield
+        self._stack_is_in_ram = False
+
+    def read(self, address: Int, among: range = ANYWHERE) -> Int:
+        if isinstance(address, int):
+            self.last_byte = self._read_known(address)
+        else:
+            self.last_byte = self._read_among(address, among)
+        return self.last_byte
+
+    def write(self, address: Int, value: Int, among: range = ANYWHERE, again: bool = False) -> None:
+        self.last_byte = value
+        if isinstance(address, int):
+            return self._write_known(address, value)
+        memory, r = self.console.machine.memory, self.r
+        if among == STACK and self._stack_is_in_ram:
+            memory[address % RAM_BYTES] = value
+            return None
+        self.may_stop = self.may_wait = True
+        with either(_is_ram(address, among)) as (in_ram, elsewhere):
+            with in_ram:
+                memory[address % RAM_BYTES] = value
+            with elsewhere:
+                if among.stop <= STACK.stop:
+                    r.cycle = tia.write_lazily(self.console, address, value, r.cycle)
+                else:
+                    r.cycle = bus.write(self.console, address, value, r.cycle, int(again))
+        return None
+
+    def _read_known(self, address: int) -> Int:
+        console, cycle, at = self.console, self.r.cycle, address % BANK_BYTES
+        if bus.is_ram(address):
+            return console.machine.memory[address % RAM_BYTES]
+        if bus.is_tia(address):
+            return tia.read(console, address & 15, cycle, self.last_byte)
+        if not bus.is_cartridge(address):
+            return riot.read(console, address & 7, cycle)
+        if (offset := self.region.rom_offset(self.board, address)) is not None:
+            return self._image[offset]
+        if self.board.has_ram and RAM_BYTES <= at < 2 * RAM_BYTES:
+            return console.machine.memory[at]
+        if self.board.has_dpc and at < dpc.READABLE:
+            return cartridge.read_dpc(console, cycle, at=at)
+        self.may_stop |= at >= self.board.first_hotspot
+        return cartridge.read(console, address, cycle)
+
+    def _write_known(self, address: int, value: Int) -> None:
+        console, r, register = self.console, self.r, address & 0x3F
+        if bus.is_ram(address):
+            console.machine.memory[address % RAM_BYTES] = value
+        elif bus.is_cartridge(address) and self.board.has_ram and address % BANK_BYTES < RAM_BYTES:
+            console.machine.memory[RAM_BYTES + address % RAM_BYTES] = value
+        elif bus.is_cartridge(address):
+            self.may_stop |= address % BANK_BYTES >= self.board.first_hotspot
+            cartridge.write(console, address, value)
+        elif not bus.is_tia(address):
+            riot.write(console, address, value, r.cycle)
+        elif register == tia.WSYNC:
+            r.cycle, self.may_wait = tia.next_line(r.cycle), True
+        elif register == tia.HMOVE and self.hot and self.in_line is not None:
+            tia.move_early(console, r.cycle, self.in_line)
+        elif register in tia.REGISTERS:
+            self.may_stop |= register == tia.VSYNC
+            write = tia.write if self.hot else tia.write_out_of_line
+            write(console, value, r.cycle, register=register)
+
+    def _read_among(self, address: Int, among: range) -> Int:
+        board, memory, found = self.board, self.console.machine.memory, self._found
+        if among == STACK and self._stack_is_in_ram:
+            return memory[address % RAM_BYTES]
+        first, last = (self.region.rom_offset(board, end) for end in (among[0], among[-1]))
+        if first is not None and last == first + len(among) - 1:
+            return constants("rom", self._image)[address + (first - among.start)]
+        in_ram = among != ANYWHERE and not bus.is_cartridge(among.start)
+        self.may_stop |= board.hotspots > 0 and among.stop > cartridge.SELECTED
+        usual = _is_ram(address, among) if in_ram else cartridge.is_plain(board, address)
+        with either(usual, True) as (directly, through_bus):
+            with directly:
+                found.byte = memory[address % RAM_BYTES] if in_ram else self._read_rom(address)
+            with through_bus:
+                read = bus.read if among.stop > STACK.stop else tia.read_lazily
+                found.byte = read(self.console, address, self.r.cycle, self.last_byte)
+        return found.byte
+
+    def _read_rom(self, address: Int) -> Int:
+        first = self.region.slices[0]
+        if first is None or self.board.sliced or self.board.bank_bit:
+            return cartridge.read_rom(self.console, address)
+        return constants("rom", self._image)[first // 4 * BANK_BYTES + address % BANK_BYTES]
+
+
+def _is_ram(address: Int, among: range) -> Truth:
+    return address & RAM_BYTES != 0 if among.stop <= STACK.stop else bus.is_ram(address)

@@ -1,0 +1,201 @@
+"""Writes a ROM's instructions as straight code: `run(console)`.
+
+It runs until the frame ends, until the board's cutoff is near, or until it comes to an address that
+it does not know. It counts no instructions, and looks at the time only now and then.
+"""
+
+from __future__ import annotations
+
+import collections
+from typing import Any
+
+from envwire.atari.console.board import Board, Console
+from envwire.atari.console.chips import bus, cartridge, riot, tia
+from envwire.atari.console.chips.instructions import MODIFIES, OTHERS, READS, WRITES
+from envwire.atari.console.chips.opcodes import BRANCHES, JUMPS, Access, Mode
+from envwire.atari.console.machine import LINE_CYCLES
+from envwire.atari.console.translator.accesses import KnownBus
+from envwire.atari.console.translator.discovery import Instruction, Region
+from envwire.native.codegen import (
+    Label,
+    export,
+    jump,
+    jump_if,
+    jump_to_case,
+    label,
+    place,
+    repeat,
+    routine,
+    switch,
+    when,
+)
+from envwire.native.memory import Variables, View
+from envwire.native.values import Int, Truth, least, most, within
+
+ENTRY_POINT = "run"
+_UNCHECKED_CYCLES = 8 * LINE_CYCLES  # The most that pass between two looks at the time.
+_LONGEST_INSTRUCTION = 8 + LINE_CYCLES
+_STACK_IN_RAM = {"JSR": (0x81, 0x100), "RTS": (0x80, 0xFE)}  # With the pointer in these ranges.
+# A loop of a load from the timer and one of these branches goes on while the timer is this high.
+_WAITS = {(riot.TIMER, "BNE"): 1, (riot.TIMER, "BPL"): 0, (riot.TIMER, "BMI"): 128}
+_WAITS |= {(riot.TIMER_FLAG, "BPL"): 0}
+
+
+def write(module: Any, board: Board, regions: list[Region], hot: int) -> None:
+    """An instruction that was seen `hot` times is written for speed, and others for size."""
+
+    @routine
+    def run_region(console: View, *, number: int) -> None:
+        _Writer(console, board, regions[number], hot).write_all()
+
+    numbers = {
+        region.slices[window] * 4 + window: number  # type: ignore[operator]
+        for number, region in enumerate(regions)
+        for window in region.windows
+    }
+
+    def run(console: View) -> None:
+        machine = console.machine
+        with repeat() as done:
+            jump_if(machine.cpu.halted != 0, done)
+            console.quick_until = board.cutoff - _UNCHECKED_CYCLES
+            window = cartridge.window_of(machine.cpu.pc)
+            for key in switch(machine.slices[window] * 4 + window, numbers):
+                run_region(console, number=numbers[key])
+            jump_if(console.quick_until != 0, done)  # Else it stopped for another region.
+
+    export(module, run, Console)
+
+
+class _Writer(KnownBus):
+    def __init__(self, console: View, board: Board, region: Region, hot: int) -> None:
+        super().__init__(console, board, region)
+        self._hot_from = hot
+        self._out = Variables(pc=self.cpu.pc)
+        self._dispatch, self._exit = label(), label()
+        self._return: tuple[Label, Instruction] | None = None
+        self._ordered = [region.instructions[at] for at in sorted(region.instructions)]
+        targets, self._loops = set(region.entries), set()
+        for this, after in zip(self._ordered, [*self._ordered[1:], None], strict=True):
+            falls_far = after is None or after.address != this.following
+            for target in (this.target, this.following if falls_far else None):
+                if target in region.instructions:
+                    targets.add(target)
+                    if target <= this.address:
+                        self._loops.add(target)
+        self._labels = {target: label() for target in sorted(targets)}
+        # By address: the most cycles that may have passed there since a look at the time.
+        self._unchecked: dict[int, int] = collections.defaultdict(int)
+        self._spent = 0
+
+    def write_all(self) -> None:
+        place(self._dispatch)
+        jump_if(self._is_late(), self._exit, False)
+        entries = {at: self._labels[at] for at in sorted(self.region.entries)}
+        jump_to_case(self._out.pc, entries, self._exit)
+        for before, instruction in zip([None, *self._ordered], self._ordered, strict=False):
+            self._before = None if instruction.address in self._labels else before
+            self._write_instruction(instruction)
+        if self._return is not None:  # All share one, for it is long.
+            place(self._return[0])
+            self._carry_out(self._return[1])
+        place(self._exit)
+        self.cpu.pc = self._out.pc
+        self.save()
+
+    def fetch(self) -> Int:
+        self.last_byte = self._this.code[self._fetched]
+        self._fetched += 1
+        self.pc = self._this.address + self._fetched & 0xFFFF
+        return self.last_byte
+
+    def jump(self, target: Int) -> None:
+        if isinstance(target, int) and target in self._labels:
+            if self.may_stop:
+                self._leave_if(self._is_late(), target)
+            self._note_time(target)
+            return jump(self._labels[target])
+        self._out.pc, self.console.bus = target, self.last_byte
+        if self.board.sliced:  # The target may well be in another region.
+            window = cartridge.window_of(target)
+            with when(window != self.region.windows[0]):
+                self.console.quick_until = 0
+        return jump(self._dispatch)
+
+    def branch(self, taken: Truth, target: Int, cycles: Int) -> None:
+        with when(taken):
+            if self._before is not None and self._before.address == target:
+                self._skip_wait(self._before, self._this.opcode.cycles + cycles)
+            self.r.cycle += cycles
+            self.jump(target)
+
+    def _write_instruction(self, this: Instruction) -> None:
+        address, name = this.address, this.opcode.name
+        if address in self._labels:
+            place(self._labels[address])
+        self._spent = self._unchecked[address]
+        if address in self._loops or self._spent + _LONGEST_INSTRUCTION > _UNCHECKED_CYCLES:
+            self._leave_if(self._is_late(), address)
+            self._spent = 0
+        if name in _STACK_IN_RAM:
+            self._leave_if(~within(self.cpu.sp, *_STACK_IN_RAM[name]), address)
+        if name == "RTS":
+            self._return = self._return or (label(), this)
+            return jump(self._return[0])
+        self._carry_out(this)
+        if name in JUMPS:
+            return None
+        if this.following in self._labels or this.following not in self.region.instructions:
+            return self.jump(this.following)
+        if self.may_stop:
+            self._leave_if(self._is_late(), this.following)
+        return self._note_time(this.following)
+
+    def _carry_out(self, this: Instruction) -> None:
+        name, mode, access, cycles, _ = this.opcode
+        self._this, self._fetched, self.hot = this, 0, this.visits >= self._hot_from
+        self.may_stop = self.may_wait = False
+        self.in_line = cycles if self._before and self._before.writes_to(tia.WSYNC) else None
+        self.fetch()
+        self.r.cycle += cycles
+        if name in _STACK_IN_RAM:
+            with self.stack_in_ram():
+                OTHERS[name](self)
+        elif access == Access.NONE:
+            OTHERS[name](self)
+        elif mode == Mode.IMMEDIATE:
+            READS[name](self, self.fetch())
+        elif mode == Mode.ACCUMULATOR:
+            self.r.a = MODIFIES[name](self, self.r.a)
+        else:
+            address, among = self.locate(mode, access == Access.READ)
+            if access == Access.READ:
+                READS[name](self, self.read(address, among))
+            elif access == Access.WRITE:
+                self.write(address, WRITES[name](self, address), among)
+            else:
+                self.write(address, MODIFIES[name](self, self.read(address, among)), among)
+
+    def _skip_wait(self, load: Instruction, branch_cycles: Int) -> None:
+        """Leave out the rounds of a loop that only watches the timer run down."""
+        address, branch = load.accessed, self._this.opcode.name
+        loads = ("LDA", "LDX", "LDY") if branch == "BNE" else ("LDA", "LDX", "LDY", "BIT")
+        if address is None or not bus.is_riot(address) or load.opcode.name not in loads:
+            return
+        if (floor := _WAITS.get((address & 5, branch))) is not None:
+            period, cycle = load.opcode.cycles + branch_cycles, self.r.cycle
+            left = riot.cycles_above(self.console.machine.riot, floor, cycle)
+            spare = most(least(left - 1, self.console.quick_until - cycle), 0)
+            self.r.cycle += spare // period * period
+
+    def _note_time(self, target: int) -> None:
+        cycles = self._this.opcode.cycles + 1 + (self._this.opcode.name in BRANCHES)
+        spent = self._spent + cycles + LINE_CYCLES * self.may_wait
+        self._unchecked[target] = max(self._unchecked[target], spent)
+
+    def _is_late(self) -> Truth:
+        return self.r.cycle >= self.console.quick_until
+
+    def _leave_if(self, truth: Truth, address: int) -> None:
+        self._out.pc = address
+        jump_if(truth, self._exit, False)

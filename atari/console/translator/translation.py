@@ -1,0 +1,41 @@
+"""A game's translation: compiling it, finding it in the cache, and putting it on its board."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+
+from envwire.atari.console import core
+from envwire.atari.console.board import Board
+from envwire.atari.console.driver import board_of
+from envwire.atari.console.translator import blocks, discovery, profile
+from envwire.atari.games.game import Game
+from envwire.native import disk_cache, jit
+
+_VERSION = core.VERSION + jit.fingerprint(Path(__file__).parent)
+_HOT_PER_FRAME = 4
+
+
+def cache_name(game: Game) -> str:
+    return jit.cache_name(game.name, _VERSION + game.md5.encode())
+
+
+def compiled(game: Game, image: bytes) -> bytes:
+    """Return the game's translation, from the cache if it is there. Compiling takes seconds."""
+    return disk_cache.cached(cache_name(game), lambda: jit.compile_module(writer(game, image)))
+
+
+def writer(game: Game, image: bytes) -> jit.Writer:
+    visits = profile.of_random_play(game, image)
+    return writer_for(board_of(game, image), visits, _HOT_PER_FRAME * profile.FRAMES)
+
+
+def writer_for(board: Board, visits: np.ndarray, hot: int) -> jit.Writer:
+    regions = discovery.discover(board, visits)
+    return lambda module: blocks.write(module, board, regions, hot)
+
+
+def install(board: Board, code: bytes) -> None:
+    """Every console on this board runs it from its next frame on."""
+    board.translation = jit.link(code)(blocks.ENTRY_POINT)

@@ -1,0 +1,118 @@
+"""Plays our console and plain ALE side by side, and finds the first thing in which they differ."""
+
+from __future__ import annotations
+
+import random
+from typing import Any
+
+import numpy as np
+
+from envwire.atari.ale.plain import PlainAle
+from envwire.atari.console.driver import new_board
+from envwire.atari.console.emulator import ConsoleEmulator
+from envwire.atari.console.machine import RAM_BYTES
+from envwire.atari.console.translator import translation
+from envwire.atari.emulators import Emulator
+from envwire.atari.games.actions import NAMES
+from envwire.atari.games.cartridges import Rom
+
+FRAMES_PER_STEP = 4
+_RESET_FRAMES = 68
+_LONGEST_GAME = 5_000  # Steps. Random play never ends some games, and resets are to be tried too.
+
+
+class DifferenceError(Exception):
+    """The console and ALE disagree."""
+
+
+class Comparison:
+    """Each console of ours plays in two ways: drawing every frame, and only a step's last two."""
+
+    def __init__(self, rom: Rom, mode: int | None = None, difficulty: int | None = None) -> None:
+        self.ale = PlainAle(rom, mode, difficulty)
+        self.consoles: dict[str, ConsoleEmulator] = {}
+        self.frames = self.resets = 0
+        self._rom, self._choices = rom, (mode, difficulty)
+        self._ours, self._theirs = np.zeros((2, 2, *self.ale.screen_shape), np.uint8)
+        self._rams = np.zeros((2, RAM_BYTES), np.uint8)
+
+    def add(
+        self, name: str, code: bytes | None, ways: tuple[str, ...] = ("drawing", "skipping")
+    ) -> None:
+        """Add consoles that run this translation, or the interpreter. Do so before any play."""
+        for way in ways:
+            self.consoles[f"{name}, {way}"] = console = ConsoleEmulator(self._rom, *self._choices)
+            console.driver.plug_in(board := new_board(console.game, self._rom.image))
+            if code is not None:
+                translation.install(board, code)
+
+    def restart(self) -> None:
+        self.ale.restart(fresh=False)
+        self.ale.screen(self._theirs[1])
+        self.resets += 1
+        for name, console in self.consoles.items():
+            console.restart(fresh=False)
+            console.screen(self._ours[1])
+            self._compare(name, console, "a reset", screen=(self._ours[1], self._theirs[1]))
+
+    def step(self, codes: bytes) -> bool:
+        """Play these frames, and say whether the game is over."""
+        total, played, over, before = 0, 0, False, np.empty_like(self._theirs[1])
+        for code in codes:
+            self.ale.screen(before)
+            outcome = reward, frames, over = self.ale.play(bytes([code]), self._theirs)
+            total, played, self.frames = total + reward, played + frames, self.frames + frames
+            self._follow("drawing", bytes([code]), outcome, self._theirs)
+        shown = self._theirs[1]
+        screens = np.stack([shown if over or len(codes) == 1 else before, shown])
+        self._follow("skipping", codes, (total, played, over), screens)
+        return over
+
+    def play_randomly(self, frames: int, seed: int) -> None:
+        """Play at least so many frames, with all 18 actions."""
+        dice, age, action, until = random.Random(seed), 0, 0, self.frames + frames
+        self.restart()
+        # Some modes are over as soon as they begin, and play no frames but those of their resets.
+        while self.frames < until and self.resets < frames // _RESET_FRAMES + 2:
+            if dice.random() < 0.5:
+                action = dice.choice(dice.choice([self.ale.minimal_actions, range(len(NAMES))]))
+            age += 1
+            if self.step(bytes([action]) * FRAMES_PER_STEP) or age == _LONGEST_GAME:
+                self.restart()
+                age = 0
+
+    def _follow(
+        self, way: str, codes: bytes, outcome: tuple[Any, ...], screens: np.ndarray
+    ) -> None:
+        for name, console in self.consoles.items():
+            if name.endswith(way):
+                reward, frames, over = console.play(codes, self._ours)
+                self._compare(
+                    name,
+                    console,
+                    NAMES[codes[-1]],
+                    reward=(reward, outcome[0]),
+                    frame_count=(frames, outcome[1]),
+                    game_over=(over, outcome[2]),
+                    screen=(self._ours, screens),
+                )
+
+    def _compare(self, name: str, console: Emulator, cause: str, **pairs: tuple[Any, Any]) -> None:
+        console.ram(self._rams[0])
+        self.ale.ram(self._rams[1])
+        pairs = {"RAM": (self._rams[0], self._rams[1]), **pairs}
+        pairs["lives"] = console.lives(), self.ale.lives()
+        pairs["frame_number"] = console.frame_number(), self.ale.frame_number()
+        for what, (ours, theirs) in pairs.items():
+            if _bytes_of(ours) != _bytes_of(theirs):
+                at = tuple(np.argwhere(np.atleast_1d(ours != theirs))[0].tolist())
+                ours, theirs = (np.atleast_1d(each)[at] for each in (ours, theirs))
+                place = {"RAM": f" at byte {at[0]}", "screen": f" at row and column {at[-2:]}"}
+                raise DifferenceError(
+                    f"After frame {self.frames:,} ({cause}), the {what.replace('_', ' ')}"
+                    f"{place.get(what, '')} is {ours} in the console ({name}) and {theirs} in ALE."
+                )
+
+
+def _bytes_of(value: Any) -> Any:
+    return value.tobytes() if isinstance(value, np.ndarray) else value

@@ -1,0 +1,98 @@
+"""The back end for our own console, whose compiled code takes whole steps and writes the rows."""
+
+from __future__ import annotations
+
+import ctypes
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from envwire.atari.console import core
+from envwire.atari.console.board import Env, Status
+from envwire.atari.console.emulator import ConsoleEmulator
+from envwire.atari.console.translator.background import translator_of
+from envwire.atari.pixels.layout import attach
+from envwire.atari.pixels.reducer import plan_for
+from envwire.protocol.messages import Open
+from envwire.protocol.reduction import Reduction
+from envwire.protocol.rows import Rows
+from envwire.workers.backends.base import Backend, StepAll
+from envwire.workers.backends.console import ConsoleBackend
+
+
+class NativeBackend(ConsoleBackend):
+    def __init__(self, emulator: ConsoleEmulator, name: str, identity: str, request: Open) -> None:
+        super().__init__(emulator, name, identity, request)
+        self._driver = driver = emulator.driver
+        self._translator = translator_of(driver.game, driver.image)
+        self._env = env = Env(ctypes.pointer(driver.console), ctypes.pointer(self._episode))
+        self._address = ctypes.addressof(env)
+        self._shows_screen = "screen" in request.extras
+        self._observed = request.observe != "ram"
+        if request.observe == "screens":
+            env.screen_bytes = emulator.screen_shape[0] * emulator.screen_shape[1]
+        elif request.observe == "reduced":
+            palettes = emulator.rgb_palette, emulator.gray_palette
+            plan = plan_for(Reduction(**request.reduction), emulator.screen_shape, *palettes)
+            self._reduced = attach(driver.console.canvas, plan)
+            env.frame_bytes = self._reduced.nbytes
+
+    def bind(self, rows: Rows, index: int) -> None:
+        env, self._row = self._env, rows.of(index)
+        self._raw = rows.raw[index]
+        env.status = self._raw.ctypes.data_as(ctypes.POINTER(Status))
+        observation = self._row["obs0"].ctypes.data
+        env.observation, env.rams[0] = (
+            (observation, None) if self._observed else (None, observation)
+        )
+        env.rams[1] = self._row["ram"].ctypes.data if "ram" in self._row else None
+
+    def step(self, action: bytes) -> None:
+        if self._translator.waiting:
+            self._translator.poll()
+        self.running = not core.step(self._address, action, len(action))
+        self._write_screen()
+
+    def publish(self) -> None:
+        pass  # The step has.
+
+    def step_all(self, group: Sequence[Backend]) -> StepAll | None:
+        backends = [each for each in group if isinstance(each, NativeBackend)]
+        if len(backends) < len(group) or self._shows_screen:
+            return None
+        addresses = np.array([each._address for each in backends], np.uintp).tobytes()
+        translators = list({each._translator for each in backends})
+
+        def step(envs: list[int], actions: list[Any]) -> None:
+            for translator in translators:
+                if translator.waiting:
+                    translator.poll()
+            chosen, lengths = array("H", envs).tobytes(), array("H", map(len, actions)).tobytes()
+            if core.step_all(addresses, chosen, len(envs), b"".join(actions), lengths):
+                for env in envs:
+                    status = backends[env]._env.status[0]
+                    backends[env].running = not (status.terminated or status.truncated)
+
+        return step
+
+    def restore_blindly(self, state: bytes, seed: int | None) -> None:
+        self._load(state)
+        core.report(self._address, 0, self._episode.over, False)
+
+    def _play(self, codes: bytes) -> tuple[float, int, bool]:
+        return self._driver.play(codes, self._observed)
+
+    def _show_unpooled(self) -> None:
+        if self._observed:
+            self._driver.show()
+
+    def _write(self, reward: float, terminated: bool, truncated: bool) -> None:
+        core.publish(self._address, int(reward), terminated, truncated)
+        self._write_screen()
+
+    def _write_screen(self) -> None:
+        if self._shows_screen:
+            shown = self._driver.observed()[1] if self._observed else self._driver.show()
+            self._game.rgb_palette.take(shown, axis=0, out=self._row["screen"], mode="clip")
