@@ -71,11 +71,11 @@ class _Cluster(Fleet):
         for node, cpus in plan.items():  # All start at once, before any is waited for.
             actors.append(_Actor(node, cpus, factories, Keys(public, secret, ())))
             cleanup.callback(actors[-1].stop)
-        sources: list[ServerConnection] = []
+        servers: list[ServerConnection] = []
         for actor in actors:
-            sources.append(_ActorSource(actor, sum(plan.values()), settings.connect_timeout_s))
-            cleanup.callback(sources[-1].close)
-        return sources
+            servers.append(_ActorServer(actor, sum(plan.values()), settings.connect_timeout_s))
+            cleanup.callback(servers[-1].close)
+        return servers
 
 
 def reservations(free: dict[str, int], envs: int, most: int | None) -> dict[str, int]:
@@ -180,7 +180,7 @@ class _Actor:
             time.sleep(0.02)
 
 
-class _ActorSource(ServerConnection):
+class _ActorServer(ServerConnection):
     def __init__(self, actor: _Actor, cpus_of_pool: int, timeout_s: float) -> None:
         self._actor, self._cpus_of_pool = actor, cpus_of_pool
         super().__init__(actor, None, timeout_s)

@@ -38,6 +38,13 @@ _PADDED = {"f8": "d", "i8": "q", "u4": "I4x", "i4": "i4x", "b1": "?7x", "u1": "B
 CONSOLE_STATUS = struct.Struct("<" + "".join(_PADDED[dtype] for _, dtype, _ in _CONSOLE))
 
 
+def reduction_of(request: Open) -> Reduction:
+    try:
+        return Reduction(**request.reduction)
+    except TypeError:
+        raise UsageError("A reduction has the keys size, color, resize, dtype and rows.") from None
+
+
 def console_observation(request: Open, screen_sizes: list[list[int]]) -> gym_spaces.Box:
     """Return what the `obs` field of these consoles holds."""
     if request.observe not in ("screens", "reduced", "ram") or {*request.extras} - {
@@ -45,10 +52,7 @@ def console_observation(request: Open, screen_sizes: list[list[int]]) -> gym_spa
         "screen",
     }:
         raise UsageError("observe must be screens, reduced or ram, and extras ram or screen.")
-    try:
-        reduction = Reduction(**request.reduction)
-    except TypeError:
-        raise UsageError("A reduction has the keys size, color, resize, dtype and rows.") from None
+    reduction = reduction_of(request)
     sizes = {(height, width) for height, width in screen_sizes}
     native = request.observe != "ram" and reduction.size is None
     if len(sizes) > 1 and (native or "screen" in request.extras):

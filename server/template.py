@@ -126,8 +126,8 @@ class _Forker:
                 self._pipe.send(answer)
 
     def spawn(self, plan: Plan) -> tuple[int, Address]:
-        if self._catalog.serves_game(plan.order.game):
-            preload(plan.order.game)
+        if game := plan.order.game:
+            preload(game if self._catalog.serves_game(game) else "")
         has_kernel = plan.order.game in roms.bundled_roms()  # The console brings its own.
         if plan.order.reduces and not (has_kernel or self._warm):
             reducer.warm_up()

@@ -134,6 +134,8 @@ class Listener:
             with contextlib.suppress(zmq.NotDone):
                 self._large.wait(TICK_MS / 1000)
             router.get(_EVENTS)  # Lets ZeroMQ free the queue of a peer that has left.
+        if until is None:  # A busy socket is slow to learn that its queue has room again.
+            router.get(_EVENTS)
         while True:
             try:
                 router.send(peer, _MORE | _NOW if until is None else _MORE)

@@ -3,6 +3,7 @@
 import concurrent.futures
 import functools
 import multiprocessing
+import os
 import platform
 import sys
 from collections.abc import Callable, Iterator
@@ -19,7 +20,7 @@ from envwire.atari.games.cartridges import Rom
 from envwire.atari.games.game import game_named
 from envwire.native import disk_cache
 from envwire.protocol import checks
-from envwire.protocol.errors import UsageError, suggest
+from envwire.protocol.errors import Error, UsageError, suggest
 from envwire.system import machine
 
 T = TypeVar("T")
@@ -38,7 +39,7 @@ def compile(games: Games = None, jobs: Jobs = None) -> None:
             "There is no cache to fill: its folder cannot be made, or others may write to it. Set "
             "XDG_CACHE_HOME to a folder of your own."
         )
-    if not all(list(_each(_compile, chosen, jobs, "Compiling"))):
+    if not all(_each(_compile, chosen, jobs, "Compiling")):
         raise UsageError(f"Cannot write to {folder}. Free some space, or set XDG_CACHE_HOME.")
     print(f"{_count(len(chosen))} in {folder}")
 
@@ -71,8 +72,8 @@ def verify(
 def _roms(games: list[str] | None) -> list[Rom]:
     bundled, found = roms.bundled_roms(), {}
     for given in ",".join(games or ()).split(",") if games else bundled:
-        name, path = roms.game_name(given), Path(given).expanduser()
-        if name is None and not (given.strip() and path.exists()):
+        name, path = roms.game_name(given), Path(os.path.expanduser(given))
+        if name is None and not (given.strip() and os.path.exists(path)):
             raise UsageError(
                 f"{given!r:.80} is neither a game nor a file.{suggest(given, bundled)} "
                 "`envwire games` lists the games."
@@ -102,6 +103,8 @@ def _each(work: Callable[[Rom], T], chosen: list[Rom], jobs: int | None, doing: 
         results = pool.map(work, [rom._replace(game=None) for rom in chosen])
         with bar:
             yield from bar.track(results, len(chosen), description=doing)
+    except concurrent.futures.BrokenExecutor:
+        raise Error("A process was killed or crashed. If memory ran out, lower --jobs.") from None
     finally:
         pool.shutdown(cancel_futures=True)
 

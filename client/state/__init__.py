@@ -1,6 +1,6 @@
 """What the client knows and stores.
 
-Read `env_state` with its `records`, the arrays with a row per env, then `snapshot` and `pool_file`, which store them
-in the `formats`. `settings`, `layout` and `selection` check the caller's input; `rng` is the random
-streams.
+Read `env_state`, the arrays with a row per env, and its `records`. `snapshot` and `pool_file` store
+these in the `formats`. `settings`, `layout` and `selection` check the caller's input; `rng` is the
+random streams.
 """

@@ -96,6 +96,7 @@ def test_pools_without_a_seed_differ_and_record_the_seeds_they_drew(make):
 )
 def test_the_emulator_changes_nothing_and_is_no_part_of_a_snapshot(make, options):
     games = ["breakout", "qbert", "breakout"]
+    options = {"full_action_space": True} | options
     ours, theirs = (make(games, emulator=name, **OPTIONS | options) for name in ("console", "ale"))
     assert_same(trajectory(ours), trajectory(theirs))
     small, large = ours.clone_state(), theirs.clone_state()

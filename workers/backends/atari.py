@@ -14,10 +14,10 @@ from envwire.workers.backends.console import ConsoleBackend
 
 def preload(game: str) -> None:
     """Load the console's code, and a bundled game's first states and translation."""
-    if (path := roms.bundled_roms().get(game)) and emulators.has_console():
+    if emulators.has_console():
         from envwire.atari.console.translator.background import translator_of
 
-        if (rom := emulators.load_rom(path)).game is not None:
+        if (path := roms.bundled_roms().get(game)) and (rom := emulators.load_rom(path)).game:
             build(game, {}, Open(envs=[], observe="reduced"))
             translator_of(rom.game, rom.image).take_from_cache()
 

@@ -98,7 +98,7 @@ class Catalog(Permissions):
 
 
 def preload(game: str) -> None:
-    """Load a bundled game now, so that every process forked later has it at no cost."""
+    """Load the console, and a bundled game, so that processes forked later have them for free."""
     if game in seat_names.GAMES:
         building.preload(game)
     else:

@@ -16,8 +16,7 @@ from envwire.atari.console.translator.background import translator_of
 from envwire.atari.pixels.layout import attach
 from envwire.atari.pixels.reducer import plan_for
 from envwire.protocol.messages import Open
-from envwire.protocol.reduction import Reduction
-from envwire.protocol.rows import Rows
+from envwire.protocol.rows import Rows, reduction_of
 from envwire.workers.backends.base import Backend, StepAll
 from envwire.workers.backends.console import ConsoleBackend
 
@@ -35,7 +34,7 @@ class NativeBackend(ConsoleBackend):
             env.screen_bytes = emulator.screen_shape[0] * emulator.screen_shape[1]
         elif request.observe == "reduced":
             palettes = emulator.rgb_palette, emulator.gray_palette
-            plan = plan_for(Reduction(**request.reduction), emulator.screen_shape, *palettes)
+            plan = plan_for(reduction_of(request), emulator.screen_shape, *palettes)
             self._reduced = attach(driver.console.canvas, plan)
             env.frame_bytes = self._reduced.nbytes
 

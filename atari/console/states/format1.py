@@ -89,7 +89,7 @@ def write(game: Game, state: State) -> bytes:
     fields = ale_machine.fields_of(game, machine)
     fields |= {f"rules.{name}": value for name, value in counters.items()}
     twister = drawn.twister and chance.packed(drawn.twister_after(machine.frames))
-    unsaved = [counters[field.counter] for field in game.rules.unsaved]
+    unsaved = [(bool if f.is_bool else int)(counters[f.counter]) for f in game.rules.unsaved]
     current, other = (
         np.frombuffer(screen.tail.ljust(game.height * WIDTH, b"\0"), np.uint8) for screen in screens
     )

@@ -7,6 +7,7 @@ server's workers compile a game once, even without a cache on disk.
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import functools
 import logging
@@ -15,6 +16,7 @@ import resource
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 from envwire.atari.console.driver import board_of
@@ -28,20 +30,19 @@ log = logging.getLogger("envwire.worker")
 _PATIENCE_S = 0.5  # A run that is over by then has no use for a translation.
 _POLL_S = 0.05
 _SLOT_BYTES, _LENGTH_BYTES = 1 << 24, 8  # A slot holds the code's length, then the code.
-_FAILED = 1  # In place of a length.
+_FAILED = b"\0"  # In place of the code.
 _shared = memfd.create("envwire-translations")
 
 
 class Translator:
     """Sees to it that a game's board gets its translation."""
 
-    _helping: Translator | None = None  # A process runs one helper at a time.
+    _helping = False  # A process runs one helper at a time.
 
     def __init__(self, game: Game, image: bytes) -> None:
         self._game, self._image, self._board = game, image, board_of(game, image)
         self._slot = (1 + game_names().index(game.name)) * _SLOT_BYTES
-        self._helper: subprocess.Popen[bytes] | None = None
-        self._seat = 0
+        self._outcome: bytes | None = None  # Of our own helper: the code, or nothing.
         self._due: float | None = None
         self.waiting = True
         self.take_from_cache()
@@ -58,16 +59,12 @@ class Translator:
         if now < self._due:
             return
         self._due = now + _POLL_S
-        if Translator._helping is not None:
-            Translator._helping._reap()
         length = int.from_bytes(os.pread(_shared, _LENGTH_BYTES, self._slot), "little")
-        if length and self._helper is None:
+        if code := self._outcome or os.pread(_shared, length, self._slot + _LENGTH_BYTES):
             self.waiting = False
-            if length != _FAILED:
-                translation.install(
-                    self._board, os.pread(_shared, length, self._slot + _LENGTH_BYTES)
-                )
-        elif not length and Translator._helping is None and _lock(self._slot):
+            if code != _FAILED:
+                translation.install(self._board, code)
+        elif not Translator._helping and _lock(self._slot):
             self._start()
 
     def _start(self) -> None:
@@ -75,33 +72,45 @@ class Translator:
         self.take_from_cache()
         seat = next(filter(_lock, range(machine.usable_cores())), None) if self.waiting else None
         if seat is None:
-            return _unlock(self._slot)
-        arguments = [self._game.name, self._image.hex(), _shared, self._slot, os.getpid()]
-        self._seat, Translator._helping = seat, self
-        try:
-            self._helper = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, *map(str, arguments)],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                pass_fds=[_shared],
-            )
-        except OSError as error:
-            self._finish(error)
-        return None
+            _unlock(self._slot)
+        else:  # A thread sees the helper out, since this worker may get no further step.
+            Translator._helping = True
+            threading.Thread(target=self._attend, args=[seat], daemon=True).start()
 
-    def _reap(self) -> None:
-        if self._helper is not None and (code := self._helper.poll()) is not None:
-            self._finish(code and machine.describe_exit(code))
-
-    def _finish(self, failure: object) -> None:
-        if failure:
-            log.warning(
-                "%s stays on the slower interpreter. Its translator: %s", self._game.name, failure
-            )
-            os.pwrite(_shared, _FAILED.to_bytes(_LENGTH_BYTES, "little"), self._slot)
-        _unlock(self._seat)
+    def _attend(self, seat: int) -> None:
+        self._outcome = code = self._run_helper()
+        with contextlib.suppress(OSError):  # As under `ulimit -f`. The others then try themselves.
+            if os.pwrite(_shared, code, self._slot + _LENGTH_BYTES) == len(code):
+                os.pwrite(_shared, len(code).to_bytes(_LENGTH_BYTES, "little"), self._slot)
+        _unlock(seat)
         _unlock(self._slot)
-        self._helper = Translator._helping = None
+        Translator._helping = False
+
+    def _run_helper(self) -> bytes:
+        name, version = self._game.name, translation.cache_name(self._game)
+        try:
+            with open(out := memfd.create("envwire-translation"), "rb") as result:
+                subprocess.run(
+                    [
+                        sys.executable,
+                        "-P",
+                        "-m",
+                        __name__,
+                        name,
+                        version,
+                        f"{os.getpid()}",
+                        f"{out}",
+                    ],
+                    input=self._image,
+                    stdout=subprocess.DEVNULL,
+                    pass_fds=[out],
+                    env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.fspath, sys.path))},
+                    check=True,
+                )
+                return result.read()
+        except (OSError, subprocess.CalledProcessError) as error:
+            log.warning("%s stays on the slower interpreter. %s", self._game.name, error)
+            return _FAILED
 
 
 translator_of = functools.cache(Translator)
@@ -120,15 +129,17 @@ def _unlock(offset: int) -> None:
     fcntl.lockf(_shared, fcntl.LOCK_UN, 1, offset)
 
 
-def _help(name: str, image: bytes, shared: int, slot: int, parent: int) -> None:
+def _help(name: str, cache_name: str, parent: str, out: str) -> None:
     machine.signal_at_parents_death(signal.SIGKILL)
-    if os.getppid() == parent:
+    if cache_name != translation.cache_name(game := game_named(name)):
+        sys.exit("envwire was changed since this server started. Restart it for full speed.")
+    if os.getppid() == int(parent):
         _, most = resource.getrlimit(resource.RLIMIT_DATA)
         resource.setrlimit(resource.RLIMIT_DATA, (most, most))  # The worker's limit is for envs.
-        code = translation.compiled(game_named(name), image)
-        os.pwrite(shared, code, slot + _LENGTH_BYTES)
-        os.pwrite(shared, len(code).to_bytes(_LENGTH_BYTES, "little"), slot)
+        with open(int(out), "wb") as result:
+            result.write(translation.compiled(game, sys.stdin.buffer.read()))
+            result.seek(0)
 
 
 if __name__ == "__main__":
-    _help(sys.argv[1], bytes.fromhex(sys.argv[2]), *map(int, sys.argv[3:]))
+    _help(*sys.argv[1:])

@@ -18,7 +18,8 @@ _HOT_PER_FRAME = 4
 
 
 def cache_name(game: Game) -> str:
-    return jit.cache_name(game.name, _VERSION + game.md5.encode())
+    wiring = repr((game.cartridge, game.pal, game.first_line, game.height))
+    return jit.cache_name(game.name, _VERSION + game.md5.encode() + wiring.encode())
 
 
 def compiled(game: Game, image: bytes) -> bytes:

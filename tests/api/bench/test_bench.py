@@ -90,6 +90,7 @@ def test_a_whole_run_reports_every_contender_and_benchmark_case(monkeypatch, cap
             *("steps/s", "client us per env step", "MB", "MB per further env"),
             *("idle, % of a core", "x the smaller's rate", "x its memory"),
         },
+        "games": {"limit, steps/s", "emulator, steps/s", "x limit"},
         "reset": {"ms", "x faster than ale"},
         "snapshot": {"step, ms", "clone + restore, ms", "cost in steps"},
         "recovery": {"kill to return, median s", "the same in steps", "throughput lost, %"},

@@ -12,20 +12,22 @@ from helpers import assert_same, play, random_actions
 
 from envwire.atari.console.translator import translation
 from envwire.atari.games.game import game_named
+from envwire.atari.games.roms import bundled_roms
 
 GAME = "basic_math"  # The smallest.
+NO_PYTHON = "sys.executable = '/bin/false'"
 WORKERS = """
 import os, sys
 from envwire.workers.backends import atari
 from envwire.atari.console.translator import background
 from envwire.protocol.messages import Open
 
-def start(self, start=background.Translator._start):
-    start(self)
-    os.write(1, b"helper " * (self._helper is not None))
+def run_helper(self, run=background.Translator._run_helper):
+    os.write(1, b"helper ")
+    return run(self)
 
-background.Translator._start = start
-sys.executable = sys.argv[2] or sys.executable
+background.Translator._run_helper = run_helper
+exec(sys.argv[2])
 atari.preload(sys.argv[1])
 for _ in range(3):
     if not os.fork():
@@ -60,11 +62,14 @@ def cache(tmp_path):
     return tmp_path
 
 
-def test_a_pool_plays_on_while_one_helper_replaces_a_damaged_translation(make, cache, monkeypatch):
+@pytest.mark.parametrize("env", [GAME, bundled_roms()[GAME]], ids=["name", "path"])
+def test_a_pool_plays_while_one_helper_replaces_a_damaged_translation(
+    make, cache, monkeypatch, env
+):
     stored = cache / "envwire" / translation.cache_name(game_named(GAME))
     stored.write_bytes(b"damaged")
     monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
-    pool, helpers = make(GAME, 3, seed=0, address=None, preprocess_at="worker"), set()
+    pool, helpers = make(env, 3, seed=0, address=None, preprocess_at="worker"), set()
     pool.reset()
     start, actions = pool.clone_state(), random_actions(pool, 50)
     interpreted, give_up = play(pool, actions), time.monotonic() + 200
@@ -84,16 +89,23 @@ def test_workers_share_one_translation_where_the_cache_cannot_be_used(tmp_path):
     assert (done.stdout.split(), done.stderr) == (["helper", *["translated"] * 3], "")
 
 
-def test_after_a_helper_has_failed_all_stay_on_the_interpreter(cache):
-    done = run(cache, "-c", WORKERS, GAME, "/bin/false")
+@pytest.mark.parametrize("mishap", [NO_PYTHON, "background.translation._VERSION += b'older'"])
+def test_after_a_helper_has_failed_all_stay_on_the_interpreter(cache, mishap):
+    done = run(cache, "-c", WORKERS, GAME, mishap)
     assert done.stdout.split() == ["helper", *["interpreted"] * 3]
     assert done.stderr.count(f"{GAME} stays on the slower interpreter") == 1
+
+
+def test_a_limit_on_file_sizes_does_no_harm(cache):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))"
+    done = run(cache, "-c", WORKERS, GAME, limit)
+    assert (done.stdout.split(), done.stderr) == (["helper", *["translated"] * 3], "")
 
 
 def test_compile_fills_the_cache_and_verify_reports_each_game(cache):
     done = run(cache, "-m", "envwire", "compile", "BasicMath-v5", GAME)
     assert (done.returncode, done.stdout) == (0, f"1 game in {cache / 'envwire'}\n")
-    assert run(cache, "-c", WORKERS, GAME, "/bin/false").stdout.split() == ["translated"] * 3
+    assert run(cache, "-c", WORKERS, GAME, NO_PYTHON).stdout.split() == ["translated"] * 3
 
     done = run(cache, "-m", "envwire", "verify", GAME, "--frames", "200", "--mode", "6")
     *_, line, total = done.stdout.splitlines()
@@ -115,6 +127,8 @@ def test_verify_fails_on_a_difference(cache):
     ("words", "cause"),
     [
         (["compile", "pnog"], "neither a game nor a file. Did you mean 'pong'?"),
+        (["compile", "~nobody-here/x.bin"], "neither a game nor a file"),
+        (["compile", "x" * 300], "neither a game nor a file"),
         (["verify", "pong", "--mode", "9"], "pong has no mode 9"),
         (["verify", "--frames", "0"], "--frames"),
     ],
