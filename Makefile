@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-FOLDERS := protocol system native atari workers server client trainer
+FOLDERS := protocol system native atari steppath workers server client trainer
 NODE_MODULES := examples/javascript/node_modules
 QUICK_TESTS := tests/protocol tests/native tests/atari/pixels tests/workers/test_env_group.py \
 	tests/client/preprocessing tests/client/state tests/client/stepping tests/client/transport \

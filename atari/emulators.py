@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import importlib
-import logging
 from pathlib import Path
 from typing import Protocol
 
@@ -15,10 +12,8 @@ from envwire.atari.console.states.state import PREFIX
 from envwire.atari.games import roms
 from envwire.atari.games.cartridges import REMEDY, Rom, read_rom
 from envwire.atari.games.game import game_of
-from envwire.native.settings import may_compile
+from envwire.native.settings import compiled_module
 from envwire.protocol.errors import UsageError
-
-log = logging.getLogger("envwire.worker")
 
 
 class Emulator(Protocol):
@@ -102,7 +97,7 @@ def open_emulator(
 
 
 def has_console() -> bool:
-    return may_compile() and _loads_core()
+    return bool(compiled_module("envwire.atari.console.core", "Atari games run on ALE"))
 
 
 def as_format_1(state: bytes) -> bytes:
@@ -113,13 +108,3 @@ def as_format_1(state: bytes) -> bytes:
     emulator = open_emulator(read_rom(roms.bundled_roms()[game.name]), state_format=format1.VERSION)
     emulator.restore(state)
     return emulator.clone()
-
-
-@functools.cache  # Python repeats a failed import in full.
-def _loads_core() -> bool:
-    try:
-        importlib.import_module("envwire.atari.console.core")
-    except Exception as error:  # llvmlite may be missing, too new, or forbidden to map code.
-        log.warning("Atari games run on ALE, which is slower: llvmlite failed with %r.", error)
-        return False
-    return True

@@ -28,12 +28,13 @@ from envwire.client.stepping.core import PoolCore
 from envwire.client.stepping.engine import Engine
 from envwire.client.transport.servers import ServerConnection
 from envwire.client.transport.worker_handle import Converter, WorkerHandle
+from envwire.native.settings import may_compile
 from envwire.protocol import limits
 from envwire.protocol import messages as m
 from envwire.protocol.errors import UsageError, UsageTypeError
 from envwire.system import machine
 
-_FILES_PER_WORKER = 3  # Its connection, its memory, and a connection that is being replaced.
+_FILES_PER_WORKER = 4  # Its connection, memory and bell, and a connection that is being replaced.
 
 
 class Fleet(abc.ABC):
@@ -61,13 +62,14 @@ def build_core(
     workers, remaining = [], iter(specs)
     for server, share in zip(servers, _shares(len(specs), servers), strict=True):
         for size in _packing(share, server, settings):
-            request = _open_request(
-                list(itertools.islice(remaining, size)), server, settings, atari
-            )
+            request = _open_request(list(itertools.islice(remaining, size)), settings, atari)
             converter = in_format_1 if request.state_format else None
             workers.append(WorkerHandle(server, request, settings.step_timeout_s, converter))
+    if _wants_mailboxes(specs, servers, settings):
+        for worker in workers:
+            worker.open_request.mailbox = m.MAILBOX
     machine.reserve_files(_FILES_PER_WORKER * len(workers) + 16)
-    engine = Engine(workers, settings)
+    engine = Engine(workers, settings, atari and atari.frame_skip)
     cleanup.callback(engine.close)
     engine.start()
     for worker in workers:
@@ -112,6 +114,8 @@ def build_core(
             owned.close()
 
     core = PoolCore(engine, state, pipeline, settings, config, shut_down)
+    if (delivery := core.episodes.quick.delivery) is not None:
+        owned.callback(delivery.close)
     owned.push(cleanup.pop_all())
     return core
 
@@ -180,20 +184,29 @@ def _packing(count: int, server: ServerConnection, settings: PoolSettings) -> li
         return [count]
     if isinstance(size, int):
         return [min(size, count - start) for start in range(0, count, size)]
-    workers = max(min(_cores(server), count), math.ceil(count / limits.MAX_ENVS_PER_WORKER))
+    cores = _cores(server)  # Each gets the same number of workers.
+    workers = min(cores * math.ceil(count / cores / limits.MAX_ENVS_PER_WORKER), count)
     return [(count + worker) // workers for worker in reversed(range(workers))]
 
 
+def _wants_mailboxes(
+    specs: list[m.EnvSpec], servers: list[ServerConnection], settings: PoolSettings
+) -> bool:
+    return (
+        settings.transport == "auto"
+        and settings.preprocess_at != "client"
+        and all(server.address.path for server in servers)
+        and specs[0].kind != m.ATARI_SEATS  # The twin draws sticky actions for one player.
+        and may_compile()
+    )
+
+
 def _open_request(
-    specs: list[m.EnvSpec],
-    server: ServerConnection,
-    settings: PoolSettings,
-    atari: AtariSettings | None,
+    specs: list[m.EnvSpec], settings: PoolSettings, atari: AtariSettings | None
 ) -> m.Open:
     if atari is None:
         return m.Open(envs=specs, illegal_action=settings.illegal_action)
-    alone_and_near = settings.envs_per_worker == len(specs) == 1 and server.address.path
-    place = settings.preprocess_at or ("client" if alone_and_near else "worker")
+    place = settings.preprocess_at
     if (atari.screen_rows or 0) >= roms.USUAL_ROWS and all(map(roms.has_usual_rows, specs)):
         atari = dataclasses.replace(atari, screen_rows=None)  # Older workers do not know the key.
     is_game = specs[0].kind == "atari"

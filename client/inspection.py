@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 
 from envwire.client.multi_agent.pool import MultiAgentPool
 from envwire.client.pool import Pool
-from envwire.client.transport.lines import Line
+from envwire.client.recovery.journal import Journal
 from envwire.client.transport.servers import ServerConnection
-from envwire.client.transport.worker_handle import WorkerState
+from envwire.client.transport.worker_handle import WorkerHandle, WorkerState
 from envwire.protocol.messages import Open
 
 
@@ -21,10 +22,15 @@ class WorkerStatus:
     generation: int
     server: ServerConnection
     open_request: Open
-    direct: bool  # Whether it is reached without ZeroMQ.
+    has_mailbox: bool
     has_checkpoint: bool
     journal_length: int  # The requests that a recovery would replay.
     checkpoint_interval: int  # The fewest steps from one checkpoint to the next.
+
+
+def _journal_length(journal: Journal, worker: WorkerHandle) -> int:
+    logged = worker.mailbox.logged_requests() if worker.mailbox else ()
+    return sum(1 for _ in itertools.chain(journal.requests(), logged))
 
 
 def workers_of(pool: Pool | MultiAgentPool) -> list[WorkerStatus]:
@@ -38,9 +44,9 @@ def workers_of(pool: Pool | MultiAgentPool) -> list[WorkerStatus]:
                 generation=worker.generation,
                 server=worker.server,
                 open_request=worker.open_request,
-                direct=type(worker.peer) is Line,
+                has_mailbox=worker.mailbox is not None,
                 has_checkpoint=bool(journal and journal.checkpoint),
-                journal_length=len(journal.answered) if journal else 0,
+                journal_length=_journal_length(journal, worker) if journal else 0,
                 checkpoint_interval=journal.interval if journal else 0,
             )
         )

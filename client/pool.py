@@ -26,6 +26,7 @@ from envwire.protocol import checks, rows
 from envwire.protocol import messages as m
 from envwire.protocol.actions import ActionFormat
 from envwire.protocol.errors import UsageError
+from envwire.steppath.ring import Batch
 
 Observed = tuple[Any, Info]
 Stepped = tuple[Any, np.ndarray, np.ndarray, np.ndarray, Info]
@@ -66,15 +67,16 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         core = self._core
         chosen = core.ready(env_ids)
         leaves = self._checked_actions(actions, chosen)
-        target = self._output.target(out, len(chosen))
+        target = None if out is None else self._output.target(out, len(chosen))
         core.guard.open(chosen.slots)
-        core.episodes.begin(chosen, leaves, queued=False)
-        return self._finish_step(chosen, target, with_ids=env_ids is not None)
+        batch = self._lend(chosen) if out is None else None
+        core.episodes.begin(chosen, leaves, batch)
+        return self._finish_step(chosen, batch, target, with_ids=env_ids is not None)
 
     def send(self, actions: Any, env_ids: Any = None) -> None:
         """Start a step of all envs or `env_ids`, and return at once. `recv` gets the results."""
         chosen = self._core.ready(env_ids)
-        self._core.send(chosen, self._checked_actions(actions, chosen))
+        self._core.send(chosen, self._checked_actions(actions, chosen), self._lend)
 
     def recv(self, env_ids: Any = None, *, out: Any = None) -> Stepped:
         """Return the first `batch_size` envs to finish, or wait for exactly `env_ids`."""
@@ -88,11 +90,15 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
             )
         if chosen is not None and (idle := set(chosen.slots).difference(under_way)):
             raise UsageError(f"Env {min(idle)} is not stepping. send() it an action first.")
-        target = self._output.target(out, self.batch_size if chosen is None else len(chosen))
+        count, sent = self.batch_size if chosen is None else len(chosen), core.episodes.under_way
+        target = None if out is None else self._output.target(out, count)
         core.guard.open(under_way)
         if chosen is None:
-            chosen = Selection(np.sort(core.engine.first(self.batch_size)), self.num_envs)
-        return self._finish_step(chosen, target, with_ids=True)
+            finished = core.engine.finished(np.flatnonzero(core.episodes.doing), count)
+            chosen = core.select(sent.oldest(finished, count))
+        stepped = self._finish_step(chosen, sent.batch_of(chosen), target, with_ids=True)
+        sent.remove(chosen)
+        return stepped
 
     def rollout(self, actions: Any, env_ids: Any = None, *, out: Any = None) -> Stepped:
         """Play `actions`, shaped (steps, envs, ...), in one round trip per worker.
@@ -115,19 +121,26 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         obs, _, terminated, truncated, info = self._complete(builder, infos, env_ids is not None)
         return obs, rewards[:, chosen.rows], terminated, truncated, info
 
-    def _finish_step(self, chosen: Selection, target: Target, with_ids: bool) -> Stepped:
+    def _lend(self, chosen: Selection) -> Batch | None:
+        return self._core.episodes.quick.lend(chosen) if self._output.lends else None
+
+    def _finish_step(
+        self, chosen: Selection, batch: Batch | None, target: Target | None, with_ids: bool
+    ) -> Stepped:
         episodes, phase = self._core.episodes, self._core.state.phase
-        infos = episodes.finish(chosen)
+        infos = episodes.finish(chosen, batch)
+        target = self._output.with_batch(target, chosen.count, batch)
         builder = ResultBuilder(self._parts, target, chosen)
         builder.add_transition()
         if self._settings.autoreset_mode is AutoresetMode.SAME_STEP:
             ended = chosen.ascending[phase[chosen.at] == DONE]
             if len(ended):
                 builder.add_finals(ended.tolist(), infos)
-                infos |= episodes.reset(ended, resume=True)
+                infos |= episodes.autoreset(Selection(ended, self.num_envs))
                 if len(failed := ended[phase[ended] == DONE]):
                     builder.add_failed_resets(failed.tolist())
                     infos |= episodes.reset(failed)  # Or the next action would be lost to a reset.
+                builder.refresh(ended)
         return self._complete(builder, infos, with_ids)
 
     def _complete(self, builder: ResultBuilder, infos: Infos, with_ids: bool = False) -> Stepped:

@@ -122,6 +122,20 @@ def fill(target: Value, byte: int, count: Int) -> None:
     builder.call(memset, [target.raw, BYTE(byte), raw(count), BIT(0)])
 
 
+def fence(reads_only: bool = False) -> None:
+    """Let no other process see an access after this before those ahead of it."""
+    writing.get().fence("acquire" if reads_only else "seq_cst")
+
+
+def add_atomically(address: Value, amount: Int) -> Value:
+    """Add to a word, and return what it was. This is a fence too."""
+    builder = writing.get()
+    fence()
+    before = Value(builder.atomic_rmw("add", address.raw, raw(amount), "seq_cst"))
+    fence()
+    return before
+
+
 def _allocate(kind: Any) -> Any:
     start = ir.IRBuilder()
     start.position_before(writing.get().function.entry_basic_block.terminator)

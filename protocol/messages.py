@@ -21,6 +21,8 @@ CONSOLE_KINDS = ("atari", "mock", ATARI_SEATS)
 
 EMULATORS = ("console", "ale")  # The first is the default.
 STATE_FORMAT = 2  # The newest of an Atari game's states. Peers that name none have format 1.
+MAILBOX = 1  # The version of a mailbox's layout,
+MAILBOX_RUNS = 32  # whose queue holds so many orders for each env.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -95,6 +97,7 @@ class Open:
     deltas: bool | None = None  # Rows that travel in frames may come as `Result.changes`.
     emulator: str | None = None  # Atari games only: one of EMULATORS.
     state_format: int | None = None  # Atari games only: the newest that CloneState may give.
+    mailbox: int | None = None  # The version of one that the client would like to share.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -108,11 +111,29 @@ class Opened:
     action_meta_size: int = 0
     seat_names: list[str] | None = None  # Only of multi-agent envs, even those with one seat.
     state_format: int | None = None  # If Open has one: the newest that RestoreState takes.
+    mailbox: int | None = None  # Open's, if the worker can take such a one.
 
 
 @dataclass(slots=True, kw_only=True)
 class Share:
     """Write rows to the memfd waiting on the worker's side socket. Answered by Done."""
+
+    mailbox: int | None = None  # Opened's, if one follows the rows.
+    frames: int | None = None  # Of each step that it orders from a console.
+
+
+@dataclass(slots=True, kw_only=True)
+class Attach:
+    """Stack the observations of orders in two memfds from the side socket. Answered by Done."""
+
+    number: int  # By which orders and the side socket name it.
+    first_slot: int  # The place of the worker's first env in the history.
+    depth: int
+    zero_padded: bool
+    in_history: list[int]  # Where each array of the observation begins.
+    in_batch: list[int]
+    batch_bytes: int
+    batch_rows: int
 
 
 @dataclass(slots=True, kw_only=True)
@@ -206,6 +227,7 @@ class Result:
     trace: list[np.ndarray] | None = None  # Per env, the row of each step that a rollout played.
     # In place of `rows`: a bit per 8 bytes, and the u8 words that changed.
     changes: list[np.ndarray] | None = None
+    played: list[int] | None = None  # With id 0: the envs of a run of orders, which this answers.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -243,6 +265,7 @@ class Order:
     generation: int = 0
     game: str = ""  # A hint: the server may load this game before it forks.
     reduces: bool = False  # A hint: the server may load the pixel kernel before it forks.
+    mailbox: bool = False  # A hint: likewise a mailbox's code.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -302,6 +325,7 @@ Message = (
     | Open
     | Opened
     | Share
+    | Attach
     | Ping
     | Close
     | Done
@@ -318,6 +342,7 @@ REPLY_TO: dict[type, type] = {
     Hello: Welcome,
     Open: Opened,
     Share: Done,
+    Attach: Done,
     Reset: Result,
     Step: Result,
     Rollout: Result,
@@ -347,14 +372,17 @@ WIRE_NAMES: dict[type, WireNames] = {
     Open: WireNames(
         "Open",
         "envs observe reduction extras max_episode_frames illegal_action deltas emulator "
-        "state_format",
+        "state_format mailbox",
     ),
     Opened: WireNames(
         "Opened",
         "envs observation_space action_space fields row_bytes seats action_meta_size seat_names "
-        "state_format",
+        "state_format mailbox",
     ),
-    Share: WireNames("Share", ""),
+    Share: WireNames("Share", "mailbox frames"),
+    Attach: WireNames(
+        "Attach", "number first_slot depth zero_padded in_history in_batch batch_bytes batch_rows"
+    ),
     Reset: WireNames("Reset", "envs seeds options prologue keep_game pool_prologue"),
     Step: WireNames("Step", "envs actions"),
     Rollout: WireNames("Rollout", "envs actions life_loss_floor"),
@@ -365,7 +393,7 @@ WIRE_NAMES: dict[type, WireNames] = {
     SetAttr: WireNames("SetAttr", "envs name values"),
     Ping: WireNames("Ping", ""),
     Close: WireNames("Close", ""),
-    Result: WireNames("Result", "rows infos failures trace changes"),
+    Result: WireNames("Result", "rows infos failures trace changes played"),
     States: WireNames("States", "states failures"),
     Values: WireNames("Values", "values spaces failures"),
     Done: WireNames("Done", ""),
@@ -380,7 +408,7 @@ WIRE_NAMES: dict[type, WireNames] = {
     Console: WireNames(None, "screen_size actions action_meanings rgb_palette gray_palette"),
     Description: WireNames(None, "name identity console metadata"),
     Failure: WireNames(None, "env code message traceback"),
-    Order: WireNames(None, "envs generation game reduces"),
+    Order: WireNames(None, "envs generation game reduces mailbox"),
     Lease: WireNames(None, "worker pid path port"),
 }
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import math
 import struct
+from ctypes import Structure, c_double, c_int32, c_int64, c_uint32, c_uint64
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,17 @@ _CONSOLE = [*_COMMON, ("lives", "i4", ()), ("frame_number", "i8", ()), ("action"
 # Writes those fields in one call, which a step feels. Each starts at a multiple of eight.
 _PADDED = {"f8": "d", "i8": "q", "u4": "I4x", "i4": "i4x", "b1": "?7x", "u1": "B7x"}
 CONSOLE_STATUS = struct.Struct("<" + "".join(_PADDED[dtype] for _, dtype, _ in _CONSOLE))
+
+
+class Status(Structure):
+    """Those fields for generated code. The first four begin every row of one agent."""
+
+    _fields_ = (
+        ("reward", c_double),
+        *((name, c_uint64) for name in ("terminated", "truncated")),
+        *(("check", c_uint32), ("_", c_uint32), ("lives", c_int32), ("frame_number", c_int64)),
+        ("action", c_uint64),
+    )
 
 
 def reduction_of(request: Open) -> Reduction:

@@ -9,19 +9,19 @@ from pathlib import Path
 # stands for the files directly in it.
 MAY_IMPORT = {
     "protocol": [],
-    "protocol/shortcuts": ["protocol"],
     "system": ["protocol"],  # For the errors.
     "native": ["system"],
+    "steppath": ["native"],
     "atari/games": ["protocol"],
     "atari/pixels": ["native"],
     "atari/console": ["atari/games", "atari/pixels"],
     "atari/ale": ["atari/console"],
     "atari": ["atari/ale"],
     "workers/backends": ["atari"],
-    "workers": ["workers/backends", "protocol/shortcuts"],
+    "workers": ["workers/backends", "steppath"],
     "server": ["workers"],
-    "client/state": ["system"],
-    "client/transport": ["system", "protocol/shortcuts"],
+    "client/state": ["steppath"],
+    "client/transport": ["steppath"],
     "client/recovery": ["client/transport", "client/state"],
     "client/preprocessing": ["client/state", "atari/pixels"],
     "client/stepping": ["client/preprocessing", "client/recovery"],

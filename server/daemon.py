@@ -23,7 +23,6 @@ from envwire.server.template import Template
 from envwire.system import machine
 from envwire.workers import binding
 from envwire.workers.listener import Listener
-from envwire.workers.loop import offers_lines
 
 log = logging.getLogger("envwire.server")
 
@@ -128,12 +127,11 @@ class _Daemon:
         session = sessions.live.get(token)
         match request:
             case m.Hello():
-                direct = offers_lines(sessions.address, self._settings.keys)
                 return m.Welcome(
                     version=codec.agree_on_version(request),
                     role="server",
                     software=f"envwire {machine.version_of()}",
-                    capabilities=["launch", "status"] + ["direct"] * direct,
+                    capabilities=["launch", "status"],
                     cores=machine.usable_cores(),
                     pid=os.getpid(),
                 )

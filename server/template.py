@@ -30,7 +30,7 @@ from envwire.protocol.errors import BusyError, ConnectError, Error
 from envwire.protocol.keys import Keys
 from envwire.protocol.messages import Order
 from envwire.system import machine
-from envwire.workers import binding
+from envwire.workers import binding, mailbox
 from envwire.workers.backends.catalog import Catalog, preload
 from envwire.workers.fd_socket import listen_for_fds
 from envwire.workers.loop import Worker, WorkerConfig
@@ -128,6 +128,8 @@ class _Forker:
     def spawn(self, plan: Plan) -> tuple[int, Address]:
         if game := plan.order.game:
             preload(game if self._catalog.serves_game(game) else "")
+        if plan.order.mailbox:
+            mailbox.compiled_part()
         has_kernel = plan.order.game in roms.bundled_roms()  # The console brings its own.
         if plan.order.reduces and not (has_kernel or self._warm):
             reducer.warm_up()

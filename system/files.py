@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 import secrets
+import weakref
+from collections.abc import Callable
 from pathlib import Path
 
 from envwire.protocol.errors import UsageError
@@ -29,3 +31,15 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def closer(owner: object, *descriptors: int) -> Callable[[], object]:
+    """Return what closes these descriptors, once. The owner's end does so too."""
+    close = weakref.finalize(owner, _close, descriptors)
+    close.atexit = False  # A pool that closes at exit still needs them.
+    return close
+
+
+def _close(descriptors: tuple[int, ...]) -> None:
+    for descriptor in descriptors:
+        os.close(descriptor)

@@ -26,9 +26,16 @@ def create(name: str) -> int:
     return descriptor
 
 
-def fix_size(descriptor: int) -> None:
-    """Keep the size for good: a file that shrinks gives SIGBUS to whoever has mapped it."""
-    fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW | _F_SEAL_SEAL)
+def of_size(name: str, size: int) -> int:
+    """Likewise of zeros, for good: a file that shrinks gives SIGBUS to whoever has mapped it."""
+    descriptor = create(name)
+    try:
+        os.ftruncate(descriptor, size)
+        fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW | _F_SEAL_SEAL)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor
 
 
 def cannot_shrink(descriptor: int) -> bool:

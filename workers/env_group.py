@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import math
 import mmap
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,6 +22,7 @@ from envwire.protocol.errors import (
     SnapshotError,
     UsageError,
 )
+from envwire.steppath import orders
 from envwire.workers import portable
 from envwire.workers.backends import actions
 from envwire.workers.backends.base import Backend
@@ -44,10 +44,9 @@ class EnvGroup:
         self.all = list(range(len(self._backends)))
         self._shared = False
         self._refuses = request.illegal_action == "refuse"
-        self._usual: tuple[np.dtype[Any], tuple[int, ...]] | None = None  # A Step's one array.
-        self._shortcut: actions.Shortcut | None = None  # For the bytes of such an array.
         schema = self._schema()
-        self._row, self._action_reader = schema.row, schema.action_reader
+        self.row, self._action_reader = schema.row, schema.action_reader
+        self._action_space = schema.action_space
         self.opened = self._describe(schema)
         self._bind(None)
 
@@ -80,7 +79,16 @@ class EnvGroup:
     @property
     def size(self) -> int:
         """The bytes that all rows take."""
-        return self._row.itemsize * len(self._backends)
+        return self.row.itemsize * len(self._backends)
+
+    def order_form(self, frames: int | None) -> orders.OrderForm:
+        """Return what these envs' orders look like. A console's step has so many `frames`."""
+        frames = frames and checks.integer("frames", frames, 1, orders.MAX_FRAMES)
+        form = orders.OrderForm(self._action_space, self._backends[0].seats, frames)
+        checks.integer(
+            "The bytes of an order's action", form.action_bytes, 0, orders.MAX_ACTION_BYTES
+        )
+        return form
 
     def share(self, memory: mmap.mmap) -> None:
         memory[: self.size] = self._rows.raw.tobytes()
@@ -88,7 +96,7 @@ class EnvGroup:
         self._shared = True
 
     def _bind(self, memory: mmap.mmap | None) -> None:
-        self._rows = rows.Rows(self._row, len(self._backends), memory)
+        self._rows = rows.Rows(self.row, len(self._backends), memory)
         for env, backend in enumerate(self._backends):
             backend.bind(self._rows, env)
         self._step_all = self._backends[0].step_all(self._backends)
@@ -121,20 +129,6 @@ class EnvGroup:
             case m.SetAttr():
                 return self._set_attr(request)
 
-    def step_again(self, envs: list[int], data: bytes) -> m.Result | None:
-        """Step with the bytes of an array like the last Step's. None is a Result without fields."""
-        if envs is not self.all:
-            self._check_envs(envs)
-        if self._shortcut and (chosen := self._shortcut(data, len(envs))):
-            return self._advance(envs, chosen)
-        if self._usual is None:
-            raise UsageError("A brief Step must follow a full one with one array of actions.")
-        dtype, shape = self._usual
-        if len(data) != len(envs) * dtype.itemsize * math.prod(shape):
-            raise UsageError(f"These are not {len(envs)} actions of {dtype} {shape}.")
-        array = np.ndarray((len(envs), *shape), dtype, data)
-        return self._advance(envs, self._action_reader.read([array], len(envs)))
-
     def _check_envs(self, envs: list[int]) -> None:
         if envs != self.all and not (
             envs and envs == sorted(set(envs)) and envs[0] >= 0 and envs[-1] < len(self.all)
@@ -142,23 +136,16 @@ class EnvGroup:
             raise UsageError(f"envs must ascend, without repeats, from 0 to {self.all[-1]}.")
 
     def _step(self, request: m.Step) -> m.Result:
-        arrays, self._shortcut = request.actions, None
-        if len(arrays) == 1:
-            self._usual = arrays[0].dtype, arrays[0].shape[1:]
-        chosen = self._action_reader.read(arrays, len(request.envs))
-        self._shortcut = self._action_reader.shortcut(arrays)
-        return self._advance(request.envs, chosen) or m.Result()
-
-    def _advance(self, envs: list[int], chosen: list[Any]) -> m.Result | None:
-        backends = self._backends
+        envs, backends = request.envs, self._backends
+        if self._step_all is not None:
+            self._need_reset(self._step_all(envs, request.actions))
+            return self._result(envs, [], [])
+        chosen = self._action_reader.read(request.actions, len(envs))
         for env in envs:
             if not backends[env].running:
                 self._need_reset([env])
         if self._refuses and not all(map(self._allows, envs, chosen)):
             raise UsageError("An action is not legal now. Choose one that the mask allows.")
-        if self._step_all is not None:
-            self._step_all(envs, chosen)
-            return None if self._shared else self._result(envs, [], [])
         infos: list[Any] = []
         failures = []
         for env in envs:
@@ -170,8 +157,6 @@ class EnvGroup:
         for env in envs:
             if env not in self._broken:
                 backends[env].publish()
-        if self._shared and not (failures or any(infos)):
-            return None
         return self._result(envs, infos, failures)
 
     def _reset(self, request: m.Reset) -> m.Result:
@@ -206,7 +191,7 @@ class EnvGroup:
             except NotDeterministicError as error:
                 failures.append(self._break(env, error, error.code))
             except (SnapshotError, DeniedError) as error:  # Refused before anything changed.
-                failures.append(_failure(env, error))
+                failures.append(failure_of(env, error))
             except Exception as error:
                 failures.append(self._break(env, error, ErrorCode.RESET_ERROR))
         return self._result(envs, [], failures)
@@ -215,7 +200,7 @@ class EnvGroup:
         envs, arrays = request.envs, request.actions
         if not arrays or any(a.shape[:2] != arrays[0].shape[:2] or a.ndim < 2 for a in arrays):
             raise UsageError("A rollout's actions are shaped (envs, steps, ...).")
-        most = rows.rollout_limit(self._row, len(envs))
+        most = rows.rollout_limit(self.row, len(envs))
         steps = checks.integer("A rollout's length", arrays[0].shape[1], 1, most)
         plans = [
             self._action_reader.read([a[:, t] for a in arrays], len(envs)) for t in range(steps)
@@ -239,7 +224,7 @@ class EnvGroup:
                         break
             except Exception as error:
                 failures.append(self._break(env, error, ErrorCode.STEP_ERROR))
-            trace.append(np.array(played, np.uint8).reshape(-1, self._row.itemsize))
+            trace.append(np.array(played, np.uint8).reshape(-1, self.row.itemsize))
         result = self._result(envs, infos, failures)
         result.trace = trace
         return result
@@ -273,7 +258,7 @@ class EnvGroup:
                 answers.append(ask(self._backends[env], position))
             except Exception as error:
                 answers.append(None)
-                failures.append(_failure(env, error))
+                failures.append(failure_of(env, error))
         return answers, failures or None
 
     def _allows(self, env: int, action: Any) -> bool:
@@ -286,7 +271,7 @@ class EnvGroup:
     def _break(self, env: int, error: Exception, code: ErrorCode) -> m.Failure:
         self._broken.add(env)
         self._started[env] = self._backends[env].running = False
-        failure = _failure(env, error)
+        failure = failure_of(env, error)
         failure.code = int(code)
         return failure
 
@@ -322,7 +307,7 @@ class EnvGroup:
         return result
 
 
-def _failure(env: int, error: Exception) -> m.Failure:
+def failure_of(env: int, error: Exception) -> m.Failure:
     told = codec.describe(error)
     return m.Failure(env=env, code=told.code, message=told.message, traceback=told.traceback)
 

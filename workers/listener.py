@@ -16,7 +16,6 @@ from envwire.protocol import limits
 from envwire.protocol.addresses import Address
 from envwire.protocol.keys import Keys
 from envwire.system import backlog
-from envwire.system.spin import Spin
 
 log = logging.getLogger("envwire.server")
 
@@ -38,7 +37,6 @@ class Listener:
         *,
         headers_only: bool = False,
         track: bool = False,
-        spin_s: float = 0.0,
     ) -> None:
         """With `track`, `receive` gives up after a tick and `connected` works."""
         self._context = zmq.Context()
@@ -59,7 +57,6 @@ class Listener:
         self._connections: dict[int, int] = {}  # Descriptors are reused, their serials are not.
         self._serial = 0
         self._track = track
-        self._spin = Spin(spin_s) if spin_s else None
         self.descriptor: int = router.fileno()  # Stirs after a `poll` that found nothing.
         self._events_lock = threading.Lock()
         self._large: zmq.MessageTracker | None = None
@@ -100,8 +97,6 @@ class Listener:
     def receive(self) -> tuple[bytes, list[Any], int] | None:
         """Return a message's sender, frames and connection, or None after a quiet tick."""
         router = self._socket
-        if self._spin is not None:
-            self._spin.wait(self.poll, TICK_MS)
         try:
             peer = router.recv()
         except zmq.Again:

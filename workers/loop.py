@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import hmac
 import os
 import signal
 import socket
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,19 +20,17 @@ from envwire.protocol import messages as m
 from envwire.protocol.addresses import Address
 from envwire.protocol.errors import BusyError, DeniedError, ProtocolError, UsageError
 from envwire.protocol.keys import Keys
-from envwire.protocol.shortcuts import briefs
-from envwire.protocol.shortcuts.deltas import Deltas
-from envwire.protocol.shortcuts.repeats import Repeats, is_bare
+from envwire.steppath.deltas import Deltas
 from envwire.system import machine
+from envwire.system.spin import Spin
 from envwire.workers.backends.catalog import Catalog
 from envwire.workers.backends.mock import ScriptedFault
-from envwire.workers.direct import Direct
-from envwire.workers.env_group import EnvGroup
-from envwire.workers.fd_socket import FdSocket, listen_for_fds, no_memory
-from envwire.workers.listener import Listener
+from envwire.workers.env_group import EnvGroup, failure_of
+from envwire.workers.fd_socket import FdSocket, Offer, listen_for_fds
+from envwire.workers.listener import TICK_MS, Listener
+from envwire.workers.mailbox import WorkerMailbox, compiled_part
 
 _CAPABILITIES = ["clone", "render", "rollout", "call", "reduce", "deltas"]
-_LINE = -1  # The connection of a request that came by a direct line.
 _NO_ENVS = "This worker has no envs. Send Open first."
 
 
@@ -46,11 +47,6 @@ class WorkerConfig:
     counters: np.ndarray = field(default_factory=lambda: np.zeros(2, np.int64))  # Steps, errors.
 
 
-def offers_lines(address: Address, keys: Keys | None) -> bool:
-    """Say whether launched workers take direct lines. Nothing may go round an operator's keys."""
-    return bool(address.path) and keys is None
-
-
 class Worker:
     """Owns `server`, a listening socket. `run` returns at `stop`, or at its session's Close."""
 
@@ -65,76 +61,73 @@ class Worker:
         self.stop = threading.Event()
         self._config = config
         self._fd_socket = FdSocket(fd_server or listen_for_fds(address)) if address.path else None
-        session, spin_s = config.session, config.spin_s
-        direct = bool(session) and offers_lines(address, config.keys)
-        self._listener = listener = Listener(
-            server, address, config.keys, track=not session, spin_s=0 if direct else spin_s
-        )
-        self._direct = (
-            Direct(listener, self._fd_socket, session, spin_s)
-            if direct and self._fd_socket
-            else None
-        )
+        self._listener = Listener(server, address, config.keys, track=not config.session)
+        self._spin = Spin(config.spin_s)
         self._counters = config.counters.data
         self._sends_changes = False
         self._deltas: tuple[bytes, Deltas] | None = None  # With the peer that they belong to.
         self._group: EnvGroup | None = None
-        self._incoming, self._outgoing = Repeats(), Repeats()
-        self._token = config.session
+        self._mailbox: WorkerMailbox | None = None
+        self._token, self._peer = config.session, b""
         self._generation = self._last_id = self._owner = 0
 
     def run(self) -> None:
-        listener, direct, stop = self._listener, self._direct, self.stop
+        listener, stop = self._listener, self.stop
         try:
             while not stop.is_set():
-                if direct is not None:
-                    direct.serve(self._answer_line, stop)
+                if self._mailbox is not None:
+                    self._play(self._mailbox.serve, self._last_id, stop, bool(self._config.session))
+                elif self._config.spin_s:
+                    self._spin.wait(listener.poll, TICK_MS)
                 if not stop.is_set() and (received := listener.receive()):
                     frames, owner = self._answer(*received)
                     if frames:
                         listener.send(received[0], frames, stop if owner else None)
         finally:
             self._drop_envs()
-            for each in (direct, self._fd_socket, listener):
+            for each in (self._fd_socket, listener):
                 if each is not None:
                     each.close()
+
+    def _play(self, play: Callable[..., m.Result | None], *arguments: Any) -> None:
+        """Call one of the mailbox's methods until it has nothing more for the client."""
+        while not self.stop.is_set():
+            try:
+                if (notes := play(*arguments)) is None:
+                    return
+                frames = self._encode_notes(notes)
+            except ScriptedFault as fault:
+                frames = self._act_out(str(fault))
+            if frames:
+                self._listener.send(self._peer, frames, self.stop)
+
+    def _encode_notes(self, notes: m.Result) -> list[bytes]:
+        try:
+            return codec.encode(notes, 0, b"", self._generation)
+        except Exception as error:  # Infos may be past the limits.
+            failures = [failure_of(env, error) for env in notes.played or ()]
+            return codec.encode(
+                m.Result(played=notes.played, failures=failures), 0, b"", self._generation
+            )
 
     def _answer(self, peer: bytes, frames: list[Any], connection: int) -> tuple[list[bytes], bool]:
         """Return the reply, and whether it goes to our owner."""
         id = generation = 0
         owner = False
         try:
-            request, id, token, generation = self._incoming.decode(frames)
+            request, id, token, generation = codec.decode(frames)
             if type(request) is m.Hello:
                 return codec.encode(self._welcome(request), id, b"", generation), False
             self._admit(request, id, token, generation, connection)
-            owner = True
+            owner, self._peer = True, peer
+            if self._mailbox is not None and type(request) is not m.Open:
+                self._play(self._mailbox.play, id - 1)
+                if self.stop.is_set():
+                    return [], True
             reply = self._handle(request)
-            if connection == _LINE and type(request) in (m.Step, m.Reset) and is_bare(reply):
-                return briefs.result(id), True
             return self._encode(peer, getattr(request, "envs", None), reply, id), True
         except (Exception, ScriptedFault) as error:
             return self._failed(error, id, generation), owner
-
-    def _answer_line(self, peer: bytes, frames: list[bytes]) -> list[bytes]:
-        if frames[0] or len(frames) == 1:
-            return self._answer(peer, frames, _LINE)[0]
-        id, group = 0, self._group
-        try:  # The line came with the token.
-            id, envs, actions = briefs.read_step(frames[1])
-            if id <= self._last_id:
-                raise self._stale(id, self._generation)
-            if group is None:
-                raise UsageError(_NO_ENVS)
-            self._last_id, envs = id, envs or group.all
-            result = group.step_again(envs, actions)
-            self._counters[0] += len(envs)
-            if result is None:
-                return briefs.result(id)
-            self._counters[1] += len(result.failures or ())
-            return self._encode(peer, envs, result, id)
-        except (Exception, ScriptedFault) as error:
-            return self._failed(error, id, self._generation)
 
     def _failed(self, error: BaseException, id: int, generation: int) -> list[bytes]:
         if isinstance(error, ScriptedFault):
@@ -144,7 +137,7 @@ class Worker:
 
     def _encode(self, peer: bytes, envs: Any, reply: Any, id: int) -> list[bytes]:
         if not (self._sends_changes and type(reply) is m.Result and reply.rows is not None):
-            return self._outgoing.encode(reply, id, b"", self._generation)
+            return codec.encode(reply, id, b"", self._generation)
         assert self._group is not None
         if self._deltas is None or self._deltas[0] != peer:
             opened = self._group.opened
@@ -195,20 +188,15 @@ class Worker:
     def _handle(self, request: Any) -> Any:
         group, config = self._group, self._config
         if group is not None and isinstance(request, m.EnvRequest):
-            reply = group.handle(request)
-            if type(request) is m.Step:
-                self._counters[0] += len(request.envs)
-            elif type(reply) is m.Result and reply.trace:
-                self._counters[0] += sum(map(len, reply.trace))
-            if reply.failures and type(reply) is m.Result:
-                self._counters[1] += len(reply.failures)
-            return reply
+            return self._handle_envs(group, request)
         match request:
             case m.Open():
                 checks.integer("The number of envs", len(request.envs), 1, config.max_envs)
                 self._drop_envs()
                 self._group = EnvGroup(request, config.catalog, self._generation)
                 self._sends_changes, self._deltas = bool(request.deltas), None
+                if request.mailbox == m.MAILBOX and self._fd_socket and compiled_part():
+                    self._group.opened.mailbox = m.MAILBOX
                 return self._group.opened
             case m.Close():
                 self._drop_envs()
@@ -217,16 +205,50 @@ class Worker:
             case m.Ping():
                 pass
             case m.Share() if group is not None:
-                if self._fd_socket is None:
-                    raise no_memory(group.size)
-                group.share(self._fd_socket.take_memory(self._token, group.size))
-            case _ if isinstance(request, m.EnvRequest | m.Share):
+                with self._offer(0) as offer:
+                    self._share(group, request, offer)
+            case m.Attach() if group is not None:
+                with self._offer(request.number) as offer:
+                    if self._mailbox is None:
+                        raise UsageError("Only a mailbox can be attached. Share one first.")
+                    self._mailbox.attach(request, offer)
+            case _ if isinstance(request, m.EnvRequest | m.Share | m.Attach):
                 raise UsageError(_NO_ENVS)
             case _:
                 raise UsageError(f"A worker does not take {m.wire_type(request)}.")
         return m.Done()
 
+    def _handle_envs(self, group: EnvGroup, request: Any) -> Any:
+        reply = group.handle(request)
+        if type(request) is m.Step:
+            self._counters[0] += len(request.envs)
+        elif type(reply) is m.Result and reply.trace:
+            self._counters[0] += sum(map(len, reply.trace))
+        if reply.failures and type(reply) is m.Result:
+            self._counters[1] += len(reply.failures)
+        return reply
+
+    def _offer(self, number: int) -> contextlib.closing[Offer]:
+        found = self._fd_socket.take(self._token, number) if self._fd_socket else Offer([])
+        return contextlib.closing(found)
+
+    def _share(self, group: EnvGroup, request: m.Share, offer: Offer) -> None:
+        mailbox = None
+        if request.mailbox is None:
+            group.share(offer.memory(0, group.size))
+        else:
+            handle = functools.partial(self._handle_envs, group)
+            spin_s = self._config.spin_s
+            mailbox = WorkerMailbox(group, request, offer, self._listener, spin_s, handle)
+        self._set_mailbox(mailbox)
+
+    def _set_mailbox(self, mailbox: WorkerMailbox | None) -> None:
+        if self._mailbox is not None:
+            self._mailbox.close()
+        self._mailbox = mailbox
+
     def _drop_envs(self) -> None:
+        self._set_mailbox(None)
         group, self._group = self._group, None
         if group is not None:
             group.close()

@@ -6,7 +6,6 @@ from ctypes import (
     POINTER,
     Structure,
     c_bool,
-    c_double,
     c_int8,
     c_int32,
     c_int64,
@@ -20,6 +19,7 @@ from envwire.atari.console.machine import LINE_CLOCKS, LINE_CYCLES, Machine
 from envwire.atari.games import actions
 from envwire.atari.games.game import Game
 from envwire.atari.pixels.layout import Canvas
+from envwire.protocol.rows import Status
 
 ROM_BYTES, BANK_BYTES, SLICE_BYTES = 0x4000, 0x1000, 0x400
 SELECT = actions.RESET + 1  # An action of ours: only the select switch is held.
@@ -142,17 +142,9 @@ class Console(Structure):
 class Episode(Structure):
     """What a console's back end counts."""
 
-    _fields_ = (("frame", c_int64), ("frame_cap", c_int64), ("over", c_bool), ("action", c_uint8))
-
-
-class Status(Structure):
-    """The start of a row, as in `rows.CONSOLE_STATUS`."""
-
     _fields_ = (
-        ("reward", c_double),
-        *((name, c_uint64) for name in ("terminated", "truncated")),
-        *(("check", c_uint32), ("_", c_uint32), ("lives", c_int32), ("frame_number", c_int64)),
-        ("action", c_uint64),
+        *((name, c_int64) for name in ("frame", "frame_cap")),
+        *(("over", c_bool), ("action", c_uint8), ("running", c_bool)),
     )
 
 

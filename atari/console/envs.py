@@ -10,28 +10,33 @@ from envwire.atari.console import frames
 from envwire.atari.console.board import Env
 from envwire.atari.console.machine import LIVES, OVER, RAM_BYTES
 from envwire.atari.pixels.code import reduce
-from envwire.native.codegen import loop, routine, when
+from envwire.native.codegen import give, loop, routine, when
 from envwire.native.memory import Array, Variables, View, constants, copy
 from envwire.native.values import DOUBLE, Int, Value, least, most, number, pick
+from envwire.protocol.messages import NO_FRAME
 
 
-def step_all(envs: Value, chosen: Value, count: Value, codes: Value, lengths: Value) -> Int:
-    """Step those of `envs` whose uint16 numbers are in `chosen`. Return how many episodes end.
+def step_all(envs: Value, chosen: Value, count: Value, codes: Value, width: Value) -> Int:
+    """Step those of `envs` whose uint16 numbers are in `chosen`, each with a row of `codes`.
 
-    Their action codes lie in `codes` one after the other, and `lengths` has their uint16 counts.
+    If one of them is not running, do nothing, and return 1 + its number.
     """
-    total = Variables(codes=0, ended=0)
+
+    def env_at(position: Value) -> View:
+        return View(Array(envs, c_void_p)[Array(chosen, c_uint16)[position]], Env)
+
+    with loop(0, count) as position, when(env_at(position).episode[0].running == 0, False):
+        give(1 + Array(chosen, c_uint16)[position])
     with loop(0, count) as position:
-        env = View(Array(envs, c_void_p)[Array(chosen, c_uint16)[position]], Env)
-        length = Array(lengths, c_uint16)[position]
-        total.ended += step(env, codes.offset(total.codes), length)
-        total.codes += length
-    return total.ended
+        row, frames = codes.offset(position * width), Variables(count=0)
+        with loop(0, width) as frame:
+            frames.count += number(Array(row, c_uint8)[frame] != NO_FRAME)
+        step(env_at(position), row, frames.count)
+    return 0
 
 
 @routine
-def step(env: View, codes: Value, count: Value) -> Int:
-    """Return whether the episode has ended."""
+def step(env: View, codes: Value, count: Value) -> None:
     console, episode = env.console[0], env.episode[0]
     left, observed = episode.frame_cap - episode.frame, number(env.observation != 0)
     count = least(count, most(left, 1))
@@ -43,7 +48,7 @@ def step(env: View, codes: Value, count: Value) -> Int:
     with when(capped & (observed != 0), False):
         frames.show(console)
     publish(env, console.reward, number(over), number(capped))
-    return number(over | capped)
+    episode.running = ~(over | capped)
 
 
 @routine

@@ -6,34 +6,26 @@ import ctypes
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from envwire.atari.pixels import code
 from envwire.atari.pixels.layout import SLACK, Canvas, attach
 from envwire.atari.pixels.plan import Plan
-from envwire.native import jit
-from envwire.native.codegen import export
-from envwire.native.memory import Array, View
+from envwire.native import jit, library
+from envwire.native.memory import View
 from envwire.native.values import Value
 
 
 def _update(canvas: View, screens: Value, previous: Value, unsettled: Value) -> None:
-    # numpy's ABI puts an array's data first. Asking for it in Python takes microseconds.
-    code.absorb(
-        canvas, Array(screens.offset(object.__basicsize__), ctypes.c_void_p)[0], previous, unsettled
-    )
+    code.absorb(canvas, screens, previous, unsettled)
     code.reduce(canvas)
 
 
-def _write(module: Any) -> None:
-    export(module, _update, Canvas, *[ctypes.c_void_p] * 3)
-
-
-_library = jit.load("reduce", jit.fingerprint(Path(__file__).parent), _write)
-_run = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p)(
-    _library(_update.__name__)
+(_run,) = library.load(
+    "reduce",
+    jit.fingerprint(Path(__file__).parent),
+    {_update: (Canvas, np.ndarray, ctypes.c_void_p, ctypes.c_void_p)},
 )
 
 

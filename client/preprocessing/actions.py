@@ -58,28 +58,32 @@ class _ConsoleActions(Actions):
         codes = _action_codes(envs, atari.full_action_space)
         super().__init__(gym_spaces.Discrete(len(codes)))
         self.meanings = [m.ACTION_MEANINGS[code] for code in codes]
-        self._codes = np.array(codes, np.uint8)
-        self._stream, self._atari = state.stream, atari
-        self._sticky = Stickiness(atari.sticky_p, atari.sticky_per, atari.frame_skip)
+        self.codes = np.array(codes, np.uint8)
+        self._stream, self.atari = state.stream, atari
+        self.sticky = Stickiness(atari.sticky_p, atari.sticky_per, atari.frame_skip)
+        self.presses: list[int] = []  # What a reset plays after its no-ops.
+        self.noops_saved = int(atari.fire_on_reset == "frame" and _FIRE in codes)  # As in EnvPool.
+        if self.noops_saved:
+            self.presses = [_FIRE]
+        elif atari.fire_on_reset is True and codes[1:2] == [_FIRE]:
+            self.presses = self.codes[1:3].repeat(atari.frame_skip).tolist()  # As in Baselines.
+        # One idle step leaves a lost life behind.
+        self.idles_after_life = atari.fire_on_reset != "frame" and atari.life_loss != "resume"
 
     def prepare_reset(self, at: np.ndarray, request: m.Reset, same_game: np.ndarray) -> None:
-        atari, noops = self._atari, np.zeros(len(at), np.int64)
+        atari, noops, presses = self.atari, np.zeros(len(at), np.int64), self.presses
         if atari.noop_max:
             noops[:] = rng.peek(self._stream[at], 1)[:, 0] % np.uint64(atari.noop_max) + 1
+            noops -= self.noops_saved
             self._stream[at] += rng.stride(1)
-        fire: list[int] = []
-        if atari.fire_on_reset == "frame" and _FIRE in self._codes:  # As EnvPool does.
-            fire, noops = [_FIRE], np.maximum(noops - 1, 0)
-        elif atari.fire_on_reset is True and list(self._codes[1:2]) == [_FIRE]:
-            fire = self._codes[1:3].repeat(atari.frame_skip).tolist()  # As in Baselines.
-        if atari.fire_on_reset != "frame" and atari.life_loss != "resume":
-            noops[same_game] = atari.frame_skip  # One idle step leaves the lost life behind.
-            request.pool_prologue = (same_game | bool(fire)).tolist()
+        if self.idles_after_life:
+            noops[same_game] = atari.frame_skip
+            request.pool_prologue = (same_game | bool(presses)).tolist()
         request.keep_game = same_game.tolist()
-        if width := int(noops.max()) + len(fire):
+        if width := int(noops.max()) + len(presses):
             request.prologue = np.full((len(at), width), m.NO_FRAME, np.uint8)
             for row, count in zip(request.prologue, noops.tolist(), strict=True):
-                row[: count + len(fire)] = [_NOOP] * count + fire
+                row[: count + len(presses)] = [_NOOP] * count + presses
 
 
 class StickyActions(_ConsoleActions):
@@ -90,27 +94,27 @@ class StickyActions(_ConsoleActions):
     ) -> None:
         super().__init__(state, envs, atari)
         self._played = played
-        self._actions = np.full(256, -1, np.int64)  # From an ALE code back to an action.
-        self._actions[self._codes] = range(len(self._codes))
+        self.of_code = np.full(256, -1, np.int64)  # From an ALE code back to an action.
+        self.of_code[self.codes] = range(len(self.codes))
         self._previous, self._executed = state.add("previous_action"), state.add("executed_action")
 
     def encode(self, at: Index, actions: list[np.ndarray]) -> list[np.ndarray]:
-        stuck = self._sticky.next_step(self._stream[at])
-        return [np.where(stuck, self._previous[at, None], self._codes.take(actions[0])[:, None])]
+        stuck = self.sticky.next_step(self._stream[at])
+        return [np.where(stuck, self._previous[at, None], self.codes.take(actions[0])[:, None])]
 
     def encode_rollout(self, at: Index, actions: list[np.ndarray]) -> list[np.ndarray]:
         """The draws are used up later, by `after_step`, for the steps that were really played."""
         previous, windows = self._previous[at, None], []
-        draws = self._sticky.steps(self._stream[at], len(actions[0]))
-        for stuck, chosen in zip(draws, self._codes.take(actions[0]), strict=True):
+        draws = self.sticky.steps(self._stream[at], len(actions[0]))
+        for stuck, chosen in zip(draws, self.codes.take(actions[0]), strict=True):
             windows.append(np.where(stuck, previous, chosen[:, None]))
             previous = windows[-1][:, -1:]
         return [np.stack(windows, axis=1)]
 
     def after_step(self, at: Index) -> None:
-        self._stream[at] += self._sticky.stride
+        self._stream[at] += self.sticky.stride
         self._previous[at] = code = self._played[at]
-        self._executed[at] = self._actions.take(code)
+        self._executed[at] = self.of_code.take(code)
 
     def after_reset(self, at: np.ndarray) -> None:
         self._previous[at] = _NOOP
@@ -136,8 +140,8 @@ class StickySeatActions(_ConsoleActions):
     def encode(self, at: Index, actions: list[np.ndarray]) -> list[np.ndarray]:
         previous = self._previous[at]
         own_streams = rng.peek(self._stream[at], self._seats).ravel()
-        stuck = self._sticky.steps(own_streams, 1).reshape(*previous.shape, -1)
-        return [np.where(stuck, previous[..., None], self._codes.take(actions[0])[..., None])]
+        stuck = self.sticky.steps(own_streams, 1).reshape(*previous.shape, -1)
+        return [np.where(stuck, previous[..., None], self.codes.take(actions[0])[..., None])]
 
     def after_step(self, at: Index) -> None:
         self._stream[at] += rng.stride(self._seats)

@@ -16,6 +16,7 @@ class Observations(abc.ABC):
     space: spaces.Space  # Of one agent.
     mask: np.ndarray | None = None  # Its legal actions, if the env can have any.
     action_meta: np.ndarray | None = None
+    depth, zero_padded = 1, False  # Of its history.
 
     @abc.abstractmethod
     def after_step(self, at: Index) -> None: ...
@@ -42,13 +43,13 @@ class PlainObservations(Observations):
 
     def __init__(self, state: EnvState, latest: dict[str, np.ndarray], space: spaces.Space) -> None:
         self.space = space
+        forms = {name: (field.shape[1:], field.dtype) for name, field in latest.items()}
         leaves = rows.observation_names(space)
-        self._kept = [
-            (state.add(name, latest[name].shape[1:], latest[name].dtype), latest[name])
-            for name in (*leaves, "mask", "action_meta", "illegal")
-            if name in latest
-        ]
-        self._leaves = [state.arrays[name] for name in leaves]
+        self._leaves = state.add_history({name: forms[name] for name in leaves})
+        others = [name for name in ("mask", "action_meta", "illegal") if name in latest]
+        for name in others:
+            state.add(name, *forms[name])
+        self._kept = [(state.arrays[name], latest[name]) for name in (*leaves, *others)]
         self.mask, self.action_meta = state.arrays.get("mask"), state.arrays.get("action_meta")
 
     def after_step(self, at: Index) -> None:
@@ -80,17 +81,17 @@ class FrameStack(Observations):
     ) -> None:
         dtype, depth = np.dtype(frame.dtype), atari.frame_stack
         self.space = gym_spaces.Box(0, frame.high.max(), (depth, *frame.shape), dtype.type)
-        self._latest, self._depth = latest, depth
-        self._zero_padded = atari.stack_padding == "zero"
+        self._latest, self.depth = latest, depth
+        self.zero_padded = atari.stack_padding == "zero"
         self._spans_lives = atari.life_loss == "resume"
-        self._frames = state.add("frames", (depth, *frame.shape), dtype)
+        (self._frames,) = state.add_history({"frames": ((depth, *frame.shape), dtype)})
         self._pushes = state.add("pushes")  # Modulo the depth, where the oldest frame is.
         self._flat = self._frames.reshape(-1, *frame.shape)
         self._bases = np.arange(state.count) * depth
         self._orders = (np.arange(depth)[:, None] + np.arange(depth)) % depth
 
     def after_step(self, at: Index) -> None:
-        self._flat[self._bases[at] + self._pushes[at] % self._depth] = self._latest[at]
+        self._flat[self._bases[at] + self._pushes[at] % self.depth] = self._latest[at]
         self._pushes[at] += 1
 
     def after_reset(self, at: np.ndarray, same_game: np.ndarray | None = None) -> None:
@@ -99,14 +100,14 @@ class FrameStack(Observations):
             at = at[~same_game]
         self._frames[at] = self._latest[at][:, None]
         self._pushes[at] = 0
-        if self._zero_padded:
+        if self.zero_padded:
             self._frames[at, :-1] = 0
 
     def blank(self, at: np.ndarray) -> None:
         self._frames[at] = 0
 
     def write(self, at: Index, out: list[np.ndarray]) -> None:
-        order = self._orders.take(self._pushes[at] % self._depth, axis=0) + self._bases[at, None]
+        order = self._orders.take(self._pushes[at] % self.depth, axis=0) + self._bases[at, None]
         self._flat.take(order, axis=0, out=out[0], mode="clip")  # "raise" would copy to a buffer.
 
     def of_seats(self, envs: np.ndarray, seats: np.ndarray) -> list[np.ndarray]:

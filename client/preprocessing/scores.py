@@ -78,9 +78,9 @@ class AtariScores(Scores):
         self._resumable = state.add("resumable")  # Its episode has ended, its game not.
         self._game_return = state.add("game_return")
         self._game_length = state.add("game_length")
-        self._ended = np.zeros(state.count, np.bool_)
-        self._ended_return = np.zeros(state.count, np.float64)
-        self._ended_length = np.zeros(state.count, np.int64)
+        self.ended = np.zeros(state.count, np.bool_)
+        self.ended_return = np.zeros(state.count, np.float64)
+        self.ended_length = np.zeros(state.count, np.int64)
 
     def after_step(self, at: Index) -> None:
         state, latest, atari = self._state, self._latest, self._atari
@@ -133,17 +133,17 @@ class AtariScores(Scores):
         return {"lives": self._lives, "frame_number": self._frame_number}
 
     def take_games(self, at: Index) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
-        if not np.count_nonzero(self._ended[at]):
+        if not np.count_nonzero(self.ended[at]):
             return None
-        ended = self._ended[at].copy()
-        self._ended[at] = False
-        return ended, np.where(ended, self._ended_return[at], 0), self._ended_length[at] * ended
+        ended = self.ended[at].copy()
+        self.ended[at] = False
+        return ended, np.where(ended, self.ended_return[at], 0), self.ended_length[at] * ended
 
     def _forget_episode(self, at: np.ndarray) -> None:
         self._raw_reward[at] = 0
         self._resumable[at] = self._game_over[at] = False
 
     def _end_games(self, slots: np.ndarray) -> None:
-        self._ended[slots] = True
-        self._ended_return[slots] = self._game_return[slots]
-        self._ended_length[slots] = self._game_length[slots]
+        self.ended[slots] = True
+        self.ended_return[slots] = self._game_return[slots]
+        self.ended_length[slots] = self._game_length[slots]

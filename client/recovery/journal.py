@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import time
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from envwire.client.transport.requests import PendingRequest
 from envwire.protocol import messages as m
+from envwire.steppath.orders import OrderForm
 
 # A replay takes half the interval between checkpoints, on average, so a worker with more envs gets
 # a shorter one. At the shortest, checkpoints cost about 1% of an Atari run.
@@ -19,20 +21,26 @@ _SECONDS, _MAX_STEPS, _MAX_BYTES = 0.1, 2048, 32 << 20
 Assignments = dict[tuple[int, str], Any]  # What SetAttr has set, by env and name.
 
 
+class Orders(NamedTuple):
+    """Runs of a mailbox, as a row of bytes for each order."""
+
+    raw: np.ndarray
+    form: OrderForm
+
+
 class Journal:
     def __init__(self, envs: int) -> None:
         self.interval = min(max(_ENV_STEPS // envs, _SHORTEST), _LONGEST)
         self.checkpoint: PendingRequest | None = None
         self.assigned: Assignments = {}  # As of the checkpoint, for envs that it cannot restore.
-        self.answered: list[PendingRequest] = []
+        self.answered: list[PendingRequest | Orders] = []
         self._steps = self._bytes = 0
         self._since = time.monotonic()
 
-    def count(self, pending: PendingRequest) -> bool:
-        """Note a request as sent, and say whether a checkpoint should follow it."""
-        request = pending.request
-        self._steps += request.actions[0].shape[1] if type(request) is m.Rollout else 1
-        self._bytes += pending.size
+    def count(self, steps: int, size: int) -> bool:
+        """Note what was sent, and say whether a checkpoint should follow it."""
+        self._steps += steps
+        self._bytes += size
         due = (
             self._steps >= self.interval
             and (self._steps >= _MAX_STEPS or time.monotonic() - self._since >= _SECONDS)
@@ -41,6 +49,11 @@ class Journal:
             self._steps = self._bytes = 0
             self._since = time.monotonic()
         return due
+
+    def requests(self) -> Iterator[Any]:
+        """Yield all that has been answered since the checkpoint, as messages."""
+        for entry in self.answered:
+            yield from entry.form.requests(entry.raw) if type(entry) is Orders else [entry.request]
 
     def restart(self, states: list[np.ndarray | None], assigned: Assignments) -> None:
         """Replies come in order, so a checkpoint covers every request that is in the journal."""

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import logging
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from envwire.client.recovery.placement import Placement
+from envwire.client.state.settings import PoolSettings
 from envwire.client.transport.faults import Fault
+from envwire.client.transport.mailboxes import Mailboxes
 from envwire.client.transport.memory import offer_memory
 from envwire.client.transport.poller import Poller
 from envwire.client.transport.requests import PendingRequest
@@ -28,10 +31,15 @@ class Launcher:
     """Its methods raise `WorkerFailedError`, or the `Error` with which a peer refused."""
 
     def __init__(
-        self, workers: list[WorkerHandle], poller: Poller, reconnect_timeout_s: float
+        self,
+        workers: list[WorkerHandle],
+        poller: Poller,
+        mailboxes: Mailboxes | None,
+        settings: PoolSettings,
     ) -> None:
-        self._workers, self._poller = workers, poller
-        self._placement = Placement(workers, reconnect_timeout_s)
+        self._workers, self._poller, self._mailboxes = workers, poller, mailboxes
+        self._shares = settings.transport != "zmq"
+        self._placement = Placement(workers, settings.reconnect_timeout_s)
 
     def start_all(self) -> None:
         """Start a new pool's workers side by side."""
@@ -63,7 +71,9 @@ class Launcher:
             time.sleep(pause_s)
             pause_s = min(2 * pause_s, 1.0)
 
-    def retire(self, worker: WorkerHandle) -> tuple[Fault, list[PendingRequest]]:
+    def retire(
+        self, worker: WorkerHandle, withdrawn: Sequence[PendingRequest] = ()
+    ) -> tuple[Fault, list[PendingRequest]]:
         """Return the fault with all that is known of its cause, and the unanswered requests."""
         fault, lease = worker.fault, worker.lease
         self._poller.disconnect(worker)
@@ -72,7 +82,7 @@ class Launcher:
             named = f"the worker (pid {lease.pid} of {worker.server.address})"
             code = ErrorCode.CRASH if death else fault.code
             fault = Fault(code, f"{named} {death or fault.cause}")
-        return fault, worker.retire()
+        return fault, worker.retire(withdrawn)
 
     def discard(self, worker: WorkerHandle, code: int = ErrorCode.CRASH) -> bool:
         """End a process whose start went wrong, and say whether there was one."""
@@ -119,17 +129,22 @@ class Launcher:
         for worker, pending in zip(workers, openings, strict=True):
             worker.opened(read_schema(worker.open_request, _granted(self._wait(worker, pending))))
             assert worker.lease is not None
-            if worker.lease.address.path:
-                size = worker.schema.row.itemsize * len(worker.envs)
+            if self._shares and worker.lease.address.path:
+                mailbox = self._mailboxes and self._mailboxes.mailbox_for(
+                    worker.slots, worker.schema
+                )
+                size = mailbox.size if mailbox else worker.schema.row.itemsize * len(worker.envs)
                 try:
-                    memory = offer_memory(worker.lease, size)
+                    memory = offer_memory(
+                        worker.lease, size, mailbox.descriptors if mailbox else []
+                    )
                 except OSError:  # No side socket: rows come in frames, as over TCP.
                     continue
-                offers.append((worker, PendingRequest(m.Share()), memory))
-                worker.send(offers[-1][1])
-        for worker, pending, memory in offers:
+                worker.send(pending := PendingRequest(mailbox.request if mailbox else m.Share()))
+                offers.append((worker, pending, memory, mailbox))
+        for worker, pending, memory, mailbox in offers:
             _granted(self._wait(worker, pending))
-            worker.share(memory)
+            worker.share(memory, mailbox)
 
     def _wait(self, worker: WorkerHandle, pending: PendingRequest) -> Any:
         if (reply := self._poller.wait_for(worker, pending)) is None:

@@ -8,14 +8,15 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from envwire.client.recovery.journal import Assignments, Journal
+from envwire.client.recovery.journal import Assignments, Journal, Orders
 from envwire.client.recovery.launcher import Launcher, WorkerFailedError
 from envwire.client.state.settings import PoolSettings
 from envwire.client.transport import faults
 from envwire.client.transport.faults import Fault, Faults
+from envwire.client.transport.mailboxes import Mailboxes
 from envwire.client.transport.poller import Poller
 from envwire.client.transport.requests import PendingRequest, narrowed
-from envwire.client.transport.worker_handle import BARE, DOWN, FAILED, SERVING, WorkerHandle
+from envwire.client.transport.worker_handle import DOWN, FAILED, SERVING, WorkerHandle
 from envwire.protocol import messages as m
 from envwire.protocol.errors import Error, ErrorCode
 from envwire.protocol.rows import Rows
@@ -47,18 +48,21 @@ class Recovery:
     """Every request passes through `send`, and every reply through `note`.
 
     Each request is answered in the end, by a replacement if need be, or else `abort` is called
-    with the faults of its slots and whether they were queued.
+    with the faults of its slots. `distrust` must put the pool's memory out of the workers' reach.
     """
 
     def __init__(
         self,
         workers: list[WorkerHandle],
         poller: Poller,
+        mailboxes: Mailboxes | None,
         settings: PoolSettings,
-        abort: Callable[[Faults, bool], None],
+        abort: Callable[[Faults], None],
+        distrust: Callable[[], None],
     ) -> None:
         self._poller, self._settings, self._abort = poller, settings, abort
-        self._launcher = Launcher(workers, poller, settings.reconnect_timeout_s)
+        self._distrust = distrust
+        self._launcher = Launcher(workers, poller, mailboxes, settings)
         replays = settings.on_fault == "recover"
         self._histories = {w: _History(Journal(len(w.envs)) if replays else None) for w in workers}
         self._running: set[int] = set()  # Slots with an episode, which a replay must arrive at.
@@ -97,22 +101,42 @@ class Recovery:
             if not pending.slots:
                 return
         worker.send(pending)
+        request = pending.request
+        self._count(
+            worker, request.actions[0].shape[1] if type(request) is m.Rollout else 1, pending.size
+        )
+
+    def log_orders(self) -> None:
+        """Call this whenever a mailbox's queue is full."""
+        for worker, history in self._histories.items():
+            if (mailbox := worker.mailbox) is not None and mailbox.view.runs >= m.MAILBOX_RUNS:
+                self._count(worker, *mailbox.update_log())
+                if history.journal is None:
+                    self._journal_orders(worker, mailbox.view.count - len(worker.envs))
+
+    def _count(self, worker: WorkerHandle, steps: int, size: int) -> None:
         journal = self._histories[worker].journal
-        if journal is not None and journal.count(pending):
+        if journal is not None and journal.count(steps, size):
             worker.send(PendingRequest(m.CloneState(envs=worker.envs)))
+
+    def _journal_orders(self, worker: WorkerHandle, stop: int) -> None:
+        """Move those before number `stop`, which have been played, from the mailbox's log."""
+        mailbox, journal = worker.mailbox, self._histories[worker].journal
+        if mailbox and (raw := mailbox.take_log(stop)) is not None and journal is not None:
+            journal.answered.append(Orders(raw, mailbox.form))
 
     def note(self, worker: WorkerHandle, pending: PendingRequest, reply: Any) -> None:
         history, kind = self._histories[worker], type(pending.request)
         journal = history.journal
-        if reply is not BARE or kind is not m.Step:
-            if not pending.slots:
-                if journal is not None and kind is m.CloneState:
-                    journal.restart(getattr(reply, "states", []), history.assigned)
-                return
-            if type(reply) is m.Error:
-                return
-            self._note_envs(worker, pending, reply)
-        if journal is not None and kind is not m.CloneState and kind is not m.Render:
+        self._journal_orders(worker, pending.orders)
+        if not pending.slots:
+            if journal is not None and kind is m.CloneState:
+                journal.restart(getattr(reply, "states", []), history.assigned)
+            return
+        if type(reply) is m.Error:
+            return
+        self._note_envs(worker, pending, reply)
+        if journal is not None and pending.id and kind not in (m.CloneState, m.Render):
             journal.answered.append(pending)
         # Where faults truncate, a reset follows each one and proves nothing.
         if kind is not m.Reset or self._settings.on_fault != "truncate":
@@ -162,15 +186,20 @@ class Recovery:
         log.info("%s Replaced in %.3f s.", told, time.monotonic() - began)
         self._notices.append(f"{told} A new worker took over.")
 
-    def after_interrupt(self, latest_checks: Any) -> None:
+    def after_interrupt(self, latest_checks: Any, forget: Callable[[], None]) -> None:
         """Forget every request under way. The interrupt may have struck anywhere.
 
         Each worker finishes what it has received. Anything older that still reaches it has too
         low an id, and is refused.
         """
         self._poller.renew()
-        for worker, history in self._histories.items():
+        self._distrust()
+        for worker in self._histories:
             worker.forget_requests()
+            if worker.mailbox is not None:
+                worker.mailbox.withdraw()
+        forget()
+        for worker, history in self._histories.items():
             if worker.state is SERVING:
                 self._poller.connect(worker)
                 request = m.CloneState(envs=worker.envs) if history.journal else m.Ping()
@@ -180,13 +209,20 @@ class Recovery:
                 self.replace(worker, latest_checks)
 
     def _retire(self, worker: WorkerHandle) -> tuple[Fault, list[PendingRequest]]:
-        self._histories[worker].failures += 1
-        return self._launcher.retire(worker)
+        history, withdrawn = self._histories[worker], []
+        self._distrust()
+        if (mailbox := worker.mailbox) is not None:
+            withdrawn = mailbox.withdraw()
+            self._journal_orders(worker, mailbox.view.count)
+            if mailbox.view.count > sum(len(pending.slots) for pending in withdrawn):
+                history.failures = 0
+        history.failures += 1
+        return self._launcher.retire(worker, withdrawn)
 
     def _lose(self, worker: WorkerHandle, fault: Fault, unanswered: list[PendingRequest]) -> None:
         self.lost.update(dict.fromkeys(worker.slots, fault))
         for pending in unanswered:
-            self._abort(dict.fromkeys(pending.slots, fault), pending.queued)
+            self._abort(dict.fromkeys(pending.slots, fault))
 
     def _without_lost(self, worker: WorkerHandle, pending: PendingRequest) -> PendingRequest:
         """Return the part that can be sent. The rest ends with the fault that lost its env."""
@@ -201,7 +237,7 @@ class Recovery:
         if len(possible) == len(pending.slots):
             return pending
         kept = [pending.slots[position] for position in possible]
-        self._abort({s: self.lost[s] for s in pending.slots if s not in kept}, pending.queued)
+        self._abort({s: self.lost[s] for s in pending.slots if s not in kept})
         return dataclasses.replace(pending, request=narrowed(request, possible), slots=kept)
 
     def _revive(self, worker: WorkerHandle) -> None:
@@ -271,8 +307,8 @@ class Recovery:
         for (env, name), value in (journal or self._histories[worker]).assigned.items():
             if env not in checks:
                 play(PendingRequest(m.SetAttr(envs=[env], name=name, values=[value])))
-        for pending in journal.answered if journal else ():
-            play(pending)
+        for request in journal.requests() if journal else ():
+            play(PendingRequest(request))
         return checks
 
 

@@ -9,10 +9,13 @@ import numpy as np
 
 from envwire.client.state import formats, rng
 from envwire.client.state.records import PackedRecord, Record
+from envwire.steppath.ring import BlockLayout
+from envwire.system.pages import Pages
 
 Index = slice | np.ndarray  # Some slots. All of them are a slice, which numpy serves with views.
 
-UNSTARTED, RUNNING, DONE = 0, 1, 2
+UNSTARTED, RUNNING, DONE = 0, 1, 2  # An env's phase.
+IDLE, STEPPING, RESETTING, WAITING = range(4)  # What it does in a step that is under way.
 
 _SMALL_BYTES = 256
 
@@ -38,10 +41,20 @@ class EnvState:
     def add(self, name: str, shape: tuple[int, ...] = (), dtype: Any = None) -> np.ndarray:
         """Add an array. It will be stored, so `formats.RECORD` must have its name."""
         dtype = np.dtype(formats.RECORD[name.rstrip("0123456789")] or dtype)
-        self.arrays[name] = np.zeros((self.count, *shape), dtype)
-        self._forms[name] = dtype, tuple(shape)
+        return self._keep(name, np.zeros((self.count, *shape), dtype))
+
+    def add_history(self, forms: dict[str, tuple[tuple[int, ...], Any]]) -> list[np.ndarray]:
+        """Add the observation's arrays, by shape and dtype, in memory that workers can be given."""
+        fields = {n: (np.dtype(t).name, (self.count, *shape)) for n, (shape, t) in forms.items()}
+        self.history_layout = layout = BlockLayout(fields)
+        self.history = Pages(layout.size)
+        views = layout.views(np.frombuffer(self.history, np.uint8))
+        return [self._keep(name, array) for name, array in views.items()]
+
+    def _keep(self, name: str, array: np.ndarray) -> np.ndarray:
+        self.arrays[name], self._forms[name] = array, (array.dtype, array.shape[1:])
         vars(self).pop("_packing", None)
-        return self.arrays[name]
+        return array
 
     def reseed(self, slots: list[int], seeds: list[int]) -> None:
         self.seed[slots] = np.array(seeds, np.uint64)

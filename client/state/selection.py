@@ -16,7 +16,7 @@ class Selection:
     """Distinct slots. `given` has the caller's order; the engine needs them `ascending`."""
 
     def __init__(self, given: np.ndarray, count: int) -> None:
-        self.given = given
+        self.given, self.count = given, len(given)
         self.order = np.argsort(given)
         self.ascending = given[self.order]
         self.slots: list[int] = self.ascending.tolist()
@@ -28,7 +28,7 @@ class Selection:
         self.is_all = len(given) == count and self.in_order
 
     def __len__(self) -> int:
-        return len(self.slots)
+        return self.count
 
     def sort(self, items: list[Any]) -> list[Any]:
         return [items[position] for position in self.order.tolist()]

@@ -22,6 +22,7 @@ class PoolSettings:
     batch_size: int | None = None
     envs_per_worker: int | str = 1
     preprocess_at: str | None = None
+    transport: str = "auto"
     emulator: str = EMULATORS[0]
     autoreset_mode: AutoresetMode = AutoresetMode.NEXT_STEP
     illegal_action: str = "allow"
@@ -47,6 +48,7 @@ class PoolSettings:
             settle("envs_per_worker", checks.integer, 1, limits.MAX_ENVS_PER_WORKER)
         if self.preprocess_at is not None:
             settle("preprocess_at", checks.choice, ("client", "worker"))
+        settle("transport", checks.choice, ("auto", "zmq"))
         settle("emulator", checks.choice, EMULATORS)
         settle("autoreset_mode", lambda _, mode: autoreset_mode_of(mode))
         settle("illegal_action", checks.choice, ILLEGAL_ACTION_POLICIES)

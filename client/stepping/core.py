@@ -23,6 +23,9 @@ from envwire.client.stepping.episodes import Episodes
 from envwire.protocol import checks, values
 from envwire.protocol import messages as m
 from envwire.protocol.errors import UsageError, UsageTypeError
+from envwire.steppath.ring import Batch
+
+Lend = Callable[[Selection], Batch | None]
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -81,9 +84,10 @@ class PoolCore:
 
     # Steps
 
-    def send(self, chosen: Selection, actions: list[np.ndarray]) -> None:
+    def send(self, chosen: Selection, actions: list[np.ndarray], lend: Lend | None = None) -> None:
         self.guard.open(chosen.slots)
-        self.episodes.begin(chosen, actions, queued=True)
+        self.episodes.under_way.add(chosen, batch := lend and lend(chosen))
+        self.episodes.begin(chosen, actions, batch)
         self.guard.close()
 
     def under_way(self) -> list[int]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import dataclasses
-import itertools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -16,9 +15,12 @@ from envwire.client.state.settings import PoolSettings
 from envwire.client.stepping.latest_rows import RowCopier
 from envwire.client.transport import faults
 from envwire.client.transport.faults import Faults
+from envwire.client.transport.mailboxes import BY_MESSAGE, Mailboxes
+from envwire.client.transport.memory import hand_over
 from envwire.client.transport.poller import Poller
 from envwire.client.transport.requests import PendingRequest, answers_of
-from envwire.client.transport.worker_handle import BARE, CLOSING, SERVING, STARTING, WorkerHandle
+from envwire.client.transport.worker_handle import CLOSING, SERVING, STARTING, WorkerHandle
+from envwire.native.settings import compiled_module
 from envwire.protocol import messages as m
 from envwire.protocol.errors import UsageError
 from envwire.protocol.rows import Rows
@@ -28,7 +30,6 @@ from envwire.system.spin import SPIN_S
 Build = Callable[[list[int], slice], Any]  # From a worker's envs and their places in the call.
 Infos = dict[int, dict[Any, Any]]  # The envs' own, by slot.
 _CLOSE_TIMEOUT_S = 2.0
-_FEW_CORES = 4
 
 
 @dataclasses.dataclass(slots=True)
@@ -39,34 +40,39 @@ class Results:
     infos: Infos
     answers: dict[int, Any]  # A state, a value or a trace.
 
-    def take(self, slots: list[int]) -> Results:
+    def take(self, at: np.ndarray) -> Results:
         """Move the entries of these slots to a new `Results`."""
         if not (self.faults or self.infos or self.answers):
             return Results({}, {}, {})
+        slots = at.tolist()
         return Results(*(_take(part, slots) for part in (self.faults, self.infos, self.answers)))
 
 
 class Engine:
-    """A slot runs one request at a time. Its row lands in `latest_rows` when the reply arrives."""
+    """A slot runs one request or order at a time. Its row then lands in `latest_rows`."""
 
-    def __init__(self, workers: list[WorkerHandle], settings: PoolSettings) -> None:
+    def __init__(
+        self, workers: list[WorkerHandle], settings: PoolSettings, frames: int | None
+    ) -> None:
+        """`frames` are those of a console's step."""
         self.workers = workers
-        local = sum(bool(worker.server.address.path) for worker in workers)
-        cores = machine.usable_cores()
-        spare_cores = cores - local
-        with machine.batch_threads(spare_cores < 0):  # ZeroMQ's threads start here.
-            self._poller = Poller(self._deliver, SPIN_S * (spare_cores > 0))
-        self.recovery = Recovery(workers, self._poller, settings, self._abort)
         self._worker_of = [worker for worker in workers for _ in worker.slots]
         self.count = len(self._worker_of)
-        # Waking for a reply costs more than handling it. So while more envs than this are awaited
-        # replies may gather, unless there are so many cores that it is they who wait for us.
-        self._crowd = cores * self.count // len(workers) if cores <= _FEW_CORES else self.count
+        self._tickets = np.zeros(self.count, np.int64)  # See `Mailboxes`.
+        local = sum(bool(worker.server.address.path) for worker in workers)
+        self.mailboxes: Mailboxes | None = None
+        if workers[0].open_request.mailbox:
+            self.mailboxes = Mailboxes([len(w.envs) for w in workers], frames, self._tickets)
+        spare_cores, bell = machine.usable_cores() - local, self.mailboxes and self.mailboxes.bell
+        with machine.batch_threads(spare_cores < 0):  # ZeroMQ's threads start here.
+            self._poller = Poller(self._deliver, SPIN_S * (spare_cores > 0), bell)
+        self.distrust: Callable[[], None] = lambda: None  # See `Recovery`.
+        self.recovery = Recovery(
+            workers, self._poller, self.mailboxes, settings, self._abort, lambda: self.distrust()
+        )
+        self._code: Any = None  # The mailboxes' compiled part, from their first use on.
         self._copiers: dict[WorkerHandle, RowCopier] = {}
         self._uncollected = Results({}, {}, {})
-        self._busy: set[int] = set()
-        self._awaited: set[int] = set()
-        self._queue: dict[int, None] = {}  # Finished slots that `first` may choose, oldest first.
 
     def start(self) -> None:
         self.recovery.start()
@@ -82,11 +88,13 @@ class Engine:
         self.schema = schemas[0]
         self.latest_rows = Rows(self.schema.reduced_row, self.count)
         self._copiers = {worker: RowCopier(worker, self.latest_rows) for worker in self.workers}
+        if self.mailboxes is not None:
+            self.mailboxes.bind(self.schema, self.latest_rows.raw)
 
-    def submit(self, slots: list[int], build: Build, queued: bool = False) -> None:
+    def submit(self, slots: list[int], build: Build) -> None:
         """Send one request to each worker of the ascending `slots`."""
-        self._busy.update(slots)
         start, whole, send = 0, len(slots) == self.count, self.recovery.send
+        self._tickets[slice(None) if whole else slots] = BY_MESSAGE
         while start < len(slots):
             worker = self._worker_of[slots[start]]
             if whole:
@@ -94,35 +102,60 @@ class Engine:
             else:
                 own = slots[start : bisect.bisect_right(slots, worker.slots[-1], start)]
                 envs = [slot - worker.slots[0] for slot in own]
-            send(worker, PendingRequest(build(envs, slice(start, start + len(own))), own, queued))
+            send(worker, PendingRequest(build(envs, slice(start, start + len(own))), own))
             start += len(own)
 
-    def skip(self, slots: list[int]) -> None:
-        """Queue slots that have nothing to do."""
-        self._queue.update(dict.fromkeys(slots))
+    def may_post(self) -> bool:
+        """Say whether orders can take the place of messages now."""
+        if self.mailboxes is None or self.recovery.lost or not self.mailboxes.complete:
+            return False
+        if self._code is None:
+            self._code = compiled_module("envwire.steppath.client_code", "Steps go through ZeroMQ")
+        return self._code is not None
 
-    def collect(self, slots: list[int]) -> Results:
-        self._awaited = awaited = self._busy.intersection(slots)
-        while awaited:
-            if len(awaited) > self._crowd:
-                self._poller.doze(self._worker_of[max(awaited)])
+    def post(self, at: np.ndarray) -> None:
+        """Post the orders that are written for these ascending slots."""
+        assert self.mailboxes is not None
+        if self._code.post(self.mailboxes.address, at, len(at)):
+            self.recovery.log_orders()
+            self._poller.catch_up()
+
+    def attach(self, plan: m.Attach, descriptors: list[int]) -> None:
+        """Have later orders delivered to this memory. Raises OSError."""
+        assert self.mailboxes is not None
+        for worker in self.workers:
+            assert worker.lease is not None
+            hand_over(worker.lease, descriptors, plan.number)
+            worker.send(PendingRequest(dataclasses.replace(plan, first_slot=worker.slots[0])))
+        self.mailboxes.dispatch.attachment = plan.number
+
+    def detach(self) -> None:
+        """Count no order as delivered, not even one that is under way."""
+        if self.mailboxes is not None:
+            self.mailboxes.dispatch.attachment = 0
+
+    def collect(self, at: np.ndarray) -> Results:
+        """Wait for these slots, given as int64."""
+        while self._unfinished(at, 0):
             self._pump()
-        if self._queue:
-            for slot in slots:
-                self._queue.pop(slot, None)
-        return self._uncollected.take(slots)
+        return self._uncollected.take(at)
 
     def ask(self, slots: list[int], build: Build) -> Results:
         self.submit(slots, build)
-        return self.collect(slots)
+        return self.collect(np.array(slots, np.int64))
 
-    def first(self, count: int) -> list[int]:
-        """Return the `count` queued slots that finished first, so that none starves."""
-        if len(self._queue) >= count:  # Or envs that are always ready would keep the rest unseen.
-            self._poller.catch_up()
-        while len(self._queue) < count or self._poller.failed:
+    def finished(self, at: np.ndarray, count: int) -> np.ndarray:
+        """Wait for at least `count` of these slots, and return all that have finished."""
+        self._poller.catch_up()  # Or envs that are always ready would keep the rest unseen.
+        spare = len(at) - count
+        while self._unfinished(at, spare) > spare or self._poller.failed:
             self._pump()
-        return list(itertools.islice(self._queue, count))
+        return at[self._tickets[at] == 0]  # type: ignore[no-any-return]
+
+    def _unfinished(self, at: np.ndarray, spare: int) -> int:
+        if self._code is None or self.mailboxes is None:
+            return int(np.count_nonzero(self._tickets[at]))
+        return self._code.collect(self.mailboxes.address, at, len(at), spare)  # type: ignore[no-any-return]
 
     def show(self, slot: int, row: np.ndarray) -> None:
         """Make one row of a rollout's trace the slot's latest."""
@@ -130,10 +163,13 @@ class Engine:
         self._copiers[worker].copy([slot - worker.slots[0]], row[None])
 
     def after_interrupt(self) -> None:
-        self._busy.clear()
-        self._queue.clear()
         self._uncollected = Results({}, {}, {})
-        self.recovery.after_interrupt(self.latest_rows.fields["check"])
+        self.recovery.after_interrupt(self.latest_rows.fields["check"], self._forget_tickets)
+
+    def _forget_tickets(self) -> None:
+        self._tickets[:] = 0
+        if self.mailboxes is not None:
+            self.mailboxes.delivered[:] = False
 
     def close(self) -> None:
         """Let the envs close. Whatever is still running afterwards, its server kills."""
@@ -155,6 +191,8 @@ class Engine:
                 worker.share(None)
             for copier in self._copiers.values():
                 copier.forget_memory()
+            if self.mailboxes is not None:
+                self.mailboxes.close()
 
     def _pump(self) -> None:
         if failed := self._poller.failed:
@@ -163,15 +201,15 @@ class Engine:
             self._poller.pump()
 
     def _deliver(self, worker: WorkerHandle, pending: PendingRequest, reply: Any) -> None:
-        if type(reply) is m.Result:
+        if type(reply) is m.Result and pending.slots:
             if worker.shared is not None:
                 self._copiers[worker].copy_shared(pending.request.envs, worker.shared)
             elif reply.rows is not None:
                 self._copiers[worker].copy(pending.request.envs, reply.rows)
-        if reply is not BARE and pending.slots:
+        if pending.slots:
             self._keep(worker, pending.slots, reply)
         self.recovery.note(worker, pending, reply)
-        self._finish(pending.slots, pending.queued)
+        self._tickets[pending.slots] = 0
 
     def _keep(self, worker: WorkerHandle, slots: list[int], reply: Any) -> None:
         results = self._uncollected
@@ -185,15 +223,9 @@ class Engine:
         for failure in reply.failures or ():
             results.faults[worker.slots[failure.env]] = faults.told(failure)
 
-    def _abort(self, failed: Faults, queued: bool) -> None:
+    def _abort(self, failed: Faults) -> None:
         self._uncollected.faults.update(failed)
-        self._finish(list(failed), queued)
-
-    def _finish(self, slots: list[int], queued: bool) -> None:
-        self._busy.difference_update(slots)
-        self._awaited.difference_update(slots)
-        if queued:
-            self.skip(slots)
+        self._tickets[list(failed)] = 0
 
 
 def _take(entries: dict[int, Any], slots: list[int]) -> dict[int, Any]:

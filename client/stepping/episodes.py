@@ -11,17 +11,28 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from envwire.client.preprocessing.pipeline import Pipeline
-from envwire.client.state.env_state import DONE, RUNNING, UNSTARTED, EnvState, Index
+from envwire.client.state.env_state import (
+    DONE,
+    IDLE,
+    RESETTING,
+    RUNNING,
+    STEPPING,
+    UNSTARTED,
+    WAITING,
+    EnvState,
+    Index,
+)
 from envwire.client.state.selection import Selection
 from envwire.client.state.settings import PoolSettings
 from envwire.client.stepping.engine import Engine, Infos, Results
+from envwire.client.stepping.quick import QuickSteps
+from envwire.client.stepping.under_way import UnderWay
 from envwire.client.transport import faults
 from envwire.client.transport.faults import Faults
 from envwire.client.transport.requests import narrowed
 from envwire.protocol import messages as m
 from envwire.protocol.errors import ErrorCode
-
-_IDLE, _STEPPING, _RESETTING, _WAITING = range(4)
+from envwire.steppath.ring import Batch
 
 
 @dataclass(slots=True)
@@ -42,6 +53,8 @@ class Episodes:
         self._engine, self._state, self._pipeline = engine, state, pipeline
         self._settings = settings
         self.doing = np.zeros(state.count, np.uint8)  # Nonzero between `begin` and `finish`.
+        self.quick = QuickSteps(engine, state, pipeline, settings, self.doing)
+        self.under_way = UnderWay(state.count)
         self._faults = PendingFaults()
 
     def take_faults(self) -> PendingFaults | None:
@@ -51,8 +64,15 @@ class Episodes:
         self._faults = PendingFaults()
         return faults
 
-    def begin(self, chosen: Selection, actions: list[np.ndarray], queued: bool) -> None:
-        """Start a step. A finished env resets instead, or waits if autoreset is disabled."""
+    def begin(
+        self, chosen: Selection, actions: list[np.ndarray], batch: Batch | None = None
+    ) -> None:
+        """Start a step. A finished env resets instead, or waits if autoreset is disabled.
+
+        Pass the same `batch` to `finish`, and keep it until then.
+        """
+        if self.quick.begin(chosen, actions, batch):
+            return
         at, slots = chosen.at, chosen.slots
         finished = self._state.phase[at] == DONE
         resetting = None
@@ -61,37 +81,51 @@ class Episodes:
             resetting, at = chosen.ascending[finished], chosen.ascending[running]
             slots, actions = at.tolist(), [leaf[running] for leaf in actions]
         if slots:
-            self.doing[at] = _STEPPING
+            self.doing[at] = STEPPING
             leaves = self._pipeline.actions.encode(at, actions)
             self._engine.submit(
-                slots,
-                lambda envs, part: m.Step(envs=envs, actions=[x[part] for x in leaves]),
-                queued,
+                slots, lambda envs, part: m.Step(envs=envs, actions=[x[part] for x in leaves])
             )
         if resetting is None:
             return
         if self._settings.autoreset_mode is not AutoresetMode.DISABLED:
-            self.doing[resetting] = _RESETTING
-            self._begin_reset(resetting, None, None, resume=True, queued=queued)
+            self.doing[resetting] = RESETTING
+            self._begin_reset(resetting, None, None, resume=True)
         else:
-            self.doing[resetting] = _WAITING
-            if queued:
-                self._engine.skip(resetting.tolist())
+            self.doing[resetting] = WAITING
 
-    def finish(self, chosen: Selection) -> Infos:
-        results = self._engine.collect(chosen.slots)
+    def finish(self, chosen: Selection, batch: Batch | None = None) -> Infos:
+        results = self._engine.collect(chosen.ascending)
+        if not results.faults:
+            self._absorb(chosen, batch)
+            return results.infos
+        self._absorb(Selection(_without(chosen.ascending, results.faults), self._state.count))
+        stepped, reset = (
+            chosen.ascending[self.doing[chosen.at] == x] for x in (STEPPING, RESETTING)
+        )
+        self._fail(_among(stepped, results.faults), results.infos, mid_episode=True)
+        self._finish_resets(reset, results)
+        self.doing[chosen.at] = IDLE
+        return results.infos
+
+    def _absorb(self, chosen: Selection, batch: Batch | None = None) -> None:
+        if self.quick.absorb(chosen, batch):
+            return
         doing = self.doing[chosen.at]
-        if results.faults or np.count_nonzero(doing != _STEPPING):
-            stepped, reset, waited = (
-                chosen.ascending[doing == what] for what in (_STEPPING, _RESETTING, _WAITING)
-            )
-            self._finish_steps(stepped, results)
-            self._finish_resets(reset, results)
-            self._stay_finished(waited)
+        if np.count_nonzero(doing != STEPPING):
+            self._absorb_step(chosen.ascending[doing == STEPPING])
+            if len(reset := chosen.ascending[doing == RESETTING]):
+                self._absorb_reset(reset)
+            self._stay_finished(chosen.ascending[doing == WAITING])
         else:
             self._absorb_step(chosen.at)
-        self.doing[chosen.at] = _IDLE
-        return results.infos
+        self.doing[chosen.at] = IDLE
+
+    def autoreset(self, chosen: Selection) -> Infos:
+        """Reset envs that have finished, as their next step would."""
+        if not self.quick.begin(chosen, None, None):
+            return self.reset(chosen.ascending, resume=True)
+        return self.finish(chosen)
 
     def reset(
         self,
@@ -104,7 +138,7 @@ class Episodes:
         # Only a daemon knows which options it allows, and its refusal must change nothing.
         before = dict(zip(at.tolist(), state.records(at.tolist()), strict=True)) if options else {}
         self._begin_reset(at, seeds, options, resume)
-        results = self._engine.collect(at.tolist())
+        results = self._engine.collect(at)
         refused = {s: f for s, f in results.faults.items() if s in before and f.harmless}
         for slot in refused:
             state.put([slot], [before[slot]])
@@ -125,7 +159,7 @@ class Episodes:
             envs=[], actions=leaves, life_loss_floor=self._pipeline.scores.life_loss_floor
         )
         self._submit(at, whole)
-        results = engine.collect(at.tolist())
+        results = engine.collect(at)
         traces = results.answers
         rewards = np.zeros((len(actions[0]), state.count))
         played = np.zeros(state.count, np.int64)
@@ -145,7 +179,8 @@ class Episodes:
         """Wait out the steps that were sent to these envs, and drop their results."""
         if not len(under_way := chosen.ascending[self.doing[chosen.at] != 0]):
             return
-        self.finish(Selection(under_way, self._state.count))
+        self.finish(sent := Selection(under_way, self._state.count))
+        self.under_way.remove(sent)
         self._pipeline.scores.take_games(under_way)
         for slot in under_way.tolist():
             self._faults.raised.pop(slot, None)
@@ -162,16 +197,16 @@ class Episodes:
         self._state.phase[slots] = UNSTARTED
         self._state.draw_seed(slots)
         self._pipeline.scores.take_games(np.array(slots, np.int64))
-        self.doing[slots] = _IDLE
+        self.doing[slots] = IDLE
 
-    def _submit(self, at: np.ndarray, whole: Any, queued: bool = False) -> None:
+    def _submit(self, at: np.ndarray, whole: Any) -> None:
         def part_of(envs: list[int], part: slice) -> Any:
             request = narrowed(whole, list(range(part.start, part.stop)))
             request.envs = envs
             return request
 
         whole.envs = at.tolist()
-        self._engine.submit(whole.envs, part_of, queued)
+        self._engine.submit(whole.envs, part_of)
 
     def _begin_reset(
         self,
@@ -179,7 +214,6 @@ class Episodes:
         seeds: list[int | None] | None,
         options: dict[str, Any] | None,
         resume: bool,
-        queued: bool = False,
     ) -> None:
         state, slots = self._state, at.tolist()
         if self._engine.recovery.lost:
@@ -196,12 +230,7 @@ class Episodes:
             state.episode[list(seeded)] = -1
         request = m.Reset(envs=[], seeds=seeds, options=options or None)
         self._pipeline.prepare_reset(at, request, np.array([resume and s is None for s in seeds]))
-        self._submit(at, request, queued)
-
-    def _finish_steps(self, at: np.ndarray, results: Results) -> None:
-        failed = _among(at, results.faults)
-        self._absorb_step(_without(at, failed))
-        self._fail(failed, results.infos, mid_episode=True)
+        self._submit(at, request)
 
     def _finish_resets(
         self, at: np.ndarray, results: Results, options: dict[str, Any] | None = None
@@ -244,7 +273,7 @@ class Episodes:
         """Start the slots' envs afresh. Some may fail at that too."""
         self._state.draw_seed(slots)
         self._begin_reset(np.array(slots), None, options, resume=False)
-        return self._engine.collect(slots)
+        return self._engine.collect(np.array(slots, np.int64))
 
     def _fail(self, failed: Faults, infos: Infos, mid_episode: bool) -> None:
         if not failed:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import operator
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from envwire.client.state.env_state import EnvState, Index
 from envwire.client.state.layout import Buffers, Layout
 from envwire.protocol import rows, spaces
 from envwire.protocol.errors import UsageError, UsageTypeError
+from envwire.steppath.ring import Batch
 
 Arrays = dict[str, np.ndarray]
 Shapes = dict[str, tuple[tuple[int, ...], np.dtype[Any]]]
@@ -30,6 +32,7 @@ class Target:
     layout: Layout
     arrays: Arrays
     fresh: bool  # Whether the caller may keep what is returned.
+    observed: bool = False  # Whether the observation is there already.
 
 
 class Output:
@@ -44,6 +47,7 @@ class Output:
         self._shapes: dict[tuple[Layout, int], Shapes] = {}
         self._reused: dict[Any, np.ndarray] = {}
         self._whole = self._shapes_for(layout, state.count)
+        self.lends = copy and layout.obs == "native"  # Whether results can be batches of the ring.
         self.observation_space = _narrowed(self._space) if layout.obs == "int16" else self._space
 
     def buffers(self, layout: Layout | None, count: int) -> Buffers:
@@ -70,6 +74,29 @@ class Output:
             arrays = {n: given[n] if n in given else self.reuse(n, *f) for n, f in shapes.items()}
         return Target(layout, arrays, fresh)
 
+    def with_batch(self, target: Target | None, count: int, batch: Batch | None) -> Target:
+        """Return `target`, or one of our own, with the observation of a batch that is filled."""
+        if batch is None or not batch.filled:
+            return target or self.target(None, count)
+        if target is not None:
+            given = [target.arrays[name] for name in self._obs_names]
+            target.observed = all(map(operator.is_, given, batch.leaves))
+            return target
+        arrays = dict(zip(self._obs_names, batch.leaves, strict=True))
+        for name, form in self._shapes_for(self._layout, count).items():
+            if name not in arrays:
+                arrays[name] = np.empty(*form)
+        return Target(self._layout, arrays, True, True)
+
+    def refresh(self, target: Target, rows: np.ndarray, at: np.ndarray) -> None:
+        """Show in these rows what their envs have come to since the batch was filled."""
+        if target.observed:
+            shapes = self._shapes_for(target.layout, len(at))
+            leaves = [np.empty(*shapes[name]) for name in self._obs_names]
+            self._observe(at, leaves, target.layout)
+            for name, leaf in zip(self._obs_names, leaves, strict=True):
+                target.arrays[name][rows] = leaf
+
     def reuse(self, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
         """Return the pool's own array for `name`, which the next call overwrites."""
         key = (name, shape[1:], dtype)
@@ -85,7 +112,8 @@ class Output:
         """Write everything that belongs to the observation, and return the observation."""
         arrays, layout = target.arrays, target.layout
         leaves = [arrays[name] for name in self._obs_names]
-        self._observe(at, leaves, layout)
+        if not target.observed:
+            self._observe(at, leaves, layout)
         if layout.legal != "none":
             self._write_legal(at, arrays)
         if layout.debug:

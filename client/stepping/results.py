@@ -76,6 +76,11 @@ class ResultBuilder:
         self.info["fault_id"] = np.where(failed, state.fault_id[at], earlier)
         self.info["_fault_id"] = codes != 0
 
+    def refresh(self, at: np.ndarray) -> None:
+        """Note that same-step resets have changed these envs' observations."""
+        rows = self._rows.order[np.searchsorted(self._rows.ascending, at)]
+        self._output.refresh(self._target, rows, at)
+
     def complete(self, env_infos: dict[int, Info], with_ids: bool) -> Any:
         """Add all that belongs to the observation, and return the observation."""
         at, arrays = self._rows.rows, self._target.arrays

@@ -1,4 +1,4 @@
-"""Makes the memory that one worker writes its rows to.
+"""Hands a worker of this host memory and bells.
 
 A memfd has no name to leak, and does not count against a small /dev/shm.
 """
@@ -13,21 +13,20 @@ from envwire.client.transport.servers import WorkerLease
 from envwire.system import memfd
 
 
-def offer_memory(lease: WorkerLease, size: int) -> mmap.mmap:
+def offer_memory(lease: WorkerLease, size: int, others: list[int]) -> mmap.mmap:
     """Send fresh memory to the worker's side socket, where a Share request finds it."""
-    descriptor = memfd.create("envwire-rows")
+    descriptor = memfd.of_size("envwire-rows", size)
     try:
-        os.ftruncate(descriptor, size)
-        memfd.fix_size(descriptor)
-        hand_over(lease, descriptor)
-        return mmap.mmap(descriptor, size, prot=mmap.PROT_READ)
+        hand_over(lease, [descriptor, *others])
+        return mmap.mmap(descriptor, size)
     finally:
         os.close(descriptor)
 
 
-def hand_over(lease: WorkerLease, descriptor: int) -> None:
-    """Send a descriptor to the worker's side socket, or raise OSError."""
+def hand_over(lease: WorkerLease, descriptors: list[int], number: int = 0) -> None:
+    """Send descriptors to the worker's side socket, or raise OSError. `number` is an Attach's."""
     with socket.socket(socket.AF_UNIX) as side:
         side.settimeout(5)
         side.connect(lease.address.side_path)
-        socket.send_fds(side, [lease.token], [descriptor])
+        label = number.to_bytes(4, "little") if number else b""
+        socket.send_fds(side, [lease.token + label], descriptors)

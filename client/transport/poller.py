@@ -3,79 +3,74 @@
 from __future__ import annotations
 
 import functools
+import select
 import time
 from collections.abc import Callable
 from typing import Any
 
 from envwire.client.transport.faults import Fault
-from envwire.client.transport.lines import Line, Lines
 from envwire.client.transport.requests import PendingRequest
-from envwire.client.transport.router_socket import TICK_S, Loss, RouterSocket, new_context
+from envwire.client.transport.router_socket import TICK_S, RouterSocket, new_context
 from envwire.client.transport.worker_handle import FAILED, SERVING, WorkerHandle
 from envwire.protocol.errors import ErrorCode, ProtocolError
+from envwire.system import bells
+from envwire.system.spin import Spin
 
 Deliver = Callable[[WorkerHandle, PendingRequest, Any], None]
 
 
 class Poller:
-    """Gives `deliver` the replies of workers that are SERVING. Lists the FAILED in `failed`."""
+    """Gives `deliver` the replies of workers that are SERVING. Lists the FAILED in `failed`.
 
-    def __init__(self, deliver: Deliver, spin_s: float) -> None:
+    A wait also ends at the `bell` of the pool's mailboxes.
+    """
+
+    def __init__(self, deliver: Deliver, spin_s: float, bell: int | None) -> None:
         self.failed: dict[WorkerHandle, None] = {}
-        self._deliver, self._spin_s = deliver, spin_s
+        self._deliver, self._spin, self._bell = deliver, Spin(spin_s), bell
         self._context = new_context()
-        self._workers: dict[Line | bytes, WorkerHandle] = {}
+        self._workers: dict[bytes, WorkerHandle] = {}
         self._inspect_at = 0.0
         self._open()
 
     def _open(self) -> None:
-        self._router, self._lines = RouterSocket(self._context), Lines(self._spin_s)
-        self._has_lines = self._has_peers = False
+        self._router, self._epoll = RouterSocket(self._context), select.epoll()
+        self._sleep = functools.partial(self._epoll.poll, maxevents=3)
+        for descriptor in (self._router.descriptor, self._router.loss_descriptor):
+            self._epoll.register(descriptor, select.EPOLLIN)
+        if self._bell is not None:
+            bells.listen(self._epoll, self._bell)
 
     def connect(self, worker: WorkerHandle) -> None:
-        """Use a direct line where the worker offers one, and otherwise ZeroMQ."""
-        lease, server = worker.lease, worker.server
-        assert lease is not None
-        direct = lease.address.path and "direct" in server.welcome.capabilities
-        if direct and (line := self._lines.connect(lease)):
-            self._has_lines = True
-            worker.connect(line, line.send, direct=True)
-        else:
-            self._has_peers = True
-            self._lines.wake_for(self._router.descriptor)
-            peer = self._router.connect(lease.address, server.keys)
-            worker.connect(peer, functools.partial(self._router.send, peer), direct=False)
-        self._workers[worker.peer] = worker
+        assert worker.lease is not None
+        peer = self._router.connect(worker.lease.address, worker.server.keys)
+        worker.connect(peer, functools.partial(self._router.send, peer))
+        self._workers[peer] = worker
 
     def disconnect(self, worker: WorkerHandle) -> None:
         self.failed.pop(worker, None)
-        if self._workers.pop(worker.peer, None) is None:
-            return
-        if type(worker.peer) is Line:
-            worker.peer.close()
-        elif worker.lease is not None:
+        if self._workers.pop(worker.peer, None) is not None and worker.lease is not None:
             self._router.drop(worker.lease.address)
 
     def renew(self) -> None:
         """Drop all connections, which an interrupt may have left in the middle of a message."""
         self._router.close()
-        self._lines.close()
+        self._epoll.close()
         self._open()
         self._workers.clear()
 
     def pump(self) -> None:
-        """Handle what arrives first, waiting at most a tick for it."""
-        if not self._move(wait=True) or time.monotonic() >= self._inspect_at:
+        """Handle a message, or wait at most a tick for one or for the bell."""
+        if not (self._router.stirred and self._move()):
+            self._heed(self._spin.wait(self._sleep, TICK_S) or None)
+        if time.monotonic() >= self._inspect_at:
             self._inspect()
-
-    def doze(self, worker: WorkerHandle) -> None:
-        """Let replies gather until this worker has one."""
-        if type(worker.peer) is Line and worker.unanswered and not self.failed:
-            worker.peer.doze()
 
     def catch_up(self) -> None:
         """Handle what has arrived, without waiting."""
-        self._drain()
+        self._heed(self._sleep(0))
+        if self._router.stirred:
+            self._drain()
         if time.monotonic() >= self._inspect_at:
             self._inspect()
 
@@ -86,57 +81,56 @@ class Poller:
         reply, pending.reply = pending.reply, None
         return reply
 
-    def _move(self, wait: bool) -> bool:
-        """Say whether a message, or part of one, has moved."""
-        moved = False
-        if self._has_peers and (received := self._router.receive(wait and not self._has_lines)):
-            self._dispatch(*received)
-            moved = True
-        return (self._has_lines and self._lines.move(wait and not moved, self._dispatch)) or moved
+    def _heed(self, events: list[tuple[int, int]] | None) -> None:
+        """None stands for a tick of silence."""
+        for descriptor, _ in [(self._router.loss_descriptor, 0)] if events is None else events:
+            if descriptor != self._bell:
+                self._router.stirred = True
+                if descriptor == self._router.loss_descriptor:
+                    self._inspect_at = 0.0
 
-    def _dispatch(self, peer: Line | bytes, frames: list[Any]) -> None:
-        worker = self._workers.get(peer)
+    def _move(self) -> bool:
+        """Say whether a message was waiting."""
+        if (received := self._router.receive(wait=False)) is None:
+            return False
+        worker = self._workers.get(received[0])
         if worker is None or worker.state is FAILED:
-            return
+            return True
         try:
-            pending, reply = worker.accept(frames)
+            pending, reply = worker.accept(received[1])
         except ProtocolError as error:
             self._fail(worker, ErrorCode.PROTOCOL, f"answered garbage ({str(error).rstrip('.')})")
-            return
+            return True
         if worker.state is SERVING:
             self._deliver(worker, pending, reply)
         else:
             pending.reply = reply
+        return True
 
     def _fail(self, worker: WorkerHandle, code: ErrorCode, cause: str) -> None:
         worker.fail(Fault(code, cause))
         self.failed[worker] = None
 
     def _drain(self) -> None:
-        # The bound keeps a flood from holding us here.
-        for _ in range(sum(len(worker.unanswered) for worker in self._workers.values())):
-            if not self._move(wait=False):
+        # The bound keeps a flood from holding us here. A run of orders may bring a message too.
+        for _ in range(sum(len(w.unanswered) + len(w.envs) for w in self._workers.values())):
+            if not self._move():
                 break
 
     def _inspect(self) -> None:
         now = time.monotonic()
         self._inspect_at = now + 5 * TICK_S
-        lost: dict[Any, Loss] = dict(self._router.lost()) if self._has_peers else {}
-        lost |= {peer: peer.loss for peer in self._workers if type(peer) is Line and peer.loss}
-        if not lost and all(worker.deadline > now for worker in self._workers.values()):
+        lost = self._router.lost()
+        if not (lost or any([worker.overdue(now) for worker in self._workers.values()])):  # noqa: C419
             return
         self._drain()  # It may be we who were late, in a debugger say: what has arrived is on time.
         for peer, worker in self._workers.items():
-            if worker.deadline <= now and type(peer) is Line:
-                worker.extend(peer.moved_at)  # A large message moves only while we are here.
             if peer in lost:
                 self._fail(worker, ErrorCode.CRASH, f"was lost ({lost[peer].reason})")
-            elif worker.deadline <= now:
-                asked = type(worker.unanswered[0].request).__name__
-                cause = f"did not answer {asked} within {worker.allowed_s:g} s (step_timeout_s)"
+            elif cause := worker.overdue(now):
                 self._fail(worker, ErrorCode.TIMEOUT, cause)
 
     def close(self) -> None:
-        self._lines.close()
+        self._epoll.close()
         self._router.close()
         self._context.term()

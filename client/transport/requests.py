@@ -21,8 +21,8 @@ class PendingRequest:
     request: Any
     # The pool's indices of the request's envs. There are none if the pool does not wait for it.
     slots: list[int] = dataclasses.field(default_factory=list)
-    queued: bool = False  # Its envs join the queue that `recv` takes from.
-    id: int = 0
+    id: int = 0  # 0 for a run of orders that was answered by a message.
+    orders: int = 0  # How many its worker's mailbox had been given before it.
     size: int = 0
     strikes: int = 0  # How many workers in a row failed while it was their turn.
     reply: Any = None  # Only from a worker that does not serve the pool yet.

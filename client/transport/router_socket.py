@@ -19,7 +19,7 @@ from envwire.protocol.keys import Keys
 from envwire.system import backlog
 
 TICK_S = 0.02
-_MORE, _NOW = int(zmq.SNDMORE), int(zmq.DONTWAIT)
+_MORE = int(zmq.SNDMORE)
 _SOURCE, _EVENTS, _READABLE = int(zmq.SRCFD), int(zmq.EVENTS), 1
 _names = itertools.count(1)
 
@@ -61,12 +61,14 @@ class RouterSocket:
         router.maxmsgsize = limits.MAX_PAYLOAD_BYTES
         router.rcvtimeo = int(TICK_S * 1000)
         router.sndhwm, router.rcvhwm = 0, 64
-        self.descriptor: int = router.fileno()  # Stirs after a `receive` that found nothing.
+        self.descriptor: int = router.fileno()  # Tells of news only while not `stirred`.
+        self.stirred = True  # Whether it was used since a `receive` last found nothing.
         events = f"inproc://events-{next(_names)}"
         router.monitor(events, sum(_LOSSES) | zmq.EVENT_CONNECTED)
         self._monitor = context.socket(zmq.PAIR)
         self._monitor.rcvhwm = 0  # ZeroMQ's I/O thread would block on a full queue.
         self._monitor.connect(events)
+        self.loss_descriptor: int = self._monitor.fileno()  # Tells of news for `lost`.
         self._peers: dict[str, bytes] = {}
         self._lost: dict[bytes, Loss] = {}
         self._label = int(context.get(zmq.THREAD_NAME_PREFIX))
@@ -76,7 +78,7 @@ class RouterSocket:
 
     def connect(self, address: Address, keys: Keys | None) -> bytes:
         """Return the name under which the peer is reached. Failure shows later, in `lost`."""
-        router, endpoint = self._socket, str(address)
+        router, endpoint, self.stirred = self._socket, str(address), True
         self.lost()  # Earlier events of this endpoint belong to an earlier connection.
         peer = b"p%d" % next(_names)
         router.ipv6 = ":" in address.host
@@ -101,12 +103,13 @@ class RouterSocket:
             peer = self._peers.pop(str(address), b"")
             self._lost.pop(peer, None)
             self._descriptors.pop(peer, None)
+        self.stirred = True
         with contextlib.suppress(zmq.ZMQError):
             self._socket.disconnect(str(address))
 
     def send(self, peer: bytes, frames: list[bytes]) -> None:
         """Never blocks. What is sent to a lost peer is dropped."""
-        router = self._socket
+        router, self.stirred = self._socket, True
         router.send(peer, _MORE)
         if len(frames) > 1:
             router.send(frames[0], _MORE)
@@ -115,8 +118,11 @@ class RouterSocket:
     def receive(self, wait: bool = True) -> tuple[bytes, list[Any]] | None:
         """Return the next message and its sender, waiting at most one tick."""
         router = self._socket
+        self.stirred = wait or bool(router.get(_EVENTS) & _READABLE)  # type: ignore[operator]
+        if not self.stirred:
+            return None
         try:
-            peer = router.recv(0 if wait else _NOW)
+            peer = router.recv()
         except zmq.Again:
             return None
         frame = router.recv(0, False)

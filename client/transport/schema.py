@@ -23,6 +23,7 @@ class Schema:
     reduced_row: np.dtype[np.void]  # With pixels reduced: alike for all of a pool's workers.
     seat_names: list[str] | None = None  # Of a multi-agent env, whose spaces are one seat's.
     state_format: int = 1  # The newest of an Atari game's states that the worker takes.
+    has_mailbox: bool = False
 
     @property
     def names(self) -> list[str]:
@@ -60,6 +61,7 @@ def read_schema(request: m.Open, opened: m.Opened) -> Schema:
         reduced_row=reduced_row,
         seat_names=opened.seat_names,
         state_format=opened.state_format or 1,
+        has_mailbox=opened.mailbox == request.mailbox == m.MAILBOX,
     )
 
 

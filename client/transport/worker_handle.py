@@ -7,24 +7,22 @@ import enum
 import math
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from envwire.client.transport.faults import Fault
+from envwire.client.transport.mailboxes import ClientMailbox
 from envwire.client.transport.requests import PendingRequest, are_rows, check_env_reply
 from envwire.client.transport.schema import Schema
 from envwire.client.transport.servers import ServerConnection, WorkerLease
+from envwire.protocol import codec
 from envwire.protocol import messages as m
 from envwire.protocol.errors import ProtocolError
 from envwire.protocol.rows import Rows
-from envwire.protocol.shortcuts import briefs
-from envwire.protocol.shortcuts.deltas import Deltas
-from envwire.protocol.shortcuts.repeats import Repeats
+from envwire.steppath.deltas import Deltas
 
 _OPEN_TIMEOUT_S, _REPLAY_TIMEOUT_S = 120.0, 3600.0
-_BRIEFLY_ANSWERED = (m.Step, m.Reset)
 Converter = Callable[[Any], Any]  # Of a state, for a worker of an earlier release.
-BARE = m.Result()  # Stands for every brief reply: the rows are in shared memory, and all went well.
 
 
 class WorkerState(enum.Enum):
@@ -69,13 +67,15 @@ class WorkerHandle:
         self.state = DOWN
         self.generation = -1
         self.lease: WorkerLease | None = None
-        self.peer: Any = None  # Its direct line, or its name at the router socket.
+        self.peer = b""  # Its name at the router socket.
         self.shared: Rows | None = None
+        self.mailbox: ClientMailbox | None = None
         self.fault = Fault(0, "")  # Why it last FAILED.
         self.unanswered: deque[PendingRequest] = deque()
         self.deadline = math.inf  # For the first of those.
         self._timeout_s = timeout_s
         self._last_id = 0
+        self._watched: tuple[int, float] = (-1, 0.0)  # A run of orders, and since when it is due.
         self._consoles = request.envs[0].kind in m.CONSOLE_KINDS
 
     # Transitions
@@ -96,13 +96,14 @@ class WorkerHandle:
             self.fault = fault
             self._become(FAILED)
 
-    def retire(self) -> list[PendingRequest]:
-        """Forget the process, and return what it has not answered."""
-        unanswered = list(self.unanswered)
+    def retire(self, withdrawn: Sequence[PendingRequest] = ()) -> list[PendingRequest]:
+        """Forget the process. Return what it has not answered, with its `withdrawn` orders."""
+        unanswered = sorted([*self.unanswered, *withdrawn], key=lambda pending: pending.orders)
         if unanswered and self.lease is not None:
             unanswered[0].strikes += 1
         self.forget_requests()
-        self.lease = self.shared = None
+        self.share(None)
+        self.lease = None
         self._become(DOWN)
         return unanswered
 
@@ -125,18 +126,17 @@ class WorkerHandle:
             generation=self.generation + 1,
             game=first.name if preloads else "",
             reduces=request.observe == "reduced",
+            mailbox=bool(request.mailbox and self.server.address.path),
         )
 
     def move_to(self, server: ServerConnection) -> None:
         assert self.state is DOWN
         self.server = server
 
-    def connect(self, peer: Any, post: Callable[[list[bytes]], None], direct: bool) -> None:
+    def connect(self, peer: bytes, post: Callable[[list[bytes]], None]) -> None:
         """Start afresh on a new connection, to which `post` sends frames."""
         assert self.lease is not None
-        self.peer, self._post, self._direct = peer, post, direct
-        self._usual: tuple[Any, ...] | None = None  # The form of the last full Step's one array.
-        self._outgoing, self._incoming = Repeats(), Repeats()
+        self.peer, self._post = peer, post
         self._deltas: Deltas | None = None
         self.open_request.deltas = (self._consoles and bool(self.lease.address.host)) or None
         self.forget_requests()
@@ -149,25 +149,25 @@ class WorkerHandle:
             raise ProtocolError(f"{self.server.address} now serves a different env.")
         self.schema = schema
 
-    def share(self, memory: Any) -> None:
-        """Read rows from this memory. None lets go of it."""
+    def share(self, memory: Any, mailbox: ClientMailbox | None = None) -> None:
+        """Read rows from this memory, which may have a mailbox too. None lets go of both."""
+        if self.mailbox is not None:
+            self.mailbox.close()
+        self.mailbox, self._watched = mailbox, (-1, 0.0)
+        if mailbox is not None:
+            mailbox.start(memory)
         self.shared = None if memory is None else Rows(self.schema.row, len(self.envs), memory)
 
     # Requests and replies
 
     def send(self, pending: PendingRequest) -> None:
         request, self._last_id = pending.request, self._last_id + 1
-        pending.id, pending.reply, form = self._last_id, None, None
-        if self._direct and type(request) is m.Step and len(request.actions) == 1:
-            form = request.actions[0].dtype, request.actions[0].shape[1:]
-        if form is not None and form == self._usual:
-            envs = None if len(request.envs) == len(self.envs) else request.envs
-            frames = briefs.step(pending.id, envs, request.actions[0].tobytes())
-        else:
-            assert self.lease is not None
-            request = self._readable(request) if type(request) is m.RestoreState else request
-            frames = self._outgoing.encode(request, pending.id, self.lease.token, self.generation)
-            self._usual = form or self._usual
+        pending.id, pending.reply, pending.orders = self._last_id, None, 0
+        assert self.lease is not None
+        request = self._readable(request) if type(request) is m.RestoreState else request
+        frames = codec.encode(request, pending.id, self.lease.token, self.generation)
+        if self.mailbox is not None:
+            pending.orders, self.mailbox.view.sent = self.mailbox.view.count, pending.id
         pending.size = len(frames[-1])
         self._post(frames)  # First, so that the worker starts sooner.
         self.unanswered.append(pending)
@@ -177,17 +177,14 @@ class WorkerHandle:
     def accept(self, frames: list[Any]) -> tuple[PendingRequest, Any]:
         """Return the request that `frames` answer and the reply, or raise ProtocolError."""
         unanswered = self.unanswered
-        if self._direct and unanswered and frames == briefs.result(unanswered[0].id):
-            reply = BARE
-            if self.shared is None or type(unanswered[0].request) not in _BRIEFLY_ANSWERED:
-                raise ProtocolError("A brief Result answers Step or Reset, with shared memory.")
-        else:
-            reply, id, _, generation = self._incoming.decode(frames)
-            if not unanswered or (id, generation) != (unanswered[0].id, self.generation):
-                said = f": {reply.message:.200}" if type(reply) is m.Error else ""
-                raise ProtocolError(f"A reply with id {id} answers no request{said}.")
-            if type(reply) is not m.Error:
-                self._check(unanswered[0].request, reply)
+        reply, id, _, generation = codec.decode(frames)
+        if (id, generation) == (0, self.generation) and type(reply) is m.Result and reply.played:
+            return self._accept_notes(reply.played, reply)
+        if not unanswered or (id, generation) != (unanswered[0].id, self.generation):
+            said = f": {reply.message:.200}" if type(reply) is m.Error else ""
+            raise ProtocolError(f"A reply with id {id} answers no request{said}.")
+        if type(reply) is not m.Error:
+            self._check(unanswered[0].request, reply)
         pending = unanswered.popleft()
         pending.strikes = 0
         if unanswered:
@@ -195,6 +192,15 @@ class WorkerHandle:
         else:
             self.deadline = math.inf
         return pending, reply
+
+    def _accept_notes(self, envs: list[int], reply: m.Result) -> tuple[PendingRequest, Any]:
+        """Take the answer to a run of orders. One that an interrupt gave up gets no slots."""
+        if self.mailbox is None or len(set(envs).intersection(self.envs)) < len(envs):
+            raise ProtocolError("A Result answers orders that were not given.")
+        request = m.Step(envs=envs, actions=[])
+        check_env_reply(request, reply, self.schema.row.itemsize, with_rows=False)
+        slots = [self.slots[env] for env in envs] if self.mailbox.awaits(envs) else []
+        return PendingRequest(request, slots), reply
 
     def forget_requests(self) -> None:
         self.unanswered.clear()
@@ -240,6 +246,19 @@ class WorkerHandle:
             self.allowed_s += min(steps * min(self._timeout_s, 0.1), _REPLAY_TIMEOUT_S)
         self.deadline = time.monotonic() + self.allowed_s
 
-    def extend(self, since: float) -> None:
-        """Count the time from `since`, if that is later."""
-        self.deadline = max(self.deadline, since + self.allowed_s)
+    def overdue(self, now: float) -> str | None:
+        """Say what is late, if anything. A run's clock starts when this first finds it due."""
+        run = self.mailbox.oldest_run() if self.mailbox else None
+        if run and not (self.unanswered and self.unanswered[0].orders <= run[0]):
+            if self.unanswered:
+                self.deadline = now + self.allowed_s
+            if self._watched[0] != run[0]:
+                self._watched = run[0], now
+            asked, allowed_s, late = (
+                run[1],
+                self._timeout_s,
+                now >= self._watched[1] + self._timeout_s,
+            )
+        elif late := now >= self.deadline:
+            asked, allowed_s = type(self.unanswered[0].request).__name__, self.allowed_s
+        return f"did not answer {asked} within {allowed_s:g} s (step_timeout_s)" if late else None

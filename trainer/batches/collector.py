@@ -17,9 +17,9 @@ from envwire.client.state.layout import Buffers, Layout
 from envwire.client.state.snapshot import Snapshot
 from envwire.protocol import checks, codec, rows, spaces, values
 from envwire.protocol.errors import ConnectError, Error, ProtocolError, SnapshotError, UsageError
+from envwire.steppath.ring import BlockLayout, map_ring
 from envwire.system import memfd
 from envwire.trainer.batches.channel import VERSION, Channel
-from envwire.trainer.batches.ring import SlotLayout, map_ring
 from envwire.trainer.batches.scores import Scores
 
 _FROM_POOL = {"reward": "float32", "terminated": "bool", "truncated": "bool", "error_code": "uint8"}
@@ -113,7 +113,7 @@ class Collector:
     def _share_ring(self) -> None:
         pool, slots = self._pool, len(self._free)
         sample = self._arrays_of(pool.buffers(self._layout, self._rows))
-        layout = SlotLayout(
+        layout = BlockLayout(
             {name: (array.dtype.name, array.shape) for name, array in sample.items()}
             | {name: (dtype, (self._rows,)) for name, dtype in (_FROM_POOL | _FROM_SCORES).items()}
         )
@@ -126,10 +126,8 @@ class Collector:
             "spaces": values.to_blob(both),
             "config": json.dumps(pool.config),
         }
-        descriptor = memfd.create("envwire-batches")
+        descriptor = memfd.of_size("envwire-batches", slots * layout.size)
         try:
-            os.ftruncate(descriptor, slots * layout.size)
-            memfd.fix_size(descriptor)
             self._slots = [layout.views(raw) for raw in map_ring(descriptor, layout, slots)]
             self._channel.send("hello", VERSION, description, descriptor=descriptor)
         finally:

@@ -23,8 +23,8 @@ from envwire.protocol.errors import (
     VersionMismatchError,
     error_for,
 )
+from envwire.steppath.ring import BlockLayout, map_ring
 from envwire.trainer.batches.channel import VERSION, Channel
-from envwire.trainer.batches.ring import SlotLayout, map_ring
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -107,7 +107,7 @@ class Batches:
         self._failure: Error | None = None
         try:
             described = self._greeting()
-            self._layout = SlotLayout(described["fields"])
+            self._layout = BlockLayout(described["fields"])
             self._ring = map_ring(self._channel.descriptors[0], self._layout, described["slots"])
         except BaseException:
             self.close()

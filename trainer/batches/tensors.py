@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from envwire.protocol.errors import UsageError
-from envwire.trainer.batches.ring import SlotLayout
+from envwire.steppath.ring import BlockLayout
 
 
 def shared_tensor(raw: np.ndarray) -> Tensor:
     return torch.from_numpy(raw)
 
 
-def tensor_views(layout: SlotLayout, raw: Tensor) -> dict[str, Tensor]:
-    """Like `SlotLayout.views`, for a tensor of bytes on any device, with any leading axes."""
+def tensor_views(layout: BlockLayout, raw: Tensor) -> dict[str, Tensor]:
+    """Like `BlockLayout.views`, for a tensor of bytes on any device, with any leading axes."""
     return {
         name: torch.unflatten(raw[..., layout.spans[name]].view(getattr(torch, dtype)), -1, shape)
         for name, (dtype, shape) in layout.fields.items()

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import abc
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,9 +15,6 @@ from envwire.protocol.messages import ACTION_MEANINGS, NO_FRAME
 PADDING = bytes([NO_FRAME])
 _CODES = bytes(range(len(ACTION_MEANINGS)))
 
-# From an array's bytes and the number of envs to each env's action, or None if it cannot tell.
-Shortcut = Callable[[bytes, int], list[Any] | None]
-
 
 class ActionReader(abc.ABC):
     """Turns the arrays of a Step into what each back end's `step` takes."""
@@ -27,10 +22,6 @@ class ActionReader(abc.ABC):
     @abc.abstractmethod
     def read(self, arrays: list[np.ndarray], count: int) -> list[Any]:
         """Return an action for each of `count` envs, or refuse them all."""
-
-    def shortcut(self, arrays: list[np.ndarray]) -> Shortcut | None:
-        """Return a quicker `read` for brief Steps formed like these arrays, which it has passed."""
-        return None
 
 
 class SpaceActions(ActionReader):
@@ -50,9 +41,6 @@ class FrameCodes(ActionReader):
 
     def read(self, arrays: list[np.ndarray], count: int) -> list[Any]:
         return _frame_codes(arrays, count)
-
-    def shortcut(self, arrays: list[np.ndarray]) -> Shortcut:
-        return functools.partial(_plain_codes, arrays[0].shape[1])
 
 
 class SeatCodes(ActionReader):
@@ -78,22 +66,27 @@ def check_prologue(prologue: np.ndarray, count: int) -> None:
     _frame_codes([prologue], count, may_be_empty=True)
 
 
-def _frame_codes(arrays: list[np.ndarray], count: int, may_be_empty: bool = False) -> list[bytes]:
-    """Return each console's ALE action codes, one per frame, without their padding."""
+def checked_codes(arrays: list[np.ndarray], count: int) -> tuple[bytes, int]:
+    """Return the rows of a Step's codes, with their padding, and the length of one."""
+    raw, width = _rows_of_codes(arrays, count)
+    if raw.translate(None, _CODES):
+        _frame_codes(arrays, count)
+    return raw, width
+
+
+def _rows_of_codes(arrays: list[np.ndarray], count: int) -> tuple[bytes, int]:
     codes = arrays[0] if len(arrays) == 1 else np.empty(0)
     if codes.dtype != np.uint8 or codes.ndim != 2 or len(codes) != count:
         raise UsageError(f"Consoles take one uint8 array of ALE codes, shaped ({count}, frames).")
-    raw, width = codes.tobytes(), codes.shape[1]
-    if not 1 <= width <= limits.MAX_FRAMES_PER_STEP:
+    if not 1 <= (width := codes.shape[1]) <= limits.MAX_FRAMES_PER_STEP:
         raise UsageError(f"A step has 1 to {limits.MAX_FRAMES_PER_STEP} frames, not {width}.")
+    return codes.tobytes(), width
+
+
+def _frame_codes(arrays: list[np.ndarray], count: int, may_be_empty: bool = False) -> list[bytes]:
+    """Return each console's ALE action codes, one per frame, without their padding."""
+    raw, width = _rows_of_codes(arrays, count)
     windows = [raw[at : at + width].rstrip(PADDING) for at in range(0, len(raw), width)]
     if b"".join(windows).translate(None, _CODES) or not (may_be_empty or all(windows)):
         raise UsageError("ALE action codes go from 0 to 17; 255 pads a row after its last frame.")
     return windows
-
-
-def _plain_codes(width: int, data: bytes, count: int) -> list[bytes] | None:
-    """Return what `_frame_codes` would, if these are valid codes without padding."""
-    if len(data) != count * width or data.translate(None, _CODES):
-        return None
-    return [data] if count == 1 else [data[at : at + width] for at in range(0, len(data), width)]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import gymnasium
+import numpy as np
 
 from envwire.protocol.errors import UsageError
 from envwire.protocol.messages import Description, Reset
@@ -15,7 +16,8 @@ from envwire.workers.backends.formats import Format
 from envwire.workers.backends.permissions import Permissions
 
 Info = dict[Any, Any]
-StepAll = Callable[[list[int], list[Any]], None]  # Takes envs and their actions. It cannot fail.
+# Takes a Step's envs and arrays. Nothing is stepped if it raises, or returns an env to reset first.
+StepAll = Callable[[list[int], list[np.ndarray]], list[int]]
 
 
 class CloneableEnv(gymnasium.Env[Any, Any], abc.ABC):

@@ -46,6 +46,14 @@ class ConsoleBackend(Backend):
         self._request = request
         self._episode = Episode(frame_cap=request.max_episode_frames or 2**62)
 
+    @property
+    def running(self) -> bool:
+        return bool(self._episode.running)
+
+    @running.setter
+    def running(self, value: bool) -> None:
+        self._episode.running = value
+
     def format(self) -> ConsoleFormat:
         return ConsoleFormat(request=self._request, seats=self.seats)
 

@@ -5,18 +5,18 @@ from __future__ import annotations
 import ctypes
 from array import array
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from envwire.atari.console import core
-from envwire.atari.console.board import Env, Status
+from envwire.atari.console.board import Env
 from envwire.atari.console.emulator import ConsoleEmulator
 from envwire.atari.console.translator.background import translator_of
 from envwire.atari.pixels.layout import attach
 from envwire.atari.pixels.reducer import plan_for
 from envwire.protocol.messages import Open
-from envwire.protocol.rows import Rows, reduction_of
+from envwire.protocol.rows import Rows, Status, reduction_of
+from envwire.workers.backends.actions import checked_codes
 from envwire.workers.backends.base import Backend, StepAll
 from envwire.workers.backends.console import ConsoleBackend
 
@@ -51,7 +51,7 @@ class NativeBackend(ConsoleBackend):
     def step(self, action: bytes) -> None:
         if self._translator.waiting:
             self._translator.poll()
-        self.running = not core.step(self._address, action, len(action))
+        core.step(self._address, action, len(action))
         self._write_screen()
 
     def publish(self) -> None:
@@ -64,15 +64,13 @@ class NativeBackend(ConsoleBackend):
         addresses = np.array([each._address for each in backends], np.uintp).tobytes()
         translators = list({each._translator for each in backends})
 
-        def step(envs: list[int], actions: list[Any]) -> None:
+        def step(envs: list[int], arrays: list[np.ndarray]) -> list[int]:
             for translator in translators:
                 if translator.waiting:
                     translator.poll()
-            chosen, lengths = array("H", envs).tobytes(), array("H", map(len, actions)).tobytes()
-            if core.step_all(addresses, chosen, len(envs), b"".join(actions), lengths):
-                for env in envs:
-                    status = backends[env]._env.status[0]
-                    backends[env].running = not (status.terminated or status.truncated)
+            chosen, count = array("H", envs).tobytes(), len(envs)
+            finished = core.step_all(addresses, chosen, count, *checked_codes(arrays, count))
+            return [finished - 1] if finished else []
 
         return step
 

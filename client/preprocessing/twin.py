@@ -1,0 +1,82 @@
+"""The pipeline's compiled twin, for steps and automatic resets. `twin_code` has its rules."""
+
+from __future__ import annotations
+
+import ctypes
+from ctypes import POINTER, c_int8, c_int64, c_uint8, c_uint64, c_void_p
+from typing import Any
+
+import numpy as np
+
+from envwire.client.preprocessing.actions import StickyActions
+from envwire.client.preprocessing.pipeline import Pipeline
+from envwire.client.preprocessing.presets import AtariSettings
+from envwire.client.preprocessing.scores import AtariScores
+from envwire.client.state import formats
+from envwire.client.state.env_state import EnvState
+from envwire.protocol.rows import Rows
+from envwire.steppath.orders import MAX_FRAMES
+
+_STORED = formats.ANY_ENV_RECORD | formats.ATARI_RECORD | {"pushes": formats.RECORD["pushes"]}
+_ARRAYS = _STORED | {"doing": "u1", "delivered": "?", "ended": "?"}
+_ARRAYS |= {"ended_return": "f8", "ended_length": "i8"}
+_SETTINGS = (
+    *("autoresets", "is_console", "frame_skip", "sticky_draws", "sticky_below", "noop_max"),
+    *("noops_saved", "idles_after_life", "keeps_history", "press_count", "life_loss_floor"),
+    *("restarts_at_life", "reward_clip"),
+)
+
+
+class Kept(ctypes.Structure):
+    """A field of the rows that is only copied, to an array of its own."""
+
+    _fields_ = (("in_row", c_int64), ("size", c_int64), ("array", c_void_p))
+
+
+class Twin(ctypes.Structure):
+    """Points at the arrays that the pipeline and `Episodes` work on."""
+
+    _fields_ = (
+        *((name, POINTER(np.ctypeslib.as_ctypes_type(kind))) for name, kind in _ARRAYS.items()),
+        *((name, c_void_p) for name in ("rows", "orders")),
+        *((name, c_int64) for name in ("row_bytes", "order_bytes", "kept_count", "depth")),
+        ("kept", POINTER(Kept)),
+        *((name, c_uint64 if name == "sticky_below" else c_int64) for name in _SETTINGS),
+        ("codes", c_uint8 * 32),  # By action,
+        ("actions", c_int8 * 256),  # and back.
+        ("presses", c_uint8 * (2 * MAX_FRAMES)),
+    )
+
+
+def make_twin(
+    state: EnvState, pipeline: Pipeline, latest: Rows, more: dict[str, np.ndarray], autoresets: bool
+) -> Twin:
+    """`more` has the arrays `doing` and `delivered`. The caller keeps all of them alive."""
+    twin = Twin(rows=latest.raw.ctypes.data, row_bytes=latest.row.itemsize, autoresets=autoresets)
+    twin.depth = pipeline.observations.depth
+    arrays, actions, scores = state.arrays | more, pipeline.actions, pipeline.scores
+    if isinstance(actions, StickyActions) and isinstance(scores, AtariScores):
+        arrays |= {name: getattr(scores, name) for name in _ARRAYS if name.startswith("ended")}
+        _set_rules(twin, actions, actions.atari, scores.life_loss_floor)
+    for name, kind in Twin._fields_[: len(_ARRAYS)]:  # type: ignore[misc]
+        if name in arrays:
+            setattr(twin, name, ctypes.cast(arrays[name].ctypes.data, kind))
+
+    copied = pipeline.extras | {"check": pipeline.checks}
+    copied |= {name: arrays[name] for name in ("mask", "action_meta", "illegal") if name in arrays}
+    fields: Any = latest.row.fields
+    kept = [Kept(fields[n][1], fields[n][0].itemsize, a.ctypes.data) for n, a in copied.items()]
+    twin.kept, twin.kept_count = (Kept * len(kept))(*kept), len(kept)
+    return twin
+
+
+def _set_rules(twin: Twin, actions: StickyActions, atari: AtariSettings, floor: int | None) -> None:
+    twin.is_console, twin.frame_skip, twin.noop_max = True, atari.frame_skip, atari.noop_max
+    twin.sticky_draws, twin.sticky_below = actions.sticky.draws, int(actions.sticky.threshold)
+    twin.codes[: len(actions.codes)] = actions.codes.tolist()
+    twin.actions[:] = actions.of_code.tolist()
+    twin.presses[: len(actions.presses)], twin.press_count = actions.presses, len(actions.presses)
+    twin.noops_saved, twin.idles_after_life = actions.noops_saved, actions.idles_after_life
+    twin.keeps_history, twin.reward_clip = atari.life_loss == "resume", atari.reward_clip
+    twin.life_loss_floor = -1 if floor is None else floor
+    twin.restarts_at_life = atari.life_loss == "restart"

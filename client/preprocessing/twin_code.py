@@ -1,0 +1,218 @@
+"""The rules of the pipeline's twin. Importing this module loads them.
+
+Each function names the numpy that defines it. `slots` and `rows` are arrays of int64: envs, and
+where each goes in `batch`, which is negative if there is none.
+"""
+
+from __future__ import annotations
+
+from ctypes import c_int64, c_uint8
+from pathlib import Path
+
+import numpy as np
+
+from envwire.client.preprocessing.twin import Twin
+from envwire.client.state import rng
+from envwire.client.state.env_state import DONE, IDLE, RESETTING, RUNNING, STEPPING, WAITING
+from envwire.native import jit, library
+from envwire.native.codegen import either, give, loop, switch, when
+from envwire.native.memory import Array, Variables, View, copy
+from envwire.native.values import Int, Truth, Value, number, pick, signed
+from envwire.protocol.rows import Status
+from envwire.steppath import shared_code
+from envwire.steppath.orders import HEAD_BYTES, NOTHING, RESET, STEP, Order
+from envwire.steppath.stacking import Stacking
+
+_FOLDER = Path(__file__).parent
+VERSION = jit.fingerprint(_FOLDER, _FOLDER.parent / "state") + shared_code.VERSION
+_GAMMA, _SIGN = signed(rng.GAMMA, 64), signed(1 << 63, 64)
+
+
+def _prepare(
+    twin: View,
+    slots: Value,
+    rows: Value,
+    count: Value,
+    batch: Value,
+    actions: Value,
+    action_bytes: Value,
+    float_bytes: Value,
+) -> Int:
+    """Write orders, as `Episodes.begin` sends requests. Return 0 at once if one needs a seed."""
+    with loop(0, count) as position:
+        slot = Array(slots, c_int64)[position]
+        with when((twin.phase[slot] == DONE) & (twin.seed_due[slot] != 0), False):
+            give(0)
+    with loop(0, count) as position:
+        slot = Array(slots, c_int64)[position]
+        order = View(twin.orders.offset(slot * twin.order_bytes), Order)
+        order.batch, order.row, order.float_bytes = (
+            batch,
+            Array(rows, c_int64)[position],
+            float_bytes,
+        )
+        action, room = actions.offset(position * action_bytes), order.address.offset(HEAD_BYTES)
+        steps, resets = twin.phase[slot] != DONE, twin.autoresets != 0
+        order.type = pick(steps, STEP, pick(resets, RESET, NOTHING))
+        twin.doing[slot] = pick(steps, STEPPING, pick(resets, RESETTING, WAITING))
+        with either(twin.is_console != 0) as (console, other):
+            with console:
+                order.oldest = twin.pushes[slot] % twin.depth
+                with when(steps, True):
+                    encode(twin, slot, Array(action, c_int64)[0], Array(room, c_uint8))
+                with when(~steps & resets):
+                    _prepare_reset(twin, slot, order, room)
+            with other:
+                copy(room, action, action_bytes)
+    return 1
+
+
+def _draw(stream: Value, ordinal: Int) -> Value:
+    """As `rng.peek`, counted from 1."""
+    mixed: Value = stream + ordinal * _GAMMA
+    for shift, factor in rng.ROUNDS:
+        mixed = (mixed ^ mixed.shifted_right(shift)) * signed(factor, 64)
+    return mixed ^ mixed.shifted_right(rng.LAST_SHIFT)
+
+
+def encode(twin: View, slot: Value, action: Value, codes: Array) -> None:
+    """As `StickyActions.encode`."""
+    sticks = Variables(still=number(twin.sticky_below != 0))
+    with loop(0, twin.frame_skip) as frame:
+        with when((sticks.still != 0) & (frame < twin.sticky_draws)):
+            draw = _draw(twin.stream[slot], frame + 1)
+            sticks.still = number((draw ^ _SIGN) <= (twin.sticky_below ^ _SIGN))
+        codes[frame] = pick(sticks.still != 0, twin.previous_action[slot], twin.codes[action & 31])
+
+
+def _prepare_reset(twin: View, slot: Value, order: View, presses: Value) -> None:
+    """As `StickyActions.prepare_reset`."""
+    same_game, order.noops = twin.resumable[slot] != 0, 0
+    with when(twin.noop_max != 0):
+        order.noops = _draw(twin.stream[slot], 1) % twin.noop_max + 1 - twin.noops_saved
+        twin.stream[slot] += _GAMMA
+    idles = twin.idles_after_life != 0
+    order.noops = pick(idles & same_game, twin.frame_skip, order.noops)
+    order.pool_prologue = idles & (same_game | (twin.press_count != 0))
+    order.keep_game, order.keep_history = same_game, same_game & (twin.keeps_history != 0)
+    order.presses = twin.press_count
+    copy(presses, twin.presses.address, twin.press_count)
+
+
+def _absorb(
+    twin: View, stacking: View, slots: Value, rows: Value, count: Value, batch: Value
+) -> Int:
+    """Do as `Episodes._absorb` does, and complete the batch. Return whether a game has ended."""
+    games = Variables(ended=0)
+    with loop(0, count) as position:
+        slot = Array(slots, c_int64)[position]
+        row, doing = twin.rows.offset(slot * twin.row_bytes), twin.doing[slot]
+        is_console, oldest = twin.is_console != 0, Variables(replaced=0, then=0)
+        for case in switch(doing, (STEPPING, RESETTING, WAITING)):
+            if case == WAITING:
+                _stay_finished(twin, slot)
+                continue
+            after = after_step if case == STEPPING else _after_reset
+            oldest.replaced = after(twin, slot, View(row, Status))
+            with loop(0, twin.kept_count) as index:
+                kept = twin.kept[index]
+                copy(kept.array.offset(slot * kept.size), row.offset(kept.in_row), kept.size)
+            with when(twin.delivered[slot] == 0):
+                shared_code.push(stacking, slot, row, oldest.replaced)
+        with when(is_console):
+            oldest.then = twin.pushes[slot] % twin.depth
+            games.ended |= twin.ended[slot]
+        with when((twin.delivered[slot] == 0) & (batch >= 0)):
+            shared_code.stack(stacking, slot, oldest.then, batch, Array(rows, c_int64)[position])
+        twin.delivered[slot], twin.doing[slot] = 0, IDLE
+    return games.ended
+
+
+def after_step(twin: View, slot: Value, row: View) -> Int:
+    """As `Episodes._absorb_step`. Return the frame of the history that the step replaces."""
+    over, truncated, frame = _flag(row.terminated), _flag(row.truncated), Variables(replaced=0)
+    twin.reward[slot], twin.terminated[slot], twin.truncated[slot] = row.reward, over, truncated
+    with when(twin.is_console != 0):
+        twin.stream[slot] += twin.sticky_draws * _GAMMA
+        twin.previous_action[slot] = code = row.action & 0xFF
+        twin.executed_action[slot] = twin.actions[code]
+        frame.replaced = twin.pushes[slot] % twin.depth
+        twin.pushes[slot] += 1
+        _score_step(twin, slot, row, over, truncated)
+    twin.steps[slot] += 1
+    twin.phase[slot] = pick((twin.terminated[slot] != 0) | truncated, DONE, RUNNING)
+    return frame.replaced
+
+
+def _score_step(twin: View, slot: Value, row: View, over: Truth, truncated: Truth) -> None:
+    """As `AtariScores.after_step`."""
+    raw, floor, restarts = row.reward, twin.life_loss_floor, twin.restarts_at_life != 0
+    life_lost = (floor >= 0) & (row.lives < twin.lives[slot]) & (row.lives >= floor)
+    with when((floor >= 0) & ~restarts):
+        twin.resumable[slot] = life_lost & ~(over | truncated)
+    with when(twin.reward_clip != 0):
+        twin.reward[slot] = pick(raw > 0, 1, pick(raw < 0, -1, pick(raw == 0, 0, raw)))
+    twin.terminated[slot] = over | life_lost
+    twin.raw_reward[slot], twin.game_over[slot] = raw, over
+    twin.lives[slot], twin.frame_number[slot] = row.lives, row.frame_number
+    twin.game_return[slot] += raw
+    twin.game_length[slot] += 1
+    with when(over | truncated | (restarts & life_lost), False):
+        _end_game(twin, slot)
+
+
+def _after_reset(twin: View, slot: Value, row: View) -> Int:
+    """As `Episodes._absorb_reset`. Return the frame that it replaces, or -1 for all."""
+    frame = Variables(replaced=-1)
+    with when(twin.is_console != 0):
+        twin.previous_action[slot], twin.executed_action[slot] = 0, -1
+        goes_on = _score_reset(twin, slot, row) & (twin.keeps_history != 0)
+        frame.replaced = pick(goes_on, twin.pushes[slot] % twin.depth, -1)
+        twin.pushes[slot] = pick(goes_on, twin.pushes[slot] + 1, 0)
+    twin.phase[slot] = RUNNING
+    twin.episode[slot] += 1
+    for name in ("reward", "terminated", "truncated", "steps", "error_code", "fault_id"):
+        getattr(twin, name)[slot] = 0
+    return frame.replaced
+
+
+def _score_reset(twin: View, slot: Value, row: View) -> Truth:
+    """As `AtariScores.after_reset`."""
+    kept, restarted = twin.resumable[slot] != 0, _flag(row.terminated)
+    with when(kept):
+        twin.game_return[slot] += row.reward
+        with when(restarted):
+            _end_game(twin, slot)
+    with when(~kept | restarted):
+        twin.game_return[slot], twin.game_length[slot] = pick(restarted, 0, row.reward), 0
+    twin.lives[slot], twin.frame_number[slot] = row.lives, row.frame_number
+    twin.raw_reward[slot] = twin.resumable[slot] = twin.game_over[slot] = 0
+    return kept & ~restarted
+
+
+def _stay_finished(twin: View, slot: Value) -> None:
+    twin.reward[slot] = 0
+    with when(twin.is_console != 0):
+        twin.executed_action[slot], twin.raw_reward[slot] = -1, 0
+
+
+def _end_game(twin: View, slot: Value) -> None:
+    twin.ended[slot] = 1
+    twin.ended_return[slot], twin.ended_length[slot] = (
+        twin.game_return[slot],
+        twin.game_length[slot],
+    )
+
+
+def _flag(word: Value) -> Truth:
+    return word & 0xFF != 0
+
+
+prepare, absorb = library.load(
+    "twin",
+    VERSION,
+    {
+        _prepare: (Twin, np.ndarray, np.ndarray, int, int, np.ndarray, int, int),
+        _absorb: (Twin, Stacking, np.ndarray, np.ndarray, int, int),
+    },
+)

@@ -1,0 +1,102 @@
+"""The memory that observations are stacked in: the envs' histories, and the ring of batches."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import dataclasses
+
+import numpy as np
+
+from envwire.client.preprocessing.observations import Observations
+from envwire.client.state.env_state import EnvState
+from envwire.client.stepping.engine import Engine
+from envwire.protocol import messages as m
+from envwire.protocol import rows, spaces
+from envwire.steppath.ring import Batch, BlockLayout, Ring
+from envwire.steppath.stacking import stacking_for
+
+# A caller who keeps more batches than these allow gets copies.
+_RING_BYTES, _FEWEST_BATCHES, _MOST_BATCHES = 256 << 20, 4, 128
+
+
+class Delivery:
+    """Workers that were attached write there themselves. For the others, the client does."""
+
+    def __init__(self, engine: Engine, state: EnvState, observations: Observations) -> None:
+        self._engine, self._state, self._observations = engine, state, observations
+        self._ring: Ring | None = None
+        self._attachments, self._attached = 0, False
+        space = observations.space
+        leaves = zip(rows.observation_names(space), spaces.leaves(space), strict=True)
+        layout = BlockLayout(
+            {name: (np.dtype(x.dtype).name, (state.count, *(x.shape or ()))) for name, x in leaves}
+        )
+        fitting = _RING_BYTES // max(layout.size, 1)
+        self._shape = layout, state.count, min(max(fitting, _FEWEST_BATCHES), _MOST_BATCHES)
+        self._always_shared = False
+        engine.distrust = self.retire
+
+    def shape_ring(self, layout: BlockLayout, rows: int, batches: int) -> None:
+        """Lay batches out for another process from now on, with any arrays beside these."""
+        self._shape, self._always_shared = (layout, rows, batches), True
+        if self._ring is not None:
+            self._ring.retire()
+
+    def ring(self) -> Ring:
+        if (ring := self._ring) is not None and not ring.retired:
+            return ring
+        (layout, batch_rows, batches), state = self._shape, self._state
+        shared = self._engine.mailboxes is not None or self._always_shared
+        ring, observations = Ring(layout, batches, shared), self._observations
+        self._plan = m.Attach(
+            number=0,
+            first_slot=0,
+            depth=observations.depth,
+            zero_padded=observations.zero_padded,
+            in_history=[span.start for span in state.history_layout.spans.values()],
+            in_batch=[layout.spans[n].start for n in rows.observation_names(observations.space)],
+            batch_bytes=ring.batch_bytes,
+            batch_rows=batch_rows,
+        )
+        memory = [np.frombuffer(pages, np.uint8) for pages in (state.history, ring.pages)]
+        self._stacking = stacking_for(
+            self._plan, self._engine.latest_rows.row, state.count, *memory
+        )
+        self.stacking = ctypes.addressof(self._stacking)
+        self._attached, self._ring = False, ring
+        return ring
+
+    def lend(self, rows: int) -> Batch | None:
+        """Return a batch for so many envs, unless the caller keeps them all."""
+        return self.ring().lend(rows) if rows <= self._shape[1] else None
+
+    def attach(self) -> None:
+        """See to it that the workers have this memory, before they get orders."""
+        ring, history = self.ring(), self._state.history
+        if self._attached:
+            return
+        self._engine.detach()
+        with contextlib.suppress(OSError):  # As under `ulimit -f`.
+            if history.descriptor is None:
+                history.share_anew("envwire-history")
+            if (shared := ring.pages.descriptor) is not None and history.descriptor is not None:
+                self._attachments += 1
+                plan = dataclasses.replace(self._plan, number=self._attachments)
+                self._engine.attach(plan, [history.descriptor, shared])
+        self._attached = True
+
+    def retire(self) -> None:
+        """Put all this memory out of the workers' reach. One that was given up may be alive."""
+        self._engine.detach()
+        if self._ring is not None:
+            self._ring.retire()
+        if self._state.history.descriptor is not None:
+            self._state.history.share_anew("envwire-history")
+
+    def close(self) -> None:
+        if self._ring is not None:
+            self._ring.retire()
+        self._ring = None
+        vars(self).pop("_stacking", None)
+        self._state.history.clear()

@@ -1,0 +1,89 @@
+"""The quick way through a step: the pipeline's twin, the mailboxes, and batches of the ring."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from envwire.client.preprocessing.pipeline import Pipeline
+from envwire.client.preprocessing.twin import make_twin
+from envwire.client.state.env_state import EnvState
+from envwire.client.state.selection import Selection
+from envwire.client.state.settings import PoolSettings
+from envwire.client.stepping.delivery import Delivery
+from envwire.client.stepping.engine import Engine
+from envwire.native.settings import compiled_module
+from envwire.steppath.ring import Batch
+
+_NO_ACTIONS = np.zeros(0, np.uint8), 0
+
+
+class QuickSteps:
+    """Each method may decline, having changed nothing. `Episodes` then does the same in numpy."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        state: EnvState,
+        pipeline: Pipeline,
+        settings: PoolSettings,
+        doing: np.ndarray,
+    ) -> None:
+        self._engine, self._mailboxes = engine, engine.mailboxes
+        self._wanted = settings.preprocess_at != "client"
+        # The twin knows nothing of seats: for them it only writes orders.
+        has_seats = engine.schema.seat_names is not None
+        self.delivery = None if has_seats else Delivery(engine, state, pipeline.observations)
+        mailboxes = engine.mailboxes
+        self._delivered = mailboxes.delivered if mailboxes else np.zeros(state.count, np.bool_)
+        autoresets = settings.autoreset_mode is not AutoresetMode.DISABLED
+        more = {"doing": doing, "delivered": self._delivered}
+        self.twin = twin = make_twin(state, pipeline, engine.latest_rows, more, autoresets)
+        if mailboxes is not None:
+            twin.orders, twin.order_bytes = mailboxes.orders.ctypes.data, mailboxes.form.size
+        self._address = ctypes.addressof(twin)
+
+    @functools.cached_property
+    def code(self) -> Any:
+        """Loaded at the first step, so that no start waits for it."""
+        name = "envwire.client.preprocessing.twin_code"
+        return compiled_module(name, "Steps are prepared in numpy") if self._wanted else None
+
+    def lend(self, chosen: Selection) -> Batch | None:
+        """Return a batch for `begin` and `absorb` to fill."""
+        return self.delivery.lend(chosen.count) if self.code and self.delivery else None
+
+    def begin(
+        self, chosen: Selection, actions: list[np.ndarray] | None, batch: Batch | None
+    ) -> bool:
+        """Post orders. Envs that have all finished need no `actions`."""
+        mailboxes, code = self._mailboxes, self.code
+        if not (code and mailboxes and self._engine.may_post()):
+            return False
+        if (packed := _NO_ACTIONS if actions is None else mailboxes.form.pack(actions)) is None:
+            return False
+        if self.delivery is not None:
+            self.delivery.attach()
+        index = -1 if batch is None or batch.ring.retired else batch.index
+        (data, float_bytes), at, count = packed, chosen.ascending, chosen.count
+        size = data.nbytes // max(count, 1)
+        if not code.prepare(self._address, at, chosen.order, count, index, data, size, float_bytes):
+            return False
+        self._engine.post(at)
+        return True
+
+    def absorb(self, chosen: Selection, batch: Batch | None) -> bool:
+        """Take in the rows of envs that have finished without a fault."""
+        if not (self.code and (delivery := self.delivery)):
+            return False
+        ring = delivery.ring()
+        index = batch.index if batch is not None and batch.ring is ring else -1
+        at, rows = chosen.ascending, chosen.order
+        self.code.absorb(self._address, delivery.stacking, at, rows, chosen.count, index)
+        if batch is not None:
+            batch.filled = index >= 0 and not ring.retired
+        return True

@@ -1,0 +1,170 @@
+"""The client's end of its workers' mailboxes."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from envwire.client.transport.requests import PendingRequest
+from envwire.client.transport.schema import Schema
+from envwire.protocol import messages as m
+from envwire.steppath import mailbox as layout
+from envwire.steppath.mailbox import PLAYED, Dispatch, Mailbox, Tally
+from envwire.steppath.orders import MAX_ACTION_BYTES, NOTHING, RESET, OrderForm
+from envwire.steppath.stacking import observation_bytes
+from envwire.system import bells, memfd
+from envwire.system.files import closer
+
+BY_MESSAGE = -1  # The ticket of an env whose request went through ZeroMQ.
+
+
+class Mailboxes:
+    """What all mailboxes of a pool have in common. Their workers must have rows of one form."""
+
+    def __init__(self, sizes: list[int], frames: int | None, tickets: np.ndarray) -> None:
+        """A slot's ticket is 0 at rest, or else 1 + the number of its run's first order."""
+        self._frames, self.tickets = frames, tickets
+        self.open: dict[int, ClientMailbox] = {}  # By the worker's number.
+        self.delivered = np.zeros(len(tickets), np.bool_)  # Its worker has stacked its latest row.
+        self.latest: np.ndarray | None = None
+        self._worker_of = np.repeat(np.arange(len(sizes)), sizes)
+        self.views = (Mailbox * len(sizes))()
+        self.bell, self.tally_file = bells.create(), memfd.of_size("envwire-tally", mmap.PAGESIZE)
+        self._close_files = closer(self, self.bell, self.tally_file)
+        self._tally: Any = Tally.from_buffer(mmap.mmap(self.tally_file, mmap.PAGESIZE))
+        self.dispatch = dispatch = Dispatch(mailboxes=self.views)
+        dispatch.tally = ctypes.cast(ctypes.addressof(self._tally), ctypes.POINTER(Tally))
+        for name, array in [("worker_of", self._worker_of), ("tickets", tickets)]:
+            setattr(dispatch, name, array.ctypes.data_as(ctypes.POINTER(ctypes.c_int64)))
+        dispatch.delivered = self.delivered.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
+        self.address = ctypes.addressof(dispatch)
+
+    def mailbox_for(self, slots: list[int], schema: Schema) -> ClientMailbox | None:
+        form = self._form_for(schema)
+        fits = schema.has_mailbox and form.action_bytes <= MAX_ACTION_BYTES
+        return ClientMailbox(self, slots, form, schema.row.itemsize) if fits else None
+
+    def _form_for(self, schema: Schema) -> OrderForm:
+        return OrderForm(schema.action_space, len(schema.seat_names or ()), self._frames)
+
+    @property
+    def complete(self) -> bool:
+        """Whether every worker has one."""
+        return len(self.open) == len(self.views)
+
+    def bind(self, schema: Schema, latest: np.ndarray) -> None:
+        """Take orders from `orders` from now on, and put rows in `latest`."""
+        self.form = form = self._form_for(schema)
+        self.latest, row = latest, schema.row
+        self.orders = np.zeros(
+            (len(latest) * (form.action_bytes <= MAX_ACTION_BYTES), form.size), np.uint8
+        )
+        self.dispatch.orders, self.dispatch.order_bytes = self.orders.ctypes.data, form.size
+        self.dispatch.latest = latest.ctypes.data
+        self.dispatch.head_bytes = min([row.itemsize, *(at for _, at in observation_bytes(row))])
+
+    def close(self) -> None:
+        for mailbox in list(self.open.values()):
+            mailbox.close()
+        self._tally = None
+        self._close_files()
+
+
+class ClientMailbox:
+    """That of one generation of a worker. It logs the orders until the journal takes them."""
+
+    def __init__(self, owner: Mailboxes, slots: list[int], form: OrderForm, row_bytes: int) -> None:
+        self._owner, self.form, self._row_bytes = owner, form, row_bytes
+        self._first, self._number = slots[0], int(owner._worker_of[slots[0]])
+        self._tickets = owner.tickets[slots[0] : slots[-1] + 1]
+        self.size = layout.memory_bytes(row_bytes, len(slots), form)
+        self.view = owner.views[self._number]
+        self._bell = bells.create()
+        self._close_bell = closer(self, self._bell)
+        self.descriptors = [owner.tally_file, self._bell, owner.bell]
+        self.request = m.Share(mailbox=m.MAILBOX, frames=form.frames)
+        self._log = bytearray()
+        self._log_start = self._logged = self._counted = 0  # Numbers of orders.
+
+    def start(self, memory: mmap.mmap) -> None:
+        sizes = self._row_bytes, len(self._tickets), self.form
+        self._stages, self._queue = layout.lay_out(self.view, memory, *sizes, self._bell)
+        self._rows = np.ndarray((len(self._tickets), self._row_bytes), np.uint8, memory)
+        self.view.first_slot, self.view.sent = self._first, 0
+        self._owner.open[self._number] = self
+
+    def close(self) -> None:
+        if self._owner.open.get(self._number) is self:
+            del self._owner.open[self._number]
+        self._close_bell()
+
+    def awaits(self, envs: list[int]) -> bool:
+        return bool((self._tickets[envs] > 0).all())
+
+    def oldest_run(self) -> tuple[int, str] | None:
+        """Return where the run begins that the worker should be at, and what to call it."""
+        if not len(tickets := self._tickets[(self._tickets > 0) & (self._stages <= PLAYED)]):
+            return None
+        start = int(tickets.min()) - 1
+        run = self._queue[(start + np.arange(np.sum(tickets == start + 1))) % len(self._queue)]
+        return start, "Reset" if (run.view(self.form.dtype(0))["type"] == RESET).all() else "Step"
+
+    # The log
+
+    def update_log(self) -> tuple[int, int]:
+        """Copy the new orders before the queue comes round. Return the runs and bytes to count."""
+        self._copy_new()
+        runs, size = self.view.runs, (self._logged - self._counted) * self.form.size
+        self.view.runs, self._counted = 0, self._logged
+        return runs, size
+
+    def _copy_new(self) -> None:
+        count, capacity = self.view.count, len(self._queue)
+        start, stop = self._logged % capacity, self._logged % capacity + count - self._logged
+        new = self._queue[start:stop].tobytes() + self._queue[: max(stop - capacity, 0)].tobytes()
+        self._log[(self._logged - self._log_start) * self.form.size :] = new
+        self._logged = count
+
+    def logged_requests(self) -> Iterator[m.Step | m.Reset]:
+        self._copy_new()
+        return self.form.requests(self._rows_of(self._log[:]))
+
+    def take_log(self, stop: int) -> np.ndarray | None:
+        """Move the orders before number `stop` out of the log."""
+        if (size := (stop - self._log_start) * self.form.size) <= 0:
+            return None
+        self._copy_new()
+        orders = self._rows_of(self._log[:size])
+        self._log, self._log_start = self._log[size:], stop
+        return orders
+
+    def _rows_of(self, orders: bytearray) -> np.ndarray:
+        return np.frombuffer(orders, np.uint8).reshape(-1, self.form.size)
+
+    def withdraw(self) -> list[PendingRequest]:
+        """Stop waiting: take the rows of runs that were played, and return the rest as requests.
+
+        Nobody may be able to write to the histories by now, or a later write would go unnoticed.
+        """
+        self._copy_new()
+        tickets, stages, size = self._tickets, self._stages.copy(), self.form.size
+        withdrawn = []
+        for ticket in np.unique(tickets[tickets > 0]).tolist():
+            envs = np.flatnonzero(tickets == ticket)
+            if stages[envs].max() >= PLAYED:
+                assert self._owner.latest is not None
+                self._owner.latest[self._first + envs], tickets[envs] = self._rows[envs], 0
+                continue
+            start = (ticket - 1 - self._log_start) * size
+            span = slice(start, start + len(envs) * size)
+            run = self._rows_of(self._log[span])
+            for request in self.form.requests(run):
+                slots = [self._first + env for env in request.envs]
+                withdrawn.append(PendingRequest(request, slots, orders=ticket - 1))
+            run.view(self.form.dtype(0))["type"] = NOTHING
+            self._log[span], tickets[envs] = run.tobytes(), BY_MESSAGE
+        return withdrawn

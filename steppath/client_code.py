@@ -1,0 +1,93 @@
+"""A client's compiled part of the mailboxes. Importing this module loads it.
+
+`slots` are ascending, as an array of int64.
+"""
+
+from __future__ import annotations
+
+from ctypes import c_int64
+
+import numpy as np
+
+from envwire.native import library
+from envwire.native.codegen import jump_if, loop, repeat, routine, when
+from envwire.native.memory import Array, Variables, View, copy, fence
+from envwire.native.values import Int, Value, number, pick
+from envwire.protocol.messages import MAILBOX_RUNS
+from envwire.steppath.mailbox import DELIVERED, POSTED, UNDELIVERED, Dispatch
+from envwire.steppath.orders import NOTHING, Order
+from envwire.steppath.shared_code import VERSION, order_at, ring_bell
+
+
+def _post(dispatch: View, slots: Value, count: Value) -> Int:
+    """Post these envs' orders, a run for each worker. Say whether a queue is now full."""
+    run = Variables(worker=-1, ticket=0, full=0)
+    with loop(0, count) as position:
+        slot = Array(slots, c_int64)[position]
+        order = View(dispatch.orders.offset(slot * dispatch.order_bytes), Order)
+        with when(order.type != NOTHING, True):
+            mailbox = dispatch.mailboxes[worker := dispatch.worker_of[slot]]
+            with when(worker != run.worker):
+                with when(run.worker >= 0):
+                    run.full |= _close_run(dispatch.mailboxes[run.worker])
+                run.worker, run.ticket = worker, mailbox.count + 1
+            order.after, order.attachment = mailbox.sent, dispatch.attachment
+            order.env, order.last = slot - mailbox.first_slot, 0
+            copy(order_at(mailbox, mailbox.count).address, order.address, dispatch.order_bytes)
+            mailbox.stages[order.env], dispatch.tickets[slot] = POSTED, run.ticket
+            mailbox.count += 1
+    with when(run.worker >= 0):
+        run.full |= _close_run(dispatch.mailboxes[run.worker])
+    return run.full
+
+
+@routine
+def _close_run(mailbox: View) -> Int:
+    order_at(mailbox, mailbox.count - 1).last = 1
+    fence()
+    mailbox.desk[0].posted = mailbox.count
+    fence()
+    with when(mailbox.desk[0].asleep != 0):
+        ring_bell(mailbox)
+    mailbox.runs += 1
+    return number(mailbox.runs >= MAILBOX_RUNS)
+
+
+def _collect(dispatch: View, slots: Value, count: Value, spare: Value) -> Int:
+    """Take the rows of those that have finished, and return how many have not.
+
+    If that is more than `spare`, the client's bell will ring once it may be no longer.
+    """
+    tally, left = dispatch.tally[0], Variables(envs=0)
+    with repeat() as done:
+        finished, left.envs = tally.finished, 0
+        fence()
+        with loop(0, count) as position:
+            slot = Array(slots, c_int64)[position]
+            with when(dispatch.tickets[slot] > 0):
+                _take_row(dispatch, slot)
+            left.envs += number(dispatch.tickets[slot] != 0)
+        jump_if(left.envs <= spare, done)
+        tally.wanted = finished + left.envs - spare
+        fence()
+        jump_if(tally.finished - finished < left.envs - spare, done)
+    return left.envs
+
+
+def _take_row(dispatch: View, slot: Value) -> None:
+    mailbox = dispatch.mailboxes[dispatch.worker_of[slot]]
+    env, size = slot - mailbox.first_slot, mailbox.row_bytes
+    with when((stage := mailbox.stages[env]) >= UNDELIVERED):
+        fence(reads_only=True)
+        order = View(dispatch.orders.offset(slot * dispatch.order_bytes), Order)
+        delivered = (stage == DELIVERED) & (order.attachment == dispatch.attachment)
+        wanted = pick(delivered, dispatch.head_bytes, size)
+        copy(dispatch.latest.offset(slot * size), mailbox.rows.offset(env * size), wanted)
+        dispatch.delivered[slot], dispatch.tickets[slot] = delivered, 0
+
+
+post, collect = library.load(
+    "mailbox-client",
+    VERSION,
+    {_post: (Dispatch, np.ndarray, int), _collect: (Dispatch, np.ndarray, int, int)},
+)

@@ -1,0 +1,98 @@
+"""A worker's compiled part of the mailbox. Importing this module loads it.
+
+The client can write to the queue at any time, so orders are copied first, and no index is trusted.
+"""
+
+from __future__ import annotations
+
+from ctypes import c_void_p
+
+from envwire.native import library
+from envwire.native.codegen import give, jump_if, loop, repeat, when
+from envwire.native.memory import Variables, View, add_atomically, copy, fence
+from envwire.native.values import Int, Value, least, number, pick, within
+from envwire.protocol.rows import Status
+from envwire.steppath.mailbox import DELIVERED, PLAYED, UNDELIVERED, Mailbox, Tally
+from envwire.steppath.orders import RESET, RESETS_UNIT, STEP, Order
+from envwire.steppath.shared_code import VERSION, order_at, push, ring_bell, stack
+from envwire.steppath.stacking import Stacking
+
+
+def _take(mailbox: View, run: Value, handled: Value) -> Int:
+    """Copy the next run, if the requests before it are `handled`: first its steps, then the rest.
+
+    Return how many steps there are, plus RESETS_UNIT for each reset.
+    """
+    waiting = least(_is_due(mailbox, handled, 0), mailbox.envs)
+    with when(waiting == 0):
+        give(0)
+    counts = Variables(length=0, copied=0, steps=0)
+    with repeat() as done:
+        last = order_at(mailbox, mailbox.count + counts.length).last
+        counts.length += 1
+        jump_if((last != 0) | (counts.length == waiting), done)
+    for steps in (True, False):
+        counts.steps = counts.copied
+        with loop(0, counts.length) as index:
+            order, size = order_at(mailbox, mailbox.count + index), mailbox.order_bytes
+            with when((number(order.type == STEP) == steps) & (counts.copied < counts.length)):
+                copy(run.offset(counts.copied * size), order.address, size)
+                counts.copied += 1
+    mailbox.count += counts.length
+    return counts.steps + (counts.copied - counts.steps) * RESETS_UNIT
+
+
+def _finish(
+    mailbox: View, run: Value, count: Value, stacking: View, attachment: Value, tally: View
+) -> None:
+    """Deliver a run whose rows are written, and tell the client. Its envs have been checked."""
+
+    def order_of(index: Value) -> View:
+        return View(run.offset(index * mailbox.order_bytes), Order)
+
+    def is_attached(order: View) -> Value:
+        attached: Value = (attachment != 0) & (order.attachment == attachment)
+        return attached
+
+    fence()
+    with loop(0, count) as index:
+        mailbox.stages[order_of(index).env] = PLAYED
+    fence()
+    with loop(0, count) as index, when(is_attached(order := order_of(index))):
+        row, slot = (
+            mailbox.rows.offset(order.env * mailbox.row_bytes),
+            mailbox.first_slot + order.env,
+        )
+        goes_on = (order.keep_history != 0) & (View(row, Status).terminated & 0xFF == 0)
+        oldest = pick((order.type != RESET) | goes_on, order.oldest % stacking.depth, -1)
+        push(stacking, slot, row, oldest)
+        with when(within(order.batch, 0, stacking.batches) & (order.row < stacking.batch_rows)):
+            stack(stacking, slot, (oldest + 1) % stacking.depth, order.batch, order.row)
+    fence()
+    with loop(0, count) as index:
+        order = order_of(index)
+        mailbox.stages[order.env] = pick(is_attached(order), DELIVERED, UNDELIVERED)
+    before = add_atomically(tally.address, count)
+    with when((before < tally.wanted) & (tally.wanted <= before + count)):
+        ring_bell(mailbox)
+
+
+def _is_due(mailbox: View, handled: Value, will_sleep: Int) -> Int:
+    """Say whether there is a run to take. With `will_sleep`, any later one rings the bell."""
+    desk = mailbox.desk[0]
+    desk.asleep = will_sleep
+    fence()
+    waiting = desk.posted - mailbox.count
+    fence(reads_only=True)
+    return pick((waiting > 0) & (order_at(mailbox, mailbox.count).after <= handled), waiting, 0)
+
+
+take, finish, is_due = library.load(
+    "mailbox-worker",
+    VERSION,
+    {
+        _take: (Mailbox, c_void_p, int),
+        _finish: (Mailbox, c_void_p, int, Stacking, int, Tally),
+        _is_due: (Mailbox, int, int),
+    },
+)

@@ -1,0 +1,137 @@
+"""A worker's end of its mailbox: it plays the orders that its client leaves in shared memory."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import select
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from envwire.native.settings import compiled_module
+from envwire.protocol import checks
+from envwire.protocol import messages as m
+from envwire.protocol.errors import UsageError
+from envwire.steppath import mailbox, orders
+from envwire.steppath.stacking import Stacking, stacking_for
+from envwire.system import bells
+from envwire.system.files import closer
+from envwire.system.spin import Spin
+from envwire.workers.env_group import EnvGroup, failure_of
+from envwire.workers.fd_socket import Offer
+from envwire.workers.listener import TICK_MS, Listener
+
+_DUE = [(-1, 0)]  # Stands among a poll's events for a run that can be taken.
+
+
+def compiled_part() -> Any:
+    return compiled_module("envwire.steppath.worker_code", "Steps go through ZeroMQ")
+
+
+class WorkerMailbox:
+    """Has `group` write its rows to the offer's memory. `handle` carries out a Step or a Reset."""
+
+    def __init__(
+        self,
+        group: EnvGroup,
+        request: m.Share,
+        offer: Offer,
+        listener: Listener,
+        spin_s: float,
+        handle: Callable[[Any], m.Result],
+    ) -> None:
+        if request.mailbox != group.opened.mailbox:
+            raise UsageError("Opened has offered no such mailbox. Share the rows alone.")
+        self._code, self._group, self._listener = compiled_part(), group, listener
+        self._form = form = group.order_form(request.frames)
+        sizes = group.row.itemsize, len(group.all), form
+        memory = offer.memory(0, mailbox.memory_bytes(*sizes))
+        self._tally = mailbox.Tally.from_buffer(offer.memory(1, ctypes.sizeof(mailbox.Tally)))
+        with contextlib.ExitStack() as cleanup:
+            self._poller = cleanup.enter_context(select.epoll())
+            self._poller.register(listener.descriptor, select.EPOLLIN)
+            cleanup.callback(closer(self, *(given := offer.split_off(2))))
+            try:
+                own_bell, clients_bell = given
+                bells.listen(self._poller, own_bell)
+            except (ValueError, OSError):
+                raise UsageError("A mailbox needs two eventfds after its two memfds.") from None
+            self.close = cleanup.pop_all().close
+
+        self._mailbox, self._run = mailbox.Mailbox(), np.zeros(len(group.all), form.dtype(0))
+        self._mapped = mailbox.lay_out(self._mailbox, memory, *sizes, clients_bell)
+        self._addresses = ctypes.addressof(self._mailbox), self._run.ctypes.data
+        self._handle, self._spin, self._handled = handle, Spin(spin_s), 0
+        self._deliver_to(Stacking(), 0)
+        group.share(memory)
+
+    def attach(self, request: m.Attach, offer: Offer) -> None:
+        history, ring = (np.frombuffer(offer.memory(each, 1), np.uint8) for each in range(2))
+        number = checks.integer("number", request.number, 1, 2**32 - 1)
+        stacking = stacking_for(request, self._group.row, len(self._group.all), history, ring)
+        self._mailbox.first_slot = request.first_slot
+        self._deliver_to(stacking, number)
+
+    def _deliver_to(self, stacking: Stacking, number: int) -> None:
+        self._stacking = stacking
+        self._destination = ctypes.addressof(stacking), number, ctypes.addressof(self._tally)
+
+    def serve(self, handled: int, stop: threading.Event, patient: bool) -> m.Result | None:
+        """Go on playing until a run needs a message, or one arrives.
+
+        `handled` is the id of the last request. Unless `patient`, it looks at `stop` each tick.
+        """
+        listener, wait, self._handled = self._listener, self._spin.wait, handled
+        timeout_s = -1 if patient else TICK_MS / 1000
+        if listener.poll(0):  # Its descriptor signals only a change, not what is queued.
+            return None
+        while not stop.is_set():
+            if notes := self.play(handled):
+                return notes
+            for descriptor, _ in wait(self._poll, timeout_s):
+                if descriptor == listener.descriptor and listener.poll(0):
+                    return None
+        return None
+
+    def _poll(self, timeout_s: float) -> list[tuple[int, int]]:
+        if self._code.is_due(self._addresses[0], self._handled, timeout_s != 0):
+            return _DUE
+        return self._poller.poll(timeout_s, 2)
+
+    def play(self, handled: int) -> m.Result | None:
+        """Play the runs that wait for no later request, up to the first with infos or failures.
+
+        Return these. Such a run is left for the client to deliver, once it has them.
+        """
+        code, form, run = self._code, self._form, self._run
+        while counts := code.take(*self._addresses, handled):
+            resets, steps = divmod(counts, orders.RESETS_UNIT)
+            notes = self._carry_out(form.step, run[:steps], None) if steps else None
+            if resets:
+                notes = self._carry_out(form.reset, run[steps : steps + resets], notes)
+            if notes is not None:
+                played = run["env"][: steps + resets].tolist()
+                infos = [notes[0].get(env, {}) for env in played] if notes[0] else None
+                return m.Result(played=played, infos=infos, failures=notes[1] or None)
+            code.finish(*self._addresses, steps + resets, *self._destination)
+        return None
+
+    def _carry_out(
+        self, request_for: Callable[[np.ndarray], Any], part: np.ndarray, notes: _Notes | None
+    ) -> _Notes | None:
+        try:
+            result = self._handle(request := request_for(part))
+        except Exception as error:
+            result = m.Result(failures=[failure_of(env, error) for env in part["env"].tolist()])
+        if result.infos is None and result.failures is None:
+            return notes
+        infos, failures = notes or ({}, [])
+        if result.infos is not None:
+            infos.update(zip(request.envs, result.infos, strict=True))
+        return infos, failures + (result.failures or [])
+
+
+_Notes = tuple[dict[int, dict[Any, Any]], list[m.Failure]]  # Infos by env, and failures.
