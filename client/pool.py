@@ -21,7 +21,8 @@ from envwire.client.state.snapshot import Snapshot
 from envwire.client.stepping.core import PoolCore, ResetPlan, sendable
 from envwire.client.stepping.engine import Infos
 from envwire.client.stepping.output import Output, Target
-from envwire.client.stepping.results import Info, ResultBuilder
+from envwire.client.stepping.results import Info, ResultBuilder, Stepped
+from envwire.client.stepping.usual_step import usual_step
 from envwire.protocol import checks, rows
 from envwire.protocol import messages as m
 from envwire.protocol.actions import ActionFormat
@@ -29,7 +30,6 @@ from envwire.protocol.errors import UsageError
 from envwire.steppath.ring import Batch
 
 Observed = tuple[Any, Info]
-Stepped = tuple[Any, np.ndarray, np.ndarray, np.ndarray, Info]
 
 
 class Pool(VectorEnv[Any, Any, np.ndarray]):
@@ -45,6 +45,7 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         self._output = Output(state, pipeline, settings.layout, settings.copy)
         self._parts = (state, pipeline, self._output)
         self._actions = ActionFormat(pipeline.actions.space)
+        self._usual_step = usual_step(core)
 
         self.num_envs = state.count
         self.batch_size = settings.batch_size or state.count
@@ -64,7 +65,9 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
 
     def step(self, actions: Any, env_ids: Any = None, *, out: Any = None) -> Stepped:
         """Advance all envs, or only `env_ids`: then rows follow them, and `info` has `env_id`."""
-        core = self._core
+        core, usual = self._core, self._usual_step
+        if usual and env_ids is None and out is None and (done := usual(actions)) is not None:
+            return done if type(done) is tuple else self._finish_step(core.all, done, None, False)
         chosen = core.ready(env_ids)
         leaves = self._checked_actions(actions, chosen)
         target = None if out is None else self._output.target(out, len(chosen))

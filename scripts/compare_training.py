@@ -19,9 +19,9 @@ import types
 import gymnasium
 import numpy as np
 
+from envwire.steppath.ring import BlockLayout
 from envwire.system.machine import usable_cores
 from envwire.trainer.batches.consumer import BatchData
-from envwire.trainer.batches.ring import SlotLayout
 from envwire.trainer.runs.settings import settings_for
 
 
@@ -53,7 +53,7 @@ class GymnasiumBatches:
         }
         fields["obs"] = ("uint8", (num_envs, 1, 84, 84))
         fields["legal_mask"] = ("bool", (num_envs, int(self.single_action_space.n)))
-        self._layout = SlotLayout(fields)
+        self._layout = BlockLayout(fields)
         self.slot_bytes = self._layout.size
         self._raw = np.zeros(self.slot_bytes, np.uint8)
         self._data = data = types.SimpleNamespace(**self._layout.views(self._raw))

@@ -15,7 +15,8 @@ from envwire.server.folders import socket_folder
 from envwire.server.settings import ServerSettings
 from envwire.workers import binding
 from envwire.workers.backends import names
-from envwire.workers.loop import Worker, WorkerConfig
+from envwire.workers.config import WorkerConfig
+from envwire.workers.loop import Worker
 
 log = logging.getLogger("envwire.worker")
 

@@ -32,8 +32,9 @@ from envwire.protocol.messages import Order
 from envwire.system import machine
 from envwire.workers import binding, mailbox
 from envwire.workers.backends.catalog import Catalog, preload
+from envwire.workers.config import WorkerConfig
 from envwire.workers.fd_socket import listen_for_fds
-from envwire.workers.loop import Worker, WorkerConfig
+from envwire.workers.loop import Worker
 
 _ANSWER_TIMEOUT_S = 120.0
 

@@ -99,7 +99,7 @@ class EnvGroup:
         self._rows = rows.Rows(self.row, len(self._backends), memory)
         for env, backend in enumerate(self._backends):
             backend.bind(self._rows, env)
-        self._step_all = self._backends[0].step_all(self._backends)
+        self.step_all = self._backends[0].step_all(self._backends)
 
     def close(self) -> None:
         for backend in self._backends:
@@ -137,8 +137,10 @@ class EnvGroup:
 
     def _step(self, request: m.Step) -> m.Result:
         envs, backends = request.envs, self._backends
-        if self._step_all is not None:
-            self._need_reset(self._step_all(envs, request.actions))
+        if self.step_all is not None:
+            arrays = np.array(envs, np.uint16), actions.checked_codes(request.actions, len(envs))
+            if (idle := self.step_all(*arrays)(len(envs))) is not None:
+                self._need_reset([idle])
             return self._result(envs, [], [])
         chosen = self._action_reader.read(request.actions, len(envs))
         for env in envs:
@@ -294,7 +296,7 @@ class EnvGroup:
         backend = self._build(self._request.envs[env])
         backend.bind(self._rows, env)
         self._backends[env] = backend
-        self._step_all = backend.step_all(self._backends)
+        self.step_all = backend.step_all(self._backends)
         self._broken.discard(env)
         return backend
 

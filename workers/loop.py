@@ -10,21 +10,17 @@ import signal
 import socket
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
-from envwire.protocol import checks, codec, limits
+from envwire.protocol import checks, codec
 from envwire.protocol import messages as m
 from envwire.protocol.addresses import Address
 from envwire.protocol.errors import BusyError, DeniedError, ProtocolError, UsageError
-from envwire.protocol.keys import Keys
 from envwire.steppath.deltas import Deltas
 from envwire.system import machine
 from envwire.system.spin import Spin
-from envwire.workers.backends.catalog import Catalog
 from envwire.workers.backends.mock import ScriptedFault
+from envwire.workers.config import WorkerConfig
 from envwire.workers.env_group import EnvGroup, failure_of
 from envwire.workers.fd_socket import FdSocket, Offer, listen_for_fds
 from envwire.workers.listener import TICK_MS, Listener
@@ -32,19 +28,6 @@ from envwire.workers.mailbox import WorkerMailbox, compiled_part
 
 _CAPABILITIES = ["clone", "render", "rollout", "call", "reduce", "deltas"]
 _NO_ENVS = "This worker has no envs. Send Open first."
-
-
-@dataclass(slots=True, kw_only=True)
-class WorkerConfig:
-    """What a worker may do, and for whom."""
-
-    catalog: Catalog
-    max_envs: int = limits.MAX_ENVS_PER_WORKER
-    keys: Keys | None = None
-    session: bytes = b""  # Set by a server. Without it the worker stands alone, for any client.
-    env: m.EnvSpec | None = None  # What a worker that stands alone offers.
-    spin_s: float = 0.0
-    counters: np.ndarray = field(default_factory=lambda: np.zeros(2, np.int64))  # Steps, errors.
 
 
 class Worker:
@@ -238,8 +221,7 @@ class Worker:
             group.share(offer.memory(0, group.size))
         else:
             handle = functools.partial(self._handle_envs, group)
-            spin_s = self._config.spin_s
-            mailbox = WorkerMailbox(group, request, offer, self._listener, spin_s, handle)
+            mailbox = WorkerMailbox(group, request, offer, self._listener, self._config, handle)
         self._set_mailbox(mailbox)
 
     def _set_mailbox(self, mailbox: WorkerMailbox | None) -> None:

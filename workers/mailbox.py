@@ -20,6 +20,7 @@ from envwire.steppath.stacking import Stacking, stacking_for
 from envwire.system import bells
 from envwire.system.files import closer
 from envwire.system.spin import Spin
+from envwire.workers.config import WorkerConfig
 from envwire.workers.env_group import EnvGroup, failure_of
 from envwire.workers.fd_socket import Offer
 from envwire.workers.listener import TICK_MS, Listener
@@ -40,7 +41,7 @@ class WorkerMailbox:
         request: m.Share,
         offer: Offer,
         listener: Listener,
-        spin_s: float,
+        config: WorkerConfig,
         handle: Callable[[Any], m.Result],
     ) -> None:
         if request.mailbox != group.opened.mailbox:
@@ -64,9 +65,17 @@ class WorkerMailbox:
         self._mailbox, self._run = mailbox.Mailbox(), np.zeros(len(group.all), form.dtype(0))
         self._mapped = mailbox.lay_out(self._mailbox, memory, *sizes, clients_bell)
         self._addresses = ctypes.addressof(self._mailbox), self._run.ctypes.data
-        self._handle, self._spin, self._handled = handle, Spin(spin_s), 0
+        self._handle, self._spin, self._handled = handle, Spin(config.spin_s), 0
         self._deliver_to(Stacking(), 0)
+        self._counters = config.counters.data
         group.share(memory)
+        self._bind_steps()
+
+    def _bind_steps(self) -> None:
+        """Let consoles play straight from the run, if they can."""
+        self._step_all = step_all = self._group.step_all
+        fits = self._form.frames
+        self._step = step_all(self._run["env"], self._run["action0"]) if step_all and fits else None
 
     def attach(self, request: m.Attach, offer: Offer) -> None:
         history, ring = (np.frombuffer(offer.memory(each, 1), np.uint8) for each in range(2))
@@ -109,7 +118,13 @@ class WorkerMailbox:
         code, form, run = self._code, self._form, self._run
         while counts := code.take(*self._addresses, handled):
             resets, steps = divmod(counts, orders.RESETS_UNIT)
-            notes = self._carry_out(form.step, run[:steps], None) if steps else None
+            notes = None
+            if self._group.step_all is not self._step_all:  # An env was built anew.
+                self._bind_steps()
+            if self._step is not None and self._step(steps) is None:
+                self._counters[0] += steps
+            elif steps:
+                notes = self._carry_out(form.step, run[:steps], None)
             if resets:
                 notes = self._carry_out(form.reset, run[steps : steps + resets], notes)
             if notes is not None:

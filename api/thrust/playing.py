@@ -75,7 +75,9 @@ class _Bridge:
             parse_address(environ["ENVWIRE_ADDRESS"]), keys, settings.connect_timeout_s
         )
         cleanup.callback(server.close)
-        self._engine = Engine([WorkerHandle(server, request, settings.step_timeout_s)], settings)
+        self._engine = Engine(
+            [WorkerHandle(server, request, settings.step_timeout_s)], settings, None
+        )
         cleanup.callback(self._engine.close)
         self._engine.start()
         (self.description,), self.rows = self._engine.envs, self._engine.latest_rows

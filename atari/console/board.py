@@ -162,6 +162,15 @@ class Env(Structure):
     )
 
 
+class Steps(Structure):
+    """Where a step of many envs finds each one's uint16 number, and its row of action codes."""
+
+    _fields_ = (
+        *((name, c_void_p) for name in ("envs", "codes")),
+        *((name, c_int64) for name in ("env_stride", "code_stride", "width")),
+    )
+
+
 def make_board(game: Game, image: bytes) -> Board:
     """Return a game's board, as yet without rules."""
     board, kind = Board(), game.cartridge

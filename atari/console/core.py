@@ -7,7 +7,7 @@ from ctypes import c_void_p
 from pathlib import Path
 
 from envwire.atari.console import envs, frames
-from envwire.atari.console.board import Console, Env
+from envwire.atari.console.board import Console, Env, Steps
 from envwire.native import jit, library
 
 _FOLDER = Path(__file__).parent
@@ -20,7 +20,7 @@ _EXPORTS: library.Exports = {
     frames.show: (Console,),
     frames.draw: (Console, int),
     envs.step: (Env, c_void_p, int),
-    envs.step_all: (c_void_p, c_void_p, int, c_void_p, int),
+    envs.step_all: (c_void_p, int, Steps, int),
     envs.report: (Env, int, int, int),
     envs.publish: (Env, int, int, int),
 }

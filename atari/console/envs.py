@@ -16,22 +16,28 @@ from envwire.native.values import DOUBLE, Int, Value, least, most, number, pick
 from envwire.protocol.messages import NO_FRAME
 
 
-def step_all(envs: Value, chosen: Value, count: Value, codes: Value, width: Value) -> Int:
-    """Step those of `envs` whose uint16 numbers are in `chosen`, each with a row of `codes`.
+def step_all(envs: Value, total: Value, steps: View, count: Value) -> Int:
+    """Carry out the first `count` of `steps`, for a table of `total` envs.
 
     If one of them is not running, do nothing, and return 1 + its number.
     """
 
-    def env_at(position: Value) -> View:
-        return View(Array(envs, c_void_p)[Array(chosen, c_uint16)[position]], Env)
+    def number_at(position: Value) -> Value:
+        chosen: Value = Array(steps.envs.offset(position * steps.env_stride), c_uint16)[0]
+        return chosen
 
-    with loop(0, count) as position, when(env_at(position).episode[0].running == 0, False):
-        give(1 + Array(chosen, c_uint16)[position])
+    def env_at(position: Value) -> View:
+        return View(Array(envs, c_void_p)[number_at(position) % total], Env)
+
     with loop(0, count) as position:
-        row, frames = codes.offset(position * width), Variables(count=0)
-        with loop(0, width) as frame:
-            frames.count += number(Array(row, c_uint8)[frame] != NO_FRAME)
-        step(env_at(position), row, frames.count)
+        runs = (number_at(position) < total) & (env_at(position).episode[0].running != 0)
+        with when(~runs, False):
+            give(1 + number_at(position))
+    with loop(0, count) as position:
+        codes, frames = steps.codes.offset(position * steps.code_stride), Variables(count=1)
+        with loop(1, steps.width) as frame:
+            frames.count += number(Array(codes, c_uint8)[frame] != NO_FRAME)
+        step(env_at(position), codes, frames.count)
     return 0
 
 

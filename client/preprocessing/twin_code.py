@@ -13,11 +13,19 @@ import numpy as np
 
 from envwire.client.preprocessing.twin import Twin
 from envwire.client.state import rng
-from envwire.client.state.env_state import DONE, IDLE, RESETTING, RUNNING, STEPPING, WAITING
+from envwire.client.state.env_state import (
+    DONE,
+    IDLE,
+    RESETTING,
+    RUNNING,
+    STEPPING,
+    UNSTARTED,
+    WAITING,
+)
 from envwire.native import jit, library
 from envwire.native.codegen import either, give, loop, switch, when
 from envwire.native.memory import Array, Variables, View, copy
-from envwire.native.values import Int, Truth, Value, number, pick, signed
+from envwire.native.values import Int, Truth, Value, number, pick, signed, within
 from envwire.protocol.rows import Status
 from envwire.steppath import shared_code
 from envwire.steppath.orders import HEAD_BYTES, NOTHING, RESET, STEP, Order
@@ -35,8 +43,8 @@ def _prepare(
     count: Value,
     batch: Value,
     actions: Value,
-    action_bytes: Value,
-    float_bytes: Value,
+    action_bytes: Int,
+    float_bytes: Int,
 ) -> Int:
     """Write orders, as `Episodes.begin` sends requests. Return 0 at once if one needs a seed."""
     with loop(0, count) as position:
@@ -65,6 +73,16 @@ def _prepare(
             with other:
                 copy(room, action, action_bytes)
     return 1
+
+
+def _prepare_all(twin: View, actions: Value, batch: Value) -> Int:
+    """Likewise for all envs and discrete actions. Return 0 also if `Pool.step` would refuse."""
+    with loop(0, twin.count) as slot:
+        is_action = within(Array(actions, c_int64)[slot] - twin.first_action, 0, twin.choices)
+        at_rest = (twin.doing[slot] == IDLE) & (twin.phase[slot] != UNSTARTED)
+        with when(~(is_action & at_rest) | (twin.error_code[slot] != 0), False):
+            give(0)
+    return _prepare(twin, twin.slots, twin.slots, twin.count, batch, actions, 8, 0)
 
 
 def _draw(stream: Value, ordinal: Int) -> Value:
@@ -126,6 +144,10 @@ def _absorb(
             shared_code.stack(stacking, slot, oldest.then, batch, Array(rows, c_int64)[position])
         twin.delivered[slot], twin.doing[slot] = 0, IDLE
     return games.ended
+
+
+def _absorb_all(twin: View, stacking: View, batch: Value) -> Int:
+    return _absorb(twin, stacking, twin.slots, twin.slots, twin.count, batch)
 
 
 def after_step(twin: View, slot: Value, row: View) -> Int:
@@ -208,11 +230,13 @@ def _flag(word: Value) -> Truth:
     return word & 0xFF != 0
 
 
-prepare, absorb = library.load(
+prepare, prepare_all, absorb, absorb_all = library.load(
     "twin",
     VERSION,
     {
         _prepare: (Twin, np.ndarray, np.ndarray, int, int, np.ndarray, int, int),
+        _prepare_all: (Twin, np.ndarray, int),
         _absorb: (Twin, Stacking, np.ndarray, np.ndarray, int, int),
+        _absorb_all: (Twin, Stacking, int),
     },
 )

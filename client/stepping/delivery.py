@@ -71,11 +71,11 @@ class Delivery:
         """Return a batch for so many envs, unless the caller keeps them all."""
         return self.ring().lend(rows) if rows <= self._shape[1] else None
 
-    def attach(self) -> None:
-        """See to it that the workers have this memory, before they get orders."""
+    def attach(self) -> Ring:
+        """Return the ring, once the workers have been sent it and the history."""
+        if self._attached and (ring := self._ring) is not None and not ring.retired:
+            return ring
         ring, history = self.ring(), self._state.history
-        if self._attached:
-            return
         self._engine.detach()
         with contextlib.suppress(OSError):  # As under `ulimit -f`.
             if history.descriptor is None:
@@ -85,6 +85,7 @@ class Delivery:
                 plan = dataclasses.replace(self._plan, number=self._attachments)
                 self._engine.attach(plan, [history.descriptor, shared])
         self._attached = True
+        return ring
 
     def retire(self) -> None:
         """Put all this memory out of the workers' reach. One that was given up may be alive."""

@@ -134,10 +134,14 @@ class Engine:
         if self.mailboxes is not None:
             self.mailboxes.dispatch.attachment = 0
 
-    def collect(self, at: np.ndarray) -> Results:
-        """Wait for these slots, given as int64."""
+    def wait(self, at: np.ndarray) -> bool:
+        """Wait for these slots, given as int64. Say whether any slot has a fault or an info."""
         while self._unfinished(at, 0):
             self._pump()
+        return bool(self._uncollected.faults or self._uncollected.infos)
+
+    def collect(self, at: np.ndarray) -> Results:
+        self.wait(at)
         return self._uncollected.take(at)
 
     def ask(self, slots: list[int], build: Build) -> Results:

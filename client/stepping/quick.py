@@ -45,7 +45,7 @@ class QuickSteps:
         self.twin = twin = make_twin(state, pipeline, engine.latest_rows, more, autoresets)
         if mailboxes is not None:
             twin.orders, twin.order_bytes = mailboxes.orders.ctypes.data, mailboxes.form.size
-        self._address = ctypes.addressof(twin)
+        self.address = ctypes.addressof(twin)
 
     @functools.cached_property
     def code(self) -> Any:
@@ -71,7 +71,7 @@ class QuickSteps:
         index = -1 if batch is None or batch.ring.retired else batch.index
         (data, float_bytes), at, count = packed, chosen.ascending, chosen.count
         size = data.nbytes // max(count, 1)
-        if not code.prepare(self._address, at, chosen.order, count, index, data, size, float_bytes):
+        if not code.prepare(self.address, at, chosen.order, count, index, data, size, float_bytes):
             return False
         self._engine.post(at)
         return True
@@ -83,7 +83,7 @@ class QuickSteps:
         ring = delivery.ring()
         index = batch.index if batch is not None and batch.ring is ring else -1
         at, rows = chosen.ascending, chosen.order
-        self.code.absorb(self._address, delivery.stacking, at, rows, chosen.count, index)
+        self.code.absorb(self.address, delivery.stacking, at, rows, chosen.count, index)
         if batch is not None:
             batch.filled = index >= 0 and not ring.retired
         return True

@@ -8,12 +8,21 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from envwire.client.preprocessing.pipeline import Pipeline
-from envwire.client.state.env_state import EnvState
+from envwire.client.state.env_state import EnvState, Index
 from envwire.client.state.selection import Selection
 from envwire.client.stepping.output import Output, Target
 
 Info = dict[str, Any]
+Stepped = tuple[Any, np.ndarray, np.ndarray, np.ndarray, Info]
 _PACKED = ("legal_ids", "legal_meta")
+
+
+def add_games(info: Info, pipeline: Pipeline, at: Index) -> None:
+    """Report the whole games that these envs have finished, once."""
+    if (games := pipeline.scores.take_games(at)) is not None:
+        ended, returns, lengths = games
+        info["game"] = {"r": returns, "_r": ended, "l": lengths, "_l": ended}
+        info["_game"] = ended
 
 
 class _Batcher(VectorEnv[Any, Any, Any]):
@@ -89,10 +98,7 @@ class ResultBuilder:
         if env_infos:
             self.info = self._batch(env_infos) | self.info
         info = self.info
-        if (games := self._pipeline.scores.take_games(at)) is not None:
-            ended, returns, lengths = games
-            info["game"] = {"r": returns, "_r": ended, "l": lengths, "_l": ended}
-            info["_game"] = ended
+        add_games(info, self._pipeline, at)
         for name in ("legal_mask", "fingerprint"):
             if name in arrays:
                 info[name], info["_" + name] = arrays[name], np.ones(len(self._rows), np.bool_)

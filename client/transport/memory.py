@@ -8,12 +8,13 @@ from __future__ import annotations
 import mmap
 import os
 import socket
+from collections.abc import Sequence
 
 from envwire.client.transport.servers import WorkerLease
 from envwire.system import memfd
 
 
-def offer_memory(lease: WorkerLease, size: int, others: list[int]) -> mmap.mmap:
+def offer_memory(lease: WorkerLease, size: int, others: Sequence[int] = ()) -> mmap.mmap:
     """Send fresh memory to the worker's side socket, where a Share request finds it."""
     descriptor = memfd.of_size("envwire-rows", size)
     try:

@@ -66,12 +66,11 @@ def check_prologue(prologue: np.ndarray, count: int) -> None:
     _frame_codes([prologue], count, may_be_empty=True)
 
 
-def checked_codes(arrays: list[np.ndarray], count: int) -> tuple[bytes, int]:
-    """Return the rows of a Step's codes, with their padding, and the length of one."""
-    raw, width = _rows_of_codes(arrays, count)
-    if raw.translate(None, _CODES):
+def checked_codes(arrays: list[np.ndarray], count: int) -> np.ndarray:
+    """Return the rows of a Step's codes, with their padding."""
+    if _rows_of_codes(arrays, count)[0].translate(None, _CODES):
         _frame_codes(arrays, count)
-    return raw, width
+    return np.ascontiguousarray(arrays[0])
 
 
 def _rows_of_codes(arrays: list[np.ndarray], count: int) -> tuple[bytes, int]:

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import ctypes
-from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from envwire.atari.console import core
-from envwire.atari.console.board import Env
+from envwire.atari.console.board import Env, Steps
 from envwire.atari.console.emulator import ConsoleEmulator
 from envwire.atari.console.translator.background import translator_of
 from envwire.atari.pixels.layout import attach
 from envwire.atari.pixels.reducer import plan_for
 from envwire.protocol.messages import Open
 from envwire.protocol.rows import Rows, Status, reduction_of
-from envwire.workers.backends.actions import checked_codes
 from envwire.workers.backends.base import Backend, StepAll
 from envwire.workers.backends.console import ConsoleBackend
 
@@ -64,15 +62,20 @@ class NativeBackend(ConsoleBackend):
         addresses = np.array([each._address for each in backends], np.uintp).tobytes()
         translators = list({each._translator for each in backends})
 
-        def step(envs: list[int], arrays: list[np.ndarray]) -> list[int]:
-            for translator in translators:
-                if translator.waiting:
-                    translator.poll()
-            chosen, count = array("H", envs).tobytes(), len(envs)
-            finished = core.step_all(addresses, chosen, count, *checked_codes(arrays, count))
-            return [finished - 1] if finished else []
+        def for_arrays(envs: np.ndarray, codes: np.ndarray) -> Callable[[int], int | None]:
+            strides = envs.strides[0], codes.strides[0], codes.shape[1]
+            steps = ctypes.byref(Steps(envs.ctypes.data, codes.ctypes.data, *strides))
 
-        return step
+            def step(count: int) -> int | None:
+                for translator in translators:
+                    if translator.waiting:
+                        translator.poll()
+                idle = core.step_all(addresses, len(backends), steps, count)
+                return idle - 1 if idle else None
+
+            return step
+
+        return for_arrays
 
     def restore_blindly(self, state: bytes, seed: int | None) -> None:
         self._load(state)
