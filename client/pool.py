@@ -22,7 +22,7 @@ from envwire.client.stepping.core import PoolCore, ResetPlan, sendable
 from envwire.client.stepping.engine import Infos
 from envwire.client.stepping.output import Output, Target
 from envwire.client.stepping.results import Info, ResultBuilder, Stepped
-from envwire.client.stepping.usual_step import usual_step
+from envwire.client.stepping.usual_step import UsualStep
 from envwire.protocol import checks, rows
 from envwire.protocol import messages as m
 from envwire.protocol.actions import ActionFormat
@@ -45,7 +45,7 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         self._output = Output(state, pipeline, settings.layout, settings.copy)
         self._parts = (state, pipeline, self._output)
         self._actions = ActionFormat(pipeline.actions.space)
-        self._usual_step = usual_step(core)
+        self._usual = UsualStep(core)
 
         self.num_envs = state.count
         self.batch_size = settings.batch_size or state.count
@@ -65,43 +65,53 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
 
     def step(self, actions: Any, env_ids: Any = None, *, out: Any = None) -> Stepped:
         """Advance all envs, or only `env_ids`: then rows follow them, and `info` has `env_id`."""
-        core, usual = self._core, self._usual_step
-        if usual and env_ids is None and out is None and (done := usual(actions)) is not None:
-            return done if type(done) is tuple else self._finish_step(core.all, done, None, False)
-        chosen = core.ready(env_ids)
-        leaves = self._checked_actions(actions, chosen)
-        target = None if out is None else self._output.target(out, len(chosen))
-        core.guard.open(chosen.slots)
-        batch = self._lend(chosen) if out is None else None
-        core.episodes.begin(chosen, leaves, batch)
-        return self._finish_step(chosen, batch, target, with_ids=env_ids is not None)
+        core, usual, with_ids = self._core, self._usual, env_ids is not None
+        core.guard.check_usable()
+        chosen, target = core.select(env_ids), None
+        if out is not None or (batch := usual.begin(chosen, actions)) is None:
+            core.guard.check_idle(chosen, started=True)
+            leaves = self._checked_actions(actions, chosen)
+            target = None if out is None else self._output.target(out, len(chosen))
+            core.guard.open(chosen.slots)
+            batch = self._lend(chosen) if out is None else None
+            core.episodes.begin(chosen, leaves, batch)
+        return self._finish_step(chosen, batch, target, with_ids)
 
     def send(self, actions: Any, env_ids: Any = None) -> None:
         """Start a step of all envs or `env_ids`, and return at once. `recv` gets the results."""
-        chosen = self._core.ready(env_ids)
-        self._core.send(chosen, self._checked_actions(actions, chosen), self._lend)
+        core = self._core
+        core.guard.check_usable()
+        if batch := self._usual.begin(chosen := core.select(env_ids), actions):
+            core.episodes.under_way.add(chosen, batch)
+            core.guard.close()
+        else:
+            core.guard.check_idle(chosen, started=True)
+            core.send(chosen, self._checked_actions(actions, chosen), self._lend)
 
     def recv(self, env_ids: Any = None, *, out: Any = None) -> Stepped:
         """Return the first `batch_size` envs to finish, or wait for exactly `env_ids`."""
-        core = self._core
-        under_way = core.under_way()
-        chosen = None if env_ids is None else core.select(env_ids)
-        if chosen is None and len(under_way) < self.batch_size:
-            raise UsageError(
-                f"recv() returns {self.batch_size} envs, and only {len(under_way)} are stepping. "
-                "send() more first, or name them with recv(env_ids)."
-            )
-        if chosen is not None and (idle := set(chosen.slots).difference(under_way)):
-            raise UsageError(f"Env {min(idle)} is not stepping. send() it an action first.")
-        count, sent = self.batch_size if chosen is None else len(chosen), core.episodes.under_way
+        core, episodes = self._core, self._core.episodes
+        core.guard.check_usable()
+        if env_ids is None:
+            count, under_way = self.batch_size, episodes.doing.nonzero()[0]
+            if len(under_way) < count:
+                raise UsageError(
+                    f"recv() returns {count} envs, and only {len(under_way)} are stepping. "
+                    "send() more first, or name them with recv(env_ids)."
+                )
+        else:
+            count = (chosen := core.select(env_ids)).count
+            if np.count_nonzero(doing := episodes.doing[chosen.at]) < count:
+                idle = chosen.ascending[doing == 0][0]
+                raise UsageError(f"Env {idle} is not stepping. send() it an action first.")
         target = None if out is None else self._output.target(out, count)
-        core.guard.open(under_way)
-        if chosen is None:
-            finished = core.engine.finished(np.flatnonzero(core.episodes.doing), count)
-            chosen = core.select(sent.oldest(finished, count))
-        stepped = self._finish_step(chosen, sent.batch_of(chosen), target, with_ids=True)
-        sent.remove(chosen)
-        return stepped
+        if env_ids is None:
+            core.guard.open([])
+            finished = core.engine.finished(under_way, count)
+            chosen = core.select(episodes.under_way.oldest(finished, count))
+        core.guard.open(chosen.slots)
+        batch, _kept = episodes.under_way.take(chosen)
+        return self._finish_step(chosen, batch, target, with_ids=True)
 
     def rollout(self, actions: Any, env_ids: Any = None, *, out: Any = None) -> Stepped:
         """Play `actions`, shaped (steps, envs, ...), in one round trip per worker.
@@ -130,6 +140,8 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
     def _finish_step(
         self, chosen: Selection, batch: Batch | None, target: Target | None, with_ids: bool
     ) -> Stepped:
+        if batch and not target and (stepped := self._usual.finish(chosen, batch, with_ids)):
+            return stepped
         episodes, phase = self._core.episodes, self._core.state.phase
         infos = episodes.finish(chosen, batch)
         target = self._output.with_batch(target, chosen.count, batch)

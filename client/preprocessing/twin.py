@@ -38,8 +38,7 @@ class Twin(ctypes.Structure):
 
     _fields_ = (
         *((name, POINTER(np.ctypeslib.as_ctypes_type(kind))) for name, kind in _ARRAYS.items()),
-        *((name, c_void_p) for name in ("rows", "orders", "slots")),
-        *((name, c_int64) for name in ("count", "first_action", "choices")),
+        *((name, c_void_p) for name in ("rows", "orders")),
         *((name, c_int64) for name in ("row_bytes", "order_bytes", "kept_count", "depth")),
         ("kept", POINTER(Kept)),
         *((name, c_uint64 if name == "sticky_below" else c_int64) for name in _SETTINGS),

@@ -45,6 +45,7 @@ def _prepare(
     actions: Value,
     action_bytes: Int,
     float_bytes: Int,
+    by_row: bool = False,
 ) -> Int:
     """Write orders, as `Episodes.begin` sends requests. Return 0 at once if one needs a seed."""
     with loop(0, count) as position:
@@ -59,7 +60,10 @@ def _prepare(
             Array(rows, c_int64)[position],
             float_bytes,
         )
-        action, room = actions.offset(position * action_bytes), order.address.offset(HEAD_BYTES)
+        action, room = (
+            actions.offset((order.row if by_row else position) * action_bytes),
+            order.address.offset(HEAD_BYTES),
+        )
         steps, resets = twin.phase[slot] != DONE, twin.autoresets != 0
         order.type = pick(steps, STEP, pick(resets, RESET, NOTHING))
         twin.doing[slot] = pick(steps, STEPPING, pick(resets, RESETTING, WAITING))
@@ -75,14 +79,23 @@ def _prepare(
     return 1
 
 
-def _prepare_all(twin: View, actions: Value, batch: Value) -> Int:
-    """Likewise for all envs and discrete actions. Return 0 also if `Pool.step` would refuse."""
-    with loop(0, twin.count) as slot:
-        is_action = within(Array(actions, c_int64)[slot] - twin.first_action, 0, twin.choices)
+def _prepare_choices(
+    twin: View,
+    slots: Value,
+    rows: Value,
+    count: Value,
+    batch: Value,
+    actions: Value,
+    first: Value,
+    choices: Value,
+) -> Int:
+    """Likewise for discrete actions in the order of rows. Return 0 also if `Pool` would refuse."""
+    with loop(0, count) as position:
+        slot, action = Array(slots, c_int64)[position], Array(actions, c_int64)[position]
         at_rest = (twin.doing[slot] == IDLE) & (twin.phase[slot] != UNSTARTED)
-        with when(~(is_action & at_rest) | (twin.error_code[slot] != 0), False):
+        with when(~(within(action - first, 0, choices) & at_rest), False):
             give(0)
-    return _prepare(twin, twin.slots, twin.slots, twin.count, batch, actions, 8, 0)
+    return _prepare(twin, slots, rows, count, batch, actions, 8, 0, by_row=True)
 
 
 def _draw(stream: Value, ordinal: Int) -> Value:
@@ -120,8 +133,8 @@ def _prepare_reset(twin: View, slot: Value, order: View, presses: Value) -> None
 def _absorb(
     twin: View, stacking: View, slots: Value, rows: Value, count: Value, batch: Value
 ) -> Int:
-    """Do as `Episodes._absorb` does, and complete the batch. Return whether a game has ended."""
-    games = Variables(ended=0)
+    """Do as `Episodes._absorb` does, and fill the batch. Say if there is a game or fault to tell."""
+    news = Variables(found=0)
     with loop(0, count) as position:
         slot = Array(slots, c_int64)[position]
         row, doing = twin.rows.offset(slot * twin.row_bytes), twin.doing[slot]
@@ -139,15 +152,12 @@ def _absorb(
                 shared_code.push(stacking, slot, row, oldest.replaced)
         with when(is_console):
             oldest.then = twin.pushes[slot] % twin.depth
-            games.ended |= twin.ended[slot]
+            news.found |= twin.ended[slot]
+        news.found |= twin.error_code[slot]
         with when((twin.delivered[slot] == 0) & (batch >= 0)):
             shared_code.stack(stacking, slot, oldest.then, batch, Array(rows, c_int64)[position])
         twin.delivered[slot], twin.doing[slot] = 0, IDLE
-    return games.ended
-
-
-def _absorb_all(twin: View, stacking: View, batch: Value) -> Int:
-    return _absorb(twin, stacking, twin.slots, twin.slots, twin.count, batch)
+    return news.found
 
 
 def after_step(twin: View, slot: Value, row: View) -> Int:
@@ -230,13 +240,12 @@ def _flag(word: Value) -> Truth:
     return word & 0xFF != 0
 
 
-prepare, prepare_all, absorb, absorb_all = library.load(
+prepare, prepare_choices, absorb = library.load(
     "twin",
     VERSION,
     {
         _prepare: (Twin, np.ndarray, np.ndarray, int, int, np.ndarray, int, int),
-        _prepare_all: (Twin, np.ndarray, int),
+        _prepare_choices: (Twin, np.ndarray, np.ndarray, int, int, np.ndarray, int, int),
         _absorb: (Twin, Stacking, np.ndarray, np.ndarray, int, int),
-        _absorb_all: (Twin, Stacking, int),
     },
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,6 +27,7 @@ from envwire.protocol.errors import UsageError, UsageTypeError
 from envwire.steppath.ring import Batch
 
 Lend = Callable[[Selection], Batch | None]
+_KEPT_SELECTIONS = 64  # Trainers step the same few groups in turn.
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -69,11 +71,18 @@ class PoolCore:
         self.all = selection.by_indices(range(self.count), self.count)
         self.render_mode: str | None = config["render_mode"]
         self.fault_resets = 0
-        self._config = config
+        self._config, count = config, self.count
+        self._selection_of = functools.lru_cache(_KEPT_SELECTIONS)(
+            lambda raw, dtype: selection.by_indices(np.frombuffer(raw, dtype), count)
+        )
         self._shut_down = weakref.finalize(self, shut_down)
 
     def select(self, indices: Any) -> Selection:
-        return self.all if indices is None else selection.by_indices(indices, self.count)
+        if indices is None:
+            return self.all
+        if type(indices) is not np.ndarray or indices.ndim != 1 or indices.dtype.kind not in "iu":
+            return selection.by_indices(indices, self.count)
+        return self._selection_of(indices.tobytes(), indices.dtype)
 
     def ready(self, indices: Any, started: bool = True) -> Selection:
         """Select envs that are not stepping, and that have an episode if `started`."""

@@ -180,7 +180,7 @@ class Episodes:
         if not len(under_way := chosen.ascending[self.doing[chosen.at] != 0]):
             return
         self.finish(sent := Selection(under_way, self._state.count))
-        self.under_way.remove(sent)
+        self.under_way.take(sent)
         self._pipeline.scores.take_games(under_way)
         for slot in under_way.tolist():
             self._faults.raised.pop(slot, None)

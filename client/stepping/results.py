@@ -17,6 +17,11 @@ Stepped = tuple[Any, np.ndarray, np.ndarray, np.ndarray, Info]
 _PACKED = ("legal_ids", "legal_meta")
 
 
+def add_fault_ids(info: Info, state: EnvState, at: Index) -> None:
+    if np.count_nonzero(info["error_code"]):
+        info["fault_id"], info["_fault_id"] = state.fault_id[at].copy(), info["error_code"] != 0
+
+
 def add_games(info: Info, pipeline: Pipeline, at: Index) -> None:
     """Report the whole games that these envs have finished, once."""
     if (games := pipeline.scores.take_games(at)) is not None:
@@ -58,9 +63,7 @@ class ResultBuilder:
         self._output.write_transition(at, self._target)
         self._add(self._pipeline.transition_info())
         self.info["error_code"], self.info["_error_code"] = arrays["error_code"], self._mask
-        if np.count_nonzero(arrays["error_code"]):
-            self.info["fault_id"] = self._state.fault_id[at].copy()
-            self.info["_fault_id"] = arrays["error_code"] != 0
+        add_fault_ids(self.info, self._state, at)
 
     def add_finals(self, slots: list[int], env_infos: dict[int, Info]) -> None:
         """Keep the last observation and info of episodes that a same-step reset will replace."""

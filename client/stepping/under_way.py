@@ -10,38 +10,38 @@ from envwire.client.state.selection import Selection
 from envwire.steppath.ring import Batch
 
 
-@dataclass(slots=True)
-class _Sent:
-    rows: list[int]  # The env of each of the batch's.
+@dataclass(slots=True, eq=False)
+class Sent:
+    """Its batch is not lent again while this is kept, as it must be until its envs finish."""
+
+    chosen: Selection
     batch: Batch | None
+    whole: bool = True  # Whether none of its envs has been received.
 
 
 class UnderWay:
-    """Keeps a batch from being lent again while a worker may write to it."""
-
     def __init__(self, count: int) -> None:
         self._sent = np.full(count, None, object)
         self._turns, self._turn = np.zeros(count, np.int64), 0
 
     def add(self, chosen: Selection, batch: Batch | None) -> None:
         self._turns[chosen.at] = self._turn = self._turn + 1
-        self._sent[chosen.at] = _Sent(chosen.given.tolist(), batch)
+        self._sent[chosen.at] = Sent(chosen, batch)
 
     def oldest(self, at: np.ndarray, count: int) -> np.ndarray:
         """Return the `count` of these that were sent first, so that none starves."""
-        return (
-            at if len(at) == count else np.sort(at[self._turns[at].argsort(kind="stable")[:count]])
-        )
+        if len(at) == count:
+            return at
+        return np.sort(at[self._turns[at].argsort(kind="stable")[:count]])
 
-    def batch_of(self, chosen: Selection) -> Batch | None:
-        """Return the batch that was sent for exactly these envs, in this order."""
+    def take(self, chosen: Selection) -> tuple[Batch | None, object]:
+        """Return the batch sent for just these rows, and what to keep until they finish."""
         sent = self._sent[chosen.slots[0]] if chosen.count else None
-        fits = sent is not None and sent.rows == chosen.given.tolist()
-        return (
-            sent.batch
-            if fits and self._turns[chosen.at].min() == self._turns[chosen.at].max()
-            else None
-        )
-
-    def remove(self, chosen: Selection) -> None:
+        if sent and sent.whole and sent.chosen.given.tobytes() == chosen.given.tobytes():
+            self._sent[chosen.at] = None
+            return sent.batch, sent
+        parted = set(self._sent[chosen.at].tolist()) - {None}
+        for each in parted:
+            each.whole = False
         self._sent[chosen.at] = None
+        return None, parted

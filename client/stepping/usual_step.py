@@ -1,79 +1,94 @@
-"""The usual `pool.step`: all envs, discrete actions, and nothing for Python to decide.
+"""The usual step: discrete actions, the default layout, and nothing for Python to decide.
 
 The emulator leaves the caches cold, so that each call of a Python function costs about as much as
-an env's share of the rest. This makes few of them, and gives what `Pool.step` otherwise would.
+several envs' share of the rest. This makes few of them, and gives what `Pool` otherwise would.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
+from gymnasium import spaces as gym_spaces
 from gymnasium.vector import AutoresetMode
 
 from envwire.client.state.layout import Layout
+from envwire.client.state.selection import Selection
 from envwire.client.stepping.core import PoolCore
-from envwire.client.stepping.results import Stepped, add_games
-from envwire.protocol.spaces import join
+from envwire.client.stepping.results import Stepped, add_fault_ids, add_games
+from envwire.protocol import spaces
 from envwire.steppath.ring import Batch
 
 _INTEGERS = frozenset(map(np.dtype, ("i1", "i2", "i4", "i8", "u1", "u2", "u4")))
 
 
-def usual_step(core: PoolCore) -> Callable[[Any], Stepped | Batch | None] | None:
-    """Return it, if the pool's settings allow it.
+class UsualStep:
+    """Either half may decline with None, and the pool then does that half in the general way."""
 
-    It may decline with None, having changed nothing. If the step takes an unusual turn, it leaves
-    the call open, and returns the batch to finish it with.
-    """
-    settings, state, pipeline, engine = core.settings, core.state, core.pipeline, core.engine
-    quick, guard, space = core.episodes.quick, core.guard, pipeline.actions.space
-    if not (
-        type(space) is spaces.Discrete
-        and space.dtype == np.int64
-        and (settings.layout, settings.copy) == (Layout(), True)
-        and settings.illegal_action != "refuse"
-        and (delivery := quick.delivery) is not None
-        and engine.mailboxes is not None
-    ):
-        return None
-    twin, count, slots, at = quick.address, core.count, core.all.slots, core.all.ascending
-    quick.twin.slots, quick.twin.count = at.ctypes.data, count
-    quick.twin.first_action, quick.twin.choices = int(space.start), int(space.n)
-    stays = settings.autoreset_mode is not AutoresetMode.SAME_STEP
-    observed = pipeline.observations.space
-    is_array = not isinstance(observed, spaces.Dict | spaces.Tuple)
-    columns = pipeline.transition_info() | {"error_code": state.error_code} | pipeline.state_info()
-    named = [(name, "_" + name, column.copy) for name, column in columns.items()]
-    everyone = np.ones(count, np.bool_).copy
-    reward, terminated, truncated = state.reward.copy, state.terminated.copy, state.truncated.copy
+    def __init__(self, core: PoolCore) -> None:
+        settings, state, pipeline = core.settings, core.state, core.pipeline
+        self._engine, self._guard, self._pipeline = core.engine, core.guard, pipeline
+        self._quick, self._delivery = core.episodes.quick, core.episodes.quick.delivery
+        space = pipeline.actions.space
+        self._choices = (0, 0)  # The first action, and how many there are.
+        plain = (settings.layout, settings.copy) == (Layout(), True)
+        if type(space) is gym_spaces.Discrete and space.dtype == np.int64:
+            self._choices = int(space.start), int(space.n)
+        self._begins = plain and self._choices[1] > 0 and settings.illegal_action != "refuse"
+        self._finishes = plain and settings.autoreset_mode is not AutoresetMode.SAME_STEP
+        self._space = pipeline.observations.space
+        self._is_nested = isinstance(self._space, gym_spaces.Dict | gym_spaces.Tuple)
+        self._state, self._outcome = state, (state.reward, state.terminated, state.truncated)
+        info = pipeline.transition_info() | {"error_code": state.error_code} | pipeline.state_info()
+        self._info = [(name, "_" + name, column) for name, column in info.items()]
+        self._mask = np.ones(core.count, np.bool_)
 
-    def step(actions: Any) -> Stepped | Batch | None:
-        if type(actions) is not np.ndarray or actions.shape != at.shape:
+    def begin(self, chosen: Selection, actions: Any) -> Batch | None:
+        """Open the call, and post its orders. The pool must be usable."""
+        quick, engine, at = self._quick, self._engine, chosen.ascending
+        if not (
+            self._begins
+            and type(actions) is np.ndarray
+            and actions.shape == at.shape
+            and actions.dtype in _INTEGERS
+            and quick.code
+            and engine.may_post()
+            and self._delivery
+        ):
             return None
-        guard.check_usable()
-        if not (actions.dtype in _INTEGERS and (code := quick.code) and engine.may_post()):
-            return None
-        guard.open(slots)
-        ring = delivery.attach()
-        batch = ring.lend(count)
-        if not (batch and code.prepare_all(twin, actions.astype(np.int64), batch.index)):
-            guard.close()
-            return None
-        engine.post(at)
-        if engine.wait(at) or ring.retired or not stays:
+        self._guard.open(chosen.slots)
+        batch, wide = self._delivery.attach().lend(chosen.count), actions.astype(np.int64)
+        if batch and quick.code.prepare_choices(
+            quick.address, at, chosen.order, chosen.count, batch.index, wide, *self._choices
+        ):
+            engine.post(at)
             return batch
-        ended = code.absorb_all(twin, delivery.stacking, batch.index)
-        info, mask = {}, everyone()
-        for name, mask_name, column in named:
-            info[name], info[mask_name] = column(), mask
-        if ended:
-            add_games(info, pipeline, core.all.at)
-        obs = batch.leaves[0] if is_array else join(observed, iter(batch.leaves))
-        stepped = obs, reward(), terminated(), truncated(), info
-        guard.close()
-        return stepped
+        self._guard.close()
+        return None
 
-    return step
+    def finish(self, chosen: Selection, batch: Batch, with_ids: bool) -> Stepped | None:
+        """Wait, and close the call."""
+        quick, at, delivery = self._quick, chosen.ascending, self._delivery
+        if not (self._finishes and delivery) or self._engine.wait(at) or batch.ring.retired:
+            return None
+        unusual = quick.code.absorb(
+            quick.address, delivery.stacking, at, chosen.order, chosen.count, batch.index
+        )
+        info, (reward, terminated, truncated) = {}, self._outcome
+        if chosen.is_all:
+            mask, outcome = self._mask.copy(), (reward.copy(), terminated.copy(), truncated.copy())
+            for name, mask_name, column in self._info:
+                info[name], info[mask_name] = column.copy(), mask
+        else:
+            rows = chosen.given
+            mask, outcome = self._mask[rows], (reward[rows], terminated[rows], truncated[rows])
+            for name, mask_name, column in self._info:
+                info[name], info[mask_name] = column[rows], mask
+        if unusual:
+            add_fault_ids(info, self._state, chosen.rows)
+            add_games(info, self._pipeline, chosen.rows)
+        if with_ids:
+            info["env_id"], info["_env_id"] = chosen.given.copy(), mask
+        obs = spaces.join(self._space, iter(batch.leaves)) if self._is_nested else batch.leaves[0]
+        self._guard.close()
+        return obs, *outcome, info

@@ -16,8 +16,8 @@ from envwire.workers.backends.formats import Format
 from envwire.workers.backends.permissions import Permissions
 
 Info = dict[Any, Any]
-# Takes consoles' uint16 numbers and their rows of ALE codes. What it returns steps the first so many
-# of those that these arrays then hold, or else none, and returns one that is not running.
+# Takes consoles' uint16 numbers and their rows of ALE codes. What it returns steps the first so
+# many of those that these arrays then hold, or else none, and returns one that is not running.
 StepAll = Callable[[np.ndarray, np.ndarray], Callable[[int], int | None]]
 
 

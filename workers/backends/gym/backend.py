@@ -132,22 +132,16 @@ class GymBackend(Backend):
         return self._mask is None or bool(self._mask[int(action[0]) - self._first_action])
 
     def step(self, action: tuple[Any, ...]) -> Info | None:
+        self._log.step(action)
         if self._illegal_action != "allow" and self._mask is not None:
             self._row["illegal"][0] = illegal = not self.allows(action)
             if illegal and self._illegal_action == "replace" and self._mask.any():
-                return self._play(
-                    action, (action[0].dtype.type(self._mask.argmax() + self._first_action),)
-                )
-            if illegal:
-                self._log.step(action)
+                action = (action[0].dtype.type(self._mask.argmax() + self._first_action),)
+            elif illegal:
                 self._finish(0.0, True, False)
                 return None
-        return self._play(action, action)
-
-    def _play(self, asked: tuple[Any, ...], parts: tuple[Any, ...]) -> Info:
-        self._log.step(asked)
-        action = parts[0] if self._flat_action else spaces.join(self.action_space, iter(parts))
-        obs, reward, terminated, truncated, info = self.env.step(action)
+        given = action[0] if self._flat_action else spaces.join(self.action_space, iter(action))
+        obs, reward, terminated, truncated, info = self.env.step(given)
         self._observe(obs, info)
         self._finish(reward, terminated, truncated)
         return info
