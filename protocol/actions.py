@@ -25,8 +25,6 @@ class ActionFormat:
 
     def from_user(self, actions: Any, batch: tuple[int, ...]) -> list[np.ndarray]:
         """Return a user's batch as checked leaves, which may share its memory."""
-        if self._plainly_fit(actions, batch):
-            return [actions.astype(self.space.dtype, copy=False)]
         return self.check(self._parts(actions), batch)
 
     def _plainly_fit(self, actions: Any, batch: tuple[int, ...]) -> bool:
@@ -34,7 +32,12 @@ class ActionFormat:
         if type(self.space) is not gym_spaces.Discrete or type(actions) is not np.ndarray:
             return False
         bounds = self._leaves[0][2]
-        if bounds and actions.shape == batch and actions.dtype.kind == "i" and 0 < batch[0] < 100:
+        if (
+            bounds
+            and actions.shape == batch[:1] == batch
+            and actions.dtype.kind == "i"
+            and 0 < batch[0] < 100
+        ):
             listed = actions.tolist()
             return bool(bounds[0] <= min(listed) and max(listed) <= bounds[1])
         return False
@@ -56,6 +59,8 @@ class ActionFormat:
     def check(self, parts: list[np.ndarray], batch: tuple[int, ...]) -> list[np.ndarray]:
         if len(parts) != len(self._leaves):
             raise UsageError(f"Expected {len(self._leaves)} action arrays, got {len(parts)}.")
+        if len(parts) == 1 and self._plainly_fit(parts[0], batch):
+            return [parts[0].astype(self.space.dtype, copy=False)]
         checked = []
         for part, (shape, dtype, bounds) in zip(parts, self._leaves, strict=True):
             if part.shape != batch + shape:

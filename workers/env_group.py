@@ -43,6 +43,7 @@ class EnvGroup:
         self._broken: set[int] = set()  # Raised midway; built anew at their next reset.
         self.all = list(range(len(self._backends)))
         self._shared = False
+        self._publishes = any(type(b).publish is not Backend.publish for b in self._backends)
         self._refuses = request.illegal_action == "refuse"
         schema = self._schema()
         self.row, self._action_reader = schema.row, schema.action_reader
@@ -150,13 +151,13 @@ class EnvGroup:
             raise UsageError("An action is not legal now. Choose one that the mask allows.")
         infos: list[Any] = []
         failures = []
-        for env in envs:
+        for env, action in zip(envs, chosen, strict=True):
             try:
-                infos.append(backends[env].step(chosen[len(infos)]))
+                infos.append(backends[env].step(action))
             except Exception as error:
                 infos.append(None)
                 failures.append(self._break(env, error, ErrorCode.STEP_ERROR))
-        for env in envs:
+        for env in envs if self._publishes else ():
             if env not in self._broken:
                 backends[env].publish()
         return self._result(envs, infos, failures)

@@ -56,6 +56,8 @@ class GymBackend(Backend):
         self._seeds_itself: bool | None = None
         self._log = episode_log.EpisodeLog(self.action_space)
         self._was_reset = False
+        self._is_plain = False  # Whether its row has one array, and every action is legal.
+        self._plain_shape = self.observation_space.shape
 
         wrappers = []
         while isinstance(env, gymnasium.Wrapper):
@@ -102,10 +104,6 @@ class GymBackend(Backend):
             row[name][0, ...] for name in row_schema.observation_names(self.observation_space)
         ]
         self._mask = row["mask"][0] if "mask" in row else None
-        self._all_legal = b"" if self._mask is None else b"\1" * self._mask.size
-        self._mask_bytes: Any = (
-            None if self._mask is None else self._mask.reshape(-1).view("u1").data
-        )
 
     def reset(self, request: Reset, position: int) -> Info:
         return self._begin(request.seeds[position], request.options)
@@ -122,8 +120,6 @@ class GymBackend(Backend):
             episode_log.seed_random(self.env, seed)
         self._raw[:] = 0
         self._row["check"][()] = zlib.crc32(repr(random or seed).encode())
-        if self._mask is not None:
-            self._mask[:] = True
         self._observe(obs, info)
         self._finish(0.0, False, False)
         return info
@@ -142,16 +138,17 @@ class GymBackend(Backend):
                 return None
         given = action[0] if self._flat_action else spaces.join(self.action_space, iter(action))
         obs, reward, terminated, truncated, info = self.env.step(given)
-        self._observe(obs, info)
+        plain = self._is_plain and type(obs) is np.ndarray and "action_mask" not in info
+        if plain and obs.shape == self._plain_shape:  # A quick env feels all that `_observe` asks.
+            self._obs[0][...] = obs
+        else:
+            self._observe(obs, info)
         self._finish(reward, terminated, truncated)
         return info
 
     def _observe(self, obs: Any, info: Info) -> None:
-        target = self._obs[0]
-        if self._flat_obs and type(obs) is np.ndarray and obs.shape == target.shape:
-            target[...] = obs
-        else:
-            write_observation(self._obs, self.observation_space, obs)
+        write_observation(self._obs, self.observation_space, obs)
+        self._is_plain = self._flat_obs
         if self._mask is None:
             return
         mask = info.get("action_mask")
@@ -160,10 +157,8 @@ class GymBackend(Backend):
             mask = self._action_masks() if method else self.env.get_wrapper_attr("action_masks")
         if mask is None and isinstance(obs, dict):
             mask = obs.get("action_mask")
-        if mask is None:
-            self._mask_bytes[:] = self._all_legal
-        else:
-            self._mask[:] = np.reshape(mask, self._mask.shape)
+        self._mask[:] = True if mask is None else np.reshape(mask, self._mask.shape)
+        self._is_plain &= mask is None and not (self._has_masks or self.action_meta_size)
         if self.action_meta_size:
             self._row["action_meta"][0] = self.env.get_wrapper_attr("action_metadata")()
 
@@ -242,7 +237,7 @@ class GymBackend(Backend):
             episode_log.load_random_state(self.env, saved["random"])
             for limit, elapsed in zip(self._time_limits, saved["elapsed"], strict=True):
                 limit._elapsed_steps = elapsed
-            self._raw[:] = saved["row"]
+            self._raw[:], self._is_plain = saved["row"], False
             self.running = not (self._row["terminated"][0] or self._row["truncated"][0])
         else:
             self._replay(saved)
