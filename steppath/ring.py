@@ -76,12 +76,11 @@ class Ring:
         return None
 
     def batch(self, index: int, rows: int) -> Batch:
-        start = index * self.batch_bytes
-        leaves = [
-            np.ndarray((rows, *shape), dtype, self.pages, start + offset)
-            for shape, dtype, offset in self._leaves
-        ]
-        self._lent[index] = [*map(weakref.ref, leaves)]
+        start, leaves, references = index * self.batch_bytes, [], []
+        for shape, dtype, offset in self._leaves:
+            leaves.append(leaf := np.ndarray((rows, *shape), dtype, self.pages, start + offset))
+            references.append(weakref.ref(leaf))
+        self._lent[index] = references
         return Batch(self, index, leaves)
 
     def retire(self) -> None:

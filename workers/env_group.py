@@ -110,9 +110,9 @@ class EnvGroup:
     def handle(self, request: m.EnvRequest) -> m.EnvReply:
         envs = request.envs
         self._check_envs(envs)
+        if type(request) is m.Step:  # Much sooner told than by `match`.
+            return self._step(request)
         match request:
-            case m.Step():
-                return self._step(request)
             case m.Reset():
                 return self._reset(request)
             case m.CloneState():

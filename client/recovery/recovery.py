@@ -66,7 +66,7 @@ class Recovery:
         replays = settings.on_fault == "recover"
         self._histories = {w: _History(Journal(len(w.envs)) if replays else None) for w in workers}
         self._running: set[int] = set()  # Slots with an episode, which a replay must arrive at.
-        self._notices: list[str] = []
+        self.notices: list[str] = []  # For the caller to warn of: a warning may be set to raise.
         self.lost: Faults = {}  # Slots whose episode no worker holds any more.
         self.count = 0  # Of workers that were replaced and replayed.
 
@@ -87,11 +87,6 @@ class Recovery:
 
     def clear_count(self) -> None:
         self.count = 0
-
-    def take_notices(self) -> list[str]:
-        """Return what to warn of. That is left to the caller: a warning may be set to raise."""
-        notices, self._notices = self._notices, []
-        return notices
 
     # While all is well
 
@@ -184,7 +179,7 @@ class Recovery:
         names = dict(zip(worker.slots, worker.schema.names, strict=True))
         told = faults.describe(dict.fromkeys(worker.slots, fault), names)
         log.info("%s Replaced in %.3f s.", told, time.monotonic() - began)
-        self._notices.append(f"{told} A new worker took over.")
+        self.notices.append(f"{told} A new worker took over.")
 
     def after_interrupt(self, latest_checks: Any, forget: Callable[[], None]) -> None:
         """Forget every request under way. The interrupt may have struck anywhere.

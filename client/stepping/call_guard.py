@@ -44,7 +44,7 @@ class CallGuard:
         if self._changing is not None:
             episodes = self._episodes
             episodes.abandon(sorted({*self._changing, *np.flatnonzero(episodes.doing).tolist()}))
-            episodes.take_faults()
+            episodes.faults = PendingFaults()
             self._engine.after_interrupt()
             self._changing = None
 
@@ -65,10 +65,12 @@ class CallGuard:
     def close(self, failed: Faults | None = None, notices: Sequence[str] = ()) -> None:
         """End the call, then warn and raise. `failed` are faults that changed no env's state."""
         self._changing = None
-        replaced, pending = self._engine.recovery.take_notices(), self._episodes.take_faults()
-        if not (failed or notices or replaced or pending):
+        recovery, pending = self._engine.recovery, self._episodes.faults
+        news = recovery.notices or pending.raised or pending.truncated or pending.notices
+        if not (failed or notices or news):
             return
-        pending, names = pending or PendingFaults(), self._engine.names
+        replaced, recovery.notices, names = recovery.notices, [], self._engine.names
+        self._episodes.faults = PendingFaults()
         notices = [*replaced, *pending.notices, *notices]
         if pending.truncated:
             self.faults += len(pending.truncated)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import dataclasses
+import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -70,7 +71,10 @@ class Engine:
         self.recovery = Recovery(
             workers, self._poller, self.mailboxes, settings, self._abort, lambda: self.distrust()
         )
-        self._code: Any = None  # The mailboxes' compiled part, from their first use on.
+        # From the mailboxes' first use on, these two are their compiled `post` and `collect`.
+        self._post: Any = None
+        tickets = self._tickets
+        self._unfinished: Callable[..., int] = lambda at, *_: int(np.count_nonzero(tickets[at]))
         self._copiers: dict[WorkerHandle, RowCopier] = {}
         self._uncollected = Results({}, {}, {})
 
@@ -107,16 +111,19 @@ class Engine:
 
     def may_post(self) -> bool:
         """Say whether orders can take the place of messages now."""
-        if self.mailboxes is None or self.recovery.lost or not self.mailboxes.complete:
+        if (mailboxes := self.mailboxes) is None or self.recovery.lost or mailboxes.missing:
             return False
-        if self._code is None:
-            self._code = compiled_module("envwire.steppath.client_code", "Steps go through ZeroMQ")
-        return self._code is not None
+        if self._post is None:
+            code = compiled_module("envwire.steppath.client_code", "Steps go through ZeroMQ")
+            if code is None:
+                return False
+            self._unfinished = functools.partial(code.collect, mailboxes.address)
+            self._post = functools.partial(code.post, mailboxes.address)
+        return True
 
     def post(self, at: np.ndarray) -> None:
         """Post the orders that are written for these ascending slots."""
-        assert self.mailboxes is not None
-        if self._code.post(self.mailboxes.address, at, len(at)):
+        if self._post(at, len(at)):
             self.recovery.log_orders()
             self._poller.catch_up()
 
@@ -136,8 +143,9 @@ class Engine:
 
     def wait(self, at: np.ndarray) -> bool:
         """Wait for these slots, given as int64. Say whether any slot has a fault or an info."""
-        while self._unfinished(at, 0):
-            self._pump()
+        poller, unfinished, count = self._poller, self._unfinished, len(at)
+        while unfinished(at, count, 0):
+            (self._pump if poller.failed else poller.pump)()
         return bool(self._uncollected.faults or self._uncollected.infos)
 
     def collect(self, at: np.ndarray) -> Results:
@@ -152,14 +160,9 @@ class Engine:
         """Wait for at least `count` of these slots, and return all that have finished."""
         self._poller.catch_up()  # Or envs that are always ready would keep the rest unseen.
         spare = len(at) - count
-        while self._unfinished(at, spare) > spare or self._poller.failed:
+        while self._unfinished(at, len(at), spare) > spare or self._poller.failed:
             self._pump()
         return at[self._tickets[at] == 0]  # type: ignore[no-any-return]
-
-    def _unfinished(self, at: np.ndarray, spare: int) -> int:
-        if self._code is None or self.mailboxes is None:
-            return int(np.count_nonzero(self._tickets[at]))
-        return self._code.collect(self.mailboxes.address, at, len(at), spare)  # type: ignore[no-any-return]
 
     def show(self, slot: int, row: np.ndarray) -> None:
         """Make one row of a rollout's trace the slot's latest."""

@@ -55,14 +55,7 @@ class Episodes:
         self.doing = np.zeros(state.count, np.uint8)  # Nonzero between `begin` and `finish`.
         self.quick = QuickSteps(engine, state, pipeline, settings, self.doing)
         self.under_way = UnderWay(state.count)
-        self._faults = PendingFaults()
-
-    def take_faults(self) -> PendingFaults | None:
-        faults = self._faults
-        if not (faults.raised or faults.truncated or faults.notices):
-            return None
-        self._faults = PendingFaults()
-        return faults
+        self.faults = PendingFaults()
 
     def begin(
         self, chosen: Selection, actions: list[np.ndarray], batch: Batch | None = None
@@ -142,7 +135,7 @@ class Episodes:
         refused = {s: f for s, f in results.faults.items() if s in before and f.harmless}
         for slot in refused:
             state.put([slot], [before[slot]])
-        self._faults.raised |= refused
+        self.faults.raised |= refused
         self._finish_resets(_without(at, refused), results, options)
         return results.infos
 
@@ -183,12 +176,12 @@ class Episodes:
         self.under_way.take(sent)
         self._pipeline.scores.take_games(under_way)
         for slot in under_way.tolist():
-            self._faults.raised.pop(slot, None)
+            self.faults.raised.pop(slot, None)
 
     def fail_restores(self, failed: Faults) -> None:
         """A refused snapshot is the caller's to hear of, whatever `on_fault` says."""
         refused = {slot: f for slot, f in failed.items() if f.code >= ErrorCode.BAD_REQUEST}
-        self._faults.raised |= refused
+        self.faults.raised |= refused
         self.abandon([slot for slot, fault in refused.items() if not fault.harmless])
         self._fail({s: f for s, f in failed.items() if s not in refused}, {}, mid_episode=False)
 
@@ -242,7 +235,7 @@ class Episodes:
         # No episode was under way, so one that could not be replayed needs only a new seed.
         if again := [slot for slot, fault in failed.items() if fault.unreplayable]:
             told = faults.describe({s: failed.pop(s) for s in again}, self._engine.names)
-            self._faults.notices.append(told)
+            self.faults.notices.append(told)
             retried = self._rebuild(again, options)
             failed |= retried.faults
             results.infos |= retried.infos
@@ -281,8 +274,8 @@ class Episodes:
         state, truncating = self._state, self._settings.on_fault == "truncate"
         cut = {s: f for s, f in failed.items() if f.unreplayable or (truncating and not f.harmless)}
         raised = {slot: fault for slot, fault in failed.items() if slot not in cut}
-        self._faults.raised |= raised
-        self._faults.truncated |= cut
+        self.faults.raised |= raised
+        self.faults.truncated |= cut
         self.abandon(list(raised))
         state.error_code[list(raised)] = [min(f.code, ErrorCode.PROTOCOL) for f in raised.values()]
         if not cut:

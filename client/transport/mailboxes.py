@@ -28,7 +28,7 @@ class Mailboxes:
     def __init__(self, sizes: list[int], frames: int | None, tickets: np.ndarray) -> None:
         """A slot's ticket is 0 at rest, or else 1 + the number of its run's first order."""
         self._frames, self.tickets = frames, tickets
-        self.open: dict[int, ClientMailbox] = {}  # By the worker's number.
+        self.missing = set(range(len(sizes)))  # The numbers of the workers that have none now.
         self.delivered = np.zeros(len(tickets), np.bool_)  # Its worker has stacked its latest row.
         self.latest: np.ndarray | None = None
         self._worker_of = np.repeat(np.arange(len(sizes)), sizes)
@@ -51,11 +51,6 @@ class Mailboxes:
     def _form_for(self, schema: Schema) -> OrderForm:
         return OrderForm(schema.action_space, len(schema.seat_names or ()), self._frames)
 
-    @property
-    def complete(self) -> bool:
-        """Whether every worker has one."""
-        return len(self.open) == len(self.views)
-
     def bind(self, schema: Schema, latest: np.ndarray) -> None:
         """Take orders from `orders` from now on, and put rows in `latest`."""
         self.form = form = self._form_for(schema)
@@ -68,8 +63,6 @@ class Mailboxes:
         self.dispatch.head_bytes = min([row.itemsize, *(at for _, at in observation_bytes(row))])
 
     def close(self) -> None:
-        for mailbox in list(self.open.values()):
-            mailbox.close()
         self._tally = None
         self._close_files()
 
@@ -95,11 +88,10 @@ class ClientMailbox:
         self._stages, self._queue = layout.lay_out(self.view, memory, *sizes, self._bell)
         self._rows = np.ndarray((len(self._tickets), self._row_bytes), np.uint8, memory)
         self.view.first_slot, self.view.sent = self._first, 0
-        self._owner.open[self._number] = self
+        self._owner.missing.discard(self._number)
 
     def close(self) -> None:
-        if self._owner.open.get(self._number) is self:
-            del self._owner.open[self._number]
+        self._owner.missing.add(self._number)
         self._close_bell()
 
     def awaits(self, envs: list[int]) -> bool:

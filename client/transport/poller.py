@@ -27,7 +27,8 @@ class Poller:
 
     def __init__(self, deliver: Deliver, spin_s: float, bell: int | None) -> None:
         self.failed: dict[WorkerHandle, None] = {}
-        self._deliver, self._spin, self._bell = deliver, Spin(spin_s), bell
+        self._deliver, self._spin_s, self._bell = deliver, spin_s, bell
+        self._rung = [(bell, select.EPOLLIN)]
         self._context = new_context()
         self._workers: dict[bytes, WorkerHandle] = {}
         self._inspect_at = 0.0
@@ -35,7 +36,8 @@ class Poller:
 
     def _open(self) -> None:
         self._router, self._epoll = RouterSocket(self._context), select.epoll()
-        self._sleep = functools.partial(self._epoll.poll, maxevents=3)
+        poll = self._epoll.poll
+        self._wait = functools.partial(Spin(self._spin_s).wait, poll) if self._spin_s else poll
         for descriptor in (self._router.descriptor, self._router.loss_descriptor):
             self._epoll.register(descriptor, select.EPOLLIN)
         if self._bell is not None:
@@ -60,15 +62,17 @@ class Poller:
         self._workers.clear()
 
     def pump(self) -> None:
-        """Handle a message, or wait at most a tick for one or for the bell."""
+        """Handle a message, or wait for one or for the bell. After a tick of silence, inspect."""
         if not (self._router.stirred and self._move()):
-            self._heed(self._spin.wait(self._sleep, TICK_S) or None)
+            events = self._wait(TICK_S)
+            if events != self._rung:
+                self._heed(events or [(self._router.loss_descriptor, 0)])
         if time.monotonic() >= self._inspect_at:
             self._inspect()
 
     def catch_up(self) -> None:
         """Handle what has arrived, without waiting."""
-        self._heed(self._sleep(0))
+        self._heed(self._epoll.poll(0))
         if self._router.stirred:
             self._drain()
         if time.monotonic() >= self._inspect_at:
@@ -81,9 +85,8 @@ class Poller:
         reply, pending.reply = pending.reply, None
         return reply
 
-    def _heed(self, events: list[tuple[int, int]] | None) -> None:
-        """None stands for a tick of silence."""
-        for descriptor, _ in [(self._router.loss_descriptor, 0)] if events is None else events:
+    def _heed(self, events: list[tuple[int, int]]) -> None:
+        for descriptor, _ in events:
             if descriptor != self._bell:
                 self._router.stirred = True
                 if descriptor == self._router.loss_descriptor:

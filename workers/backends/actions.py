@@ -32,8 +32,7 @@ class SpaceActions(ActionReader):
 
     def read(self, arrays: list[np.ndarray], count: int) -> list[Any]:
         # Copies, because an env may write to its action and a frame is read-only.
-        leaves = self._format.check(arrays, (count,))
-        return list(zip(*(leaf.copy() for leaf in leaves), strict=True))
+        return list(zip(*map(np.ndarray.copy, self._format.check(arrays, (count,))), strict=True))
 
 
 class FrameCodes(ActionReader):

@@ -147,7 +147,10 @@ class GymBackend(Backend):
         return info
 
     def _observe(self, obs: Any, info: Info) -> None:
-        write_observation(self._obs, self.observation_space, obs)
+        if self._flat_obs and type(obs) is np.ndarray and obs.shape == self._plain_shape:
+            self._obs[0][...] = obs
+        else:
+            write_observation(self._obs, self.observation_space, obs)
         self._is_plain = self._flat_obs
         if self._mask is None:
             return
