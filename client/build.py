@@ -114,8 +114,6 @@ def build_core(
             owned.close()
 
     core = PoolCore(engine, state, pipeline, settings, config, shut_down)
-    if (delivery := core.episodes.quick.delivery) is not None:
-        owned.callback(delivery.close)
     owned.push(cleanup.pop_all())
     return core
 

@@ -5,6 +5,7 @@ Every method checks all its input first, so a refused call changes nothing.
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -13,15 +14,17 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from envwire.client.planning.branching import Branching
 from envwire.client.state import pool_file
 from envwire.client.state.env_state import DONE, RUNNING
 from envwire.client.state.layout import Buffers, Layout
-from envwire.client.state.selection import Selection
+from envwire.client.state.selection import Selection, seeds_for
 from envwire.client.state.snapshot import Snapshot
 from envwire.client.stepping.core import PoolCore, ResetPlan, sendable
 from envwire.client.stepping.engine import Infos
 from envwire.client.stepping.output import Output, Target
 from envwire.client.stepping.results import Info, ResultBuilder, Stepped
+from envwire.client.stepping.rollouts import Played
 from envwire.client.stepping.usual_step import UsualStep
 from envwire.protocol import checks, rows
 from envwire.protocol import messages as m
@@ -114,25 +117,35 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         return self._finish_step(chosen, batch, target, with_ids=True)
 
     def rollout(self, actions: Any, env_ids: Any = None, *, out: Any = None) -> Stepped:
-        """Play `actions`, shaped (steps, envs, ...), in one round trip per worker.
+        """Play `actions`, shaped (steps, envs, ...), in one round trip per remote worker.
 
         Each env stops where its episode ends, and none is reset. Returns as `step` does for the
         last step played, but with rewards shaped (steps, envs); `info["steps"]` counts them.
         """
         core = self._core
         chosen = core.ready(env_ids)
-        leaves = self._actions.sequence_from_user(actions, len(chosen))
-        most = min(rows.rollout_limit(w.schema.row, len(w.envs)) for w in core.engine.workers)
-        checks.integer("A rollout's number of steps", len(leaves[0]), 1, most)
-        leaves = [leaf[:, chosen.order] for leaf in leaves]
+        leaves = self._checked_sequence(actions, chosen)
         self._refuse_illegal(leaves[0][0], chosen)
         builder = ResultBuilder(self._parts, self._output.target(out, len(chosen)), chosen)
         core.guard.open(chosen.slots)
-        rewards, played, infos = core.episodes.rollout(chosen, leaves)
+        return self._finish_rollout(
+            builder, core.rollouts.play(chosen, leaves), env_ids is not None
+        )
+
+    def _checked_sequence(self, actions: Any, chosen: Selection) -> list[np.ndarray]:
+        leaves, workers = (
+            self._actions.sequence_from_user(actions, len(chosen)),
+            self._core.engine.workers,
+        )
+        most = min(rows.rollout_limit(w.schema.row, len(w.envs)) for w in workers)
+        checks.integer("A rollout's number of steps", len(leaves[0]), 1, most)
+        return [leaf[:, chosen.order] for leaf in leaves]
+
+    def _finish_rollout(self, builder: ResultBuilder, played: Played, with_ids: bool) -> Stepped:
         builder.add_transition()
-        builder.add("steps", played)
-        obs, _, terminated, truncated, info = self._complete(builder, infos, env_ids is not None)
-        return obs, rewards[:, chosen.rows], terminated, truncated, info
+        builder.add("steps", played.steps)
+        obs, _, terminated, truncated, info = self._complete(builder, played.infos, with_ids)
+        return obs, played.rewards[:, builder.rows.rows], terminated, truncated, info
 
     def _lend(self, chosen: Selection) -> Batch | None:
         return self._core.episodes.quick.lend(chosen) if self._output.lends else None
@@ -171,10 +184,9 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         return leaves
 
     def _refuse_illegal(self, actions: np.ndarray, chosen: Selection) -> None:
-        mask = self._core.pipeline.observations.mask
-        if self._settings.illegal_action == "refuse" and mask is not None:
+        if self._settings.illegal_action == "refuse":
             running = self._core.state.phase[chosen.at] == RUNNING
-            legal = mask[chosen.ascending, actions - getattr(self.single_action_space, "start", 0)]
+            legal = self._core.pipeline.allows(chosen.ascending, actions)
             for place in np.flatnonzero(~legal & running)[:1]:
                 raise UsageError(
                     f"The action {actions[place]} is not legal in env {chosen.slots[place]} now. "
@@ -247,6 +259,46 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
     ) -> Observed:
         """Continue from a saved pool of the same envs, whatever its packing or transport was."""
         return self.restore_state(pool_file.read_pool(path, self.num_envs), strict=strict, out=out)
+
+    # Planning
+
+    def keep_states(self, indices: Any = None) -> np.ndarray:
+        """Like `clone_state`, but return integer handles for `branch`, valid in this pool."""
+        return self._branching.keep(self._core.ready(indices))
+
+    def branch(
+        self, states: Any, actions: Any, env_ids: Any = None, *, seeds: Any = None, out: Any = None
+    ) -> Stepped:
+        """Restore a kept state into each env, or one into all, and `rollout` these actions.
+
+        Returns as `rollout` does. The states reached are kept too: `info["state"]` has their
+        handles. With `seeds`, each env goes on with a new random stream.
+        """
+        self._core.guard.check_usable()
+        chosen = self._core.select(env_ids)
+        sources, leaves = (
+            self._branching.sources(states, chosen),
+            self._checked_sequence(actions, chosen),
+        )
+        seeds = seeds if seeds is None else chosen.sort(seeds_for(seeds, len(chosen)))
+        builder = ResultBuilder(self._parts, self._output.target(out, len(chosen)), chosen)
+        played, handles = self._branching.branch(chosen, sources, seeds, leaves)
+        builder.add("state", handles)
+        return self._finish_rollout(builder, played, env_ids is not None)
+
+    def drop_states(self, states: Any) -> None:
+        """Free kept states, which otherwise last as long as the pool."""
+        self._core.guard.check_usable()
+        self._branching.kept.drop(self._branching.kept.places_of(states))
+
+    def snapshots_of(self, states: Any) -> list[Snapshot]:
+        """Return kept states as snapshots, which can be stored or restored anywhere."""
+        self._core.guard.check_usable()
+        return self._branching.snapshots(self._branching.kept.places_of(states))
+
+    @functools.cached_property
+    def _branching(self) -> Branching:
+        return Branching(self._core)
 
     # Looking inside
 

@@ -112,6 +112,7 @@ class Opened:
     seat_names: list[str] | None = None  # Only of multi-agent envs, even those with one seat.
     state_format: int | None = None  # If Open has one: the newest that RestoreState takes.
     mailbox: int | None = None  # Open's, if the worker can take such a one.
+    branches: bool | None = None  # With a mailbox: whether these envs take Branch.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -164,6 +165,19 @@ class Rollout:
     envs: list[int]
     actions: list[np.ndarray]  # (envs, steps, ...)
     life_loss_floor: int | None = None  # Also stop at a lost life that leaves at least so many.
+
+
+@dataclass(slots=True, kw_only=True)
+class Branch:
+    """Restore consoles from cells, roll out, and clone to cells. Answered by Result, with steps."""
+
+    envs: list[int]
+    memory: int  # The number under which the cells' memfd went to the side socket.
+    sources: np.ndarray
+    targets: np.ndarray
+    playing: np.ndarray  # False for an env that is to play no step.
+    actions: np.ndarray  # (envs, steps, frames)
+    life_loss_floor: int | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -228,6 +242,7 @@ class Result:
     # In place of `rows`: a bit per 8 bytes, and the u8 words that changed.
     changes: list[np.ndarray] | None = None
     played: list[int] | None = None  # With id 0: the envs of a run of orders, which this answers.
+    steps: np.ndarray | None = None  # That each env of a Branch played. One trace has all of them.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -315,7 +330,7 @@ class Report:
     status: dict[str, Any]
 
 
-EnvRequest = Reset | Step | Rollout | CloneState | RestoreState | Render | Call | SetAttr
+EnvRequest = Reset | Step | Rollout | Branch | CloneState | RestoreState | Render | Call | SetAttr
 EnvReply = Result | States | Values
 Message = (
     EnvRequest
@@ -346,6 +361,7 @@ REPLY_TO: dict[type, type] = {
     Reset: Result,
     Step: Result,
     Rollout: Result,
+    Branch: Result,
     CloneState: States,
     RestoreState: Result,
     Render: Values,
@@ -377,7 +393,7 @@ WIRE_NAMES: dict[type, WireNames] = {
     Opened: WireNames(
         "Opened",
         "envs observation_space action_space fields row_bytes seats action_meta_size seat_names "
-        "state_format mailbox",
+        "state_format mailbox branches",
     ),
     Share: WireNames("Share", "mailbox frames"),
     Attach: WireNames(
@@ -386,6 +402,7 @@ WIRE_NAMES: dict[type, WireNames] = {
     Reset: WireNames("Reset", "envs seeds options prologue keep_game pool_prologue"),
     Step: WireNames("Step", "envs actions"),
     Rollout: WireNames("Rollout", "envs actions life_loss_floor"),
+    Branch: WireNames("Branch", "envs memory sources targets playing actions life_loss_floor"),
     CloneState: WireNames("CloneState", "envs"),
     RestoreState: WireNames("RestoreState", "envs states seeds blind"),
     Render: WireNames("Render", "envs"),
@@ -393,7 +410,7 @@ WIRE_NAMES: dict[type, WireNames] = {
     SetAttr: WireNames("SetAttr", "envs name values"),
     Ping: WireNames("Ping", ""),
     Close: WireNames("Close", ""),
-    Result: WireNames("Result", "rows infos failures trace changes played"),
+    Result: WireNames("Result", "rows infos failures trace changes played steps"),
     States: WireNames("States", "states failures"),
     Values: WireNames("Values", "values spaces failures"),
     Done: WireNames("Done", ""),

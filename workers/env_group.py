@@ -23,7 +23,7 @@ from envwire.protocol.errors import (
     UsageError,
 )
 from envwire.steppath import orders
-from envwire.workers import portable
+from envwire.workers import branching, portable
 from envwire.workers.backends import actions
 from envwire.workers.backends.base import Backend
 from envwire.workers.backends.catalog import Catalog
@@ -43,6 +43,7 @@ class EnvGroup:
         self._broken: set[int] = set()  # Raised midway; built anew at their next reset.
         self.all = list(range(len(self._backends)))
         self._shared = False
+        self.cells = np.zeros((0, limits.CELL_BYTES), np.uint8)  # Of a Branch.
         self._publishes = any(type(b).publish is not Backend.publish for b in self._backends)
         self._refuses = request.illegal_action == "refuse"
         schema = self._schema()
@@ -82,6 +83,13 @@ class EnvGroup:
         """The bytes that all rows take."""
         return self.row.itemsize * len(self._backends)
 
+    def offer_mailbox(self) -> None:
+        newest = self._request.state_format == m.STATE_FORMAT
+        self.opened.mailbox, self.opened.branches = (
+            m.MAILBOX,
+            bool(self.together and newest) or None,
+        )
+
     def order_form(self, frames: int | None) -> orders.OrderForm:
         """Return what these envs' orders look like. A console's step has so many `frames`."""
         frames = frames and checks.integer("frames", frames, 1, orders.MAX_FRAMES)
@@ -100,7 +108,7 @@ class EnvGroup:
         self._rows = rows.Rows(self.row, len(self._backends), memory)
         for env, backend in enumerate(self._backends):
             backend.bind(self._rows, env)
-        self.step_all = self._backends[0].step_all(self._backends)
+        self.together = self._backends[0].together(self._backends)
 
     def close(self) -> None:
         for backend in self._backends:
@@ -123,6 +131,8 @@ class EnvGroup:
                 return self._restore(request)
             case m.Rollout():
                 return self._rollout(request)
+            case m.Branch():
+                return self._branch(request)
             case m.Render():
                 return _values(*self._query(envs, lambda backend, _: backend.render(), True))
             case m.Call():
@@ -138,9 +148,9 @@ class EnvGroup:
 
     def _step(self, request: m.Step) -> m.Result:
         envs, backends = request.envs, self._backends
-        if self.step_all is not None:
+        if self.together is not None:
             arrays = np.array(envs, np.uint16), actions.checked_codes(request.actions, len(envs))
-            if (idle := self.step_all(*arrays)(len(envs))) is not None:
+            if (idle := self.together.stepper(*arrays)(len(envs))) is not None:
                 self._need_reset([idle])
             return self._result(envs, [], [])
         chosen = self._action_reader.read(request.actions, len(envs))
@@ -232,6 +242,16 @@ class EnvGroup:
         result.trace = trace
         return result
 
+    def _branch(self, request: m.Branch) -> m.Result:
+        if not (self.opened.branches and self._shared and self.together) or self._broken:
+            raise UsageError(
+                "These envs take no Branch now. Use RestoreState, Rollout, CloneState."
+            )
+        result = branching.branch(request, self._backends, self.together, self._rows, self.cells)
+        for env in request.envs:
+            self._started[env] = True
+        return result
+
     def _call(self, request: m.Call) -> m.Values:
         self._catalog.check_attribute(request.name)
 
@@ -297,7 +317,7 @@ class EnvGroup:
         backend = self._build(self._request.envs[env])
         backend.bind(self._rows, env)
         self._backends[env] = backend
-        self.step_all = backend.step_all(self._backends)
+        self.together = backend.together(self._backends)
         self._broken.discard(env)
         return backend
 

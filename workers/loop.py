@@ -12,10 +12,11 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from envwire.protocol import checks, codec
+from envwire.protocol import checks, codec, limits
 from envwire.protocol import messages as m
 from envwire.protocol.addresses import Address
 from envwire.protocol.errors import BusyError, DeniedError, ProtocolError, UsageError
+from envwire.steppath.cells import cells_in
 from envwire.steppath.deltas import Deltas
 from envwire.system import machine
 from envwire.system.spin import Spin
@@ -53,6 +54,7 @@ class Worker:
         self._mailbox: WorkerMailbox | None = None
         self._token, self._peer = config.session, b""
         self._generation = self._last_id = self._owner = 0
+        self._cells = 0  # The number of the memory that Branch last named.
 
     def run(self) -> None:
         listener, stop = self._listener, self.stop
@@ -177,9 +179,9 @@ class Worker:
                 checks.integer("The number of envs", len(request.envs), 1, config.max_envs)
                 self._drop_envs()
                 self._group = EnvGroup(request, config.catalog, self._generation)
-                self._sends_changes, self._deltas = bool(request.deltas), None
+                self._sends_changes, self._deltas, self._cells = bool(request.deltas), None, 0
                 if request.mailbox == m.MAILBOX and self._fd_socket and compiled_part():
-                    self._group.opened.mailbox = m.MAILBOX
+                    self._group.offer_mailbox()
                 return self._group.opened
             case m.Close():
                 self._drop_envs()
@@ -202,9 +204,15 @@ class Worker:
         return m.Done()
 
     def _handle_envs(self, group: EnvGroup, request: Any) -> Any:
+        if type(request) is m.Branch and request.memory != self._cells:
+            with self._offer(request.memory) as offer:
+                group.cells = cells_in(offer.memory(0, limits.CELL_BYTES))
+            self._cells = request.memory
         reply = group.handle(request)
         if type(request) is m.Step:
             self._counters[0] += len(request.envs)
+        elif type(request) is m.Branch:
+            self._counters[0] += int(reply.steps.sum())
         elif type(reply) is m.Result and reply.trace:
             self._counters[0] += sum(map(len, reply.trace))
         if reply.failures and type(reply) is m.Result:

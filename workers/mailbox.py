@@ -73,9 +73,10 @@ class WorkerMailbox:
 
     def _bind_steps(self) -> None:
         """Let consoles play straight from the run, if they can."""
-        self._step_all = step_all = self._group.step_all
-        fits = self._form.frames
-        self._step = step_all(self._run["env"], self._run["action0"]) if step_all and fits else None
+        self._together = together = self._group.together
+        self._step = None
+        if together is not None and self._form.frames:
+            self._step = together.stepper(self._run["env"], self._run["action0"])
 
     def attach(self, request: m.Attach, offer: Offer) -> None:
         history, ring = (np.frombuffer(offer.memory(each, 1), np.uint8) for each in range(2))
@@ -119,7 +120,7 @@ class WorkerMailbox:
         while counts := code.take(*self._addresses, handled):
             resets, steps = divmod(counts, orders.RESETS_UNIT)
             notes = None
-            if self._group.step_all is not self._step_all:  # An env was built anew.
+            if self._group.together is not self._together:  # An env was built anew.
                 self._bind_steps()
             if self._step is not None and self._step(steps) is None:
                 self._counters[0] += steps

@@ -132,6 +132,9 @@ class Console(Structure):
         ("pictures", Picture * 2),
         ("spare", c_void_p),  # A third screen.
         ("canvas", Canvas),  # The two screens that are observed.
+        # These are of its `Chance`.
+        ("resets", c_uint64),
+        ("has_twister", c_bool),
         # What `play` reports.
         ("reward", c_int64),
         ("played", c_int64),
@@ -159,6 +162,7 @@ class Env(Structure):
         ("observation", c_void_p),  # Null, or room for one of these two:
         ("frame_bytes", c_int64),
         ("screen_bytes", c_int64),  # Of each of two screens.
+        ("digest", c_int64 * 2),  # The ROM's MD5.
     )
 
 

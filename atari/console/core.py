@@ -6,7 +6,9 @@ import functools
 from ctypes import c_void_p
 from pathlib import Path
 
-from envwire.atari.console import envs, frames
+import numpy as np
+
+from envwire.atari.console import cells, envs, frames
 from envwire.atari.console.board import Console, Env, Steps
 from envwire.native import jit, library
 
@@ -14,6 +16,7 @@ _FOLDER = Path(__file__).parent
 VERSION = jit.fingerprint(
     _FOLDER, _FOLDER / "chips", _FOLDER.parent / "pixels", _FOLDER.parent / "games"
 )
+_CELLS = (c_void_p, np.ndarray, np.ndarray, np.ndarray, int, np.ndarray)
 _EXPORTS: library.Exports = {
     frames.play: (Console, c_void_p, int, int),
     frames.hold: (Console, int, int, int),
@@ -23,8 +26,12 @@ _EXPORTS: library.Exports = {
     envs.step_all: (c_void_p, int, Steps, int),
     envs.report: (Env, int, int, int),
     envs.publish: (Env, int, int, int),
+    cells.load_all: _CELLS,
+    cells.save_all: _CELLS,
 }
 
 
 write = functools.partial(library.write, _EXPORTS)
-play, hold, show, draw, step, step_all, report, publish = library.load("console", VERSION, _EXPORTS)
+play, hold, show, draw, step, step_all, report, publish, load_all, save_all = library.load(
+    "console", VERSION, _EXPORTS
+)

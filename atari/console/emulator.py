@@ -40,6 +40,15 @@ class ConsoleEmulator:
         loaded, self._fresh = _first_states(game, image, mode, difficulty or 0)
         self._load(loaded)
 
+    @property
+    def _chance(self) -> Chance:
+        return Chance(self.driver.console.resets, *self._twister)
+
+    @_chance.setter
+    def _chance(self, chance: Chance) -> None:
+        console, self._twister = self.driver.console, (chance.twister, chance.frames)
+        console.resets, console.has_twister = chance.resets, any(self._twister)
+
     def restart(self, fresh: bool) -> None:
         if fresh:
             self._load(self._fresh)

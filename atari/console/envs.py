@@ -62,7 +62,7 @@ def report(env: View, reward: Value, terminated: Value, truncated: Value) -> Non
     """Write all of the row but its pixels."""
     machine, episode, status = env.console[0].machine, env.episode[0], env.status[0]
     status.reward, status.terminated, status.truncated = reward.real(DOUBLE), terminated, truncated
-    status.check = _crc32(machine.memory.address, RAM_BYTES, episode.frame)
+    status.check = crc32(machine.memory.address, RAM_BYTES, episode.frame)
     status.lives, status.frame_number = machine.tally[LIVES], episode.frame
     status.action = episode.action
     for each in range(2):
@@ -82,7 +82,8 @@ def publish(env: View, reward: Value, terminated: Value, truncated: Value) -> No
         copy(env.observation.offset(env.screen_bytes), canvas.second, env.screen_bytes)
 
 
-def _crc32(data: Value, count: int, start: Int) -> Int:
+@routine
+def crc32(data: Value, count: Value, start: Value) -> Int:
     """As zlib's, four bytes at a time."""
     effects = [
         zlib.crc32(bytes([byte]) + bytes(after)) ^ zlib.crc32(bytes(1 + after))
@@ -95,4 +96,7 @@ def _crc32(data: Value, count: int, start: Int) -> Int:
         word = crc.so_far ^ Array(data, c_uint32)[index]
         first, second, third, fourth = (table[256 * k + (word >> 8 * k & 0xFF)] for k in range(4))
         crc.so_far = first ^ second ^ third ^ fourth
+    with loop(count // 4 * 4, count) as index:
+        byte = (crc.so_far ^ Array(data, c_uint8)[index]) & 0xFF
+        crc.so_far = table[3 * 256 + byte] ^ crc.so_far >> 8
     return ~crc.so_far

@@ -46,6 +46,12 @@ class Pipeline:
         self.extras = {n: np.zeros_like(latest[n], order="C") for n in _EXTRAS if n in latest}
         self.checks = np.zeros_like(latest["check"], order="C")
 
+    def allows(self, at: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        """Say for one agent in each of these envs whether its action is legal now."""
+        if (mask := self.observations.mask) is None:
+            return np.ones(len(at), np.bool_)
+        return mask[at, actions - getattr(self.actions.space, "start", 0)]  # type: ignore[no-any-return]
+
     def prepare_reset(self, at: np.ndarray, request: m.Reset, resume: np.ndarray) -> None:
         """Complete a Reset. Where `resume` is set, a game may go on after a lost life."""
         self.actions.prepare_reset(at, request, self.scores.games_going_on(at, resume))

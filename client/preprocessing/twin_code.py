@@ -133,7 +133,7 @@ def _prepare_reset(twin: View, slot: Value, order: View, presses: Value) -> None
 def _absorb(
     twin: View, stacking: View, slots: Value, rows: Value, count: Value, batch: Value
 ) -> Int:
-    """Do as `Episodes._absorb` does, and fill the batch. Say if a game or fault is to tell."""
+    """Do as `Episodes.absorb` does, and fill the batch. Say if a game or fault is to tell."""
     news = Variables(found=0)
     with loop(0, count) as position:
         slot = Array(slots, c_int64)[position]

@@ -10,6 +10,7 @@ import numpy as np
 
 from envwire.client.transport.requests import PendingRequest
 from envwire.protocol import messages as m
+from envwire.steppath import cells
 from envwire.steppath.orders import OrderForm
 
 # A replay takes half the interval between checkpoints, on average, so a worker with more envs gets
@@ -27,13 +28,26 @@ class Orders(NamedTuple):
     raw: np.ndarray
     form: OrderForm
 
+    def requests(self) -> Iterator[Any]:
+        return self.form.requests(self.raw)
+
+
+class Restored(NamedTuple):
+    """Envs that have come to the states in these cells."""
+
+    envs: list[int]
+    cells: np.ndarray
+
+    def requests(self) -> Iterator[Any]:
+        yield m.RestoreState(envs=self.envs, states=[*map(cells.read, self.cells)])
+
 
 class Journal:
     def __init__(self, envs: int) -> None:
         self.interval = min(max(_ENV_STEPS // envs, _SHORTEST), _LONGEST)
         self.checkpoint: PendingRequest | None = None
         self.assigned: Assignments = {}  # As of the checkpoint, for envs that it cannot restore.
-        self.answered: list[PendingRequest | Orders] = []
+        self.answered: list[PendingRequest | Orders | Restored] = []
         self._steps = self._bytes = 0
         self._since = time.monotonic()
 
@@ -53,7 +67,7 @@ class Journal:
     def requests(self) -> Iterator[Any]:
         """Yield all that has been answered since the checkpoint, as messages."""
         for entry in self.answered:
-            yield from entry.form.requests(entry.raw) if type(entry) is Orders else [entry.request]
+            yield from [entry.request] if isinstance(entry, PendingRequest) else entry.requests()
 
     def restart(self, states: list[np.ndarray | None], assigned: Assignments) -> None:
         """Replies come in order, so a checkpoint covers every request that is in the journal."""

@@ -17,6 +17,7 @@ from envwire.client.transport.mailboxes import Mailboxes
 from envwire.client.transport.poller import Poller
 from envwire.client.transport.requests import PendingRequest, narrowed
 from envwire.client.transport.worker_handle import DOWN, FAILED, SERVING, WorkerHandle
+from envwire.protocol import limits
 from envwire.protocol import messages as m
 from envwire.protocol.errors import Error, ErrorCode
 from envwire.protocol.rows import Rows
@@ -26,7 +27,7 @@ log = logging.getLogger("envwire.client")
 # A kill can hit any request once. One that three workers in a row fail at is the cause itself.
 _MAX_STRIKES = 3
 _REST_S = 60.0  # How long on_fault="truncate" leaves a worker alone once it has given up.
-_REVIVES = (m.Reset, m.RestoreState)
+_REVIVES = (m.Reset, m.RestoreState, m.Branch)
 
 
 @dataclasses.dataclass(slots=True)
@@ -96,10 +97,10 @@ class Recovery:
             if not pending.slots:
                 return
         worker.send(pending)
-        request = pending.request
-        self._count(
-            worker, request.actions[0].shape[1] if type(request) is m.Rollout else 1, pending.size
-        )
+        request, size = pending.request, pending.size
+        if type(request) is m.Branch:
+            size = len(request.envs) * limits.CELL_BYTES
+        self._count(worker, request.actions[0].shape[1] if type(request) is m.Rollout else 1, size)
 
     def log_orders(self) -> None:
         """Call this whenever a mailbox's queue is full."""
@@ -132,7 +133,7 @@ class Recovery:
             return
         self._note_envs(worker, pending, reply)
         if journal is not None and pending.id and kind not in (m.CloneState, m.Render):
-            journal.answered.append(pending)
+            journal.answered.append(pending.effect(pending.request) if pending.effect else pending)
         # Where faults truncate, a reset follows each one and proves nothing.
         if kind is not m.Reset or self._settings.on_fault != "truncate":
             history.failures = 0

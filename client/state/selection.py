@@ -35,7 +35,7 @@ class Selection:
 
 
 def by_indices(indices: Any, count: int) -> Selection:
-    given = _array("Env indices", sorted(indices) if isinstance(indices, set) else indices)
+    given = as_array("Env indices", sorted(indices) if isinstance(indices, set) else indices)
     if given.size and given.dtype.kind not in "iu":
         hint = " For a mask, use reset_done or np.flatnonzero(mask)." * (given.dtype.kind == "b")
         raise UsageTypeError(f"Env indices must be integers, not {given.dtype}.{hint}")
@@ -51,7 +51,7 @@ def by_indices(indices: Any, count: int) -> Selection:
 
 
 def by_mask(mask: Any, count: int) -> Selection:
-    given = _array("A mask", mask)
+    given = as_array("A mask", mask)
     if given.dtype != np.bool_:
         raise UsageTypeError(
             f"A mask must be bool, not {given.dtype}. Use reset_indices for indices."
@@ -76,7 +76,7 @@ def seeds_for(seed: Any, count: int) -> list[int | None]:
     return [s if s is None else checks.integer("A seed", s, 0, limits.MAX_SEED) for s in seeds]
 
 
-def _array(what: str, value: Any) -> np.ndarray:
+def as_array(what: str, value: Any) -> np.ndarray:
     try:
         return np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:

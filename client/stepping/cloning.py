@@ -24,18 +24,24 @@ class Cloning:
     def __init__(self, engine: Engine, state: EnvState, pipeline: Pipeline) -> None:
         self._engine, self._state, self._pipeline = engine, state, pipeline
 
-    def clone(self, slots: list[int]) -> tuple[dict[int, Snapshot], Faults]:
+    def blobs(self, slots: list[int]) -> tuple[dict[int, np.ndarray], Faults]:
+        """Return the workers' part of each snapshot."""
         engine, state = self._engine, self._state
         # A faulted env has no episode in any worker. Its `EnvState` alone says how it goes on.
         live = [slot for slot in slots if not state.error_code[slot]]
         results = engine.ask(live, lambda envs, _: m.CloneState(envs=envs))
-        snapshots = {}
+        blobs = dict.fromkeys(slots, _NO_STATE)
+        # A view would pin the whole reply.
+        blobs.update({slot: x.copy() for slot, x in results.answers.items() if x is not None})
+        return blobs, results.faults
+
+    def clone(self, slots: list[int]) -> tuple[dict[int, Snapshot], Faults]:
+        engine, state, snapshots = self._engine, self._state, {}
+        blobs, failed = self.blobs(slots)
         for slot, record in zip(slots, state.records(slots), strict=True):
-            blob, env = results.answers.get(slot), engine.envs[slot]
-            blob = _NO_STATE if blob is None else blob.copy()  # A view would pin the whole reply.
-            settings = dict(self._pipeline.settings[slot])
-            snapshots[slot] = Snapshot(env.name, env.identity, settings, record, blob)
-        return snapshots, results.faults
+            env, settings = engine.envs[slot], dict(self._pipeline.settings[slot])
+            snapshots[slot] = Snapshot(env.name, env.identity, settings, record, blobs[slot])
+        return snapshots, failed
 
     def check(self, slot: int, snapshot: Any, strict: bool) -> None:
         if not isinstance(snapshot, Snapshot):

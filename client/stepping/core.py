@@ -21,6 +21,7 @@ from envwire.client.stepping.call_guard import CallGuard
 from envwire.client.stepping.cloning import Cloning
 from envwire.client.stepping.engine import Build, Engine, Infos
 from envwire.client.stepping.episodes import Episodes
+from envwire.client.stepping.rollouts import Rollouts
 from envwire.protocol import checks, values
 from envwire.protocol import messages as m
 from envwire.protocol.errors import UsageError, UsageTypeError
@@ -65,6 +66,8 @@ class PoolCore:
     ) -> None:
         self.engine, self.state, self.pipeline, self.settings = engine, state, pipeline, settings
         self.episodes = Episodes(engine, state, pipeline, settings)
+        refuses = settings.illegal_action == "refuse"
+        self.rollouts = Rollouts(engine, state, pipeline, self.episodes, refuses)
         self.cloning = Cloning(engine, state, pipeline)
         self.guard = CallGuard(engine, state, self.episodes)
         self.count = state.count

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import dataclasses
 
 import numpy as np
 
@@ -26,7 +25,7 @@ class Delivery:
     def __init__(self, engine: Engine, state: EnvState, observations: Observations) -> None:
         self._engine, self._state, self._observations = engine, state, observations
         self._ring: Ring | None = None
-        self._attachments, self._attached = 0, False
+        self._attached = False
         space = observations.space
         leaves = zip(rows.observation_names(space), spaces.leaves(space), strict=True)
         layout = BlockLayout(
@@ -35,7 +34,8 @@ class Delivery:
         fitting = _RING_BYTES // max(layout.size, 1)
         self._shape = layout, state.count, min(max(fitting, _FEWEST_BATCHES), _MOST_BATCHES)
         self._always_shared = False
-        engine.distrust = self.retire
+        engine.on_distrust.append(self.retire)
+        engine.on_close.append(self._close)
 
     def shape_ring(self, layout: BlockLayout, rows: int, batches: int) -> None:
         """Lay batches out for another process from now on, with any arrays beside these."""
@@ -81,9 +81,7 @@ class Delivery:
             if history.descriptor is None:
                 history.share_anew("envwire-history")
             if (shared := ring.pages.descriptor) is not None and history.descriptor is not None:
-                self._attachments += 1
-                plan = dataclasses.replace(self._plan, number=self._attachments)
-                self._engine.attach(plan, [history.descriptor, shared])
+                self._engine.attach(self._plan, [history.descriptor, shared])
         self._attached = True
         return ring
 
@@ -95,7 +93,7 @@ class Delivery:
         if self._state.history.descriptor is not None:
             self._state.history.share_anew("envwire-history")
 
-    def close(self) -> None:
+    def _close(self) -> None:
         if self._ring is not None:
             self._ring.retire()
         self._ring = None

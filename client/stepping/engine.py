@@ -67,9 +67,11 @@ class Engine:
         spare_cores, bell = machine.usable_cores() - local, self.mailboxes and self.mailboxes.bell
         with machine.batch_threads(spare_cores < 0):  # ZeroMQ's threads start here.
             self._poller = Poller(self._deliver, SPIN_S * (spare_cores > 0), bell)
-        self.distrust: Callable[[], None] = lambda: None  # See `Recovery`.
+        self.on_distrust: list[Callable[[], None]] = []  # See `Recovery`.
+        self.on_close: list[Callable[[], None]] = []
+        self._handovers = 0
         self.recovery = Recovery(
-            workers, self._poller, self.mailboxes, settings, self._abort, lambda: self.distrust()
+            workers, self._poller, self.mailboxes, settings, self._abort, self._distrust
         )
         # From the mailboxes' first use on, these two are their compiled `post` and `collect`.
         self._post: Any = None
@@ -95,8 +97,8 @@ class Engine:
         if self.mailboxes is not None:
             self.mailboxes.bind(self.schema, self.latest_rows.raw)
 
-    def submit(self, slots: list[int], build: Build) -> None:
-        """Send one request to each worker of the ascending `slots`."""
+    def submit(self, slots: list[int], build: Build, effect: Any = None) -> None:
+        """Send one request to each worker of the ascending `slots`. See `PendingRequest.effect`."""
         start, whole, send = 0, len(slots) == self.count, self.recovery.send
         self._tickets[slice(None) if whole else slots] = BY_MESSAGE
         while start < len(slots):
@@ -106,7 +108,10 @@ class Engine:
             else:
                 own = slots[start : bisect.bisect_right(slots, worker.slots[-1], start)]
                 envs = [slot - worker.slots[0] for slot in own]
-            send(worker, PendingRequest(build(envs, slice(start, start + len(own))), own))
+            send(
+                worker,
+                PendingRequest(build(envs, slice(start, start + len(own))), own, effect=effect),
+            )
             start += len(own)
 
     def may_post(self) -> bool:
@@ -127,14 +132,22 @@ class Engine:
             self.recovery.log_orders()
             self._poller.catch_up()
 
+    def hand_over(self, descriptors: list[int]) -> int:
+        """Send them to every worker's side socket, and return their number. Raises OSError."""
+        self._handovers += 1
+        for worker in self.workers:
+            assert worker.lease is not None
+            hand_over(worker.lease, descriptors, self._handovers)
+        return self._handovers
+
     def attach(self, plan: m.Attach, descriptors: list[int]) -> None:
         """Have later orders delivered to this memory. Raises OSError."""
         assert self.mailboxes is not None
+        number = self.hand_over(descriptors)
         for worker in self.workers:
-            assert worker.lease is not None
-            hand_over(worker.lease, descriptors, plan.number)
-            worker.send(PendingRequest(dataclasses.replace(plan, first_slot=worker.slots[0])))
-        self.mailboxes.dispatch.attachment = plan.number
+            own = dataclasses.replace(plan, number=number, first_slot=worker.slots[0])
+            worker.send(PendingRequest(own))
+        self.mailboxes.dispatch.attachment = number
 
     def detach(self) -> None:
         """Count no order as delivered, not even one that is under way."""
@@ -200,6 +213,8 @@ class Engine:
                 copier.forget_memory()
             if self.mailboxes is not None:
                 self.mailboxes.close()
+            for release in self.on_close:
+                release()
 
     def _pump(self) -> None:
         if failed := self._poller.failed:
@@ -229,6 +244,10 @@ class Engine:
             results.answers.update(zip(slots, answers, strict=False))
         for failure in reply.failures or ():
             results.faults[worker.slots[failure.env]] = faults.told(failure)
+
+    def _distrust(self) -> None:
+        for retire in self.on_distrust:
+            retire()
 
     def _abort(self, failed: Faults) -> None:
         self._uncollected.faults.update(failed)

@@ -90,18 +90,19 @@ class Episodes:
     def finish(self, chosen: Selection, batch: Batch | None = None) -> Infos:
         results = self._engine.collect(chosen.ascending)
         if not results.faults:
-            self._absorb(chosen, batch)
+            self.absorb(chosen, batch)
             return results.infos
-        self._absorb(Selection(_without(chosen.ascending, results.faults), self._state.count))
+        self.absorb(Selection(_without(chosen.ascending, results.faults), self._state.count))
         stepped, reset = (
             chosen.ascending[self.doing[chosen.at] == x] for x in (STEPPING, RESETTING)
         )
-        self._fail(_among(stepped, results.faults), results.infos, mid_episode=True)
+        self.fail(_among(stepped, results.faults), results.infos, mid_episode=True)
         self._finish_resets(reset, results)
         self.doing[chosen.at] = IDLE
         return results.infos
 
-    def _absorb(self, chosen: Selection, batch: Batch | None = None) -> None:
+    def absorb(self, chosen: Selection, batch: Batch | None = None) -> None:
+        """Take in the latest rows of envs that have done what they were `doing`."""
         if self.quick.absorb(chosen, batch):
             return
         doing = self.doing[chosen.at]
@@ -109,7 +110,7 @@ class Episodes:
             self._absorb_step(chosen.ascending[doing == STEPPING])
             if len(reset := chosen.ascending[doing == RESETTING]):
                 self._absorb_reset(reset)
-            self._stay_finished(chosen.ascending[doing == WAITING])
+            self.stay_finished(chosen.ascending[doing == WAITING])
         else:
             self._absorb_step(chosen.at)
         self.doing[chosen.at] = IDLE
@@ -139,35 +140,6 @@ class Episodes:
         self._finish_resets(_without(at, refused), results, options)
         return results.infos
 
-    def rollout(
-        self, chosen: Selection, actions: list[np.ndarray]
-    ) -> tuple[np.ndarray, np.ndarray, Infos]:
-        """Return rewards (steps, pool), how many steps each env of the pool played, and infos."""
-        engine, state = self._engine, self._state
-        running = state.phase[chosen.at] == RUNNING
-        at = chosen.ascending[running]
-        self._stay_finished(chosen.ascending[~running])
-        leaves = self._pipeline.actions.encode_rollout(at, [leaf[:, running] for leaf in actions])
-        whole = m.Rollout(
-            envs=[], actions=leaves, life_loss_floor=self._pipeline.scores.life_loss_floor
-        )
-        self._submit(at, whole)
-        results = engine.collect(at)
-        traces = results.answers
-        rewards = np.zeros((len(actions[0]), state.count))
-        played = np.zeros(state.count, np.int64)
-        for step in range(max(map(len, traces.values()), default=0)):
-            active = np.array([slot for slot, trace in traces.items() if step < len(trace)])
-            for slot in active.tolist():
-                engine.show(slot, traces[slot][step])
-            self._absorb_step(active)
-            rewards[step, active] = state.reward[active]
-            played[active] += 1
-        self._fail(results.faults, results.infos, mid_episode=True)
-        for slot in results.faults:
-            rewards[min(played[slot], len(rewards) - 1), slot] += state.reward[slot]
-        return rewards, played, results.infos
-
     def discard(self, chosen: Selection) -> None:
         """Wait out the steps that were sent to these envs, and drop their results."""
         if not len(under_way := chosen.ascending[self.doing[chosen.at] != 0]):
@@ -183,7 +155,7 @@ class Episodes:
         refused = {slot: f for slot, f in failed.items() if f.code >= ErrorCode.BAD_REQUEST}
         self.faults.raised |= refused
         self.abandon([slot for slot, fault in refused.items() if not fault.harmless])
-        self._fail({s: f for s, f in failed.items() if s not in refused}, {}, mid_episode=False)
+        self.fail({s: f for s, f in failed.items() if s not in refused}, {}, mid_episode=False)
 
     def abandon(self, slots: list[int]) -> None:
         """Mark envs whose state is no longer known: only a reset or a restore brings them back."""
@@ -192,7 +164,7 @@ class Episodes:
         self._pipeline.scores.take_games(np.array(slots, np.int64))
         self.doing[slots] = IDLE
 
-    def _submit(self, at: np.ndarray, whole: Any) -> None:
+    def submit(self, at: np.ndarray, whole: Any) -> None:
         def part_of(envs: list[int], part: slice) -> Any:
             request = narrowed(whole, list(range(part.start, part.stop)))
             request.envs = envs
@@ -223,7 +195,7 @@ class Episodes:
             state.episode[list(seeded)] = -1
         request = m.Reset(envs=[], seeds=seeds, options=options or None)
         self._pipeline.prepare_reset(at, request, np.array([resume and s is None for s in seeds]))
-        self._submit(at, request)
+        self.submit(at, request)
 
     def _finish_resets(
         self, at: np.ndarray, results: Results, options: dict[str, Any] | None = None
@@ -240,7 +212,7 @@ class Episodes:
             failed |= retried.faults
             results.infos |= retried.infos
             self._absorb_reset(_without(np.array(again), failed))
-        self._fail(failed, results.infos, mid_episode=False)
+        self.fail(failed, results.infos, mid_episode=False)
 
     def _absorb_step(self, at: Index) -> None:
         state = self._state
@@ -257,7 +229,7 @@ class Episodes:
             cleared[at] = 0
         state.error_code[at] = state.fault_id[at] = 0
 
-    def _stay_finished(self, at: np.ndarray) -> None:
+    def stay_finished(self, at: np.ndarray) -> None:
         if len(at):
             self._state.reward[at] = 0
             self._pipeline.after_idle(at)
@@ -268,7 +240,7 @@ class Episodes:
         self._begin_reset(np.array(slots), None, options, resume=False)
         return self._engine.collect(np.array(slots, np.int64))
 
-    def _fail(self, failed: Faults, infos: Infos, mid_episode: bool) -> None:
+    def fail(self, failed: Faults, infos: Infos, mid_episode: bool) -> None:
         if not failed:
             return
         state, truncating = self._state, self._settings.on_fault == "truncate"

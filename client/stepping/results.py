@@ -48,7 +48,7 @@ class ResultBuilder:
         asked: Selection | None = None,
     ) -> None:
         self._state, self._pipeline, self._output = parts
-        self._target, self._rows = target, rows
+        self._target, self.rows = target, rows
         self._mask = self._array("_", (len(rows),), np.dtype(np.bool_))
         self._mask[:] = asked is None
         if asked is not None:  # Then `rows` are all envs.
@@ -59,7 +59,7 @@ class ResultBuilder:
 
     def add_transition(self) -> None:
         """Take the reward, flags and faults, before a same-step reset clears them."""
-        at, arrays = self._rows.rows, self._target.arrays
+        at, arrays = self.rows.rows, self._target.arrays
         self._output.write_transition(at, self._target)
         self._add(self._pipeline.transition_info())
         self.info["error_code"], self.info["_error_code"] = arrays["error_code"], self._mask
@@ -80,8 +80,8 @@ class ResultBuilder:
 
     def add_failed_resets(self, slots: list[int]) -> None:
         """Show the faults of same-step resets, which come after the transition was taken."""
-        state, at = self._state, self._rows.rows
-        failed, codes = np.isin(self._rows.given, slots), self.info["error_code"]
+        state, at = self._state, self.rows.rows
+        failed, codes = np.isin(self.rows.given, slots), self.info["error_code"]
         self.arrays["reward"][failed & (codes == 0)] += state.reward[at][failed & (codes == 0)]
         codes[failed] = state.error_code[at][failed]
         earlier = self.info.get("fault_id", np.uint64(0))
@@ -90,12 +90,12 @@ class ResultBuilder:
 
     def refresh(self, at: np.ndarray) -> None:
         """Note that same-step resets have changed these envs' observations."""
-        rows = self._rows.order[np.searchsorted(self._rows.ascending, at)]
+        rows = self.rows.order[np.searchsorted(self.rows.ascending, at)]
         self._output.refresh(self._target, rows, at)
 
     def complete(self, env_infos: dict[int, Info], with_ids: bool) -> Any:
         """Add all that belongs to the observation, and return the observation."""
-        at, arrays = self._rows.rows, self._target.arrays
+        at, arrays = self.rows.rows, self._target.arrays
         obs = self._output.write_observation(at, self._target)
         self._add(self._pipeline.state_info())
         if env_infos:
@@ -104,24 +104,24 @@ class ResultBuilder:
         add_games(info, self._pipeline, at)
         for name in ("legal_mask", "fingerprint"):
             if name in arrays:
-                info[name], info["_" + name] = arrays[name], np.ones(len(self._rows), np.bool_)
+                info[name], info["_" + name] = arrays[name], np.ones(len(self.rows), np.bool_)
         if "legal_offsets" in arrays:
             info["legal_offsets"] = offsets = arrays["legal_offsets"]
             info.update({name: arrays[name][: offsets[-1]] for name in _PACKED if name in arrays})
         if with_ids:
-            info["env_id"], info["_env_id"] = self._rows.given.copy(), self._mask
+            info["env_id"], info["_env_id"] = self.rows.given.copy(), self._mask
         return obs
 
     def add(self, name: str, values: np.ndarray) -> None:
         self._add({name: values})
 
     def _add(self, whole: dict[str, np.ndarray]) -> None:
-        at, info, fresh = self._rows.rows, self.info, self._target.fresh
+        at, info, fresh = self.rows.rows, self.info, self._target.fresh
         for name, values in whole.items():
             if fresh:
                 info[name] = values[at].copy()
             else:
-                info[name] = self._array(name, (len(self._rows), *values.shape[1:]), values.dtype)
+                info[name] = self._array(name, (len(self.rows), *values.shape[1:]), values.dtype)
                 info[name][:] = values[at]
             info["_" + name] = self._mask
 
@@ -132,8 +132,8 @@ class ResultBuilder:
 
     def _batch(self, infos: dict[int, Info]) -> Info:
         """Take these rows' entries out of `infos`, and return them batched."""
-        batcher, batched = _Batcher(len(self._rows)), dict[str, Any]()
-        for row, slot in enumerate(self._rows.given.tolist()):
+        batcher, batched = _Batcher(len(self.rows)), dict[str, Any]()
+        for row, slot in enumerate(self.rows.given.tolist()):
             if self._mask[row] and (info := infos.pop(slot, None)):
                 for key, value in info.items():
                     try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ class PendingRequest:
     orders: int = 0  # How many its worker's mailbox had been given before it.
     size: int = 0
     strikes: int = 0  # How many workers in a row failed while it was their turn.
+    effect: Callable[[Any], Any] | None = None  # Gives what a journal keeps in the request's place.
     reply: Any = None  # Only from a worker that does not serve the pool yet.
 
 
@@ -36,9 +38,9 @@ def narrowed(request: Any, positions: list[int]) -> Any:
             continue
         if name in _PER_ENV:
             fields[name] = [items[position] for position in positions]
-        elif name == "actions":
+        elif name == "actions" and type(items) is list:
             fields[name] = [leaf[positions] for leaf in items]
-        elif name == "prologue":
+        elif type(items) is np.ndarray:
             fields[name] = items[positions]
     return type(request)(**fields)
 
@@ -47,7 +49,9 @@ def answers_of(reply: m.EnvReply) -> list[Any] | None:
     """Return what a reply has for each env beside its row: a value, a state or a trace."""
     if isinstance(reply, m.Values):
         return reply.values
-    return reply.states if isinstance(reply, m.States) else reply.trace
+    if isinstance(reply, m.States):
+        return reply.states
+    return reply.trace if reply.steps is None else [reply]  # A Branch's is for all its envs.
 
 
 def check_env_reply(request: Any, reply: m.EnvReply, row_bytes: int, with_rows: bool) -> None:
@@ -60,6 +64,12 @@ def check_env_reply(request: Any, reply: m.EnvReply, row_bytes: int, with_rows: 
             trace, most = reply.trace or [], request.actions[0].shape[1]
             fits = fits and len(trace) == count
             fits = fits and all(are_rows(each, row_bytes, 0, most) for each in trace)
+        elif type(request) is m.Branch:
+            most, steps = request.actions.shape[1], reply.steps
+            forms = [(x.dtype, x.shape) for x in (*(reply.trace or ()), steps) if x is not None]
+            fits = fits and forms == [(np.uint8, (most, count, row_bytes)), (np.int64, (count,))]
+            fits = fits and steps is not None and 0 <= steps.min() <= steps.max() <= most
+        fits = fits and (reply.steps is None or type(request) is m.Branch)
     else:
         fits = len(answers_of(reply) or ()) == count
     if isinstance(reply, m.Values):

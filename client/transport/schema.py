@@ -24,6 +24,7 @@ class Schema:
     seat_names: list[str] | None = None  # Of a multi-agent env, whose spaces are one seat's.
     state_format: int = 1  # The newest of an Atari game's states that the worker takes.
     has_mailbox: bool = False
+    branches: bool = False
 
     @property
     def names(self) -> list[str]:
@@ -62,6 +63,7 @@ def read_schema(request: m.Open, opened: m.Opened) -> Schema:
         seat_names=opened.seat_names,
         state_format=opened.state_format or 1,
         has_mailbox=opened.mailbox == request.mailbox == m.MAILBOX,
+        branches=bool(opened.branches),
     )
 
 

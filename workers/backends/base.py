@@ -16,9 +16,6 @@ from envwire.workers.backends.formats import Format
 from envwire.workers.backends.permissions import Permissions
 
 Info = dict[Any, Any]
-# Takes consoles' uint16 numbers and their rows of ALE codes. What it returns steps the first so
-# many of those that these arrays then hold, or else none, and returns one that is not running.
-StepAll = Callable[[np.ndarray, np.ndarray], Callable[[int], int | None]]
 
 
 class CloneableEnv(gymnasium.Env[Any, Any], abc.ABC):
@@ -34,6 +31,25 @@ class CloneableEnv(gymnasium.Env[Any, Any], abc.ABC):
     @abc.abstractmethod
     def restore_state(self, state: bytes) -> None:
         """Continue from what `clone_state` returned. A client sends these bytes: no pickle."""
+
+
+class Together(abc.ABC):
+    """Quicker ways to work on many of a worker's consoles. `envs` are their uint16 numbers."""
+
+    @abc.abstractmethod
+    def stepper(self, envs: np.ndarray, codes: np.ndarray) -> Callable[[int], int | None]:
+        """Return what steps and publishes the first so many that these arrays then hold.
+
+        If one of them is not running, it steps none and returns that one.
+        """
+
+    @abc.abstractmethod
+    def restore(self, envs: np.ndarray, cells: np.ndarray, places: np.ndarray) -> list[int]:
+        """Restore blindly from these cells. Return the positions that are left to do."""
+
+    @abc.abstractmethod
+    def clone(self, envs: np.ndarray, cells: np.ndarray, places: np.ndarray) -> list[int]:
+        """Clone to these cells, likewise."""
 
 
 class Backend(abc.ABC):
@@ -74,8 +90,8 @@ class Backend(abc.ABC):
     def publish(self) -> None:  # noqa: B027
         """Finish a step's row. A worker does this for all envs in one go, which is faster."""
 
-    def step_all(self, group: Sequence[Backend]) -> StepAll | None:
-        """Return a quicker way to `step` and `publish` any of these, if there is one."""
+    def together(self, group: Sequence[Backend]) -> Together | None:
+        """Return quicker ways to work on any of these, if there are such."""
         return None
 
     @abc.abstractmethod

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import struct
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -15,7 +16,7 @@ from envwire.atari.pixels.layout import attach
 from envwire.atari.pixels.reducer import plan_for
 from envwire.protocol.messages import Open
 from envwire.protocol.rows import Rows, Status, reduction_of
-from envwire.workers.backends.base import Backend, StepAll
+from envwire.workers.backends.base import Backend, Together
 from envwire.workers.backends.console import ConsoleBackend
 
 
@@ -25,6 +26,7 @@ class NativeBackend(ConsoleBackend):
         self._driver = driver = emulator.driver
         self._translator = translator_of(driver.game, driver.image)
         self._env = env = Env(ctypes.pointer(driver.console), ctypes.pointer(self._episode))
+        env.digest[:] = struct.unpack("<2q", bytes.fromhex(driver.game.md5))
         self._address = ctypes.addressof(env)
         self._shows_screen = "screen" in request.extras
         self._observed = request.observe != "ram"
@@ -55,27 +57,9 @@ class NativeBackend(ConsoleBackend):
     def publish(self) -> None:
         pass  # The step has.
 
-    def step_all(self, group: Sequence[Backend]) -> StepAll | None:
+    def together(self, group: Sequence[Backend]) -> Together | None:
         backends = [each for each in group if isinstance(each, NativeBackend)]
-        if len(backends) < len(group) or self._shows_screen:
-            return None
-        addresses = np.array([each._address for each in backends], np.uintp).tobytes()
-        translators = list({each._translator for each in backends})
-
-        def for_arrays(envs: np.ndarray, codes: np.ndarray) -> Callable[[int], int | None]:
-            strides = envs.strides[0], codes.strides[0], codes.shape[1]
-            steps = ctypes.byref(Steps(envs.ctypes.data, codes.ctypes.data, *strides))
-
-            def step(count: int) -> int | None:
-                for translator in translators:
-                    if translator.waiting:
-                        translator.poll()
-                idle = core.step_all(addresses, len(backends), steps, count)
-                return idle - 1 if idle else None
-
-            return step
-
-        return for_arrays
+        return None if len(backends) < len(group) or self._shows_screen else _Consoles(backends)
 
     def restore_blindly(self, state: bytes, seed: int | None) -> None:
         self._load(state)
@@ -96,3 +80,34 @@ class NativeBackend(ConsoleBackend):
         if self._shows_screen:
             shown = self._driver.observed()[1] if self._observed else self._driver.show()
             self._game.rgb_palette.take(shown, axis=0, out=self._row["screen"], mode="clip")
+
+
+class _Consoles(Together):
+    def __init__(self, backends: list[NativeBackend]) -> None:
+        self._count = len(backends)
+        self._table = np.array([each._address for each in backends], np.uintp).tobytes()
+        self._translators = list({each._translator for each in backends})
+
+    def stepper(self, envs: np.ndarray, codes: np.ndarray) -> Callable[[int], int | None]:
+        table, total, translators = self._table, self._count, self._translators
+        strides = envs.strides[0], codes.strides[0], codes.shape[1]
+        steps = ctypes.byref(Steps(envs.ctypes.data, codes.ctypes.data, *strides))
+
+        def step(count: int) -> int | None:
+            for translator in translators:
+                if translator.waiting:
+                    translator.poll()
+            idle = core.step_all(table, total, steps, count)
+            return idle - 1 if idle else None
+
+        return step
+
+    def restore(self, envs: np.ndarray, cells: np.ndarray, places: np.ndarray) -> list[int]:
+        return self._left_by(core.load_all, envs, cells, places)
+
+    def clone(self, envs: np.ndarray, cells: np.ndarray, places: np.ndarray) -> list[int]:
+        return self._left_by(core.save_all, envs, cells, places)
+
+    def _left_by(self, act: Callable[..., int], envs: np.ndarray, *where: np.ndarray) -> list[int]:
+        act(self._table, envs, *where, len(envs), done := np.empty(len(envs), np.bool_))
+        return (~done).nonzero()[0].tolist()  # type: ignore[no-any-return]

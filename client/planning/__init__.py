@@ -1,0 +1,1 @@
+"""A planner's batched path. Read `branching`, then `kept_states`."""

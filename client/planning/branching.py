@@ -1,0 +1,161 @@
+"""A planner's path: restore kept states, play sequences of actions, and keep where they lead."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any
+
+import numpy as np
+
+from envwire.client.planning.kept_states import KeptStates
+from envwire.client.recovery.journal import Restored
+from envwire.client.state.env_state import RUNNING
+from envwire.client.state.selection import Selection
+from envwire.client.state.snapshot import Snapshot
+from envwire.client.stepping.core import PoolCore, RestorePlan
+from envwire.client.stepping.rollouts import Played
+from envwire.protocol import messages as m
+from envwire.protocol.errors import UsageError
+from envwire.steppath import cells
+
+
+class Branching:
+    """A branch is a restore, a rollout and a clone. Local consoles do all three for one Branch."""
+
+    def __init__(self, core: PoolCore) -> None:
+        self._core, engine = core, core.engine
+        self.kept = KeptStates(core.state)
+        traits = [
+            (e.identity, repr(s)) for e, s in zip(engine.envs, core.pipeline.settings, strict=True)
+        ]
+        numbers = {each: number for number, each in enumerate(traits)}
+        self._kinds = np.array([numbers[each] for each in traits])  # States move within a kind.
+        self._has_cells = all(worker.schema.branches for worker in engine.workers)
+        self._given: tuple[Any, int] = None, 0  # The file that the workers have, and its number.
+        engine.on_distrust.append(self._retire)
+        engine.on_close.append(lambda: self.kept.pages.clear())
+
+    def keep(self, chosen: Selection) -> np.ndarray:
+        places = self.kept.free_places(len(chosen))
+        self._core.guard.open([])
+        handles, failed = self._clone(chosen, places)
+        self._core.guard.close(failed)
+        return handles
+
+    def snapshots(self, places: np.ndarray) -> list[Snapshot]:
+        core, kept, found = self._core, self.kept, []
+        for place, slot in zip(places.tolist(), kept.slots[places].tolist(), strict=True):
+            record = {name: array[place, ...].copy() for name, array in kept.arrays.items()}
+            env, settings = core.engine.envs[slot], dict(core.pipeline.settings[slot])
+            found.append(Snapshot(env.name, env.identity, settings, record, kept.blob(place)))
+        return found
+
+    def sources(self, states: Any, chosen: Selection) -> np.ndarray:
+        """Return the places of one state for each ascending env, if they fit these."""
+        places = self.kept.places_of(states)
+        if len(places) not in (1, len(chosen)):
+            raise UsageError(
+                f"Got {len(places)} states for {len(chosen)} envs. Pass one for each of `env_ids`, "
+                "or one for all."
+            )
+        places = np.broadcast_to(places, len(chosen))[chosen.order]
+        for at in np.flatnonzero(self._kinds[self.kept.slots[places]] != self._kinds[chosen.at])[
+            :1
+        ]:
+            self._core.cloning.check(chosen.slots[at], self.snapshots(places[at : at + 1])[0], True)
+        return places
+
+    def branch(
+        self,
+        chosen: Selection,
+        sources: np.ndarray,
+        seeds: list[int | None] | None,
+        actions: list[np.ndarray],
+    ) -> tuple[Played, np.ndarray]:
+        """Open the call. Return what was played, and by slot the new states' handles."""
+        core, targets = self._core, self.kept.free_places(len(chosen))
+        core.guard.open(chosen.slots)
+        core.episodes.discard(chosen)
+        handles = np.zeros(core.count, np.int64)
+        if played := self._in_workers(chosen, sources, targets, seeds, actions):
+            handles[chosen.at] = self.kept.keep(targets, chosen.at, chosen.ascending)
+            return played, handles
+        core.restore(RestorePlan(chosen, self.snapshots(sources), seeds or [None] * len(chosen)))
+        played = core.rollouts.play(chosen, actions)
+        if not core.episodes.faults.raised:
+            handles[chosen.given], failed = self._clone(chosen, targets)
+            core.episodes.faults.raised |= failed
+        return played, handles
+
+    def _clone(self, chosen: Selection, places: np.ndarray) -> tuple[np.ndarray, Any]:
+        blobs, failed = self._core.cloning.blobs(chosen.slots)
+        if failed:
+            return np.zeros(len(chosen), np.int64), failed
+        for place, slot in zip(places.tolist(), chosen.given.tolist(), strict=True):
+            self.kept.set_blob(place, blobs[slot], self._has_cells)
+        return self.kept.keep(places, chosen.given, chosen.given), {}
+
+    def _in_workers(
+        self,
+        chosen: Selection,
+        sources: np.ndarray,
+        targets: np.ndarray,
+        seeds: list[int | None] | None,
+        actions: list[np.ndarray],
+    ) -> Played | None:
+        """Return None if it has to be done again, with other messages."""
+        core, kept = self._core, self.kept
+        engine, state, pipeline = core.engine, core.state, core.pipeline
+        if not (len(chosen) and self._has_cells and engine.may_post()):
+            return None
+        if (kept.apart and not kept.apart.keys().isdisjoint(sources.tolist())) or not self._share():
+            return None
+        kept.put_back(sources, chosen.at)
+        if seeded := {
+            slot: s for slot, s in zip(chosen.slots, seeds or (), strict=False) if s is not None
+        }:
+            state.reseed(list(seeded), list(seeded.values()))
+        (codes,) = pipeline.actions.encode_rollout(chosen.at, actions)
+        playing, floor = state.phase[chosen.at] == RUNNING, pipeline.scores.life_loss_floor
+
+        def request(envs: list[int], part: slice) -> m.Branch:
+            return m.Branch(
+                envs=envs,
+                memory=self._given[1],
+                sources=sources[part],
+                targets=targets[part],
+                playing=playing[part],
+                actions=codes[part],
+                life_loss_floor=floor,
+            )
+
+        engine.submit(chosen.slots, request, functools.partial(_restored, kept.cells))
+        results = engine.collect(chosen.ascending)
+        if results.faults:
+            return None
+        parts = [results.answers[slot] for slot in sorted(results.answers)]
+        trace = np.concatenate([part.trace[0] for part in parts], axis=1)
+        steps = np.concatenate([part.steps for part in parts])
+        pipeline.after_restore(chosen.at)
+        return core.rollouts.absorb(chosen, trace, steps)
+
+    def _share(self) -> bool:
+        """See to it that the workers have the cells' memory."""
+        if self._given[0] is not (pages := self.kept.pages):
+            with contextlib.suppress(OSError):
+                if pages.descriptor is None:
+                    pages.share_anew("envwire-states")
+                assert pages.descriptor is not None
+                self._given = pages, self._core.engine.hand_over([pages.descriptor])
+        return self._given[0] is pages
+
+    def _retire(self) -> None:
+        self._given = None, 0
+        if self.kept.pages.descriptor is not None:
+            self.kept.pages.share_anew("envwire-states")
+
+
+def _restored(memory: np.ndarray, request: m.Branch) -> Restored:
+    """To a journal, a Branch is the states that it led to."""
+    return Restored(request.envs, cells.trimmed(memory, request.targets))
