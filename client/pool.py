@@ -20,7 +20,7 @@ from envwire.client.state.env_state import DONE, RUNNING
 from envwire.client.state.layout import Buffers, Layout
 from envwire.client.state.selection import Selection, seeds_for
 from envwire.client.state.snapshot import Snapshot
-from envwire.client.stepping.core import PoolCore, ResetPlan, sendable
+from envwire.client.stepping.core import Lend, PoolCore, ResetPlan, sendable
 from envwire.client.stepping.engine import Infos
 from envwire.client.stepping.output import Output, Target
 from envwire.client.stepping.results import Info, ResultBuilder, Stepped
@@ -88,8 +88,11 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
             core.episodes.under_way.add(chosen, batch)
             core.guard.close()
         else:
-            core.guard.check_idle(chosen, started=True)
-            core.send(chosen, self._checked_actions(actions, chosen), self._lend)
+            self._send_to(chosen, actions, self._lend)
+
+    def _send_to(self, chosen: Selection, actions: Any, lend: Lend) -> None:
+        self._core.guard.check_idle(chosen, started=True)
+        self._core.send(chosen, self._checked_actions(actions, chosen), lend)
 
     def recv(self, env_ids: Any = None, *, out: Any = None) -> Stepped:
         """Return the first `batch_size` envs to finish, or wait for exactly `env_ids`."""

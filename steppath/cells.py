@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import struct
 from typing import Any
 
 import numpy as np
 
 from envwire.protocol.limits import CELL_BYTES
 
-_LENGTH_BYTES = 8
+_LENGTH = struct.Struct("<Q")
+_LENGTH_BYTES = _LENGTH.size
 
 
 def cells_in(memory: Any) -> np.ndarray:
@@ -17,15 +19,15 @@ def cells_in(memory: Any) -> np.ndarray:
 
 def read(cell: np.ndarray) -> np.ndarray:
     """Return a view of its state."""
-    length = int.from_bytes(cell[:_LENGTH_BYTES], "little")
+    length = _LENGTH.unpack_from(cell.data)[0]
     return cell[_LENGTH_BYTES : _LENGTH_BYTES + length]
 
 
 def write(cell: np.ndarray, state: Any) -> bool:
-    """Say whether these bytes fit."""
-    if fits := 0 < len(state) <= CELL_BYTES - _LENGTH_BYTES:
-        cell.data[:_LENGTH_BYTES] = len(state).to_bytes(_LENGTH_BYTES, "little")
-        cell.data[_LENGTH_BYTES : _LENGTH_BYTES + len(state)] = state
+    """Say whether the bytes of this buffer fit."""
+    if fits := 0 < (size := memoryview(state).nbytes) <= CELL_BYTES - _LENGTH_BYTES:
+        content = _LENGTH.pack(size) + bytes(state)
+        cell.data[: len(content)] = content
     return fits
 
 

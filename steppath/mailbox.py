@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from envwire.protocol.limits import CELL_BYTES
 from envwire.protocol.messages import MAILBOX_RUNS
 from envwire.steppath.orders import OrderForm
 from envwire.system import bells
@@ -69,13 +70,14 @@ class Dispatch(ctypes.Structure):
 
 
 def memory_bytes(row_bytes: int, envs: int, form: OrderForm) -> int:
-    return _starts(row_bytes, envs)[-1] + MAILBOX_RUNS * envs * form.size
+    cells = envs * CELL_BYTES if form.frames else 0
+    return _starts(row_bytes, envs)[-1] + MAILBOX_RUNS * envs * form.size + cells
 
 
 def lay_out(
     mailbox: Mailbox, memory: Any, row_bytes: int, envs: int, form: OrderForm, bell: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Point `mailbox` into memory. Return the stages and the queue, which keep it mapped."""
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Point `mailbox` into memory. Return stages, queue and cells, which keep it mapped."""
     raw = np.frombuffer(memory, np.uint8, memory_bytes(row_bytes, envs, form))
     desk, stages, queue = (raw[start:] for start in _starts(row_bytes, envs))
     mailbox.rows, mailbox.queue = raw.ctypes.data, queue.ctypes.data
@@ -84,7 +86,8 @@ def lay_out(
     mailbox.envs, mailbox.row_bytes, mailbox.order_bytes = envs, row_bytes, form.size
     mailbox.capacity, mailbox.count, mailbox.runs = MAILBOX_RUNS * envs, 0, 0
     mailbox.bell, mailbox.write = bell, bells.WRITE
-    return stages[:envs], queue.reshape(-1, form.size)
+    queue, cells = np.split(queue, [mailbox.capacity * form.size])
+    return stages[:envs], queue.reshape(-1, form.size), cells.reshape(-1, CELL_BYTES)
 
 
 def _starts(row_bytes: int, envs: int) -> tuple[int, int, int]:

@@ -1,4 +1,4 @@
-"""An order: one env's part of a step, as a record of fixed size. It stands for a Step or a Reset.
+"""An order: one env's part of a step, as a record of fixed size. It stands for a message.
 
 Its action follows it. docs/protocol.md has the layout.
 """
@@ -16,9 +16,9 @@ import numpy as np
 from envwire.protocol import messages as m
 from envwire.protocol import spaces
 
-NOTHING, STEP, RESET = range(3)
+NOTHING, STEP, RESET, CLONE, RESTORE = range(5)  # The last two use the env's cell, in the mailbox.
 MAX_ACTION_BYTES, MAX_FRAMES = 4096, 64
-RESETS_UNIT = 1 << 16  # Lets one number count both the steps and the resets of a run.
+OTHERS_UNIT = 1 << 16  # Lets one number count both the steps and the other orders of a run.
 _WIDEST_FLOAT = 8
 
 
@@ -110,7 +110,7 @@ class OrderForm:
         return request
 
     def requests(self, raw: np.ndarray) -> Iterator[m.Step | m.Reset]:
-        """Yield the requests for any number of runs, given as a row of bytes for each order."""
+        """Yield the Steps and Resets of any number of runs, given as a row of bytes per order."""
         heads = raw.view(self.dtype(0))[:, 0]
         ends = np.flatnonzero(heads["last"][:-1]) + 1
         for run, kinds in zip(np.split(raw, ends), np.split(heads["type"], ends), strict=True):

@@ -13,7 +13,7 @@ from envwire.native.memory import Variables, View, add_atomically, copy, fence
 from envwire.native.values import Int, Value, least, number, pick, within
 from envwire.protocol.rows import Status
 from envwire.steppath.mailbox import DELIVERED, PLAYED, UNDELIVERED, Mailbox, Tally
-from envwire.steppath.orders import RESET, RESETS_UNIT, STEP, Order
+from envwire.steppath.orders import OTHERS_UNIT, RESET, STEP, Order
 from envwire.steppath.shared_code import VERSION, order_at, push, ring_bell, stack
 from envwire.steppath.stacking import Stacking
 
@@ -21,7 +21,7 @@ from envwire.steppath.stacking import Stacking
 def _take(mailbox: View, run: Value, handled: Value) -> Int:
     """Copy the next run, if the requests before it are `handled`: first its steps, then the rest.
 
-    Return how many steps there are, plus RESETS_UNIT for each reset.
+    Return how many steps there are, plus OTHERS_UNIT for each other order.
     """
     waiting = least(_is_due(mailbox, handled, 0), mailbox.envs)
     with when(waiting == 0):
@@ -39,7 +39,7 @@ def _take(mailbox: View, run: Value, handled: Value) -> Int:
                 copy(run.offset(counts.copied * size), order.address, size)
                 counts.copied += 1
     mailbox.count += counts.length
-    return counts.steps + (counts.copied - counts.steps) * RESETS_UNIT
+    return counts.steps + (counts.copied - counts.steps) * OTHERS_UNIT
 
 
 def _finish(

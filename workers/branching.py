@@ -1,4 +1,4 @@
-"""Carries out a Branch: consoles are restored from cells, play, and are cloned to other cells."""
+"""Consoles and cells: cloning to them, restoring from them, and a Branch, which does both."""
 
 from __future__ import annotations
 
@@ -12,68 +12,62 @@ from envwire.workers.backends import actions
 from envwire.workers.backends.base import Backend, Together
 
 
-def branch(
-    request: m.Branch,
-    backends: list[Backend],
-    together: Together,
-    latest: rows.Rows,
-    cells: np.ndarray,
-) -> m.Result:
-    """`request.envs` are checked. If this raises, they may be anywhere between start and end."""
-    envs, codes = np.array(request.envs, np.uint16), _checked_codes(request, latest)
-    sources, targets = (
-        _places(each, len(envs), len(cells)) for each in (request.sources, request.targets)
-    )
-    for position in together.restore(envs, cells, sources):
-        state = cell_form.read(cells[sources[position]]).tobytes()
-        backends[envs[position]].restore_blindly(state, None)
-    trace, steps = _play(request, envs, codes, together, latest)
-    for position in together.clone(envs, cells, targets):
-        if not cell_form.write(cells[targets[position]], backends[envs[position]].clone()):
-            raise SnapshotError("A state does not fit its cell. Use CloneState.")
-    return m.Result(trace=[trace], steps=steps)
+class Consoles:
+    """`envs` are checked uint16 numbers. If a method raises, they may be anywhere on their way."""
+
+    def __init__(self, backends: list[Backend], together: Together, latest: rows.Rows) -> None:
+        self._backends, self._together, self._latest = backends, together, latest
+
+    def restore(self, envs: np.ndarray, cells: np.ndarray, places: np.ndarray) -> None:
+        for position in self._together.restore(envs, cells, places):
+            state = cell_form.read(cells[places[position]]).tobytes()
+            self._backends[envs[position]].restore_blindly(state, None)
+
+    def clone(self, envs: np.ndarray, cells: np.ndarray, places: np.ndarray) -> None:
+        for position in self._together.clone(envs, cells, places):
+            if not cell_form.write(cells[places[position]], self._backends[envs[position]].clone()):
+                raise SnapshotError("A state does not fit its cell. Use CloneState.")
+
+    def branch(self, request: m.Branch, cells: np.ndarray) -> m.Result:
+        envs, codes = np.array(request.envs, np.uint16), self._checked_codes(request)
+        sources = _checked_places(request.sources, len(envs), len(cells))
+        targets = _checked_places(request.targets, len(envs), len(cells))
+        self.restore(envs, cells, sources)
+        trace, steps = self._play(request, envs, codes)
+        self.clone(envs, cells, targets)
+        return m.Result(trace=[trace], steps=steps)
+
+    def _play(
+        self, request: m.Branch, envs: np.ndarray, codes: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the rows by step and env, and how many steps each env has played."""
+        latest, fields, floor = self._latest, self._latest.fields, request.life_loss_floor
+        trace = np.zeros((codes.shape[1], len(envs), latest.row.itemsize), np.uint8)
+        steps, playing = np.zeros(len(envs), np.int64), np.flatnonzero(request.playing)
+        for step, played in enumerate(trace):
+            at, chosen = envs[playing], codes[playing, step]
+            lives = fields["lives"][at]
+            if self._together.stepper(at, chosen)(len(at)) is not None:
+                raise UsageError("A state whose game is over cannot play. Clear its `playing`.")
+            played[playing], steps[playing] = latest.raw[at], step + 1
+            ended = fields["terminated"][at, 0] | fields["truncated"][at, 0]
+            if floor is not None:
+                ended |= (floor <= (left := fields["lives"][at])) & (left < lives)
+            playing = playing[~ended]
+        return trace, steps
+
+    def _checked_codes(self, request: m.Branch) -> np.ndarray:
+        codes, count = request.actions, len(request.envs)
+        if codes.ndim != 3 or len(codes) != count or request.playing.shape != (count,):
+            raise UsageError(f"A Branch takes codes ({count}, steps, frames), and {count} flags.")
+        most = rows.rollout_limit(self._latest.row, count)
+        count *= checks.integer("A branch's length", codes.shape[1], 1, most)
+        actions.checked_codes([codes.reshape(count, codes.shape[2])], count)
+        return np.ascontiguousarray(codes)
 
 
-def _play(
-    request: m.Branch, envs: np.ndarray, codes: np.ndarray, together: Together, latest: rows.Rows
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the rows by step and env, and how many steps each env has played."""
-    trace = np.zeros((codes.shape[1], len(envs), latest.row.itemsize), np.uint8)
-    steps, floor, fields = np.zeros(len(envs), np.int64), request.life_loss_floor, latest.fields
-    playing = np.flatnonzero(request.playing)
-    for step, played in enumerate(trace):
-        at, chosen = envs[playing], codes[playing, step]
-        lives = fields["lives"][at]
-        if together.stepper(at, chosen)(len(at)) is not None:
-            raise UsageError("A state whose game is over cannot play. Clear its `playing`.")
-        played[playing], steps[playing] = latest.raw[at], step + 1
-        ended = fields["terminated"][at, 0] | fields["truncated"][at, 0]
-        if floor is not None:
-            ended |= (floor <= (left := fields["lives"][at])) & (left < lives)
-        playing = playing[~ended]
-    return trace, steps
-
-
-def _checked_codes(request: m.Branch, latest: rows.Rows) -> np.ndarray:
-    codes, count = request.actions, len(request.envs)
-    if codes.ndim != 3 or len(codes) != count or request.playing.shape != (count,):
-        raise UsageError(
-            f"A Branch takes codes shaped ({count}, steps, frames), and {count} flags."
-        )
-    steps = checks.integer(
-        "A branch's length", codes.shape[1], 1, rows.rollout_limit(latest.row, count)
-    )
-    actions.checked_codes([codes.reshape(count * steps, codes.shape[2])], count * steps)
-    return codes
-
-
-def _places(places: np.ndarray, count: int, cells: int) -> np.ndarray:
-    if (
-        places.dtype != np.int64
-        or places.shape != (count,)
-        or not 0 <= places.min() <= places.max() < cells
-    ):
-        raise UsageError(
-            f"A Branch takes {count} sources and targets as i8, from 0 to {cells - 1}."
-        )
+def _checked_places(places: np.ndarray, count: int, cells: int) -> np.ndarray:
+    fits = (places.dtype, places.shape) == (np.int64, (count,))
+    if not (fits and 0 <= places.min() <= places.max() < cells):
+        raise UsageError(f"A Branch takes {count} sources and targets as i8, below {cells}.")
     return places.copy()

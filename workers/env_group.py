@@ -23,11 +23,12 @@ from envwire.protocol.errors import (
     UsageError,
 )
 from envwire.steppath import orders
-from envwire.workers import branching, portable
+from envwire.workers import portable
 from envwire.workers.backends import actions
 from envwire.workers.backends.base import Backend
 from envwire.workers.backends.catalog import Catalog
 from envwire.workers.backends.formats import Schema
+from envwire.workers.branching import Consoles
 
 
 class EnvGroup:
@@ -243,14 +244,28 @@ class EnvGroup:
         return result
 
     def _branch(self, request: m.Branch) -> m.Result:
-        if not (self.opened.branches and self._shared and self.together) or self._broken:
-            raise UsageError(
-                "These envs take no Branch now. Use RestoreState, Rollout, CloneState."
-            )
-        result = branching.branch(request, self._backends, self.together, self._rows, self.cells)
+        result = self._consoles().branch(request, self.cells)
         for env in request.envs:
             self._started[env] = True
         return result
+
+    def use_cells(self, envs: list[int], cells: np.ndarray, restore: bool) -> m.Result:
+        """Clone each env to the cell of its number, or restore it from there."""
+        self._check_envs(envs)
+        consoles = self._consoles()
+        self._need_reset([env for env in envs if not (restore or self._started[env])])
+        if len(cells) < len(self.all):
+            raise UsageError("This mailbox has no cells. Share it with `frames`.")
+        act = consoles.restore if restore else consoles.clone
+        act(np.array(envs, np.uint16), cells, np.array(envs, np.int64))
+        for env in envs:
+            self._started[env] = True
+        return m.Result()
+
+    def _consoles(self) -> Consoles:
+        if not (self.opened.branches and self._shared and self.together) or self._broken:
+            raise UsageError("These envs cannot use cells now. Use CloneState and RestoreState.")
+        return Consoles(self._backends, self.together, self._rows)
 
     def _call(self, request: m.Call) -> m.Values:
         self._catalog.check_attribute(request.name)

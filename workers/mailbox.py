@@ -63,7 +63,8 @@ class WorkerMailbox:
             self.close = cleanup.pop_all().close
 
         self._mailbox, self._run = mailbox.Mailbox(), np.zeros(len(group.all), form.dtype(0))
-        self._mapped = mailbox.lay_out(self._mailbox, memory, *sizes, clients_bell)
+        *self._mapped, self._cells = mailbox.lay_out(self._mailbox, memory, *sizes, clients_bell)
+        self._types = self._run["type"]
         self._addresses = ctypes.addressof(self._mailbox), self._run.ctypes.data
         self._handle, self._spin, self._handled = handle, Spin(config.spin_s), 0
         self._deliver_to(Stacking(), 0)
@@ -116,37 +117,44 @@ class WorkerMailbox:
 
         Return these. Such a run is left for the client to deliver, once it has them.
         """
-        code, form, run = self._code, self._form, self._run
+        code, run = self._code, self._run
         while counts := code.take(*self._addresses, handled):
-            resets, steps = divmod(counts, orders.RESETS_UNIT)
-            notes = None
+            others, steps = divmod(counts, orders.OTHERS_UNIT)
+            notes, (stacking, attachment, tally) = None, self._destination
             if self._group.together is not self._together:  # An env was built anew.
                 self._bind_steps()
             if self._step is not None and self._step(steps) is None:
                 self._counters[0] += steps
             elif steps:
-                notes = self._carry_out(form.step, run[:steps], None)
-            if resets:
-                notes = self._carry_out(form.reset, run[steps : steps + resets], notes)
+                notes = self._carry_out(orders.STEP, run[:steps], None)
+            if others:
+                notes = self._carry_out(
+                    kind := int(self._types[steps]), run[steps : steps + others], notes
+                )
+                attachment *= kind == orders.RESET
             if notes is not None:
-                played = run["env"][: steps + resets].tolist()
+                played = run["env"][: steps + others].tolist()
                 infos = [notes[0].get(env, {}) for env in played] if notes[0] else None
                 return m.Result(played=played, infos=infos, failures=notes[1] or None)
-            code.finish(*self._addresses, steps + resets, *self._destination)
+            code.finish(*self._addresses, steps + others, stacking, attachment, tally)
         return None
 
-    def _carry_out(
-        self, request_for: Callable[[np.ndarray], Any], part: np.ndarray, notes: _Notes | None
-    ) -> _Notes | None:
+    def _carry_out(self, kind: int, part: np.ndarray, notes: _Notes | None) -> _Notes | None:
         try:
-            result = self._handle(request := request_for(part))
+            if kind in (orders.CLONE, orders.RESTORE):
+                envs = part["env"].tolist()
+                result = self._group.use_cells(envs, self._cells, kind == orders.RESTORE)
+            else:
+                result = self._handle(
+                    (self._form.step if kind == orders.STEP else self._form.reset)(part)
+                )
         except Exception as error:
             result = m.Result(failures=[failure_of(env, error) for env in part["env"].tolist()])
         if result.infos is None and result.failures is None:
             return notes
         infos, failures = notes or ({}, [])
         if result.infos is not None:
-            infos.update(zip(request.envs, result.infos, strict=True))
+            infos.update(zip(part["env"].tolist(), result.infos, strict=True))
         return infos, failures + (result.failures or [])
 
 

@@ -14,6 +14,7 @@ from envwire.atari.console import envs as steps
 from envwire.atari.console.board import NOTE_BYTES, Env
 from envwire.atari.console.machine import LINE_CLOCKS, SCREEN_BYTES, WIDTH, Machine
 from envwire.atari.console.states import format2
+from envwire.atari.games.actions import NAMES, RESET
 from envwire.native.codegen import give, loop, routine, when
 from envwire.native.memory import Array, Variables, View, copy, fill
 from envwire.native.values import NULL, Int, Value, number, union, within
@@ -87,21 +88,25 @@ def _save(env: View, cell: View) -> Int:
     for half in range(2):
         cell.digest[half] = env.digest[half]
     copy(cell.machine.address, console.machine.address, _MACHINE_BYTES)
-    checked = cell.address.offset(_FORMAT_2_AT), end.at - _FORMAT_2_AT
-    Array(cell.address.offset(end.at), c_uint32)[0] = steps.crc32(*checked, 0)
+    _checksum_at(cell, end.at)[0] = _checksum(cell, end.at)
     cell.length = end.at + 4 - _STATE_AT
     return 1
 
 
 @routine
 def _load(env: View, cell: View) -> Int:
-    """It trusts the checksum, and stays within the console whatever the cell holds."""
+    """It also declines a damaged state, and stays within the console whatever the cell holds."""
     console, episode, size = env.console[0], env.episode[0], _size(env.console[0])
     machine, reaches = (
         View(cell.machine.address, Machine),
         [cell.screens[i].reach for i in range(2)],
     )
+    end = _ORIGINS_AT + _MACHINE_BYTES * sum(number(reach != 0) for reach in reaches)
+    actions = [cell.screens[which].action for which in range(2)]
     strange = [
+        (cell.length != end + 4 - _STATE_AT) | (_checksum(cell, end) != _checksum_at(cell, end)[0]),
+        *((action >= len(NAMES)) & (action != RESET) for action in actions),
+        cell.twister_frames != 0,
         (cell.version != format2.VERSION) | (cell.twister_bytes != 0) | (console.has_twister != 0),
         ~within(cell.resets, 0, _MOST_RESETS) | ~within(cell.frame, 0, 1 << 62),
         (machine.mode != console.machine.mode) | (machine.difficulty != console.machine.difficulty),
@@ -130,6 +135,14 @@ def _load(env: View, cell: View) -> Int:
     )
     steps.report(env, 0, number(over), 0)
     return 1
+
+
+def _checksum(cell: View, end: Value) -> Value:
+    return steps.crc32(cell.address.offset(_FORMAT_2_AT), end - _FORMAT_2_AT, 0) & 0xFFFFFFFF
+
+
+def _checksum_at(cell: View, end: Value) -> Array:
+    return Array(cell.address.offset(end), c_uint32)
 
 
 def _size(console: View) -> Value:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 import struct
 import zlib
-from ctypes import c_uint8, c_uint16, c_uint32, c_void_p
+from ctypes import c_int64, c_uint8, c_uint16, c_uint32, c_void_p
 
 from envwire.atari.console import frames
 from envwire.atari.console.board import Env
@@ -84,19 +86,20 @@ def publish(env: View, reward: Value, terminated: Value, truncated: Value) -> No
 
 @routine
 def crc32(data: Value, count: Value, start: Value) -> Int:
-    """As zlib's, four bytes at a time."""
+    """As zlib's, eight bytes at a time."""
     effects = [
         zlib.crc32(bytes([byte]) + bytes(after)) ^ zlib.crc32(bytes(1 + after))
-        for after in reversed(range(4))
+        for after in reversed(range(8))
         for byte in range(256)
     ]
-    table = constants("crc32", struct.pack("<1024I", *effects), c_uint32)
+    table = constants("crc32", struct.pack("<2048I", *effects), c_uint32)
     crc = Variables(so_far=~start & 0xFFFFFFFF)
-    with loop(0, count // 4) as index:
-        word = crc.so_far ^ Array(data, c_uint32)[index]
-        first, second, third, fourth = (table[256 * k + (word >> 8 * k & 0xFF)] for k in range(4))
-        crc.so_far = first ^ second ^ third ^ fourth
-    with loop(count // 4 * 4, count) as index:
+    with loop(0, count >> 3) as index:
+        word = Array(data, c_int64)[index]
+        mixed = [word ^ crc.so_far] * 4 + [word] * 4  # Half need not wait for the last word.
+        parts = [table[256 * k + (mixed[k] >> 8 * k & 0xFF)] for k in reversed(range(8))]
+        crc.so_far = functools.reduce(operator.xor, parts)
+    with loop(count & ~7, count) as index:
         byte = (crc.so_far ^ Array(data, c_uint8)[index]) & 0xFF
-        crc.so_far = table[3 * 256 + byte] ^ crc.so_far >> 8
+        crc.so_far = table[7 * 256 + byte] ^ crc.so_far >> 8
     return ~crc.so_far

@@ -31,7 +31,6 @@ class Branching:
         ]
         numbers = {each: number for number, each in enumerate(traits)}
         self._kinds = np.array([numbers[each] for each in traits])  # States move within a kind.
-        self._has_cells = all(worker.schema.branches for worker in engine.workers)
         self._given: tuple[Any, int] = None, 0  # The file that the workers have, and its number.
         engine.on_distrust.append(self._retire)
         engine.on_close.append(lambda: self.kept.pages.clear())
@@ -81,7 +80,8 @@ class Branching:
         if played := self._in_workers(chosen, sources, targets, seeds, actions):
             handles[chosen.at] = self.kept.keep(targets, chosen.at, chosen.ascending)
             return played, handles
-        core.restore(RestorePlan(chosen, self.snapshots(sources), seeds or [None] * len(chosen)))
+        seeds, foreign = seeds or [None] * len(chosen), [False] * len(chosen)
+        core.restore(RestorePlan(chosen, self.snapshots(sources), seeds, foreign))
         played = core.rollouts.play(chosen, actions)
         if not core.episodes.faults.raised:
             handles[chosen.given], failed = self._clone(chosen, targets)
@@ -93,7 +93,7 @@ class Branching:
         if failed:
             return np.zeros(len(chosen), np.int64), failed
         for place, slot in zip(places.tolist(), chosen.given.tolist(), strict=True):
-            self.kept.set_blob(place, blobs[slot], self._has_cells)
+            self.kept.set_blob(place, blobs[slot], self._core.engine.has_cells)
         return self.kept.keep(places, chosen.given, chosen.given), {}
 
     def _in_workers(
@@ -107,7 +107,7 @@ class Branching:
         """Return None if it has to be done again, with other messages."""
         core, kept = self._core, self.kept
         engine, state, pipeline = core.engine, core.state, core.pipeline
-        if not (len(chosen) and self._has_cells and engine.may_post()):
+        if not (len(chosen) and engine.cells()):
             return None
         if (kept.apart and not kept.apart.keys().isdisjoint(sources.tolist())) or not self._share():
             return None

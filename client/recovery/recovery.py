@@ -70,6 +70,7 @@ class Recovery:
         self.notices: list[str] = []  # For the caller to warn of: a warning may be set to raise.
         self.lost: Faults = {}  # Slots whose episode no worker holds any more.
         self.count = 0  # Of workers that were replaced and replayed.
+        self.retired = 0  # Of all that ever failed.
 
     def start(self) -> None:
         """Bring up a new pool's workers. Any failure is raised."""
@@ -109,6 +110,13 @@ class Recovery:
                 self._count(worker, *mailbox.update_log())
                 if history.journal is None:
                     self._journal_orders(worker, mailbox.view.count - len(worker.envs))
+
+    def note_restore(self, worker: WorkerHandle, pending: PendingRequest) -> None:
+        """Take a RestoreState as answered, for which the worker's last orders have stood in."""
+        assert worker.mailbox is not None
+        pending.id, pending.orders = -1, worker.mailbox.view.count
+        self.note(worker, pending, m.Result())
+        self._count(worker, 0, len(pending.slots) * limits.CELL_BYTES)
 
     def _count(self, worker: WorkerHandle, steps: int, size: int) -> None:
         journal = self._histories[worker].journal
@@ -206,6 +214,7 @@ class Recovery:
 
     def _retire(self, worker: WorkerHandle) -> tuple[Fault, list[PendingRequest]]:
         history, withdrawn = self._histories[worker], []
+        self.retired += 1
         self._distrust()
         if (mailbox := worker.mailbox) is not None:
             withdrawn = mailbox.withdraw()

@@ -15,6 +15,7 @@ from envwire.client.stepping.engine import Engine
 from envwire.client.transport.faults import Faults
 from envwire.protocol import messages as m
 from envwire.protocol.errors import SnapshotError, UsageTypeError
+from envwire.steppath import cells
 
 _NO_STATE = np.zeros(0, np.uint8)
 _OBSERVED = tuple(formats.STACK_RECORD)  # Made anew when the settings differ.
@@ -28,9 +29,11 @@ class Cloning:
         """Return the workers' part of each snapshot."""
         engine, state = self._engine, self._state
         # A faulted env has no episode in any worker. Its `EnvState` alone says how it goes on.
-        live = [slot for slot in slots if not state.error_code[slot]]
+        faulted = state.error_code.tolist()
+        live, blobs = [slot for slot in slots if not faulted[slot]], dict.fromkeys(slots, _NO_STATE)
+        if (own := engine.cells()) and engine.use_cells(live):
+            return blobs | {slot: cells.read(own[slot]).copy() for slot in live}, {}
         results = engine.ask(live, lambda envs, _: m.CloneState(envs=envs))
-        blobs = dict.fromkeys(slots, _NO_STATE)
         # A view would pin the whole reply.
         blobs.update({slot: x.copy() for slot, x in results.answers.items() if x is not None})
         return blobs, results.faults
@@ -43,7 +46,8 @@ class Cloning:
             snapshots[slot] = Snapshot(env.name, env.identity, settings, record, blobs[slot])
         return snapshots, failed
 
-    def check(self, slot: int, snapshot: Any, strict: bool) -> None:
+    def check(self, slot: int, snapshot: Any, strict: bool) -> bool:
+        """Refuse what cannot be restored, and say whether it was taken with other settings."""
         if not isinstance(snapshot, Snapshot):
             raise UsageTypeError(
                 f"Expected a Snapshot, not {type(snapshot).__name__}. See Snapshot.from_bytes."
@@ -63,7 +67,7 @@ class Cloning:
             )
         saved = snapshot._record
         if state.made(saved):
-            return
+            return bool(differences)
         needed = [name for name in state.arrays if not (differences and name in _OBSERVED)]
         if not (
             all(state.fits(name, saved.get(name)) for name in needed)
@@ -74,15 +78,18 @@ class Cloning:
             raise SnapshotError(
                 "The snapshot is damaged: its record does not fit. Use another copy."
             )
+        return bool(differences)
 
     def restore(
-        self, slots: list[int], snapshots: list[Snapshot], seeds: list[int | None]
+        self,
+        slots: list[int],
+        snapshots: list[Snapshot],
+        seeds: list[int | None],
+        foreign: list[bool],
     ) -> Faults:
         engine, state = self._engine, self._state
         live = [index for index, snapshot in enumerate(snapshots) if snapshot._state.size]
         live_slots = [slots[index] for index in live]
-
-        foreign = [bool(self._differences(*pair)) for pair in zip(slots, snapshots, strict=True)]
         # A snapshot has its own observation, so the worker need not draw one.
         blind = not any(foreign) and "screen" not in self._pipeline.extras
 
@@ -91,7 +98,10 @@ class Cloning:
             chosen = [seeds[index] for index in live[part]]
             return m.RestoreState(envs=envs, states=states, seeds=chosen, blind=blind or None)
 
-        failed = engine.ask(live_slots, request).faults
+        own = engine.cells() if blind else None
+        fit = own and all(cells.write(own[slots[i]], snapshots[i]._state) for i in live)
+        quickly = fit and engine.use_cells(live_slots, request)
+        failed = {} if quickly else engine.ask(live_slots, request).faults
         observations = self._pipeline.observations
         self._pipeline.after_restore(np.array([s for s in live_slots if s not in failed], np.int64))
         done = [index for index, slot in enumerate(slots) if slot not in failed]

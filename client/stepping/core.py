@@ -46,6 +46,7 @@ class RestorePlan:
     chosen: Selection
     snapshots: list[Snapshot]
     seeds: list[int | None]
+    foreign: list[bool]  # Whether a snapshot was taken with other settings.
 
 
 class PoolCore:
@@ -160,15 +161,19 @@ class PoolCore:
                 "`indices`, or one for all."
             )
         ordered = listed * len(chosen) if len(listed) == 1 else chosen.sort(listed)
-        for slot, snapshot in zip(chosen.slots, ordered, strict=True):
-            self.cloning.check(slot, snapshot, checks.flag("strict", strict))
-        return RestorePlan(chosen, ordered, chosen.sort(selection.seeds_for(seeds, len(chosen))))
+        strict = checks.flag("strict", strict)
+        foreign = [
+            self.cloning.check(*pair, strict) for pair in zip(chosen.slots, ordered, strict=True)
+        ]
+        seeds = chosen.sort(selection.seeds_for(seeds, len(chosen)))
+        return RestorePlan(chosen, ordered, seeds, foreign)
 
     def restore(self, plan: RestorePlan) -> None:
         self.guard.open(plan.chosen.slots)
         self.episodes.discard(plan.chosen)
-        failed = self.cloning.restore(plan.chosen.slots, plan.snapshots, plan.seeds)
-        self.episodes.fail_restores(failed)
+        failed = self.cloning.restore(plan.chosen.slots, plan.snapshots, plan.seeds, plan.foreign)
+        if failed:
+            self.episodes.fail_restores(failed)
 
     # Looking inside
 

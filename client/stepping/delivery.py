@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -37,9 +38,18 @@ class Delivery:
         engine.on_distrust.append(self.retire)
         engine.on_close.append(self._close)
 
-    def shape_ring(self, layout: BlockLayout, rows: int, batches: int) -> None:
-        """Lay batches out for another process from now on, with any arrays beside these."""
-        self._shape, self._always_shared = (layout, rows, batches), True
+    @contextlib.contextmanager
+    def shaped(self, layout: BlockLayout, rows: int, batches: int) -> Iterator[None]:
+        """Meanwhile lay batches out for another process, with any arrays beside these."""
+        usual = self._shape
+        try:
+            self._reshape((layout, rows, batches), always_shared=True)
+            yield
+        finally:
+            self._reshape(usual, always_shared=False)
+
+    def _reshape(self, shape: tuple[BlockLayout, int, int], always_shared: bool) -> None:
+        self._shape, self._always_shared = shape, always_shared
         if self._ring is not None:
             self._ring.retire()
 
@@ -69,7 +79,7 @@ class Delivery:
 
     def lend(self, rows: int) -> Batch | None:
         """Return a batch for so many envs, unless the caller keeps them all."""
-        return self.ring().lend(rows) if rows <= self._shape[1] else None
+        return self.ring().lend(rows)
 
     def attach(self) -> Ring:
         """Return the ring, once the workers have been sent it and the history."""

@@ -6,7 +6,7 @@ import bisect
 import dataclasses
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from envwire.native.settings import compiled_module
 from envwire.protocol import messages as m
 from envwire.protocol.errors import UsageError
 from envwire.protocol.rows import Rows
+from envwire.steppath.orders import CLONE, RESTORE
 from envwire.system import machine
 from envwire.system.spin import SPIN_S
 
@@ -91,7 +92,7 @@ class Engine:
                 f"{sorted(set(self.names))} differ in their spaces or screens. Make one pool for "
                 "each; for games, set screen_size and leave 'screen' out of info_keys."
             )
-        self.schema = schemas[0]
+        self.schema, self.has_cells = schemas[0], all(each.branches for each in schemas)
         self.latest_rows = Rows(self.schema.reduced_row, self.count)
         self._copiers = {worker: RowCopier(worker, self.latest_rows) for worker in self.workers}
         if self.mailboxes is not None:
@@ -99,8 +100,15 @@ class Engine:
 
     def submit(self, slots: list[int], build: Build, effect: Any = None) -> None:
         """Send one request to each worker of the ascending `slots`. See `PendingRequest.effect`."""
-        start, whole, send = 0, len(slots) == self.count, self.recovery.send
-        self._tickets[slice(None) if whole else slots] = BY_MESSAGE
+        self._tickets[slice(None) if len(slots) == self.count else slots] = BY_MESSAGE
+        for worker, pending in self._requests(slots, build):
+            pending.effect = effect
+            self.recovery.send(worker, pending)
+
+    def _requests(
+        self, slots: list[int], build: Build
+    ) -> Iterator[tuple[WorkerHandle, PendingRequest]]:
+        start, whole = 0, len(slots) == self.count
         while start < len(slots):
             worker = self._worker_of[slots[start]]
             if whole:
@@ -108,11 +116,32 @@ class Engine:
             else:
                 own = slots[start : bisect.bisect_right(slots, worker.slots[-1], start)]
                 envs = [slot - worker.slots[0] for slot in own]
-            send(
-                worker,
-                PendingRequest(build(envs, slice(start, start + len(own))), own, effect=effect),
-            )
+            yield worker, PendingRequest(build(envs, slice(start, start + len(own))), own)
             start += len(own)
+
+    def cells(self) -> list[np.ndarray] | None:
+        """Return each env's cell, if all are consoles that can be cloned and restored by orders."""
+        usable = self.has_cells and self.may_post()
+        return self.mailboxes.cells if usable and self.mailboxes else None
+
+    def use_cells(self, slots: list[int], restore: Build | None = None) -> bool:
+        """Clone these envs to their cells, or restore them from there, as the request would.
+
+        Say whether all went well. If not, messages must do it again.
+        """
+        assert self.mailboxes is not None
+        at, retired = np.array(slots, np.int64), self.recovery.retired
+        self.mailboxes.types[at] = CLONE if restore is None else RESTORE
+        self.post(at)
+        failed = self.collect(at).faults
+        done = list(self._requests(slots, restore)) if restore else []
+        while any(worker.unanswered for worker, _ in done):  # An older checkpoint comes first.
+            self._pump()
+        if failed or self.recovery.retired != retired:
+            return False
+        for worker, pending in done:
+            self.recovery.note_restore(worker, pending)
+        return True
 
     def may_post(self) -> bool:
         """Say whether orders can take the place of messages now."""

@@ -14,12 +14,13 @@ from envwire.client.transport.schema import Schema
 from envwire.protocol import messages as m
 from envwire.steppath import mailbox as layout
 from envwire.steppath.mailbox import PLAYED, Dispatch, Mailbox, Tally
-from envwire.steppath.orders import MAX_ACTION_BYTES, NOTHING, RESET, OrderForm
+from envwire.steppath.orders import CLONE, MAX_ACTION_BYTES, NOTHING, RESET, RESTORE, OrderForm
 from envwire.steppath.stacking import observation_bytes
 from envwire.system import bells, memfd
 from envwire.system.files import closer
 
 BY_MESSAGE = -1  # The ticket of an env whose request went through ZeroMQ.
+_NAMES = {RESET: "Reset", CLONE: "CloneState", RESTORE: "RestoreState"}
 
 
 class Mailboxes:
@@ -30,6 +31,7 @@ class Mailboxes:
         self._frames, self.tickets = frames, tickets
         self.missing = set(range(len(sizes)))  # The numbers of the workers that have none now.
         self.delivered = np.zeros(len(tickets), np.bool_)  # Its worker has stacked its latest row.
+        self.cells: list[Any] = [None] * len(tickets)  # By slot.
         self.latest: np.ndarray | None = None
         self._worker_of = np.repeat(np.arange(len(sizes)), sizes)
         self.views = (Mailbox * len(sizes))()
@@ -59,6 +61,7 @@ class Mailboxes:
             (len(latest) * (form.action_bytes <= MAX_ACTION_BYTES), form.size), np.uint8
         )
         self.dispatch.orders, self.dispatch.order_bytes = self.orders.ctypes.data, form.size
+        self.types = self.orders.view(form.dtype(0))[:, 0]["type"]
         self.dispatch.latest = latest.ctypes.data
         self.dispatch.head_bytes = min([row.itemsize, *(at for _, at in observation_bytes(row))])
 
@@ -85,13 +88,17 @@ class ClientMailbox:
 
     def start(self, memory: mmap.mmap) -> None:
         sizes = self._row_bytes, len(self._tickets), self.form
-        self._stages, self._queue = layout.lay_out(self.view, memory, *sizes, self._bell)
+        self._stages, self._queue, cells = layout.lay_out(self.view, memory, *sizes, self._bell)
         self._rows = np.ndarray((len(self._tickets), self._row_bytes), np.uint8, memory)
         self.view.first_slot, self.view.sent = self._first, 0
+        self._owner.cells[self._first : self._first + len(cells)] = cells
         self._owner.missing.discard(self._number)
 
     def close(self) -> None:
         self._owner.missing.add(self._number)
+        self._owner.cells[self._first : self._first + len(self._tickets)] = [None] * len(
+            self._tickets
+        )
         self._close_bell()
 
     def awaits(self, envs: list[int]) -> bool:
@@ -101,9 +108,15 @@ class ClientMailbox:
         """Return where the run begins that the worker should be at, and what to call it."""
         if not len(tickets := self._tickets[(self._tickets > 0) & (self._stages <= PLAYED)]):
             return None
-        start = int(tickets.min()) - 1
-        run = self._queue[(start + np.arange(np.sum(tickets == start + 1))) % len(self._queue)]
-        return start, "Reset" if (run.view(self.form.dtype(0))["type"] == RESET).all() else "Step"
+        ticket = int(tickets.min())
+        return ticket - 1, _NAMES.get(int(self._types_of(self._run(ticket)).min()), "Step")
+
+    def _run(self, ticket: int) -> np.ndarray:
+        numbers = ticket - 1 + np.arange(np.count_nonzero(self._tickets == ticket))
+        return self._queue[numbers % len(self._queue)]  # type: ignore[no-any-return]
+
+    def _types_of(self, orders: np.ndarray) -> np.ndarray:
+        return orders.view(self.form.dtype(0))["type"]
 
     # The log
 
@@ -138,7 +151,7 @@ class ClientMailbox:
         return np.frombuffer(orders, np.uint8).reshape(-1, self.form.size)
 
     def withdraw(self) -> list[PendingRequest]:
-        """Stop waiting: take the rows of runs that were played, and return the rest as requests.
+        """Stop waiting: take the rows of runs that were played, and return other Steps and Resets.
 
         Nobody may be able to write to the histories by now, or a later write would go unnoticed.
         """
@@ -151,12 +164,11 @@ class ClientMailbox:
                 assert self._owner.latest is not None
                 self._owner.latest[self._first + envs], tickets[envs] = self._rows[envs], 0
                 continue
-            start = (ticket - 1 - self._log_start) * size
-            span = slice(start, start + len(envs) * size)
-            run = self._rows_of(self._log[span])
+            run, tickets[envs] = self._run(ticket), 0
             for request in self.form.requests(run):
-                slots = [self._first + env for env in request.envs]
+                slots, tickets[request.envs] = [self._first + e for e in request.envs], BY_MESSAGE
                 withdrawn.append(PendingRequest(request, slots, orders=ticket - 1))
-            run.view(self.form.dtype(0))["type"] = NOTHING
-            self._log[span], tickets[envs] = run.tobytes(), BY_MESSAGE
+            self._types_of(run)[:] = NOTHING
+            if (start := (ticket - 1 - self._log_start) * size) >= 0:
+                self._log[start : start + run.nbytes] = run.tobytes()
         return withdrawn

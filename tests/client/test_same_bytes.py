@@ -7,7 +7,7 @@ from helpers import assert_same, digest, play, random_actions
 
 import envwire
 from envwire.client.recovery import launcher
-from envwire.protocol.shortcuts.repeats import Repeats
+from envwire.protocol import codec
 from envwire.testing import worker_process
 
 OPTIONS = {"seed": 11, "noop_max": 3, "max_episode_frames": 100}
@@ -59,11 +59,16 @@ def test_a_mix_of_daemons_and_a_lone_worker_changes_nothing(make, case, ipc, tcp
         pool.close()
 
 
-def test_left_unset_only_local_one_env_workers_preprocess_in_the_client(make, tcp):
-    def place(**options):
-        return make("mock", 4, **options).config["workers"][0]["preprocess_at"]
+def test_zeromq_alone_changes_nothing(make, case):
+    options, expected = case
+    pool = make("seaquest", 3, transport="zmq", **options)
+    assert {worker["transport"] for worker in pool.config["workers"]} == {"frames"}
+    assert_same(trajectory(pool), expected)
 
-    assert (place(), place(envs_per_worker=2), place(address=tcp)) == ("client", "worker", "worker")
+
+def test_left_unset_workers_preprocess(make, tcp):
+    pools = [make("mock", 2, **where) for where in ({}, {"envs_per_worker": 2}, {"address": tcp})]
+    assert {pool.config["workers"][0]["preprocess_at"] for pool in pools} == {"worker"}
 
 
 @pytest.mark.parametrize("game", ["assault", "berzerk", "beam_rider", "tennis", "solaris"])
@@ -112,17 +117,19 @@ def test_a_worker_that_names_no_state_format_gets_format_1_only(make, monkeypatc
     """`make compat` does this with the released daemon itself."""
     new = make("seaquest", **OPTIONS)
     trajectory(new, 10)
-    sent, read, encode = [], launcher.read_schema, Repeats.encode
+    sent, read, encode = [], launcher.read_schema, codec.encode
 
     def as_released(request, opened):
-        return read(request, dataclasses.replace(opened, state_format=None))
+        return read(
+            request, dataclasses.replace(opened, state_format=None, mailbox=None, branches=None)
+        )
 
-    def noted(self, request, *arguments):
+    def noted(request, *arguments):
         sent.extend(state[10] for state in getattr(request, "states", ()))
-        return encode(self, request, *arguments)
+        return encode(request, *arguments)
 
     monkeypatch.setattr(launcher, "read_schema", as_released)
-    monkeypatch.setattr(Repeats, "encode", noted)
+    monkeypatch.setattr(codec, "encode", noted)
     old = make("seaquest", **OPTIONS)
     old.restore_state(new.clone_state())
     assert sent == [1]

@@ -12,10 +12,9 @@ from envwire.system import memfd
 
 def test_a_file_of_fixed_size_is_writable_and_can_neither_shrink_nor_grow():
     with open(memfd.create("test"), "r+b", buffering=0) as file:
-        assert not os.get_inheritable(file.fileno())
-        file.truncate(8)
         assert not memfd.cannot_shrink(file.fileno())
-        memfd.fix_size(file.fileno())
+    with open(memfd.of_size("test", 8), "r+b", buffering=0) as file:
+        assert not os.get_inheritable(file.fileno())
         assert memfd.cannot_shrink(file.fileno())
         assert file.write(b"12345678") == 8
         for size in (7, 9):

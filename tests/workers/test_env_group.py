@@ -140,14 +140,12 @@ def test_envs_of_different_formats_share_no_group(specs):
         EnvGroup(m.Open(envs=specs), Catalog(trusting=True), 0)
 
 
-def test_the_format_checks_actions_in_full_and_brief_steps():
+def test_the_format_checks_actions():
     group = started()
     step(group, UP, UP)
-    group.step_again(group.all, np.array([UP, DOWN]).tobytes())
+    step(group, UP, DOWN)
     with pytest.raises(UsageError, match="outside"):
         step(group, UP, 3)
-    with pytest.raises(UsageError, match="outside"):
-        group.step_again(group.all, np.array([UP, 3]).tobytes())
     assert rungs(group) == [2, 10]
 
 

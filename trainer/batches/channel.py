@@ -5,10 +5,11 @@
     batch  slot, group                   release  slot
     done   the answer to a request       step     group, the bytes of each action array
     failed fatal, code, text, traceback  clone / restore states / reset seed: the requests
+    ring   a new one, for later batches  follow   it takes `ring`, if the description "renews"
                                          close
 
 A slot belongs to the consumer from `batch` to `release`, and otherwise to the collector. The
-messages are also the memory barriers. The ring's descriptor travels with the first byte.
+messages are also the memory barriers. A ring's descriptor travels with its message's first byte.
 """
 
 from __future__ import annotations

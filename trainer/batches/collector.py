@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import socket
 import struct
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,10 +16,10 @@ from envwire.client.state.layout import Buffers, Layout
 from envwire.client.state.snapshot import Snapshot
 from envwire.protocol import checks, codec, rows, spaces, values
 from envwire.protocol.errors import ConnectError, Error, ProtocolError, SnapshotError, UsageError
-from envwire.steppath.ring import BlockLayout, map_ring
-from envwire.system import memfd
+from envwire.steppath.ring import BlockLayout
 from envwire.trainer.batches.channel import VERSION, Channel
 from envwire.trainer.batches.scores import Scores
+from envwire.trainer.batches.slots import Slots
 
 _FROM_POOL = {"reward": "float32", "terminated": "bool", "truncated": "bool", "error_code": "uint8"}
 _FROM_SCORES = {
@@ -60,6 +59,14 @@ def ring_shape(pool: Pool, groups: int, slots: int | None) -> tuple[int, int]:
     return groups, checks.integer("slots", 2 * groups if slots is None else slots, 1, 1 << 16)
 
 
+class _Owed(NamedTuple):
+    """A batch that a group has yet to deliver."""
+
+    group: int
+    ready: dict[str, np.ndarray] | None = None  # Its arrays, unless it is still stepping.
+    slot: int | None = None  # Where its workers write, if one was free when it began.
+
+
 class Collector:
     """Serves one consumer. Batches go out in the order in which their actions came in."""
 
@@ -74,21 +81,21 @@ class Collector:
         )
         self._action_leaves = spaces.leaves(pool.single_action_space)
         self._obs_names = rows.observation_names(pool.single_observation_space)
-        self._free = deque(range(slots))
+        self._slot_count = slots
         self._held: set[int] = set()
-        # Groups that owe a batch, each with its arrays unless it is still stepping.
-        self._owed: deque[tuple[int, dict[str, np.ndarray] | None]] = deque()
+        self._owed: deque[_Owed] = deque()
         self._wanted = self._published = 0
 
     def run(self) -> None:
         """Return when the consumer closes. Raise if it dies, or if the pool fails."""
+        cleanup = contextlib.ExitStack()
         try:
             self._reset(None)
-            self._share_ring()
+            self._share_ring(cleanup)
             while True:
                 # Waiting for one group while another has no actions yet would idle the workers.
                 urgent = self._wanted > self._published or len(self._owed) == len(self._envs)
-                able = self._owed and self._free
+                able = self._owed and (self._owed[0].slot is not None or self._slots.free)
                 message = self._channel.receive(0 if urgent and able else None)
                 if message is None:
                     self._publish()
@@ -102,6 +109,8 @@ class Collector:
             with contextlib.suppress(ConnectError):
                 report_failure(self._channel, error, fatal=True)
             raise
+        finally:
+            cleanup.close()
 
     def _was_closed(self) -> bool:
         """A consumer may close while its next batch is being written, and that is no failure."""
@@ -110,8 +119,8 @@ class Collector:
         except Error:
             return False
 
-    def _share_ring(self) -> None:
-        pool, slots = self._pool, len(self._free)
+    def _share_ring(self, cleanup: contextlib.ExitStack) -> None:
+        pool, slots = self._pool, self._slot_count
         sample = self._arrays_of(pool.buffers(self._layout, self._rows))
         layout = BlockLayout(
             {name: (array.dtype.name, array.shape) for name, array in sample.items()}
@@ -119,20 +128,18 @@ class Collector:
         )
         both = [spaces.to_data(pool.single_observation_space)]
         both.append(spaces.to_data(pool.single_action_space))
+        self._slots = cleanup.enter_context(
+            contextlib.closing(Slots(pool, layout, self._rows, slots))
+        )
         description = {
             "fields": layout.fields,
             "slots": slots,
             "groups": len(self._envs),
             "spaces": values.to_blob(both),
             "config": json.dumps(pool.config),
+            "renews": self._slots.can_follow,
         }
-        descriptor = memfd.of_size("envwire-batches", slots * layout.size)
-        try:
-            self._slots = [layout.views(raw) for raw in map_ring(descriptor, layout, slots)]
-            self._channel.send("hello", VERSION, description, descriptor=descriptor)
-        finally:
-            os.close(descriptor)
-        self._targets = [self._buffers_of(arrays) for arrays in self._slots]
+        self._channel.send("hello", VERSION, description, descriptor=self._slots.descriptor)
 
     def _obey(self, message: list[Any]) -> None:
         match message:
@@ -140,15 +147,16 @@ class Collector:
                 self._wanted = count
             case ["release", slot] if slot in self._held:
                 self._held.remove(slot)
-                self._free.append(slot)
+                self._slots.free.append(slot)
             case ["step", group, parts]:
                 leaves = (
                     np.frombuffer(part, leaf.dtype).reshape(self._rows, *(leaf.shape or ())).copy()
                     for part, leaf in zip(parts, self._action_leaves, strict=True)
                 )
                 actions = spaces.join(self._pool.single_action_space, leaves)
-                self._pool.send(actions, self._envs[group])
-                self._owed.append((group, None))
+                self._step(group, actions)
+            case ["follow"] if self._slots.can_follow:
+                self._slots.follow()
             case ["clone"]:
                 self._answer(self._clone)
             case ["restore", states]:
@@ -166,14 +174,27 @@ class Collector:
         else:
             self._channel.send("done", answer)
 
+    def _step(self, group: int, actions: Any) -> None:
+        slots, pool = self._slots, self._pool
+        in_turn = all(each.slot is not None for each in self._owed)
+        slot = slots.free.popleft() if slots.follows and slots.free and in_turn else None
+        batch = None if slot is None else slots.batch(slot)
+        pool._core.guard.check_usable()
+        pool._send_to(pool._core.select(self._envs[group]), actions, lambda _: batch)
+        self._owed.append(_Owed(group, slot=slot))
+
     def _publish(self) -> None:
-        slot, (group, ready) = self._free.popleft(), self._owed.popleft()
-        arrays, envs = self._slots[slot], self._envs[group]
+        group, ready, slot = self._owed.popleft()
+        slot = self._slots.free.popleft() if slot is None else slot
+        arrays, envs = self._slots.arrays[slot], self._envs[group]
         if ready is None:
-            _, reward, terminated, truncated, info = self._pool.recv(envs, out=self._targets[slot])
+            out = self._buffers_of(arrays)
+            _, reward, terminated, truncated, info = self._pool.recv(envs, out=out)
             ready = self._scores.add(envs, reward, terminated | truncated, info)
         for name, array in ready.items():
             arrays[name][:] = array
+        if self._slots.renew(slot):
+            self._channel.send("ring", descriptor=self._slots.descriptor)
         self._held.add(slot)
         self._published += 1
         self._channel.send("batch", slot, group)
@@ -213,7 +234,7 @@ class Collector:
         arrays["first"][:] = first
         self._scores.ended[:] = arrays["terminated"] | arrays["truncated"]
         for group, envs in enumerate(self._envs):
-            self._owed.append((group, {name: array[envs] for name, array in arrays.items()}))
+            self._owed.append(_Owed(group, {name: array[envs] for name, array in arrays.items()}))
 
     def _arrays_of(self, buffers: Buffers) -> dict[str, np.ndarray]:
         leaves = spaces.split(self._pool.single_observation_space, buffers.obs)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import os
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -54,10 +55,12 @@ class Batch:
     def __init__(self, owner: Batches, slot: int, group: int) -> None:
         self.slot, self.group = slot, group
         self._owner, self._held = owner, True
+        self._raw, self._arrays = owner._ring[slot], owner._arrays[slot]  # The ring may change.
 
     def arrays(self) -> BatchData:
         """Return read-only numpy views."""
-        return self._owner._arrays[self._checked_slot()]
+        self._check_held()
+        return self._arrays
 
     def tensors(self) -> BatchData:
         """Return CPU tensors on the same memory."""
@@ -67,7 +70,8 @@ class Batch:
         """Return the whole slot as one CPU tensor of bytes, to upload in a single copy."""
         from envwire.trainer.batches.tensors import shared_tensor
 
-        return shared_tensor(self._owner._ring[self._checked_slot()])
+        self._check_held()
+        return shared_tensor(self._raw)
 
     def release(self) -> None:
         """Hand the slot back. Whatever still points into it will be overwritten."""
@@ -81,10 +85,9 @@ class Batch:
     def __exit__(self, *_: object) -> None:
         self.release()
 
-    def _checked_slot(self) -> int:
+    def _check_held(self) -> None:
         if not self._held:
             raise UsageError("This batch was released. Copy what you need before releasing it.")
-        return self.slot
 
 
 class Batches:
@@ -103,33 +106,51 @@ class Batches:
             "The collector of the batches has died. Its error output says why; start it again.",
         )
         self._cleanup.callback(self._channel.close)
+        self._pins = self._cleanup.enter_context(contextlib.ExitStack())
         self._channel.limit_sends(timeout_s)
         self._failure: Error | None = None
         try:
             described = self._greeting()
             self._layout = BlockLayout(described["fields"])
-            self._ring = map_ring(self._channel.descriptors[0], self._layout, described["slots"])
+            self.single_observation_space, self.single_action_space = map(
+                spaces.from_data, values.from_blob(described["spaces"])
+            )
+            self.slots: int = described["slots"]
+            self._map_ring()
         except BaseException:
             self.close()
             raise
-        self.single_observation_space, self.single_action_space = map(
-            spaces.from_data, values.from_blob(described["spaces"])
-        )
+        if described.get("renews"):
+            self._send("follow")
         self.config: dict[str, Any] = json.loads(described["config"])
         self.num_envs: int = self.config["num_envs"]
         self.groups: int = described["groups"]
-        self.slots: int = described["slots"]
         self.slot_bytes = self._layout.size
         self.env_ids = np.arange(self.num_envs).reshape(-1, self.groups).T  # By group and row.
 
-        readable = self._ring.view()
-        readable.flags.writeable = False
-        self._arrays = [self._data(self._layout.views(raw)) for raw in readable]
         self._actions = ActionFormat(self.single_action_space)
         self._action_dtypes = [leaf.dtype for leaf in spaces.leaves(self.single_action_space)]
         self._idle: set[int] = set()  # Groups whose batch was taken, and which await actions.
         self._held = self._taken = 0
         self._pinned = False
+
+    def _map_ring(self) -> None:
+        descriptor = self._channel.descriptors.pop(0)
+        try:
+            self._ring = map_ring(descriptor, self._layout, self.slots)
+        finally:
+            os.close(descriptor)
+        readable = self._ring.view()
+        readable.flags.writeable = False
+        self._arrays = [self._data(self._layout.views(raw)) for raw in readable]
+
+    def _follow(self) -> None:
+        """Take the ring that replaces one which a faulty worker might still write to."""
+        self._map_ring()
+        self._pins.close()
+        if self._pinned:
+            self._pinned = False
+            self.pin()
 
     def take(self) -> Batch:
         """Wait for the next batch."""
@@ -193,7 +214,7 @@ class Batches:
         from envwire.trainer.batches.tensors import pinned
 
         self._check_usable()
-        self._pinned = self._pinned or self._cleanup.enter_context(pinned(self._ring))
+        self._pinned = self._pinned or self._pins.enter_context(pinned(self._ring))
         return self._pinned
 
     def close(self) -> None:
@@ -248,6 +269,9 @@ class Batches:
         match message:
             case [kind, *parts] if kind == expected:
                 return parts
+            case ["ring"] if self._channel.descriptors:
+                self._follow()
+                return self._receive(expected)
             case ["failed", fatal, code, text, traceback]:
                 failure = error_for(code, text, traceback)
                 if not fatal:
