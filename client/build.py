@@ -34,7 +34,7 @@ from envwire.protocol import messages as m
 from envwire.protocol.errors import UsageError, UsageTypeError
 from envwire.system import machine
 
-_FILES_PER_WORKER = 4  # Its connection, memory and bell, and a connection that is being replaced.
+_FILES_PER_WORKER = 3  # Its connection, its bell, and a connection that is being replaced.
 
 
 class Fleet(abc.ABC):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from envwire.client.multi_agent.pool import MultiAgentPool
@@ -20,9 +21,11 @@ class WorkerStatus:
     slots: list[int]
     state: WorkerState
     generation: int
+    pid: int  # 0 while it has no process.
     server: ServerConnection
     open_request: Open
     has_mailbox: bool
+    is_writing: Callable[[], bool]  # Whether that process is, or died, amid stacking its frames.
     has_checkpoint: bool
     journal_length: int  # The requests that a recovery would replay.
     checkpoint_interval: int  # The fewest steps from one checkpoint to the next.
@@ -33,18 +36,21 @@ def _journal_length(journal: Journal, worker: WorkerHandle) -> int:
     return sum(1 for _ in itertools.chain(journal.requests(), logged))
 
 
-def workers_of(pool: Pool | MultiAgentPool) -> list[WorkerStatus]:
+def workers_of(pool: Pool | MultiAgentPool, journals: bool = True) -> list[WorkerStatus]:
+    """Without `journals`, another thread may call this while the pool is in use."""
     engine, found = pool._core.engine, []
     for worker in engine.workers:
-        journal = engine.recovery.journal_of(worker)
+        journal = engine.recovery.journal_of(worker) if journals else None
         found.append(
             WorkerStatus(
                 slots=worker.slots.copy(),
                 state=worker.state,
                 generation=worker.generation,
+                pid=lease.pid if (lease := worker.lease) else 0,
                 server=worker.server,
                 open_request=worker.open_request,
                 has_mailbox=worker.mailbox is not None,
+                is_writing=worker.mailbox.is_writing if worker.mailbox else lambda: False,
                 has_checkpoint=bool(journal and journal.checkpoint),
                 journal_length=_journal_length(journal, worker) if journal else 0,
                 checkpoint_interval=journal.interval if journal else 0,

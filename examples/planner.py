@@ -1,6 +1,6 @@
-"""A lookahead planner that needs no model and no training, only snapshots.
+"""A lookahead planner that needs no model and no training, only kept states.
 
-Env 0 is the real game. Before each move its snapshot goes into all the other envs, each of which
+Env 0 is the real game. Before each move its state goes into all the other envs, each of which
 tries a random plan. The real game then follows the start of the best one.
 
     python examples/planner.py [--game boxing] [--steps 300] [--seed 0]
@@ -23,10 +23,11 @@ LIFE_VALUE = 1000
 def best_plan(pool: envwire.Pool, lives: int, random: np.random.Generator) -> np.ndarray:
     scouts = range(1, PLANS + 1)
     # New seeds give the scouts their own sticky actions, so they cannot foresee the real game's.
-    pool.restore_state(pool.clone_state([0])[0], scouts, seeds=random.integers(2**63, size=PLANS))
+    now, seeds = pool.keep_states([0]), random.integers(2**63, size=PLANS)
     plans = random.integers(pool.single_action_space.n, size=(HORIZON // HOLD, PLANS))
     plans = plans.repeat(HOLD, axis=0)
-    _, rewards, _, _, info = pool.rollout(plans, scouts)
+    _, rewards, _, _, info = pool.branch(now, plans, scouts, seeds=seeds)
+    pool.drop_states([*now, *info["state"]])  # A deeper search would branch from these.
     values = DISCOUNT ** np.arange(HORIZON) @ rewards - LIFE_VALUE * (info["lives"] < lives)
     return plans[:, values.argmax()]
 

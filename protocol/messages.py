@@ -22,7 +22,7 @@ CONSOLE_KINDS = ("atari", "mock", ATARI_SEATS)
 EMULATORS = ("console", "ale")  # The first is the default.
 STATE_FORMAT = 2  # The newest of an Atari game's states. Peers that name none have format 1.
 MAILBOX = 1  # The version of a mailbox's layout,
-MAILBOX_RUNS = 32  # whose queue holds so many orders for each env.
+MAILBOX_RUNS = 32  # whose queue holds so many tasks for each env.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -120,14 +120,14 @@ class Share:
     """Write rows to the memfd waiting on the worker's side socket. Answered by Done."""
 
     mailbox: int | None = None  # Opened's, if one follows the rows.
-    frames: int | None = None  # Of each step that it orders from a console.
+    frames: int | None = None  # Of each step that it asks of a console.
 
 
 @dataclass(slots=True, kw_only=True)
 class Attach:
-    """Stack the observations of orders in two memfds from the side socket. Answered by Done."""
+    """Stack the observations of tasks in two memfds from the side socket. Answered by Done."""
 
-    number: int  # By which orders and the side socket name it.
+    number: int  # By which tasks and the side socket name it.
     first_slot: int  # The place of the worker's first env in the history.
     depth: int
     zero_padded: bool
@@ -241,7 +241,7 @@ class Result:
     trace: list[np.ndarray] | None = None  # Per env, the row of each step that a rollout played.
     # In place of `rows`: a bit per 8 bytes, and the u8 words that changed.
     changes: list[np.ndarray] | None = None
-    played: list[int] | None = None  # With id 0: the envs of a run of orders, which this answers.
+    played: list[int] | None = None  # With id 0: the envs of a run of tasks, which this answers.
     steps: np.ndarray | None = None  # That each env of a Branch played. One trace has all of them.
 
 

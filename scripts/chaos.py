@@ -1,42 +1,52 @@
 """Kill and stop random workers at random moments while Breakout is played.
 
-The trajectory must hash to the same value as an undisturbed one: python scripts/chaos.py [FAULTS]
+Some kills are timed to land while a worker writes its frames to the pool's memory. The trajectory
+must hash to the same value as an undisturbed one: python scripts/chaos.py [FAULTS]
 """
 
 import contextlib
-import hashlib
 import os
 import random
 import signal
 import sys
 import threading
+import time
 import warnings
+import zlib
 
 import numpy as np
 
 import envwire
+from envwire.client.inspection import workers_of
 
 OPTIONS = {"seed": 0, "envs_per_worker": 2, "noop_max": 5, "life_loss": "continue"}
+OPTIONS["frame_stack"] = 64  # So that a write takes long enough to be hit.
 ENVS = 4
 MAX_IN_A_ROW = 2  # Strikes within one step. Ones that outrun recovery would stop all play.
 STOP_SHARE = 0.1  # A stop costs a whole timeout, so they are the rarer kind.
+AIMED_SHARE = 0.5
 
 
 def play(pool, keep_going):
-    """Step, clone, restore and reset. Return the trajectory's hash and its length."""
-    rng, digest, step = np.random.default_rng(0), hashlib.sha256(), 0
+    """Step, clone, restore, branch and reset. Return the trajectory's hash and its length."""
+    rng, digest, step = np.random.default_rng(0), 0, 0
     pool.reset()
     while keep_going(step):
         step += 1
         obs, reward, terminated, truncated, info = pool.step(rng.integers(4, size=ENVS))
         for array in (obs, reward, terminated, truncated, info["lives"], info["executed_action"]):
-            digest.update(array.tobytes())
+            digest = zlib.crc32(array, digest)
         if step % 20 == 0:
             source, target = rng.integers(ENVS, size=2)
-            digest.update(pool.restore_state(pool.clone_state([source]), [target])[0].tobytes())
+            digest = zlib.crc32(pool.restore_state(pool.clone_state([source]), [target])[0], digest)
+        if step % 30 == 0:
+            states = pool.keep_states()
+            obs, *_, info = pool.branch(rng.permutation(states), rng.integers(4, size=(3, ENVS)))
+            digest = zlib.crc32(obs, digest)
+            pool.drop_states([*states, *info["state"]])
         if step % 70 == 0:
-            digest.update(pool.reset_indices([rng.integers(ENVS)])[0].tobytes())
-    return digest.hexdigest(), step
+            digest = zlib.crc32(pool.reset_indices([rng.integers(ENVS)])[0], digest)
+    return f"{digest:08x}", step
 
 
 def strike(pool, faults, struck, stepped, done):
@@ -45,17 +55,24 @@ def strike(pool, faults, struck, stepped, done):
         if stepped.is_set():
             stepped.clear()
             in_a_row = 0
-        pid = chance.choice(pool.worker_pids)  # 0 while the worker is being replaced.
+        worker = chance.choice(workers_of(pool, journals=False))
+        pid = worker.pid  # 0 while the worker is being replaced.
         if pid and pid not in struck and in_a_row < MAX_IN_A_ROW:
             kind = signal.SIGSTOP if chance.random() < STOP_SHARE else signal.SIGKILL
+            give_up = time.monotonic() + 0.2 * (chance.random() < AIMED_SHARE)
+            while time.monotonic() < give_up and not worker.is_writing():
+                os.sched_yield()
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, kind)
-                struck[pid] = kind
+                struck[pid] = kind, worker
                 in_a_row += 1
 
 
 def run(faults, timeout_s=1.0):
-    """Return the two hashes, the steps played, the signals sent and the recoveries counted."""
+    """Return the two hashes, the steps played, the strikes and the recoveries counted.
+
+    A strike is a signal, and whether it landed in a write.
+    """
     struck, stepped, done = {}, threading.Event(), threading.Event()
 
     def keep_going(step):
@@ -74,12 +91,15 @@ def run(faults, timeout_s=1.0):
         recoveries = pool.counters()["recoveries"]
     with envwire.make("breakout", ENVS, on_fault="raise", **OPTIONS) as pool:
         calm, _ = play(pool, lambda step: step < steps)
-    return disturbed, calm, steps, list(struck.values()), recoveries
+    strikes = [(kind, worker.is_writing()) for kind, worker in struck.values()]
+    return disturbed, calm, steps, strikes, recoveries
 
 
 if __name__ == "__main__":
-    disturbed, calm, steps, signals, recoveries = run(int(sys.argv[1]) if sys.argv[1:] else 1000)
+    disturbed, calm, steps, strikes, recoveries = run(int(sys.argv[1]) if sys.argv[1:] else 1000)
+    signals, in_writes = zip(*strikes, strict=True)
     print(f"{signals.count(signal.SIGKILL)} kills and {signals.count(signal.SIGSTOP)} stops")
+    print(f"{sum(in_writes)} of them landed in the middle of a write")
     print(f"{recoveries} recoveries in {steps} steps of {ENVS} envs")
     print(f"disturbed   {disturbed}\nundisturbed {calm}")
     sys.exit(disturbed != calm)

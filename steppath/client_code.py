@@ -15,26 +15,26 @@ from envwire.native.memory import Array, Variables, View, copy, fence
 from envwire.native.values import Int, Value, number, pick
 from envwire.protocol.messages import MAILBOX_RUNS
 from envwire.steppath.mailbox import DELIVERED, POSTED, UNDELIVERED, Dispatch
-from envwire.steppath.orders import NOTHING, Order
-from envwire.steppath.shared_code import VERSION, order_at, ring_bell
+from envwire.steppath.shared_code import VERSION, ring_bell, task_at
+from envwire.steppath.tasks import NOTHING, Task
 
 
 def _post(dispatch: View, slots: Value, count: Value) -> Int:
-    """Post these envs' orders, a run for each worker. Say whether a queue is now full."""
+    """Post these envs' tasks, a run for each worker. Say whether a queue is now full."""
     run = Variables(worker=-1, ticket=0, full=0)
     with loop(0, count) as position:
         slot = Array(slots, c_int64)[position]
-        order = View(dispatch.orders.offset(slot * dispatch.order_bytes), Order)
-        with when(order.type != NOTHING, True):
+        task = View(dispatch.tasks.offset(slot * dispatch.task_bytes), Task)
+        with when(task.type != NOTHING, True):
             mailbox = dispatch.mailboxes[worker := dispatch.worker_of[slot]]
             with when(worker != run.worker):
                 with when(run.worker >= 0):
                     run.full |= _close_run(dispatch.mailboxes[run.worker])
                 run.worker, run.ticket = worker, mailbox.count + 1
-            order.after, order.attachment = mailbox.sent, dispatch.attachment
-            order.env, order.last = slot - mailbox.first_slot, 0
-            copy(order_at(mailbox, mailbox.count).address, order.address, dispatch.order_bytes)
-            mailbox.stages[order.env], dispatch.tickets[slot] = POSTED, run.ticket
+            task.after, task.attachment = mailbox.sent, dispatch.attachment
+            task.env, task.last = slot - mailbox.first_slot, 0
+            copy(task_at(mailbox, mailbox.count).address, task.address, dispatch.task_bytes)
+            mailbox.stages[task.env], dispatch.tickets[slot] = POSTED, run.ticket
             mailbox.count += 1
     with when(run.worker >= 0):
         run.full |= _close_run(dispatch.mailboxes[run.worker])
@@ -43,7 +43,7 @@ def _post(dispatch: View, slots: Value, count: Value) -> Int:
 
 @routine
 def _close_run(mailbox: View) -> Int:
-    order_at(mailbox, mailbox.count - 1).last = 1
+    task_at(mailbox, mailbox.count - 1).last = 1
     fence()
     mailbox.desk[0].posted = mailbox.count
     fence()
@@ -79,8 +79,8 @@ def _take_row(dispatch: View, slot: Value) -> None:
     env, size = slot - mailbox.first_slot, mailbox.row_bytes
     with when((stage := mailbox.stages[env]) >= UNDELIVERED):
         fence(reads_only=True)
-        order = View(dispatch.orders.offset(slot * dispatch.order_bytes), Order)
-        delivered = (stage == DELIVERED) & (order.attachment == dispatch.attachment)
+        task = View(dispatch.tasks.offset(slot * dispatch.task_bytes), Task)
+        delivered = (stage == DELIVERED) & (task.attachment == dispatch.attachment)
         wanted = pick(delivered, dispatch.head_bytes, size)
         copy(dispatch.latest.offset(slot * size), mailbox.rows.offset(env * size), wanted)
         dispatch.delivered[slot], dispatch.tickets[slot] = delivered, 0

@@ -1,6 +1,6 @@
 """The layout of a worker's mailbox, which follows its rows in the memory that it shares.
 
-The client appends runs of orders to a circular queue. The worker plays a run, delivers it, and
+The client appends runs of tasks to a circular queue. The worker plays a run, delivers it, and
 says so in each env's stage. Neither makes a system call unless the other is asleep.
 """
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from envwire.protocol.limits import CELL_BYTES
 from envwire.protocol.messages import MAILBOX_RUNS
-from envwire.steppath.orders import OrderForm
+from envwire.steppath.tasks import TaskForm
 from envwire.system import bells
 
 # An env's stage. At PLAYED its row is whole, and its history may be half written.
@@ -24,7 +24,7 @@ _LINE = 64  # What two processes write lies in different cache lines.
 
 class Desk(ctypes.Structure):
     _fields_ = (
-        ("posted", c_int64),  # The client's count of orders.
+        ("posted", c_int64),  # The client's count of tasks.
         ("_", c_uint8 * (_LINE - 8)),
         ("asleep", c_int64),  # Whether the worker needs its bell.
         ("__", c_uint8 * (_LINE - 8)),
@@ -34,7 +34,7 @@ class Desk(ctypes.Structure):
 class Tally(ctypes.Structure):
     """All workers of a pool share it. It decides only who wakes the client, never a result."""
 
-    _fields_ = (("finished", c_int64), ("wanted", c_int64))  # Of orders.
+    _fields_ = (("finished", c_int64), ("wanted", c_int64))  # Of tasks.
 
 
 class Mailbox(ctypes.Structure):
@@ -45,8 +45,8 @@ class Mailbox(ctypes.Structure):
         ("desk", POINTER(Desk)),
         ("stages", POINTER(c_uint8)),
         ("queue", c_void_p),
-        *((name, c_int64) for name in ("envs", "row_bytes", "order_bytes", "capacity")),
-        ("count", c_int64),  # Of the orders that this side has posted, or taken.
+        *((name, c_int64) for name in ("envs", "row_bytes", "task_bytes", "capacity")),
+        ("count", c_int64),  # Of the tasks that this side has posted, or taken.
         ("bell", c_int64),  # The other side's.
         ("write", c_void_p),
         # The client's:
@@ -64,18 +64,18 @@ class Dispatch(ctypes.Structure):
         ("tally", POINTER(Tally)),
         *((name, POINTER(c_int64)) for name in ("worker_of", "tickets")),
         ("delivered", POINTER(c_uint8)),
-        *((name, c_void_p) for name in ("orders", "latest")),
-        *((name, c_int64) for name in ("order_bytes", "head_bytes", "attachment")),
+        *((name, c_void_p) for name in ("tasks", "latest")),
+        *((name, c_int64) for name in ("task_bytes", "head_bytes", "attachment")),
     )
 
 
-def memory_bytes(row_bytes: int, envs: int, form: OrderForm) -> int:
+def memory_bytes(row_bytes: int, envs: int, form: TaskForm) -> int:
     cells = envs * CELL_BYTES if form.frames else 0
     return _starts(row_bytes, envs)[-1] + MAILBOX_RUNS * envs * form.size + cells
 
 
 def lay_out(
-    mailbox: Mailbox, memory: Any, row_bytes: int, envs: int, form: OrderForm, bell: int
+    mailbox: Mailbox, memory: Any, row_bytes: int, envs: int, form: TaskForm, bell: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Point `mailbox` into memory. Return stages, queue and cells, which keep it mapped."""
     raw = np.frombuffer(memory, np.uint8, memory_bytes(row_bytes, envs, form))
@@ -83,7 +83,7 @@ def lay_out(
     mailbox.rows, mailbox.queue = raw.ctypes.data, queue.ctypes.data
     mailbox.desk = ctypes.cast(desk.ctypes.data, POINTER(Desk))
     mailbox.stages = ctypes.cast(stages.ctypes.data, POINTER(c_uint8))
-    mailbox.envs, mailbox.row_bytes, mailbox.order_bytes = envs, row_bytes, form.size
+    mailbox.envs, mailbox.row_bytes, mailbox.task_bytes = envs, row_bytes, form.size
     mailbox.capacity, mailbox.count, mailbox.runs = MAILBOX_RUNS * envs, 0, 0
     mailbox.bell, mailbox.write = bell, bells.WRITE
     queue, cells = np.split(queue, [mailbox.capacity * form.size])

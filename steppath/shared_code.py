@@ -9,7 +9,7 @@ from envwire.native import jit
 from envwire.native.codegen import call, either, loop, routine, when
 from envwire.native.memory import View, constants, copy, fill
 from envwire.native.values import Int, Value
-from envwire.steppath.orders import Order
+from envwire.steppath.tasks import Task
 
 VERSION = jit.fingerprint(Path(__file__).parent)
 
@@ -42,8 +42,8 @@ def stack(stacking: View, slot: Value, oldest: Value, batch: Value, row: Value) 
         copy(target.offset(whole - newer), frames, newer)
 
 
-def order_at(mailbox: View, number: Int) -> View:
-    return View(mailbox.queue.offset(number % mailbox.capacity * mailbox.order_bytes), Order)
+def task_at(mailbox: View, number: Int) -> View:
+    return View(mailbox.queue.offset(number % mailbox.capacity * mailbox.task_bytes), Task)
 
 
 def ring_bell(mailbox: View) -> None:

@@ -1,6 +1,6 @@
 """A worker's compiled part of the mailbox. Importing this module loads it.
 
-The client can write to the queue at any time, so orders are copied first, and no index is trusted.
+The client can write to the queue at any time, so tasks are copied first, and no index is trusted.
 """
 
 from __future__ import annotations
@@ -13,30 +13,30 @@ from envwire.native.memory import Variables, View, add_atomically, copy, fence
 from envwire.native.values import Int, Value, least, number, pick, within
 from envwire.protocol.rows import Status
 from envwire.steppath.mailbox import DELIVERED, PLAYED, UNDELIVERED, Mailbox, Tally
-from envwire.steppath.orders import OTHERS_UNIT, RESET, STEP, Order
-from envwire.steppath.shared_code import VERSION, order_at, push, ring_bell, stack
+from envwire.steppath.shared_code import VERSION, push, ring_bell, stack, task_at
 from envwire.steppath.stacking import Stacking
+from envwire.steppath.tasks import OTHERS_UNIT, RESET, STEP, Task
 
 
 def _take(mailbox: View, run: Value, handled: Value) -> Int:
     """Copy the next run, if the requests before it are `handled`: first its steps, then the rest.
 
-    Return how many steps there are, plus OTHERS_UNIT for each other order.
+    Return how many steps there are, plus OTHERS_UNIT for each other task.
     """
     waiting = least(_is_due(mailbox, handled, 0), mailbox.envs)
     with when(waiting == 0):
         give(0)
     counts = Variables(length=0, copied=0, steps=0)
     with repeat() as done:
-        last = order_at(mailbox, mailbox.count + counts.length).last
+        last = task_at(mailbox, mailbox.count + counts.length).last
         counts.length += 1
         jump_if((last != 0) | (counts.length == waiting), done)
     for steps in (True, False):
         counts.steps = counts.copied
         with loop(0, counts.length) as index:
-            order, size = order_at(mailbox, mailbox.count + index), mailbox.order_bytes
-            with when((number(order.type == STEP) == steps) & (counts.copied < counts.length)):
-                copy(run.offset(counts.copied * size), order.address, size)
+            task, size = task_at(mailbox, mailbox.count + index), mailbox.task_bytes
+            with when((number(task.type == STEP) == steps) & (counts.copied < counts.length)):
+                copy(run.offset(counts.copied * size), task.address, size)
                 counts.copied += 1
     mailbox.count += counts.length
     return counts.steps + (counts.copied - counts.steps) * OTHERS_UNIT
@@ -47,31 +47,31 @@ def _finish(
 ) -> None:
     """Deliver a run whose rows are written, and tell the client. Its envs have been checked."""
 
-    def order_of(index: Value) -> View:
-        return View(run.offset(index * mailbox.order_bytes), Order)
+    def task_of(index: Value) -> View:
+        return View(run.offset(index * mailbox.task_bytes), Task)
 
-    def is_attached(order: View) -> Value:
-        attached: Value = (attachment != 0) & (order.attachment == attachment)
+    def is_attached(task: View) -> Value:
+        attached: Value = (attachment != 0) & (task.attachment == attachment)
         return attached
 
     fence()
     with loop(0, count) as index:
-        mailbox.stages[order_of(index).env] = PLAYED
+        mailbox.stages[task_of(index).env] = PLAYED
     fence()
-    with loop(0, count) as index, when(is_attached(order := order_of(index))):
+    with loop(0, count) as index, when(is_attached(task := task_of(index))):
         row, slot = (
-            mailbox.rows.offset(order.env * mailbox.row_bytes),
-            mailbox.first_slot + order.env,
+            mailbox.rows.offset(task.env * mailbox.row_bytes),
+            mailbox.first_slot + task.env,
         )
-        goes_on = (order.keep_history != 0) & (View(row, Status).terminated & 0xFF == 0)
-        oldest = pick((order.type != RESET) | goes_on, order.oldest % stacking.depth, -1)
+        goes_on = (task.keep_history != 0) & (View(row, Status).terminated & 0xFF == 0)
+        oldest = pick((task.type != RESET) | goes_on, task.oldest % stacking.depth, -1)
         push(stacking, slot, row, oldest)
-        with when(within(order.batch, 0, stacking.batches) & (order.row < stacking.batch_rows)):
-            stack(stacking, slot, (oldest + 1) % stacking.depth, order.batch, order.row)
+        with when(within(task.batch, 0, stacking.batches) & (task.row < stacking.batch_rows)):
+            stack(stacking, slot, (oldest + 1) % stacking.depth, task.batch, task.row)
     fence()
     with loop(0, count) as index:
-        order = order_of(index)
-        mailbox.stages[order.env] = pick(is_attached(order), DELIVERED, UNDELIVERED)
+        task = task_of(index)
+        mailbox.stages[task.env] = pick(is_attached(task), DELIVERED, UNDELIVERED)
     before = add_atomically(tally.address, count)
     with when((before < tally.wanted) & (tally.wanted <= before + count)):
         ring_bell(mailbox)
@@ -84,7 +84,7 @@ def _is_due(mailbox: View, handled: Value, will_sleep: Int) -> Int:
     fence()
     waiting = desk.posted - mailbox.count
     fence(reads_only=True)
-    return pick((waiting > 0) & (order_at(mailbox, mailbox.count).after <= handled), waiting, 0)
+    return pick((waiting > 0) & (task_at(mailbox, mailbox.count).after <= handled), waiting, 0)
 
 
 take, finish, is_due = library.load(

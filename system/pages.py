@@ -25,6 +25,12 @@ class Pages(mmap.mmap):
         pages.address = ctypes.addressof(ctypes.c_char.from_buffer(pages))
         return pages
 
+    @classmethod
+    def of_file(cls, descriptor: int, size: int) -> Pages:
+        """Share a file for good. Unlike Python's mapping, this keeps no descriptor open."""
+        (pages := cls(size))._map(descriptor, mmap.MAP_SHARED)
+        return pages
+
     def share_anew(self, name: str, keep_content: bool = True) -> None:
         """Move to a file that nobody has yet. Whoever has the last one can no longer write here."""
         descriptor = memfd.of_size(name, len(self))

@@ -22,7 +22,7 @@ from envwire.protocol.errors import (
     SnapshotError,
     UsageError,
 )
-from envwire.steppath import orders
+from envwire.steppath import tasks
 from envwire.workers import portable
 from envwire.workers.backends import actions
 from envwire.workers.backends.base import Backend
@@ -91,13 +91,11 @@ class EnvGroup:
             bool(self.together and newest) or None,
         )
 
-    def order_form(self, frames: int | None) -> orders.OrderForm:
-        """Return what these envs' orders look like. A console's step has so many `frames`."""
-        frames = frames and checks.integer("frames", frames, 1, orders.MAX_FRAMES)
-        form = orders.OrderForm(self._action_space, self._backends[0].seats, frames)
-        checks.integer(
-            "The bytes of an order's action", form.action_bytes, 0, orders.MAX_ACTION_BYTES
-        )
+    def task_form(self, frames: int | None) -> tasks.TaskForm:
+        """Return what these envs' tasks look like. A console's step has so many `frames`."""
+        frames = frames and checks.integer("frames", frames, 1, tasks.MAX_FRAMES)
+        form = tasks.TaskForm(self._action_space, self._backends[0].seats, frames)
+        checks.integer("The bytes of a task's action", form.action_bytes, 0, tasks.MAX_ACTION_BYTES)
         return form
 
     def share(self, memory: mmap.mmap) -> None:

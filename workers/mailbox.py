@@ -1,4 +1,4 @@
-"""A worker's end of its mailbox: it plays the orders that its client leaves in shared memory."""
+"""A worker's end of its mailbox: it plays the tasks that its client leaves in shared memory."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from envwire.native.settings import compiled_module
 from envwire.protocol import checks
 from envwire.protocol import messages as m
 from envwire.protocol.errors import UsageError
-from envwire.steppath import mailbox, orders
+from envwire.steppath import mailbox, tasks
 from envwire.steppath.stacking import Stacking, stacking_for
 from envwire.system import bells
 from envwire.system.files import closer
@@ -47,7 +47,7 @@ class WorkerMailbox:
         if request.mailbox != group.opened.mailbox:
             raise UsageError("Opened has offered no such mailbox. Share the rows alone.")
         self._code, self._group, self._listener = compiled_part(), group, listener
-        self._form = form = group.order_form(request.frames)
+        self._form = form = group.task_form(request.frames)
         sizes = group.row.itemsize, len(group.all), form
         memory = offer.memory(0, mailbox.memory_bytes(*sizes))
         self._tally = mailbox.Tally.from_buffer(offer.memory(1, ctypes.sizeof(mailbox.Tally)))
@@ -119,19 +119,19 @@ class WorkerMailbox:
         """
         code, run = self._code, self._run
         while counts := code.take(*self._addresses, handled):
-            others, steps = divmod(counts, orders.OTHERS_UNIT)
+            others, steps = divmod(counts, tasks.OTHERS_UNIT)
             notes, (stacking, attachment, tally) = None, self._destination
             if self._group.together is not self._together:  # An env was built anew.
                 self._bind_steps()
             if self._step is not None and self._step(steps) is None:
                 self._counters[0] += steps
             elif steps:
-                notes = self._carry_out(orders.STEP, run[:steps], None)
+                notes = self._carry_out(tasks.STEP, run[:steps], None)
             if others:
                 notes = self._carry_out(
                     kind := int(self._types[steps]), run[steps : steps + others], notes
                 )
-                attachment *= kind == orders.RESET
+                attachment *= kind == tasks.RESET
             if notes is not None:
                 played = run["env"][: steps + others].tolist()
                 infos = [notes[0].get(env, {}) for env in played] if notes[0] else None
@@ -141,12 +141,12 @@ class WorkerMailbox:
 
     def _carry_out(self, kind: int, part: np.ndarray, notes: _Notes | None) -> _Notes | None:
         try:
-            if kind in (orders.CLONE, orders.RESTORE):
+            if kind in (tasks.CLONE, tasks.RESTORE):
                 envs = part["env"].tolist()
-                result = self._group.use_cells(envs, self._cells, kind == orders.RESTORE)
+                result = self._group.use_cells(envs, self._cells, kind == tasks.RESTORE)
             else:
                 result = self._handle(
-                    (self._form.step if kind == orders.STEP else self._form.reset)(part)
+                    (self._form.step if kind == tasks.STEP else self._form.reset)(part)
                 )
         except Exception as error:
             result = m.Result(failures=[failure_of(env, error) for env in part["env"].tolist()])

@@ -9,8 +9,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from envwire.bench.cases import (
+    client,
     footprint,
     games,
+    planner,
     recovery,
     resets,
     snapshots,
@@ -31,6 +33,8 @@ SECTIONS: dict[str, Callable[[Lineup], Section]] = {
     "single": special_cases.measure_single,
     "tcp": special_cases.measure_tcp,
     "cartpole": special_cases.measure_cartpole,
+    "planner": planner.measure,
+    "client": client.measure,
     "startup": footprint.measure_startup,
     "footprint": footprint.measure,
     "scaling": throughput.measure_scaling,

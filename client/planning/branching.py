@@ -130,9 +130,10 @@ class Branching:
                 life_loss_floor=floor,
             )
 
+        retired = engine.recovery.retired  # Any fault takes the cells away from all workers.
         engine.submit(chosen.slots, request, functools.partial(_restored, kept.cells))
         results = engine.collect(chosen.ascending)
-        if results.faults:
+        if results.faults or engine.recovery.retired != retired:
             return None
         parts = [results.answers[slot] for slot in sorted(results.answers)]
         trace = np.concatenate([part.trace[0] for part in parts], axis=1)

@@ -15,7 +15,7 @@ from envwire.client.preprocessing.scores import AtariScores
 from envwire.client.state import formats
 from envwire.client.state.env_state import EnvState
 from envwire.protocol.rows import Rows
-from envwire.steppath.orders import MAX_FRAMES
+from envwire.steppath.tasks import MAX_FRAMES
 
 _STORED = formats.ANY_ENV_RECORD | formats.ATARI_RECORD | {"pushes": formats.RECORD["pushes"]}
 _ARRAYS = _STORED | {"doing": "u1", "delivered": "?", "ended": "?"}
@@ -38,8 +38,8 @@ class Twin(ctypes.Structure):
 
     _fields_ = (
         *((name, POINTER(np.ctypeslib.as_ctypes_type(kind))) for name, kind in _ARRAYS.items()),
-        *((name, c_void_p) for name in ("rows", "orders")),
-        *((name, c_int64) for name in ("row_bytes", "order_bytes", "kept_count", "depth")),
+        *((name, c_void_p) for name in ("rows", "tasks")),
+        *((name, c_int64) for name in ("row_bytes", "task_bytes", "kept_count", "depth")),
         ("kept", POINTER(Kept)),
         *((name, c_uint64 if name == "sticky_below" else c_int64) for name in _SETTINGS),
         ("codes", c_uint8 * 32),  # By action,

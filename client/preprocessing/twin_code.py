@@ -28,8 +28,8 @@ from envwire.native.memory import Array, Variables, View, copy
 from envwire.native.values import Int, Truth, Value, number, pick, signed, within
 from envwire.protocol.rows import Status
 from envwire.steppath import shared_code
-from envwire.steppath.orders import HEAD_BYTES, NOTHING, RESET, STEP, Order
 from envwire.steppath.stacking import Stacking
+from envwire.steppath.tasks import HEAD_BYTES, NOTHING, RESET, STEP, Task
 
 _FOLDER = Path(__file__).parent
 VERSION = jit.fingerprint(_FOLDER, _FOLDER.parent / "state") + shared_code.VERSION
@@ -47,33 +47,33 @@ def _prepare(
     float_bytes: Int,
     by_row: bool = False,
 ) -> Int:
-    """Write orders, as `Episodes.begin` sends requests. Return 0 at once if one needs a seed."""
+    """Write tasks, as `Episodes.begin` sends requests. Return 0 at once if one needs a seed."""
     with loop(0, count) as position:
         slot = Array(slots, c_int64)[position]
         with when((twin.phase[slot] == DONE) & (twin.seed_due[slot] != 0), False):
             give(0)
     with loop(0, count) as position:
         slot = Array(slots, c_int64)[position]
-        order = View(twin.orders.offset(slot * twin.order_bytes), Order)
-        order.batch, order.row, order.float_bytes = (
+        task = View(twin.tasks.offset(slot * twin.task_bytes), Task)
+        task.batch, task.row, task.float_bytes = (
             batch,
             Array(rows, c_int64)[position],
             float_bytes,
         )
         action, room = (
-            actions.offset((order.row if by_row else position) * action_bytes),
-            order.address.offset(HEAD_BYTES),
+            actions.offset((task.row if by_row else position) * action_bytes),
+            task.address.offset(HEAD_BYTES),
         )
         steps, resets = twin.phase[slot] != DONE, twin.autoresets != 0
-        order.type = pick(steps, STEP, pick(resets, RESET, NOTHING))
+        task.type = pick(steps, STEP, pick(resets, RESET, NOTHING))
         twin.doing[slot] = pick(steps, STEPPING, pick(resets, RESETTING, WAITING))
         with either(twin.is_console != 0) as (console, other):
             with console:
-                order.oldest = twin.pushes[slot] % twin.depth
+                task.oldest = twin.pushes[slot] % twin.depth
                 with when(steps, True):
                     encode(twin, slot, Array(action, c_int64)[0], Array(room, c_uint8))
                 with when(~steps & resets):
-                    _prepare_reset(twin, slot, order, room)
+                    _prepare_reset(twin, slot, task, room)
             with other:
                 copy(room, action, action_bytes)
     return 1
@@ -116,17 +116,17 @@ def encode(twin: View, slot: Value, action: Value, codes: Array) -> None:
         codes[frame] = pick(sticks.still != 0, twin.previous_action[slot], twin.codes[action & 31])
 
 
-def _prepare_reset(twin: View, slot: Value, order: View, presses: Value) -> None:
+def _prepare_reset(twin: View, slot: Value, task: View, presses: Value) -> None:
     """As `StickyActions.prepare_reset`."""
-    same_game, order.noops = twin.resumable[slot] != 0, 0
+    same_game, task.noops = twin.resumable[slot] != 0, 0
     with when(twin.noop_max != 0):
-        order.noops = _draw(twin.stream[slot], 1) % twin.noop_max + 1 - twin.noops_saved
+        task.noops = _draw(twin.stream[slot], 1) % twin.noop_max + 1 - twin.noops_saved
         twin.stream[slot] += _GAMMA
     idles = twin.idles_after_life != 0
-    order.noops = pick(idles & same_game, twin.frame_skip, order.noops)
-    order.pool_prologue = idles & (same_game | (twin.press_count != 0))
-    order.keep_game, order.keep_history = same_game, same_game & (twin.keeps_history != 0)
-    order.presses = twin.press_count
+    task.noops = pick(idles & same_game, twin.frame_skip, task.noops)
+    task.pool_prologue = idles & (same_game | (twin.press_count != 0))
+    task.keep_game, task.keep_history = same_game, same_game & (twin.keeps_history != 0)
+    task.presses = twin.press_count
     copy(presses, twin.presses.address, twin.press_count)
 
 

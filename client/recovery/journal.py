@@ -11,7 +11,7 @@ import numpy as np
 from envwire.client.transport.requests import PendingRequest
 from envwire.protocol import messages as m
 from envwire.steppath import cells
-from envwire.steppath.orders import OrderForm
+from envwire.steppath.tasks import TaskForm
 
 # A replay takes half the interval between checkpoints, on average, so a worker with more envs gets
 # a shorter one. At the shortest, checkpoints cost about 1% of an Atari run.
@@ -22,11 +22,11 @@ _SECONDS, _MAX_STEPS, _MAX_BYTES = 0.1, 2048, 32 << 20
 Assignments = dict[tuple[int, str], Any]  # What SetAttr has set, by env and name.
 
 
-class Orders(NamedTuple):
-    """Runs of a mailbox, as a row of bytes for each order."""
+class Tasks(NamedTuple):
+    """Runs of a mailbox, as a row of bytes for each task."""
 
     raw: np.ndarray
-    form: OrderForm
+    form: TaskForm
 
     def requests(self) -> Iterator[Any]:
         return self.form.requests(self.raw)
@@ -47,7 +47,7 @@ class Journal:
         self.interval = min(max(_ENV_STEPS // envs, _SHORTEST), _LONGEST)
         self.checkpoint: PendingRequest | None = None
         self.assigned: Assignments = {}  # As of the checkpoint, for envs that it cannot restore.
-        self.answered: list[PendingRequest | Orders | Restored] = []
+        self.answered: list[PendingRequest | Tasks | Restored] = []
         self._steps = self._bytes = 0
         self._since = time.monotonic()
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from envwire.client.recovery.journal import Assignments, Journal, Orders
+from envwire.client.recovery.journal import Assignments, Journal, Tasks
 from envwire.client.recovery.launcher import Launcher, WorkerFailedError
 from envwire.client.state.settings import PoolSettings
 from envwire.client.transport import faults
@@ -103,18 +103,16 @@ class Recovery:
             size = len(request.envs) * limits.CELL_BYTES
         self._count(worker, request.actions[0].shape[1] if type(request) is m.Rollout else 1, size)
 
-    def log_orders(self) -> None:
+    def log_tasks(self) -> None:
         """Call this whenever a mailbox's queue is full."""
         for worker, history in self._histories.items():
             if (mailbox := worker.mailbox) is not None and mailbox.view.runs >= m.MAILBOX_RUNS:
-                self._count(worker, *mailbox.update_log())
-                if history.journal is None:
-                    self._journal_orders(worker, mailbox.view.count - len(worker.envs))
+                self._count(worker, *mailbox.update_log(history.journal is not None))
 
     def note_restore(self, worker: WorkerHandle, pending: PendingRequest) -> None:
-        """Take a RestoreState as answered, for which the worker's last orders have stood in."""
+        """Take a RestoreState as answered, for which the worker's last tasks have stood in."""
         assert worker.mailbox is not None
-        pending.id, pending.orders = -1, worker.mailbox.view.count
+        pending.id, pending.tasks = -1, worker.mailbox.view.count
         self.note(worker, pending, m.Result())
         self._count(worker, 0, len(pending.slots) * limits.CELL_BYTES)
 
@@ -123,16 +121,16 @@ class Recovery:
         if journal is not None and journal.count(steps, size):
             worker.send(PendingRequest(m.CloneState(envs=worker.envs)))
 
-    def _journal_orders(self, worker: WorkerHandle, stop: int) -> None:
+    def _journal_tasks(self, worker: WorkerHandle, stop: int) -> None:
         """Move those before number `stop`, which have been played, from the mailbox's log."""
         mailbox, journal = worker.mailbox, self._histories[worker].journal
-        if mailbox and (raw := mailbox.take_log(stop)) is not None and journal is not None:
-            journal.answered.append(Orders(raw, mailbox.form))
+        if mailbox and journal and (raw := mailbox.take_log(stop)) is not None:
+            journal.answered.append(Tasks(raw, mailbox.form))
 
     def note(self, worker: WorkerHandle, pending: PendingRequest, reply: Any) -> None:
         history, kind = self._histories[worker], type(pending.request)
         journal = history.journal
-        self._journal_orders(worker, pending.orders)
+        self._journal_tasks(worker, pending.tasks)
         if not pending.slots:
             if journal is not None and kind is m.CloneState:
                 journal.restart(getattr(reply, "states", []), history.assigned)
@@ -218,7 +216,7 @@ class Recovery:
         self._distrust()
         if (mailbox := worker.mailbox) is not None:
             withdrawn = mailbox.withdraw()
-            self._journal_orders(worker, mailbox.view.count)
+            self._journal_tasks(worker, mailbox.view.count)
             if mailbox.view.count > sum(len(pending.slots) for pending in withdrawn):
                 history.failures = 0
         history.failures += 1

@@ -25,7 +25,7 @@ from envwire.native.settings import compiled_module
 from envwire.protocol import messages as m
 from envwire.protocol.errors import UsageError
 from envwire.protocol.rows import Rows
-from envwire.steppath.orders import CLONE, RESTORE
+from envwire.steppath.tasks import CLONE, RESTORE
 from envwire.system import machine
 from envwire.system.spin import SPIN_S
 
@@ -51,7 +51,7 @@ class Results:
 
 
 class Engine:
-    """A slot runs one request or order at a time. Its row then lands in `latest_rows`."""
+    """A slot runs one request or task at a time. Its row then lands in `latest_rows`."""
 
     def __init__(
         self, workers: list[WorkerHandle], settings: PoolSettings, frames: int | None
@@ -120,7 +120,7 @@ class Engine:
             start += len(own)
 
     def cells(self) -> list[np.ndarray] | None:
-        """Return each env's cell, if all are consoles that can be cloned and restored by orders."""
+        """Return each env's cell, if all are consoles that can be cloned and restored by tasks."""
         usable = self.has_cells and self.may_post()
         return self.mailboxes.cells if usable and self.mailboxes else None
 
@@ -144,7 +144,7 @@ class Engine:
         return True
 
     def may_post(self) -> bool:
-        """Say whether orders can take the place of messages now."""
+        """Say whether tasks can take the place of messages now."""
         if (mailboxes := self.mailboxes) is None or self.recovery.lost or mailboxes.missing:
             return False
         if self._post is None:
@@ -156,9 +156,9 @@ class Engine:
         return True
 
     def post(self, at: np.ndarray) -> None:
-        """Post the orders that are written for these ascending slots."""
+        """Post the tasks that are written for these ascending slots."""
         if self._post(at, len(at)):
-            self.recovery.log_orders()
+            self.recovery.log_tasks()
             self._poller.catch_up()
 
     def hand_over(self, descriptors: list[int]) -> int:
@@ -170,7 +170,7 @@ class Engine:
         return self._handovers
 
     def attach(self, plan: m.Attach, descriptors: list[int]) -> None:
-        """Have later orders delivered to this memory. Raises OSError."""
+        """Have later tasks delivered to this memory. Raises OSError."""
         assert self.mailboxes is not None
         number = self.hand_over(descriptors)
         for worker in self.workers:
@@ -179,7 +179,7 @@ class Engine:
         self.mailboxes.dispatch.attachment = number
 
     def detach(self) -> None:
-        """Count no order as delivered, not even one that is under way."""
+        """Count no task as delivered, not even one that is under way."""
         if self.mailboxes is not None:
             self.mailboxes.dispatch.attachment = 0
 

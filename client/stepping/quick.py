@@ -35,7 +35,7 @@ class QuickSteps:
     ) -> None:
         self._engine, self._mailboxes = engine, engine.mailboxes
         self._wanted = settings.preprocess_at != "client"
-        # The twin knows nothing of seats: for them it only writes orders.
+        # The twin knows nothing of seats: for them it only writes tasks.
         has_seats = engine.schema.seat_names is not None
         self.delivery = None if has_seats else Delivery(engine, state, pipeline.observations)
         mailboxes = engine.mailboxes
@@ -44,7 +44,7 @@ class QuickSteps:
         more = {"doing": doing, "delivered": self._delivered}
         self.twin = twin = make_twin(state, pipeline, engine.latest_rows, more, autoresets)
         if mailboxes is not None:
-            twin.orders, twin.order_bytes = mailboxes.orders.ctypes.data, mailboxes.form.size
+            twin.tasks, twin.task_bytes = mailboxes.tasks.ctypes.data, mailboxes.form.size
         self.address = ctypes.addressof(twin)
 
     @functools.cached_property
@@ -60,7 +60,7 @@ class QuickSteps:
     def begin(
         self, chosen: Selection, actions: list[np.ndarray] | None, batch: Batch | None
     ) -> bool:
-        """Post orders. Envs that have all finished need no `actions`."""
+        """Post tasks. Envs that have all finished need no `actions`."""
         mailboxes, code = self._mailboxes, self.code
         if not (code and mailboxes and self._engine.may_post()):
             return False

@@ -44,7 +44,7 @@ class UsualStep:
         self._mask = np.ones(core.count, np.bool_)
 
     def begin(self, chosen: Selection, actions: Any) -> Batch | None:
-        """Open the call, and post its orders. The pool must be usable."""
+        """Open the call, and post its tasks. The pool must be usable."""
         quick, engine, at = self._quick, self._engine, chosen.ascending
         if not (
             self._begins

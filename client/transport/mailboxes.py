@@ -14,8 +14,8 @@ from envwire.client.transport.schema import Schema
 from envwire.protocol import messages as m
 from envwire.steppath import mailbox as layout
 from envwire.steppath.mailbox import PLAYED, Dispatch, Mailbox, Tally
-from envwire.steppath.orders import CLONE, MAX_ACTION_BYTES, NOTHING, RESET, RESTORE, OrderForm
 from envwire.steppath.stacking import observation_bytes
+from envwire.steppath.tasks import CLONE, MAX_ACTION_BYTES, NOTHING, RESET, RESTORE, TaskForm
 from envwire.system import bells, memfd
 from envwire.system.files import closer
 
@@ -27,7 +27,7 @@ class Mailboxes:
     """What all mailboxes of a pool have in common. Their workers must have rows of one form."""
 
     def __init__(self, sizes: list[int], frames: int | None, tickets: np.ndarray) -> None:
-        """A slot's ticket is 0 at rest, or else 1 + the number of its run's first order."""
+        """A slot's ticket is 0 at rest, or else 1 + the number of its run's first task."""
         self._frames, self.tickets = frames, tickets
         self.missing = set(range(len(sizes)))  # The numbers of the workers that have none now.
         self.delivered = np.zeros(len(tickets), np.bool_)  # Its worker has stacked its latest row.
@@ -50,18 +50,18 @@ class Mailboxes:
         fits = schema.has_mailbox and form.action_bytes <= MAX_ACTION_BYTES
         return ClientMailbox(self, slots, form, schema.row.itemsize) if fits else None
 
-    def _form_for(self, schema: Schema) -> OrderForm:
-        return OrderForm(schema.action_space, len(schema.seat_names or ()), self._frames)
+    def _form_for(self, schema: Schema) -> TaskForm:
+        return TaskForm(schema.action_space, len(schema.seat_names or ()), self._frames)
 
     def bind(self, schema: Schema, latest: np.ndarray) -> None:
-        """Take orders from `orders` from now on, and put rows in `latest`."""
+        """Take tasks from `tasks` from now on, and put rows in `latest`."""
         self.form = form = self._form_for(schema)
         self.latest, row = latest, schema.row
-        self.orders = np.zeros(
+        self.tasks = np.zeros(
             (len(latest) * (form.action_bytes <= MAX_ACTION_BYTES), form.size), np.uint8
         )
-        self.dispatch.orders, self.dispatch.order_bytes = self.orders.ctypes.data, form.size
-        self.types = self.orders.view(form.dtype(0))[:, 0]["type"]
+        self.dispatch.tasks, self.dispatch.task_bytes = self.tasks.ctypes.data, form.size
+        self.types = self.tasks.view(form.dtype(0))[:, 0]["type"]
         self.dispatch.latest = latest.ctypes.data
         self.dispatch.head_bytes = min([row.itemsize, *(at for _, at in observation_bytes(row))])
 
@@ -71,9 +71,9 @@ class Mailboxes:
 
 
 class ClientMailbox:
-    """That of one generation of a worker. It logs the orders until the journal takes them."""
+    """That of one generation of a worker. It logs the tasks until the journal takes them."""
 
-    def __init__(self, owner: Mailboxes, slots: list[int], form: OrderForm, row_bytes: int) -> None:
+    def __init__(self, owner: Mailboxes, slots: list[int], form: TaskForm, row_bytes: int) -> None:
         self._owner, self.form, self._row_bytes = owner, form, row_bytes
         self._first, self._number = slots[0], int(owner._worker_of[slots[0]])
         self._tickets = owner.tickets[slots[0] : slots[-1] + 1]
@@ -84,7 +84,7 @@ class ClientMailbox:
         self.descriptors = [owner.tally_file, self._bell, owner.bell]
         self.request = m.Share(mailbox=m.MAILBOX, frames=form.frames)
         self._log = bytearray()
-        self._log_start = self._logged = self._counted = 0  # Numbers of orders.
+        self._log_start = self._logged = self._counted = 0  # Numbers of tasks.
 
     def start(self, memory: mmap.mmap) -> None:
         sizes = self._row_bytes, len(self._tickets), self.form
@@ -104,6 +104,9 @@ class ClientMailbox:
     def awaits(self, envs: list[int]) -> bool:
         return bool((self._tickets[envs] > 0).all())
 
+    def is_writing(self) -> bool:
+        return PLAYED in self._stages.tobytes()
+
     def oldest_run(self) -> tuple[int, str] | None:
         """Return where the run begins that the worker should be at, and what to call it."""
         if not len(tickets := self._tickets[(self._tickets > 0) & (self._stages <= PLAYED)]):
@@ -115,13 +118,15 @@ class ClientMailbox:
         numbers = ticket - 1 + np.arange(np.count_nonzero(self._tickets == ticket))
         return self._queue[numbers % len(self._queue)]  # type: ignore[no-any-return]
 
-    def _types_of(self, orders: np.ndarray) -> np.ndarray:
-        return orders.view(self.form.dtype(0))["type"]
+    def _types_of(self, tasks: np.ndarray) -> np.ndarray:
+        return tasks.view(self.form.dtype(0))["type"]
 
     # The log
 
-    def update_log(self) -> tuple[int, int]:
-        """Copy the new orders before the queue comes round. Return the runs and bytes to count."""
+    def update_log(self, wanted: bool) -> tuple[int, int]:
+        """Copy the new tasks before the queue comes round. Return the runs and bytes to count."""
+        if not wanted:
+            self._log, self._log_start, self._logged = bytearray(), self.view.count, self.view.count
         self._copy_new()
         runs, size = self.view.runs, (self._logged - self._counted) * self.form.size
         self.view.runs, self._counted = 0, self._logged
@@ -139,16 +144,16 @@ class ClientMailbox:
         return self.form.requests(self._rows_of(self._log[:]))
 
     def take_log(self, stop: int) -> np.ndarray | None:
-        """Move the orders before number `stop` out of the log."""
+        """Move the tasks before number `stop` out of the log."""
         if (size := (stop - self._log_start) * self.form.size) <= 0:
             return None
         self._copy_new()
-        orders = self._rows_of(self._log[:size])
+        tasks = self._rows_of(self._log[:size])
         self._log, self._log_start = self._log[size:], stop
-        return orders
+        return tasks
 
-    def _rows_of(self, orders: bytearray) -> np.ndarray:
-        return np.frombuffer(orders, np.uint8).reshape(-1, self.form.size)
+    def _rows_of(self, tasks: bytearray) -> np.ndarray:
+        return np.frombuffer(tasks, np.uint8).reshape(-1, self.form.size)
 
     def withdraw(self) -> list[PendingRequest]:
         """Stop waiting: take the rows of runs that were played, and return other Steps and Resets.
@@ -167,7 +172,7 @@ class ClientMailbox:
             run, tickets[envs] = self._run(ticket), 0
             for request in self.form.requests(run):
                 slots, tickets[request.envs] = [self._first + e for e in request.envs], BY_MESSAGE
-                withdrawn.append(PendingRequest(request, slots, orders=ticket - 1))
+                withdrawn.append(PendingRequest(request, slots, tasks=ticket - 1))
             self._types_of(run)[:] = NOTHING
             if (start := (ticket - 1 - self._log_start) * size) >= 0:
                 self._log[start : start + run.nbytes] = run.tobytes()

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 from envwire.client.transport.servers import WorkerLease
 from envwire.system import memfd
+from envwire.system.pages import Pages
 
 
 def offer_memory(lease: WorkerLease, size: int, others: Sequence[int] = ()) -> mmap.mmap:
@@ -19,7 +20,7 @@ def offer_memory(lease: WorkerLease, size: int, others: Sequence[int] = ()) -> m
     descriptor = memfd.of_size("envwire-rows", size)
     try:
         hand_over(lease, [descriptor, *others])
-        return mmap.mmap(descriptor, size)
+        return Pages.of_file(descriptor, size)
     finally:
         os.close(descriptor)
 

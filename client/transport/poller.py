@@ -115,7 +115,7 @@ class Poller:
         self.failed[worker] = None
 
     def _drain(self) -> None:
-        # The bound keeps a flood from holding us here. A run of orders may bring a message too.
+        # The bound keeps a flood from holding us here. A run of tasks may bring a message too.
         for _ in range(sum(len(w.unanswered) + len(w.envs) for w in self._workers.values())):
             if not self._move():
                 break

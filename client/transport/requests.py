@@ -22,8 +22,8 @@ class PendingRequest:
     request: Any
     # The pool's indices of the request's envs. There are none if the pool does not wait for it.
     slots: list[int] = dataclasses.field(default_factory=list)
-    id: int = 0  # 0 for a run of orders that was answered by a message.
-    orders: int = 0  # How many its worker's mailbox had been given before it.
+    id: int = 0  # 0 for a run of tasks that was answered by a message.
+    tasks: int = 0  # How many its worker's mailbox had been given before it.
     size: int = 0
     strikes: int = 0  # How many workers in a row failed while it was their turn.
     effect: Callable[[Any], Any] | None = None  # Gives what a journal keeps in the request's place.

@@ -75,7 +75,7 @@ class WorkerHandle:
         self.deadline = math.inf  # For the first of those.
         self._timeout_s = timeout_s
         self._last_id = 0
-        self._watched: tuple[int, float] = (-1, 0.0)  # A run of orders, and since when it is due.
+        self._watched: tuple[int, float] = (-1, 0.0)  # A run of tasks, and since when it is due.
         self._consoles = request.envs[0].kind in m.CONSOLE_KINDS
 
     # Transitions
@@ -97,8 +97,8 @@ class WorkerHandle:
             self._become(FAILED)
 
     def retire(self, withdrawn: Sequence[PendingRequest] = ()) -> list[PendingRequest]:
-        """Forget the process. Return what it has not answered, with its `withdrawn` orders."""
-        unanswered = sorted([*self.unanswered, *withdrawn], key=lambda pending: pending.orders)
+        """Forget the process. Return what it has not answered, with its `withdrawn` tasks."""
+        unanswered = sorted([*self.unanswered, *withdrawn], key=lambda pending: pending.tasks)
         if unanswered and self.lease is not None:
             unanswered[0].strikes += 1
         self.forget_requests()
@@ -162,12 +162,12 @@ class WorkerHandle:
 
     def send(self, pending: PendingRequest) -> None:
         request, self._last_id = pending.request, self._last_id + 1
-        pending.id, pending.reply, pending.orders = self._last_id, None, 0
+        pending.id, pending.reply, pending.tasks = self._last_id, None, 0
         assert self.lease is not None
         request = self._readable(request) if type(request) is m.RestoreState else request
         frames = codec.encode(request, pending.id, self.lease.token, self.generation)
         if self.mailbox is not None:
-            pending.orders, self.mailbox.view.sent = self.mailbox.view.count, pending.id
+            pending.tasks, self.mailbox.view.sent = self.mailbox.view.count, pending.id
         pending.size = len(frames[-1])
         self._post(frames)  # First, so that the worker starts sooner.
         self.unanswered.append(pending)
@@ -194,9 +194,9 @@ class WorkerHandle:
         return pending, reply
 
     def _accept_notes(self, envs: list[int], reply: m.Result) -> tuple[PendingRequest, Any]:
-        """Take the answer to a run of orders. One that an interrupt gave up gets no slots."""
+        """Take the answer to a run of tasks. One that an interrupt gave up gets no slots."""
         if self.mailbox is None or len(set(envs).intersection(self.envs)) < len(envs):
-            raise ProtocolError("A Result answers orders that were not given.")
+            raise ProtocolError("A Result answers tasks that were not given.")
         request = m.Step(envs=envs, actions=[])
         check_env_reply(request, reply, self.schema.row.itemsize, with_rows=False)
         slots = [self.slots[env] for env in envs] if self.mailbox.awaits(envs) else []
@@ -249,7 +249,7 @@ class WorkerHandle:
     def overdue(self, now: float) -> str | None:
         """Say what is late, if anything. A run's clock starts when this first finds it due."""
         run = self.mailbox.oldest_run() if self.mailbox else None
-        if run and not (self.unanswered and self.unanswered[0].orders <= run[0]):
+        if run and not (self.unanswered and self.unanswered[0].tasks <= run[0]):
             if self.unanswered:
                 self.deadline = now + self.allowed_s
             if self._watched[0] != run[0]:

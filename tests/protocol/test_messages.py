@@ -24,6 +24,7 @@ MESSAGES = {
             "deltas",
             "emulator",
             "state_format",
+            "mailbox",
         ],
     ),
     "Opened": (
@@ -38,9 +39,21 @@ MESSAGES = {
             "action_meta_size",
             "seat_names",
             "state_format",
+            *("mailbox", "branches"),
         ],
     ),
-    "Share": (m.Share, []),
+    "Share": (m.Share, ["mailbox", "frames"]),
+    "Attach": (
+        m.Attach,
+        [
+            *("number", "first_slot", "depth", "zero_padded"),
+            *("in_history", "in_batch", "batch_bytes", "batch_rows"),
+        ],
+    ),
+    "Branch": (
+        m.Branch,
+        ["envs", "memory", "sources", "targets", "playing", "actions", "life_loss_floor"],
+    ),
     "Reset": (m.Reset, ["envs", "seeds", "options", "prologue", "keep_game", "pool_prologue"]),
     "Step": (m.Step, ["envs", "actions"]),
     "Rollout": (m.Rollout, ["envs", "actions", "life_loss_floor"]),
@@ -51,7 +64,7 @@ MESSAGES = {
     "SetAttr": (m.SetAttr, ["envs", "name", "values"]),
     "Ping": (m.Ping, []),
     "Close": (m.Close, []),
-    "Result": (m.Result, ["rows", "infos", "failures", "trace", "changes"]),
+    "Result": (m.Result, ["rows", "infos", "failures", "trace", "changes", "played", "steps"]),
     "States": (m.States, ["states", "failures"]),
     "Values": (m.Values, ["values", "spaces", "failures"]),
     "Done": (m.Done, []),
@@ -68,7 +81,7 @@ RECORDS = {
     m.Console: ["screen_size", "actions", "action_meanings", "rgb_palette", "gray_palette"],
     m.Description: ["name", "identity", "console", "metadata"],
     m.Failure: ["env", "code", "message", "traceback"],
-    m.Order: ["envs", "generation", "game", "reduces"],
+    m.Order: ["envs", "generation", "game", "reduces", "mailbox"],
     m.Lease: ["worker", "pid", "path", "port"],
 }
 FRAMES = [

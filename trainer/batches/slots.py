@@ -34,8 +34,8 @@ class Slots:
     def descriptor(self) -> int:
         if (descriptor := self._ring.pages.descriptor) is None:
             raise UsageError(
-                f"Cannot share {self._count} slots of {self.layout.size:,} bytes. Raise `ulimit -f` "
-                "and `ulimit -n`, or ask for fewer slots."
+                f"Cannot share {self._count} slots of {self.layout.size:,} bytes. Raise "
+                "`ulimit -f` and `ulimit -n`, or ask for fewer slots."
             )
         return descriptor
 

@@ -49,7 +49,7 @@ def measure(lineup: Lineup) -> Section:
     settings = lineup.settings
     section = Section("Memory, the client's CPU time and idling", group=settings.game)
     _grow(lineup, section, "envwire", settings.num_envs, 4 * settings.num_envs)
-    _grow(lineup, section, "envwire-auto", settings.large_envs, MANY_TIMES * settings.large_envs)
+    _grow(lineup, section, "envwire-auto", settings.wide_envs, MANY_TIMES * settings.wide_envs)
     with server_process() as daemon:
         _add_idling(section, "a daemon", meters.family(daemon.process.pid), settings.case_s)
     section.note("Memory is the PSS of the client, its private server and all workers.")

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from functools import partial
 
 from envwire.bench.harness import figures, meters, peers
-from envwire.bench.harness.contenders import envwire_player
+from envwire.bench.harness.contenders import PEERS, envwire_player
 from envwire.bench.harness.figures import Estimate, Section
 from envwire.bench.harness.lineup import Lineup
 from envwire.bench.harness.players import Player
@@ -28,7 +29,7 @@ def measure_single(lineup: Lineup) -> Section:
             "envwire": partial(envwire_player, settings),
         }
         with lineup.started(starts) as remotes:
-            _add(section, lineup.race(remotes))
+            add_race(section, lineup.race(remotes))
     return section
 
 
@@ -39,10 +40,18 @@ def measure_tcp(lineup: Lineup) -> Section:
             section.group = settings.game
             start = partial(envwire_player, settings, envs_per_worker="auto")
             starts = {"shared memory": start, "tcp": partial(start, address=daemon.address)}
-            with lineup.started(starts) as remotes:
-                taken = lineup.race(remotes)
+            rivals = [name for name in settings.contenders if name in PEERS and name != "gymnasium"]
+            with (
+                lineup.tuned(rivals, settings, section, ", large") as others,
+                lineup.started(starts) as remotes,
+            ):
+                taken = lineup.race(others | remotes)
+                cpu = remotes["tcp"].ask(operator.attrgetter("cpu"))[-settings.slices :]
                 size = Estimate.exact(remotes["tcp"].ask(_bytes_per_env_step))
-            _add(section, taken)
+            timed = [taken.pop(name) for name in others]
+            fastest = sorted(timed, key=lambda each: figures.rate(each).value)[-1:]
+            add_race(section, {"fastest peer": each for each in fastest} | taken)
+            section.add("tcp", "steps per client CPU second", figures.rate(cpu))
             section.add("tcp", "bytes per env step", size)
     section.note("The bytes are TCP's payload both ways, over a span with one checkpoint.")
     return section
@@ -64,11 +73,11 @@ def measure_cartpole(lineup: Lineup) -> Section:
         "envwire-auto": partial(envwire_player, settings, env=_CHEAP_ENV, envs_per_worker="auto"),
     }
     with lineup.started(starts) as remotes:
-        _add(section, lineup.race(remotes))
+        add_race(section, lineup.race(remotes))
     return section
 
 
-def _add(section: Section, taken: dict[str, list[Slice]]) -> None:
+def add_race(section: Section, taken: dict[str, list[Slice]]) -> None:
     """Add each rate, and the ratio of the last, which is ours, to each of the others."""
     for name, slices in taken.items():
         section.add(name, "steps/s", figures.rate(slices))

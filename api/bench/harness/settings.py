@@ -12,7 +12,7 @@ from envwire.protocol.errors import UsageError, suggest
 # The `machado` preset. It also means gray frames and the minimal action set, and no no-ops, fire on
 # reset, reward clipping or life-loss signal.
 FRAME_SKIP, FRAME_STACK, SIDE, MAX_EPISODE_FRAMES = 4, 4, 84, 108_000
-MANY_TIMES = 10  # How much larger than `large_envs` the largest pool is.
+MANY_TIMES = 10  # How much larger than `wide_envs` the largest pool is.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -48,6 +48,11 @@ class Settings:
     def case_s(self) -> float:
         """How long one contender is timed. The other sections scale their work by it too."""
         return self.slices * self.slice_s
+
+    @property
+    def wide_envs(self) -> int:
+        """For the sections in which a call's fixed cost should count for little."""
+        return min(4 * self.large_envs, limits.MAX_ENVS_PER_POOL // MANY_TIMES)
 
     def by_game(self) -> list[Settings]:
         return [replace(self, game=game, more_games=()) for game in (self.game, *self.more_games)]

@@ -1,4 +1,4 @@
-"""How messages, orders and rows travel between a pool and its workers."""
+"""How messages, tasks and rows travel between a pool and its workers."""
 
 import contextlib
 import sys

@@ -285,3 +285,31 @@ def test_the_example_learns(ipc):
     assert done.returncode == 0, done.stderr
     scores = [float(line.split()[-1]) for line in done.stdout.splitlines()]
     assert scores[0] < 60 < 85 < scores[-1]  # Of 100.
+
+
+@pytest.mark.filterwarnings("ignore::envwire.FaultWarning")
+@pytest.mark.parametrize("follows", [True, False])
+def test_batches_go_on_alike_through_faults_and_held_ones_stay(served, monkeypatch, follows):
+    """A released consumer does not follow the collector to a new ring."""
+    calm = served(groups=2)
+    if not follows:
+        greeting = envwire.Batches._greeting
+        monkeypatch.setattr(
+            envwire.Batches, "_greeting", lambda self: greeting(self) | {"renews": False}
+        )
+    faults = [{"kind": "crash", "at": at, "generations": [at - 2]} for at in (2, 3, 4)]
+    batches = served(options=MOCK | {"envs_per_worker": 2, "faults": faults}, groups=2, slots=5)
+    held, first_ring = batches.take(), batches._ring
+    before = copy_of(held)
+    batches.take().release()
+    take_all(calm)
+    assert_same(play(batches, 12), play(calm, 12))
+    assert_same(copy_of(held), before)
+    assert (batches._ring is not first_ring) == follows
+
+
+def test_workers_write_the_batches_themselves(served, monkeypatch):
+    batches = served(groups=2)
+    take_all(batches)
+    monkeypatch.setattr("envwire.client.preprocessing.observations.FrameStack.write", None)
+    assert play(batches, 3)[-1][0]["obs"].any()

@@ -1,4 +1,4 @@
-"""An order: one env's part of a step, as a record of fixed size. It stands for a message.
+"""A task: one env's part of a step, as a record of fixed size. It stands for a message.
 
 Its action follows it. docs/protocol.md has the layout.
 """
@@ -18,11 +18,11 @@ from envwire.protocol import spaces
 
 NOTHING, STEP, RESET, CLONE, RESTORE = range(5)  # The last two use the env's cell, in the mailbox.
 MAX_ACTION_BYTES, MAX_FRAMES = 4096, 64
-OTHERS_UNIT = 1 << 16  # Lets one number count both the steps and the other orders of a run.
+OTHERS_UNIT = 1 << 16  # Lets one number count both the steps and the other tasks of a run.
 _WIDEST_FLOAT = 8
 
 
-class Order(ctypes.Structure):
+class Task(ctypes.Structure):
     _fields_ = (
         ("after", c_uint64),  # The id of the last request that was sent before it.
         ("attachment", c_uint32),  # The Attach whose memory it is to be delivered to,
@@ -34,18 +34,18 @@ class Order(ctypes.Structure):
         ("keep_game", c_uint8),
         ("pool_prologue", c_uint8),
         ("type", c_uint8),
-        ("last", c_uint8),  # Of a run: the orders that were posted together.
+        ("last", c_uint8),  # Of a run: the tasks that were posted together.
         ("oldest", c_uint8),  # The frame of its history that a step replaces.
         ("keep_history", c_uint8),  # A reset does as a step, unless its game ends.
         ("float_bytes", c_uint8),  # Floats reach an env as wide as they were given.
     )
 
 
-HEAD_BYTES = ctypes.sizeof(Order)
+HEAD_BYTES = ctypes.sizeof(Task)
 
 
-class OrderForm:
-    """The orders of one kind of env. A console's action is an ALE code for each of `frames`."""
+class TaskForm:
+    """The tasks of one kind of env. A console's action is an ALE code for each of `frames`."""
 
     def __init__(self, action_space: spaces.Space, seats: int | None, frames: int | None) -> None:
         self.frames = frames
@@ -70,7 +70,7 @@ class OrderForm:
         )
 
     def _dtype(self, float_bytes: int) -> np.dtype[np.void]:
-        fields = dict(np.dtype(Order).fields or {})
+        fields = dict(np.dtype(Task).fields or {})
         for name, (dtype, at, *_) in (self._action(float_bytes or 8).fields or {}).items():
             fields[name] = dtype, HEAD_BYTES + at
         formats, offsets = ([field[part] for field in fields.values()] for part in (0, 1))
@@ -88,21 +88,21 @@ class OrderForm:
             parts = [np.hstack([part.reshape(len(part), -1).view(np.uint8) for part in parts])]
         return parts[0], widths.pop()
 
-    def step(self, orders: np.ndarray) -> m.Step:
-        """Return the request that these STEP orders of one run stand for. It shares their bytes."""
+    def step(self, tasks: np.ndarray) -> m.Step:
+        """Return the request that these STEP tasks of one run stand for. It shares their bytes."""
         if self._float_leaves:
-            orders = orders.view(self.dtype(int(orders["float_bytes"][0])))
-        return m.Step(envs=orders["env"].tolist(), actions=[orders[name] for name in self._names])
+            tasks = tasks.view(self.dtype(int(tasks["float_bytes"][0])))
+        return m.Step(envs=tasks["env"].tolist(), actions=[tasks[name] for name in self._names])
 
-    def reset(self, orders: np.ndarray) -> m.Reset:
-        """Likewise for RESET orders."""
-        request = m.Reset(envs=orders["env"].tolist(), seeds=[None] * len(orders))
+    def reset(self, tasks: np.ndarray) -> m.Reset:
+        """Likewise for RESET tasks."""
+        request = m.Reset(envs=tasks["env"].tolist(), seeds=[None] * len(tasks))
         if self.frames:
-            request.keep_game = [*map(bool, orders["keep_game"].tolist())]
-            request.pool_prologue = [*map(bool, orders["pool_prologue"].tolist())]
+            request.keep_game = [*map(bool, tasks["keep_game"].tolist())]
+            request.pool_prologue = [*map(bool, tasks["pool_prologue"].tolist())]
             prologues = [
-                bytes(int(order["noops"])) + order.tobytes()[HEAD_BYTES:][: order["presses"]]
-                for order in orders
+                bytes(int(task["noops"])) + task.tobytes()[HEAD_BYTES:][: task["presses"]]
+                for task in tasks
             ]
             if width := max(map(len, prologues)):
                 padded = b"".join(each.ljust(width, bytes([m.NO_FRAME])) for each in prologues)
@@ -110,10 +110,10 @@ class OrderForm:
         return request
 
     def requests(self, raw: np.ndarray) -> Iterator[m.Step | m.Reset]:
-        """Yield the Steps and Resets of any number of runs, given as a row of bytes per order."""
+        """Yield the Steps and Resets of any number of runs, given as a row of bytes per task."""
         heads = raw.view(self.dtype(0))[:, 0]
         ends = np.flatnonzero(heads["last"][:-1]) + 1
         for run, kinds in zip(np.split(raw, ends), np.split(heads["type"], ends), strict=True):
             for kind, request in ((STEP, self.step), (RESET, self.reset)):
-                if len(orders := run[kinds == kind]):
-                    yield request(orders.view(self.dtype(0))[:, 0])
+                if len(tasks := run[kinds == kind]):
+                    yield request(tasks.view(self.dtype(0))[:, 0])

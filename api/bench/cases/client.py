@@ -1,0 +1,57 @@
+"""The client's own work, which bounds the rate however many cores there are."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import operator
+from functools import partial
+
+from envwire.bench.harness import figures
+from envwire.bench.harness.contenders import envwire_player
+from envwire.bench.harness.figures import Estimate, Section
+from envwire.bench.harness.lineup import Lineup
+from envwire.system import machine
+
+# A mock that has nothing to emulate or reduce, and frames of the usual size.
+_IDLE_ENV = {
+    "env": "mock",
+    "frames": [[[0] * 84] * 84],
+    "screen_size": None,
+    "episode_length": 10**9,
+}
+
+
+def measure(lineup: Lineup) -> Section:
+    settings = lineup.settings
+    section = Section("The client's CPU time", group=settings.game)
+    few, many, workers = machine.usable_cores(), settings.wide_envs, settings.large_envs
+    idle = f"{workers} workers that emulate nothing, {many} envs"
+    cases = {
+        f"auto, {few} envs": (few, {"envs_per_worker": "auto"}),
+        f"auto, {many} envs": (many, {"envs_per_worker": "auto"}),
+        idle: (many, {"envs_per_worker": math.ceil(many / workers), **_IDLE_ENV}),
+    }
+    starts = {
+        case: partial(envwire_player, dataclasses.replace(settings, num_envs=count), **options)
+        for case, (count, options) in cases.items()
+    }
+    with lineup.started(starts) as remotes:
+        lineup.race(remotes)
+        spent = {
+            c: r.ask(operator.attrgetter("cpu"))[-settings.slices :] for c, r in remotes.items()
+        }
+    calls = {}
+    for case, slices in spent.items():
+        calls[case] = (rate := figures.rate(slices)).map(
+            partial(operator.truediv, 1e6 * cases[case][0])
+        )
+        section.add(case, "us per call", calls[case])
+        section.add(case, "us per env step", rate.map(lambda each: 1e6 / each))
+        section.add(case, "steps per CPU second", rate)
+    if many > few:
+        small, large, _ = (each.value for each in calls.values())
+        fixed = small - few * (large - small) / (many - few)
+        section.add(f"auto, {many} envs", "fixed us per call", Estimate.exact(fixed))
+    section.note("The time is that of all the client's threads, in the kernel too.")
+    return section

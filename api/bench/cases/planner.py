@@ -1,0 +1,71 @@
+"""A planner's loop: restore a state, take a step, read the RAM, and clone the state reached."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from envwire.bench.cases.special_cases import add_race
+from envwire.bench.harness.figures import Section
+from envwire.bench.harness.limit import BareEmulator, Limit
+from envwire.bench.harness.lineup import Lineup
+from envwire.bench.harness.players import Player
+from envwire.bench.harness.settings import Settings
+from envwire.factory import make
+
+
+class _AlePlanner(BareEmulator):
+    """Holds as many states as its share of the pool would, and goes on from each in turn."""
+
+    def __init__(self, settings: Settings, seed: int) -> None:
+        super().__init__(settings, seed)
+        self._states = [self.ale.cloneState(include_rng=True)] * settings.num_envs
+        self._turns, self._ram = itertools.cycle(range(settings.num_envs)), np.zeros(128, np.uint8)
+
+    def step(self) -> int:
+        self.ale.restoreState(self._states[turn := next(self._turns)])
+        super().step()
+        self.ale.getRAM(self._ram)
+        self._states[turn] = self.ale.cloneState(include_rng=True)
+        return 1
+
+
+class _Planner(Player):
+    """Each env goes on from another's state. Where a game is over, it starts a new one."""
+
+    def __init__(self, settings: Settings) -> None:
+        count, options = settings.num_envs, {"obs_type": "ram", "sticky_p": settings.sticky_p}
+        pool: Any = make(settings.game, count, seed=0, envs_per_worker="auto", **options)  # type: ignore[arg-type]
+        pool.reset()
+        super().__init__(pool, pool.single_action_space.n, count, settings)
+        self._states = pool.keep_states()
+
+    def _advance(self, actions: Any) -> int:
+        pool = self.env
+        _, _, terminated, truncated, info = pool.branch(self._states[::-1], actions[None])
+        pool.drop_states(self._states)
+        self._states = info["state"]
+        if len(ended := np.flatnonzero(terminated | truncated)):
+            pool.reset_indices(ended)
+            pool.drop_states(self._states[ended])
+            self._states[ended] = pool.keep_states(ended)
+        return int(info["steps"].sum())
+
+
+def measure(lineup: Lineup) -> Section:
+    count = 4 * lineup.settings.wide_envs
+    section = Section(f"Steps with a restore and a clone each, {count} at a time, on RAM")
+    for settings in dataclasses.replace(lineup.settings, num_envs=count).by_game():
+        section.group = settings.game
+        starts = {
+            "ale-py": partial(Limit, settings, _AlePlanner),
+            "envwire-auto": partial(_Planner, settings),
+        }
+        with lineup.started(starts) as remotes:
+            add_race(section, lineup.race(remotes))
+    section.note("ale-py runs the loop in one process for each core.")
+    return section

@@ -1,0 +1,125 @@
+"""A branch is a restore, a rollout and a clone."""
+
+import os
+import signal
+import threading
+
+import numpy as np
+import pytest
+from helpers import assert_same, play, random_actions, wait_until
+
+import envwire
+from envwire.client.transport.worker_handle import WorkerHandle
+from envwire.protocol import limits
+from envwire.protocol import messages as m
+
+
+def explore(pool, plain, rounds, disturb=lambda _: None):
+    random, choices = np.random.default_rng(0), pool.single_action_space.n
+    assert_same(pool.reset(), plain.reset())
+    states, snapshots = pool.keep_states().tolist(), plain.clone_state()
+    for turn in range(rounds):
+        disturb(turn)
+        ids = random.permutation(pool.num_envs)[: random.integers(1, pool.num_envs + 1)]
+        picks = random.integers(max(len(states) - 6, 0), len(states), len(ids))
+        actions = random.integers(choices, size=(random.integers(1, 9), len(ids)))
+        seeds = turn if turn % 2 else None
+        *results, info = pool.branch([states[i] for i in picks], actions, ids, seeds=seeds)
+        plain.restore_state([snapshots[i] for i in picks], ids, seeds=seeds)
+        reached, _ = info.pop("state"), info.pop("_state")
+        assert_same((*results, info), plain.rollout(actions, ids))
+        states += reached.tolist()
+        snapshots += plain.clone_state(ids)
+        for ours, theirs in zip(pool.snapshots_of(reached), snapshots[-len(ids) :], strict=True):
+            assert ours.to_bytes() == theirs.to_bytes()
+        if turn % 5 == 0:
+            assert_same(*(play(each, random_actions(pool, 2)) for each in (pool, plain)))
+
+
+@pytest.mark.parametrize(
+    ("env", "options", "in_workers"),
+    [
+        ("breakout", {"preset": "sb3", "sticky_p": 0.25}, True),
+        ("qbert", {"obs_type": "ram", "info_keys": ["ram"], "max_episode_frames": 300}, True),
+        ("seaquest", {"info_keys": ["screen"]}, False),
+        ("mock", {"episode_length": 20, "echo": True}, False),
+        ("CartPole-v1", {}, False),
+    ],
+)
+def test_a_branch_equals_its_three_parts(make, monkeypatch, env, options, in_workers):
+    pool = make(env, 5, seed=0, envs_per_worker=3, **options)
+    plain = make(env, 5, seed=0, preprocess_at="client", **options)
+    sent, send, own = set(), WorkerHandle.send, pool.worker_pids
+
+    def noted(self, pending):
+        sent.update([type(pending.request)] * (self.lease.pid in own))
+        send(self, pending)
+
+    monkeypatch.setattr(WorkerHandle, "send", noted)
+    explore(pool, plain, 100)
+    assert (m.Branch in sent, m.RestoreState in sent) == (in_workers, not in_workers)
+
+
+def test_states_too_large_for_a_cell_and_remote_workers_work_too(make, tcp):
+    for options in ({"address": tcp}, {"emulator": "ale"}, {"mode": 1}):
+        explore(*(make("adventure", 2, seed=0, **options) for _ in range(2)), 4)
+
+
+@pytest.mark.filterwarnings("ignore::envwire.FaultWarning")
+def test_kept_states_and_branched_envs_outlive_their_workers(make):
+    pool, plain = (make("pong", 4, seed=0, envs_per_worker=2) for _ in range(2))
+
+    def kill(turn):
+        if turn % 4 == 1:
+            os.kill(pool.worker_pids[turn % 3], signal.SIGKILL)
+
+    explore(pool, plain, 30, kill)
+    assert pool.counters()["recoveries"] >= 4
+
+
+def test_a_fault_elsewhere_during_a_branch_loses_none_of_its_states(make):
+    pool, plain = (make("pong", 2, seed=0) for _ in range(2))
+    for each in (pool, plain):
+        each.reset()
+        each.branch(each.keep_states(), np.zeros((1, 2), int))
+    state, actions, (busy, other) = pool.keep_states([0]), np.ones((3, 1), int), pool.worker_pids
+    os.kill(busy, signal.SIGSTOP)
+    os.kill(other, signal.SIGKILL)
+
+    def go_on():
+        wait_until(lambda: pool.worker_pids[1] not in (0, other))
+        os.kill(busy, signal.SIGCONT)
+
+    threading.Thread(target=go_on).start()
+    with pytest.warns(envwire.FaultWarning):
+        reached = pool.branch(state, actions, [0])[4]["state"]
+    plain.rollout(actions, [0])
+    assert pool.snapshots_of(reached)[0].to_bytes() == plain.clone_state([0])[0].to_bytes()
+
+
+def test_dropped_states_make_room_and_bad_handles_change_nothing(make, monkeypatch):
+    pool, other = (make(["pong", "breakout"], seed=0, full_action_space=True) for _ in range(2))
+    before = pool.reset()[0]
+    other.reset()
+    states, actions = pool.keep_states(), np.zeros((1, 2), int)
+    for _ in range(300):
+        pool.drop_states(dropped := pool.keep_states())
+    assert len(pool._branching.kept.cells) == 256
+    for bad, error, said in [
+        (dropped, envwire.UsageError, "keeps no state"),
+        (other.keep_states(), envwire.UsageError, "keeps no state"),
+        ([0, -1], envwire.UsageError, "keeps no state"),
+        (pool.clone_state(), TypeError, "use restore_state"),
+        ([*states, *states], envwire.UsageError, "4 states for 2 envs"),
+        (states[::-1], envwire.SnapshotError, "foreign"),
+    ]:
+        with pytest.raises(error, match=said):
+            pool.branch(bad, actions)
+    with pytest.raises(envwire.UsageError, match="outside"):
+        pool.branch(states, actions + 18)
+    with monkeypatch.context() as patch:
+        patch.setattr(limits, "MAX_KEPT_STATES", 3)
+        with pytest.raises(envwire.UsageError, match="at most 3 states"):
+            pool.keep_states()
+    assert_same(pool.reset_indices([])[0], before)
+    assert_same(*(each.snapshots_of(each.keep_states([0]))[0].to_bytes() for each in (pool, other)))

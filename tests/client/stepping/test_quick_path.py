@@ -1,0 +1,93 @@
+"""Mailboxes and the compiled twin against messages and numpy, which define the bytes."""
+
+import numpy as np
+import pytest
+import sample_envs
+from gymnasium.vector.utils import batch_space
+from helpers import assert_same
+
+import envwire
+from envwire.client.transport.worker_handle import WorkerHandle
+from envwire.protocol import messages as m
+
+COUNT = 5
+MOCK = {
+    "lives": [3, 3, 2, 2, 2, 1, 0],
+    "episode_length": 8,
+    "rewards": [2.5, 0, -3],
+    "screen_size": 8,
+}
+CASES = [
+    ("mock", MOCK),
+    ("mock", MOCK | {"preset": "sb3", "noop_max": 3}),
+    ("mock", MOCK | {"preset": "envpool", "life_loss": "resume", "sticky_p": 1.0}),
+    ("mock", MOCK | {"preset": "thrust", "frame_stack": 1, "info_keys": ["ram", "screen"]}),
+    ("mock", MOCK | {"life_loss": "resume", "stack_padding": "zero", "frame_skip": 64}),
+    ("mock", MOCK | {"life_loss": "continue", "max_episode_frames": 22, "obs_type": "ram"}),
+    ("mock", MOCK | {"layout": envwire.Layout(obs="int16", legal="ids", debug=True)}),
+    ("breakout", {"preset": "sb3", "sticky_p": 0.25}),
+    ("breakout", {"life_loss": "resume", "noop_max": 200, "copy": False}),
+    ("CartPole-v1", {"max_episode_steps": 9}),
+    ("Pendulum-v1", {"max_episode_steps": 5}),
+    ("Taxi-v4", {"illegal_action": "terminate", "layout": envwire.Layout(legal="mask")}),
+    (sample_envs.Nested, {"address": None}),
+    (sample_envs.Walk, {"address": None, "illegal_action": "replace"}),
+]
+
+
+def calls(pool, count):
+    """Yield the results of random calls, which depend only on the spaces."""
+    random = np.random.default_rng(0)
+
+    def actions(rows):
+        space = batch_space(pool.single_action_space, rows)
+        space.seed(int(random.integers(2**31)))
+        return space.sample()
+
+    yield pool.reset()
+    for _ in range(count):
+        ids, choice = random.permutation(COUNT), random.integers(12)
+        some, others = ids[:2], ids[2:]
+        if choice == 0:
+            yield pool.step(actions(2), some)
+        elif choice == 1:
+            yield pool.step(actions(COUNT), out=pool.buffers())
+        elif choice in (2, 3):
+            pool.send(actions(2), some)
+            pool.send(actions(3), others)
+            yield from map(pool.recv, (others, some) if choice == 2 else (ids[1:], ids[:1]))
+        elif choice == 4 and not isinstance(sample := actions(3), dict):
+            yield pool.rollout(np.stack([sample, actions(3), sample]), others)
+        elif choice == 5:
+            yield pool.restore_state(pool.clone_state(some), some[::-1])
+        elif choice == 6:
+            yield pool.reset_done(np.isin(range(COUNT), some))
+        else:
+            yield pool.step(actions(COUNT))
+    yield [dict(snapshot._record) for snapshot in pool.clone_state()]
+
+
+@pytest.mark.parametrize(("env", "options"), CASES)
+def test_every_way_gives_the_bytes_of_numpy_over_messages(make, env, options):
+    ways = [{"preprocess_at": "client"}, {"transport": "zmq"}, {"envs_per_worker": 3}]
+    for mode in ("NextStep", "SameStep", "Disabled")[: 1 if "address" in options else 3]:
+        pools = [make(env, COUNT, seed=3, autoreset_mode=mode, **options | way) for way in ways]
+        for expected, *others in zip(*(calls(pool, 120) for pool in pools), strict=True):
+            for result in others:
+                assert_same(result, expected)
+        for pool in pools:
+            pool.close()
+
+
+@pytest.mark.parametrize(("env", "options"), [("breakout", {"preset": "sb3"}), ("CartPole-v1", {})])
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_steps_and_automatic_resets_send_no_message(make, monkeypatch, env, options, mode):
+    pool = make(env, 4, seed=0, envs_per_worker=2, autoreset_mode=mode, **options)
+    pool.reset()
+    sent, send = set(), WorkerHandle.send
+    monkeypatch.setattr(
+        WorkerHandle, "send", lambda self, each: (sent.add(type(each.request)), send(self, each))
+    )
+    ended = sum(pool.step(np.ones(4, int))[2].sum() for _ in range(200))
+    assert ended > 4
+    assert {m.Attach} <= sent <= {m.Attach, m.CloneState}  # Those are checkpoints.
