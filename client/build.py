@@ -69,7 +69,7 @@ def build_core(
         for worker in workers:
             worker.open_request.mailbox = m.MAILBOX
     machine.reserve_files(_FILES_PER_WORKER * len(workers) + 16)
-    engine = Engine(workers, settings, atari and atari.frame_skip)
+    engine = Engine(workers, settings, atari.frame_skip if atari else None)
     cleanup.callback(engine.close)
     engine.start()
     for worker in workers:

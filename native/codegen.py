@@ -14,10 +14,9 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 
-from envwire.native.memory import Array, Variables, View
+from envwire.native.memory import Variables, View
 from envwire.native.values import BIT, POINTER, WORD, Int, Truth, Value, raw, writing
 
 Label = Any
@@ -27,8 +26,7 @@ Body = Callable[..., "Int | None"]
 def export(module: Any, body: Body, *arguments: Any) -> None:
     """Write a C function with the name of `body`, which returns a word.
 
-    Each argument is `int`, `c_void_p`, a ctypes structure that is passed by its address, or
-    `np.ndarray`, which is passed as an object and arrives as the address of its data.
+    Each argument is `int`, `c_void_p`, or a ctypes structure that is passed by its address.
     """
     _define(module, body.__name__, body, arguments)
 
@@ -158,18 +156,16 @@ def _define(module: Any, name: str, body: Body, kinds: Sequence[Any]) -> Any:
     outer = writing.set(builder := ir.IRBuilder(function.append_basic_block()))
     try:
         place(label())  # The first block is for variables.
-        result = body(*map(_received, map(Value, function.args), kinds))
+        arguments = [
+            Value(argument) if kind in (int, ctypes.c_void_p) else View(Value(argument), kind)
+            for argument, kind in zip(function.args, kinds, strict=True)
+        ]
+        result = body(*arguments)
         if not builder.block.is_terminated:
             give(0 if result is None else result)
     finally:
         writing.reset(outer)
     return function
-
-
-def _received(argument: Value, kind: Any) -> Any:
-    if kind is np.ndarray:  # numpy's ABI puts the data first. Asking in Python takes microseconds.
-        return Array(argument.offset(object.__basicsize__), ctypes.c_void_p)[0]
-    return argument if kind in (int, ctypes.c_void_p) else View(argument, kind)
 
 
 def _kind_of(argument: Int | View) -> Any:

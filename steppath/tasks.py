@@ -70,13 +70,12 @@ class TaskForm:
         )
 
     def _dtype(self, float_bytes: int) -> np.dtype[np.void]:
-        fields = dict(np.dtype(Task).fields or {})
+        fields: dict[str, Any] = dict(np.dtype(Task).fields or {})
         for name, (dtype, at, *_) in (self._action(float_bytes or 8).fields or {}).items():
             fields[name] = dtype, HEAD_BYTES + at
         formats, offsets = ([field[part] for field in fields.values()] for part in (0, 1))
-        return np.dtype(
-            {"names": list(fields), "formats": formats, "offsets": offsets, "itemsize": self.size}
-        )
+        layout: Any = {"names": list(fields), "formats": formats, "offsets": offsets}
+        return np.dtype(layout | {"itemsize": self.size})  # type: ignore[no-any-return]
 
     def pack(self, leaves: list[np.ndarray]) -> tuple[np.ndarray, int] | None:
         """Return actions as one contiguous row each, and the width of their floats if it is one."""

@@ -67,7 +67,7 @@ class Consoles:
 
 
 def _checked_places(places: np.ndarray, count: int, cells: int) -> np.ndarray:
-    fits = (places.dtype, places.shape) == (np.int64, (count,))
+    fits = places.dtype == np.int64 and places.shape == (count,)
     if not (fits and 0 <= places.min() <= places.max() < cells):
         raise UsageError(f"A Branch takes {count} sources and targets as i8, below {cells}.")
     return places.copy()

@@ -117,7 +117,7 @@ class EnvGroup:
     def handle(self, request: m.EnvRequest) -> m.EnvReply:
         envs = request.envs
         self._check_envs(envs)
-        if type(request) is m.Step:  # Much sooner told than by `match`.
+        if isinstance(request, m.Step):  # Much sooner told than by `match`.
             return self._step(request)
         match request:
             case m.Reset():

@@ -211,7 +211,7 @@ class Worker:
         reply = group.handle(request)
         if type(request) is m.Step:
             self._counters[0] += len(request.envs)
-        elif type(request) is m.Branch:
+        elif type(reply) is m.Result and reply.steps is not None:
             self._counters[0] += int(reply.steps.sum())
         elif type(reply) is m.Result and reply.trace:
             self._counters[0] += sum(map(len, reply.trace))

@@ -22,7 +22,7 @@ def bench(
     all_games: Annotated[bool, Option(help="Have the section games play all 104.")] = False,
     num_envs: Annotated[int, Option(help="Envs in each contender's pool.")] = 16,
     large_envs: Annotated[
-        int, Option(help="The same for the sections large, tcp, cartpole, startup and footprint.")
+        int, Option(help="The same for the other sections, of which some take a multiple.")
     ] = 64,
     envs_per_core: Annotated[int, Option(help="The same for scaling, per core.")] = 8,
     policy_ms: Annotated[float, Option(help="How long the policy section waits a batch.")] = 2.0,
@@ -39,8 +39,8 @@ def bench(
     sections: Annotated[
         list[str] | None,
         Option(
-            help="What to measure: throughput, large, policy, single, tcp, cartpole, startup, "
-            "footprint, scaling, games, reset, snapshot, recovery. Default: all."
+            help="What to measure: throughput, large, policy, single, tcp, cartpole, planner, "
+            "client, startup, footprint, scaling, games, reset, snapshot, recovery. Default: all."
         ),
     ] = None,
     tune: Annotated[

@@ -137,11 +137,11 @@ def _load(env: View, cell: View) -> Int:
     return 1
 
 
-def _checksum(cell: View, end: Value) -> Value:
+def _checksum(cell: View, end: Int) -> Value:
     return steps.crc32(cell.address.offset(_FORMAT_2_AT), end - _FORMAT_2_AT, 0) & 0xFFFFFFFF
 
 
-def _checksum_at(cell: View, end: Value) -> Array:
+def _checksum_at(cell: View, end: Int) -> Array:
     return Array(cell.address.offset(end), c_uint32)
 
 

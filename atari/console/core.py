@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from ctypes import c_void_p
 from pathlib import Path
 
 import numpy as np
@@ -16,14 +15,14 @@ _FOLDER = Path(__file__).parent
 VERSION = jit.fingerprint(
     _FOLDER, _FOLDER / "chips", _FOLDER.parent / "pixels", _FOLDER.parent / "games"
 )
-_CELLS = (c_void_p, np.ndarray, np.ndarray, np.ndarray, int, np.ndarray)
+_CELLS = (np.ndarray, np.ndarray, np.ndarray, np.ndarray, int, np.ndarray)
 _EXPORTS: library.Exports = {
-    frames.play: (Console, c_void_p, int, int),
+    frames.play: (Console, bytes, int, int),
     frames.hold: (Console, int, int, int),
     frames.show: (Console,),
     frames.draw: (Console, int),
-    envs.step: (Env, c_void_p, int),
-    envs.step_all: (c_void_p, int, Steps, int),
+    envs.step: (Env, bytes, int),
+    envs.step_all: (np.ndarray, int, Steps, int),
     envs.report: (Env, int, int, int),
     envs.publish: (Env, int, int, int),
     cells.load_all: _CELLS,

@@ -50,7 +50,7 @@ class Driver:
 
     def play(self, codes: bytes, observed: bool) -> tuple[int, int, bool]:
         """Return the reward, the frames played, and whether the game is over."""
-        core.play(self.address, codes, len(codes), observed)
+        core.play(self.address, bytes(codes), len(codes), observed)
         return self.console.reward, self.console.played, bool(self.machine.tally[OVER])
 
     def hold(self, action: int, frames: int, scored: bool = True) -> None:

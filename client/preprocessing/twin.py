@@ -18,7 +18,7 @@ from envwire.protocol.rows import Rows
 from envwire.steppath.tasks import MAX_FRAMES
 
 _STORED = formats.ANY_ENV_RECORD | formats.ATARI_RECORD | {"pushes": formats.RECORD["pushes"]}
-_ARRAYS = _STORED | {"doing": "u1", "delivered": "?", "ended": "?"}
+_ARRAYS: dict[str, Any] = _STORED | {"doing": "u1", "delivered": "?", "ended": "?"}
 _ARRAYS |= {"ended_return": "f8", "ended_length": "i8"}
 _SETTINGS = (
     *("autoresets", "is_console", "frame_skip", "sticky_draws", "sticky_below", "noop_max"),
@@ -58,9 +58,8 @@ def make_twin(
     if isinstance(actions, StickyActions) and isinstance(scores, AtariScores):
         arrays |= {name: getattr(scores, name) for name in _ARRAYS if name.startswith("ended")}
         _set_rules(twin, actions, actions.atari, scores.life_loss_floor)
-    for name, kind in Twin._fields_[: len(_ARRAYS)]:  # type: ignore[misc]
-        if name in arrays:
-            setattr(twin, name, ctypes.cast(arrays[name].ctypes.data, kind))
+    for name in _ARRAYS.keys() & arrays.keys():
+        setattr(twin, name, arrays[name].ctypes.data_as(type(getattr(twin, name))))
 
     copied = pipeline.extras | {"check": pipeline.checks}
     copied |= {name: arrays[name] for name in ("mask", "action_meta", "illegal") if name in arrays}

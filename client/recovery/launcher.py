@@ -130,9 +130,8 @@ class Launcher:
             worker.opened(read_schema(worker.open_request, _granted(self._wait(worker, pending))))
             assert worker.lease is not None
             if self._shares and worker.lease.address.path:
-                mailbox = self._mailboxes and self._mailboxes.mailbox_for(
-                    worker.slots, worker.schema
-                )
+                boxes = self._mailboxes
+                mailbox = boxes.mailbox_for(worker.slots, worker.schema) if boxes else None
                 size = mailbox.size if mailbox else worker.schema.row.itemsize * len(worker.envs)
                 try:
                     memory = offer_memory(

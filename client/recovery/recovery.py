@@ -90,6 +90,10 @@ class Recovery:
     def clear_count(self) -> None:
         self.count = 0
 
+    def take_notices(self) -> list[str]:
+        notices, self.notices = self.notices, []
+        return notices
+
     # While all is well
 
     def send(self, worker: WorkerHandle, pending: PendingRequest) -> None:

@@ -69,7 +69,7 @@ class CallGuard:
         news = recovery.notices or pending.raised or pending.truncated or pending.notices
         if not (failed or notices or news):
             return
-        replaced, recovery.notices, names = recovery.notices, [], self._engine.names
+        replaced, names = recovery.take_notices(), self._engine.names
         self._episodes.faults = PendingFaults()
         notices = [*replaced, *pending.notices, *notices]
         if pending.truncated:

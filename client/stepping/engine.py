@@ -65,7 +65,8 @@ class Engine:
         self.mailboxes: Mailboxes | None = None
         if workers[0].open_request.mailbox:
             self.mailboxes = Mailboxes([len(w.envs) for w in workers], frames, self._tickets)
-        spare_cores, bell = machine.usable_cores() - local, self.mailboxes and self.mailboxes.bell
+        spare_cores = machine.usable_cores() - local
+        bell = self.mailboxes.bell if self.mailboxes else None
         with machine.batch_threads(spare_cores < 0):  # ZeroMQ's threads start here.
             self._poller = Poller(self._deliver, SPIN_S * (spare_cores > 0), bell)
         self.on_distrust: list[Callable[[], None]] = []  # See `Recovery`.

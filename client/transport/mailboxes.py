@@ -116,7 +116,7 @@ class ClientMailbox:
 
     def _run(self, ticket: int) -> np.ndarray:
         numbers = ticket - 1 + np.arange(np.count_nonzero(self._tickets == ticket))
-        return self._queue[numbers % len(self._queue)]  # type: ignore[no-any-return]
+        return self._queue[numbers % len(self._queue)]
 
     def _types_of(self, tasks: np.ndarray) -> np.ndarray:
         return tasks.view(self.form.dtype(0))["type"]

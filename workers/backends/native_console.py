@@ -85,19 +85,19 @@ class NativeBackend(ConsoleBackend):
 class _Consoles(Together):
     def __init__(self, backends: list[NativeBackend]) -> None:
         self._count = len(backends)
-        self._table = np.array([each._address for each in backends], np.uintp).tobytes()
+        self._table = np.array([each._address for each in backends], np.uintp)
         self._translators = list({each._translator for each in backends})
 
     def stepper(self, envs: np.ndarray, codes: np.ndarray) -> Callable[[int], int | None]:
         table, total, translators = self._table, self._count, self._translators
         strides = envs.strides[0], codes.strides[0], codes.shape[1]
-        steps = ctypes.byref(Steps(envs.ctypes.data, codes.ctypes.data, *strides))
+        steps = Steps(envs.ctypes.data, codes.ctypes.data, *strides)
 
         def step(count: int) -> int | None:
             for translator in translators:
                 if translator.waiting:
                     translator.poll()
-            idle = core.step_all(table, total, steps, count)
+            idle = core.step_all(table, total, ctypes.addressof(steps), count)
             return idle - 1 if idle else None
 
         return step
@@ -110,4 +110,4 @@ class _Consoles(Together):
 
     def _left_by(self, act: Callable[..., int], envs: np.ndarray, *where: np.ndarray) -> list[int]:
         act(self._table, envs, *where, len(envs), done := np.empty(len(envs), np.bool_))
-        return (~done).nonzero()[0].tolist()  # type: ignore[no-any-return]
+        return (~done).nonzero()[0].tolist()

@@ -6,6 +6,7 @@ import dataclasses
 import math
 import operator
 from functools import partial
+from typing import Any
 
 from envwire.bench.harness import figures
 from envwire.bench.harness.contenders import envwire_player
@@ -27,7 +28,7 @@ def measure(lineup: Lineup) -> Section:
     section = Section("The client's CPU time", group=settings.game)
     few, many, workers = machine.usable_cores(), settings.wide_envs, settings.large_envs
     idle = f"{workers} workers that emulate nothing, {many} envs"
-    cases = {
+    cases: dict[str, tuple[int, dict[str, Any]]] = {
         f"auto, {few} envs": (few, {"envs_per_worker": "auto"}),
         f"auto, {many} envs": (many, {"envs_per_worker": "auto"}),
         idle: (many, {"envs_per_worker": math.ceil(many / workers), **_IDLE_ENV}),

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from envwire.bench.cases.special_cases import add_race
+from envwire.bench.harness.contenders import Start
 from envwire.bench.harness.figures import Section
 from envwire.bench.harness.limit import BareEmulator, Limit
 from envwire.bench.harness.lineup import Lineup
@@ -61,7 +62,7 @@ def measure(lineup: Lineup) -> Section:
     section = Section(f"Steps with a restore and a clone each, {count} at a time, on RAM")
     for settings in dataclasses.replace(lineup.settings, num_envs=count).by_game():
         section.group = settings.game
-        starts = {
+        starts: dict[str, Start] = {
             "ale-py": partial(Limit, settings, _AlePlanner),
             "envwire-auto": partial(_Planner, settings),
         }

@@ -48,9 +48,9 @@ def measure_tcp(lineup: Lineup) -> Section:
                 taken = lineup.race(others | remotes)
                 cpu = remotes["tcp"].ask(operator.attrgetter("cpu"))[-settings.slices :]
                 size = Estimate.exact(remotes["tcp"].ask(_bytes_per_env_step))
-            timed = [taken.pop(name) for name in others]
-            fastest = sorted(timed, key=lambda each: figures.rate(each).value)[-1:]
-            add_race(section, {"fastest peer": each for each in fastest} | taken)
+            if timed := [taken.pop(name) for name in others]:
+                taken = {"fastest peer": max(timed, key=lambda x: figures.rate(x).value)} | taken
+            add_race(section, taken)
             section.add("tcp", "steps per client CPU second", figures.rate(cpu))
             section.add("tcp", "bytes per env step", size)
     section.note("The bytes are TCP's payload both ways, over a span with one checkpoint.")

@@ -17,7 +17,7 @@ import pytest
 
 from envwire import Error
 from envwire.bench import run
-from envwire.bench.cases import footprint, special_cases
+from envwire.bench.cases import footprint, planner, special_cases
 from envwire.bench.harness import contenders, figures, meters
 from envwire.bench.harness.contenders import CONTENDERS, LIMITS, OURS, PEERS, envwire_player
 from envwire.bench.harness.limit import BareEmulator, OwnEmulator
@@ -33,7 +33,8 @@ def warm_daemons(monkeypatch, ipc, tcp):
     """A private server for each pool would take most of these tests' time."""
     # Contenders start side by side, and a daemon that is loading a game answers nobody.
     make = functools.partial(contenders.make, address=ipc, connect_timeout_s=120)
-    monkeypatch.setattr(contenders, "make", make)
+    for module in (contenders, planner):
+        monkeypatch.setattr(module, "make", make)
     daemon = types.SimpleNamespace(address=tcp, process=types.SimpleNamespace(pid=os.getpid()))
     for module in (special_cases, footprint):
         monkeypatch.setattr(module, "server_process", lambda **_: contextlib.nullcontext(daemon))
@@ -83,7 +84,12 @@ def test_a_whole_run_reports_every_contender_and_benchmark_case(monkeypatch, cap
     assert {"x gymnasium", "x envpool"} <= measured.pop("throughput") & measured.pop("policy")
     assert measured == {
         "single": {"steps/s", "x gymnasium"},
-        "tcp": {"steps/s", "x shared memory", "bytes per env step"},
+        "tcp": {
+            *("steps/s", "x shared memory", "x fastest peer"),
+            *("bytes per env step", "steps per client CPU second"),
+        },
+        "planner": {"steps/s", "x ale-py"},
+        "client": {"us per call", "us per env step", "steps per CPU second", "fixed us per call"},
         "cartpole": {"steps/s", "x SyncVectorEnv", "x AsyncVectorEnv"},
         "startup": {"seconds", "x faster than the fastest peer"},
         "footprint": {
