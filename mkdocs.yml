@@ -34,6 +34,7 @@ nav:
       - performance.md
   - Internals:
       - architecture.md
+      - step-path.md
       - emulator.md
       - contributing.md
 

@@ -15,7 +15,7 @@ from envwire.bench.harness import meters
 from envwire.server.keygen import write_key_pair
 from envwire.testing import server_process
 
-ENVS, OPTIONS = 32, {"seed": 0, "envs_per_worker": 16, "copy": False}
+ENVS, OPTIONS = 32, {"seed": 0, "envs_per_worker": 16}
 WARM_STEPS, STEPS = 40, 288  # Three intervals between the checkpoints that recovery takes.
 LINKS_GBIT = (1, 10, 100)
 PAYLOAD_SHARE = 0.9  # Of a link's bits, after the headers of Ethernet, IP and TCP.

@@ -96,5 +96,7 @@ class FdSocket:
             self._offers.pop(next(iter(self._offers))).close()
 
     def close(self) -> None:
-        for each in (self._server, *self._silent, *self._offers.values()):
+        for each in (self._server, *self._silent):
             each.close()
+        for offer in self._offers.values():
+            offer.close()

@@ -42,7 +42,7 @@ class KeptStates:
                 "For snapshots, use restore_state()."
             )
         given = given.reshape(-1).astype(np.int64)
-        places = given % limits.MAX_KEPT_STATES
+        places: np.ndarray = given % limits.MAX_KEPT_STATES
         known = (given > 0) & (places < len(self._handles))
         known[known] = self._handles[places[known]] == given[known]
         if not known.all():
@@ -71,7 +71,8 @@ class KeptStates:
             array[places] = self._state.arrays[name][at]
         self._serial += 1
         self.slots[places], self._in_use = slots, self._in_use + len(places)
-        self._handles[places] = handles = places + self._serial * limits.MAX_KEPT_STATES
+        handles: np.ndarray = places + self._serial * limits.MAX_KEPT_STATES
+        self._handles[places] = handles
         self._next = int(places[-1]) + 1 if len(places) else self._next
         return handles
 

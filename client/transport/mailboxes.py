@@ -86,12 +86,16 @@ class ClientMailbox:
         self._log = bytearray()
         self._log_start = self._logged = self._counted = 0  # Numbers of tasks.
 
-    def start(self, memory: mmap.mmap) -> None:
+    def lay_out(self, memory: mmap.mmap) -> None:
         sizes = self._row_bytes, len(self._tickets), self.form
-        self._stages, self._queue, cells = layout.lay_out(self.view, memory, *sizes, self._bell)
+        self._stages, self._queue, self._cells = layout.lay_out(
+            self.view, memory, *sizes, self._bell
+        )
         self._rows = np.ndarray((len(self._tickets), self._row_bytes), np.uint8, memory)
         self.view.first_slot, self.view.sent = self._first, 0
-        self._owner.cells[self._first : self._first + len(cells)] = cells
+
+    def open(self) -> None:
+        self._owner.cells[self._first : self._first + len(self._cells)] = self._cells
         self._owner.missing.discard(self._number)
 
     def close(self) -> None:

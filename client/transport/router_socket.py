@@ -118,7 +118,7 @@ class RouterSocket:
     def receive(self, wait: bool = True) -> tuple[bytes, list[Any]] | None:
         """Return the next message and its sender, waiting at most one tick."""
         router = self._socket
-        self.stirred = wait or bool(router.get(_EVENTS) & _READABLE)  # type: ignore[operator]
+        self.stirred = wait or bool(router.get(_EVENTS) & _READABLE)
         if not self.stirred:
             return None
         try:

@@ -153,9 +153,11 @@ class WorkerHandle:
         """Read rows from this memory, which may have a mailbox too. None lets go of both."""
         if self.mailbox is not None:
             self.mailbox.close()
+        if mailbox is not None:
+            mailbox.lay_out(memory)
         self.mailbox, self._watched = mailbox, (-1, 0.0)
         if mailbox is not None:
-            mailbox.start(memory)
+            mailbox.open()
         self.shared = None if memory is None else Rows(self.schema.row, len(self.envs), memory)
 
     # Requests and replies

@@ -11,10 +11,10 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from envwire.client.pool import Observed, Pool, Stepped
+from envwire.client.pool import Observed, Pool
 from envwire.client.preprocessing.presets import plays_atari
 from envwire.client.state import selection
-from envwire.client.stepping.results import Info
+from envwire.client.stepping.results import Info, Stepped
 from envwire.protocol import checks, spaces
 from envwire.protocol.actions import ActionFormat
 from envwire.protocol.errors import UsageError, UsageTypeError

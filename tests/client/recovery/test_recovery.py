@@ -298,7 +298,8 @@ def test_a_warning_turned_into_an_error_leaves_the_pool_whole(make):
 
 
 def test_random_kills_and_stops_leave_breakouts_trajectory_as_it_was():
-    disturbed, calm, _, signals, recoveries = chaos.run(30)
+    disturbed, calm, _, strikes, recoveries = chaos.run(30)
+    signals = [signal_number for signal_number, _ in strikes]
     assert disturbed == calm
     assert {signal.SIGKILL, signal.SIGSTOP} == set(signals)
     assert recoveries >= 10
