@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from envwire.client.multi_agent.pool import MultiAgentPool
 from envwire.client.pool import Pool
-from envwire.client.recovery.journal import Journal
+from envwire.client.recovery.journal import Journal, Tasks
 from envwire.client.transport.servers import ServerConnection
 from envwire.client.transport.worker_handle import WorkerHandle, WorkerState
 from envwire.protocol.messages import Open
@@ -27,13 +26,13 @@ class WorkerStatus:
     has_mailbox: bool
     is_writing: Callable[[], bool]  # Whether that process is, or died, amid stacking its frames.
     has_checkpoint: bool
-    journal_length: int  # The requests that a recovery would replay.
+    journal_length: int  # The requests and runs that a recovery would replay.
     checkpoint_interval: int  # The fewest steps from one checkpoint to the next.
 
 
 def _journal_length(journal: Journal, worker: WorkerHandle) -> int:
-    logged = worker.mailbox.logged_requests() if worker.mailbox else ()
-    return sum(1 for _ in itertools.chain(journal.requests(), logged))
+    entries = [*journal.answered, *([Tasks(m.logged(), m.form)] if (m := worker.mailbox) else [])]
+    return sum(e.form.runs_in(e.raw) if isinstance(e, Tasks) else 1 for e in entries)
 
 
 def workers_of(pool: Pool | MultiAgentPool, journals: bool = True) -> list[WorkerStatus]:

@@ -108,6 +108,9 @@ class TaskForm:
                 request.prologue = np.frombuffer(padded, np.uint8).reshape(-1, width)
         return request
 
+    def runs_in(self, raw: np.ndarray) -> int:
+        return int(np.count_nonzero(raw.view(self.dtype(0))["last"]))
+
     def requests(self, raw: np.ndarray) -> Iterator[m.Step | m.Reset]:
         """Yield the Steps and Resets of any number of runs, given as a row of bytes per task."""
         heads = raw.view(self.dtype(0))[:, 0]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import mmap
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -143,9 +142,9 @@ class ClientMailbox:
         self._log[(self._logged - self._log_start) * self.form.size :] = new
         self._logged = count
 
-    def logged_requests(self) -> Iterator[m.Step | m.Reset]:
+    def logged(self) -> np.ndarray:
         self._copy_new()
-        return self.form.requests(self._rows_of(self._log[:]))
+        return self._rows_of(self._log[:])
 
     def take_log(self, stop: int) -> np.ndarray | None:
         """Move the tasks before number `stop` out of the log."""
