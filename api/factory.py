@@ -57,6 +57,7 @@ def make(
     step_timeout_s: float = 60.0,
     connect_timeout_s: float = 10.0,
     reconnect_timeout_s: float = 60.0,
+    close_timeout_s: float = 30.0,
     key: KeyFile | None = None,
     server_key: KeyFile | Sequence[KeyFile] | None = None,
     rom_dir: str | os.PathLike[str] | None = None,
@@ -84,6 +85,7 @@ def make(
         "step_timeout_s": step_timeout_s,
         "connect_timeout_s": connect_timeout_s,
         "reconnect_timeout_s": reconnect_timeout_s,
+        "close_timeout_s": close_timeout_s,
     }
     given: dict[str, Any] = {"seed": seed, "address": address, "preset": preset, "rom_dir": rom_dir}
     given |= {"key": key, "server_key": server_key, **pool_settings, **options}

@@ -24,6 +24,7 @@ from envwire.client.preprocessing.scores import AtariScores, PlainScores
 from envwire.client.state import formats
 from envwire.client.state.env_state import EnvState
 from envwire.client.state.settings import PoolSettings
+from envwire.client.stepping.call_guard import warn
 from envwire.client.stepping.core import PoolCore
 from envwire.client.stepping.engine import Engine
 from envwire.client.transport.servers import ServerConnection
@@ -31,7 +32,7 @@ from envwire.client.transport.worker_handle import Converter, WorkerHandle
 from envwire.native.settings import may_compile
 from envwire.protocol import limits
 from envwire.protocol import messages as m
-from envwire.protocol.errors import UsageError, UsageTypeError
+from envwire.protocol.errors import FaultWarning, UsageError, UsageTypeError
 from envwire.system import machine
 
 _FILES_PER_WORKER = 3  # Its connection, its bell, and a connection that is being replaced.
@@ -70,7 +71,8 @@ def build_core(
             worker.open_request.mailbox = m.MAILBOX
     machine.reserve_files(_FILES_PER_WORKER * len(workers) + 16)
     engine = Engine(workers, settings, atari.frame_skip if atari else None)
-    cleanup.callback(engine.close)
+    notices: list[str] = []
+    cleanup.callback(lambda: notices.extend(engine.close()))
     engine.start()
     for worker in workers:
         if worker.open_request.emulator and worker.schema.state_format < m.STATE_FORMAT:
@@ -79,9 +81,7 @@ def build_core(
                 "it, or leave emulator out."
             )
 
-    entropy = secrets.randbits(62)
-    first_seeds = [entropy + slot if seed is None else seed for slot, seed in enumerate(seeds)]
-    state = EnvState(first_seeds)
+    state, first_seeds = _first_state(seeds, engine.envs)
     if (seating is None) != (engine.schema.seat_names is None):
         kind, maker = ("one agent", "make") if seating else ("seats", "make_multi_agent")
         raise UsageTypeError(f"{engine.names[0]} is an env with {kind}. Use envwire.{maker}().")
@@ -112,10 +112,29 @@ def build_core(
     def shut_down() -> None:
         if os.getpid() == owner:  # A forked child that exits must leave its parent's pool alone.
             owned.close()
+            for notice in notices:
+                warn(notice, FaultWarning)
 
     core = PoolCore(engine, state, pipeline, settings, config, shut_down)
     owned.push(cleanup.pop_all())
     return core
+
+
+def _first_state(
+    seeds: list[int | None], envs: list[m.Description]
+) -> tuple[EnvState, list[int | None]]:
+    """Return it, and the seeds of the first reset. An env that its maker has seeded needs none."""
+    entropy = secrets.randbelow(2**31 - len(seeds))  # Some envs take no more than an int32.
+    filled = [entropy + slot if seed is None else seed for slot, seed in enumerate(seeds)]
+    own = {
+        slot: seed
+        for slot, env in enumerate(envs)
+        if seeds[slot] is None and type(seed := env.metadata.get("seed")) is int and seed >= 0
+    }
+    state = EnvState(filled)
+    state.reseed(list(own), list(own.values()))
+    state.seed_due[list(own)], state.episode[list(own)] = False, -1
+    return state, [None if slot in own else seed for slot, seed in enumerate(filled)]
 
 
 def _plain_pipeline(
@@ -203,7 +222,7 @@ def _open_request(
     specs: list[m.EnvSpec], settings: PoolSettings, atari: AtariSettings | None
 ) -> m.Open:
     if atari is None:
-        return m.Open(envs=specs, illegal_action=settings.illegal_action)
+        return m.Open(envs=specs, illegal_action=settings.illegal_action, extended=True)
     place = settings.preprocess_at
     if (atari.screen_rows or 0) >= roms.USUAL_ROWS and all(map(roms.has_usual_rows, specs)):
         atari = dataclasses.replace(atari, screen_rows=None)  # Older workers do not know the key.

@@ -8,13 +8,14 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from envwire.client.planning.branching import Branching
+from envwire.client.preprocessing.presets import plays_atari
 from envwire.client.state import pool_file
 from envwire.client.state.env_state import DONE, RUNNING
 from envwire.client.state.layout import Buffers, Layout
@@ -26,7 +27,7 @@ from envwire.client.stepping.output import Output, Target
 from envwire.client.stepping.results import Info, ResultBuilder, Stepped
 from envwire.client.stepping.rollouts import Played
 from envwire.client.stepping.usual_step import UsualStep
-from envwire.protocol import checks, rows
+from envwire.protocol import checks, ragged, rows
 from envwire.protocol import messages as m
 from envwire.protocol.actions import ActionFormat
 from envwire.protocol.errors import UsageError
@@ -45,7 +46,14 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
     def __init__(self, core: PoolCore) -> None:
         self._core, self._settings = core, core.settings
         state, pipeline, settings = core.state, core.pipeline, core.settings
-        self._output = Output(state, pipeline, settings.layout, settings.copy)
+        shown = core.engine.schema.shown_space
+        self._output = Output(
+            state,
+            pipeline,
+            shown if ragged.has_any(shown) else None,
+            settings.layout,
+            settings.copy,
+        )
         self._parts = (state, pipeline, self._output)
         self._actions = ActionFormat(pipeline.actions.space)
         self._usual = UsualStep(core)
@@ -59,10 +67,13 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         self.action_meanings: list[str] | None = pipeline.actions.meanings
         self.render_mode = core.render_mode
         self.metadata = {
-            "autoreset_mode": settings.autoreset_mode,
             "render_modes": [self.render_mode] if self.render_mode else [],
             "render_fps": core.config()["render_fps"],
+            **core.engine.schema.metadata,
+            "autoreset_mode": settings.autoreset_mode,
         }
+        self.autoreset_mode, self.copy = settings.autoreset_mode, settings.copy
+        self.observation_mode = "same"
 
     # Stepping
 
@@ -215,16 +226,19 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
     def reset_faulted(self, *, out: Any = None) -> Observed:
         """Reset the envs that a fault has struck. `info["reset_count"]` says how many."""
         plan = self._core.plan_reset_faulted()
-        obs, info = self._reset(plan, out)
+        stepped = self._reset(plan, out, {"reset_count": len(plan.chosen)})
         self._core.fault_resets += len(plan.chosen)
-        return obs, info | {"reset_count": len(plan.chosen)}
+        return stepped
 
-    def _reset(self, plan: ResetPlan, out: Any) -> Observed:
+    def _reset(self, plan: ResetPlan, out: Any, more: Info | None = None) -> Observed:
         target = self._output.target(out, self.num_envs)
-        return self._whole_batch(target, plan.chosen, self._core.reset(plan))
+        return self._whole_batch(target, plan.chosen, self._core.reset(plan), more)
 
-    def _whole_batch(self, target: Target, asked: Selection, infos: Infos) -> Observed:
+    def _whole_batch(
+        self, target: Target, asked: Selection, infos: Infos, more: Info | None = None
+    ) -> Observed:
         builder = ResultBuilder(self._parts, target, self._core.all, asked)
+        builder.info.update(more or {})
         builder.add_transition()
         obs, *_, info = self._complete(builder, infos)
         return obs, info
@@ -347,6 +361,20 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         if clear:
             self._output.overflows = 0
         return counts
+
+    @property
+    def np_random_seed(self) -> Any:
+        """That of each Gymnasium env, as in `SyncVectorEnv`."""
+        if plays_atari(self.config):
+            return super().np_random_seed
+        return self.get_attr("np_random_seed")
+
+    @property
+    def envs(self) -> NoReturn:
+        """Unlike `SyncVectorEnv`, a pool cannot show them."""
+        raise AttributeError(
+            "A pool's envs are in other processes. Use call, get_attr or set_attr."
+        )
 
     @property
     def worker_pids(self) -> list[int]:

@@ -15,12 +15,20 @@ ILLEGAL_ACTION_POLICIES = ("allow", "refuse", "replace", "terminate")
 
 
 class ActionFormat:
-    """Discrete values must be in range. A Box's bounds are left to the env, as in Gymnasium."""
+    """Discrete values must be whole and in range. A Box's are left to the env, as in Gymnasium."""
 
-    def __init__(self, space: spaces.Space) -> None:
+    def __init__(self, space: spaces.Space, exact: bool = False) -> None:
+        """If `exact`, not even a Box of integers takes floats as they are."""
+
+        def takes_floats(leaf: spaces.Space) -> bool:
+            return np.dtype(leaf.dtype).kind == "f" or (
+                isinstance(leaf, gym_spaces.Box) and not exact
+            )
+
         self.space = space
         self._leaves = [
-            (leaf.shape or (), np.dtype(leaf.dtype), _range(leaf)) for leaf in spaces.leaves(space)
+            (leaf.shape or (), np.dtype(leaf.dtype), _range(leaf), takes_floats(leaf))
+            for leaf in spaces.leaves(space)
         ]
 
     def from_user(self, actions: Any, batch: tuple[int, ...]) -> list[np.ndarray]:
@@ -62,16 +70,24 @@ class ActionFormat:
         if len(parts) == 1 and self._plainly_fit(parts[0], batch):
             return [parts[0].astype(self.space.dtype, copy=False)]
         checked = []
-        for part, (shape, dtype, bounds) in zip(parts, self._leaves, strict=True):
+        for part, (shape, dtype, bounds, takes_floats) in zip(parts, self._leaves, strict=True):
             if part.shape != batch + shape:
                 raise UsageError(
                     f"Expected actions shaped {batch + shape}, got {part.shape}. Pass one action "
                     f"of {self.space} per env."
                 )
-            kinds = "fiu" if dtype.kind == "f" else "iub"
-            if part.dtype.kind not in kinds and part.size:
+            if part.dtype.kind not in "fiub" and part.size:
                 raise UsageTypeError(
                     f"Actions of {self.space} cannot be {part.dtype}. Convert them to {dtype}."
+                )
+            # Floats keep their width, so that the env computes what it would in process.
+            if part.dtype.kind == "f" and takes_floats:
+                checked.append(part if part.dtype in DTYPE_NAMES else part.astype(np.float64))
+                continue
+            if part.dtype.kind == "f" and np.count_nonzero(bad := part != np.trunc(part)):
+                raise UsageTypeError(
+                    f"Actions of {self.space} must be whole numbers, not {part[bad][0]}. Round "
+                    f"them, or convert them to {dtype}."
                 )
             if bounds is not None and np.count_nonzero(
                 bad := (part < bounds[0]) | (part > bounds[1])
@@ -81,9 +97,7 @@ class ActionFormat:
                     f"The action {part[where]} at position {where[0]} is outside {self.space}. "
                     "Draw actions from single_action_space."
                 )
-            # Floats keep their width, so that the env computes what it would in process.
-            keep = part.dtype == dtype or (part.dtype.kind == "f" and part.dtype in DTYPE_NAMES)
-            checked.append(part if keep else part.astype(dtype))
+            checked.append(part.astype(dtype, copy=False))
         return checked
 
 

@@ -23,5 +23,6 @@ MAX_ROLLOUT_STEPS = 4096
 MAX_KEPT_STATES = 1 << 22
 CELL_BYTES = 4096  # Of the room for a state in shared memory, with its length.
 MAX_SPACE_LEAVES = 256
+MAX_RAGGED_BYTES = 1 << 16  # Of a part of an observation that has no fixed size, other than text.
 MAX_MASKED_ACTIONS = 1 << 16
 MAX_SEED = 2**64 - 1

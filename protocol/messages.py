@@ -98,6 +98,7 @@ class Open:
     emulator: str | None = None  # Atari games only: one of EMULATORS.
     state_format: int | None = None  # Atari games only: the newest that CloneState may give.
     mailbox: int | None = None  # The version of one that the client would like to share.
+    extended: bool | None = None  # It reads object arrays, and spaces of no fixed size.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -113,6 +114,7 @@ class Opened:
     state_format: int | None = None  # If Open has one: the newest that RestoreState takes.
     mailbox: int | None = None  # Open's, if the worker can take such a one.
     branches: bool | None = None  # With a mailbox: whether these envs take Branch.
+    traits: dict[str, Any] | None = None  # Of the first env: its metadata, its spaces' generators.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -148,6 +150,7 @@ class Reset:
     keep_game: list[bool] | None = None  # Consoles only: go on with a game that is not over.
     # Consoles only: show the prologue's last two frames, not only the last.
     pool_prologue: list[bool] | None = None
+    drawn: list[bool] | None = None  # The seed is the pool's own: its low 32 bits will do as well.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -289,6 +292,7 @@ class Launch:
 
     workers: list[Order]
     label: str = ""
+    keep: list[int] | None = None  # First end all of the session's workers but these.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -388,18 +392,18 @@ WIRE_NAMES: dict[type, WireNames] = {
     Open: WireNames(
         "Open",
         "envs observe reduction extras max_episode_frames illegal_action deltas emulator "
-        "state_format mailbox",
+        "state_format mailbox extended",
     ),
     Opened: WireNames(
         "Opened",
         "envs observation_space action_space fields row_bytes seats action_meta_size seat_names "
-        "state_format mailbox branches",
+        "state_format mailbox branches traits",
     ),
     Share: WireNames("Share", "mailbox frames"),
     Attach: WireNames(
         "Attach", "number first_slot depth zero_padded in_history in_batch batch_bytes batch_rows"
     ),
-    Reset: WireNames("Reset", "envs seeds options prologue keep_game pool_prologue"),
+    Reset: WireNames("Reset", "envs seeds options prologue keep_game pool_prologue drawn"),
     Step: WireNames("Step", "envs actions"),
     Rollout: WireNames("Rollout", "envs actions life_loss_floor"),
     Branch: WireNames("Branch", "envs memory sources targets playing actions life_loss_floor"),
@@ -415,7 +419,7 @@ WIRE_NAMES: dict[type, WireNames] = {
     Values: WireNames("Values", "values spaces failures"),
     Done: WireNames("Done", ""),
     Error: WireNames("Error", "code message traceback"),
-    Launch: WireNames("Launch", "workers label"),
+    Launch: WireNames("Launch", "workers label keep"),
     Launched: WireNames("Launched", "session workers"),
     Release: WireNames("Release", "worker gone"),
     Released: WireNames("Released", "exit_code"),

@@ -2,25 +2,63 @@
 
 from __future__ import annotations
 
+import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from envwire.protocol import limits
-from envwire.protocol.errors import ProtocolError, UsageError
+from envwire.protocol.errors import ProtocolError
 from envwire.protocol.values import DTYPE_NAMES, DTYPES
 
 Space = spaces.Space[Any]
+_ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
-def to_data(space: Space) -> dict[str, Any]:
+class CustomSpace(spaces.Space[Any]):
+    """Stands in for a space of an env's own class, which cannot travel."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name = name
+
+    def contains(self, x: Any) -> bool:
+        return True
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, CustomSpace) and other.name == self.name
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __repr__(self) -> str:
+        return f"CustomSpace({self.name!r})"
+
+
+def is_array(leaf: Space) -> bool:
+    return isinstance(leaf, _ARRAYS) and leaf.dtype in DTYPE_NAMES
+
+
+def to_data(space: Space, with_order: bool = True) -> dict[str, Any]:
+    """Identities were released without a Dict's `sort_keys`, so they are not `with_order`."""
+    inner = [to_data(each, with_order) for each in children(space)]
     if isinstance(space, spaces.Dict):
-        return {"type": "Dict", "keys": list(space), "spaces": list(map(to_data, space.values()))}
+        unsorted = {"sort_keys": False} if with_order and not space.sort_keys else {}
+        return {"type": "Dict", "keys": list(space), "spaces": inner, **unsorted}
     if isinstance(space, spaces.Tuple):
-        return {"type": "Tuple", "spaces": list(map(to_data, space))}
+        return {"type": "Tuple", "spaces": inner}
+    if isinstance(space, spaces.OneOf):
+        return {"type": "OneOf", "spaces": inner}
+    if isinstance(space, spaces.Graph):
+        return {"type": "Graph", "spaces": inner}
+    if isinstance(space, spaces.Sequence):
+        return {"type": "Sequence", "spaces": inner, "stack": bool(space.stack)}
+    if isinstance(space, spaces.Text):
+        lengths = {"min_length": space.min_length, "max_length": space.max_length}
+        return {"type": "Text", **lengths, "characters": "".join(space.character_list)}
     if isinstance(space, spaces.MultiBinary):
         return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
     if space.dtype in DTYPE_NAMES:
@@ -37,10 +75,45 @@ def to_data(space: Space) -> dict[str, Any]:
         if isinstance(space, spaces.Box):
             bounds = {"low": _bound(space.low), "high": _bound(space.high)}
             return {"type": "Box", "dtype": dtype, "shape": list(space.shape), **bounds}
-    raise UsageError(
-        f"A {type(space).__name__} space has no fixed numeric layout. Wrap the env so that it uses "
-        "Box, Discrete, MultiDiscrete or MultiBinary, alone or in Dict and Tuple."
-    )
+    return {
+        "type": "Custom",
+        "name": space.name if isinstance(space, CustomSpace) else type(space).__name__,
+    }
+
+
+def children(space: Space) -> list[Space]:
+    if isinstance(space, spaces.Dict):
+        return list(space.values())
+    if isinstance(space, spaces.Tuple | spaces.OneOf):
+        return list(space.spaces)
+    if isinstance(space, spaces.Graph):
+        return [each for each in (space.node_space, space.edge_space) if each is not None]
+    return [space.feature_space] if isinstance(space, spaces.Sequence) else []
+
+
+def random_states(space: Space) -> list[str | None]:
+    """Return the state of each generator within a space, or None where it has drawn nothing."""
+    found = [each._np_random for each in _nodes(space)]
+    return [json.dumps(x.bit_generator.state) if _is_usual(x) else None for x in found]
+
+
+def set_random_states(space: Space, states: Any) -> None:
+    try:
+        for node, state in zip(_nodes(space), states, strict=True):
+            if state is not None:
+                node.np_random.bit_generator.state = json.loads(state)
+    except (TypeError, ValueError, LookupError, OverflowError, RecursionError) as error:
+        raise ProtocolError(f"A space's random state is unusable ({error!r:.200}).") from None
+
+
+def _is_usual(generator: Any) -> bool:
+    return isinstance(getattr(generator, "bit_generator", None), np.random.PCG64)
+
+
+def _nodes(space: Space) -> Iterator[Space]:
+    yield space
+    for child in children(space):
+        yield from _nodes(child)
 
 
 def _bound(bound: np.ndarray) -> np.ndarray:
@@ -67,7 +140,22 @@ def from_data(data: dict[str, Any]) -> Space:
     def build(node: dict[str, Any]) -> Space:
         match node["type"]:
             case "Dict":
-                return spaces.Dict(list(zip(node["keys"], map(build, node["spaces"]), strict=True)))
+                pairs = list(zip(node["keys"], map(build, node["spaces"]), strict=True))
+                return spaces.Dict(pairs, sort_keys=bool(node.get("sort_keys", True)))
+            case "OneOf":
+                return spaces.OneOf(map(build, node["spaces"]))
+            case "Graph":
+                nodes, *edges = map(build, node["spaces"])
+                return spaces.Graph(nodes, edges[0] if edges else None)
+            case "Sequence":
+                return spaces.Sequence(*map(build, node["spaces"][:1]), stack=bool(node["stack"]))
+            case "Text":
+                spend([node["max_length"] + 1], 4)
+                least, characters = node["min_length"], str(node["characters"])
+                return spaces.Text(node["max_length"], min_length=least, charset=characters)
+            case "Custom":
+                spend([], 1)
+                return CustomSpace(str(node["name"]))
             case "Tuple":
                 return spaces.Tuple(map(build, node["spaces"]))
             case "MultiBinary":
@@ -105,6 +193,15 @@ def leaves(space: Space) -> list[Space]:
     return [space]
 
 
+def with_leaves(space: Space, change: Callable[[Space], Space]) -> Space:
+    if isinstance(space, spaces.Dict):
+        pairs = [(key, with_leaves(child, change)) for key, child in space.items()]
+        return spaces.Dict(pairs, sort_keys=space.sort_keys)
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple(with_leaves(child, change) for child in space)
+    return change(space)
+
+
 def seated(space: Space, seats: int) -> Space:
     """Return the space of one value for each seat: the leaves, each behind a seat axis."""
 
@@ -124,18 +221,18 @@ def seated(space: Space, seats: int) -> Space:
 
 def split(space: Space, value: Any) -> list[Any]:
     """Return the parts of one value, or of a batch, in the order of `leaves`."""
-    children: Iterable[tuple[Any, Space]]
+    inner: Iterable[tuple[Any, Space]]
     if type(space) is spaces.Box:  # The common case; isinstance is slow on these classes.
         return [value]
     if isinstance(space, spaces.Dict):
-        children = space.items()
+        inner = space.items()
     elif isinstance(space, spaces.Tuple):
-        children = enumerate(space)
+        inner = enumerate(space)
     else:
         return [value]
     if len(value) != len(space):
         raise ValueError(f"expected {len(space)} parts, got {len(value)}")
-    return [part for key, child in children for part in split(child, value[key])]
+    return [part for key, child in inner for part in split(child, value[key])]
 
 
 def join(space: Space, parts: Iterator[Any]) -> Any:

@@ -14,9 +14,9 @@ import numpy as np
 from envwire.protocol import limits
 from envwire.protocol.errors import ProtocolError, UsageError, UsageTypeError
 
-_ARRAY, _ARRAY_IN_PAYLOAD, _SCALAR, _TUPLE = 1, 2, 3, 4
+_ARRAY, _ARRAY_IN_PAYLOAD, _SCALAR, _TUPLE, _OBJECTS = 1, 2, 3, 4, 5
 INLINE_BYTES = 512
-_TUPLE_MARK = msgpack.ExtType(_TUPLE, b"")
+_TUPLE_MARK, _OBJECTS_MARK = msgpack.ExtType(_TUPLE, b""), msgpack.ExtType(_OBJECTS, b"")
 
 DTYPES = {
     name: np.dtype("<" + name)
@@ -77,6 +77,8 @@ def _simplify(item: Any) -> Any:
         return _ext(_SCALAR, _TAGS[item.dtype] + item.tobytes())
     if isinstance(item, tuple):
         return [_TUPLE_MARK, *item]
+    if isinstance(item, np.ndarray) and item.dtype == object and item.ndim < len(_SHAPES):
+        return [_OBJECTS_MARK, list(item.shape), *item.flat]
     if dataclasses.is_dataclass(item) and not isinstance(item, type):
         return {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
     if isinstance(item, Mapping):
@@ -91,7 +93,7 @@ def _simplify(item: Any) -> Any:
     what = f"array of {item.dtype}" if isinstance(item, np.ndarray) else type(item).__name__
     raise UsageTypeError(
         f"A value of type {what} cannot be sent. Use None, numbers, text, bytes, numeric arrays, "
-        "or lists, tuples and dicts of these."
+        "or lists, tuples, dicts and object arrays of these."
     )
 
 
@@ -106,8 +108,8 @@ def unpack(header: bytes, payload: bytes | memoryview = b"") -> Any:
 
     def extension(code: int, data: bytes) -> Any:
         nonlocal used
-        if code == _TUPLE:
-            return _TUPLE_MARK
+        if code in (_TUPLE, _OBJECTS):
+            return _TUPLE_MARK if code == _TUPLE else _OBJECTS_MARK
         dtype = _BY_TAG[data[:2]]
         if code == _SCALAR:
             (scalar,) = np.frombuffer(data, dtype, offset=2)
@@ -151,7 +153,17 @@ def settle(value: Any, depth: int = 0) -> Any:
         raise ProtocolError(f"A {kind.__name__} is no envwire value.")
     if value and value[0] is _TUPLE_MARK:
         return tuple(settle(item, depth + 1) for item in value[1:])
+    if value and value[0] is _OBJECTS_MARK:
+        return _objects([settle(item, depth + 1) for item in value[1:]])
     return [settle(item, depth + 1) for item in value]
+
+
+def _objects(parts: list[Any]) -> np.ndarray:
+    """Take a shape and the items."""
+    try:
+        return np.fromiter(parts[1:], object, len(parts) - 1).reshape(parts[0])
+    except (TypeError, ValueError, IndexError, OverflowError):
+        raise ProtocolError("An array of objects does not have the items of its shape.") from None
 
 
 def to_blob(value: Any) -> bytes:

@@ -6,6 +6,7 @@ never imports the owner's `__main__`.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import signal
@@ -38,15 +39,21 @@ class PrivateServer:
     ) -> None:
         self._factories, self._bind, self._keys = factories, bind, keys
         self._process: subprocess.Popen[bytes] | None = None
-        self._address = Address()
+        self._address: Address | None = None
 
     def address(self) -> Address:
         """Return where the server listens, starting it if it is not running."""
-        if self._process is None or self._process.poll() is not None:
-            self._start()
+        if self._address is None or self._process is None or self._process.poll() is not None:
+            self._address = None  # Until it is known, in case of an interrupt.
+            self.stop()
+            try:
+                self._address = self._start()
+            except BaseException:
+                self.stop()
+                raise
         return self._address
 
-    def _start(self) -> None:
+    def _start(self) -> Address:
         ours, theirs = Pipe()
         paths = json.dumps([os.fspath(path) for path in sys.path])
         with ours:
@@ -69,12 +76,11 @@ class PrivateServer:
                 f"The private server {machine.describe_exit(code or 0)} before it was ready. Its "
                 "error output says why."
             )
-        self._address = answer
+        return answer
 
     def stop(self) -> int | None:
         """Ask, then kill. Return the exit code, if it was running."""
-        process, self._process = self._process, None
-        if process is None:
+        if (process := self._process) is None:
             return None
         process.terminate()
         process.send_signal(signal.SIGCONT)
@@ -97,7 +103,10 @@ def main() -> None:
     machine.signal_at_parents_death(signal.SIGCONT)
     logging.getLogger("envwire").addHandler(logging.NullHandler())  # The pool reports faults.
     pipe: Connection[object, Any] = Connection(int(sys.argv.pop()))
-    owner, factories, bind, keys = pipe.recv()
+    try:
+        owner, factories, bind, keys = pipe.recv()
+    except (EOFError, OSError):  # The owner was interrupted.
+        return
     settings = ServerSettings(
         address=bind,
         keys=keys,
@@ -108,8 +117,9 @@ def main() -> None:
         drain_timeout_s=0,
         owner=owner,
     )
-    try:
-        serve(settings, pipe.send)
-    except Error as error:
-        pipe.send(error)
+    with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # Likewise.
+        try:
+            serve(settings, pipe.send)
+        except Error as error:
+            pipe.send(error)
     os._exit(0)  # Everything is closed, and the owner is waiting.

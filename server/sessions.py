@@ -68,6 +68,10 @@ class Sessions:
 
     def launch(self, request: m.Launch, token: bytes, connection: int) -> m.Launched:
         session = self.live.get(token)
+        if request.keep is not None:  # Its client may have missed the answer to an earlier Launch.
+            on_connection = (each for each in self.live.values() if each.connection == connection)
+            if session := session or next(on_connection, None):
+                self._end_workers(session, sorted(session.workers.keys() - set(request.keep)))
         self._check_limits(request, new_session=session is None)
         if is_new := session is None:
             label = printable(request.label[:100])[:100]

@@ -80,7 +80,8 @@ class TaskForm:
     def pack(self, leaves: list[np.ndarray]) -> tuple[np.ndarray, int] | None:
         """Return actions as one contiguous row each, and the width of their floats if it is one."""
         widths = {leaves[at].itemsize for at in self._float_leaves} or {0}
-        if len(widths) > 1 or not leaves:
+        floats = [at for at, leaf in enumerate(leaves) if leaf.dtype.kind == "f"]
+        if len(widths) > 1 or floats != self._float_leaves or not leaves:
             return None
         parts = [*map(np.ascontiguousarray, leaves)]
         if len(parts) > 1:

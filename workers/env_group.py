@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from envwire.protocol import checks, codec, limits, rows, spaces
+from envwire.protocol import checks, codec, limits, ragged, rows, spaces
 from envwire.protocol import messages as m
 from envwire.protocol.actions import ILLEGAL_ACTION_POLICIES
 from envwire.protocol.errors import (
@@ -47,7 +47,9 @@ class EnvGroup:
         self.cells = np.zeros((0, limits.CELL_BYTES), np.uint8)  # Of a Branch.
         self._publishes = any(type(b).publish is not Backend.publish for b in self._backends)
         self._refuses = request.illegal_action == "refuse"
-        schema = self._schema()
+        self.extended, schema = bool(request.extended), self._schema()
+        if not self.extended:
+            ragged.refuse(schema.observation_space, "This client")
         self.row, self._action_reader = schema.row, schema.action_reader
         self._action_space = schema.action_space
         self.opened = self._describe(schema)
@@ -77,6 +79,7 @@ class EnvGroup:
             action_meta_size=schema.action_meta_size,
             seat_names=first.seat_names,
             state_format=self._request.state_format and m.STATE_FORMAT,
+            traits=portable.plain(first.traits()) if self.extended else None,
         )
 
     @property
@@ -109,10 +112,15 @@ class EnvGroup:
             backend.bind(self._rows, env)
         self.together = self._backends[0].together(self._backends)
 
-    def close(self) -> None:
+    def close(self) -> list[Exception]:
+        """Return what the envs have raised: one must not keep the others open."""
+        errors = []
         for backend in self._backends:
-            with contextlib.suppress(Exception):  # One env must not keep the others open.
+            try:
                 backend.close()
+            except Exception as error:
+                errors.append(error)
+        return errors
 
     def handle(self, request: m.EnvRequest) -> m.EnvReply:
         envs = request.envs
@@ -176,6 +184,7 @@ class EnvGroup:
         _check_seeds(request.seeds, envs)
         _check_lengths(envs, request.keep_game)
         _check_lengths(envs, request.pool_prologue)
+        _check_lengths(envs, request.drawn)
         self._catalog.check_options(request.options or ())
         if request.prologue is not None:
             actions.check_prologue(request.prologue, len(envs))
@@ -269,7 +278,9 @@ class EnvGroup:
         self._catalog.check_attribute(request.name)
 
         def call(backend: Backend, _: int) -> Any:
-            return portable.answer(backend.call(request.name, request.args, request.kwargs))
+            return portable.answer(
+                backend.call(request.name, request.args, request.kwargs), self.extended
+            )
 
         return _values(*self._query(request.envs, call))
 
@@ -337,7 +348,7 @@ class EnvGroup:
     def _result(self, envs: list[int], infos: list[Any], failures: list[m.Failure]) -> m.Result:
         result = m.Result(failures=failures or None)
         if any(infos):
-            result.infos = [portable.info(info or {}) for info in infos]
+            result.infos = [portable.info(info or {}, self.extended) for info in infos]
         if not self._shared:
             result.rows = self._rows.raw if len(envs) == len(self.all) else self._rows.raw[envs]
         return result

@@ -184,9 +184,11 @@ class Worker:
                     self._group.offer_mailbox()
                 return self._group.opened
             case m.Close():
-                self._drop_envs()
+                errors = self._drop_envs()
                 if config.session:
                     self.stop.set()
+                if errors and group is not None and group.extended:
+                    raise errors[0]
             case m.Ping():
                 pass
             case m.Share() if group is not None:
@@ -237,11 +239,10 @@ class Worker:
             self._mailbox.close()
         self._mailbox = mailbox
 
-    def _drop_envs(self) -> None:
+    def _drop_envs(self) -> list[Exception]:
         self._set_mailbox(None)
         group, self._group = self._group, None
-        if group is not None:
-            group.close()
+        return [] if group is None else group.close()
 
     def _act_out(self, fault: str) -> list[bytes]:
         if fault == "garbage":

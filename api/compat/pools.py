@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from envwire.atari.games import roms
@@ -35,3 +35,11 @@ def translated(what: str, given: dict[str, Any], ours: dict[str, str]) -> dict[s
     """Rename another library's keywords to ours, and refuse those that have no match."""
     checks.keywords(what, given, ours)
     return {ours[name]: value for name, value in given.items()}
+
+
+def with_seeded_actions(factory: Callable[[], Any], seed: int | None) -> Any:
+    """Workers unpickle this, so its module must import no heavy library."""
+    made = factory()
+    if seed is not None:
+        made.action_space.seed(seed)
+    return made

@@ -13,10 +13,10 @@ from typing import Any
 import gymnasium
 
 from envwire.client.stepping.call_guard import warn
-from envwire.compat.pools import adapted_pool, translated
+from envwire.compat.pools import adapted_pool, translated, with_seeded_actions
 from envwire.env_specs import EnvName
 from envwire.factory import make
-from envwire.protocol import checks
+from envwire.protocol import checks, limits
 from envwire.protocol.errors import DeniedError, UsageError
 from envwire.system import extras
 from envwire.workers.backends import names
@@ -72,18 +72,32 @@ def make_vec_env(
     **options: Any,
 ) -> PoolVecEnv:
     """As its namesake, but `vec_env_*` have no effect. `options` go to `envwire.make`."""
-    wrapped = bool(wrapper_class or monitor_kwargs)
+    wrapped, first_seed = bool(wrapper_class or monitor_kwargs), _first_seed(seed, start_index)
 
-    def start(keywords: dict[str, Any]) -> VecEnv:
+    def start(keywords: dict[str, Any]) -> Any:
         clash = keywords.keys() & inspect.signature(make).parameters.keys()
         if not (wrapped or clash or callable(env_id)):
-            return VecEnv(env_id, n_envs, **keywords | options)
-        factory = functools.partial(_factory(env_id), **keywords)
-        if wrapped:
-            factory = functools.partial(
-                _monitored, factory, monitor_kwargs or {}, wrapper_class, wrapper_kwargs or {}
+            return with_seeded_actions(
+                lambda: VecEnv(env_id, n_envs, **keywords | options), first_seed
             )
-        return VecEnv(factory, n_envs, **options)
+        factory = functools.partial(_factory(env_id), **keywords)
+
+        def of_rank(rank: int) -> Callable[[], gymnasium.Env[Any, Any]]:
+            own = (
+                factory
+                if seed is None
+                else functools.partial(with_seeded_actions, factory, seed + rank)
+            )
+            if not wrapped:
+                return own
+            return functools.partial(
+                _monitored, own, monitor_kwargs or {}, wrapper_class, wrapper_kwargs or {}
+            )
+
+        ranks = range(
+            start_index, start_index + checks.integer("n_envs", n_envs, 1, limits.MAX_ENVS_PER_POOL)
+        )
+        return VecEnv(of_rank(0) if seed is None else [*map(of_rank, ranks)], n_envs, **options)
 
     given = env_kwargs or {}
     if callable(env_id) or "render_mode" in given | options:
@@ -125,6 +139,7 @@ def make_atari_env(
     chosen = {"preset": "sb3", "frame_stack": 1} | chosen
     with adapted_pool(env_id, chosen, num_envs=n_envs, layout=None, obs_type="pixels") as pool:
         vec_env = PoolVecEnv(pool, channels_last=True)
+        vec_env.action_space.seed(_first_seed(seed, start_index))
     return _seeded_and_logged(vec_env, seed, monitor_dir, start_index, ())
 
 
@@ -144,6 +159,10 @@ def _factory(env_id: EnvName) -> Callable[..., gymnasium.Env[Any, Any]]:
     if name not in gymnasium.registry:
         raise names.unknown_env(name, list(gymnasium.registry))
     return functools.partial(gymnasium.make, gymnasium.spec(name))
+
+
+def _first_seed(seed: int | None, start_index: int) -> int | None:
+    return None if seed is None else checks.integer("seed", seed, 0, limits.MAX_SEED) + start_index
 
 
 def _monitored(

@@ -5,15 +5,14 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
-import re
 import struct
 import sys
 from typing import BinaryIO
 
 import numpy as np
 
-from envwire.protocol.errors import Error, SnapshotError, UsageError
-from envwire.thrust.playing import SCREEN_SHAPE, Game, MissingRomError, Seen, open_game
+from envwire.protocol.errors import Error, UsageError
+from envwire.thrust.playing import SCREEN_SHAPE, Game, Seen, open_game
 
 RESET, STEP, CLONE_STATE, RESTORE_STATE, CLOSE = 1, 2, 3, 4, 5
 OBS, STATE, ERROR = 0x81, 0x82, 0x83
@@ -59,25 +58,13 @@ def _serve(answers: _Answers, requests: BinaryIO, replies: BinaryIO) -> int:
         try:
             _write(replies, *answers.to(request))
         except Error as error:
-            _write(replies, ERROR, _wording(error).encode(errors="backslashreplace"))
+            _write(replies, ERROR, str(error).encode(errors="backslashreplace"))
     return 0
 
 
 def _write(replies: BinaryIO, tag: int, *parts: bytes | memoryview) -> None:
     replies.writelines((_LENGTH.pack(1 + sum(map(len, parts))), bytes([tag]), *parts))
     replies.flush()
-
-
-def _wording(error: Error) -> str:
-    """The client takes any text with "rom" in it, even in "from", for a missing ROM."""
-    if isinstance(error, MissingRomError):
-        return str(error)
-    if not re.search("rom", str(error), re.IGNORECASE):
-        return str(error)
-    print(f"envwire: {error}", file=sys.stderr)
-    if isinstance(error, SnapshotError):
-        return "The state is damaged or another game's. Pass what CloneState returned."
-    return f"{type(error).__name__}: the worker's error output has the cause."
 
 
 class _Answers:

@@ -18,7 +18,6 @@ from envwire.client.transport import faults
 from envwire.client.transport.servers import ServerConnection
 from envwire.client.transport.worker_handle import WorkerHandle
 from envwire.env_specs import read_envs
-from envwire.protocol import checks
 from envwire.protocol import messages as m
 from envwire.protocol.addresses import parse_address
 from envwire.protocol.errors import DeniedError, Error, UsageError, error_for, suggest
@@ -113,9 +112,10 @@ class Game:
         return self._seen(m.Reset(envs=[0], seeds=[seed]))
 
     def step(self, action: int) -> Seen:
-        checks.integer("The action", action, 0, len(self._steps) - 1)
+        """The client draws from six actions in any game. Its own worker then plays the first."""
+        request = self._steps[action if 0 <= action < len(self._steps) else 0]
         # Like ALE, a game that is over stands still.
-        return self._seen(None if self._row["terminated"][0] else self._steps[action])
+        return self._seen(None if self._row["terminated"][0] else request)
 
     def clone(self) -> bytes:
         return bytes(self._player.ask(m.CloneState(envs=[0])))

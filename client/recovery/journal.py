@@ -17,7 +17,7 @@ from envwire.steppath.tasks import TaskForm
 # a shorter one. At the shortest, checkpoints cost about 1% of an Atari run.
 _ENV_STEPS, _LONGEST, _SHORTEST = 768, 128, 96
 # Fast envs go on by the clock, because their checkpoints cost many steps and their replays little.
-_SECONDS, _MAX_STEPS, _MAX_BYTES = 0.1, 2048, 32 << 20
+_SECONDS, _MAX_STEPS, MAX_BYTES = 0.1, 2048, 32 << 20
 
 Assignments = dict[tuple[int, str], Any]  # What SetAttr has set, by env and name.
 
@@ -58,7 +58,7 @@ class Journal:
         due = (
             self._steps >= self.interval
             and (self._steps >= _MAX_STEPS or time.monotonic() - self._since >= _SECONDS)
-        ) or self._bytes >= _MAX_BYTES
+        ) or self._bytes >= MAX_BYTES
         if due:
             self._steps = self._bytes = 0
             self._since = time.monotonic()

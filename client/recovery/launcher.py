@@ -116,7 +116,9 @@ class Launcher:
         return True
 
     def _launch(self, workers: list[WorkerHandle]) -> None:
-        leases = workers[0].server.launch([worker.order() for worker in workers])
+        server = workers[0].server
+        in_use = [w.lease.number for w in self._workers if w.server is server and w.lease]
+        leases = server.launch([worker.order() for worker in workers], in_use)
         for worker, lease in zip(workers, leases, strict=True):
             worker.launch(lease)
             self._poller.connect(worker)

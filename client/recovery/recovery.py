@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from envwire.client.recovery.journal import Assignments, Journal, Tasks
+from envwire.client.recovery.journal import MAX_BYTES, Assignments, Journal, Tasks
 from envwire.client.recovery.launcher import Launcher, WorkerFailedError
 from envwire.client.state.settings import PoolSettings
 from envwire.client.transport import faults
@@ -105,6 +105,12 @@ class Recovery:
         request, size = pending.request, pending.size
         if type(request) is m.Branch:
             size = len(request.envs) * limits.CELL_BYTES
+        elif type(request) is m.Reset and None in request.seeds:
+            # Another process may not seed its envs as this one has, so a checkpoint must follow.
+            unseeded = (
+                s for s, seed in zip(pending.slots, request.seeds, strict=True) if seed is None
+            )
+            size = size if self._running.issuperset(unseeded) else MAX_BYTES
         self._count(worker, request.actions[0].shape[1] if type(request) is m.Rollout else 1, size)
 
     def log_tasks(self) -> None:

@@ -34,6 +34,7 @@ class PoolSettings:
     step_timeout_s: float = 60.0
     connect_timeout_s: float = 10.0
     reconnect_timeout_s: float = 60.0
+    close_timeout_s: float = 30.0
 
     def __post_init__(self) -> None:
         def settle(name: str, check: Any, *bounds: Any) -> None:
@@ -59,6 +60,7 @@ class PoolSettings:
         settle("step_timeout_s", checks.number, 0.001, _MAX_WAIT_S)
         settle("connect_timeout_s", checks.number, 0.001, _MAX_WAIT_S)
         settle("reconnect_timeout_s", checks.number, 0, _MAX_WAIT_S)
+        settle("close_timeout_s", checks.number, 0, _MAX_WAIT_S)
         if not isinstance(self.layout, Layout):
             raise UsageTypeError(f"layout must be an envwire.Layout, not {self.layout!r:.80}.")
 

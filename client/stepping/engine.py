@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import dataclasses
 import functools
 import time
@@ -15,7 +16,7 @@ from envwire.client.recovery.recovery import Recovery
 from envwire.client.state.settings import PoolSettings
 from envwire.client.stepping.latest_rows import RowCopier
 from envwire.client.transport import faults
-from envwire.client.transport.faults import Faults
+from envwire.client.transport.faults import Fault, Faults
 from envwire.client.transport.mailboxes import BY_MESSAGE, Mailboxes
 from envwire.client.transport.memory import hand_over
 from envwire.client.transport.poller import Poller
@@ -31,7 +32,7 @@ from envwire.system.spin import SPIN_S
 
 Build = Callable[[list[int], slice], Any]  # From a worker's envs and their places in the call.
 Infos = dict[int, dict[Any, Any]]  # The envs' own, by slot.
-_CLOSE_TIMEOUT_S = 2.0
+_CONSOLES_CLOSE_S = 2.0  # They have nothing to save.
 
 
 @dataclasses.dataclass(slots=True)
@@ -57,7 +58,7 @@ class Engine:
         self, workers: list[WorkerHandle], settings: PoolSettings, frames: int | None
     ) -> None:
         """`frames` are those of a console's step."""
-        self.workers = workers
+        self.workers, self._close_timeout_s = workers, settings.close_timeout_s
         self._worker_of = [worker for worker in workers for _ in worker.slots]
         self.count = len(self._worker_of)
         self._tickets = np.zeros(self.count, np.int64)  # See `Mailboxes`.
@@ -87,7 +88,7 @@ class Engine:
         schemas = [worker.schema for worker in self.workers]
         self.envs = [each for schema in schemas for each in schema.envs]
         self.names = [name for schema in schemas for name in schema.names]
-        traits = [(s.observation_space, s.action_space, s.reduced_row) for s in schemas]
+        traits = [(s.shown_space, s.action_space, s.reduced_row) for s in schemas]
         if any(each != traits[0] for each in traits):
             raise UsageError(
                 f"{sorted(set(self.names))} differ in their spaces or screens. Make one pool for "
@@ -221,30 +222,42 @@ class Engine:
         if self.mailboxes is not None:
             self.mailboxes.delivered[:] = False
 
-    def close(self) -> None:
-        """Let the envs close. Whatever is still running afterwards, its server kills."""
-        try:
-            self._poller.renew()
-            alive = [w for w in self.workers if w.lease and w.state in (STARTING, SERVING)]
-            for worker in alive:
-                worker.close()
-                self._poller.connect(worker)
-                worker.send(PendingRequest(m.Close()))
-            deadline = time.monotonic() + _CLOSE_TIMEOUT_S
-            while time.monotonic() < deadline and any(
-                worker.unanswered and worker.state is CLOSING for worker in alive
-            ):
-                self._poller.pump()
-        finally:
-            self._poller.close()
-            for worker in self.workers:
-                worker.share(None)
-            for copier in self._copiers.values():
-                copier.forget_memory()
+    def close(self) -> list[str]:
+        """Let the envs close, and return what to warn of. Their server kills what still runs."""
+        with contextlib.ExitStack() as cleanup:  # In reverse, and all of it even if interrupted.
+            for release in reversed(self.on_close):
+                cleanup.callback(release)
             if self.mailboxes is not None:
-                self.mailboxes.close()
-            for release in self.on_close:
-                release()
+                cleanup.callback(self.mailboxes.close)
+            for copier in self._copiers.values():
+                cleanup.callback(copier.forget_memory)
+            for worker in self.workers:
+                cleanup.callback(worker.share, None)
+            cleanup.callback(self._poller.close)
+            self._poller.renew()
+            return self._close_envs()
+
+    def _close_envs(self) -> list[str]:
+        alive = [w for w in self.workers if w.lease and w.state in (STARTING, SERVING)]
+        used = [worker for worker in alive if worker.state is SERVING and not worker.has_consoles]
+        closing = {worker: PendingRequest(m.Close()) for worker in alive}
+        for worker, pending in closing.items():
+            worker.close()
+            self._poller.connect(worker)
+            worker.send(pending)
+        start = time.monotonic()
+        while waiting := [w for w in alive if w.unanswered and w.state is CLOSING]:
+            patient = any(worker in waiting for worker in used)
+            if time.monotonic() - start > (self._close_timeout_s if patient else _CONSOLES_CLOSE_S):
+                break
+            self._poller.pump()
+        late = f"close() took over {self._close_timeout_s:g} s (close_timeout_s), and was cut short"
+        causes = {worker: late for worker in used if worker in waiting}
+        for worker in used:
+            if type(reply := closing[worker].reply) is m.Error:
+                causes[worker] = f"a close() failed with {reply.message}"
+        told = {slot: Fault(0, cause) for worker, cause in causes.items() for slot in worker.slots}
+        return [faults.describe(told, self.names)] if told else []
 
     def _pump(self) -> None:
         if failed := self._poller.failed:

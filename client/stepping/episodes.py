@@ -183,17 +183,16 @@ class Episodes:
         state, slots = self._state, at.tolist()
         if self._engine.recovery.lost:
             state.draw_seed([slot for slot in slots if slot in self._engine.recovery.lost])
-        seeds = list(seeds or [None] * len(slots))
-        if np.count_nonzero(state.seed_due[at]):
-            seeds = [
-                int(state.seed[slot]) if seed is None and state.seed_due[slot] else seed
-                for slot, seed in zip(slots, seeds, strict=True)
-            ]
+        seeds, drawn = list(seeds or [None] * len(slots)), None
+        if np.count_nonzero(due := state.seed_due[at]):
+            drawn = [seed is None and each for seed, each in zip(seeds, due.tolist(), strict=True)]
+            ours = zip(drawn, state.seed[at].tolist(), seeds, strict=True)
+            seeds = [own if is_drawn else given for is_drawn, own, given in ours]
             state.seed_due[at] = False
         if seeded := {slot: s for slot, s in zip(slots, seeds, strict=True) if s is not None}:
             state.reseed(list(seeded), list(seeded.values()))
             state.episode[list(seeded)] = -1
-        request = m.Reset(envs=[], seeds=seeds, options=options or None)
+        request = m.Reset(envs=[], seeds=seeds, options=options or None, drawn=drawn)
         self._pipeline.prepare_reset(at, request, np.array([resume and s is None for s in seeds]))
         self.submit(at, request)
 

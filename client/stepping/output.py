@@ -13,7 +13,7 @@ from gymnasium import spaces as gym_spaces
 from envwire.client.preprocessing.pipeline import Pipeline
 from envwire.client.state.env_state import EnvState, Index
 from envwire.client.state.layout import Buffers, Layout
-from envwire.protocol import rows, spaces
+from envwire.protocol import ragged, rows, spaces
 from envwire.protocol.errors import UsageError, UsageTypeError
 from envwire.steppath.ring import Batch
 
@@ -36,8 +36,18 @@ class Target:
 
 
 class Output:
-    def __init__(self, state: EnvState, pipeline: Pipeline, layout: Layout, copy: bool) -> None:
-        self.overflows = 0
+    def __init__(
+        self,
+        state: EnvState,
+        pipeline: Pipeline,
+        shown: spaces.Space | None,
+        layout: Layout,
+        copy: bool,
+    ) -> None:
+        """`shown` is the observation's space, if it has parts that rows hold as bytes."""
+        self.overflows, self._shown = 0, shown
+        self.keeps_infos_apart = False  # For adapters that return each env's as it is.
+        self.clashes: set[Any] = set()  # Of envs' info keys with ours, which have been told.
         self._state, self._pipeline = state, pipeline
         self._layout, self._copy = layout, copy
         self._space = pipeline.observations.space
@@ -48,7 +58,9 @@ class Output:
         self._reused: dict[Any, np.ndarray] = {}
         self._whole = self._shapes_for(layout, state.count)
         self.lends = copy and layout.obs == "native"  # Whether results can be batches of the ring.
-        self.observation_space = _narrowed(self._space) if layout.obs == "int16" else self._space
+        self.observation_space = self._space if shown is None else shown
+        if layout.obs == "int16":
+            self.observation_space = spaces.with_leaves(self._space, _narrowed)
 
     def buffers(self, layout: Layout | None, count: int) -> Buffers:
         layout = self._checked(layout)
@@ -120,14 +132,19 @@ class Output:
             arrays["fingerprint"][:] = [
                 self._fingerprint(slot) for slot in self._slots[at].tolist()
             ]
-        return spaces.join(self._space, iter(leaves))
+        return spaces.join(self._space, iter(self._read(leaves)))
+
+    def _read(self, leaves: list[np.ndarray]) -> list[Any]:
+        if self._shown is None:
+            return leaves
+        return [*map(ragged.read, spaces.leaves(self._shown), leaves)]
 
     def observation_of(self, slot: int, layout: Layout) -> Any:
         """Return one env's observation in arrays of its own."""
         shapes = self._shapes_for(layout, 1)
         leaves = [np.empty(*shapes[name]) for name in self._obs_names]
         self._observe(slice(slot, slot + 1), leaves, layout)
-        return spaces.join(self._space, (leaf[0] for leaf in leaves))
+        return spaces.join(self._space, (leaf[0] for leaf in self._read(leaves)))
 
     def _observe(self, at: Index, leaves: list[np.ndarray], layout: Layout) -> None:
         if layout.obs == "native":
@@ -180,7 +197,8 @@ class Output:
         return self._shapes[layout, count]
 
     def _forms(self, layout: Layout, count: int) -> dict[str, tuple[tuple[int, ...], Any]]:
-        narrow = layout.obs == "int16"
+        if (narrow := layout.obs == "int16") and self._shown is not None:
+            ragged.refuse(self._shown, "Layout(obs='int16')")
         if narrow and any(np.dtype(leaf.dtype).kind == "f" for leaf in self._leaves):
             raise UsageError("Only integer observations narrow to int16. Use Layout(obs='native').")
         forms: dict[str, tuple[tuple[int, ...], Any]] = {
@@ -241,10 +259,6 @@ class Output:
 
 
 def _narrowed(space: spaces.Space) -> spaces.Space:
-    if isinstance(space, gym_spaces.Dict):
-        return gym_spaces.Dict([(key, _narrowed(child)) for key, child in space.items()])
-    if isinstance(space, gym_spaces.Tuple):
-        return gym_spaces.Tuple(map(_narrowed, space))
     bounds = (space.low, space.high) if isinstance(space, gym_spaces.Box) else (-np.inf, np.inf)
     low, high = (
         np.full(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from envwire.client.stepping.output import Output, Target
 
 Info = dict[str, Any]
 Stepped = tuple[Any, np.ndarray, np.ndarray, np.ndarray, Info]
+ENVS_OWN = "envwire.own"  # The key of a list of infos that were kept apart.
 _PACKED = ("legal_ids", "legal_meta")
 
 
@@ -74,7 +76,7 @@ class ResultBuilder:
             own = {k: a[slot].item() if a.ndim == 1 else a[slot].copy() for k, a in ours.items()}
             finals[slot] = {
                 "final_obs": self._output.observation_of(slot, self._target.layout),
-                "final_info": env_infos.pop(slot, {}) | own,
+                "final_info": self._beside(own, env_infos.pop(slot, {})) | own,
             }
         self.info = self._batch(finals) | self.info
 
@@ -98,8 +100,6 @@ class ResultBuilder:
         at, arrays = self.rows.rows, self._target.arrays
         obs = self._output.write_observation(at, self._target)
         self._add(self._pipeline.state_info())
-        if env_infos:
-            self.info = self._batch(env_infos) | self.info
         info = self.info
         add_games(info, self._pipeline, at)
         for name in ("legal_mask", "fingerprint"):
@@ -110,6 +110,12 @@ class ResultBuilder:
             info.update({name: arrays[name][: offsets[-1]] for name in _PACKED if name in arrays})
         if with_ids:
             info["env_id"], info["_env_id"] = self.rows.given.copy(), self._mask
+        if env_infos and self._output.keeps_infos_apart:
+            info[ENVS_OWN] = [copy.deepcopy(env_infos.get(s, {})) for s in self.rows.given.tolist()]
+        elif env_infos:
+            self.info = (
+                self._batch({s: self._beside(info, own) for s, own in env_infos.items()}) | info
+            )
         return obs
 
     def add(self, name: str, values: np.ndarray) -> None:
@@ -129,6 +135,18 @@ class ResultBuilder:
         return (
             np.empty(shape, dtype) if self._target.fresh else self._output.reuse(name, shape, dtype)
         )
+
+    def _beside(self, ours: Info, own: Info) -> Info:
+        """Return an env's info with other names for the keys that are the pool's."""
+        if ours.keys().isdisjoint(own):
+            return own
+        for key in sorted((own.keys() & ours.keys()) - self._output.clashes):
+            self._output.clashes.add(key)
+            self.notices.append(
+                f"The pool has an info[{key!r}] of its own, so the env's is in "
+                f"info[{'own_' + key!r}]. Rename it in the env to avoid this warning."
+            )
+        return {f"own_{key}" if key in ours else key: value for key, value in own.items()}
 
     def _batch(self, infos: dict[int, Info]) -> Info:
         """Take these rows' entries out of `infos`, and return them batched."""

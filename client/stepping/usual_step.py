@@ -16,7 +16,7 @@ from envwire.client.state.layout import Layout
 from envwire.client.state.selection import Selection
 from envwire.client.stepping.core import PoolCore
 from envwire.client.stepping.results import Stepped, add_fault_ids, add_games
-from envwire.protocol import spaces
+from envwire.protocol import ragged, spaces
 from envwire.steppath.ring import Batch
 
 _INTEGERS = frozenset(map(np.dtype, ("i1", "i2", "i4", "i8", "u1", "u2", "u4")))
@@ -36,6 +36,7 @@ class UsualStep:
             self._choices = int(space.start), int(space.n)
         self._begins = plain and self._choices[1] > 0 and settings.illegal_action != "refuse"
         self._finishes = plain and settings.autoreset_mode is not AutoresetMode.SAME_STEP
+        self._finishes &= not ragged.has_any(core.engine.schema.shown_space)
         self._space = pipeline.observations.space
         self._is_nested = isinstance(self._space, gym_spaces.Dict | gym_spaces.Tuple)
         self._state, self._outcome = state, (state.reward, state.terminated, state.truncated)

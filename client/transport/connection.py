@@ -26,8 +26,7 @@ class Connection:
         self.address = address
         self.resolved = address  # With a numeric host, once connected.
         self._keys = keys
-        self._context = new_context()
-        self._router = RouterSocket(self._context)
+        self._router = RouterSocket(new_context())
         self._peer = b""
         self._last_id = 0
         self._under_way: bytes | None = None  # The last frame of an exchange that has not ended.
@@ -107,8 +106,7 @@ class Connection:
             self._router.drop(self.resolved)
 
     def close(self) -> None:
-        self._router.close()
-        self._context.term()
+        self._router.close_with_context()
 
     def __enter__(self) -> Connection:
         return self

@@ -135,5 +135,4 @@ class Poller:
 
     def close(self) -> None:
         self._epoll.close()
-        self._router.close()
-        self._context.term()
+        self._router.close_with_context()

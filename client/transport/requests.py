@@ -12,7 +12,7 @@ from envwire.protocol import messages as m
 from envwire.protocol import spaces
 from envwire.protocol.errors import ProtocolError
 
-_PER_ENV = ("envs", "seeds", "keep_game", "pool_prologue", "states", "values")
+_PER_ENV = ("envs", "seeds", "keep_game", "pool_prologue", "drawn", "states", "values")
 
 
 @dataclasses.dataclass(slots=True)

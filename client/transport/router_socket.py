@@ -180,6 +180,13 @@ class RouterSocket:
         self._monitor.close()
         self._socket.close()
 
+    def close_with_context(self) -> None:
+        try:
+            self.close()
+        finally:
+            self.close()  # An interrupt may have left a socket, for which `term` would wait.
+            self._socket.context.term()
+
 
 def numeric(address: Address) -> Address:
     """Resolve a host name, IPv4 first. ZeroMQ's events name endpoints by number."""

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from envwire.protocol import limits, rows, spaces
+from envwire.protocol import limits, ragged, rows, spaces
 from envwire.protocol import messages as m
 from envwire.protocol.errors import ProtocolError, printable
 from envwire.protocol.messages import CONSOLE_KINDS, SEAT_KINDS
@@ -18,6 +19,7 @@ from envwire.protocol.reduction import MAX_SIDE
 class Schema:
     envs: list[m.Description]
     observation_space: spaces.Space  # Of a console: one reduced frame, or its RAM.
+    shown_space: spaces.Space  # The same with any parts of no fixed size, which rows hold as bytes.
     action_space: spaces.Space
     row: np.dtype[np.void]  # As the worker writes it.
     reduced_row: np.dtype[np.void]  # With pixels reduced: alike for all of a pool's workers.
@@ -25,6 +27,7 @@ class Schema:
     state_format: int = 1  # The newest of an Atari game's states that the worker takes.
     has_mailbox: bool = False
     branches: bool = False
+    metadata: dict[str, Any] = dataclasses.field(default_factory=dict)  # Of the first env.
 
     @property
     def names(self) -> list[str]:
@@ -41,14 +44,24 @@ def read_schema(request: m.Open, opened: m.Opened) -> Schema:
         and (kind == "callable" or (kind in SEAT_KINDS) == (seats is not None))
     ):
         raise ProtocolError("Opened does not describe the envs that were asked for.")
-    action_space = spaces.from_data(opened.action_space)
+    action_space, traits = spaces.from_data(opened.action_space), opened.traits or {}
+    if ragged.has_any(action_space) or not isinstance(traits.get("metadata", {}), dict):
+        raise ProtocolError("Opened describes actions that are no arrays, or bad metadata.")
     if kind in CONSOLE_KINDS:
         sizes = [_screen_size(each.console) for each in opened.envs]
         reduced = _as_reduced(request)
-        observation_space: spaces.Space = rows.console_observation(reduced, sizes)
+        shown_space: spaces.Space = rows.console_observation(reduced, sizes)
+        observation_space = shown_space
         row, reduced_row = (rows.console_row(each, sizes, seats) for each in (request, reduced))
     else:
-        observation_space = spaces.from_data(opened.observation_space)
+        shown_space = spaces.from_data(opened.observation_space)
+        for name, space in {
+            "observation_random": shown_space,
+            "action_random": action_space,
+        }.items():
+            if name in traits:
+                spaces.set_random_states(space, traits[name])
+        observation_space = ragged.in_rows(shown_space)
         row = reduced_row = rows.env_row(
             observation_space, action_space, opened.action_meta_size, len(opened.envs), seats
         )
@@ -57,7 +70,9 @@ def read_schema(request: m.Open, opened: m.Opened) -> Schema:
     return Schema(
         envs=opened.envs,
         observation_space=observation_space,
+        shown_space=shown_space,
         action_space=action_space,
+        metadata=traits.get("metadata", {}),
         row=row,
         reduced_row=reduced_row,
         seat_names=opened.seat_names,

@@ -73,7 +73,8 @@ class ServerConnection:
     def _greet(self) -> m.Welcome:
         return self._connection.hello(self._timeout_s)
 
-    def launch(self, orders: list[m.Order]) -> list[WorkerLease]:
+    def launch(self, orders: list[m.Order], keep: list[int] | None = None) -> list[WorkerLease]:
+        """With `keep`, the numbers of the workers in use, any others of the session are ended."""
         if (found := self._locate()) != (self.address, self.keys):  # It was started again.
             old, self._connection, self.keys = self._connection, Connection(*found), found[1]
             old.close()
@@ -87,7 +88,7 @@ class ServerConnection:
             self._unreleased.pop()
         label = f"{socket.gethostname()} pid {os.getpid()}"
         launched: m.Launched = connection.ask(
-            m.Launch(workers=orders, label=label), _LAUNCH_TIMEOUT_S, self._token
+            m.Launch(workers=orders, label=label, keep=keep), _LAUNCH_TIMEOUT_S, self._token
         )
         if not 0 < len(launched.session) <= 64:
             raise ProtocolError(f"{self.address} gave a session token of a bad length.")

@@ -76,7 +76,7 @@ class WorkerHandle:
         self._timeout_s = timeout_s
         self._last_id = 0
         self._watched: tuple[int, float] = (-1, 0.0)  # A run of tasks, and since when it is due.
-        self._consoles = request.envs[0].kind in m.CONSOLE_KINDS
+        self.has_consoles = request.envs[0].kind in m.CONSOLE_KINDS
 
     # Transitions
 
@@ -138,7 +138,7 @@ class WorkerHandle:
         assert self.lease is not None
         self.peer, self._post = peer, post
         self._deltas: Deltas | None = None
-        self.open_request.deltas = (self._consoles and bool(self.lease.address.host)) or None
+        self.open_request.deltas = (self.has_consoles and bool(self.lease.address.host)) or None
         self.forget_requests()
 
     def opened(self, schema: Schema) -> None:
@@ -242,7 +242,9 @@ class WorkerHandle:
         request, self.allowed_s = self.unanswered[0].request, self._timeout_s
         if type(request) is m.Open:  # Imports and ROMs take their time.
             self.allowed_s = max(self._timeout_s, _OPEN_TIMEOUT_S)
-        elif type(request) is m.RestoreState and not self._consoles:
+        elif type(request) is m.Close:  # It has a limit of its own.
+            self.allowed_s = math.inf
+        elif type(request) is m.RestoreState and not self.has_consoles:
             # It may replay whole episodes, whose logs take ten bytes a step or more.
             steps = sum(state.nbytes for state in request.states) / 10
             self.allowed_s += min(steps * min(self._timeout_s, 0.1), _REPLAY_TIMEOUT_S)
@@ -250,7 +252,7 @@ class WorkerHandle:
 
     def overdue(self, now: float) -> str | None:
         """Say what is late, if anything. A run's clock starts when this first finds it due."""
-        run = self.mailbox.oldest_run() if self.mailbox else None
+        run = self.mailbox.oldest_run() if self.mailbox and self.state is not CLOSING else None
         if run and not (self.unanswered and self.unanswered[0].tasks <= run[0]):
             if self.unanswered:
                 self.deadline = now + self.allowed_s

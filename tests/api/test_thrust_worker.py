@@ -133,11 +133,24 @@ def test_a_bad_request_is_an_error_that_changes_nothing_and_blames_no_rom(client
     client.reset()
     state = client.clone()
     foreign = state[:12] + bytes(16) + state[28:]
-    steps = [struct.pack("<Bi", 2, action) for action in (-1, 4)]
     restores = [b"\x04" + blob for blob in (b"", state[:-1], foreign)]
-    for request in (b"", b"\x06", b"\x01abc", b"\x02", b"\x03x", *steps, *restores):
+    for request in (b"", b"\x06", b"\x01abc", b"\x02", b"\x03x", *restores):
         assert "rom" not in client.error(request).lower()
     assert [client.step(action) for action in actions[:20]] == expected[1:21]
+
+
+def test_an_action_outside_the_games_set_is_noop(client):
+    def play(actions):
+        client.reset()
+        return [client.step(action) for action in (1, 2, 2, *actions * 5)]
+
+    assert play([4, 5, -1, 2**31 - 1]) == play([0] * 4) != play([2] * 4)
+
+
+def test_an_error_arrives_as_it_is_worded(tmp_path):
+    address = f"ipc://{tmp_path}/from-nowhere"
+    with worker("pong", ENVWIRE_ADDRESS=address) as client:
+        assert f"Cannot reach {address}" in client.error(struct.pack("<BQ", 1, 0))
 
 
 def test_a_missing_rom_answers_the_first_request_and_close_has_no_reply():

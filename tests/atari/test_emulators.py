@@ -330,7 +330,7 @@ def test_values_out_of_range_are_refused_despite_a_good_checksum(pong, at, value
 
 
 def test_a_state_of_another_rom_or_format_is_refused_by_name(pong):
-    with pytest.raises(SnapshotError, match="not from this ROM of pong"):
+    with pytest.raises(SnapshotError, match="not of this cartridge of pong"):
         pong.restore(load("boxing").clone())
     with pytest.raises(SnapshotError, match="format 3"):
         pong.restore(b"\3" + pong.clone()[1:])

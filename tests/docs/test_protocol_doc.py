@@ -7,7 +7,19 @@ import re
 import numpy as np
 import pytest
 import zmq
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.spaces import (
+    Box,
+    Dict,
+    Discrete,
+    Graph,
+    MultiBinary,
+    MultiDiscrete,
+    OneOf,
+    Sequence,
+    Space,
+    Text,
+    Tuple,
+)
 from helpers import ROOT
 
 from envwire.client.transport.connection import Connection
@@ -105,7 +117,14 @@ def test_page_gives_every_limit_and_the_version():
 def test_page_gives_every_dtype_and_space():
     assert all(f"`{name}`" in PAGE for name in values.DTYPES)
     leaf = Discrete(2)
-    kinds = [Box(0, 1), leaf, MultiDiscrete([2]), MultiBinary(2), Dict(a=leaf), Tuple([leaf])]
+    kinds = [Box(0, 1), leaf, MultiDiscrete([2]), MultiBinary(2), Tuple([leaf]), Text(1)]
+    kinds += [
+        Dict(a=leaf, sort_keys=False),
+        Sequence(leaf),
+        Graph(leaf, leaf),
+        OneOf([leaf]),
+        Space(),
+    ]
     expected = {data.pop("type"): set(data) for data in map(spaces.to_data, kinds)}
     shown = {name: set(re.findall(r"`(\w+)`", cells[0])) for name, cells in table("type").items()}
     assert shown == expected

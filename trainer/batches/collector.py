@@ -14,7 +14,7 @@ import numpy as np
 from envwire.client.pool import Pool
 from envwire.client.state.layout import Buffers, Layout
 from envwire.client.state.snapshot import Snapshot
-from envwire.protocol import checks, codec, rows, spaces, values
+from envwire.protocol import checks, codec, ragged, rows, spaces, values
 from envwire.protocol.errors import ConnectError, Error, ProtocolError, SnapshotError, UsageError
 from envwire.steppath.ring import BlockLayout
 from envwire.trainer.batches.channel import VERSION, Channel
@@ -50,6 +50,7 @@ def ring_shape(pool: Pool, groups: int, slots: int | None) -> tuple[int, int]:
     """Return the numbers of groups and slots, if the pool can be served that way."""
     if pool.config["autoreset_mode"] != "NextStep":
         raise UsageError("Batches need autoreset_mode='NextStep'. Leave that keyword out.")
+    ragged.refuse(pool.single_observation_space, "Shared-memory batches")
     groups = checks.integer("groups", groups, 1, _MAX_GROUPS)
     if pool.num_envs % groups:
         raise UsageError(

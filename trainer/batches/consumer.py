@@ -128,7 +128,7 @@ class Batches:
         self.slot_bytes = self._layout.size
         self.env_ids = np.arange(self.num_envs).reshape(-1, self.groups).T  # By group and row.
 
-        self._actions = ActionFormat(self.single_action_space)
+        self._actions = ActionFormat(self.single_action_space, exact=True)
         self._action_dtypes = [leaf.dtype for leaf in spaces.leaves(self.single_action_space)]
         self._idle: set[int] = set()  # Groups whose batch was taken, and which await actions.
         self._held = self._taken = 0

@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +18,7 @@ from typing import Any
 import cloudpickle
 
 from envwire.client.pool import Pool
+from envwire.client.state.settings import PoolSettings
 from envwire.protocol.errors import Error, UsageTypeError
 from envwire.system import machine
 from envwire.trainer.batches.channel import checked_timeout, wait_for
@@ -43,6 +43,11 @@ class CollectorArguments:
     options: dict[str, Any]
     groups: int
     slots: int | None
+
+    @property
+    def close_timeout_s(self) -> float:
+        given = self.options.get("close_timeout_s")
+        return given if isinstance(given, int | float) else PoolSettings(num_envs=1).close_timeout_s
 
 
 def start_collector(
@@ -71,7 +76,7 @@ def start_collector(
                 env=machine.ONE_THREAD | dict(os.environ),
                 start_new_session=True,  # The consumer decides what a Ctrl-C means.
             )
-        cleanup.callback(_reap, process, os.getpid())
+        cleanup.callback(_reap, process, os.getpid(), arguments.close_timeout_s)
         return Batches(ours, timeout_s, cleanup)
 
 
@@ -79,7 +84,8 @@ def run_collector(make: Callable[..., Pool]) -> None:
     """Be the child. Its errors are the consumer's to raise."""
     connection = socket.socket(fileno=int(sys.argv.pop()))
     connection.set_inheritable(False)
-    threading.Thread(target=_exit_with_peer, args=[connection], daemon=True).start()
+    closing = threading.Event()
+    threading.Thread(target=_exit_with_peer, args=[connection, closing], daemon=True).start()
     channel = channel_to_consumer(connection)
     with contextlib.ExitStack() as cleanup, contextlib.suppress(Error):
         try:
@@ -90,19 +96,23 @@ def run_collector(make: Callable[..., Pool]) -> None:
             report_failure(channel, error, fatal=True)
         else:
             collector.run()
+            closing.set()
 
 
-def _exit_with_peer(connection: socket.socket) -> None:
-    """End this process even if it is stuck in an env that hangs. Its workers follow it."""
+def _exit_with_peer(connection: socket.socket, closing: threading.Event) -> None:
+    """End this process even if it is stuck in an env that hangs. Its workers follow it.
+
+    Once it is `closing` its pool as asked, that has a limit of its own.
+    """
     wait_for(connection, select.POLLRDHUP, None)
-    time.sleep(_GRACE_S)
-    os._exit(1)
+    if not closing.wait(_GRACE_S):
+        os._exit(1)
 
 
-def _reap(process: subprocess.Popen[bytes], owner: int) -> None:
+def _reap(process: subprocess.Popen[bytes], owner: int, close_timeout_s: float) -> None:
     if os.getpid() == owner:
         try:
-            process.wait(_GRACE_S + 2)
+            process.wait(_GRACE_S + 2 + max(close_timeout_s, 0))
         except subprocess.TimeoutExpired:
             process.kill()
             process.wait()

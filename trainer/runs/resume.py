@@ -18,7 +18,7 @@ from envwire.trainer.runs.settings import FIXED, PASSING, TrainSettings, flag_of
 _PLACEMENT = (
     *("address", "key", "server_key", "rom_dir", "envs_per_worker", "preprocess_at", "on_fault"),
     *("max_restarts", "step_timeout_s", "connect_timeout_s", "reconnect_timeout_s", "timeout_s"),
-    *("emulator", "transport"),
+    *("emulator", "transport", "close_timeout_s"),
 )
 # Keywords of `make` that the trainer sets itself.
 RESERVED_OPTIONS = (

@@ -71,6 +71,10 @@ class Backend(abc.ABC):
     def format(self) -> Format:
         """Return what decides the spaces, the fields of a row and the form of an action."""
 
+    def traits(self) -> dict[str, Any] | None:
+        """Return what `Opened` tells of a worker's first env."""
+        return None
+
     @abc.abstractmethod
     def bind(self, rows: Rows, index: int) -> None:
         """Write all later results to this row. It is called again if the rows move."""

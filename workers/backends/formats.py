@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import gymnasium
 import numpy as np
 
-from envwire.protocol import rows, spaces
+from envwire.protocol import ragged, rows, spaces
 from envwire.protocol.messages import ACTION_MEANINGS, Description, Open
 from envwire.workers.backends import actions
 
@@ -43,10 +43,14 @@ class SpacesFormat(Format):
 
     def schema(self, envs: list[Description]) -> Schema:
         observation, action, seats = self.observation_space, self.action_space, self.seats
+        if seats:
+            ragged.refuse(observation, "A multi-agent pool")
         return Schema(
             observation_space=observation,
             action_space=action,
-            row=rows.env_row(observation, action, self.action_meta_size, len(envs), seats),
+            row=rows.env_row(
+                ragged.in_rows(observation), action, self.action_meta_size, len(envs), seats
+            ),
             action_reader=actions.SpaceActions(spaces.seated(action, seats) if seats else action),
             action_meta_size=self.action_meta_size,
         )

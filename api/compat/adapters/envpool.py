@@ -15,7 +15,7 @@ from envwire.client.pool import Observed, Pool
 from envwire.client.preprocessing.presets import plays_atari
 from envwire.client.state import selection
 from envwire.client.stepping.results import Info, Stepped
-from envwire.protocol import checks, spaces
+from envwire.protocol import checks, ragged, spaces
 from envwire.protocol.actions import ActionFormat
 from envwire.protocol.errors import UsageError, UsageTypeError
 
@@ -36,6 +36,7 @@ class EnvPool(VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: ignor
         render_mode: str | None = None,
         render_env_id: int = 0,
     ) -> None:
+        ragged.refuse(pool.single_observation_space, "EnvPool's interface")
         self.pool, self.config = pool, config
         self._is_atari = plays_atari(pool.config)
         self._actions = ActionFormat(pool.single_action_space)

@@ -8,7 +8,7 @@ import gymnasium
 
 from envwire.client.pool import Pool
 from envwire.client.stepping.results import Info
-from envwire.compat.adapters.rows import infos_of, observation_of
+from envwire.compat.adapters.rows import infos_apart, infos_of, observation_of
 from envwire.protocol import spaces
 from envwire.protocol.errors import UsageTypeError
 
@@ -21,16 +21,19 @@ class SingleEnv(gymnasium.Env[Any, Any]):
         self.observation_space = pool.single_observation_space
         self.action_space = pool.single_action_space
         self.render_mode = pool.render_mode
-        self.metadata = {key: pool.metadata[key] for key in ("render_modes", "render_fps")}
+        self.metadata = {
+            key: value for key, value in pool.metadata.items() if key != "autoreset_mode"
+        }
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, Info]:
         """Without a seed or options this is an autoreset: after a lost life a game may go on."""
-        if seed is None and not options:
-            obs, info = self.pool.reset_done([True])
-        else:
-            obs, info = self.pool.reset(seed=seed, options=options)
+        with infos_apart(self.pool):
+            if seed is None and not options:
+                obs, info = self.pool.reset_done([True])
+            else:
+                obs, info = self.pool.reset(seed=seed, options=options)
         super().reset(seed=None if seed is None else int(seed))  # Wrappers draw from np_random.
         return observation_of(self.observation_space, obs, 0), infos_of(info, 1)[0]
 
@@ -42,7 +45,8 @@ class SingleEnv(gymnasium.Env[Any, Any]):
                 f"The action {action!r:.80} does not have the parts of {self.action_space}."
             ) from None
         batch = spaces.join(self.action_space, ([part] for part in parts))
-        obs, reward, terminated, truncated, info = self.pool.step(batch)
+        with infos_apart(self.pool):
+            obs, reward, terminated, truncated, info = self.pool.step(batch)
         obs, info = observation_of(self.observation_space, obs, 0), infos_of(info, 1)[0]
         return obs, float(reward[0]), bool(terminated[0]), bool(truncated[0]), info
 

@@ -2,18 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
+from collections.abc import Iterator
 from typing import Any
 
 import gymnasium
 import numpy as np
 
-from envwire.client.stepping.results import Info
+from envwire.client.pool import Pool
+from envwire.client.stepping.results import ENVS_OWN, Info
 from envwire.protocol import spaces
 
 
 def observation_of(space: gymnasium.Space[Any], batch: Any, row: int) -> Any:
     """Return one row of a batch, in arrays of its own."""
-    return spaces.join(space, (leaf[row].copy() for leaf in spaces.split(space, batch)))
+    return spaces.join(space, (copy.deepcopy(leaf[row]) for leaf in spaces.split(space, batch)))
+
+
+@contextlib.contextmanager
+def infos_apart(pool: Pool) -> Iterator[None]:
+    """Meanwhile keep envs' own infos for `infos_of` as they are, whatever their types and keys."""
+    pool._output.keeps_infos_apart = True
+    try:
+        yield
+    finally:
+        pool._output.keeps_infos_apart = False
 
 
 def infos_of(info: Info, count: int) -> list[Info]:
@@ -29,4 +43,6 @@ def infos_of(info: Info, count: int) -> list[Info]:
         for each, value, present in zip(infos, values, mask.tolist(), strict=True):
             if present:
                 each[key] = value
+    for each, own in zip(infos, info.get(ENVS_OWN, ()), strict=False):
+        each.update(own)
     return infos

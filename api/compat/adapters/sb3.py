@@ -14,10 +14,11 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvS
 
 from envwire.client.pool import Pool
 from envwire.client.preprocessing.presets import plays_atari
-from envwire.client.state.layout import Buffers, Layout
+from envwire.client.state.layout import Layout
+from envwire.client.stepping.call_guard import warn
 from envwire.client.stepping.results import Info
-from envwire.compat.adapters.rows import infos_of, observation_of
-from envwire.protocol import rows
+from envwire.compat.adapters.rows import infos_apart, infos_of, observation_of
+from envwire.protocol import ragged, rows
 from envwire.protocol.errors import DeniedError, UsageError, WorkerError
 
 
@@ -35,13 +36,13 @@ class PoolVecEnv(VecEnv):
         self.pool = pool
         self.writers: list[ResultsWriter] = []  # Optional: one per env, for its episodes.
         self._is_atari, self._channels_last = plays_atari(pool.config), channels_last
-        space = pool.single_observation_space
+        ragged.refuse(space := pool.single_observation_space, "Stable-Baselines3")
         if channels_last:
             assert isinstance(space, gymnasium.spaces.Box)
             low, high = self._shaped(np.stack([space.low, space.high]))
             space = gymnasium.spaces.Box(low, high, dtype=low.dtype.type)
         super().__init__(pool.num_envs, space, pool.single_action_space)
-        self.metadata["render_fps"] = pool.metadata["render_fps"]
+        self.metadata |= {k: v for k, v in pool.metadata.items() if k != "autoreset_mode"}
         # Masks come with each observation, so asking for them costs no round trip.
         self._has_masks = bool(rows.masked_actions(self.action_space))
         self._layout = Layout(legal="mask" if self._has_masks else "none")
@@ -61,7 +62,7 @@ class PoolVecEnv(VecEnv):
             groups.setdefault(id(options) if options else 0, []).append(env)
         for envs in groups.values():
             options = (self._options[envs[0]] or {}) | {"reset_mask": self._mask_of(envs)}
-            obs, info = self.pool.reset(seed=self._seeds, options=options, out=self._buffers())
+            obs, info = self._run(self.pool.reset, seed=self._seeds, options=options)
             self._begin(envs, info)
         self._reset_seeds()
         self._reset_options()
@@ -71,7 +72,7 @@ class PoolVecEnv(VecEnv):
         self.pool.send(actions)
 
     def step_wait(self) -> VecEnvStepReturn:
-        obs, rewards, terminated, truncated, info = self.pool.recv(out=self._buffers())
+        obs, rewards, terminated, truncated, info = self._run(self.pool.recv)
         del info["env_id"]
         obs, dones, infos = self._shaped(obs), terminated | truncated, self._infos(info)
         self._returns += rewards
@@ -83,7 +84,7 @@ class PoolVecEnv(VecEnv):
                 infos[env]["terminal_observation"] = observation_of(
                     self.observation_space, obs, env
                 )
-            obs, info = self.pool.reset_done(dones, out=self._buffers())
+            obs, info = self._run(self.pool.reset_done, dones)
             obs = self._shaped(obs)
             totals = self._returns.tolist(), self._lengths.tolist()
             self._begin(ended, info)
@@ -115,8 +116,9 @@ class PoolVecEnv(VecEnv):
             self._masks = info.pop("legal_mask")
         return infos_of(info, self.num_envs)
 
-    def _buffers(self) -> Buffers:
-        return self.pool.buffers(self._layout)
+    def _run(self, call: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        with infos_apart(self.pool):
+            return call(*arguments, **keywords, out=self.pool.buffers(self._layout))
 
     def _shaped(self, obs: Any) -> Any:
         if not self._channels_last:
@@ -130,6 +132,9 @@ class PoolVecEnv(VecEnv):
     # Looking inside
 
     def get_images(self) -> Sequence[np.ndarray | None]:
+        if self.render_mode != "rgb_array":
+            warn("Images need render_mode='rgb_array'. Pass it to the env.", UserWarning)
+            return [None] * self.num_envs
         return list(self.pool.render())
 
     def has_attr(self, attr_name: str) -> bool:
@@ -146,10 +151,12 @@ class PoolVecEnv(VecEnv):
         envs = self._envs(indices)
         if attr_name == "render_mode":
             return [self.pool.render_mode] * len(envs)
-        return self._ask(attr_name, lambda: self.pool.get_attr(attr_name, envs))
+        once = list(dict.fromkeys(envs))
+        found = self._ask(attr_name, lambda: self.pool.get_attr(attr_name, once))
+        return [found[once.index(env)] for env in envs]
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
-        envs = self._envs(indices)
+        envs = list(dict.fromkeys(self._envs(indices)))
         self.pool.set_attr(attr_name, [value] * len(envs), envs)
 
     def env_method(

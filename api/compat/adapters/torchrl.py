@@ -16,6 +16,7 @@ from envwire.client.pool import Pool
 from envwire.client.preprocessing.presets import plays_atari
 from envwire.client.state import selection
 from envwire.client.stepping.results import Info
+from envwire.protocol import ragged
 from envwire.protocol.errors import UsageError
 
 _FLAGS = ("done", "terminated", "truncated")
@@ -30,6 +31,7 @@ class PoolEnv(EnvBase):  # type: ignore[misc]
     """
 
     def __init__(self, pool: Pool, device: Any, categorical: bool) -> None:
+        ragged.refuse(pool.single_observation_space, "The TorchRL adapter")
         super().__init__(device=device, batch_size=(pool.num_envs,))
         self.pool, self._categorical = pool, categorical
         self._seeds: list[int | None] | None = None

@@ -47,8 +47,8 @@ def format_of(game: Game, stored: bytes) -> int:
         )
     if digest.hex() != game.md5:
         raise SnapshotError(
-            f"The emulator state is not from this ROM of {game.name}. Restore it in an env of "
-            "the game that it was taken from."
+            f"The emulator state is not of this cartridge of {game.name}. Restore it in an env of "
+            "the game that it was taken in."
         )
     return int(version)
 

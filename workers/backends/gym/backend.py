@@ -14,8 +14,8 @@ import gymnasium
 import numpy as np
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
+from envwire.protocol import limits, ragged, spaces, values
 from envwire.protocol import rows as row_schema
-from envwire.protocol import spaces, values
 from envwire.protocol.errors import NotDeterministicError, ProtocolError, SnapshotError
 from envwire.protocol.messages import Description, Reset
 from envwire.workers.backends.base import Backend, CloneableEnv, Info
@@ -43,11 +43,12 @@ class GymBackend(Backend):
     ) -> None:
         self.env = env
         self.observation_space, self.action_space = env.observation_space, env.action_space
+        ragged.refuse(self.action_space, "An action")
         self.action_meta_size = int(self._optional("action_metadata_size") or 0)
         self._illegal_action = illegal_action
         self._first_action = int(getattr(self.action_space, "start", np.zeros(1)).flat[0])
-        self._flat_action = spaces.leaves(self.action_space)[0] is self.action_space
-        self._flat_obs = spaces.leaves(self.observation_space)[0] is self.observation_space
+        self._flat_action = spaces.is_array(self.action_space)
+        self._flat_obs = spaces.is_array(self.observation_space)
         self._has_masks = env.has_wrapper_attr("action_masks")
         self._action_masks = self._optional("action_masks")
         self.edits = edits.Edits(env, may_set)
@@ -75,8 +76,8 @@ class GymBackend(Backend):
         traits = [
             settings,
             [limit._max_episode_steps for limit in self._time_limits],
-            spaces.to_data(self.observation_space),
-            spaces.to_data(self.action_space),
+            spaces.to_data(self.observation_space, with_order=False),
+            spaces.to_data(self.action_space, with_order=False),
         ]
         digest = hashlib.sha256(json.dumps(_stable(traits), sort_keys=True).encode())
         self.description = Description(
@@ -87,6 +88,16 @@ class GymBackend(Backend):
                 "render_fps": env.metadata.get("render_fps"),
             },
         )
+        # A generator that nobody has seeded draws a seed of 128 bits, and one that was set has -1.
+        if env._np_random is not None and (seed := env._np_random_seed or 0) <= limits.MAX_SEED:
+            self.description.metadata["seed"] = max(int(seed), 0)
+
+    def traits(self) -> dict[str, Any]:
+        return {
+            "metadata": dict(self.env.metadata),
+            "observation_random": spaces.random_states(self.observation_space),
+            "action_random": spaces.random_states(self.action_space),
+        }
 
     def format(self) -> SpacesFormat:
         return SpacesFormat(
@@ -106,7 +117,13 @@ class GymBackend(Backend):
         self._mask = row["mask"][0] if "mask" in row else None
 
     def reset(self, request: Reset, position: int) -> Info:
-        return self._begin(request.seeds[position], request.options)
+        seed = request.seeds[position]
+        try:
+            return self._begin(seed, request.options)
+        except (ValueError, OverflowError, TypeError):  # As RandomState does for a wide seed.
+            if not (seed and seed >> 32 and request.drawn and request.drawn[position]):
+                raise
+        return self._begin(seed & 0xFFFFFFFF, request.options)
 
     def _begin(self, seed: int | None, options: dict[str, Any] | None) -> Info:
         random = episode_log.random_state(self.env) if seed is None else None
@@ -288,7 +305,11 @@ class GymBackend(Backend):
         if not callable(found):
             return found
         edit = edits.method_call(name, args, kwargs)
-        return found(*args, **kwargs) if edit is None else self._edit(edit)
+        return (
+            found(*copy.deepcopy(args), **copy.deepcopy(kwargs))
+            if edit is None
+            else self._edit(edit)
+        )
 
     def set_attr(self, name: str, value: Any) -> None:
         self._edit(edits.assignment(name, value))
@@ -308,7 +329,12 @@ class GymBackend(Backend):
 
 
 def write_observation(targets: list[np.ndarray], space: spaces.Space, obs: Any) -> None:
-    for target, part in zip(targets, spaces.split(space, obs), strict=True):
+    for target, leaf, part in zip(
+        targets, spaces.leaves(space), spaces.split(space, obs), strict=True
+    ):
+        if not spaces.is_array(leaf):
+            ragged.write(target, leaf, part)
+            continue
         # Assignment alone would broadcast a wrong shape in silence.
         if getattr(part, "shape", None) != target.shape and np.shape(part) != target.shape:
             raise ValueError(

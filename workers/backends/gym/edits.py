@@ -13,7 +13,11 @@ from envwire.protocol import values
 from envwire.workers.backends.gym.edited_attributes import EditedAttributes
 
 MAX_EDITS, MAX_EDIT_BYTES = 4096, 1 << 19
-_QUERIES = ("action_masks", "action_metadata")  # Asked at every step, and known to change nothing.
+# Methods that learners call all the time, and that are known to change nothing.
+_QUERIES = (
+    *("action_masks", "action_metadata", "has_wrapper_attr"),
+    *("compute_reward", "compute_terminated", "compute_truncated"),
+)
 
 
 def assignment(name: str, value: Any) -> bytes:

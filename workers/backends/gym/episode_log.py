@@ -15,6 +15,7 @@ from envwire.protocol.errors import SnapshotError
 
 MAX_LOG_BYTES = 1 << 20
 _STEP, _RESEED, _EDIT = 0, 1, 2
+_FLOATS = 0x80
 
 
 def random_state(env: gymnasium.Env[Any, Any]) -> Any:
@@ -49,11 +50,14 @@ def seed_random(env: gymnasium.Env[Any, Any], seed: int) -> None:
 class EpisodeLog:
     """Each event is a tag byte, then an action, a u64 seed, or an edit after its u64 size.
 
-    An action is, for each leaf, its item size in one byte and its raw bytes.
+    An action is, for each leaf, its item size in one byte and its raw bytes. The size has _FLOATS
+    added if a Box of integers was given floats.
     """
 
     def __init__(self, action_space: spaces.Space) -> None:
         self._leaves = spaces.leaves(action_space)
+        boxes = [leaf for leaf in self._leaves if isinstance(leaf, gymnasium.spaces.Box)]
+        self._has_integer_box = any(np.dtype(box.dtype).kind != "f" for box in boxes)
         self.begin(None, None, None)
 
     def begin(self, seed: int | None, options: dict[str, Any] | None, random: Any) -> None:
@@ -64,8 +68,11 @@ class EpisodeLog:
         events = self._events
         if len(events) <= MAX_LOG_BYTES:
             events.append(_STEP)
-            for part in parts:
-                events.append(part.itemsize)  # Floats reach the env as wide as they were given.
+            for index, part in enumerate(parts):
+                size = part.itemsize  # Floats reach the env as wide as they were given.
+                if self._has_integer_box and part.dtype.kind != self._leaves[index].dtype.kind:  # type: ignore[union-attr]
+                    size += _FLOATS
+                events.append(size)
                 events.extend(part)  # Through the buffer protocol, which a scalar serves fastest.
 
     def reseed(self, seed: int) -> None:
@@ -101,10 +108,8 @@ class EpisodeLog:
                 continue
             parts = []
             for leaf in self._leaves:
-                dtype, shape = (
-                    np.dtype(f"<{np.dtype(leaf.dtype).kind}{events[at]}"),
-                    leaf.shape or (),
-                )
+                kind = "f" if events[at] & _FLOATS else np.dtype(leaf.dtype).kind
+                dtype, shape = np.dtype(f"<{kind}{events[at] % _FLOATS}"), leaf.shape or ()
                 part = np.frombuffer(events, dtype, math.prod(shape), at + 1)
                 parts.append(part.reshape(shape).copy()[()])
                 at += 1 + part.nbytes

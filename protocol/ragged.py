@@ -1,0 +1,85 @@
+"""Parts of an observation that have no fixed size: Text, Sequence, Graph, OneOf and custom spaces.
+
+In a row, each is an array of bytes: a u32 length, its value as a blob, and zeros.
+"""
+
+from __future__ import annotations
+
+import copy
+import struct
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces as gym_spaces
+from gymnasium.vector.utils import create_empty_array
+
+from envwire.protocol import limits, spaces, values
+from envwire.protocol.errors import UsageError
+from envwire.protocol.spaces import Space
+
+_LENGTH = struct.Struct("<I")
+_TEXT_OVERHEAD = 16
+
+
+def has_any(space: Space) -> bool:
+    return not all(map(spaces.is_array, spaces.leaves(space)))
+
+
+def refuse(space: Space, user: str) -> None:
+    for leaf in spaces.leaves(space):
+        if not spaces.is_array(leaf):
+            raise UsageError(
+                f"{user} cannot take {leaf!r:.80}, which has no fixed numeric layout. Wrap the env "
+                "so that it uses Box, Discrete, MultiDiscrete or MultiBinary, alone or in Dict "
+                "and Tuple."
+            )
+
+
+def in_rows(space: Space) -> Space:
+    """Return the space with arrays of bytes in place of such parts."""
+
+    def as_array(leaf: Space) -> Space:
+        is_text = isinstance(leaf, gym_spaces.Text)
+        size = 4 * leaf.max_length + _TEXT_OVERHEAD if is_text else limits.MAX_RAGGED_BYTES  # type: ignore[attr-defined]
+        return leaf if spaces.is_array(leaf) else gym_spaces.Box(0, 255, (size,), np.uint8)
+
+    return spaces.with_leaves(space, as_array) if has_any(space) else space
+
+
+def write(target: np.ndarray, leaf: Space, value: Any) -> None:
+    blob = values.to_blob(value)
+    if _LENGTH.size + len(blob) > len(target):
+        raise ValueError(
+            f"The observation's part in {leaf!r:.80} takes {len(blob):,} bytes, and the limit is "
+            f"{len(target) - _LENGTH.size:,}. Shorten it, or pad it to a Box."
+        )
+    target.data[:] = (_LENGTH.pack(len(blob)) + blob).ljust(len(target), b"\0")
+
+
+def read(leaf: Space, batch: np.ndarray) -> Any:
+    """Return a leaf's batch as Gymnasium has it: for such a part, a tuple of values."""
+    return batch if spaces.is_array(leaf) else tuple(_value(leaf, each) for each in batch)
+
+
+def _value(leaf: Space, raw: np.ndarray) -> Any:
+    if length := _LENGTH.unpack_from(raw.data)[0]:
+        return _typed(leaf, copy.deepcopy(values.from_blob(raw[_LENGTH.size :][:length].tobytes())))
+    # That of an env which could not be made.
+    return None if isinstance(leaf, spaces.CustomSpace) else create_empty_array(leaf, 1)[0]
+
+
+def _typed(space: Space, value: Any) -> Any:
+    """Make graphs, which travel as tuples, into graphs again."""
+    if isinstance(space, gym_spaces.Graph) and isinstance(value, tuple) and len(value) == 3:
+        return gym_spaces.GraphInstance(*value)
+    if isinstance(space, gym_spaces.Dict) and isinstance(value, dict):
+        return {key: _typed(space.spaces.get(key, space), item) for key, item in value.items()}
+    if not isinstance(value, tuple | list):
+        return value
+    if isinstance(space, gym_spaces.Sequence):
+        return type(value)(_typed(space.feature_space, item) for item in value)
+    if isinstance(space, gym_spaces.Tuple) and len(value) == len(space):
+        return type(value)(map(_typed, space, value))
+    if isinstance(space, gym_spaces.OneOf) and len(value) == 2 and value[0] in range(len(space)):
+        return type(value)((value[0], _typed(space[value[0]], value[1])))
+    return value
