@@ -7,6 +7,7 @@ load on first use, so that the command line starts quickly and a server imports 
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from envwire import moved
@@ -22,6 +23,7 @@ from envwire.protocol.errors import (
 )
 
 if TYPE_CHECKING:
+    from envwire.atari.games.suites import BASELINES, SUITES
     from envwire.client.multi_agent.lineup import Lineup
     from envwire.client.multi_agent.pool import MultiAgentPool
     from envwire.client.multi_agent.results import AgentBatch, Game, Swap
@@ -34,9 +36,12 @@ if TYPE_CHECKING:
     from envwire.factory import make
     from envwire.multi_agent import make_multi_agent, parallel_env
     from envwire.trainer.batches.consumer import Batch, BatchData, Batches
+    from envwire.trainer.evaluation.suite import SuiteEvaluation
     from envwire.workers.backends.base import CloneableEnv
 
 __all__ = [
+    "BASELINES",
+    "SUITES",
     "AgentBatch",
     "Batch",
     "BatchData",
@@ -56,6 +61,7 @@ __all__ = [
     "ProtocolError",
     "Snapshot",
     "SnapshotError",
+    "SuiteEvaluation",
     "Swap",
     "UsageError",
     "WorkerError",
@@ -71,6 +77,7 @@ __all__ = [
 
 _HOMES = {
     "AgentBatch": "client.multi_agent.results",
+    "BASELINES": "atari.games.suites",
     "Batch": "trainer.batches.consumer",
     "BatchData": "trainer.batches.consumer",
     "Batches": "trainer.batches.consumer",
@@ -82,7 +89,9 @@ _HOMES = {
     "Lineup": "client.multi_agent.lineup",
     "MultiAgentPool": "client.multi_agent.pool",
     "Pool": "client.pool",
+    "SUITES": "atari.games.suites",
     "Snapshot": "client.state.snapshot",
+    "SuiteEvaluation": "trainer.evaluation.suite",
     "Swap": "client.multi_agent.results",
     "attach_batches": "collecting",
     "evaluate": "evaluation",
@@ -93,6 +102,11 @@ _HOMES = {
     "parallel_env": "multi_agent",
     "serve_batches": "collecting",
 }
+
+if sys.platform == "win32":
+    raise ImportError(
+        "envwire runs on Linux and macOS. On Windows, install it in WSL 2 (`wsl --install`)."
+    )
 
 moved.install()
 

@@ -22,3 +22,4 @@ FACTORY = EnvFactory(
 
 train = functools.partial(training.train, FACTORY)
 evaluate_checkpoint = functools.partial(checkpoint_evaluation.evaluate_checkpoint, FACTORY)
+evaluate_runs = functools.partial(checkpoint_evaluation.evaluate_runs, FACTORY)

@@ -30,11 +30,14 @@ class Emulator(Protocol):
     def restart(self, fresh: bool) -> None:
         """Start a new game: the first one after loading the ROM if `fresh`, else the next one."""
 
-    def play(self, codes: bytes, screens: np.ndarray) -> tuple[float, int, bool]:
+    def play(
+        self, codes: bytes, screens: np.ndarray, strength: float = 1.0
+    ) -> tuple[float, int, bool]:
         """Play one frame per action code, up to game over. Return (reward, frames, game over).
 
         `screens`, uint8 (2, H, W), receives the frame before the last, then the last. After a
         single frame or at game over both are the last. A game that is already over plays none.
+        `strength` scales how far a frame turns a paddle.
         """
 
     def screen(self, out: np.ndarray) -> None:

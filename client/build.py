@@ -16,7 +16,12 @@ from gymnasium import spaces
 
 from envwire.atari.games import roms
 from envwire.client.multi_agent.seating import Seating
-from envwire.client.preprocessing.actions import Actions, StickyActions, StickySeatActions
+from envwire.client.preprocessing.actions import (
+    Actions,
+    ContinuousActions,
+    StickyActions,
+    StickySeatActions,
+)
 from envwire.client.preprocessing.observations import FrameStack, PlainObservations
 from envwire.client.preprocessing.pipeline import Pipeline, one_seat
 from envwire.client.preprocessing.presets import AtariSettings
@@ -30,11 +35,12 @@ from envwire.client.stepping.engine import Engine
 from envwire.client.transport.servers import ServerConnection
 from envwire.client.transport.worker_handle import Converter, WorkerHandle
 from envwire.native.settings import may_compile
-from envwire.protocol import limits
+from envwire.protocol import checks, limits
 from envwire.protocol import messages as m
 from envwire.protocol.errors import FaultWarning, UsageError, UsageTypeError
 from envwire.system import machine
 
+_UNJUDGED = ("allow", "refuse")  # What the client can do about an illegal action by itself.
 _FILES_PER_WORKER = 3  # Its connection, its bell, and a connection that is being replaced.
 
 
@@ -66,7 +72,7 @@ def build_core(
             request = _open_request(list(itertools.islice(remaining, size)), settings, atari)
             converter = in_format_1 if request.state_format else None
             workers.append(WorkerHandle(server, request, settings.step_timeout_s, converter))
-    if _wants_mailboxes(specs, servers, settings):
+    if _wants_mailboxes(specs, servers, settings) and not (atari and atari.continuous):
         for worker in workers:
             worker.open_request.mailbox = m.MAILBOX
     machine.reserve_files(_FILES_PER_WORKER * len(workers) + 16)
@@ -89,7 +95,7 @@ def build_core(
         pipeline = _plain_pipeline(engine, state, settings.illegal_action, seating)
         render = {key: engine.envs[0].metadata.get(key) for key in ("render_mode", "render_fps")}
     else:
-        pipeline = _atari_pipeline(engine, state, atari, seating)
+        pipeline = _atari_pipeline(engine, state, atari, settings.illegal_action, seating)
         render = {"render_mode": "rgb_array", "render_fps": 60 / atari.frame_skip}
     config = {
         "envs": engine.names,
@@ -151,7 +157,11 @@ def _plain_pipeline(
 
 
 def _atari_pipeline(
-    engine: Engine, state: EnvState, atari: AtariSettings, seating: Seating | None
+    engine: Engine,
+    state: EnvState,
+    atari: AtariSettings,
+    illegal_action: str,
+    seating: Seating | None,
 ) -> Pipeline:
     rows, frame = engine.latest_rows, engine.schema.observation_space
     assert isinstance(frame, spaces.Box)
@@ -159,7 +169,11 @@ def _atari_pipeline(
     stack = FrameStack(state, latest["obs0"], frame, atari)
     actions: Actions
     if seating is None:
-        actions = StickyActions(state, latest["action"], engine.envs, atari)
+        kind = ContinuousActions if atari.continuous else StickyActions
+        actions = kind(state, latest, engine.envs, atari)
+        if len(actions.sets.distinct) > 1:
+            checks.choice("With different action sets, illegal_action", illegal_action, _UNJUDGED)
+            stack.mask = actions.sets.mask
     else:
         for unused in formats.ATARI_RECORD:
             state.add(unused)
@@ -235,6 +249,7 @@ def _open_request(
         max_episode_frames=atari.max_episode_frames,
         emulator=settings.emulator if is_game and settings.emulator != m.EMULATORS[0] else None,
         state_format=m.STATE_FORMAT if is_game else None,
+        conventions=atari.conventions or None,
     )
 
 

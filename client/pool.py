@@ -14,6 +14,8 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from envwire.client import xla
+from envwire.client.fixed_results import FixedResults
 from envwire.client.planning.branching import Branching
 from envwire.client.preprocessing.presets import plays_atari
 from envwire.client.state import pool_file
@@ -65,6 +67,11 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         self.observation_space = batch_space(self.single_observation_space, state.count)
         self.action_space = batch_space(self.single_action_space, state.count)
         self.action_meanings: list[str] | None = pipeline.actions.meanings
+        sets, slots = pipeline.actions.sets, range(state.count)
+        self.action_sets = sets and [list(sets.of(slot).meanings) for slot in slots]
+        """For Atari, the names of each env's actions. Games may differ in them."""
+        self.action_mask = sets and sets.mask.copy()
+        """For Atari, which actions each env has, shaped (envs, actions)."""
         self.render_mode = core.render_mode
         self.metadata = {
             "render_modes": [self.render_mode] if self.render_mode else [],
@@ -145,6 +152,27 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         return self._finish_rollout(
             builder, core.rollouts.play(chosen, leaves), env_ids is not None
         )
+
+    def xla(self) -> xla.Functions:
+        """Return `handle, recv, send, step`, for JAX programs under `jit` and `lax.scan`.
+
+        Each function takes the handle first and returns a new one, as EnvPool's do.
+        """
+        fixed, is_async = self._fixed_results("xla()"), self.batch_size < self.num_envs
+
+        def step(actions: Any, env_ids: Any) -> Stepped:
+            if not is_async:
+                return fixed.of(self.step(actions, env_ids))
+            self.send(actions, env_ids)
+            return fixed.of(self.recv())
+
+        def example(rows: int | None) -> Stepped:
+            return fixed.example(self.batch_size if rows is None or is_async else rows)
+
+        return xla.functions(lambda: fixed.of(self.recv()), self.send, step, example)
+
+    def _fixed_results(self, user: str) -> FixedResults:
+        return FixedResults(self._core, self.buffers(rows=1), user)
 
     def _checked_sequence(self, actions: Any, chosen: Selection) -> list[np.ndarray]:
         leaves, workers = (

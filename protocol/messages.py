@@ -21,6 +21,14 @@ CONSOLE_KINDS = ("atari", "mock", ATARI_SEATS)
 
 EMULATORS = ("console", "ale")  # The first is the default.
 STATE_FORMAT = 2  # The newest of an Atari game's states. Peers that name none have format 1.
+# How consoles can be asked to differ from the usual: see docs/protocol.md.
+UNPOOLED, STOP_AT_LIFE, CAP_AFTER_PROLOGUE, STRENGTHS = CONVENTIONS = (
+    "unpooled",
+    "stop_at_life",
+    "cap_after_prologue",
+    "strengths",
+)
+MAX_STRENGTH = 100.0  # It turns a paddle all the way.
 MAILBOX = 1  # The version of a mailbox's layout,
 MAILBOX_RUNS = 32  # whose queue holds so many tasks for each env.
 
@@ -99,6 +107,7 @@ class Open:
     state_format: int | None = None  # Atari games only: the newest that CloneState may give.
     mailbox: int | None = None  # The version of one that the client would like to share.
     extended: bool | None = None  # It reads object arrays, and spaces of no fixed size.
+    conventions: list[str] | None = None  # Consoles of one player only: some of CONVENTIONS.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -115,6 +124,7 @@ class Opened:
     mailbox: int | None = None  # Open's, if the worker can take such a one.
     branches: bool | None = None  # With a mailbox: whether these envs take Branch.
     traits: dict[str, Any] | None = None  # Of the first env: its metadata, its spaces' generators.
+    conventions: list[str] | None = None  # Open's.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -392,12 +402,12 @@ WIRE_NAMES: dict[type, WireNames] = {
     Open: WireNames(
         "Open",
         "envs observe reduction extras max_episode_frames illegal_action deltas emulator "
-        "state_format mailbox extended",
+        "state_format mailbox extended conventions",
     ),
     Opened: WireNames(
         "Opened",
         "envs observation_space action_space fields row_bytes seats action_meta_size seat_names "
-        "state_format mailbox branches traits",
+        "state_format mailbox branches traits conventions",
     ),
     Share: WireNames("Share", "mailbox frames"),
     Attach: WireNames(

@@ -12,7 +12,7 @@ from envwire.protocol.errors import UsageError, UsageTypeError, suggest
 
 MAX_SIDE = 512
 COLORS = ("ale", "rgb", "opencv", "luma")
-RESIZES = ("area", "bilinear")
+RESIZES = ("area", "bilinear", "pillow")
 DTYPES = ("uint8", "float32")
 
 
@@ -25,9 +25,11 @@ class Reduction:
         per RGB channel, which "rgb" keeps, "opencv" turns into `cv2.cvtColor`'s gray bytes
         (Stable-Baselines3), and "luma" weighs by .299, .587 and .114 without rounding.
     resize: "area" is `cv2.resize` with INTER_AREA, byte for byte. "bilinear" samples at
-        `(i + 0.5) * source / target - 0.5`, clamped to the edge.
+        `(i + 0.5) * source / target - 0.5`, clamped to the edge. "pillow" is Pillow's
+        `resize` with BILINEAR, byte for byte.
     dtype: "uint8", or "float32" for values divided by 255. Floats are rounded to whole gray levels
-        only where OpenCV would return bytes: under "area", with any color but "luma".
+        only where OpenCV would return bytes: under "area", with any color but "luma". Likewise
+        under "pillow".
     rows: If set, only so many rows from the top are resized to `size`.
     """
 
@@ -43,6 +45,8 @@ class Reduction:
         _check_choice("color", self.color, COLORS)
         _check_choice("resize", self.resize, RESIZES)
         _check_choice("dtype", self.dtype, DTYPES)
+        if (self.color, self.resize) == ("luma", "pillow"):
+            raise UsageError("Pillow resizes bytes, and 'luma' is unrounded. Use another gray.")
         if self.rows is not None:
             checks.integer("The number of rows to resize", self.rows, 1, MAX_SIDE)
 

@@ -18,7 +18,7 @@ from gymnasium import spaces as gym_spaces
 
 from envwire.protocol import limits, spaces
 from envwire.protocol.errors import UsageError
-from envwire.protocol.messages import Open
+from envwire.protocol.messages import STRENGTHS, Open
 from envwire.protocol.reduction import Reduction
 from envwire.protocol.values import DTYPE_NAMES, DTYPES
 
@@ -87,6 +87,8 @@ def console_row(
 ) -> np.dtype[np.void]:
     observation = console_observation(request, screen_sizes)
     fields = _seated(_CONSOLE, seats) + _turn_fields(seats)
+    if STRENGTHS in (request.conventions or ()):
+        fields.append(("strength", "f4", (SEATS,)))
     if "ram" in request.extras:
         fields.append(("ram", "u1", (RAM_BYTES,)))
     if "screen" in request.extras:

@@ -63,6 +63,7 @@ MAY_LOAD_TORCH = (
     *(f"trainer/{folder}/" for folder in ("runs", "networks", "ppo", "selfplay")),
     "trainer/batches/tensors.py",  # Imported only when a consumer asks for tensors.
     *(f"api/compat/{at}{name}.py" for at in ("", "adapters/") for name in ("sb3", "torchrl")),
+    "api/compat/torch.py",
 )
 
 

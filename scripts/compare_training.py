@@ -20,7 +20,7 @@ import gymnasium
 import numpy as np
 
 from envwire.steppath.ring import BlockLayout
-from envwire.system.machine import usable_cores
+from envwire.system import host
 from envwire.trainer.batches.consumer import BatchData
 from envwire.trainer.runs.settings import settings_for
 
@@ -123,7 +123,7 @@ def compare(game, seconds, given):
         sides = {
             "envwire": (ours, ours.acting_threads),
             "gymnasium, acting on one thread": (baseline, 1),
-            "gymnasium, acting on all cores": (baseline, usable_cores()),
+            "gymnasium, acting on all cores": (baseline, host.usable_cores()),
         }
         ours.iterate(), baseline.iterate()  # To warm up.
         rows, deadline = {name: [] for name in sides}, time.monotonic() + seconds

@@ -21,7 +21,7 @@ from envwire.atari.games.cartridges import read_rom
 from envwire.atari.games.game import game_names
 from envwire.atari.games.roms import bundled_roms
 from envwire.atari.verification import Comparison, DifferenceError
-from envwire.system import machine
+from envwire.system import host
 
 FRAMES, FRAMES_PER_MODE = 100_000, 2_000
 SEARCH_ROUNDS, DEEP_STATES, DEEP_STEPS = 4_000, 40, 25
@@ -119,7 +119,7 @@ def sweep(name):
 
 if __name__ == "__main__":
     names, equal = sys.argv[1:] or game_names(), 0
-    with concurrent.futures.ProcessPoolExecutor(machine.usable_cores()) as pool:
+    with concurrent.futures.ProcessPoolExecutor(host.usable_cores()) as pool:
         for same, line in pool.map(sweep, names):
             equal += same
             print(line, flush=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import envwire
-from envwire.bench.harness import meters
+from envwire.bench.harness import usage
 from envwire.server.keygen import write_key_pair
 from envwire.testing import server_process
 
@@ -32,7 +32,7 @@ def measure(game, **connection):
                 pool.step(actions)
             caller = time.thread_time()
             others = time.process_time() - caller
-            readings.append([meters.tcp_bytes(), caller, others, meters.cpu_seconds(workers)])
+            readings.append([usage.tcp_bytes(), caller, others, usage.cpu_seconds(workers)])
     return np.subtract(readings[1], readings[0]) / (STEPS * ENVS)
 
 

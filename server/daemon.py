@@ -20,7 +20,7 @@ from envwire.server.sessions import Sessions
 from envwire.server.settings import ServerSettings
 from envwire.server.status import Meter
 from envwire.server.template import Template
-from envwire.system import machine
+from envwire.system import host, machine
 from envwire.workers import binding
 from envwire.workers.listener import Listener
 
@@ -132,7 +132,7 @@ class _Daemon:
                     role="server",
                     software=f"envwire {machine.version_of()}",
                     capabilities=["launch", "status"],
-                    cores=machine.usable_cores(),
+                    cores=host.usable_cores(),
                     pid=os.getpid(),
                 )
             case m.Launch():

@@ -19,7 +19,7 @@ from envwire.protocol import limits
 from envwire.protocol.addresses import Address
 from envwire.protocol.errors import ConnectError, Error
 from envwire.protocol.keys import Keys
-from envwire.system import machine
+from envwire.system import host, machine
 
 _START_TIMEOUT_S = 120.0
 _BOOT = (
@@ -100,7 +100,7 @@ def main() -> None:
     from envwire.workers.backends.catalog import Catalog
 
     # A stopped server must wake to notice that its owner is gone. At a thread's end it is harmless.
-    machine.signal_at_parents_death(signal.SIGCONT)
+    host.signal_at_parents_death(signal.SIGCONT)
     logging.getLogger("envwire").addHandler(logging.NullHandler())  # The pool reports faults.
     pipe: Connection[object, Any] = Connection(int(sys.argv.pop()))
     try:

@@ -15,7 +15,7 @@ from envwire.protocol.addresses import Address
 from envwire.protocol.errors import BusyError, printable
 from envwire.server.settings import ServerSettings
 from envwire.server.template import Plan, Template
-from envwire.system import machine
+from envwire.system import host, machine
 from envwire.system.spin import SPIN_S
 from envwire.workers import binding
 
@@ -83,7 +83,7 @@ class Sessions:
         assert session is not None
         session.connection = connection
         # Spinning shortens the wake-up only while every worker has a core to itself.
-        spin = len(self.workers) + len(request.workers) <= machine.usable_cores()
+        spin = len(self.workers) + len(request.workers) <= host.usable_cores()
         leases: list[m.Lease] = []
         try:
             for order in request.workers:

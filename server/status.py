@@ -5,12 +5,11 @@ from __future__ import annotations
 import os
 import time
 from collections import deque
-from pathlib import Path
 from typing import Any
 
 from envwire.protocol.errors import printable
 from envwire.server.sessions import Session, Sessions
-from envwire.system import machine
+from envwire.system import machine, meters
 
 _RATE_WINDOW_S = 3
 _MAX_LISTED_WORKERS = 2048  # Keeps a report within the header's limit.
@@ -44,7 +43,9 @@ class Meter:
             "steps": sessions.past.steps + total("steps"),
             "steps_per_s": total("steps_per_s"),
             "faults": sessions.past.faults + total("faults"),
-            "memory_bytes": total("memory_bytes") + _pss(os.getpid()) + _pss(sessions.template.pid),
+            "memory_bytes": total("memory_bytes")
+            + meters.memory_bytes(os.getpid())
+            + meters.memory_bytes(sessions.template.pid),
             "sessions": listed,
         }
         room = _MAX_LISTED_WORKERS
@@ -64,7 +65,7 @@ class Meter:
                 "envs": worker.order.envs,
                 "generation": worker.order.generation,
                 "alive": worker.pid not in exits,
-                "memory_bytes": _pss(worker.pid),
+                "memory_bytes": meters.memory_bytes(worker.pid),
             }
             for worker in session.workers.values()
         ]
@@ -86,11 +87,3 @@ class Meter:
         rows = [worker.counter for worker in session.workers.values()]
         steps, errors = self._sessions.template.counters[rows, :2].sum(axis=0).tolist()
         return session.past.steps + steps, session.past.faults + errors
-
-
-def _pss(pid: int) -> int:
-    """Return the process's proportional set size: forked workers share most of their pages."""
-    try:
-        return int(Path(f"/proc/{pid}/smaps_rollup").read_text().split("Pss:")[1].split()[0]) * 1024
-    except (OSError, IndexError):
-        return 0

@@ -2,24 +2,22 @@
 
 A process with a ZeroMQ context cannot fork safely, so the server forks this one before it makes
 its own. The template has imported everything and loaded the games, and a child costs milliseconds.
+Where forking is not safe, `host.start_child` starts interpreters instead.
 """
 
 from __future__ import annotations
 
 import contextlib
-import gc
 import mmap
 import os
 import random
 import signal
 import socket
-import sys
 import time
 import traceback
-from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -29,7 +27,7 @@ from envwire.protocol.addresses import Address
 from envwire.protocol.errors import BusyError, ConnectError, Error
 from envwire.protocol.keys import Keys
 from envwire.protocol.messages import Order
-from envwire.system import machine
+from envwire.system import host, machine
 from envwire.workers import binding, mailbox
 from envwire.workers.backends.catalog import Catalog, preload
 from envwire.workers.config import WorkerConfig
@@ -37,6 +35,7 @@ from envwire.workers.fd_socket import listen_for_fds
 from envwire.workers.loop import Worker
 
 _ANSWER_TIMEOUT_S = 120.0
+_COUNTER_BYTES = 64  # A cache line for each worker.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -56,16 +55,11 @@ class Template:
     """The server's handle. Make it on the main thread, before any ZeroMQ context or socket."""
 
     def __init__(self, catalog: Catalog, keys: Keys | None, max_workers: int) -> None:
-        shared = mmap.mmap(-1, max_workers * 64)  # A cache line each.
-        self.counters = np.frombuffer(shared, np.int64).reshape(max_workers, 8)
+        shared = host.zeros_for_children(max_workers * _COUNTER_BYTES)
+        self.counters = _counters_in(shared)
         self._pipe, theirs = Pipe()
-
-        def serve() -> None:
-            self._pipe.close()
-            _Forker(catalog, keys, self.counters, theirs).serve()
-
-        self.pid = _fork(serve)
-        theirs.close()
+        with theirs:
+            self.pid = host.start_child(_serve, (catalog, keys, shared, theirs), [self._pipe])
 
     def spawn(self, plan: Plan) -> tuple[int, Address]:
         """Return the new worker's pid and its address, which is already listening."""
@@ -81,7 +75,7 @@ class Template:
         return dict(self._ask("exits"))
 
     def close(self) -> None:
-        os.kill(self.pid, signal.SIGKILL)  # The kernel passes it on to any workers left.
+        os.kill(self.pid, signal.SIGKILL)  # Any workers left go with it.
         os.waitpid(self.pid, 0)
         self._pipe.close()
 
@@ -102,9 +96,9 @@ class Template:
 
 class _Forker:
     def __init__(
-        self, catalog: Catalog, keys: Keys | None, counters: np.ndarray, pipe: Connection[Any, Any]
+        self, catalog: Catalog, keys: Keys | None, shared: mmap.mmap, pipe: Connection[Any, Any]
     ) -> None:
-        self._catalog, self._keys, self._counters, self._pipe = catalog, keys, counters, pipe
+        self._catalog, self._keys, self._shared, self._pipe = catalog, keys, shared, pipe
         self._children: dict[int, int | None] = {}
         self._warm = False
 
@@ -139,37 +133,11 @@ class _Forker:
             server, address = _listen(plan)
             sockets.enter_context(server)
             fd_server = sockets.enter_context(listen_for_fds(address)) if address.path else None
-            gc.freeze()  # Or each child's collector would copy the pages it shares with us.
-            pid = _fork(self._work(plan, server, address, fd_server))
+            _counters_in(self._shared)[plan.counter] = 0
+            given = self._catalog, self._keys, self._shared, plan, server, address, fd_server
+            pid = host.start_child(_work, given, [self._pipe])
         self._children[pid] = None
         return pid, address
-
-    def _work(
-        self, plan: Plan, server: socket.socket, address: Address, fd_server: socket.socket | None
-    ) -> Callable[[], None]:
-        self._counters[plan.counter] = 0
-        config = WorkerConfig(
-            catalog=self._catalog,
-            max_envs=plan.order.envs,
-            keys=self._keys,
-            session=plan.session,
-            spin_s=plan.spin_s,
-            counters=self._counters[plan.counter],
-        )
-
-        def work() -> None:
-            self._pipe.close()
-            np.random.seed()  # Or all children would share the global streams.
-            random.seed()
-            # With a core to itself, a worker is better off if its I/O thread wakes at once.
-            with machine.batch_threads(not plan.spin_s):
-                worker = Worker(server, address, config, fd_server)
-            if plan.memory_bytes is not None:
-                machine.limit_memory(plan.memory_bytes)
-            with machine.batch_threads():
-                worker.run()
-
-        return work
 
     def end(self, pids: list[int], grace_s: float) -> list[int | None]:
         self._wait(pids, grace_s)
@@ -195,6 +163,43 @@ class _Forker:
             time.sleep(0.001)
 
 
+def _serve(*arguments: Any) -> None:
+    _Forker(*arguments).serve()
+
+
+def _work(
+    catalog: Catalog,
+    keys: Keys | None,
+    shared: mmap.mmap,
+    plan: Plan,
+    server: socket.socket,
+    address: Address,
+    fd_server: socket.socket | None,
+) -> None:
+    catalog.import_modules()
+    np.random.seed()  # Or all children would share the global streams.
+    random.seed()
+    config = WorkerConfig(
+        catalog=catalog,
+        max_envs=plan.order.envs,
+        keys=keys,
+        session=plan.session,
+        spin_s=plan.spin_s,
+        counters=_counters_in(shared)[plan.counter],
+    )
+    # With a core to itself, a worker is better off if its I/O thread wakes at once.
+    with host.batch_threads(not plan.spin_s):
+        worker = Worker(server, address, config, fd_server)
+    if plan.memory_bytes is not None:
+        host.limit_memory(plan.memory_bytes)
+    with host.batch_threads():
+        worker.run()
+
+
+def _counters_in(shared: mmap.mmap) -> np.ndarray:
+    return np.frombuffer(shared, np.int64).reshape(-1, _COUNTER_BYTES // 8)
+
+
 def _listen(plan: Plan) -> tuple[socket.socket, Address]:
     if plan.ports is None:
         return binding.listen(plan.address)
@@ -205,36 +210,3 @@ def _listen(plan: Plan) -> tuple[socket.socket, Address]:
         f"All worker ports from {plan.ports[0]} to {plan.ports[-1]} are in use. Widen "
         "--worker-ports, or use fewer workers with envs_per_worker='auto'."
     )
-
-
-def _fork(main: Callable[[], None]) -> int:
-    """Run `main` in a child that the kernel kills when we die, even if it is stopped then."""
-    parent = os.getpid()
-    ours, theirs = Pipe(duplex=False)
-    with ours:
-        with theirs:
-            if not (pid := os.fork()):
-                _run_child(main, parent, [ours, theirs])
-        # A child that was stopped before it asked for that signal would outlive us.
-        if not ours.poll(_ANSWER_TIMEOUT_S / 2):
-            os.kill(pid, signal.SIGKILL)
-    return pid
-
-
-def _run_child(main: Callable[[], None], parent: int, armed: list[Any]) -> NoReturn:
-    code = 1
-    try:
-        machine.signal_at_parents_death(signal.SIGKILL)
-        for end in armed:
-            end.close()
-        if os.getppid() == parent:
-            main()
-        code = 0
-    except SystemExit as leaving:
-        code = leaving.code if isinstance(leaving.code, int) else 1
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        with contextlib.suppress(Exception):
-            sys.stdout.flush()
-        os._exit(code)

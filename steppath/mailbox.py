@@ -15,7 +15,6 @@ import numpy as np
 from envwire.protocol.limits import CELL_BYTES
 from envwire.protocol.messages import MAILBOX_RUNS
 from envwire.steppath.tasks import TaskForm
-from envwire.system import bells
 
 # An env's stage. At PLAYED its row is whole, and its history may be half written.
 POSTED, PLAYED, UNDELIVERED, DELIVERED = range(4)
@@ -85,7 +84,7 @@ def lay_out(
     mailbox.stages = ctypes.cast(stages.ctypes.data, POINTER(c_uint8))
     mailbox.envs, mailbox.row_bytes, mailbox.task_bytes = envs, row_bytes, form.size
     mailbox.capacity, mailbox.count, mailbox.runs = MAILBOX_RUNS * envs, 0, 0
-    mailbox.bell, mailbox.write = bell, bells.WRITE
+    mailbox.bell, mailbox.write = bell, ctypes.cast(ctypes.CDLL(None).write, ctypes.c_void_p).value
     queue, cells = np.split(queue, [mailbox.capacity * form.size])
     return stages[:envs], queue.reshape(-1, form.size), cells.reshape(-1, CELL_BYTES)
 

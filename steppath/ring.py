@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from envwire.system import host
 from envwire.system.pages import Pages
 
 Fields = dict[str, tuple[str, tuple[int, ...]]]  # From a name to its dtype and shape.
@@ -92,8 +93,7 @@ class Ring:
             if references and all(reference() is None for reference in references):
                 start = math.ceil(index * self.batch_bytes / page) * page
                 if (size := (index + 1) * self.batch_bytes // page * page - start) > 0:
-                    with contextlib.suppress(OSError):
-                        self.pages.madvise(mmap.MADV_REMOVE, start, size)
+                    host.free_pages(self.pages, start, size)
         self.pages.make_private()
 
 

@@ -38,6 +38,7 @@ class Task(ctypes.Structure):
         ("oldest", c_uint8),  # The frame of its history that a step replaces.
         ("keep_history", c_uint8),  # A reset does as a step, unless its game ends.
         ("float_bytes", c_uint8),  # Floats reach an env as wide as they were given.
+        ("presses_first", c_uint8),  # They come before the no-ops.
     )
 
 
@@ -100,10 +101,7 @@ class TaskForm:
         if self.frames:
             request.keep_game = [*map(bool, tasks["keep_game"].tolist())]
             request.pool_prologue = [*map(bool, tasks["pool_prologue"].tolist())]
-            prologues = [
-                bytes(int(task["noops"])) + task.tobytes()[HEAD_BYTES:][: task["presses"]]
-                for task in tasks
-            ]
+            prologues = [*map(_prologue, tasks)]
             if width := max(map(len, prologues)):
                 padded = b"".join(each.ljust(width, bytes([m.NO_FRAME])) for each in prologues)
                 request.prologue = np.frombuffer(padded, np.uint8).reshape(-1, width)
@@ -120,3 +118,8 @@ class TaskForm:
             for kind, request in ((STEP, self.step), (RESET, self.reset)):
                 if len(tasks := run[kinds == kind]):
                     yield request(tasks.view(self.dtype(0))[:, 0])
+
+
+def _prologue(task: np.void) -> bytes:
+    noops, presses = bytes(int(task["noops"])), task.tobytes()[HEAD_BYTES:][: task["presses"]]
+    return presses + noops if task["presses_first"] else noops + presses

@@ -13,22 +13,20 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import itertools
-import mmap
 import os
+import socket
 import struct
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
+
+from envwire.system import meters
 
 _TICK_S, _ALERT_TICK_S = 0.1, 0.01
 _ALERT_BYTES = 1 << 20
 _FRAME_OVERHEAD = 64  # More than ZMTP and CURVE add to a frame.
 _MAX_BLOWUP = 256  # A frame of 36 bytes can pin a read buffer of 8 KB.
-_IPPROTO_TCP, _TCP_INFO, _SHUT_RDWR = 6, 11, 2
-_SOL_SOCKET, _SO_LINGER = 1, 13
 _RESET = struct.pack("ii", 1, 0)  # Closes with a reset, or the sender would wait for room for ever.
-_BYTES_RECEIVED = struct.Struct("=128xQ")  # Within `struct tcp_info`.
 _libc = ctypes.CDLL(None)
 _labels = itertools.cycle(range(1, 10_000))
 
@@ -66,9 +64,8 @@ class Backlog:
         self._limit_bytes, self._shared = limit_bytes, shared
         self._taken: dict[int, int] = {}
         self._accounts: dict[int, _Account] = {}
-        self._io_thread: Path | None = None
+        self._io_thread: int | None = None
         self._touched = 0
-        self._info = ctypes.create_string_buffer(_BYTES_RECEIVED.size)
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="envwire backlog", daemon=True)
         self._thread.start()
@@ -105,7 +102,7 @@ class Backlog:
                 account = _Account(name)
             accounts[descriptor] = account
             taken = self._taken.pop(descriptor, 0)  # First, so that it is part of `received`.
-            arrived = max(self._received(descriptor) - account.received, 0)
+            arrived = max(meters.tcp_bytes(descriptor)[1] - account.received, 0)
             account.received += arrived
             active = active or arrived > 0
             before, account.waiting = account.waiting, max(account.waiting + arrived - taken, 0)
@@ -132,32 +129,16 @@ class Backlog:
                 # ZeroMQ reports a connection's end before its descriptor is free for another use.
                 if self._connections().get(descriptor) == account.name:
                     self._on_cut(account.name)
-                    _libc.setsockopt(copy, _SOL_SOCKET, _SO_LINGER, _RESET, len(_RESET))
-                    _libc.shutdown(copy, _SHUT_RDWR)
+                    _libc.setsockopt(copy, socket.SOL_SOCKET, socket.SO_LINGER, _RESET, len(_RESET))
+                    _libc.shutdown(copy, socket.SHUT_RDWR)
                 os.close(copy)
             account.waiting = account.held = 0
-
-    def _received(self, descriptor: int) -> int:
-        size = ctypes.c_uint(len(self._info))
-        failed = _libc.getsockopt(
-            descriptor, _IPPROTO_TCP, _TCP_INFO, self._info, ctypes.byref(size)
-        )
-        return 0 if failed else int(_BYTES_RECEIVED.unpack(self._info.raw)[0])
 
     def _newly_touched(self) -> int:
         """Return the bytes of fresh memory that the I/O thread has used since the last call."""
         before = self._touched
         with contextlib.suppress(OSError):
-            self._io_thread = self._io_thread or _find_thread(f"{self._label}/ZMQbg/IO")
+            self._io_thread = self._io_thread or meters.thread_named(f"{self._label}/ZMQbg/IO")
             if self._io_thread is not None:
-                fields = (self._io_thread / "stat").read_bytes().rpartition(b")")[2].split()
-                self._touched = int(fields[7]) * mmap.PAGESIZE  # Minor faults.
+                self._touched = meters.touched_bytes(self._io_thread)
         return self._touched - before
-
-
-def _find_thread(name: str) -> Path | None:
-    for thread in Path("/proc/self/task").iterdir():
-        with contextlib.suppress(OSError):
-            if (thread / "comm").read_bytes().startswith(name.encode()):
-                return thread
-    return None

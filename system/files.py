@@ -12,6 +12,17 @@ from pathlib import Path
 from envwire.protocol.errors import UsageError
 
 
+def check_writable(path: str | os.PathLike[str]) -> Path:
+    """Refuse now what could not be written later."""
+    target = Path(path).expanduser()
+    if target.is_dir() or not (target.parent.is_dir() and os.access(target.parent, os.W_OK)):
+        raise UsageError(
+            f"Cannot write {os.fspath(path)!r}. Choose a file in a folder that exists and is "
+            "writable."
+        )
+    return target
+
+
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
     target = Path(path).expanduser().resolve()  # Through a link, so that the link stays.
     partial = target.parent / f".envwire-{secrets.token_hex(8)}.partial"

@@ -6,12 +6,24 @@ import ctypes
 import mmap
 import os
 
-from envwire.system import memfd
+from envwire.system import host
 from envwire.system.files import closer
 
 _MAP_FIXED = 0x10
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
+
+
+def sealed_file(name: str, size: int) -> int:
+    """Return the descriptor of so many zeros in memory, which others can safely map."""
+    descriptor = host.memory_file(name)
+    try:
+        os.ftruncate(descriptor, size)
+        host.seal(descriptor)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor
 
 
 class Pages(mmap.mmap):
@@ -33,7 +45,7 @@ class Pages(mmap.mmap):
 
     def share_anew(self, name: str, keep_content: bool = True) -> None:
         """Move to a file that nobody has yet. Whoever has the last one can no longer write here."""
-        descriptor = memfd.of_size(name, len(self))
+        descriptor = sealed_file(name, len(self))
         close = closer(self, descriptor)
         try:
             if keep_content:

@@ -1,16 +1,18 @@
-"""What `envwire eval` does: play a checkpoint's agent, alone or in a match."""
+"""What `envwire eval` does: play a checkpoint's agent, alone, in a match or over a suite."""
 
 from __future__ import annotations
 
 from pathlib import Path
 from typing import Any
 
+from envwire.atari.games.suites import SUITES
 from envwire.protocol.errors import UsageError
 from envwire.system.extras import require
 from envwire.trainer.evaluation.match import Match
 from envwire.trainer.evaluation.settings import EvalSettings, refuse_options
 from envwire.trainer.evaluation.single_agent import Evaluation, evaluate_policy
-from envwire.trainer.runs.checkpoint import read_checkpoint
+from envwire.trainer.evaluation.suite import Player, SuiteEvaluation, evaluate_suite
+from envwire.trainer.runs.checkpoint import FILE_NAME, read_checkpoint
 from envwire.trainer.runs.env_factory import EnvFactory
 from envwire.trainer.runs.resume import RESERVED_OPTIONS, saved_options, trusted_env
 from envwire.trainer.selfplay.evaluation import evaluate_match
@@ -61,3 +63,30 @@ def evaluate_checkpoint(
         options,
         settings,
     )
+
+
+def evaluate_runs(
+    factory: EnvFactory,
+    path: Path,
+    suite: str,
+    options: dict[str, Any],
+    settings: EvalSettings,
+    **choices: Any,
+) -> SuiteEvaluation:
+    """`path` is one run, whose agent plays all games, or a folder with runs for each of them."""
+
+    def player(run: Path) -> Player:
+        def play(game: str) -> Evaluation:
+            result = evaluate_checkpoint(factory, run, game, options, settings, **choices)
+            assert isinstance(result, Evaluation)
+            return result
+
+        return play
+
+    path, players = path.expanduser(), dict[str, list[Player]]()
+    is_folder = path.is_dir() and not (path / FILE_NAME).exists()
+    for run in sorted(path.rglob(FILE_NAME)) if is_folder else [path]:
+        if not is_self_play(checkpoint := read_checkpoint(run)):
+            for game in [checkpoint.task.env] if is_folder else SUITES[suite]:
+                players.setdefault(game, []).append(player(run))
+    return evaluate_suite(suite, players, settings)

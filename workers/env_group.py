@@ -38,6 +38,13 @@ class EnvGroup:
         checks.choice("illegal_action", request.illegal_action, ILLEGAL_ACTION_POLICIES)
         if request.max_episode_frames is not None:
             checks.integer("max_episode_frames", request.max_episode_frames, 1, 2**62)
+        for name in request.conventions or ():
+            checks.choice("A convention", name, m.CONVENTIONS)
+            if any(spec.kind not in ("atari", "mock") for spec in request.envs):
+                raise UsageError(
+                    "Only games of one player take max_pool, count_prologue, continuous and "
+                    "life_loss='stop'. Leave them out, or use another preset."
+                )
         self._request, self._catalog, self._generation = request, catalog, generation
         self._backends = [self._build(spec) for spec in request.envs]
         self._started = [False] * len(self._backends)
@@ -80,6 +87,7 @@ class EnvGroup:
             seat_names=first.seat_names,
             state_format=self._request.state_format and m.STATE_FORMAT,
             traits=portable.plain(first.traits()) if self.extended else None,
+            conventions=self._request.conventions,
         )
 
     @property

@@ -13,7 +13,7 @@ import socket
 
 from envwire.protocol.addresses import Address
 from envwire.protocol.errors import UsageError
-from envwire.system import memfd
+from envwire.system import host
 from envwire.workers import binding
 
 _MAX_SILENT, _MAX_OFFERS, _MAX_DESCRIPTORS = 16, 8, 4
@@ -36,7 +36,7 @@ class Offer:
         with contextlib.suppress(OSError, IndexError):
             descriptor = self._descriptors[position]
             # Without the seal its sender could shrink it, and our next write would be SIGBUS.
-            if memfd.cannot_shrink(descriptor) and os.fstat(descriptor).st_size >= least:
+            if host.is_sealed(descriptor) and os.fstat(descriptor).st_size >= least:
                 return mmap.mmap(descriptor, 0)
         raise UsageError(
             f"No memory is waiting. First send the token and a memfd of {least} bytes, sealed "

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import select
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +16,7 @@ from envwire.protocol import messages as m
 from envwire.protocol.errors import UsageError
 from envwire.steppath import mailbox, tasks
 from envwire.steppath.stacking import Stacking, stacking_for
-from envwire.system import bells
+from envwire.system import host
 from envwire.system.files import closer
 from envwire.system.spin import Spin
 from envwire.workers.config import WorkerConfig
@@ -52,12 +51,12 @@ class WorkerMailbox:
         memory = offer.memory(0, mailbox.memory_bytes(*sizes))
         self._tally = mailbox.Tally.from_buffer(offer.memory(1, ctypes.sizeof(mailbox.Tally)))
         with contextlib.ExitStack() as cleanup:
-            self._poller = cleanup.enter_context(select.epoll())
-            self._poller.register(listener.descriptor, select.EPOLLIN)
+            self._waiter = cleanup.enter_context(contextlib.closing(host.Waiter()))
+            self._waiter.watch(listener.descriptor)
             cleanup.callback(closer(self, *(given := offer.split_off(2))))
             try:
                 own_bell, clients_bell = given
-                bells.listen(self._poller, own_bell)
+                self._waiter.listen(own_bell)
             except (ValueError, OSError):
                 raise UsageError("A mailbox needs two eventfds after its two memfds.") from None
             self.close = cleanup.pop_all().close
@@ -110,7 +109,7 @@ class WorkerMailbox:
     def _poll(self, timeout_s: float) -> list[tuple[int, int]]:
         if self._code.is_due(self._addresses[0], self._handled, timeout_s != 0):
             return _DUE
-        return self._poller.poll(timeout_s, 2)
+        return self._waiter.poll(timeout_s, 2)
 
     def play(self, handled: int) -> m.Result | None:
         """Play the runs that wait for no later request, up to the first with infos or failures.

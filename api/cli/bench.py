@@ -59,7 +59,7 @@ def bench(
     from envwire.bench.harness.settings import Settings, chosen
     from envwire.protocol.errors import UsageError
     from envwire.system.extras import require
-    from envwire.system.files import write_atomically
+    from envwire.system.files import check_writable, write_atomically
 
     games = [name.strip() for name in ",".join(game or ["pong"]).split(",")]
     settings = Settings(
@@ -77,8 +77,7 @@ def bench(
         tune=tune,
     )
     for path in filter(None, (save, plot)):
-        if path.expanduser().is_dir() or not path.expanduser().parent.is_dir():
-            raise UsageError(f"Cannot write {str(path)!r}. Name a file in a folder that exists.")
+        check_writable(path)
     if plot is not None:
         require("bench", "--plot", "matplotlib")
         if not set(plotting.SECTIONS) & set(settings.sections):

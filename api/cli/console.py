@@ -21,7 +21,7 @@ from envwire.atari.games.game import game_named
 from envwire.native import disk_cache
 from envwire.protocol import checks
 from envwire.protocol.errors import Error, UsageError, suggest
-from envwire.system import machine
+from envwire.system import host, machine
 
 T = TypeVar("T")
 Games = Annotated[
@@ -89,15 +89,18 @@ def _roms(games: list[str] | None) -> list[Rom]:
 
 
 def _each(work: Callable[[Rom], T], chosen: list[Rom], jobs: int | None, doing: str) -> Iterator[T]:
-    count = machine.usable_cores() if jobs is None else checks.integer("--jobs", jobs, 1, 1024)
-    screen, forking = rich.console.Console(stderr=True), multiprocessing.get_context("fork")
+    count = host.usable_cores() if jobs is None else checks.integer("--jobs", jobs, 1, 1024)
+    screen, starting = (
+        rich.console.Console(stderr=True),
+        multiprocessing.get_context(host.START_METHOD),
+    )
     bar = rich.progress.Progress(
         console=screen,
         transient=True,
         disable=not screen.is_terminal,
         redirect_stdout=sys.stdout.isatty(),
     )
-    pool = concurrent.futures.ProcessPoolExecutor(min(count, len(chosen)), forking)
+    pool = concurrent.futures.ProcessPoolExecutor(min(count, len(chosen)), starting)
     try:
         # A game is known by its identity, so each process looks it up for itself.
         results = pool.map(work, [rom._replace(game=None) for rom in chosen])

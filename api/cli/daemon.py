@@ -1,7 +1,6 @@
 """`envwire serve` and `envwire worker`."""
 
 import contextlib
-import importlib
 import logging
 import re
 import signal
@@ -12,7 +11,7 @@ import typer
 
 from envwire.protocol.addresses import Address, parse_address
 from envwire.protocol.errors import UsageError
-from envwire.system import machine
+from envwire.system import host
 
 if TYPE_CHECKING:
     from envwire.server.settings import ServerSettings
@@ -109,7 +108,7 @@ def worker(
     )
     with standalone_worker(game, settings) as (running, address):
         if settings.worker_memory_bytes is not None:
-            machine.limit_memory(settings.worker_memory_bytes)
+            host.limit_memory(settings.worker_memory_bytes)
         for stop in (signal.SIGTERM, signal.SIGINT):
             signal.signal(stop, lambda *_: running.stop.set())
         _announce(address)
@@ -130,18 +129,15 @@ def _settings(
     from envwire.workers.backends.catalog import Catalog
 
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    for module in imports or ():
-        try:
-            importlib.import_module(module)
-        except ImportError as error:
-            raise UsageError(f"Cannot import {module!r}: {error}. Check PYTHONPATH.") from None
     if (key is None) != (not clients):
         raise UsageError("--key and --allow-client go together. `envwire keygen` makes both kinds.")
     catalog = Catalog(
         envs=tuple(allow or Catalog().envs),
         options=tuple(options or ()),
         attributes=tuple(attributes or ()),
+        modules=tuple(imports or ()),
     )
+    catalog.import_modules()
     catalog.check()
     keys = None if key is None else load_keys(key, list(clients or ()))
     return ServerSettings(catalog=catalog, keys=keys, **others)

@@ -11,6 +11,8 @@ from typing import Annotated, Any
 import typer
 
 from envwire.protocol.errors import UsageError
+from envwire.system.extras import require
+from envwire.system.files import check_writable
 from envwire.trainer.runs.settings import ATARI, ATARI_ON_GPU, TrainSettings
 from envwire.trainer.selfplay.settings import ATARI_OPPONENTS, BOARD_GAMES, SelfPlaySettings
 
@@ -81,7 +83,13 @@ def train(
 
 
 def eval(
-    checkpoint: Annotated[Path, typer.Argument(help="A run's folder, or its checkpoint.npz.")],
+    checkpoint: Annotated[
+        Path | None,
+        typer.Argument(
+            help="A run's folder, or its checkpoint.npz. With --suite also a folder of runs, or "
+            "nothing for random play."
+        ),
+    ] = None,
     games: Annotated[
         int, Option(help="Whole games to play; after self-play, from each seat.")
     ] = 30,
@@ -96,6 +104,8 @@ def eval(
         str | None,
         Option(help="After self-play: random, the default, or another run or checkpoint."),
     ] = None,
+    suite: Annotated[str | None, Option(help="Play atari57, atari100k or atari5.")] = None,
+    plot: Annotated[Path | None, Option(help="With --suite, draw the scores to this .png.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print every score, as JSON.")] = False,
     option: EnvOptions = None,
     address: Addresses = None,
@@ -104,16 +114,37 @@ def eval(
 ) -> None:
     """Play whole games with a trained agent, and report its scores."""
     from envwire import training
-    from envwire.trainer.evaluation.settings import EvalSettings
+    from envwire.atari.games.suites import suite_name
+    from envwire.evaluation import evaluate
+    from envwire.trainer.evaluation.settings import EvalSettings, refuse_options
 
     options = _options(option) | _connection(address, key, server_key)
     settings = EvalSettings(
         games=games, num_envs=num_envs, seed=seed, video=video, max_steps=max_steps
     )
-    result = training.evaluate_checkpoint(
-        checkpoint, env, options, settings, device=device, greedy=greedy, against=against
-    )
+    result: Any
+    if suite is None:
+        if checkpoint is None or plot is not None:
+            raise UsageError("Name a run, as in `envwire eval runs/pong`. --plot needs a --suite.")
+        result = training.evaluate_checkpoint(
+            checkpoint, env, options, settings, device=device, greedy=greedy, against=against
+        )
+    else:
+        if env is not None or against is not None:
+            raise UsageError("--suite names the games itself. Leave out --env and --against.")
+        if plot is not None:  # Not only after hours of play.
+            require("plot", "--plot", "matplotlib")
+            check_writable(plot)
+        if checkpoint is None:
+            refuse_options("An evaluation", options, *dataclasses.asdict(settings), "suite", "env")
+            result = evaluate(None, suite=suite, **dataclasses.asdict(settings), **options)
+        else:
+            result = training.evaluate_runs(
+                checkpoint, suite_name(suite), options, settings, device=device, greedy=greedy
+            )
     print(json.dumps(dataclasses.asdict(result)) if as_json else result)
+    if plot is not None:
+        result.plot(plot)
 
 
 def _connection(

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
-import math
 import numbers
 import os
 from typing import Any
@@ -12,13 +12,16 @@ import gymnasium
 import numpy as np
 
 from envwire import factory
-from envwire.compat.adapters.envpool import EnvPool
-from envwire.compat.pools import adapted_pool, game_ids
+from envwire.client.preprocessing.presets import plays_atari
+from envwire.compat.adapters.envpool import Calls, EnvPool
+from envwire.compat.adapters.envpool_spec import EnvSpec
+from envwire.compat.pools import adapted_pool, game_ids, packing_for
 from envwire.protocol import checks, limits, reduction
 from envwire.protocol.errors import UsageError
+from envwire.system import extras
 from envwire.workers.backends import names
 
-__all__ = ["list_all_envs", "make", "make_gym", "make_gymnasium"]
+__all__ = ["list_all_envs", "make", "make_dm", "make_gym", "make_gymnasium", "make_spec"]
 
 _NO_LIMIT = 2**31 - 1
 _COMMON: dict[str, Any] = {
@@ -29,7 +32,7 @@ _COMMON: dict[str, Any] = {
     "thread_affinity_offset": -1,
     "base_path": None,
     "seed": 42,
-    "env_seed": (),
+    "env_seed": [],
     "gym_reset_return_info": True,
     "max_episode_steps": None,
 }
@@ -44,6 +47,7 @@ _ATARI: dict[str, Any] = {
     "use_fire_reset": True,
     "img_height": 84,
     "img_width": 84,
+    "task": None,
     "mode": -1,
     "difficulty": -1,
     "full_action_space": False,
@@ -53,16 +57,20 @@ _ATARI: dict[str, Any] = {
 }
 
 
-def make(task_id: str, env_type: str, **keywords: Any) -> EnvPool:
+def make(task_id: str, env_type: str, **keywords: Any) -> Any:
     """Take EnvPool's keywords, and those of `envwire.make` that place workers or handle faults."""
-    checks.choice("env_type", env_type, ("gym", "gymnasium"))
+    checks.choice("env_type", env_type, ("gym", "gymnasium", "dm"))
+    face: type[Calls] = EnvPool
+    if env_type == "dm":
+        extras.require("dm", "make_dm", "dm_env")
+        from envwire.compat.adapters.envpool_dm import DMEnvPool as face
     render_mode, render_env_id = keywords.pop("render_mode", None), keywords.pop("render_env_id", 0)
     checks.choice("render_mode", render_mode or "rgb_array", ["rgb_array"])
     is_atari = isinstance(task_id, str | os.PathLike) and names.resolve(task_id).kind != "gym"
     defaults = _COMMON | _ATARI if is_atari else _COMMON
     config = {name: keywords.pop(name, default) for name, default in defaults.items()}
-    count = checks.integer("num_envs", config["num_envs"], 1, limits.MAX_ENVS_PER_POOL)
-    config["batch_size"] = checks.integer("batch_size", config["batch_size"], 0, count) or count
+    config |= _sizes(config)
+    count = config["num_envs"]
     checks.integer("max_num_players", config["max_num_players"], 1, 1)
     if not config["gym_reset_return_info"]:
         raise UsageError("reset() always returns an info. Leave gym_reset_return_info out.")
@@ -70,12 +78,14 @@ def make(task_id: str, env_type: str, **keywords: Any) -> EnvPool:
     fixed = {"autoreset_mode": "NextStep", "batch_size": config["batch_size"], "layout": None}
     seed = config["env_seed"] if np.size(config["env_seed"]) else config["seed"]
     fixed |= {"num_envs": count, "seed": _unsigned(seed)}
-    options = {"envs_per_worker": _packing(config["num_threads"], count)}
+    options = {"envs_per_worker": packing_for(config["num_threads"], count)}
     if is_atari:
         own = inspect.signature(factory.make).parameters.keys() - {"env", "options", "preset"}
         checks.keywords(f"make({task_id!r:.80})", keywords, own | config.keys())
         checks.integer("max_episode_steps", config["max_episode_steps"], 1, _NO_LIMIT)
         fixed |= _atari_settings(config)
+        task_id = config["task"] or task_id
+        config["task"] = names.resolve(task_id).name
         if config["base_path"] is not None:
             options["rom_dir"] = f"{config['base_path']}/atari/roms"
     else:
@@ -87,12 +97,27 @@ def make(task_id: str, env_type: str, **keywords: Any) -> EnvPool:
             spec and spec.max_episode_steps
         )
     with adapted_pool(task_id, options | keywords, **fixed) as pool:
-        return EnvPool(pool, config, render_mode, render_env_id)
+        return face(pool, config, render_mode, render_env_id)
 
 
 def make_gymnasium(task_id: str, **keywords: Any) -> EnvPool:
     """`make` with Gymnasium's interface."""
-    return make(task_id, "gymnasium", **keywords)
+    envs: EnvPool = make(task_id, "gymnasium", **keywords)
+    return envs
+
+
+def make_dm(task_id: str, **keywords: Any) -> Any:
+    """`make` with dm_env's interface."""
+    return make(task_id, "dm", **keywords)
+
+
+def make_spec(task_id: str, **keywords: Any) -> EnvSpec:
+    """Return the `spec` that `make` would give. It starts one env to find that out."""
+    sizes = _sizes({name: keywords.pop(name, _COMMON[name]) for name in ("num_envs", "batch_size")})
+    seeds = {name: keywords.pop(name) for name in ("seed", "env_seed") if name in keywords}
+    with contextlib.closing(make_gymnasium(task_id, **keywords)) as one:
+        spaces = one.observation_space, one.action_space
+        return EnvSpec(one.config | sizes | seeds, *spaces, plays_atari(one.pool.config))
 
 
 make_gym = make_gymnasium
@@ -103,6 +128,12 @@ def list_all_envs() -> list[str]:
     """Return the ids of the games, and those that Gymnasium has registered."""
     others = [name for name in gymnasium.registry if not name.startswith("envwire/")]
     return list(dict.fromkeys([*game_ids(), *others]))
+
+
+def _sizes(config: dict[str, Any]) -> dict[str, int]:
+    count = checks.integer("num_envs", config["num_envs"], 1, limits.MAX_ENVS_PER_POOL)
+    batch_size = checks.integer("batch_size", config["batch_size"], 0, count)
+    return {"num_envs": count, "batch_size": batch_size or count}
 
 
 def _atari_settings(config: dict[str, Any]) -> dict[str, Any]:
@@ -144,9 +175,3 @@ def _unsigned(seed: Any) -> Any:
     if isinstance(seed, list | tuple | np.ndarray):
         return [_unsigned(each) for each in seed]
     return int(seed) % (limits.MAX_SEED + 1) if isinstance(seed, numbers.Integral) else seed
-
-
-def _packing(num_threads: Any, count: int) -> Any:
-    """Start a worker where EnvPool would start a thread."""
-    workers = checks.integer("num_threads", num_threads, 0, _NO_LIMIT)
-    return min(math.ceil(count / workers), limits.MAX_ENVS_PER_WORKER) if workers else "auto"

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from envwire.atari.games import roms
 from envwire.client.pool import Pool
 from envwire.factory import make
-from envwire.protocol import checks
+from envwire.protocol import checks, limits
 from envwire.protocol.errors import UsageTypeError
 
 
@@ -43,3 +44,9 @@ def with_seeded_actions(factory: Callable[[], Any], seed: int | None) -> Any:
     if seed is not None:
         made.action_space.seed(seed)
     return made
+
+
+def packing_for(num_threads: Any, count: int) -> int | str:
+    """Start a worker where EnvPool or ALE would start a thread."""
+    workers = checks.integer("num_threads", num_threads, 0, 2**31 - 1)
+    return min(math.ceil(count / workers), limits.MAX_ENVS_PER_WORKER) if workers else "auto"

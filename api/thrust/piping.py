@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 import struct
 import sys
@@ -12,6 +11,7 @@ from typing import BinaryIO
 import numpy as np
 
 from envwire.protocol.errors import Error, UsageError
+from envwire.system import host
 from envwire.thrust.playing import SCREEN_SHAPE, Game, Seen, open_game
 
 RESET, STEP, CLONE_STATE, RESTORE_STATE, CLOSE = 1, 2, 3, 4, 5
@@ -25,8 +25,7 @@ _PIPE_BYTES = 1 << 19  # Holds a whole Obs. The usual 64 KiB cost seven turns of
 
 def main(arguments: list[str], requests: BinaryIO, descriptor: int) -> int:
     """Answer requests until Close or the end of input. Return the exit status."""
-    with contextlib.suppress(OSError):
-        fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+    host.widen_pipe(descriptor, _PIPE_BYTES)
     with (
         contextlib.suppress(BrokenPipeError, KeyboardInterrupt),
         open(descriptor, "wb") as replies,

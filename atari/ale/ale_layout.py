@@ -1,4 +1,4 @@
-"""Where the 64-bit wheel of ale-py 0.12.1 keeps the parts of its console, and what it exports."""
+"""Where the Linux wheel of ale-py 0.12.1 keeps the parts of its console, and what it exports."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ CARTRIDGE_IN_SYSTEM = 0x20
 
 
 def is_known_version() -> bool:
-    return bool(ale_py.__version__ == VERSION)
+    return bool(ale_py.__version__ == VERSION) and sys.platform == "linux"
 
 
 def unknown_build() -> Error:

@@ -24,7 +24,6 @@ import os
 import struct
 import threading
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 from ale_py import ALEInterface
@@ -33,7 +32,7 @@ from envwire.atari.ale import ale_layout
 from envwire.atari.ale.ale_layout import mangled, symbol, unknown_build
 from envwire.atari.console.states.ale_machine import BLANK_MASK
 from envwire.atari.console.states.format1 import masks_are_sound
-from envwire.system import memfd
+from envwire.system import host, meters
 
 # Fields that ALE saves wrongly or not at all: game -> (owner, byte offset, length). The rules are
 # the game's `RomSettings`; every byte of each game's was tried through a save and a load.
@@ -140,12 +139,9 @@ def without_blend_tables() -> Iterator[None]:
 def _links_to(name: str) -> list[ctypes.c_size_t]:
     """Return the writable words through which ALE calls one of its own functions."""
     found: list[ctypes.c_size_t] = []
-    for line in Path("/proc/self/maps").read_text(errors="replace").splitlines():
-        span, access, *_, path = line.split(maxsplit=5)
-        if access == "rw-p" and path == os.path.realpath(ale_layout.LIBRARY):
-            start, end = (int(edge, 16) for edge in span.split("-"))
-            places = np.flatnonzero(_view(start, end - start).view(np.uint64) == symbol(name))
-            found += [ctypes.c_size_t.from_address(start + 8 * int(place)) for place in places]
+    for span in meters.writable_mappings(ale_layout.LIBRARY):
+        places = np.flatnonzero(_view(span.start, len(span)).view(np.uint64) == symbol(name))
+        found += [ctypes.c_size_t.from_address(span.start + 8 * int(place)) for place in places]
     return found
 
 
@@ -163,7 +159,7 @@ def _view(address: int, size: int) -> np.ndarray:
 
 def _read(address: int, size: int) -> bytes:
     """Copy memory through the kernel, so that a wrong address is an error and not a crash."""
-    with open(memfd.create("probe"), "r+b", buffering=0) as file:
+    with open(host.memory_file("probe"), "r+b", buffering=0) as file:
         try:
             file.write((ctypes.c_char * size).from_address(address))
         except OSError:

@@ -86,7 +86,7 @@ class SeatEmulator:
         self.alive[:] = True
         self._look()
 
-    def play(self, codes: Any, screens: np.ndarray) -> tuple[Any, int, bool]:
+    def play(self, codes: Any, screens: np.ndarray, strength: float = 1.0) -> tuple[Any, int, bool]:
         """Play `codes`, (frames, seats) or bytes for all seats alike. Rewards are by seat."""
         library, ale, alive = self._library, self._ale.obj, self.alive
         chosen, rewards, lives = (a.ctypes.data for a in (self._codes, self._rewards, self._lives))

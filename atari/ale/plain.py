@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
-from pathlib import Path
-
 import ale_py
 import numpy as np
 from ale_py import ALEInterface, LoggerMode
@@ -16,12 +12,12 @@ from envwire.atari.console.states.chance import ENVIRONMENT_SEED
 from envwire.atari.games.actions import check_codes
 from envwire.atari.games.cartridges import Rom, checked_choice
 from envwire.protocol.errors import UsageError
-from envwire.system import memfd
+from envwire.system import host
 
 
 def game_in(image: bytes) -> str | None:
     """Return the name of the one-player game that ALE knows by this ROM's digest."""
-    with _as_file(image) as path:
+    with host.path_to(image) as path:  # ALE would also go by a file's name.
         return ALEInterface.isSupportedROM(path)
 
 
@@ -48,7 +44,9 @@ class PlainAle:
             self._load_rom()
         self.ale.reset_game()
 
-    def play(self, codes: bytes, screens: np.ndarray) -> tuple[int, int, bool]:
+    def play(
+        self, codes: bytes, screens: np.ndarray, strength: float = 1.0
+    ) -> tuple[int, int, bool]:
         check_codes(codes)
         act, game_over = self.ale.act, self.ale.game_over
         reward = frames = 0
@@ -56,7 +54,7 @@ class PlainAle:
         for code in codes:
             if over:
                 break
-            reward += act(code)
+            reward += act(code, strength)
             over = game_over()
             frames += 1
             if frames == len(codes) - 1:
@@ -86,7 +84,7 @@ class PlainAle:
 
     def _load_rom(self) -> None:
         ale, name, (mode, difficulty) = self.ale, self.rom.name, self._choices
-        with _as_file(self.rom.image) as path:
+        with host.path_to(self.rom.image) as path:
             ale.loadROM(path)
         if mode is not None:
             ale.setMode(checked_choice(name, "mode", mode, ale.getAvailableModes()))
@@ -98,13 +96,5 @@ class PlainAle:
         return UsageError(
             f"{self.rom.name} runs on ale-py {ale_py.__version__}, whose own states do not restore "
             f"exactly. Use envwire's console, or for emulator='ale' install "
-            f"ale-py=={ale_layout.VERSION}."
+            f"ale-py=={ale_layout.VERSION} on Linux."
         )
-
-
-@contextlib.contextmanager
-def _as_file(image: bytes) -> Iterator[Path]:
-    """ALE picks a game's rules by file name as well as by hash, so it must see no name."""
-    with open(memfd.create("rom"), "wb", buffering=0) as copy:
-        copy.write(image)
-        yield Path(f"/proc/self/fd/{copy.fileno()}")

@@ -28,7 +28,7 @@ OPEN, GROUNDED = -1, -2  # What an analog input is wired to, if not to paddle 0 
 MAX_RULE_STEPS = 512
 NOTE_BYTES = 64  # See `chips.painter`.
 
-_PADDLE_TURN = 23_000
+PADDLE_TURN = 23_000
 _STICK_BITS = {"UP": 1, "DOWN": 2, "LEFT": 4, "RIGHT": 8}
 # The addresses that switch banks, within the cartridge's 4 KB.
 _HOTSPOTS = {
@@ -135,6 +135,10 @@ class Console(Structure):
         # These are of its `Chance`.
         ("resets", c_uint64),
         ("has_twister", c_bool),
+        # These bear on `play`.
+        ("unpooled", c_bool),  # Only the last frame is observed.
+        ("stop_below", c_int64),  # It stops once fewer lives are left, but some.
+        ("turns", POINTER(c_int32)),  # Null, or by frame how far LEFT and RIGHT turn the paddle.
         # What `play` reports.
         ("reward", c_int64),
         ("played", c_int64),
@@ -163,6 +167,7 @@ class Env(Structure):
         ("frame_bytes", c_int64),
         ("screen_bytes", c_int64),  # Of each of two screens.
         ("digest", c_int64 * 2),  # The ROM's MD5.
+        ("stops_at_life", c_bool),
     )
 
 
@@ -209,7 +214,7 @@ def _controls(game: Game, action: str) -> Controls:
     controls = Controls(switches=0x3F ^ {"RESET": 1, "SELECT": 2}.get(action, 0))
     controls.buttons[:] = 0x80, 0x80
     if game.uses_paddles:
-        controls.turn = _PADDLE_TURN * (("LEFT" in action) - ("RIGHT" in action))
+        controls.turn = PADDLE_TURN * (("LEFT" in action) - ("RIGHT" in action))
         pressed = fires * (4 if game.swap_paddles else 8)
     else:
         controls.buttons[port] = 0 if fires else 0x80

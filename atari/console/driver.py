@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import mmap
+from collections.abc import Iterator
 
 import numpy as np
 
 from envwire.atari.console import core, scoring
-from envwire.atari.console.board import NOTE_BYTES, Board, Console, make_board
+from envwire.atari.console.board import NOTE_BYTES, PADDLE_TURN, Board, Console, make_board
 from envwire.atari.console.chips import masks
 from envwire.atari.console.machine import OVER, SCREEN_BYTES, WIDTH, Machine
 from envwire.atari.console.states.state import Screen
@@ -52,6 +54,17 @@ class Driver:
         """Return the reward, the frames played, and whether the game is over."""
         core.play(self.address, bytes(codes), len(codes), observed)
         return self.console.reward, self.console.played, bool(self.machine.tally[OVER])
+
+    @contextlib.contextmanager
+    def turning(self, strengths: np.ndarray | None) -> Iterator[None]:
+        """Meanwhile, each frame turns the paddle by its float32 share of the usual."""
+        if strengths is not None:
+            turns = (strengths * PADDLE_TURN).astype(np.int32)
+            self.console.turns = turns.ctypes.data_as(ctypes.POINTER(ctypes.c_int32))
+        try:
+            yield
+        finally:
+            self.console.turns = None
 
     def hold(self, action: int, frames: int, scored: bool = True) -> None:
         core.hold(self.address, action, frames, scored)

@@ -55,9 +55,12 @@ class ConsoleEmulator:
         else:
             self._chance = resets.next_game(self.driver, self._chance)
 
-    def play(self, codes: bytes, screens: np.ndarray) -> tuple[int, int, bool]:
+    def play(
+        self, codes: bytes, screens: np.ndarray, strength: float = 1.0
+    ) -> tuple[int, int, bool]:
         check_codes(codes)
-        outcome = self.driver.play(codes, observed=True)
+        with self.driver.turning(np.full(len(codes), strength, np.float32)):
+            outcome = self.driver.play(codes, observed=True)
         screens[0], screens[1] = self.driver.observed()
         return outcome
 

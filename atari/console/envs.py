@@ -48,7 +48,9 @@ def step(env: View, codes: Value, count: Value) -> None:
     console, episode = env.console[0], env.episode[0]
     left, observed = episode.frame_cap - episode.frame, number(env.observation != 0)
     count = least(count, most(left, 1))
+    console.stop_below = console.machine.tally[LIVES] * env.stops_at_life
     frames.play(console, codes, count, observed)
+    console.stop_below = 0
     played, capped = console.played, console.played >= left
     episode.frame += played
     episode.action = Array(codes, c_uint8)[pick(played > 0, played, count) - 1]
@@ -65,7 +67,7 @@ def report(env: View, reward: Value, terminated: Value, truncated: Value) -> Non
     machine, episode, status = env.console[0].machine, env.episode[0], env.status[0]
     status.reward, status.terminated, status.truncated = reward.real(DOUBLE), terminated, truncated
     status.check = crc32(machine.memory.address, RAM_BYTES, episode.frame)
-    status.lives, status.frame_number = machine.tally[LIVES], episode.frame
+    status.lives, status.frame_number = machine.tally[LIVES], machine.episode_frames
     status.action = episode.action
     for each in range(2):
         with when(env.rams[each] != 0):

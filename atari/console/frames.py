@@ -17,6 +17,7 @@ from envwire.atari.console.machine import (
     JAMMED,
     LINE_CLOCKS,
     LINE_CYCLES,
+    LIVES,
     NO_LINE,
     OVER,
     PADDLE_MIN,
@@ -30,7 +31,7 @@ from envwire.atari.console.machine import (
 from envwire.atari.console.scoring import apply_rules
 from envwire.native.codegen import call, give, jump_if, loop, repeat, routine, when
 from envwire.native.memory import Array, Variables, View, copy, fill
-from envwire.native.values import DOUBLE, NULL, Value, least, most, number, pick
+from envwire.native.values import DOUBLE, NULL, Truth, Value, least, most, number, pick
 
 INSTRUCTIONS = 25_000  # After so many, ALE leaves a frame half drawn until the next action.
 
@@ -40,18 +41,20 @@ def play(console: View, codes: Value, count: Value, observed: Value) -> None:
     """Play a frame for each code, up to game over. The last two are `observed`, or none."""
     machine, before_last = console.machine, Variables(pixels=NULL)
     console.reward = console.played = 0
+    pools = (count > 1) & (console.unpooled == 0)
     with repeat() as done:
         left = count - console.played
-        jump_if((left <= 0) | (machine.tally[OVER] != 0), done)
-        with when((observed != 0) & (left == 1) & (count > 1)):
+        jump_if((left <= 0) | _has_ended(console), done)
+        with when((observed != 0) & (left == 1) & pools):
             before_last.pixels = pixels = _settle(console, _shown(console))
             with when(machine.tia.half_drawn != 0, False):  # The last frame goes on that screen.
                 copy(console.spare, pixels, SCREEN_BYTES)
                 before_last.pixels = console.spare
         code = Array(codes, c_uint8)[console.played]
-        _play_frame(
-            console, console.board[0].played_as[code % ACTIONS], observed * number(left <= 2)
-        )
+        action = console.board[0].played_as[code % ACTIONS]
+        with when(console.turns.address != 0, False):
+            _turn_partly(console, action, console.turns[console.played])
+        _play_frame(console, action, observed * number(left <= 1 + number(pools)))
         apply_rules(console)
         machine.frames += 1
         machine.episode_frames += 1
@@ -59,8 +62,22 @@ def play(console: View, codes: Value, count: Value, observed: Value) -> None:
         console.played += 1
     with when(observed != 0):
         last = _settle(console, _shown(console))
-        pooled = (count > 1) & (machine.tally[OVER] == 0)
+        pooled = pools & ~_has_ended(console)
         _observe(console, pick(pooled, before_last.pixels, last), last)
+
+
+def _has_ended(console: View) -> Truth:
+    tally = console.machine.tally
+    ended: Truth = (tally[OVER] != 0) | (tally[LIVES] > 0) & (tally[LIVES] < console.stop_below)
+    return ended
+
+
+def _turn_partly(console: View, action: Value, amount: Value) -> None:
+    """Put the paddle where the usual turn has the same result, so that a replay needs no more."""
+    paddles, board = console.machine.paddles, console.board[0]
+    usual = board.controls[action % ACTIONS].turn
+    turned = paddles[0] + pick(usual > 0, amount, pick(usual < 0, 0 - amount, 0))
+    paddles[0] = least(most(turned, PADDLE_MIN), board.paddle_max) - usual
 
 
 @routine

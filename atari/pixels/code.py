@@ -83,7 +83,7 @@ class _Window:
     """Sums along the screen's rows for one tile. Most rows are like the one above."""
 
     def __init__(self, canvas: View, tile: View, channel: Int, edges: Array) -> None:
-        plan = canvas.plan[0]
+        self._plan = plan = canvas.plan[0]
         self._screens = [Array(s.offset(tile.left), c_uint8) for s in (canvas.first, canvas.second)]
         self._stride, self._width, self._reach, self._edges = (
             plan.width,
@@ -105,14 +105,30 @@ class _Window:
         with loop(0, self._width, _PIECE) as x:
             first, second = (screen.vector(row + x, _PIECE).widened(16) for screen in self._screens)
             self._pairs.set_vector(x, first << 8 | second)
-        with loop(0, self._width, BAND_STEP) as x:
-            for at in (x + each for each in range(BAND_STEP)):
-                color = spread(self._pooled[self._pairs[at]], LANES)
-                last.sums += color * self._weights.vector(at * LANES, LANES)
+        with either(self._plan.fraction_bits == 0, True) as (real, fixed):
+            with real, loop(0, self._width, BAND_STEP) as x:
+                for at in (x + each for each in range(BAND_STEP)):
+                    color, weights = self._factors(at)
+                    last.sums += color * weights
+            with fixed:
+                total = Variables(whole=spread(0, LANES, 32))
+                with loop(0, self._width) as x:
+                    color, weights = self._factors(x)
+                    total.whole += color.whole(32) * weights.whole(32)
+                last.sums = _whole_part(self._plan, total.whole)
         place(known)
         last.y = y
         sums: Value = last.sums
         return sums
+
+    def _factors(self, x: Int) -> tuple[Value, Value]:
+        return spread(self._pooled[self._pairs[x]], LANES), self._weights.vector(x * LANES, LANES)
+
+
+def _whole_part(plan: View, sums: Value) -> Value:
+    half, bits = (spread(each, LANES, 32) for each in (plan.half, plan.fraction_bits))
+    levels: Value = (sums + half >> bits).real()
+    return levels
 
 
 def _sum_down(plan: View, window: _Window, row: Int) -> Value:
@@ -125,7 +141,9 @@ def _sum_down(plan: View, window: _Window, row: Int) -> Value:
             before, after = (spread(s, LANES, 32) for s in (plan.shift_before, plan.shift_after))
             total.whole += (sums.whole(32) >> before) * spread(weight.whole(), LANES, 32) >> after
     with when(integer, False):
-        total.real = (total.whole.real() + spread(plan.bias, LANES)) * spread(plan.gain, LANES)
+        total.real = (_whole_part(plan, total.whole) + spread(plan.bias, LANES)) * spread(
+            plan.gain, LANES
+        )
     levels: Value = pick(plan.rounds != 0, total.real.rounded(), least(total.real, 255))
     return levels
 

@@ -30,6 +30,7 @@ class PackedPlan(Structure):
     _fields_ = (
         *((name, c_int32) for name in ("height", "width", "rows", "columns", "channels")),
         *((name, c_int32) for name in ("taps", "tile_count", "shift_before", "shift_after")),
+        *((name, c_int32) for name in ("fraction_bits", "half")),
         *((name, c_uint8) for name in ("integer", "rounds", "floats")),
         *((name, c_float) for name in ("bias", "gain")),
         ("tiles", Tile * (SIDE // LANES)),
@@ -68,6 +69,7 @@ def _pack(plan: Plan) -> PackedPlan:
     packed.integer, packed.rounds = plan.shifts is not None, plan.rounds
     packed.floats = plan.dtype == np.float32
     packed.shift_before, packed.shift_after = plan.shifts or (0, 0)
+    packed.fraction_bits, packed.half = plan.fraction_bits, 1 << plan.fraction_bits >> 1
     packed.bias, packed.gain = plan.bias, plan.gain
 
     weights = np.zeros((packed.width + BAND_STEP, packed.columns + LANES), np.float32)

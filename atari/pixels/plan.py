@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -19,6 +20,7 @@ _Window = tuple[int, list[float]]
 
 _SLIVER = 1e-3  # OpenCV ignores a source pixel that a cell overlaps by no more than this.
 _FIXED_ONE = 2048  # OpenCV interpolates bytes with 11-bit weights.
+_PILLOW_BITS = 22
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +44,8 @@ class Plan:
     # If set, the sums down the columns are integers with terms `weight * (x >> a) >> b`, and
     # `(sum + bias) * gain` in float32 brings them back to gray levels.
     shifts: tuple[int, int] | None
+    # If not 0, both sums are of integers, and each is rounded half up to lose so many bits.
+    fraction_bits: int
     bias: float
     gain: float
     rounds: bool  # To whole gray levels, half to even.
@@ -61,13 +65,15 @@ def make_plan(
     """Return the tables for options that the caller has validated. The top `height` rows count."""
     width, (out_height, out_width) = screen_shape[1], shape[:2]
     scales = _scale(height, out_height), _scale(width, out_width)
-    on_bytes = resize == "area" and color != "luma"
+    on_bytes = resize != "bilinear" and color != "luma"
     shifts, bias, gain = None, 0.0, 1.0
 
     # INTER_AREA is three algorithms, and both axes together choose among them.
     window: Callable[[int, int, int], _Window]
     if resize == "bilinear":
         window = _bilinear_window
+    elif resize == "pillow":
+        window, shifts = _triangle_window, (0, 0)
     elif min(scales) < 1 and on_bytes:
         window, shifts = _fixed_stretch_window, (4, 16)
         bias, gain = 0.5, 0.25  # Once rounded, this is `(sum + 2) >> 2`.
@@ -88,6 +94,7 @@ def make_plan(
         rows=_taps(window, height, out_height),
         columns=_taps(window, width, out_width),
         shifts=shifts,
+        fraction_bits=_PILLOW_BITS * (resize == "pillow"),
         bias=bias,
         gain=gain,
         rounds=on_bytes or dtype == "uint8",
@@ -165,3 +172,12 @@ def _bilinear_window(index: int, source: int, target: int) -> _Window:
     first = math.floor(position)
     share = position - first
     return first, [1 - share, share] if share else [1.0]
+
+
+def _triangle_window(index: int, source: int, target: int) -> _Window:
+    """Weigh by the distance from the output's centre, over a reach that grows as it shrinks."""
+    centre, reach = (index + 0.5) * (source / target), max(source / target, 1.0)
+    pixels = range(max(int(centre - reach + 0.5), 0), min(int(centre + reach + 0.5), source))
+    heights = [max(1 - abs((pixel - centre + 0.5) * (1 / reach)), 0.0) for pixel in pixels]
+    total = functools.reduce(operator.add, heights)  # `sum` rounds otherwise from Python 3.12 on.
+    return pixels.start, [int(0.5 + height / total * 2**_PILLOW_BITS) for height in heights]

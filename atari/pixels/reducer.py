@@ -141,6 +141,9 @@ class _NumpyUpdater:
         # No index wraps, but this mode is twice as fast as the one that checks.
         colors = plan.pooled.take(pairs, axis=1, mode="wrap")
         terms = colors[:, :, plan.columns.sources]
+        if plan.fraction_bits:
+            integers = terms.astype(np.int32) * plan.columns.weights.astype(np.int32)
+            return self._whole_part(integers.sum(axis=2))
         terms *= plan.columns.weights
         return _add_in_order(terms.transpose(2, 0, 1, 3))
 
@@ -153,7 +156,11 @@ class _NumpyUpdater:
             return _add_in_order(terms.swapaxes(0, 1))
         before, after = plan.shifts
         integers = (terms.astype(np.int32) >> before) * weights.astype(np.int32) >> after
-        return _add_in_order(integers.swapaxes(0, 1)).astype(np.float32)
+        return self._whole_part(_add_in_order(integers.swapaxes(0, 1)))
+
+    def _whole_part(self, sums: np.ndarray) -> np.ndarray:
+        bits = self._plan.fraction_bits
+        return (sums + (1 << bits >> 1) >> bits).astype(np.float32)
 
     def _finish(self, total: np.ndarray) -> np.ndarray:
         plan = self._plan

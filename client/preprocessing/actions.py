@@ -2,9 +2,18 @@
 
 from __future__ import annotations
 
+import copy
+
 import numpy as np
 from gymnasium import spaces as gym_spaces
 
+from envwire.client.preprocessing.action_sets import (
+    CODES,
+    CONTINUOUS_SPACE,
+    NOOP,
+    ActionSets,
+    read_continuous,
+)
 from envwire.client.preprocessing.presets import AtariSettings
 from envwire.client.preprocessing.stickiness import Stickiness
 from envwire.client.state import rng
@@ -13,13 +22,12 @@ from envwire.protocol import messages as m
 from envwire.protocol import spaces
 from envwire.protocol.errors import UsageError
 
-_NOOP, _FIRE = 0, 1
-
 
 class Actions:
     """Passes actions on as they are. What it returns is the journal's, so never the caller's."""
 
     meanings: list[str] | None = None
+    sets: ActionSets | None = None
     takes_reset_options = True
 
     def __init__(self, space: spaces.Space) -> None:
@@ -50,74 +58,85 @@ class Actions:
 
 
 class _ConsoleActions(Actions):
-    """The action set, and the no-ops and FIRE of a reset."""
+    """The action sets, and the no-ops and FIRE of a reset."""
 
     takes_reset_options = False
+    sets: ActionSets
 
     def __init__(self, state: EnvState, envs: list[m.Description], atari: AtariSettings) -> None:
-        codes = _action_codes(envs, atari.full_action_space)
-        super().__init__(gym_spaces.Discrete(len(codes)))
-        self.meanings = [m.ACTION_MEANINGS[code] for code in codes]
-        self.codes = np.array(codes, np.uint8)
+        self.sets = sets = ActionSets(envs, atari)
+        super().__init__(gym_spaces.Discrete(sets.mask.shape[1]))
+        self.meanings = sets.of(0).meanings if len(sets.distinct) == 1 else None
         self._stream, self.atari = state.stream, atari
         self.sticky = Stickiness(atari.sticky_p, atari.sticky_per, atari.frame_skip)
-        self.presses: list[int] = []  # What a reset plays after its no-ops.
-        self.noops_saved = int(atari.fire_on_reset == "frame" and _FIRE in codes)  # As in EnvPool.
-        if self.noops_saved:
-            self.presses = [_FIRE]
-        elif atari.fire_on_reset is True and codes[1:2] == [_FIRE]:
-            self.presses = self.codes[1:3].repeat(atari.frame_skip).tolist()  # As in Baselines.
+        # Where it is not negative, this replaces the draw. It is for adapters, and in no snapshot.
+        self.planned_noops = np.full(state.count, -1, np.int64)
         # One idle step leaves a lost life behind.
         self.idles_after_life = atari.fire_on_reset != "frame" and atari.life_loss != "resume"
 
     def prepare_reset(self, at: np.ndarray, request: m.Reset, same_game: np.ndarray) -> None:
-        atari, noops, presses = self.atari, np.zeros(len(at), np.int64), self.presses
+        atari, drawn = self.atari, np.zeros(len(at), np.int64)
         if atari.noop_max:
-            noops[:] = rng.peek(self._stream[at], 1)[:, 0] % np.uint64(atari.noop_max) + 1
-            noops -= self.noops_saved
+            drawn[:] = rng.peek(self._stream[at], 1)[:, 0] % np.uint64(atari.noop_choices)
+            drawn += atari.noop_min
             self._stream[at] += rng.stride(1)
+        drawn = np.where(self.planned_noops[at] < 0, drawn, self.planned_noops[at])
+        prologues, request.keep_game = [], same_game.tolist()
+        sets = [*map(self.sets.of, at.tolist())]
+        for own, count, goes_on in zip(sets, drawn.tolist(), request.keep_game, strict=True):
+            idles = goes_on and self.idles_after_life
+            noops = [NOOP] * (atari.frame_skip if idles else count - own.noops_saved)
+            first = atari.fire_on_reset == "first"
+            prologues.append(own.presses + noops if first else noops + own.presses)
         if self.idles_after_life:
-            noops[same_game] = atari.frame_skip
-            request.pool_prologue = (same_game | bool(presses)).tolist()
-        request.keep_game = same_game.tolist()
-        if width := int(noops.max()) + len(presses):
+            presses = [bool(own.presses) and atari.fire_on_reset is True for own in sets]
+            request.pool_prologue = (same_game | presses).tolist()
+        if width := max(map(len, prologues)):
             request.prologue = np.full((len(at), width), m.NO_FRAME, np.uint8)
-            for row, count in zip(request.prologue, noops.tolist(), strict=True):
-                row[: count + len(presses)] = [_NOOP] * count + presses
+            for row, codes in zip(request.prologue, prologues, strict=True):
+                row[: len(codes)] = codes
 
 
 class StickyActions(_ConsoleActions):
-    """One player's. `played` holds the code of each env's latest frame."""
+    """One player's. `latest` has, as "action", the code of each env's latest frame."""
 
     def __init__(
-        self, state: EnvState, played: np.ndarray, envs: list[m.Description], atari: AtariSettings
+        self,
+        state: EnvState,
+        latest: dict[str, np.ndarray],
+        envs: list[m.Description],
+        atari: AtariSettings,
     ) -> None:
         super().__init__(state, envs, atari)
-        self._played = played
-        self.of_code = np.full(256, -1, np.int64)  # From an ALE code back to an action.
-        self.of_code[self.codes] = range(len(self.codes))
-        self._previous, self._executed = state.add("previous_action"), state.add("executed_action")
+        self._latest, self._executed = latest, state.add("executed_action")
+        self._previous = [state.add("previous_action")]  # One for each array of a Step.
+
+    def _chosen(self, at: Index, actions: np.ndarray) -> list[np.ndarray]:
+        return [self.sets.codes[self.sets.number[at], actions]]
 
     def encode(self, at: Index, actions: list[np.ndarray]) -> list[np.ndarray]:
         stuck = self.sticky.next_step(self._stream[at])
-        return [np.where(stuck, self._previous[at, None], self.codes.take(actions[0])[:, None])]
+        pairs = zip(self._previous, self._chosen(at, actions[0]), strict=True)
+        return [np.where(stuck, previous[at, None], new[:, None]) for previous, new in pairs]
 
     def encode_rollout(self, at: Index, actions: list[np.ndarray]) -> list[np.ndarray]:
         """The draws are used up later, by `after_step`, for the steps that were really played."""
-        previous, windows = self._previous[at, None], []
-        draws = self.sticky.steps(self._stream[at], len(actions[0]))
-        for stuck, chosen in zip(draws, self.codes.take(actions[0]), strict=True):
-            windows.append(np.where(stuck, previous, chosen[:, None]))
-            previous = windows[-1][:, -1:]
-        return [np.stack(windows, axis=1)]
+        draws, arrays = self.sticky.steps(self._stream[at], len(actions[0])), []
+        for previous, chosen in zip(self._previous, self._chosen(at, actions[0]), strict=True):
+            windows = [previous[at, None]]
+            for stuck, new in zip(draws, chosen, strict=True):
+                windows.append(np.where(stuck, windows[-1][:, -1:], new[:, None]))
+            arrays.append(np.stack(windows[1:], axis=1))
+        return arrays
 
     def after_step(self, at: Index) -> None:
         self._stream[at] += self.sticky.stride
-        self._previous[at] = code = self._played[at]
-        self._executed[at] = self.of_code.take(code)
+        self._previous[0][at] = code = self._latest["action"][at]
+        self._executed[at] = self.sets.actions[self.sets.number[at], code % CODES]
 
     def after_reset(self, at: np.ndarray) -> None:
-        self._previous[at] = _NOOP
+        for previous in self._previous:
+            previous[at] = 0
         self.after_idle(at)
 
     def after_idle(self, at: np.ndarray) -> None:
@@ -127,6 +146,28 @@ class StickyActions(_ConsoleActions):
         return {"executed_action": self._executed}
 
 
+class ContinuousActions(StickyActions):
+    """A stick's position. How far it is pushed says how far a paddle turns, and sticks too."""
+
+    def __init__(
+        self,
+        state: EnvState,
+        latest: dict[str, np.ndarray],
+        envs: list[m.Description],
+        atari: AtariSettings,
+    ) -> None:
+        super().__init__(state, latest, envs, atari)
+        self.space = copy.deepcopy(CONTINUOUS_SPACE)
+        self._previous.append(state.add("strength"))
+
+    def _chosen(self, at: Index, actions: np.ndarray) -> list[np.ndarray]:
+        return read_continuous(actions, self.atari.continuous_action_threshold)
+
+    def after_step(self, at: Index) -> None:
+        super().after_step(at)
+        self._previous[1][at] = self._latest["strength"][at]
+
+
 class StickySeatActions(_ConsoleActions):
     """Several players', each sticking by itself. Actions and `played` have a seat axis."""
 
@@ -134,6 +175,11 @@ class StickySeatActions(_ConsoleActions):
         self, state: EnvState, played: np.ndarray, envs: list[m.Description], atari: AtariSettings
     ) -> None:
         super().__init__(state, envs, atari)
+        if len(self.sets.distinct) > 1:
+            raise UsageError(
+                f"The games {sorted({each.name for each in envs})} have different action sets. "
+                "Pass full_action_space=True to mix them."
+            )
         self._played, self._seats = played, played.shape[1]
         self._previous = state.add("seat_action", (self._seats,))
 
@@ -141,23 +187,11 @@ class StickySeatActions(_ConsoleActions):
         previous = self._previous[at]
         own_streams = rng.peek(self._stream[at], self._seats).ravel()
         stuck = self.sticky.steps(own_streams, 1).reshape(*previous.shape, -1)
-        return [np.where(stuck, previous[..., None], self.codes.take(actions[0])[..., None])]
+        return [np.where(stuck, previous[..., None], self.sets.codes[0, actions[0], None])]
 
     def after_step(self, at: Index) -> None:
         self._stream[at] += rng.stride(self._seats)
         self._previous[at] = self._played[at]
 
     def after_reset(self, at: np.ndarray) -> None:
-        self._previous[at] = _NOOP
-
-
-def _action_codes(envs: list[m.Description], full: bool) -> list[int]:
-    sets = {tuple(each.console.actions): each.name for each in envs if each.console}
-    if full:
-        return list(range(len(m.ACTION_MEANINGS)))
-    if len(sets) > 1:
-        raise UsageError(
-            f"The games {sorted(sets.values())} have different action sets. Pass "
-            "full_action_space=True to mix them."
-        )
-    return list(next(iter(sets)))
+        self._previous[at] = NOOP

@@ -8,6 +8,7 @@ from typing import Any
 
 from envwire.client.state import formats
 from envwire.protocol import checks, reduction
+from envwire.protocol import messages as m
 from envwire.protocol.errors import UsageError, UsageTypeError
 
 
@@ -16,16 +17,21 @@ class AtariSettings:
     """The defaults are Machado et al. (2018) as ALE v5 and Dopamine run it."""
 
     frame_skip: int = 4
+    max_pool: bool = True
     frame_stack: int = 4
     stack_padding: str = "first"
     sticky_p: float = 0.25
     sticky_per: str = "frame"
+    noop_min: int = 1
     noop_max: int = 0
     fire_on_reset: bool | str = False
     life_loss: str = "ignore"
     reward_clip: bool = False
     max_episode_frames: int | None = 108_000
+    count_prologue: bool = True
     full_action_space: bool = False
+    continuous: bool = False
+    continuous_action_threshold: float = 0.5
     obs_type: str = "pixels"
     screen_size: tuple[int, int] | None = (84, 84)
     screen_rows: int | None = None
@@ -48,11 +54,15 @@ class AtariSettings:
         settle("sticky_p", checks.number, 0, 1)
         settle("sticky_per", checks.choice, ("frame", "step"))
         settle("noop_max", checks.integer, 0, 512)
-        if self.fire_on_reset != "frame":
+        settle("noop_min", checks.integer, 0, max(self.noop_max, 1))
+        if self.fire_on_reset not in ("frame", "first"):
             settle("fire_on_reset", checks.flag)
-        settle("life_loss", checks.choice, ("ignore", "restart", "continue", "resume"))
+        settle("life_loss", checks.choice, ("ignore", "restart", "continue", "resume", "stop"))
         for name in ("reward_clip", "full_action_space", "grayscale"):
             settle(name, checks.flag)
+        for name in ("max_pool", "count_prologue", "continuous"):
+            settle(name, checks.flag)
+        settle("continuous_action_threshold", checks.number, 0, 1)
         settle("max_episode_frames", checks.integer, 1, 2**62, optional=True)
         settle("obs_type", checks.choice, ("pixels", "ram"))
         settle("screen_size", _size, optional=True)
@@ -63,11 +73,34 @@ class AtariSettings:
         settle("mode", checks.integer, 0, 255, optional=True)
         settle("difficulty", checks.integer, 0, 255, optional=True)
         settle("info_keys", _info_keys)
+        reduction.Reduction(**self.reduction)
+
+    @property
+    def noop_choices(self) -> int:
+        return self.noop_max - self.noop_min + 1
+
+    @property
+    def restarts_at_life(self) -> bool:
+        return self.life_loss in ("restart", "stop")
+
+    @property
+    def conventions(self) -> list[str]:
+        """Return what workers must do otherwise than they usually would."""
+        wanted = {
+            m.UNPOOLED: not self.max_pool,
+            m.STOP_AT_LIFE: self.life_loss == "stop",
+            m.CAP_AFTER_PROLOGUE: not self.count_prologue,
+            m.STRENGTHS: self.continuous,
+        }
+        return [name for name, is_wanted in wanted.items() if is_wanted]
 
     def stored(self, screen_height: int) -> dict[str, Any]:
         """Return the settings of a snapshot. `screen_rows` counts only where it cuts rows off."""
         cuts = self.obs_type == "pixels" and self.screen_size and self.screen_rows
         stored = {name: getattr(self, name) for name in formats.ATARI_SETTINGS}
+        for name, usual in formats.ADDED_SETTINGS.items():
+            if getattr(self, name) != usual:
+                stored[name] = getattr(self, name)
         return stored if cuts and cuts < screen_height else stored | {"screen_rows": None}
 
     @property
@@ -97,6 +130,27 @@ PRESETS: dict[str, dict[str, Any]] = {
         "reward_clip": True,
         "gray": "opencv",
         "stack_padding": "zero",
+    },
+    "ale": {
+        "sticky_p": 0.0,
+        "noop_min": 0,
+        "noop_max": 29,
+        "fire_on_reset": "first",
+        "reward_clip": True,
+        "count_prologue": False,
+        "stack_padding": "zero",
+    },
+    "dopamine": {"reward_clip": True, "count_prologue": False, "stack_padding": "zero"},
+    "atari100k": {"sticky_p": 0.0, "noop_max": 30, "life_loss": "continue", "reward_clip": True},
+    "dreamerv3": {
+        "sticky_p": 0.0,
+        "noop_min": 0,
+        "noop_max": 30,
+        "count_prologue": False,
+        "frame_stack": 1,
+        "screen_size": (64, 64),
+        "grayscale": False,
+        "resize": "pillow",
     },
 }
 FIELDS = tuple(field.name for field in dataclasses.fields(AtariSettings))

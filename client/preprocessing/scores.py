@@ -10,7 +10,7 @@ from envwire.client.preprocessing.presets import AtariSettings
 from envwire.client.state.env_state import EnvState, Index
 
 # Some games show zero lives for a while before they end: no game to go on with.
-_LIFE_LOSS_FLOORS = {"ignore": None, "restart": 0, "continue": 1, "resume": 1}
+_LIFE_LOSS_FLOORS = {"ignore": None, "restart": 0, "continue": 1, "resume": 1, "stop": 1}
 
 
 class Scores(abc.ABC):
@@ -91,7 +91,7 @@ class AtariScores(Scores):
         if self.life_loss_floor is not None:
             life_lost = (lives < self._lives[at]) & (lives >= self.life_loss_floor)
             terminated = over | life_lost
-            if atari.life_loss != "restart":
+            if not atari.restarts_at_life:
                 self._resumable[at] = life_lost & ~game_ends
             else:
                 game_ends |= life_lost

@@ -20,11 +20,24 @@ from envwire.steppath.tasks import MAX_FRAMES
 _STORED = formats.ANY_ENV_RECORD | formats.ATARI_RECORD | {"pushes": formats.RECORD["pushes"]}
 _ARRAYS: dict[str, Any] = _STORED | {"doing": "u1", "delivered": "?", "ended": "?"}
 _ARRAYS |= {"ended_return": "f8", "ended_length": "i8"}
+_ARRAYS |= {"action_set": "i8", "planned_noops": "i8"}
+_COPIED = ("mask", "action_meta", "illegal", "strength")
 _SETTINGS = (
-    *("autoresets", "is_console", "frame_skip", "sticky_draws", "sticky_below", "noop_max"),
-    *("noops_saved", "idles_after_life", "keeps_history", "press_count", "life_loss_floor"),
-    *("restarts_at_life", "reward_clip"),
+    *("autoresets", "is_console", "frame_skip", "sticky_draws", "sticky_below", "noop_min"),
+    *("noop_choices", "presses_first", "pools_presses", "idles_after_life", "keeps_history"),
+    *("life_loss_floor", "restarts_at_life", "reward_clip"),
 )
+
+
+class PackedSet(ctypes.Structure):
+    """An `ActionSet`."""
+
+    _fields_ = (
+        ("codes", c_uint8 * 32),  # By action,
+        ("actions", c_int8 * 32),  # and back.
+        *((name, c_int64) for name in ("noops_saved", "press_count")),
+        ("presses", c_uint8 * (2 * MAX_FRAMES)),
+    )
 
 
 class Kept(ctypes.Structure):
@@ -42,9 +55,7 @@ class Twin(ctypes.Structure):
         *((name, c_int64) for name in ("row_bytes", "task_bytes", "kept_count", "depth")),
         ("kept", POINTER(Kept)),
         *((name, c_uint64 if name == "sticky_below" else c_int64) for name in _SETTINGS),
-        ("codes", c_uint8 * 32),  # By action,
-        ("actions", c_int8 * 256),  # and back.
-        ("presses", c_uint8 * (2 * MAX_FRAMES)),
+        ("sets", POINTER(PackedSet)),
     )
 
 
@@ -57,12 +68,13 @@ def make_twin(
     arrays, actions, scores = state.arrays | more, pipeline.actions, pipeline.scores
     if isinstance(actions, StickyActions) and isinstance(scores, AtariScores):
         arrays |= {name: getattr(scores, name) for name in _ARRAYS if name.startswith("ended")}
+        arrays |= {"action_set": actions.sets.number, "planned_noops": actions.planned_noops}
         _set_rules(twin, actions, actions.atari, scores.life_loss_floor)
     for name in _ARRAYS.keys() & arrays.keys():
         setattr(twin, name, arrays[name].ctypes.data_as(type(getattr(twin, name))))
 
     copied = pipeline.extras | {"check": pipeline.checks}
-    copied |= {name: arrays[name] for name in ("mask", "action_meta", "illegal") if name in arrays}
+    copied |= {name: arrays[name] for name in _COPIED if name in arrays}
     fields: Any = latest.row.fields
     kept = [Kept(fields[n][1], fields[n][0].itemsize, a.ctypes.data) for n, a in copied.items()]
     twin.kept, twin.kept_count = (Kept * len(kept))(*kept), len(kept)
@@ -70,12 +82,17 @@ def make_twin(
 
 
 def _set_rules(twin: Twin, actions: StickyActions, atari: AtariSettings, floor: int | None) -> None:
-    twin.is_console, twin.frame_skip, twin.noop_max = True, atari.frame_skip, atari.noop_max
+    twin.is_console, twin.frame_skip = True, atari.frame_skip
+    twin.noop_min, twin.noop_choices = atari.noop_min, atari.noop_max and atari.noop_choices
     twin.sticky_draws, twin.sticky_below = actions.sticky.draws, int(actions.sticky.threshold)
-    twin.codes[: len(actions.codes)] = actions.codes.tolist()
-    twin.actions[:] = actions.of_code.tolist()
-    twin.presses[: len(actions.presses)], twin.press_count = actions.presses, len(actions.presses)
-    twin.noops_saved, twin.idles_after_life = actions.noops_saved, actions.idles_after_life
+    sets = actions.sets
+    packed = [
+        PackedSet((*codes,), (*back,), own.noops_saved, len(own.presses), (*own.presses,))
+        for own, codes, back in zip(sets.distinct, sets.codes, sets.actions, strict=True)
+    ]
+    twin.sets, twin.idles_after_life = (PackedSet * len(packed))(*packed), actions.idles_after_life
+    twin.presses_first = atari.fire_on_reset == "first"
+    twin.pools_presses = atari.fire_on_reset is True
     twin.keeps_history, twin.reward_clip = atari.life_loss == "resume", atari.reward_clip
     twin.life_loss_floor = -1 if floor is None else floor
-    twin.restarts_at_life = atari.life_loss == "restart"
+    twin.restarts_at_life = atari.restarts_at_life

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from envwire.client.preprocessing.action_sets import CODES
 from envwire.client.preprocessing.twin import Twin
 from envwire.client.state import rng
 from envwire.client.state.env_state import (
@@ -25,7 +26,7 @@ from envwire.client.state.env_state import (
 from envwire.native import jit, library
 from envwire.native.codegen import either, give, loop, switch, when
 from envwire.native.memory import Array, Variables, View, copy
-from envwire.native.values import Int, Truth, Value, number, pick, signed, within
+from envwire.native.values import Int, Truth, Value, most, number, pick, signed, within
 from envwire.protocol.rows import Status
 from envwire.steppath import shared_code
 from envwire.steppath.stacking import Stacking
@@ -108,26 +109,33 @@ def _draw(stream: Value, ordinal: Int) -> Value:
 
 def encode(twin: View, slot: Value, action: Value, codes: Array) -> None:
     """As `StickyActions.encode`."""
+    chosen = _set_of(twin, slot).codes[action & 31]
     sticks = Variables(still=number(twin.sticky_below != 0))
     with loop(0, twin.frame_skip) as frame:
         with when((sticks.still != 0) & (frame < twin.sticky_draws)):
             draw = _draw(twin.stream[slot], frame + 1)
             sticks.still = number((draw ^ _SIGN) <= (twin.sticky_below ^ _SIGN))
-        codes[frame] = pick(sticks.still != 0, twin.previous_action[slot], twin.codes[action & 31])
+        codes[frame] = pick(sticks.still != 0, twin.previous_action[slot], chosen)
 
 
 def _prepare_reset(twin: View, slot: Value, task: View, presses: Value) -> None:
     """As `StickyActions.prepare_reset`."""
-    same_game, task.noops = twin.resumable[slot] != 0, 0
-    with when(twin.noop_max != 0):
-        task.noops = _draw(twin.stream[slot], 1) % twin.noop_max + 1 - twin.noops_saved
+    same_game, own, task.noops = twin.resumable[slot] != 0, _set_of(twin, slot), 0
+    with when(twin.noop_choices != 0):
+        task.noops = _draw(twin.stream[slot], 1) % twin.noop_choices + twin.noop_min
         twin.stream[slot] += _GAMMA
+    drawn = pick(twin.planned_noops[slot] < 0, task.noops, twin.planned_noops[slot])
     idles = twin.idles_after_life != 0
-    task.noops = pick(idles & same_game, twin.frame_skip, task.noops)
-    task.pool_prologue = idles & (same_game | (twin.press_count != 0))
+    task.noops = pick(idles & same_game, twin.frame_skip, most(drawn - own.noops_saved, 0))
+    task.pool_prologue = idles & (same_game | (own.press_count * twin.pools_presses != 0))
     task.keep_game, task.keep_history = same_game, same_game & (twin.keeps_history != 0)
-    task.presses = twin.press_count
-    copy(presses, twin.presses.address, twin.press_count)
+    task.presses, task.presses_first = own.press_count, twin.presses_first
+    copy(presses, own.presses.address, own.press_count)
+
+
+def _set_of(twin: View, slot: Value) -> View:
+    own: View = twin.sets[twin.action_set[slot]]
+    return own
 
 
 def _absorb(
@@ -167,7 +175,7 @@ def after_step(twin: View, slot: Value, row: View) -> Int:
     with when(twin.is_console != 0):
         twin.stream[slot] += twin.sticky_draws * _GAMMA
         twin.previous_action[slot] = code = row.action & 0xFF
-        twin.executed_action[slot] = twin.actions[code]
+        twin.executed_action[slot] = _set_of(twin, slot).actions[code % CODES]
         frame.replaced = twin.pushes[slot] % twin.depth
         twin.pushes[slot] += 1
         _score_step(twin, slot, row, over, truncated)

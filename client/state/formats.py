@@ -61,6 +61,14 @@ ATARI_SETTINGS = (
     *("mode", "difficulty"),
 )
 LATER_SETTINGS = ("screen_rows",)  # Early snapshots lack these, and go on under any value.
+# A snapshot has each of these only if it differs from this value.
+ADDED_SETTINGS = {
+    "max_pool": True,
+    "noop_min": 1,
+    "count_prologue": True,
+    "continuous": False,
+    "continuous_action_threshold": 0.5,
+}
 
 # The keys of its record, with their dtypes; None where the observation space decides.
 ANY_ENV_RECORD = {
@@ -111,4 +119,5 @@ RECORD: dict[str, str | None] = {
     **STACK_RECORD,
     **ATARI_RECORD,
     **SEATS_RECORD,
+    "strength": "f4",  # Only of a console with continuous actions.
 }

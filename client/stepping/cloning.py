@@ -18,7 +18,7 @@ from envwire.protocol.errors import SnapshotError, UsageTypeError
 from envwire.steppath import cells
 
 _NO_STATE = np.zeros(0, np.uint8)
-_OBSERVED = tuple(formats.STACK_RECORD)  # Made anew when the settings differ.
+_OF_SETTINGS = (*formats.STACK_RECORD, "strength")  # Made anew when the settings differ.
 
 
 class Cloning:
@@ -68,7 +68,7 @@ class Cloning:
         saved = snapshot._record
         if state.made(saved):
             return bool(differences)
-        needed = [name for name in state.arrays if not (differences and name in _OBSERVED)]
+        needed = [name for name in state.arrays if not (differences and name in _OF_SETTINGS)]
         if not (
             all(state.fits(name, saved.get(name)) for name in needed)
             and int(saved["phase"]) in (RUNNING, DONE)
@@ -110,7 +110,7 @@ class Cloning:
         for index in done:
             slot, snapshot = slots[index], snapshots[index]
             if foreign[index]:
-                state.put([slot], [snapshot._record], but=_OBSERVED)
+                state.put([slot], [snapshot._record], but=_OF_SETTINGS)
                 show = observations.after_reset if snapshot._state.size else observations.blank
                 show(np.array([slot]))
             if (seed := seeds[index]) is not None:
@@ -123,6 +123,7 @@ class Cloning:
         same = list(ours) == list(theirs) and all(map(operator.is_, ours.values(), theirs.values()))
         if same or repr(ours) == repr(theirs):
             return []
+        ours, theirs = formats.ADDED_SETTINGS | ours, formats.ADDED_SETTINGS | dict(theirs)
         return [
             f"{name}={theirs.get(name)!r:.40} (here {value!r})"
             for name, value in ours.items()

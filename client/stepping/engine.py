@@ -27,7 +27,7 @@ from envwire.protocol import messages as m
 from envwire.protocol.errors import UsageError
 from envwire.protocol.rows import Rows
 from envwire.steppath.tasks import CLONE, RESTORE
-from envwire.system import machine
+from envwire.system import host
 from envwire.system.spin import SPIN_S
 
 Build = Callable[[list[int], slice], Any]  # From a worker's envs and their places in the call.
@@ -66,9 +66,9 @@ class Engine:
         self.mailboxes: Mailboxes | None = None
         if workers[0].open_request.mailbox:
             self.mailboxes = Mailboxes([len(w.envs) for w in workers], frames, self._tickets)
-        spare_cores = machine.usable_cores() - local
+        spare_cores = host.usable_cores() - local
         bell = self.mailboxes.bell if self.mailboxes else None
-        with machine.batch_threads(spare_cores < 0):  # ZeroMQ's threads start here.
+        with host.batch_threads(spare_cores < 0):  # ZeroMQ's threads start here.
             self._poller = Poller(self._deliver, SPIN_S * (spare_cores > 0), bell)
         self.on_distrust: list[Callable[[], None]] = []  # See `Recovery`.
         self.on_close: list[Callable[[], None]] = []

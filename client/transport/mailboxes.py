@@ -15,8 +15,9 @@ from envwire.steppath import mailbox as layout
 from envwire.steppath.mailbox import PLAYED, Dispatch, Mailbox, Tally
 from envwire.steppath.stacking import observation_bytes
 from envwire.steppath.tasks import CLONE, MAX_ACTION_BYTES, NOTHING, RESET, RESTORE, TaskForm
-from envwire.system import bells, memfd
+from envwire.system import host
 from envwire.system.files import closer
+from envwire.system.pages import sealed_file
 
 BY_MESSAGE = -1  # The ticket of an env whose request went through ZeroMQ.
 _NAMES = {RESET: "Reset", CLONE: "CloneState", RESTORE: "RestoreState"}
@@ -34,7 +35,7 @@ class Mailboxes:
         self.latest: np.ndarray | None = None
         self._worker_of = np.repeat(np.arange(len(sizes)), sizes)
         self.views = (Mailbox * len(sizes))()
-        self.bell, self.tally_file = bells.create(), memfd.of_size("envwire-tally", mmap.PAGESIZE)
+        self.bell, self.tally_file = host.new_bell(), sealed_file("envwire-tally", mmap.PAGESIZE)
         self._close_files = closer(self, self.bell, self.tally_file)
         self._tally: Any = Tally.from_buffer(mmap.mmap(self.tally_file, mmap.PAGESIZE))
         self.dispatch = dispatch = Dispatch(mailboxes=self.views)
@@ -78,7 +79,7 @@ class ClientMailbox:
         self._tickets = owner.tickets[slots[0] : slots[-1] + 1]
         self.size = layout.memory_bytes(row_bytes, len(slots), form)
         self.view = owner.views[self._number]
-        self._bell = bells.create()
+        self._bell = host.new_bell()
         self._close_bell = closer(self, self._bell)
         self.descriptors = [owner.tally_file, self._bell, owner.bell]
         self.request = m.Share(mailbox=m.MAILBOX, frames=form.frames)

@@ -1,6 +1,6 @@
 """Hands a worker of this host memory and bells.
 
-A memfd has no name to leak, and does not count against a small /dev/shm.
+Such a file has no name to leak, and on Linux does not count against a small /dev/shm.
 """
 
 from __future__ import annotations
@@ -11,13 +11,12 @@ import socket
 from collections.abc import Sequence
 
 from envwire.client.transport.servers import WorkerLease
-from envwire.system import memfd
-from envwire.system.pages import Pages
+from envwire.system.pages import Pages, sealed_file
 
 
 def offer_memory(lease: WorkerLease, size: int, others: Sequence[int] = ()) -> mmap.mmap:
     """Send fresh memory to the worker's side socket, where a Share request finds it."""
-    descriptor = memfd.of_size("envwire-rows", size)
+    descriptor = sealed_file("envwire-rows", size)
     try:
         hand_over(lease, [descriptor, *others])
         return Pages.of_file(descriptor, size)

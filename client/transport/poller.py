@@ -13,7 +13,7 @@ from envwire.client.transport.requests import PendingRequest
 from envwire.client.transport.router_socket import TICK_S, RouterSocket, new_context
 from envwire.client.transport.worker_handle import FAILED, SERVING, WorkerHandle
 from envwire.protocol.errors import ErrorCode, ProtocolError
-from envwire.system import bells
+from envwire.system import host
 from envwire.system.spin import Spin
 
 Deliver = Callable[[WorkerHandle, PendingRequest, Any], None]
@@ -28,20 +28,20 @@ class Poller:
     def __init__(self, deliver: Deliver, spin_s: float, bell: int | None) -> None:
         self.failed: dict[WorkerHandle, None] = {}
         self._deliver, self._spin_s, self._bell = deliver, spin_s, bell
-        self._rung = [(bell, select.EPOLLIN)]
+        self._rung = [(bell, select.POLLIN)]
         self._context = new_context()
         self._workers: dict[bytes, WorkerHandle] = {}
         self._inspect_at = 0.0
         self._open()
 
     def _open(self) -> None:
-        self._router, self._epoll = RouterSocket(self._context), select.epoll()
-        poll = self._epoll.poll
+        self._router, self._waiter = RouterSocket(self._context), host.Waiter()
+        poll = self._waiter.poll
         self._wait = functools.partial(Spin(self._spin_s).wait, poll) if self._spin_s else poll
         for descriptor in (self._router.descriptor, self._router.loss_descriptor):
-            self._epoll.register(descriptor, select.EPOLLIN)
+            self._waiter.watch(descriptor)
         if self._bell is not None:
-            bells.listen(self._epoll, self._bell)
+            self._waiter.listen(self._bell)
 
     def connect(self, worker: WorkerHandle) -> None:
         assert worker.lease is not None
@@ -57,7 +57,7 @@ class Poller:
     def renew(self) -> None:
         """Drop all connections, which an interrupt may have left in the middle of a message."""
         self._router.close()
-        self._epoll.close()
+        self._waiter.close()
         self._open()
         self._workers.clear()
 
@@ -72,7 +72,7 @@ class Poller:
 
     def catch_up(self) -> None:
         """Handle what has arrived, without waiting."""
-        self._heed(self._epoll.poll(0))
+        self._heed(self._waiter.poll(0))
         if self._router.stirred:
             self._drain()
         if time.monotonic() >= self._inspect_at:
@@ -134,5 +134,5 @@ class Poller:
                 self._fail(worker, ErrorCode.TIMEOUT, cause)
 
     def close(self) -> None:
-        self._epoll.close()
+        self._waiter.close()
         self._router.close_with_context()

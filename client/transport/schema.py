@@ -10,7 +10,7 @@ import numpy as np
 
 from envwire.protocol import limits, ragged, rows, spaces
 from envwire.protocol import messages as m
-from envwire.protocol.errors import ProtocolError, printable
+from envwire.protocol.errors import ProtocolError, UsageError, printable
 from envwire.protocol.messages import CONSOLE_KINDS, SEAT_KINDS
 from envwire.protocol.reduction import MAX_SIDE
 
@@ -44,6 +44,11 @@ def read_schema(request: m.Open, opened: m.Opened) -> Schema:
         and (kind == "callable" or (kind in SEAT_KINDS) == (seats is not None))
     ):
         raise ProtocolError("Opened does not describe the envs that were asked for.")
+    if opened.conventions != request.conventions:
+        raise UsageError(
+            f"This worker is too old for settings that need {request.conventions}. Upgrade its "
+            "daemon, or use another preset."
+        )
     action_space, traits = spaces.from_data(opened.action_space), opened.traits or {}
     if ragged.has_any(action_space) or not isinstance(traits.get("metadata", {}), dict):
         raise ProtocolError("Opened describes actions that are no arrays, or bad metadata.")

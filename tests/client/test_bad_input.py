@@ -11,7 +11,7 @@ from helpers import assert_same, play, random_actions
 
 import envwire
 from envwire.atari.games import roms
-from envwire.system import machine
+from envwire.system import host
 from envwire.workers.backends import names
 
 
@@ -249,8 +249,8 @@ def test_a_forked_child_can_neither_use_nor_close_its_parents_pool(make):
 
 
 def test_auto_counts_the_cores_that_affinity_and_quota_allow(make, tmp_path):
-    assert machine.usable_cores(tmp_path) == len(os.sched_getaffinity(0))
+    assert host.usable_cores(tmp_path) == len(os.sched_getaffinity(0))
     (tmp_path / "cpu.max").write_text("50000 100000\n")
-    assert machine.usable_cores(tmp_path) == 1
+    assert host.usable_cores(tmp_path) == 1
     pool = make("mock", 7, envs_per_worker="auto")
-    assert len(set(pool.worker_pids)) == min(7, machine.usable_cores())
+    assert len(set(pool.worker_pids)) == min(7, host.usable_cores())

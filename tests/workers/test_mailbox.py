@@ -10,7 +10,8 @@ from envwire.client.transport.memory import hand_over, offer_memory
 from envwire.protocol import messages as m
 from envwire.protocol.errors import ErrorCode
 from envwire.steppath import mailbox, tasks
-from envwire.system import bells, memfd
+from envwire.system import host
+from envwire.system.pages import sealed_file
 from envwire.testing.probe import probing
 
 FRAME = 84 * 84
@@ -32,7 +33,7 @@ def worker(ipc):
     with probing(ipc, "pong", {}, 60) as probe:
         opened = probe.open(share=False, observe="reduced", mailbox=m.MAILBOX, state_format=2)
         form = tasks.TaskForm(probe.schema.action_space, None, 4)
-        probe.files = [memfd.of_size("test", 8 * FRAME), bells.create(), bells.create()]
+        probe.files = [sealed_file("test", 8 * FRAME), host.new_bell(), host.new_bell()]
         sizes, probe.view = (opened.row_bytes, 2, form), mailbox.Mailbox()
         memory = offer_memory(probe.lease, mailbox.memory_bytes(*sizes), probe.files)
         probe.ask(m.Share(mailbox=m.MAILBOX, frames=4))

@@ -26,6 +26,7 @@ import msgpack
 
 from envwire.protocol import checks
 from envwire.protocol.errors import ConnectError, ProtocolError
+from envwire.system import host
 
 VERSION = 1
 MAX_WAIT_S = 1e6
@@ -56,7 +57,7 @@ class Channel:
             if descriptor is not None:
                 socket.send_fds(self._socket, [data[:1]], [descriptor])
                 data = data[1:]
-            self._socket.sendall(data, socket.MSG_NOSIGNAL)
+            self._socket.sendall(data, host.NO_SIGPIPE)
         except OSError:
             raise ConnectError(self._when_lost) from None
 

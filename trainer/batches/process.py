@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import select
 import socket
 import subprocess
 import sys
@@ -20,7 +19,7 @@ import cloudpickle
 from envwire.client.pool import Pool
 from envwire.client.state.settings import PoolSettings
 from envwire.protocol.errors import Error, UsageTypeError
-from envwire.system import machine
+from envwire.system import host, machine
 from envwire.trainer.batches.channel import checked_timeout, wait_for
 from envwire.trainer.batches.collector import (
     Collector,
@@ -104,7 +103,7 @@ def _exit_with_peer(connection: socket.socket, closing: threading.Event) -> None
 
     Once it is `closing` its pool as asked, that has a limit of its own.
     """
-    wait_for(connection, select.POLLRDHUP, None)
+    wait_for(connection, host.PEER_CLOSED, None)
     if not closing.wait(_GRACE_S):
         os._exit(1)
 

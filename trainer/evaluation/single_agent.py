@@ -55,7 +55,7 @@ def evaluate_policy(
     usual_envs = len(env) if isinstance(env, list | tuple) else min(games, MAX_DEFAULT_ENVS)
     options = settings.pool_options(options, "autoreset_mode", "batch_size", "num_envs", "seed")
     preset = PRESETS.get(str(options.get("preset")), {})
-    if (preset | options).get("life_loss") == "restart":  # That would end games early.
+    if (preset | options).get("life_loss") in ("restart", "stop"):  # That would end games early.
         options["life_loss"] = "ignore"
     with (
         make(env, settings.num_envs or usual_envs, seed=settings.seed, **options) as pool,

@@ -11,7 +11,7 @@ import numpy as np
 
 from envwire.protocol.errors import Error, UsageError
 from envwire.system.extras import require
-from envwire.system.files import write_atomically
+from envwire.system.files import check_writable, write_atomically
 
 # Players want even sides, and H.264 in 4:2:0.
 _ENCODINGS: dict[str, dict[str, Any]] = {
@@ -26,11 +26,7 @@ def checked_path(path: str | os.PathLike[str]) -> Path:
     target = Path(path).expanduser()
     if target.suffix.casefold() not in _ENCODINGS:
         raise UsageError(f"A video's name ends in .mp4 or .gif, unlike {os.fspath(path)!r}.")
-    if target.is_dir() or not (target.parent.is_dir() and os.access(target.parent, os.W_OK)):
-        raise UsageError(
-            f"Cannot write {os.fspath(path)!r}. Choose a file in a folder that exists and is "
-            "writable."
-        )
+    check_writable(path)
     require("video", "Writing a video", "imageio_ffmpeg")
     return target
 

@@ -13,7 +13,7 @@ import torch
 
 from envwire.protocol import spaces
 from envwire.protocol.errors import Error, SnapshotError
-from envwire.system import machine
+from envwire.system import host
 from envwire.trainer.batches.consumer import Batches
 from envwire.trainer.networks.agent import new_agent
 from envwire.trainer.networks.weights import interface_of, load_into, to_numpy
@@ -63,7 +63,7 @@ class BaseLearner:
         self._ranks = ranks or Ranks()
         self.settings, self.counters = settings, Counters()
         # A GPU's host has nothing to share out, and its cores belong to the envs.
-        cores = max(machine.usable_cores() // self._ranks.local_size, 1)
+        cores = max(host.usable_cores() // self._ranks.local_size, 1)
         self._threads = settings.threads or (cores if device.type == "cpu" else 1)
         self.acting_threads = 1  # More would fight the envs that step meanwhile for their cores.
         torch.set_num_threads(1)  # So that the first weights do not depend on the cores.

@@ -10,7 +10,7 @@ import numpy as np
 from envwire.protocol import checks, limits, spaces
 from envwire.protocol.actions import ActionFormat
 from envwire.protocol.errors import UsageError
-from envwire.protocol.messages import ACTION_MEANINGS, NO_FRAME
+from envwire.protocol.messages import ACTION_MEANINGS, MAX_STRENGTH, NO_FRAME
 
 PADDING = bytes([NO_FRAME])
 _CODES = bytes(range(len(ACTION_MEANINGS)))
@@ -40,6 +40,18 @@ class FrameCodes(ActionReader):
 
     def read(self, arrays: list[np.ndarray], count: int) -> list[Any]:
         return _frame_codes(arrays, count)
+
+
+class CodesWithStrengths(ActionReader):
+    """An action is such bytes, and for each frame how far it turns a paddle."""
+
+    def read(self, arrays: list[np.ndarray], count: int) -> list[Any]:
+        codes, strengths = _frame_codes(arrays[:1], count), arrays[-1]
+        if (len(arrays), strengths.dtype, strengths.shape) != (2, np.float32, arrays[0].shape):
+            raise UsageError("These consoles take a float32 strength for each code, as an array.")
+        if not ((strengths >= 0) & (strengths <= MAX_STRENGTH)).all():
+            raise UsageError(f"Strengths go from 0 to {MAX_STRENGTH:g}.")
+        return list(zip(codes, strengths, strict=True))
 
 
 class SeatCodes(ActionReader):

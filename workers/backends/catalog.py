@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import importlib
 import os
 import sys
 from collections.abc import Callable
@@ -51,6 +52,14 @@ class Catalog(Permissions):
     """Builds the envs that its permissions admit."""
 
     factories: dict[str, bytes] = field(default_factory=dict)  # From the owner's pipe.
+    modules: tuple[str, ...] = ()  # The operator's, which register envs.
+
+    def import_modules(self) -> None:
+        for module in self.modules:
+            try:
+                importlib.import_module(module)
+            except ImportError as error:
+                raise UsageError(f"Cannot import {module!r}: {error}. Check PYTHONPATH.") from None
 
     def check(self) -> None:
         """Refuse entries that match nothing, which are most likely mistyped."""

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import struct
 import zlib
+from typing import Any
 
 import numpy as np
 
 from envwire.atari.console.board import Episode
 from envwire.atari.emulators import Emulator, as_format_1
 from envwire.atari.pixels.reducer import make_reducer
+from envwire.protocol import messages as m
 from envwire.protocol.errors import SnapshotError
 from envwire.protocol.messages import ACTION_MEANINGS, Console, Description, Open, Reset
 from envwire.protocol.reduction import Reduction
@@ -45,6 +47,7 @@ class ConsoleBackend(Backend):
         self._game = game
         self._request = request
         self._episode = Episode(frame_cap=request.max_episode_frames or 2**62)
+        self._conventions = set(request.conventions or ())
 
     @property
     def running(self) -> bool:
@@ -78,7 +81,7 @@ class ConsoleBackend(Backend):
     def reset(self, request: Reset, position: int) -> None:
         fresh = request.seeds[position] is not None
         keep = request.keep_game is not None and request.keep_game[position]
-        if fresh or not (keep and self.running):
+        if new_game := fresh or not (keep and self.running):
             self._restart(fresh)
         codes = b"" if request.prologue is None else request.prologue[position].tobytes()
         codes = codes.rstrip(PADDING)
@@ -93,23 +96,52 @@ class ConsoleBackend(Backend):
             if over:
                 ended = True
                 self._restart(False)
-        if not pooled:
+        if not pooled or m.UNPOOLED in self._conventions:
             self._show_unpooled()
+        if (new_game or ended) and m.CAP_AFTER_PROLOGUE in self._conventions:
+            self._episode.frame = 0
+        if m.STRENGTHS in self._conventions:
+            self._row["strength"][0] = 0
         self._episode.over, self._episode.action, self.running = False, 0, True
         self._write(reward, ended, False)
 
-    def step(self, action: bytes) -> None:
+    def step(self, action: Any) -> None:
+        action, strengths = self._split(action)
         left = self._episode.frame_cap - self._episode.frame
         if len(action) > left:
             action = action[: max(left, 1)]
-        reward, played, self._episode.over = self._play(action)
+        reward, played, self._episode.over = (
+            self._play_singly(action, strengths) if self._conventions else self._play(action)
+        )
         self._episode.frame += played
         self._episode.action = action[played - 1]
         capped = played >= left
-        if capped:
+        if capped or m.UNPOOLED in self._conventions:
             self._show_unpooled()
         self.running = not (capped or self._episode.over)
         self._outcome = (reward, self._episode.over, capped)
+
+    def _split(self, action: Any) -> tuple[bytes, np.ndarray | None]:
+        """Return the codes and any strengths. The row shows the last of these."""
+        if m.STRENGTHS not in self._conventions:
+            return action, None
+        codes, strengths = action
+        self._row["strength"][0] = strengths[len(codes) - 1]
+        return codes, strengths
+
+    def _play_singly(self, codes: bytes, strengths: np.ndarray | None) -> tuple[float, int, bool]:
+        """As `_play`, under conventions that bear on each frame."""
+        game, screens, total = self._game, self._screens, 0.0
+        lives = game.lives() if m.STOP_AT_LIFE in self._conventions else 0
+        for frame in range(len(codes)):
+            before, strength = screens[1].copy(), 1.0 if strengths is None else strengths[frame]
+            reward, _, over = game.play(codes[frame : frame + 1], screens, float(strength))
+            total += reward
+            if over or 0 < game.lives() < lives:
+                return total, frame + 1, over
+        if len(codes) > 1:
+            screens[0] = before
+        return total, len(codes), False
 
     def publish(self) -> None:
         self._write(*self._outcome)
@@ -160,7 +192,9 @@ class ConsoleBackend(Backend):
             truncated,
             check,
             game.lives(),
-            self._episode.frame,
+            game.frame_number()
+            if m.CAP_AFTER_PROLOGUE in self._conventions
+            else self._episode.frame,
             self._episode.action,
         )
         CONSOLE_STATUS.pack_into(self._raw, 0, *status)

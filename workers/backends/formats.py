@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 
 from envwire.protocol import ragged, rows, spaces
-from envwire.protocol.messages import ACTION_MEANINGS, Description, Open
+from envwire.protocol.messages import ACTION_MEANINGS, STRENGTHS, Description, Open
 from envwire.workers.backends import actions
 
 
@@ -65,9 +65,14 @@ class ConsoleFormat(Format):
 
     def schema(self, envs: list[Description]) -> Schema:
         sizes = [env.console.screen_size for env in envs if env.console]
+        reader: actions.ActionReader = actions.FrameCodes()
+        if self.seats:
+            reader = actions.SeatCodes(self.seats)
+        elif STRENGTHS in (self.request.conventions or ()):
+            reader = actions.CodesWithStrengths()
         return Schema(
             observation_space=rows.console_observation(self.request, sizes),
             action_space=gymnasium.spaces.Discrete(len(ACTION_MEANINGS)),
             row=rows.console_row(self.request, sizes, self.seats),
-            action_reader=actions.SeatCodes(self.seats) if self.seats else actions.FrameCodes(),
+            action_reader=reader,
         )

@@ -78,7 +78,9 @@ class _MockGame:
         self.steps = self._frames = 0
         self._window = b""
 
-    def play(self, codes: bytes, screens: np.ndarray) -> tuple[float, int, bool]:
+    def play(
+        self, codes: bytes, screens: np.ndarray, strength: float = 1.0
+    ) -> tuple[float, int, bool]:
         reward = 0.0
         if self.counting:
             reward = codes[-1] if self._echo else self._rewards[self.steps % len(self._rewards)]
@@ -135,7 +137,10 @@ class MockBackend(ConsoleBackend):
         self._mock.counting = False
         super().reset(request, position)
 
-    def step(self, action: bytes) -> None:
+    def _play_singly(self, codes: bytes, strengths: np.ndarray | None) -> tuple[float, int, bool]:
+        return self._play(codes)  # It has no paddle, and its script goes by whole steps.
+
+    def step(self, action: Any) -> None:
         self._strike("step")
         self._mock.counting = True
         super().step(action)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import struct
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from envwire.atari.console.emulator import ConsoleEmulator
 from envwire.atari.console.translator.background import translator_of
 from envwire.atari.pixels.layout import attach
 from envwire.atari.pixels.reducer import plan_for
+from envwire.protocol import messages as m
 from envwire.protocol.messages import Open
 from envwire.protocol.rows import Rows, Status, reduction_of
 from envwire.workers.backends.base import Backend, Together
@@ -27,6 +29,8 @@ class NativeBackend(ConsoleBackend):
         self._translator = translator_of(driver.game, driver.image)
         self._env = env = Env(ctypes.pointer(driver.console), ctypes.pointer(self._episode))
         env.digest[:] = struct.unpack("<2q", bytes.fromhex(driver.game.md5))
+        env.stops_at_life = m.STOP_AT_LIFE in self._conventions
+        driver.console.unpooled = m.UNPOOLED in self._conventions
         self._address = ctypes.addressof(env)
         self._shows_screen = "screen" in request.extras
         self._observed = request.observe != "ram"
@@ -48,10 +52,12 @@ class NativeBackend(ConsoleBackend):
         )
         env.rams[1] = self._row["ram"].ctypes.data if "ram" in self._row else None
 
-    def step(self, action: bytes) -> None:
+    def step(self, action: Any) -> None:
+        codes, strengths = self._split(action)
         if self._translator.waiting:
             self._translator.poll()
-        core.step(self._address, action, len(action))
+        with self._driver.turning(strengths):
+            core.step(self._address, codes, len(codes))
         self._write_screen()
 
     def publish(self) -> None:
@@ -59,7 +65,8 @@ class NativeBackend(ConsoleBackend):
 
     def together(self, group: Sequence[Backend]) -> Together | None:
         backends = [each for each in group if isinstance(each, NativeBackend)]
-        return None if len(backends) < len(group) or self._shows_screen else _Consoles(backends)
+        singly = self._shows_screen or m.STRENGTHS in self._conventions
+        return None if len(backends) < len(group) or singly else _Consoles(backends)
 
     def restore_blindly(self, state: bytes, seed: int | None) -> None:
         self._load(state)

@@ -12,7 +12,7 @@ from envwire.bench.harness import figures
 from envwire.bench.harness.contenders import envwire_player
 from envwire.bench.harness.figures import Estimate, Section
 from envwire.bench.harness.lineup import Lineup
-from envwire.system import machine
+from envwire.system import host
 
 # A mock that has nothing to emulate or reduce, and frames of the usual size.
 _IDLE_ENV = {
@@ -26,7 +26,7 @@ _IDLE_ENV = {
 def measure(lineup: Lineup) -> Section:
     settings = lineup.settings
     section = Section("The client's CPU time", group=settings.game)
-    few, many, workers = machine.usable_cores(), settings.wide_envs, settings.large_envs
+    few, many, workers = host.usable_cores(), settings.wide_envs, settings.large_envs
     idle = f"{workers} workers that emulate nothing, {many} envs"
     cases: dict[str, tuple[int, dict[str, Any]]] = {
         f"auto, {few} envs": (few, {"envs_per_worker": "auto"}),

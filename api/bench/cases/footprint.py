@@ -8,7 +8,7 @@ import operator
 import time
 from functools import partial
 
-from envwire.bench.harness import figures, meters
+from envwire.bench.harness import figures, usage
 from envwire.bench.harness.contenders import OURS, Start, envwire_player
 from envwire.bench.harness.figures import Estimate, Section
 from envwire.bench.harness.lineup import Lineup
@@ -51,7 +51,7 @@ def measure(lineup: Lineup) -> Section:
     _grow(lineup, section, "envwire", settings.num_envs, 4 * settings.num_envs)
     _grow(lineup, section, "envwire-auto", settings.wide_envs, MANY_TIMES * settings.wide_envs)
     with server_process() as daemon:
-        _add_idling(section, "a daemon", meters.family(daemon.process.pid), settings.case_s)
+        _add_idling(section, "a daemon", usage.family(daemon.process.pid), settings.case_s)
     section.note("Memory is the PSS of the client, its private server and all workers.")
     return section
 
@@ -70,14 +70,14 @@ def _grow(lineup: Lineup, section: Section, name: str, few: int, many: int) -> N
     with lineup.started(starts) as remotes:
         taken = lineup.race(remotes)
         for case, remote in remotes.items():
-            sizes[case] = meters.pss_mb(meters.family(remote.pid))
+            sizes[case] = usage.pss_mb(usage.family(remote.pid))
             cpu = remote.ask(operator.attrgetter("cpu"))[-lineup.settings.slices :]
             section.add(case, "steps/s", figures.rate(taken[case]))
             section.add(
                 case, "client us per env step", figures.rate(cpu).map(lambda rate: 1e6 / rate)
             )
             section.add(case, "MB", Estimate.exact(sizes[case]))
-        _add_idling(section, large, meters.family(remotes[large].pid), lineup.settings.case_s)
+        _add_idling(section, large, usage.family(remotes[large].pid), lineup.settings.case_s)
     further = (sizes[large] - sizes[small]) / (many - few)
     section.add(large, "MB per further env", Estimate.exact(further))
     if name == "envwire-auto":
@@ -87,7 +87,7 @@ def _grow(lineup: Lineup, section: Section, name: str, few: int, many: int) -> N
 
 
 def _add_idling(section: Section, case: str, pids: list[int], seconds: float) -> None:
-    before, start = meters.cpu_seconds(pids), time.perf_counter()
+    before, start = usage.cpu_seconds(pids), time.perf_counter()
     time.sleep(seconds)
-    share = (meters.cpu_seconds(pids) - before) / (time.perf_counter() - start)
+    share = (usage.cpu_seconds(pids) - before) / (time.perf_counter() - start)
     section.add(case, "idle, % of a core", Estimate.exact(100 * share))

@@ -6,7 +6,7 @@ import dataclasses
 import operator
 from functools import partial
 
-from envwire.bench.harness import figures, meters, peers
+from envwire.bench.harness import figures, peers, usage
 from envwire.bench.harness.contenders import PEERS, envwire_player
 from envwire.bench.harness.figures import Estimate, Section
 from envwire.bench.harness.lineup import Lineup
@@ -59,9 +59,9 @@ def measure_tcp(lineup: Lineup) -> Section:
 
 def _bytes_per_env_step(player: Player) -> float:
     """Count over the steps from one checkpoint to the next, since these weigh much."""
-    before = meters.tcp_bytes()
+    before = usage.tcp_bytes()
     steps = repeated(player.step, workers_of(player.env)[0].checkpoint_interval).done
-    return float((meters.tcp_bytes() - before) / steps / player.env.num_envs)
+    return float((usage.tcp_bytes() - before) / steps / player.env.num_envs)
 
 
 def measure_cartpole(lineup: Lineup) -> Section:

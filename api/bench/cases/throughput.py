@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-import os
 
 from envwire.bench.harness import figures, hardware
 from envwire.bench.harness.contenders import LIMITS, PEERS
 from envwire.bench.harness.figures import Section
 from envwire.bench.harness.lineup import Lineup
 from envwire.bench.harness.settings import Settings
-from envwire.system import machine
+from envwire.system import host
 
 _BASELINES = [*LIMITS, "gymnasium", "envpool"]
 _PROCESS_PER_ENV = ("gymnasium", "envwire")
@@ -52,17 +51,18 @@ def measure_with_policy(lineup: Lineup) -> Section:
 def measure_scaling(lineup: Lineup) -> Section:
     settings = _without(lineup.settings, *_PROCESS_PER_ENV)
     section = Section(f"Scaling of {settings.game}, with {settings.envs_per_core} envs a core")
-    cores, most = sorted(os.sched_getaffinity(0)), machine.usable_cores()
+    cores, most = host.allowed_cores(), host.usable_cores()
     # Most cores first: there the peers are tuned.
-    counts = sorted({most, *(2**power for power in range(most.bit_length()))}, reverse=True)
+    fewer = [2**power for power in range(most.bit_length()) if cores]  # These take pinning.
+    counts = sorted({most, *fewer}, reverse=True)
     try:
         for count in counts:
-            os.sched_setaffinity(0, cores[:count])
+            host.pin_to(cores[:count])
             section.group = f"{count} core{'s' * (count > 1)}"
             sized = dataclasses.replace(settings, num_envs=count * settings.envs_per_core)
             _compare(lineup, section, sized, ", scaling")
     finally:
-        os.sched_setaffinity(0, cores)
+        host.pin_to(cores)
     return section
 
 

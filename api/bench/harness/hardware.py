@@ -6,21 +6,18 @@ import contextlib
 import importlib.metadata
 import os
 import platform
-import re
 import time
-from pathlib import Path
 from typing import Any
 
-from envwire.system import machine
+from envwire.system import host, machine, meters
 
 _PACKAGES = ("envwire", "ale-py", "gymnasium", "envpool", "numpy", "llvmlite", "pyzmq")
 
 
 def describe() -> dict[str, Any]:
-    model = re.search(r"^model name\s*:\s*(.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     return {
-        "cpu": model[1] if model else platform.machine(),
-        "usable_cores": machine.usable_cores(),
+        "cpu": meters.processor_name(),
+        "usable_cores": host.usable_cores(),
         "memory_gb": round(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 1e9, 1),
         "system": f"{platform.system()} {platform.release()}",
     }
@@ -36,8 +33,8 @@ def versions() -> dict[str, str]:
 
 def own_cores() -> list[int]:
     """Return the cores to pin to. Under a quota there are none: others share the same cores."""
-    cores = sorted(os.sched_getaffinity(0))
-    return cores if len(cores) == machine.usable_cores() else []
+    cores = host.allowed_cores()
+    return cores if len(cores) == host.usable_cores() else []
 
 
 def await_idle_threads() -> None:
@@ -51,15 +48,7 @@ def await_idle_threads() -> None:
 
 def busy_share(seconds: float) -> float:
     """Sleep, and return the share of our cores' time that anything else used meanwhile."""
-    busy, total = _ticks()
+    busy, total = meters.core_ticks(host.allowed_cores())
     time.sleep(seconds)
-    busy_after, total_after = _ticks()
+    busy_after, total_after = meters.core_ticks(host.allowed_cores())
     return (busy_after - busy) / max(total_after - total, 1)
-
-
-def _ticks() -> tuple[int, int]:
-    ours = {f"cpu{core}" for core in os.sched_getaffinity(0)}
-    lines = map(str.split, Path("/proc/stat").read_text().splitlines())
-    rows = [[int(word) for word in words[1:9]] for words in lines if words[0] in ours]
-    total = sum(map(sum, rows))
-    return total - sum(row[3] + row[4] for row in rows), total  # All but idle and iowait.

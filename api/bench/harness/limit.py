@@ -6,7 +6,6 @@ import abc
 import functools
 import itertools
 import operator
-import os
 from collections.abc import Callable
 
 import numpy as np
@@ -21,7 +20,7 @@ from envwire.bench.harness.settings import FRAME_SKIP, MAX_EPISODE_FRAMES, Setti
 from envwire.bench.harness.slices import Slice, timed
 from envwire.protocol import rows
 from envwire.protocol.messages import Open, Reset
-from envwire.system import machine
+from envwire.system import host
 from envwire.workers.backends import atari
 
 
@@ -100,12 +99,12 @@ class Limit:
 
         def start(index: int) -> _Bare:
             if cores:
-                os.sched_setaffinity(0, [cores[index]])
+                host.pin_to([cores[index]])
             return kind(settings, index)
 
         self._remotes = [
             Remote(functools.partial(start, index))
-            for index in range(min(machine.usable_cores(), settings.num_envs))
+            for index in range(min(host.usable_cores(), settings.num_envs))
         ]
         for remote in self._remotes:
             remote.hear()

@@ -28,7 +28,7 @@ from envwire.bench.harness.settings import (
 )
 from envwire.bench.harness.slices import Slice
 from envwire.protocol.errors import Error
-from envwire.system import machine
+from envwire.system import host
 from envwire.system.extras import remedy
 
 
@@ -43,7 +43,7 @@ class Threads(NamedTuple):
 
 def thread_choices(settings: Settings) -> dict[str, Threads]:
     """Return a thread per core, the same pinned, and more threads than cores."""
-    count, cores = min(machine.usable_cores(), settings.num_envs), hardware.own_cores()
+    count, cores = min(host.usable_cores(), settings.num_envs), hardware.own_cores()
     choices = {"num_threads=cores": Threads(count)}
     # The peers pin to consecutive cores, whatever the affinity mask allows.
     if cores and cores[count - 1] - cores[0] == count - 1:

@@ -19,7 +19,7 @@ from typing import Any
 from envwire.bench.harness.players import Contender
 from envwire.bench.harness.slices import Slice
 from envwire.protocol.errors import Error
-from envwire.system import machine
+from envwire.system import host
 
 _CLOSE_TIMEOUT_S = 20.0
 
@@ -99,4 +99,4 @@ def _serve(start: Callable[[], Contender], pipe: Connection[Any, Any]) -> None:
 def follow_parent() -> None:
     """Leave Ctrl-C to the parent, and die with it."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    machine.signal_at_parents_death(signal.SIGKILL)
+    host.signal_at_parents_death(signal.SIGKILL)

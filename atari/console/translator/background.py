@@ -23,7 +23,7 @@ from envwire.atari.console.driver import board_of
 from envwire.atari.console.translator import translation
 from envwire.atari.games.game import Game, game_named, game_names
 from envwire.native import disk_cache
-from envwire.system import machine, memfd
+from envwire.system import host
 
 log = logging.getLogger("envwire.worker")
 
@@ -31,7 +31,7 @@ _PATIENCE_S = 0.5  # A run that is over by then has no use for a translation.
 _POLL_S = 0.05
 _SLOT_BYTES, _LENGTH_BYTES = 1 << 24, 8  # A slot holds the code's length, then the code.
 _FAILED = b"\0"  # In place of the code.
-_shared = memfd.create("envwire-translations")
+_shared = host.memory_file("envwire-translations")
 
 
 class Translator:
@@ -70,7 +70,7 @@ class Translator:
     def _start(self) -> None:
         """The first bytes of the file are seats: one helper runs on each core at most."""
         self.take_from_cache()
-        seat = next(filter(_lock, range(machine.usable_cores())), None) if self.waiting else None
+        seat = next(filter(_lock, range(host.usable_cores())), None) if self.waiting else None
         if seat is None:
             _unlock(self._slot)
         else:  # A thread sees the helper out, since this worker may get no further step.
@@ -89,7 +89,7 @@ class Translator:
     def _run_helper(self) -> bytes:
         name, version = self._game.name, translation.cache_name(self._game)
         try:
-            with open(out := memfd.create("envwire-translation"), "rb") as result:
+            with open(out := host.memory_file("envwire-translation"), "rb") as result:
                 subprocess.run(
                     [
                         sys.executable,
@@ -130,7 +130,7 @@ def _unlock(offset: int) -> None:
 
 
 def _help(name: str, cache_name: str, parent: str, out: str) -> None:
-    machine.signal_at_parents_death(signal.SIGKILL)
+    host.signal_at_parents_death(signal.SIGKILL)
     if cache_name != translation.cache_name(game := game_named(name)):
         sys.exit("envwire was changed since this server started. Restart it for full speed.")
     if os.getppid() == int(parent):

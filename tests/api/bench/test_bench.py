@@ -18,7 +18,7 @@ import pytest
 from envwire import Error
 from envwire.bench import run
 from envwire.bench.cases import footprint, planner, special_cases
-from envwire.bench.harness import contenders, figures, meters
+from envwire.bench.harness import contenders, figures, usage
 from envwire.bench.harness.contenders import CONTENDERS, LIMITS, OURS, PEERS, envwire_player
 from envwire.bench.harness.limit import BareEmulator, OwnEmulator
 from envwire.bench.harness.settings import Settings, chosen
@@ -126,20 +126,20 @@ def test_the_meters_count_what_a_process_really_uses():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-S", "-c", code], **pipes) as child:
         used = float(child.stdout.readline())
-        assert child.pid in meters.family(os.getpid())
-        assert meters.family(child.pid) == [child.pid]
-        assert 30 < meters.pss_mb([child.pid]) < 60
-        assert used <= meters.cpu_seconds([child.pid]) < used + 0.1
+        assert child.pid in usage.family(os.getpid())
+        assert usage.family(child.pid) == [child.pid]
+        assert 30 < usage.pss_mb([child.pid]) < 60
+        assert used <= usage.cpu_seconds([child.pid]) < used + 0.1
         child.communicate(b"\n")
     with (
         socket.create_server(("127.0.0.1", 0)) as server,
         socket.create_connection(server.getsockname()) as reader,
     ):
-        before = meters.tcp_bytes()
+        before = usage.tcp_bytes()
         with server.accept()[0] as writer:
             writer.sendall(bytes(5000))
         reader.recv(5001, socket.MSG_WAITALL)
-        assert meters.tcp_bytes() - before == 5001  # TCP counts the end as a byte.
+        assert usage.tcp_bytes() - before == 5001  # TCP counts the end as a byte.
 
 
 def test_all_contenders_show_the_same_frames_and_rewards():

@@ -12,7 +12,7 @@ from daemon_tools import is_running
 from helpers import assert_same, wait_until
 
 import envwire
-from envwire.bench.harness.meters import family
+from envwire.bench.harness.usage import family
 from envwire.testing import server_process
 
 pytestmark = pytest.mark.filterwarnings("ignore::envwire.FaultWarning")

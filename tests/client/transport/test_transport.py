@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from helpers import assert_same
 
-from envwire.bench.harness.meters import tcp_bytes
+from envwire.bench.harness.usage import tcp_bytes
 from envwire.client.inspection import workers_of
 from envwire.client.transport.connection import Connection
 from envwire.protocol import messages as m

@@ -7,15 +7,16 @@ import check_imports
 import pytest
 from helpers import ROOT
 
-from envwire.system import memfd
+from envwire.system import host
+from envwire.system.pages import sealed_file
 
 
 def test_a_file_of_fixed_size_is_writable_and_can_neither_shrink_nor_grow():
-    with open(memfd.create("test"), "r+b", buffering=0) as file:
-        assert not memfd.cannot_shrink(file.fileno())
-    with open(memfd.of_size("test", 8), "r+b", buffering=0) as file:
+    with open(host.memory_file("test"), "r+b", buffering=0) as file:
+        assert not host.is_sealed(file.fileno())
+    with open(sealed_file("test", 8), "r+b", buffering=0) as file:
         assert not os.get_inheritable(file.fileno())
-        assert memfd.cannot_shrink(file.fileno())
+        assert host.is_sealed(file.fileno())
         assert file.write(b"12345678") == 8
         for size in (7, 9):
             with pytest.raises(PermissionError):
@@ -24,7 +25,7 @@ def test_a_file_of_fixed_size_is_writable_and_can_neither_shrink_nor_grow():
 
 def test_a_failure_is_an_os_error():
     with pytest.raises(OSError, match="Invalid argument"):
-        memfd.create("x" * 300)
+        host.memory_file("x" * 300)
 
 
 def test_no_source_file_uses_pythons_own_names():

@@ -1,0 +1,47 @@
+"""A pool's results with the same keys, shapes and types in every step, as a compiler needs them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from envwire.client.preprocessing.scores import AtariScores
+from envwire.client.state.layout import Buffers
+from envwire.client.stepping.core import PoolCore
+from envwire.client.stepping.results import Info, Stepped
+from envwire.protocol import ragged, spaces
+
+
+class FixedResults:
+    """Its `info` has no masks, and none of the keys that come and go."""
+
+    def __init__(self, core: PoolCore, row: Buffers, user: str) -> None:
+        """`row` are the pool's buffers for one env."""
+        ragged.refuse(core.engine.schema.shown_space, user)
+        pipeline, self._row = core.pipeline, row
+        self._space = pipeline.observations.space
+        self._columns = pipeline.transition_info() | pipeline.state_info()
+        self._columns |= {"error_code": core.state.error_code, "env_id": core.all.given}
+        if row.legal_mask is not None:
+            self._columns["legal_mask"] = row.legal_mask
+        self._has_games = isinstance(pipeline.scores, AtariScores)
+
+    def example(self, rows: int) -> Stepped:
+        def like(array: Any) -> np.ndarray:
+            return np.zeros((rows, *array.shape[1:]), array.dtype)
+
+        row, info = self._row, {name: like(column) for name, column in self._columns.items()}
+        obs = spaces.join(self._space, map(like, spaces.split(self._space, row.obs)))
+        return self.of((obs, like(row.reward), like(row.terminated), like(row.truncated), info))
+
+    def of(self, stepped: Stepped) -> Stepped:
+        *outcome, info = stepped
+        every = self._columns["env_id"]
+        fixed: Info = {name: info.get(name, every) for name in self._columns}
+        if self._has_games:
+            none = np.zeros(len(fixed["env_id"]), np.int64)
+            game = info.get("game") or {"r": none.astype(np.float64), "l": none}
+            fixed["game"] = {"r": game["r"], "l": game["l"]}
+            fixed["_game"] = info.get("_game", none.astype(np.bool_))
+        return (*outcome, fixed)  # type: ignore[return-value]

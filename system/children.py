@@ -1,0 +1,26 @@
+"""How a child of `host.start_child` ends, on any system."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from typing import NoReturn
+
+
+def run_to_the_end(main: Callable[[], None]) -> NoReturn:
+    """Exit after `main`, without the exit handlers, which may be a parent's."""
+    code = 1
+    try:
+        main()
+        code = 0
+    except SystemExit as leaving:
+        code = leaving.code if isinstance(leaving.code, int) else 1
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        with contextlib.suppress(Exception):
+            sys.stdout.flush()
+        os._exit(code)

@@ -1,0 +1,205 @@
+"""The calls that only Linux has. `posix` has a twin of each.
+
+Python has some of them only if it was built against a recent C library, and conda's is not. So
+they come from the C library that is running, and the numbers from Linux's headers.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import fcntl
+import gc
+import math
+import mmap
+import os
+import resource
+import select
+import signal
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Pipe
+from pathlib import Path
+from typing import Any
+
+from envwire.system.children import run_to_the_end
+
+START_METHOD = "fork"  # For multiprocessing.
+NO_SIGPIPE = socket.MSG_NOSIGNAL
+PEER_CLOSED = select.POLLRDHUP
+
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
+_F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1, 2, 4
+_PR_SET_PDEATHSIG = 1
+_ARMING_TIMEOUT_S = 60.0
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+# Memory
+
+
+def memory_file(name: str) -> int:
+    """Return the descriptor of an empty file that has no path, and goes with its last holder."""
+    return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING))
+
+
+def seal(descriptor: int) -> None:
+    """Fix its size for good: a file that shrinks gives SIGBUS to whoever has mapped it."""
+    fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW | _F_SEAL_SEAL)
+
+
+def is_sealed(descriptor: int) -> bool:
+    """Raises OSError for a file that can have no seals."""
+    return bool(fcntl.fcntl(descriptor, _F_GET_SEALS) & _F_SEAL_SHRINK)
+
+
+@contextlib.contextmanager
+def path_to(content: bytes) -> Iterator[Path]:
+    """Yield a path of no meaning, at which this process can read `content`."""
+    with open(memory_file("content"), "wb", buffering=0) as file:
+        file.write(content)
+        yield Path(f"/proc/self/fd/{file.fileno()}")
+
+
+def zeros_for_children(size: int) -> mmap.mmap:
+    """Return memory that stays shared when it is passed to `start_child`."""
+    return mmap.mmap(-1, size)
+
+
+def free_pages(memory: mmap.mmap, start: int, size: int) -> None:
+    """Give back these pages of a shared mapping, whose content nobody needs."""
+    with contextlib.suppress(OSError):
+        memory.madvise(mmap.MADV_REMOVE, start, size)
+
+
+def limit_memory(more_bytes: int) -> None:
+    """Make allocations fail once this process's private memory has grown by so much."""
+    status = _words(Path("/proc/self/status"))
+    limit = int(status[status.index("VmData:") + 1]) * 1024 + more_bytes
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    if soft == resource.RLIM_INFINITY or limit < soft:
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
+
+
+# Waiting
+
+
+def new_bell() -> int:
+    """Return a descriptor that wakes whoever listens to it, when a u64 is written to it."""
+    return _checked(_libc.eventfd(0, os.O_CLOEXEC | os.O_NONBLOCK))
+
+
+class Waiter:
+    """`poll(timeout_s)` returns `(descriptor, POLLIN)` for each that has news. -1 waits on."""
+
+    def __init__(self) -> None:
+        self._epoll = select.epoll()
+        self.poll: Callable[..., list[tuple[int, int]]] = self._epoll.poll
+
+    def watch(self, descriptor: int) -> None:
+        self._epoll.register(descriptor, select.EPOLLIN)
+
+    def listen(self, bell: int) -> None:
+        """Each ring ends one wait."""
+        self._epoll.register(bell, select.EPOLLIN | select.EPOLLET)
+
+    def close(self) -> None:
+        self._epoll.close()
+
+
+def widen_pipe(descriptor: int, size: int) -> None:
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, size)
+
+
+# Cores
+
+
+def allowed_cores() -> list[int]:
+    """Return those that `pin_to` takes: none where there is no pinning."""
+    return sorted(os.sched_getaffinity(0))
+
+
+def pin_to(cores: Sequence[int]) -> None:
+    os.sched_setaffinity(0, cores)
+
+
+def usable_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
+    """Count the cores that both the affinity mask and the cgroup quotas allow."""
+    cores = len(allowed_cores())
+    own = next((line[3:] for line in _words(Path("/proc/self/cgroup")) if line[:3] == "0::"), "/")
+    quotas = [_words(cgroups / f"./{group}/cpu.max") for group in (own, *Path(own).parents)]
+    quotas.append([w for n in ("quota", "period") for w in _words(cgroups / f"cpu/cpu.cfs_{n}_us")])
+    for quota in quotas:
+        if len(quota) == 2 and quota[0].isdigit():
+            cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
+    return max(cores, 1)
+
+
+@contextlib.contextmanager
+def batch_threads(wanted: bool = True) -> Iterator[None]:
+    """Make this thread a batch task meanwhile, and the threads that it starts for good.
+
+    A woken batch task waits its turn. Where workers outnumber cores, that lets the client send all
+    its requests before any worker runs, and saves many context switches.
+    """
+
+    def become(policy: int) -> None:
+        with contextlib.suppress(OSError):  # A sandbox may forbid it.
+            os.sched_setscheduler(0, policy, os.sched_param(0))
+
+    if wanted := wanted and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        become(os.SCHED_BATCH)
+    try:
+        yield
+    finally:
+        if wanted:
+            become(os.SCHED_OTHER)
+
+
+# Processes
+
+
+def signal_at_parents_death(number: signal.Signals) -> None:
+    """Have the kernel send us a signal when the thread that started us ends."""
+    _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number))
+
+
+def start_child(main: Callable[..., None], arguments: Sequence[Any], ours: Sequence[Any]) -> int:
+    """Run `main` in a fork that the kernel kills when we die, even if it is stopped then.
+
+    Sockets and pipes among the `arguments` are the child's too. Those in `ours` are not.
+    """
+    parent = os.getpid()
+    armed, arming = Pipe(duplex=False)
+
+    def child() -> None:
+        signal_at_parents_death(signal.SIGKILL)
+        for end in (armed, arming, *ours):
+            end.close()
+        if os.getppid() == parent:
+            main(*arguments)
+
+    gc.freeze()  # Or each child's collector would copy the pages it shares with us.
+    with armed:
+        with arming:
+            if not (pid := os.fork()):
+                run_to_the_end(child)
+        # A child that was stopped before it asked for that signal would outlive us.
+        if not armed.poll(_ARMING_TIMEOUT_S):
+            os.kill(pid, signal.SIGKILL)
+    return pid
+
+
+def _checked(descriptor: int) -> int:
+    if descriptor < 0:
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+    return descriptor
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []

@@ -1,0 +1,94 @@
+"""What processes use, as Linux counts it. `posix_meters` has a twin of each function."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import mmap
+import os
+import platform
+import re
+import socket
+import struct
+import time
+from pathlib import Path
+
+_BYTES_ACKED_AND_RECEIVED = struct.Struct("=120xQQ")  # In `struct tcp_info`.
+_libc = ctypes.CDLL(None)
+
+
+def parents() -> dict[int, int]:
+    """Return the parent of every process."""
+    found = {}
+    for path in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError, IndexError):
+            found[int(path.name)] = int(_stat(path)[1])
+    return found
+
+
+def memory_bytes(pid: int) -> int:
+    """Return the proportional set size, in which a shared page is split among its users."""
+    name = "smaps_rollup" if os.path.exists("/proc/self/smaps_rollup") else "smaps"
+    try:
+        text = Path(f"/proc/{pid}/{name}").read_bytes()
+    except OSError:
+        return 0
+    return 1024 * sum(map(int, re.findall(rb"(?m)^Pss:\s*(\d+)", text)))
+
+
+def cpu_seconds(pid: int) -> float:
+    """Return the time that all its threads have run."""
+    try:
+        return time.clock_gettime((~pid << 3) | 2)  # What clock_getcpuclockid returns.
+    except OSError:
+        return 0.0
+
+
+def tcp_bytes(descriptor: int) -> tuple[int, int]:
+    """Return the payload that a TCP connection has sent and received; zeros for anything else."""
+    info = ctypes.create_string_buffer(_BYTES_ACKED_AND_RECEIVED.size)
+    size = ctypes.c_uint(len(info))
+    _libc.getsockopt(descriptor, socket.IPPROTO_TCP, socket.TCP_INFO, info, ctypes.byref(size))
+    return _BYTES_ACKED_AND_RECEIVED.unpack(info.raw)
+
+
+def thread_named(prefix: str) -> int | None:
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):
+            if (thread / "comm").read_bytes().startswith(prefix.encode()):
+                return int(thread.name)
+    return None
+
+
+def touched_bytes(thread: int) -> int:
+    """Return how much fresh memory one of our threads has used, by its minor faults."""
+    return int(_stat(Path(f"/proc/self/task/{thread}"))[7]) * mmap.PAGESIZE
+
+
+def writable_mappings(path: str) -> list[range]:
+    """Return the addresses at which this process has a library's own data."""
+    found = []
+    for line in Path("/proc/self/maps").read_text(errors="replace").splitlines():
+        span, access, *_, mapped = line.split(maxsplit=5)
+        if access == "rw-p" and mapped == os.path.realpath(path):
+            found.append(range(*(int(edge, 16) for edge in span.split("-"))))
+    return found
+
+
+def processor_name() -> str:
+    model = re.search(r"^model name\s*:\s*(.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return model[1] if model else platform.machine()
+
+
+def core_ticks(cores: list[int]) -> tuple[int, int]:
+    """Return the ticks in which these cores were busy, and all their ticks."""
+    ours = {f"cpu{core}" for core in cores}
+    lines = map(str.split, Path("/proc/stat").read_text().splitlines())
+    rows = [[int(word) for word in words[1:9]] for words in lines if words[0] in ours]
+    total = sum(map(sum, rows))
+    return total - sum(row[3] + row[4] for row in rows), total  # All but idle and iowait.
+
+
+def _stat(process: Path) -> list[bytes]:
+    """Return the fields that follow its name."""
+    return (process / "stat").read_bytes().rpartition(b")")[2].split()

@@ -1,0 +1,205 @@
+"""The twin of `linux`, for macOS and any other POSIX system. docs/install.md says what it lacks."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import mmap
+import os
+import pickle
+import select
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import IO, Any
+
+from envwire.system.children import run_to_the_end
+
+START_METHOD = "spawn"
+NO_SIGPIPE = 0  # Python ignores that signal, unless a program says otherwise.
+PEER_CLOSED = select.POLLHUP
+
+_PARENT_POLL_S = 0.25
+_BOOT = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv.pop());"
+    "from envwire.system.posix import _be_child; _be_child(*map(int, sys.argv[1:]))"
+)
+
+
+# Memory
+
+
+def memory_file(name: str) -> int:
+    with tempfile.TemporaryFile(prefix=name) as file:
+        return os.dup(file.fileno())
+
+
+def seal(descriptor: int) -> None:
+    """There are no seals. Only its own user can hand a worker memory, so the worker trusts it."""
+
+
+def is_sealed(descriptor: int) -> bool:
+    return True
+
+
+@contextlib.contextmanager
+def path_to(content: bytes) -> Iterator[Path]:
+    with tempfile.NamedTemporaryFile(buffering=0) as file:
+        file.write(content)
+        yield Path(file.name)
+
+
+class _Zeros(mmap.mmap):
+    descriptor: int
+
+
+def zeros_for_children(size: int) -> mmap.mmap:
+    os.ftruncate(descriptor := memory_file("envwire-zeros"), size)
+    return _mapped(descriptor)
+
+
+def _mapped(descriptor: int) -> _Zeros:
+    (memory := _Zeros(descriptor, 0)).descriptor = descriptor
+    return memory
+
+
+def free_pages(memory: mmap.mmap, start: int, size: int) -> None:
+    """They go with the whole file."""
+
+
+def limit_memory(more_bytes: int) -> None:
+    """No limit covers mapped memory."""
+
+
+# Waiting
+
+
+def new_bell() -> int:
+    """A FIFO, which unlike a pipe needs only one descriptor for both ends."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.mkfifo(path := os.path.join(folder, "bell"))
+        return os.open(path, os.O_RDWR | os.O_NONBLOCK)
+
+
+class Waiter:
+    def __init__(self) -> None:
+        self._poll, self._bells = select.poll(), set[int]()
+
+    def poll(self, timeout_s: float, most: int = 0) -> list[tuple[int, int]]:
+        events = self._poll.poll(None if timeout_s < 0 else timeout_s * 1000)
+        for descriptor, _ in events:
+            if descriptor in self._bells:
+                with contextlib.suppress(BlockingIOError):
+                    os.read(descriptor, 4096)
+        return events
+
+    def watch(self, descriptor: int) -> None:
+        self._poll.register(descriptor, select.POLLIN)
+
+    def listen(self, bell: int) -> None:
+        os.set_blocking(bell, False)
+        self._bells.add(bell)
+        self.watch(bell)
+
+    def close(self) -> None:
+        """It holds no descriptor."""
+
+
+def widen_pipe(descriptor: int, size: int) -> None:
+    """A pipe's size is fixed."""
+
+
+# Cores
+
+
+def allowed_cores() -> list[int]:
+    return []
+
+
+def pin_to(cores: Sequence[int]) -> None:
+    """There are none to pin to."""
+
+
+def usable_cores(cgroups: Path | None = None) -> int:
+    return os.cpu_count() or 1
+
+
+@contextlib.contextmanager
+def batch_threads(wanted: bool = True) -> Iterator[None]:
+    yield
+
+
+# Processes
+
+
+def signal_at_parents_death(number: signal.Signals) -> None:
+    """A thread looks out for it, so a process that is stopped or holds Python's lock misses it."""
+    parent = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(_PARENT_POLL_S)
+        os.kill(os.getpid(), number)
+
+    threading.Thread(target=watch, name="envwire parent", daemon=True).start()
+
+
+def start_child(main: Callable[..., None], arguments: Sequence[Any], ours: Sequence[Any]) -> int:
+    """Start a new interpreter: after a fork alone, the libraries of macOS may crash."""
+    with tempfile.TemporaryFile(buffering=0) as file:
+        (pickler := _Pickler(file)).dump((main, arguments))
+        file.seek(0)
+        paths = json.dumps([os.fspath(path) for path in sys.path])
+        command = [sys.executable, "-P", "-c", _BOOT, str(os.getpid()), str(file.fileno()), paths]
+        with contextlib.ExitStack() as cleanup:
+            for descriptor in (file.fileno(), *pickler.descriptors):
+                os.set_inheritable(descriptor, True)
+                cleanup.callback(os.set_inheritable, descriptor, False)
+            return os.posix_spawn(sys.executable, command, os.environ)
+
+
+class _Pickler(pickle.Pickler):
+    """Notes the descriptors that the child must inherit."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file)
+        self.descriptors: list[int] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, _Zeros):
+            rebuild, descriptor = _mapped, value.descriptor
+        elif isinstance(value, socket.socket | Connection):
+            rebuild = _socket if isinstance(value, socket.socket) else Connection  # type: ignore[assignment]
+            descriptor = value.fileno()
+        else:
+            return NotImplemented
+        self.descriptors.append(descriptor)
+        return _inherited, (rebuild, descriptor)
+
+
+def _inherited(rebuild: Callable[[int], Any], descriptor: int) -> Any:
+    os.set_inheritable(descriptor, False)
+    return rebuild(descriptor)
+
+
+def _socket(descriptor: int) -> socket.socket:
+    blocking = os.get_blocking(descriptor)
+    (rebuilt := socket.socket(fileno=descriptor)).setblocking(blocking)
+    return rebuilt
+
+
+def _be_child(parent: int, descriptor: int) -> None:
+    def child() -> None:
+        signal_at_parents_death(signal.SIGKILL)
+        with open(descriptor, "rb") as file:
+            main, arguments = pickle.load(file)
+        if os.getppid() == parent:
+            main(*arguments)
+
+    run_to_the_end(child)
