@@ -26,7 +26,7 @@ class Reduction:
         (Stable-Baselines3), and "luma" weighs by .299, .587 and .114 without rounding.
     resize: "area" is `cv2.resize` with INTER_AREA, byte for byte. "bilinear" samples at
         `(i + 0.5) * source / target - 0.5`, clamped to the edge. "pillow" is Pillow's
-        `resize` with BILINEAR, byte for byte.
+        `resize` with BILINEAR, byte for byte: along the rows first, and then down the columns.
     dtype: "uint8", or "float32" for values divided by 255. Floats are rounded to whole gray levels
         only where OpenCV would return bytes: under "area", with any color but "luma". Likewise
         under "pillow".

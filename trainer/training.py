@@ -17,6 +17,7 @@ from envwire.trainer.evaluation.settings import refuse_options
 from envwire.trainer.runs.checkpoint import Checkpoint, Task, read_checkpoint
 from envwire.trainer.runs.env_factory import EnvFactory
 from envwire.trainer.runs.folder import choose_folder, locked_folder
+from envwire.trainer.runs.recipes import with_recipe
 from envwire.trainer.runs.resume import (
     RESERVED_OPTIONS,
     check_resumable,
@@ -46,6 +47,13 @@ def train(
     require("train", "Training", "torch", "tensorboard", "matplotlib")
     refuse_options("Training", options, *RESERVED_OPTIONS)
     checkpoint = None if resume is None else read_checkpoint(resume)
+    if "recipe" in given:
+        if resume is not None or self_play or env is None:
+            raise UsageError(
+                "--recipe starts a new run of one agent. Name an env, and leave out --resume and "
+                "--self-play."
+            )
+        given, options = with_recipe(given, options, factory.is_atari(env))
     self_play_settings, given = split_settings(factory, self_play, given, env, checkpoint)
     is_atari = factory.is_atari if self_play_settings is None else factory.is_multi_agent_atari
     if env is not None and self_play_settings is not None:

@@ -4,16 +4,21 @@ import ast
 import dataclasses
 import inspect
 import json
+import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from envwire.protocol import checks
 from envwire.protocol.errors import UsageError
 from envwire.system.extras import require
 from envwire.system.files import check_writable
-from envwire.trainer.runs.settings import ATARI, ATARI_ON_GPU, TrainSettings
+from envwire.trainer.runs.launch import run_ranks
+from envwire.trainer.runs.recipes import RECIPES
+from envwire.trainer.runs.settings import ATARI, ATARI_ON_GPU, PQN, PQN_ON_ATARI, TrainSettings
 from envwire.trainer.selfplay.settings import ATARI_OPPONENTS, BOARD_GAMES, SelfPlaySettings
 
 Option = typer.Option
@@ -34,6 +39,8 @@ def _with_setting_flags(command: Callable[..., None]) -> Callable[..., None]:
     tables = {
         "Atari": ATARI | ATARI_OPPONENTS,
         "Atari on a GPU": ATARI_ON_GPU,
+        "PQN": PQN,
+        "PQN on Atari": PQN_ON_ATARI,
         "other self-play": BOARD_GAMES,
     }
     panels = dict.fromkeys(dataclasses.fields(TrainSettings), "Settings")
@@ -60,6 +67,10 @@ def train(
     resume: Annotated[
         Path | None, Option(help="A run's folder or checkpoint to go on from.")
     ] = None,
+    recipe: Annotated[
+        str | None, Option(help=f"Settings by name: {', '.join(RECIPES)}. Flags override them.")
+    ] = None,
+    ranks: Annotated[int, Option(help="Processes on this host, started under torchrun.")] = 1,
     option: EnvOptions = None,
     address: Addresses = None,
     key: Key = None,
@@ -74,9 +85,13 @@ def train(
     ] = False,
     **settings: Any,
 ) -> None:
-    """Train a PPO agent, on the GPU if there is one."""
+    """Train an agent with PPO or PQN, on the GPU if there is one."""
     from envwire import training
 
+    if checks.integer("--ranks", ranks, 1, 1024) > 1 and "LOCAL_WORLD_SIZE" not in os.environ:
+        require("train", "Training", "torch")
+        raise typer.Exit(run_ranks(ranks, sys.argv[1:]))
+    settings["recipe"] = recipe
     given = {name: value for name, value in settings.items() if value is not None}
     options = _options(option) | _connection(address, key, server_key)
     training.train(env, options, given, out=out, resume=resume, self_play=self_play)

@@ -150,9 +150,9 @@ class AtariVectorEnv(VectorEnv[Any, Any, Any]):
         columns = self._outstanding.take(self._collect)
         self._received = columns["env_id"].copy()
         info = {name: columns[name] for name in _INFO}
-        if "final_obs" in columns and any(ended := [x is not None for x in columns["final_obs"]]):
-            info["final_obs"] = np.zeros_like(columns["obs"])
-            info["final_obs"][ended] = np.stack(list(columns["final_obs"][ended]))
+        if "final_obs" in columns and (columns["terminated"] | columns["truncated"]).any():
+            pairs = zip(columns["final_obs"], columns["obs"], strict=True)
+            info["final_obs"] = np.stack([now if last is None else last for last, now in pairs])
         return columns["obs"], columns["reward"], columns["terminated"], columns["truncated"], info
 
     def xla(self) -> tuple[Any, xla.Traced, xla.Traced]:

@@ -41,7 +41,8 @@ class TorchPool:
     def step(self, actions: Any) -> Any:
         """Return `obs, reward, terminated, truncated, info` for all envs."""
         leaves = _leaves(self._action_form, actions)
-        return pytree.tree_unflatten(_step(self._order, leaves, self._number), self._form)
+        self._order, *results = _step(self._order, leaves, self._number)
+        return pytree.tree_unflatten(results, self._form)
 
     def _tensors(self, stepped: Any) -> list[torch.Tensor]:
         leaves = self._form.flatten_up_to(self._fixed.of(stepped))
@@ -56,18 +57,19 @@ def _leaves(form: Any, actions: Any) -> list[torch.Tensor]:
     return [leaf for key in keys for leaf in _leaves(form[key], actions[key])]
 
 
-# That it claims to change `order` keeps steps from being dropped, merged or moved.
-@torch.library.custom_op("envwire::step", mutates_args=("order",))
+# Each takes the `order` that the last one returned, which keeps steps from being dropped or moved.
+@torch.library.custom_op("envwire::step", mutates_args=())
 def _step(order: torch.Tensor, actions: list[torch.Tensor], number: int) -> list[torch.Tensor]:
     face = _pools[number]
     arrays = (each.numpy(force=True) for each in actions)
-    return face._tensors(face.pool.step(spaces.join(face.pool.single_action_space, arrays)))
+    stepped = face.pool.step(spaces.join(face.pool.single_action_space, arrays))
+    return [order.clone(), *face._tensors(stepped)]
 
 
 @_step.register_fake
 def _(order: torch.Tensor, actions: list[torch.Tensor], number: int) -> list[torch.Tensor]:
     face = _pools[number]
-    return [
+    return [order.clone()] + [
         torch.empty(leaf.shape, dtype=getattr(torch, leaf.dtype.name), device=face.device)
         for leaf in face._example
     ]

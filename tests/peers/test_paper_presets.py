@@ -131,7 +131,7 @@ def test_every_number_of_noops_occurs(make, preset, expected):
 
 
 @pytest.mark.parametrize("place", ["client", "worker"])
-@pytest.mark.parametrize("size", [(64, 64), (96, 96), (210, 7), (300, 160), (1, 333)])
+@pytest.mark.parametrize("size", [(64, 64), (84, 84), (210, 7), (300, 160), (250, 333), (1, 1)])
 def test_the_resize_is_pillows_at_any_size(make, monkeypatch, place, size):
     monkeypatch.setenv("ENVWIRE_NO_COMPILE", "1" if place == "client" else "0")
     options = {

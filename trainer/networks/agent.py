@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from envwire.protocol import spaces
 from envwire.trainer.networks.encoders import MLP, NatureCNN, is_image, orthogonal
-from envwire.trainer.networks.heads import head_for
+from envwire.trainer.networks.heads import EpsilonGreedy, head_for
+from envwire.trainer.networks.moments import Moments
 from envwire.trainer.runs import devices
 from envwire.trainer.runs.settings import TrainSettings
 
@@ -20,24 +21,32 @@ class Agent(nn.Module):
         size: int,
         lstm: bool = False,
         bfloat16: bool = False,
+        *,
+        q_learning: bool = False,
+        normalize_obs: bool = False,
+        normalize_values: bool = False,
     ) -> None:
         super().__init__()
-        image = is_image(observation_space)
+        seen, image = observation_space, is_image(observation_space)
         self.encoder = (
-            NatureCNN(observation_space, size, bfloat16) if image else MLP(observation_space, size)
+            NatureCNN(seen, size, bfloat16, q_learning) if image else MLP(seen, size, q_learning)
         )
+        self.input_moments = self.encoder.new_moments() if normalize_obs else None
+        self.value_moments = Moments() if normalize_values else None
         # In a small shared network the value's large gradients drown the policy's.
-        self.value_encoder = None if image or lstm else MLP(observation_space, size)
+        self.value_encoder = None if image or lstm or q_learning else MLP(seen, size)
         self.lstm = nn.LSTMCell(size, size) if lstm else None
         if self.lstm is not None:
             for name, weights in self.lstm.named_parameters():
                 nn.init.zeros_(weights) if "bias" in name else nn.init.orthogonal_(weights)
-        self.head = head_for(action_space, size)
-        self.value = orthogonal(nn.Linear(size, 1), 1.0)
+        self.head = (EpsilonGreedy if q_learning else head_for)(action_space, size)
+        self.value = None if q_learning else orthogonal(nn.Linear(size, 1), 1.0)
 
     def new_memory(self, count: int) -> Tensor:
         """Return the LSTM's state for `count` envs, (count, 2, size); without one, size is 0."""
-        return self.value.weight.new_zeros(count, 2, self.lstm.hidden_size if self.lstm else 0)
+        return next(self.parameters()).new_zeros(
+            count, 2, self.lstm.hidden_size if self.lstm else 0
+        )
 
     def forward(
         self, obs: list[Tensor], legal: Tensor | None, first: Tensor, memory: Tensor
@@ -47,7 +56,7 @@ class Agent(nn.Module):
         Rows are samples. With an LSTM they are whole time steps, one after the other, of the envs
         that `memory` belongs to; an env's memory is cleared where `first` is set.
         """
-        features = self.encoder(obs)
+        features = self.encoder(obs, self.input_moments)
         if self.lstm is not None:
             state, outputs, envs = memory.unbind(1), [], len(memory)
             steps = torch.split(features, envs)
@@ -55,8 +64,15 @@ class Agent(nn.Module):
                 state = self.lstm(step, tuple(part.masked_fill(begins, 0) for part in state))
                 outputs.append(state[0])
             features, memory = torch.cat(outputs), torch.stack(state, dim=1)
-        judged = features if self.value_encoder is None else self.value_encoder(obs)
-        return self.head(features, legal), self.value(judged)[:, 0], memory
+        policy = self.head(features, legal)
+        if self.value is None:
+            return policy, policy.amax(-1), memory
+        if self.value_encoder is not None:
+            features = self.value_encoder(obs, self.input_moments)
+        values = self.value(features)[:, 0]
+        if self.value_moments is not None:
+            values = torch.addcmul(self.value_moments.mean, values, self.value_moments.spread)
+        return policy, values, memory
 
 
 def new_agent(
@@ -70,9 +86,16 @@ def new_agent(
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(settings.seed)
         agent = Agent(
-            observation_space, action_space, settings.hidden_size, settings.lstm, bfloat16
+            observation_space,
+            action_space,
+            settings.hidden_size,
+            settings.lstm,
+            bfloat16,
+            q_learning=settings.algorithm == "pqn",
+            normalize_obs=settings.normalize_obs,
+            normalize_values=settings.normalize_values,
         )
     agent.to(device)
-    if settings.compile:
+    if settings.compile and devices.can_compile(device):
         agent.encoder.compile(dynamic=False)
     return agent

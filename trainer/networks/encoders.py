@@ -16,10 +16,12 @@ from torch import Tensor, nn
 
 from envwire.protocol import spaces
 from envwire.protocol.errors import UsageError
+from envwire.trainer.networks.moments import Moments
 
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
 _MIN_SIDE = 36  # The smallest image that the three convolutions leave a pixel of.
 _MAX_MLP_INPUTS = 1 << 20
+_LEAST_VARIANCE = 1e-5  # Of an input, on a scale on which bytes go from 0 to 1.
 
 
 def orthogonal(layer: Layer, gain: float = math.sqrt(2)) -> Layer:
@@ -68,41 +70,60 @@ def _scale(leaf: spaces.Space) -> float:
 
 
 class NatureCNN(nn.Module):
-    """Mnih et al. (2015)."""
+    """Mnih et al. (2015). With `layer_norm`, each layer is normalised over its channels."""
 
-    def __init__(self, space: spaces.Space, size: int, bfloat16: bool) -> None:
+    def __init__(self, space: spaces.Space, size: int, bfloat16: bool, layer_norm: bool) -> None:
         super().__init__()
         self._scale, self._bfloat16 = _scale(space), bfloat16
         example = _channels_first(torch.zeros(1, *(space.shape or ())))
         self.convolutions = nn.Sequential(
             orthogonal(nn.Conv2d(example.shape[1], 32, 8, stride=4)),
-            nn.ReLU(inplace=True),
+            _ChannelNorm(32) if layer_norm else nn.ReLU(inplace=True),
             orthogonal(nn.Conv2d(32, 64, 4, stride=2)),
-            nn.ReLU(inplace=True),
+            _ChannelNorm(64) if layer_norm else nn.ReLU(inplace=True),
             orthogonal(nn.Conv2d(64, 64, 3)),
-            nn.ReLU(inplace=True),
+            _ChannelNorm(64) if layer_norm else nn.ReLU(inplace=True),
         )
         self.convolutions.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.dense = orthogonal(nn.Linear(self.convolutions(example).numel(), size))
+        self.norm = nn.LayerNorm(size) if layer_norm else nn.Identity()
+        self._input_shape = tuple(_in_blocks(example).permute(0, 2, 3, 1).shape[1:])
 
-    def forward(self, obs: list[Tensor]) -> Tensor:
+    def new_moments(self) -> Moments:
+        return Moments(self._input_shape, _LEAST_VARIANCE / self._scale**2)
+
+    def inputs(self, obs: list[Tensor]) -> Tensor:
+        """Return what the moments are of."""
+        return _in_blocks(_channels_first(obs[0])).permute(0, 2, 3, 1)
+
+    def forward(self, obs: list[Tensor], moments: Moments | None = None) -> Tensor:
         dtype = torch.bfloat16 if self._bfloat16 else torch.float32
         first, *others = self.convolutions
         assert isinstance(first, nn.Conv2d)
-        images = _in_blocks(_channels_first(obs[0])).to(dtype)
-        weights = _in_blocks(first.weight * self._scale)
+        if moments is None:
+            images, weights = self.inputs(obs).to(dtype), first.weight * self._scale
+        else:
+            images, weights = moments(self.inputs(obs), dtype), first.weight
         with torch.autocast(images.device.type, dtype) if self._bfloat16 else nullcontext():
-            maps = nn.functional.conv2d(images, weights, first.bias)
+            maps = nn.functional.conv2d(images.permute(0, 3, 1, 2), _in_blocks(weights), first.bias)
             for layer in others:
                 maps = layer(maps)
             features: Tensor = self.dense(maps.permute(0, 2, 3, 1).flatten(1))  # In memory order.
-        return features.float().relu()
+        features = self.norm(features.float())
+        return features.relu()
+
+
+class _ChannelNorm(nn.LayerNorm):
+    """And then a ReLU."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input.permute(0, 2, 3, 1)).permute(0, 3, 1, 2).relu()
 
 
 class MLP(nn.Module):
-    """Two tanh layers on all leaves side by side. Discrete values become one-hot."""
+    """Two layers on all leaves side by side. Discrete values become one-hot."""
 
-    def __init__(self, space: spaces.Space, size: int) -> None:
+    def __init__(self, space: spaces.Space, size: int, layer_norm: bool = False) -> None:
         super().__init__()
         self._leaves: list[Any] = spaces.leaves(space)
         self._scales = [_scale(leaf) for leaf in self._leaves]
@@ -111,14 +132,22 @@ class MLP(nn.Module):
                 f"The observation flattens to {inputs:,} numbers, and the MLP takes at most "
                 f"{_MAX_MLP_INPUTS:,}. Wrap the env so that it shows one image, or less."
             )
+
+        def activation() -> nn.Module:
+            return nn.Sequential(nn.LayerNorm(size), nn.ReLU()) if layer_norm else nn.Tanh()
+
+        self._inputs = inputs
         self.layers = nn.Sequential(
             orthogonal(nn.Linear(inputs, size)),
-            nn.Tanh(),
+            activation(),
             orthogonal(nn.Linear(size, size)),
-            nn.Tanh(),
+            activation(),
         )
 
-    def forward(self, obs: list[Tensor]) -> Tensor:
+    def new_moments(self) -> Moments:
+        return Moments((self._inputs,), _LEAST_VARIANCE)
+
+    def inputs(self, obs: list[Tensor]) -> Tensor:
         columns = []
         for leaf, scale, values in zip(self._leaves, self._scales, obs, strict=True):
             values = values.reshape(len(values), -1)
@@ -130,5 +159,9 @@ class MLP(nn.Module):
                     columns.append((values[:, column, None] == choices).float())
             else:
                 columns.append(values.float() * scale)
-        features: Tensor = self.layers(torch.cat(columns, dim=1))
+        return columns[0] if len(columns) == 1 else torch.cat(columns, dim=1)
+
+    def forward(self, obs: list[Tensor], moments: Moments | None = None) -> Tensor:
+        inputs = self.inputs(obs)
+        features: Tensor = self.layers(inputs if moments is None else moments(inputs))
         return features

@@ -52,6 +52,29 @@ class Categorical(nn.Module):
         return np.asarray(actions.cpu().numpy() + self._start)
 
 
+class EpsilonGreedy(Categorical):
+    """For Q-learning. The parameters are the actions' values, and `log_prob` gives that of one."""
+
+    epsilon: Tensor
+
+    def __init__(self, space: spaces.Space, features: int) -> None:
+        if not (isinstance(space, gym_spaces.Discrete) and rows.masked_actions(space)):
+            raise UsageError(f"PQN takes Discrete actions, not {space!s:.200}. Use PPO.")
+        super().__init__(space, features)
+        self.register_buffer("epsilon", torch.ones(()))
+
+    def forward(self, features: Tensor, legal: Tensor) -> Tensor:
+        values: Tensor = self.logits(features).masked_fill(~legal, _ILLEGAL)
+        return values
+
+    def sample(self, values: Tensor, generator: torch.Generator | None) -> Tensor:
+        if generator is None:
+            return values.argmax(-1)
+        draws = values.new_empty(len(values), 1 + values.shape[1]).uniform_(generator=generator)
+        any_legal = draws[:, 1:] + (values > _ILLEGAL)
+        return torch.where(draws[:, :1] < self.epsilon, any_legal, values).argmax(-1)
+
+
 class Factored(Categorical):
     """Several independent choices. The parameters are a row of log-probabilities for each."""
 

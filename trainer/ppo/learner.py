@@ -6,7 +6,7 @@ import statistics
 import time
 import warnings
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -15,9 +15,11 @@ from envwire.protocol import spaces
 from envwire.protocol.errors import Error, SnapshotError
 from envwire.system import host
 from envwire.trainer.batches.consumer import Batches
-from envwire.trainer.networks.agent import new_agent
+from envwire.trainer.networks.agent import Agent, new_agent
+from envwire.trainer.networks.heads import EpsilonGreedy
 from envwire.trainer.networks.weights import interface_of, load_into, to_numpy
 from envwire.trainer.ppo import maths
+from envwire.trainer.ppo.experience import Experience, RewardScaler, judged_anew, note_inputs
 from envwire.trainer.ppo.rollout import Rollout, Stacking, Stopwatch
 from envwire.trainer.runs import checkpoint_keys as keys
 from envwire.trainer.runs import devices
@@ -42,13 +44,22 @@ class Collecting(Protocol):
 
     def collect(self, generator: torch.Generator) -> None: ...
 
-    def experience(self) -> maths.Experience: ...
+    def experience(self) -> Experience: ...
+
+
+class Played(NamedTuple):
+    """What is told of the rollout that was learned from."""
+
+    games: list[tuple[float, int]]
+    faults: int
+    env_steps: int
 
 
 class BaseLearner:
     """An agent and its optimizer. Under torchrun, every rank must make the same calls."""
 
     rollout: Collecting  # A subclass sets it.
+    is_ahead = False  # Whether it holds a rollout that it has yet to learn from.
 
     def __init__(
         self,
@@ -62,10 +73,11 @@ class BaseLearner:
         """`graphs` needs a `rollout.experience` that only reads tensors which stay in place."""
         self._ranks = ranks or Ranks()
         self.settings, self.counters = settings, Counters()
+        self._spaces, self._device = (seen, actions), device
         # A GPU's host has nothing to share out, and its cores belong to the envs.
         cores = max(host.usable_cores() // self._ranks.local_size, 1)
+        cores = max(cores // 2, 1) if settings.overlap else cores
         self._threads = settings.threads or (cores if device.type == "cpu" else 1)
-        self.acting_threads = 1  # More would fight the envs that step meanwhile for their cores.
         torch.set_num_threads(1)  # So that the first weights do not depend on the cores.
         if device.type == "cpu":
             devices.keep_freed_memory()
@@ -74,34 +86,29 @@ class BaseLearner:
         self._ranks.average([weights.data for weights in self.agent.parameters()])
         self._optimizer = torch.optim.Adam(self.agent.parameters(), eps=1e-5, fused=True)
         self._generator = torch.Generator(device)
-        self._rate = torch.zeros((), device=device)
-        self._metrics = torch.zeros(len(maths.METRICS), device=device)
+        self._rate = torch.full((), settings.learning_rate, device=device)
+        self._scaler: RewardScaler | None = None
+        self._reported: dict[str, float] = {}
+        self._metrics = torch.zeros(len(maths.METRICS[settings.algorithm]), device=device)
         unrolled = settings.rollout_steps if settings.lstm else 1
         passes = settings.epochs * settings.minibatches * unrolled
         # Several ranks exchange gradients in the middle of an update, and that is not recorded.
         recordable = self._ranks.size == 1 and passes <= _MAX_RECORDED_PASSES
         self._cuda_graphs = CudaGraphs(device, graphs and recordable)
 
-    def iterate(self) -> dict[str, Any]:
-        """Collect one rollout and learn from it. Return a row for the logs."""
-        settings, counters, rollout = self.settings, self.counters, self.rollout
-        began, before = time.perf_counter(), rollout.stopwatch.seconds.copy()
-        # Seeded anew each time, so that a checkpoint needs no generator's state.
-        entropy = np.random.SeedSequence([settings.seed, self._ranks.rank, counters.updates])
-        self._generator.manual_seed(int(entropy.generate_state(1, np.uint64)[0]) >> 1)
-        left = 1 - counters.steps / settings.total_steps if settings.anneal else 1
-        rate = settings.learning_rate * left
-        # A graph would keep a number as it was when recorded, but reads a tensor anew.
-        self._optimizer.param_groups[0]["lr"] = self._rate.fill_(rate)
+    def iterate(self, last: bool = False) -> dict[str, Any]:
+        """Learn from one more rollout, and return a row for the logs.
 
-        torch.set_num_threads(self.acting_threads)
-        rollout.collect(self._generator)
+        A learner that `is_ahead` can be saved only after a `last` iteration.
+        """
+        counters, rollout = self.counters, self.rollout
+        began, before = time.perf_counter(), rollout.stopwatch.seconds.copy()
+        self._follow_schedules()
+        played = self._play_and_learn(last)
         with rollout.stopwatch.timing("learning"):
-            torch.set_num_threads(self._threads)
-            self._cuda_graphs.run(self._learn, self._generator)
-            metrics = dict(zip(maths.METRICS, self._metrics.tolist(), strict=True))
-            reports = self._ranks.gather((rollout.games, rollout.faults, metrics))
-        metrics = {name: sum(r[2][name] for r in reports) / len(reports) for name in metrics}
+            reports = self._ranks.gather((played, self._reported))
+        all_played, metrics = [each for each, _ in reports], self._reported
+        metrics = {name: sum(r[1][name] for r in reports) / len(reports) for name in metrics}
         if not np.isfinite(list(metrics.values())).all():
             raise Error(
                 f"The loss is no longer finite after {counters.steps:,} steps, and the last "
@@ -109,8 +116,8 @@ class BaseLearner:
             )
 
         seconds = time.perf_counter() - began
-        steps = rollout.env_steps * self._ranks.size
-        self._count(steps, seconds, [game for games, _, _ in reports for game in games])
+        steps = sum(each.env_steps for each in all_played)
+        self._count(steps, seconds, [game for each in all_played for game in each.games])
         spent = rollout.stopwatch.seconds
         return {
             "steps": counters.steps,
@@ -119,8 +126,8 @@ class BaseLearner:
             "games": counters.games,
             "return": _mean(counters.recent_returns),
             "game_length": _mean(counters.recent_lengths),
-            "faults": sum(faults for _, faults, _ in reports),
-            "learning_rate": rate,
+            "faults": sum(each.faults for each in all_played),
+            "learning_rate": self._rate.item(),
             **metrics,
             **{f"share_{name}": (spent[name] - before[name]) / seconds for name in ACTIVITIES},
         }
@@ -134,11 +141,51 @@ class BaseLearner:
             return f"mean score {_mean(recent):.2f} over the last {len(recent)} games"
         return "no game has ended yet"
 
+    def _follow_schedules(self) -> None:
+        """A graph would keep a number as it was when recorded, but reads a tensor anew."""
+        settings = self.settings
+        done = self.counters.steps / settings.total_steps
+        if not settings.target_kl:
+            self._rate.fill_(settings.learning_rate * (1 - done if settings.anneal else 1))
+        self._optimizer.param_groups[0]["lr"] = self._rate
+        if isinstance(head := self.agent.head, EpsilonGreedy):
+            left = 1 - done / settings.exploration if done < settings.exploration else 0
+            head.epsilon.fill_(settings.final_epsilon + (1 - settings.final_epsilon) * left)
+
+    def _play_and_learn(self, last: bool) -> Played:
+        rollout = self.rollout
+        self._seed(self._generator, self.counters.updates)
+        torch.set_num_threads(1)  # More would fight the envs that step meanwhile for their cores.
+        rollout.collect(self._generator)
+        self._update()
+        return Played(rollout.games, rollout.faults, rollout.env_steps)
+
+    def _seed(self, generator: torch.Generator, *numbers: int) -> None:
+        """Seeded anew each time, so that a checkpoint needs no generator's state."""
+        entropy = np.random.SeedSequence([self.settings.seed, self._ranks.rank, *numbers])
+        generator.manual_seed(int(entropy.generate_state(1, np.uint64)[0]) >> 1)
+
+    def _update(self) -> None:
+        with self.rollout.stopwatch.timing("learning"):
+            torch.set_num_threads(self._threads)
+            self._cuda_graphs.run(self._learn, self._generator)
+            names = maths.METRICS[self.settings.algorithm]
+            self._reported = dict(zip(names, self._metrics.tolist(), strict=True))
+
+    def _experience(self) -> Experience:
+        return self.rollout.experience()
+
     def _learn(self, generator: torch.Generator) -> None:
         # Fused Adam computes the same either way, but complains unless this matches.
         recording = self._metrics.is_cuda and torch.cuda.is_current_stream_capturing()
         self._optimizer.param_groups[0]["capturable"] = recording
-        experience, share = self.rollout.experience(), self._ranks.average
+        experience, share, settings = self._experience(), self._ranks.average, self.settings
+        if settings.normalize_obs:
+            note_inputs(self.agent, experience, settings.minibatches, share)
+        if settings.normalize_obs or settings.overlap:
+            experience = judged_anew(self.agent, experience, settings.minibatches)
+        if self._scaler is not None:
+            experience = self._scaler(experience, share)
         self._metrics.copy_(
             maths.update(self.agent, self._optimizer, experience, self.settings, generator, share)
         )
@@ -158,6 +205,8 @@ class BaseLearner:
         arrays = to_numpy(keys.AGENT, self.agent.state_dict())
         for name, weights in self.agent.named_parameters():
             arrays |= to_numpy(keys.ADAM.format(name), self._optimizer.state[weights])
+        if self.settings.target_kl:
+            arrays[keys.RATE] = self._rate.cpu().numpy().copy()
         return arrays
 
     def restore(self, checkpoint: Checkpoint) -> None:
@@ -170,6 +219,8 @@ class BaseLearner:
             adam["state"][index] = moments | {"step": torch.zeros(())}
             load_into(adam["state"][index], checkpoint, keys.ADAM.format(name))
         self._optimizer.load_state_dict(adam)
+        if self.settings.target_kl and keys.RATE in checkpoint.arrays:
+            self._rate.fill_(float(checkpoint.array(keys.RATE, ())))
 
 
 class Learner(BaseLearner):
@@ -189,11 +240,19 @@ class Learner(BaseLearner):
         seen, steps = stacking.space(seen) if stacking else seen, settings.rollout_steps
         super().__init__(seen, actions, settings, device, ranks, settings.graphs)
         self._batches = batches
-        self.rollout = Rollout(batches, self.agent, steps, stacking, device, settings.graphs)
+        self.rollout = Rollout(batches, self._new_actor(), steps, stacking, device, settings.graphs)
+        if settings.normalize_rewards:
+            self._scaler = RewardScaler(batches.num_envs, settings.gamma).to(device)
+
+    def _new_actor(self) -> Agent:
+        """Return the network that plays."""
+        return self.agent
 
     def arrays(self) -> dict[str, np.ndarray]:
         rank = self._ranks.rank
         own = to_numpy(keys.RANK.format(rank), self.rollout.carried())
+        if self._scaler is not None:
+            own |= to_numpy(keys.REWARD_SCALER.format(rank), self._scaler.state_dict())
         try:
             for env, state in enumerate(self._batches.clone_state()):
                 own[keys.RANK_ENV.format(rank, env)] = np.frombuffer(state, np.uint8)
@@ -205,6 +264,8 @@ class Learner(BaseLearner):
     def restore(self, checkpoint: Checkpoint) -> None:
         super().restore(checkpoint)
         rank, count = self._ranks.rank, self._batches.num_envs
+        if self._scaler is not None:
+            load_into(self._scaler.state_dict(), checkpoint, keys.REWARD_SCALER.format(rank))
         try:
             if keys.RANK_ENV.format(rank, 0) not in checkpoint.arrays:
                 raise SnapshotError("The checkpoint holds no envs.")

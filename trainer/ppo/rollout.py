@@ -16,7 +16,7 @@ from torch import Tensor
 from envwire.protocol import spaces
 from envwire.trainer.batches.consumer import Batches
 from envwire.trainer.networks.agent import Agent
-from envwire.trainer.ppo.maths import Experience
+from envwire.trainer.ppo.experience import Experience
 from envwire.trainer.runs import checkpoint_keys as keys
 from envwire.trainer.runs.cuda_graphs import CudaGraphs
 from envwire.trainer.runs.devices import Uploader

@@ -14,6 +14,8 @@ from envwire.trainer.runs.checkpoint import FILE_NAME, Checkpoint, Task
 from envwire.trainer.runs.progress import ProgressBar
 from envwire.trainer.runs.ranks import Ranks
 
+_ECHO_S = 0.25  # A launcher passes on a Ctrl-C that its ranks may have had already.
+
 
 def run(learner: BaseLearner, task: Task, folder: Path, ranks: Ranks) -> None:
     """Train until total_steps, the time limit or a signal. Only rank 0 shows and writes."""
@@ -28,13 +30,17 @@ def run(learner: BaseLearner, task: Task, folder: Path, ranks: Ranks) -> None:
                 counters.steps, settings.total_steps, settings.time_limit_s, logs.column
             )
             cleanup.callback(bar.close)
-        began = saved = time.monotonic()
-        stop = False
-        while not stop:
-            row = learner.iterate()
+
+        def iterate(last: bool) -> None:
+            row = learner.iterate(last)
             if logs and bar:
                 logs.add(row)
                 bar.show(row)
+
+        began = saved = time.monotonic()
+        stop = False
+        while not stop:
+            iterate(last=False)
             now = time.monotonic()
             stop = bool(signals) or counters.steps >= settings.total_steps
             stop |= 0 < settings.time_limit_s <= now - began
@@ -42,6 +48,9 @@ def run(learner: BaseLearner, task: Task, folder: Path, ranks: Ranks) -> None:
             # Clocks and signals differ between ranks, and they must all do the same.
             stop, due = map(any, zip(*ranks.gather((stop, due)), strict=True))
             if stop or due:
+                if learner.is_ahead:
+                    iterate(last=True)
+                    stop |= counters.steps >= settings.total_steps
                 arrays = learner.arrays()
                 if logs:
                     Checkpoint(
@@ -70,10 +79,13 @@ def summary(learner: BaseLearner, steps_before: int, seconds_before: float) -> s
 def _stop_signals() -> Iterator[list[int]]:
     """Note Ctrl-C and SIGTERM, so that the iteration can end. A second Ctrl-C interrupts."""
     received: list[int] = []
+    pressed: list[float] = []
 
     def note(number: int, _: object) -> None:
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
+        if number == signal.SIGINT:
+            pressed.append(time.monotonic())
+            if pressed[-1] - pressed[0] > _ECHO_S:
+                raise KeyboardInterrupt
         received.append(number)
 
     with contextlib.ExitStack() as cleanup:

@@ -1,4 +1,4 @@
-"""Starts a PPO learner on a collector process."""
+"""Starts a learner on a collector process."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from envwire.protocol import checks
 from envwire.trainer.ppo.learner import Learner
+from envwire.trainer.ppo.overlap import OverlappingLearner
 from envwire.trainer.ppo.rollout import Stacking
 from envwire.trainer.runs.plan import RunPlan
 
@@ -23,5 +24,6 @@ def start_ppo(plan: RunPlan) -> Iterator[tuple[Learner, str]]:
         plan.env, settings.num_envs, groups=settings.groups, seed=seed, **options
     ) as batches:
         stacking = Stacking(depth, batches.config["stack_padding"] == "zero") if depth else None
-        learner = Learner(batches, settings, plan.device, stacking, plan.ranks)
+        kind = OverlappingLearner if settings.overlap else Learner
+        learner = kind(batches, settings, plan.device, stacking, plan.ranks)
         yield learner, batches.config["identities"][0]

@@ -21,7 +21,7 @@ from envwire.system.files import write_atomically
 from envwire.trainer.runs import checkpoint_keys as keys
 from envwire.trainer.runs.settings import PASSING, TrainSettings
 
-FORMAT = 1
+FORMAT = 2  # A run that uses nothing of it is written as format 1.
 FILE_NAME = "checkpoint.npz"
 
 
@@ -56,11 +56,15 @@ class Checkpoint:
 
     def write(self) -> None:
         settings = {k: v for k, v in dataclasses.asdict(self.settings).items() if k not in PASSING}
+        usual = TrainSettings()
+        is_plain = all(settings[name] == getattr(usual, name) for name in keys.FORMAT_2_SETTINGS)
+        for name in keys.FORMAT_2_SETTINGS if is_plain else ():
+            del settings[name]
         run = {
             keys.TASK: keys.TASK_KEYS.to_stored(dataclasses.asdict(self.task)),
             keys.SETTINGS: keys.TRAIN_SETTINGS_KEYS.to_stored(settings),
             keys.COUNTERS: keys.COUNTERS_KEYS.to_stored(dataclasses.asdict(self.counters)),
-            keys.FORMAT: FORMAT,
+            keys.FORMAT: 1 if is_plain else FORMAT,
             keys.ARRAY_COUNT: len(self.arrays),  # A zip's own directory has no checksum.
         }
         entries: dict[str, Any] = {keys.RUN: np.frombuffer(json.dumps(run).encode(), np.uint8)}
@@ -99,7 +103,7 @@ def read_checkpoint(place: str | os.PathLike[str]) -> Checkpoint:
     try:
         arrays = _arrays(data)
         run = json.loads(arrays.pop(keys.RUN).tobytes())
-        if (version := run[keys.FORMAT]) == FORMAT:
+        if (version := run[keys.FORMAT]) in range(1, FORMAT + 1):
             if len(arrays) != run[keys.ARRAY_COUNT]:
                 raise ValueError("entries are missing")
             return Checkpoint(
@@ -113,7 +117,7 @@ def read_checkpoint(place: str | os.PathLike[str]) -> Checkpoint:
         raise damaged(path, f"{error!r:.120}") from None
     raise UsageError(
         f"The checkpoint {str(path)!r} has format {version!r:.20}, and this envwire reads "
-        f"{FORMAT}. Upgrade envwire."
+        f"1 to {FORMAT}. Upgrade envwire."
     )
 
 

@@ -38,6 +38,10 @@ class Keys:
 RUN = "run"  # JSON.
 AGENT = "agent"  # Then / and a weight's name.
 ADAM = "adam/{}"  # A weight's name. Then / and torch's name for a part of the optimizer's state.
+ACTOR = "actor"  # As AGENT: with overlap, the weights that play the next rollout.
+RATE = "rate"  # The learning rate, if it is adapted.
+REWARD_SCALER = "rank{}/rewards"  # Then / and a buffer's name.
+RANK_SELF_PLAY = "rank{}/{}"  # Past rank 0, then SELF_PLAY_ENVS, INPUTS or DECISIONS.
 RANK = "rank{}"  # Then / and one of PPO_ROLLOUT_KEYS.
 RANK_ENV = "rank{}/env{}"
 SELF_PLAY = "self_play"  # JSON.
@@ -63,7 +67,13 @@ COUNTERS = "counters"
 ARRAY_COUNT = "arrays"
 TASK_KEYS = Keys("env", "options", "identity", "interface", "ranks")
 COUNTERS_KEYS = Keys("updates", "steps", "games", "seconds", "recent_returns", "recent_lengths")
+# Format 1 has none of these, and stands for their defaults.
+FORMAT_2_SETTINGS = (
+    *("algorithm", "overlap", "normalize_obs", "normalize_rewards", "normalize_values"),
+    *("target_kl", "final_epsilon", "exploration"),
+)
 TRAIN_SETTINGS_KEYS = Keys(
+    *FORMAT_2_SETTINGS,
     *("total_steps", "seed", "num_envs", "groups", "rollout_steps", "epochs", "minibatches"),
     *("learning_rate", "anneal", "gamma", "gae_lambda", "clip", "entropy_weight", "value_weight"),
     *("max_grad_norm", "reward_scale", "hidden_size", "lstm", "precision", "checkpoint_every_s"),

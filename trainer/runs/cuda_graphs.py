@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
-from envwire.protocol.errors import Error
+from envwire.trainer.runs import devices
 
 _MAX_GRAPHS = 4096  # Each holds memory of the driver's. Further calls run as they are.
+_FINDS_GENERATORS = torch.__version__ >= "2.14"  # By itself. Torch compares these as versions.
 
 
 class CudaGraphs:
@@ -25,17 +26,26 @@ class CudaGraphs:
     def __init__(self, device: torch.device, wanted: bool = True) -> None:
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph | None] = {}
         self._stream: Any = None
-        if wanted and device.type == "cuda":
-            self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-            # Replays never overlap and leave nothing behind, so they can share their scratch.
-            self._scratch = torch.cuda.graph_pool_handle()
+        if wanted and device.type == "cuda" and devices.works("CUDA graphs", _replay, device):
+            self._turn_on(device)
+
+    def _turn_on(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        # Replays never overlap and leave nothing behind, so they can share their scratch.
+        self._scratch = torch.cuda.graph_pool_handle()
 
     def run(self, function: Callable[..., None], *arguments: Hashable) -> None:
         # Not the bound method: that would tie its owner, and the owner's GPU memory, into a cycle.
         call = (function.__qualname__, *arguments)
-        if call in self._graphs:
-            graph = self._graphs[call] or self._record(function, arguments)
-            self._graphs[call] = graph
+        if call in self._graphs and self._graphs[call] is None:
+            try:
+                self._graphs[call] = self._record(function, arguments)
+            except RuntimeError as error:  # Recording runs nothing, so the call can start anew.
+                devices.log.warning(
+                    "Going on without CUDA graphs: %.200r", error.__context__ or error
+                )
+                self._graphs, self._stream = {}, None
+        if graph := self._graphs.get(call):
             graph.replay()
         elif self._stream is None or len(self._graphs) == _MAX_GRAPHS:
             function(*arguments)
@@ -50,22 +60,16 @@ class CudaGraphs:
     ) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
         for argument in arguments:
-            if isinstance(argument, torch.Generator):
+            if isinstance(argument, torch.Generator) and not _FINDS_GENERATORS:
                 graph.register_generator_state(argument)
-        try:
-            # torch.cuda.graph would empty the allocator's cache for each of our many graphs.
-            with self._on_own_stream(), contextlib.ExitStack() as cleanup:
-                if gc.isenabled():  # Freeing somebody's old graph would spoil the recording.
-                    gc.disable()
-                    cleanup.callback(gc.enable)
-                graph.capture_begin(self._scratch, capture_error_mode="thread_local")
-                cleanup.callback(graph.capture_end)
-                function(*arguments)
-        except RuntimeError as error:
-            raise Error(
-                f"Cannot record a CUDA graph ({error.__context__ or error!r:.300}). Train with "
-                "--no-graphs."
-            ) from error
+        # torch.cuda.graph would empty the allocator's cache for each of our many graphs.
+        with self._on_own_stream(), contextlib.ExitStack() as cleanup:
+            if gc.isenabled():  # Freeing somebody's old graph would spoil the recording.
+                gc.disable()
+                cleanup.callback(gc.enable)
+            graph.capture_begin(self._scratch, capture_error_mode="thread_local")
+            cleanup.callback(graph.capture_end)
+            function(*arguments)
         return graph
 
     @contextlib.contextmanager
@@ -75,3 +79,32 @@ class CudaGraphs:
         with torch.cuda.stream(self._stream):
             yield
         main.wait_stream(self._stream)
+
+
+def _replay(device: torch.device) -> bool:
+    """Say whether a graph learns from random numbers exactly as plain calls do."""
+
+    def learned(recorded: bool) -> torch.Tensor:
+        weights, generator = (
+            torch.ones(8, device=device, requires_grad=True),
+            torch.Generator(device),
+        )
+        rate = torch.full((), 0.1, device=device)
+        adam = torch.optim.Adam([weights], rate, fused=True, capturable=recorded)
+
+        def learn(generator: torch.Generator) -> None:
+            adam.zero_grad()
+            order = torch.randperm(8, generator=generator, device=device)
+            (weights * order).square().sum().backward()  # type: ignore[no-untyped-call]
+            adam.step()
+
+        graphs = CudaGraphs(device, wanted=False)
+        if recorded:
+            graphs._turn_on(device)
+        for seed in range(3):
+            graphs.run(learn, generator.manual_seed(seed))
+        if recorded and not graphs._graphs:
+            raise RuntimeError("a small update cannot be recorded")
+        return weights
+
+    return torch.equal(learned(False), learned(True))

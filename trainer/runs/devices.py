@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-from collections.abc import Iterator
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import torch
 
@@ -12,6 +16,7 @@ from envwire.protocol.errors import UsageError
 from envwire.trainer.runs.settings import device_name
 
 Device = torch.device
+log = logging.getLogger("envwire.trainer")
 
 
 def choose_device(name: str, local_rank: int = 0) -> torch.device:
@@ -34,7 +39,39 @@ def choose_device(name: str, local_rank: int = 0) -> torch.device:
 def uses_bfloat16(precision: str, device: torch.device) -> bool:
     if precision != "auto":
         return precision == "bfloat16"
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+    has_it = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+    return has_it and works("bfloat16", _convolve_in_bfloat16, device)
+
+
+def can_compile(device: torch.device) -> bool:
+    return works("torch.compile", _compile_a_sum, device)
+
+
+@functools.cache
+def works(feature: str, check: Callable[[torch.device], bool], device: torch.device) -> bool:
+    """Try a feature once, and say so in a line if training must do without it."""
+    try:
+        if check(device):
+            return True
+        reason = "its results are wrong"
+    except Exception as error:  # Drivers and compilers fail in many ways.
+        reason = repr(error)
+    log.warning("Training without %s, which fails on %s: %.200s", feature, device, reason)
+    return False
+
+
+def _convolve_in_bfloat16(device: torch.device) -> bool:
+    images = torch.ones(8, 64, 4, 4, device=device).to(memory_format=torch.channels_last)
+    weights = torch.ones(32, 64, 2, 2, device=device, requires_grad=True)
+    with torch.enable_grad(), torch.autocast(device.type, torch.bfloat16):  # type: ignore[no-untyped-call]
+        maps = torch.nn.functional.conv2d(images, weights)
+        (gradient,) = torch.autograd.grad(maps.sum(), weights)
+    return bool((maps == 256).all() and (gradient == 72).all())
+
+
+def _compile_a_sum(device: torch.device) -> bool:
+    doubled = torch.compile(lambda values: (values * 2).sum())
+    return bool(doubled(torch.ones(8, device=device)) == 16)
 
 
 def keep_freed_memory() -> None:
@@ -46,6 +83,30 @@ def keep_freed_memory() -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(most_mappings, 0)
         mallopt(trim_threshold, 1 << 30)
+
+
+class Lane:
+    """A second thread, and on a GPU a stream of its own, so that its work goes on beside ours."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._thread = device, ThreadPoolExecutor(1, "envwire collecting")
+        self._stream: Any = None
+        if device.type == "cuda":  # Its kernels are small, and the envs wait for them.
+            self._stream = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
+
+    def submit(self, function: Callable[..., None], *arguments: Any) -> Future[None]:
+        """The call sees all work that we have queued. Its own is done when the future is."""
+        if self._stream is not None:
+            self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        return self._thread.submit(self._run, function, arguments)
+
+    def _run(self, function: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+        torch.set_num_threads(1)
+        if self._stream is None:
+            return function(*arguments)
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            function(*arguments)
+        self._stream.synchronize()
 
 
 class Uploader:

@@ -47,6 +47,14 @@ class TrainSettings:
     value_weight: float = setting(0.5, "The weight of the value loss.", 0, 100)
     max_grad_norm: float = setting(0.5, "Gradients are clipped to this norm.", 1e-9, 1e9)
     reward_scale: float = setting(1.0, "Multiplies rewards for learning only.", 1e-9, 1e9)
+    algorithm: str = setting("ppo", "ppo, or pqn: Q-learning with no replay buffer.", "ppo", "pqn")
+    overlap: bool = setting(False, "Collect during each update, with the weights before it.")
+    normalize_obs: bool = setting(False, "Standardise each input by its running moments.")
+    normalize_rewards: bool = setting(False, "Divide rewards by the spread of discounted sums.")
+    normalize_values: bool = setting(False, "Learn values in units of their running spread.")
+    target_kl: float = setting(0.0, "Adapt the rate to this KL, and do not anneal; 0: no.", 0, 10)
+    final_epsilon: float = setting(0.001, "PQN's share of random actions, in the end.", 0, 1)
+    exploration: float = setting(0.1, "The share of total-steps in which that falls from 1.", 0, 1)
     hidden_size: int = setting(64, "The width of the dense layers and the LSTM.", 1, 16_384)
     lstm: bool = setting(False, "Give the agent a memory.")
     device: str = setting("auto", "auto, cpu, cuda or cuda:N.")
@@ -56,7 +64,7 @@ class TrainSettings:
         *("auto", "float32", "bfloat16"),
     )
     compile: bool = setting(False, "Run the encoder through torch.compile.")
-    graphs: bool = setting(False, "On a GPU, replay the steps and the update as CUDA graphs.")
+    graphs: bool = setting(True, "On a GPU, replay the steps and the update as CUDA graphs.")
     threads: int = setting(0, "Torch's threads for updates; 0 chooses.", 0, 4096)
     checkpoint_every_s: float = setting(120.0, "Seconds between checkpoints.", 0, 1e9)
 
@@ -68,6 +76,8 @@ class TrainSettings:
                 f"--num-envs {self.num_envs} does not split into {self.groups} equal groups. "
                 "Change it, or --groups."
             )
+        if self.algorithm == "pqn" and (self.target_kl or self.normalize_values):
+            raise UsageError("--target-kl and --normalize-values are PPO's. Leave them out.")
         # An LSTM learns from whole sequences, so its minibatches are made of envs.
         units = self.num_envs * (1 if self.lstm else self.rollout_steps)
         if self.minibatches > units:
@@ -93,8 +103,21 @@ ATARI_ON_GPU: dict[str, Any] = {
     "learning_rate": 6e-4,
     "clip": 0.2,
 }
+# Gallici et al. (2025), "Simplifying Deep Temporal Difference Learning".
+PQN: dict[str, Any] = {"gae_lambda": 0.65, "max_grad_norm": 10.0}
+PQN_ON_ATARI: dict[str, Any] = {
+    "num_envs": 128,
+    "rollout_steps": 32,
+    "epochs": 2,
+    "minibatches": 32,
+    "learning_rate": 2.5e-4,
+    "anneal": False,
+}
 # These shape what a checkpoint holds, so a resumed run cannot change them.
-FIXED = ("seed", "num_envs", "groups", "hidden_size", "lstm")
+FIXED = (
+    *("seed", "num_envs", "groups", "hidden_size", "lstm", "algorithm", "overlap"),
+    *("normalize_obs", "normalize_rewards", "normalize_values"),
+)
 # These describe one start on one machine, so a resumed run does not inherit them.
 PASSING = ("time_limit_s", "device", "compile", "graphs", "threads")
 
@@ -102,6 +125,8 @@ PASSING = ("time_limit_s", "device", "compile", "graphs", "threads")
 def settings_for(given: dict[str, Any], atari: bool, gpu: bool) -> TrainSettings:
     checks.keywords("Training", given, [each.name for each in fields(TrainSettings)])
     defaults = (ATARI if atari else {}) | (ATARI_ON_GPU if atari and gpu else {})
+    if given.get("algorithm") == "pqn":
+        defaults |= PQN | (PQN_ON_ATARI if atari else {})
     if isinstance(count := given.get("num_envs"), int) and count % 2:
         defaults["groups"] = 1
     return TrainSettings(**defaults | given)

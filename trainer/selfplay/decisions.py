@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from envwire.trainer.ppo.maths import Experience
+from envwire.trainer.ppo.experience import Experience
 from envwire.trainer.selfplay.inputs import Entries, News
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import statistics
 import warnings
 from pathlib import Path
@@ -19,6 +20,7 @@ from envwire.trainer.ppo.learner import BaseLearner
 from envwire.trainer.runs import checkpoint_keys as keys
 from envwire.trainer.runs.checkpoint import Checkpoint, damaged
 from envwire.trainer.runs.logs import Logs
+from envwire.trainer.runs.ranks import Ranks
 from envwire.trainer.runs.settings import TrainSettings
 from envwire.trainer.selfplay import stored
 from envwire.trainer.selfplay.inputs import seen_space
@@ -29,7 +31,10 @@ from envwire.trainer.selfplay.settings import SelfPlaySettings
 
 
 class SelfPlayLearner(BaseLearner):
-    """Policy 0 of the pool learns. The others are slots, each filled with a past version."""
+    """Policy 0 of the pool learns. The others are slots, each filled with a past version.
+
+    Each rank has a pool and draws its own opponents. All keep the same versions and ratings.
+    """
 
     rollout: SeatRollout
 
@@ -39,10 +44,10 @@ class SelfPlayLearner(BaseLearner):
         settings: TrainSettings,
         self_play: SelfPlaySettings,
         device: torch.device,
+        ranks: Ranks | None = None,
     ) -> None:
-        self._spaces = seen_space(pool), pool.single_action_space
-        super().__init__(*self._spaces, settings, device)
-        self._pool, self._self_play, self._device = pool, self_play, device
+        super().__init__(seen_space(pool), pool.single_action_space, settings, device, ranks)
+        self._pool, self._self_play = pool, self_play
         self._slots = range(1, pool.lineup.num_policies)
         self.networks = {LEARNER: self.agent}
         self._spare: list[Agent] = []  # Making a CNN takes far longer than loading its weights.
@@ -51,8 +56,9 @@ class SelfPlayLearner(BaseLearner):
         self._freeze()
         self._start_games()
 
-    def iterate(self) -> dict[str, Any]:
-        self.opponents.prune(self._playing())  # Only now, when the logs have their last results.
+    def iterate(self, last: bool = False) -> dict[str, Any]:
+        # Only now, when the logs have their last results.
+        self.opponents.prune(set[int]().union(*self._ranks.gather(self._playing())))
         row = super().iterate()
         points = self._rate_games()
         if self.counters.updates % self._self_play.freeze_every == 0:
@@ -73,14 +79,18 @@ class SelfPlayLearner(BaseLearner):
         return f"Elo {elo:.0f} after {games:,} games against past versions"
 
     def arrays(self) -> dict[str, np.ndarray]:
-        arrays = super().arrays() | stored.to_arrays(self._self_play, self.opponents)
+        own = {}
         try:
-            arrays[keys.SELF_PLAY_ENVS] = np.frombuffer(self._pool.clone_all(), np.uint8)
+            own[self._own(keys.SELF_PLAY_ENVS)] = np.frombuffer(self._pool.clone_all(), np.uint8)
         except SnapshotError as error:
             warnings.warn(f"The checkpoint holds no envs. {error}", RuntimeWarning, stacklevel=1)
         for entry, tensors in self.rollout.carried().items():
-            arrays |= to_numpy(entry, tensors)
-        return arrays
+            own |= to_numpy(self._own(entry), tensors)
+        envs = {name: array for part in self._ranks.gather(own) for name, array in part.items()}
+        return super().arrays() | stored.to_arrays(self._self_play, self.opponents) | envs
+
+    def _own(self, entry: str) -> str:
+        return keys.RANK_SELF_PLAY.format(self._ranks.rank, entry) if self._ranks.rank else entry
 
     def restore(self, checkpoint: Checkpoint) -> None:
         super().restore(checkpoint)
@@ -88,9 +98,9 @@ class SelfPlayLearner(BaseLearner):
         self.opponents.size = self._self_play.opponents
         self._put_aside(keep=set())
         try:
-            if keys.SELF_PLAY_ENVS not in checkpoint.arrays:
+            if (envs := self._own(keys.SELF_PLAY_ENVS)) not in checkpoint.arrays:
                 raise SnapshotError("The checkpoint holds no envs.")
-            self._pool.restore_all(checkpoint.array(keys.SELF_PLAY_ENVS).tobytes())
+            self._pool.restore_all(checkpoint.array(envs).tobytes())
         except SnapshotError as error:
             warnings.warn(f"The envs start new games. {error}", RuntimeWarning, stacklevel=1)
             self._start_games()
@@ -100,19 +110,20 @@ class SelfPlayLearner(BaseLearner):
         self._keep_what_plays()
         self.rollout.catch_up()
         for entry, tensors in self.rollout.carried().items():
-            load_into(tensors, checkpoint, entry)
+            load_into(tensors, checkpoint, self._own(entry))
 
     def _start_games(self) -> None:
         for slot, version in self._drawn().items():
             self._pool.swap(slot, version)
-        self._pool.reset(seed=self.settings.seed + self.counters.steps)
+        first = self._ranks.rank * self.settings.num_envs
+        self._pool.reset(seed=self.settings.seed + self.counters.steps + first)
         self.rollout.catch_up()
         self._keep_what_plays()
 
     def _rate_games(self) -> list[float]:
         """Each pair of a learner's seat and a past version's is one result. Return the points."""
         points = []
-        for game in self.rollout.finished:
+        for game in itertools.chain(*self._ranks.gather(self.rollout.finished)):
             seats = list(zip(game.policies, game.versions, game.returns, strict=True))
             points += [
                 self.opponents.record(version, ours, theirs)
@@ -129,7 +140,9 @@ class SelfPlayLearner(BaseLearner):
         self.opponents.add(weights, self.counters.steps)
 
     def _drawn(self) -> dict[int, int]:
-        random = np.random.default_rng([self.settings.seed, self.counters.updates])
+        random = np.random.default_rng(
+            [self.settings.seed, self.counters.updates, self._ranks.rank]
+        )
         sampling = self._self_play.opponent_sampling
         return {slot: self.opponents.draw(sampling, random) for slot in self._slots}
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from envwire.client.multi_agent.pool import MultiAgentPool
 from envwire.client.multi_agent.results import AgentBatch, Game, Swap
 from envwire.trainer.networks.agent import Agent
-from envwire.trainer.ppo.maths import Experience
+from envwire.trainer.ppo.experience import Experience
 from envwire.trainer.ppo.rollout import Stopwatch
 from envwire.trainer.runs import checkpoint_keys as keys
 from envwire.trainer.selfplay.decisions import Decisions

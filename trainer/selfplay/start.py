@@ -68,8 +68,8 @@ def start_self_play(
     from envwire.trainer.selfplay.learner import SelfPlayLearner
 
     settings, options = plan.settings, plan.pool_options()
-    if plan.ranks.size > 1:
-        raise UsageError("Self-play runs in one process. Start it without torchrun.")
+    if settings.algorithm != "ppo" or settings.overlap or settings.normalize_rewards:
+        raise UsageError("Self-play takes no --algorithm, --overlap or --normalize-rewards.")
     if settings.rollout_steps < 2:
         raise UsageError("Self-play needs a --rollout-steps of at least 2.")
     refuse_options("Self-play", options, *SEATING_OPTIONS)
@@ -83,7 +83,8 @@ def start_self_play(
         seed=settings.seed,
         **options,
     ) as pool:
-        yield SelfPlayLearner(pool, settings, self_play, plan.device), pool.config["identities"][0]
+        learner = SelfPlayLearner(pool, settings, self_play, plan.device, plan.ranks)
+        yield learner, pool.config["identities"][0]
 
 
 def count_seats(factory: EnvFactory, env: str, options: dict[str, Any]) -> int:

@@ -24,7 +24,7 @@ def pair(ipc):
 
 
 def without_stale_frames(result, same_step=False):
-    """ALE's last frame of an episode is a stale one, and its other rows of `final_obs` are unset."""
+    """ALE's last frame of an episode is stale, and its other rows of `final_obs` are unset."""
     obs, _, terminated, truncated, info = result
     if "final_obs" in info:
         info["final_obs"] = info["final_obs"][info["episode_frame_number"] <= 30, :-1]

@@ -171,7 +171,7 @@ def test_a_refused_call_changes_nothing(pair):
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ({"env_type": "dm"}, "'gym', 'gymnasium'"),
+        ({"env_type": "torch"}, "'gym', 'gymnasium', 'dm'"),
         ({"episodic_lives": True}, "Did you mean 'episodic_life'"),
         ({"stack_num": 0}, "stack_num"),
         ({"num_envs": 2, "batch_size": 3}, "batch_size"),

@@ -1,0 +1,58 @@
+"""Named sets of settings. Flags and options that are given override them."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from envwire.protocol import checks
+from envwire.protocol.errors import UsageError
+
+
+class Recipe(NamedTuple):
+    settings: dict[str, Any]
+    on_atari: dict[str, Any]  # Further settings there,
+    options: dict[str, Any]  # and keywords for `make`.
+
+
+_NORMALIZED = {"normalize_obs": True, "normalize_values": True, "target_kl": 0.01}
+RECIPES = {
+    # The settings with which rl_games learns Pong, and overlap.
+    "fast": Recipe(
+        {"num_envs": 64, "rollout_steps": 128, "epochs": 4, "minibatches": 4, "clip": 0.2}
+        | {"learning_rate": 3e-4, "value_weight": 1.0, "max_grad_norm": 1.0, "overlap": True}
+        | _NORMALIZED,
+        {},
+        {},
+    ),
+    # Its ppo.py and ppo_atari.py, without their clipping of the value loss.
+    "cleanrl": Recipe(
+        {"num_envs": 4, "rollout_steps": 128, "epochs": 4, "minibatches": 4, "groups": 1}
+        | {"learning_rate": 2.5e-4},
+        {"num_envs": 8, "clip": 0.1},
+        {"preset": "sb3"},
+    ),
+    # A small network on the console's RAM, for a CPU.
+    "ram": Recipe(
+        {"num_envs": 256, "rollout_steps": 32, "epochs": 2, "minibatches": 8, "clip": 0.2}
+        | {"learning_rate": 1e-3, "hidden_size": 128, "normalize_obs": True}
+        | {"normalize_values": True, "total_steps": 8_000_000},
+        {},
+        {"obs_type": "ram", "frame_stack": 2},
+    ),
+}
+
+
+def with_recipe(
+    given: dict[str, Any], options: dict[str, Any], atari: bool
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the settings and options, with those of `given["recipe"]` filled in."""
+    given = dict(given)
+    if (name := given.pop("recipe", None)) is None:
+        return given, options
+    name = checks.choice("--recipe", str(name).strip().casefold(), RECIPES)
+    recipe = RECIPES[name]
+    if atari:
+        return recipe.settings | recipe.on_atari | given, recipe.options | options
+    if name == "ram":
+        raise UsageError("--recipe ram is for Atari games. Leave it out, or try --recipe fast.")
+    return recipe.settings | given, options
