@@ -6,13 +6,19 @@ NODE_MODULES := examples/javascript/node_modules
 QUICK_TESTS := tests/protocol tests/native tests/atari/pixels tests/workers/test_env_group.py \
 	tests/client/preprocessing tests/client/state tests/client/stepping tests/client/transport \
 	tests/client/multi_agent tests/client/test_*.py tests/compatibility tests/trainer/ppo/*_maths.py
+# These need no extra, and nothing of Linux.
+CORE_TESTS := tests/protocol tests/native tests/atari/pixels tests/workers/test_env_group.py \
+	tests/client/preprocessing tests/client/state tests/client/stepping tests/client/planning \
+	tests/client/test_same_bytes.py tests/client/recovery/test_recovery.py \
+	tests/api/cli/test_usage.py tests/api/compat/test_ale_adapter.py \
+	tests/compatibility/test_fingerprints.py
 # Compiled ahead, or each short test of these games would start a translator and abandon it.
 TESTED_GAMES := pong breakout seaquest
 # The tests start hundreds of interpreters, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo check test quick lint docs wheel-check git-check compat bench sweep chaos kills soak \
-	fuzz arm-check gpu-checks clean
+	fuzz arm-check portable versions gpu-checks gpu-kit clean
 
 demo: $(VENV)/core.done  ## Play Pong through the pool.
 	$(BIN)/envwire demo
@@ -65,6 +71,14 @@ sweep: $(VENV)/dev.done  ## Check the console, snapshots and pixels in all 104 g
 arm-check: $(VENV)/core.done  ## Run the console's ARM64 code under qemu-user.
 	$(BIN)/python scripts/check_arm.py
 
+portable: $(VENV)/dev.done  ## Run the core tests on the POSIX twin, as macOS would.
+	$(BIN)/envwire compile $(TESTED_GAMES)
+	ENVWIRE_PORTABLE=1 $(BIN)/pytest -n 2 --dist loadfile $(CORE_TESTS) $(PYTEST_FLAGS)
+
+versions: | $(BIN)/pip  ## Run them on the lowest dependencies, and on the newest Python.
+	$(BIN)/pip install --quiet uv
+	$(BIN)/python scripts/check_versions.py $(CORE_TESTS)
+
 chaos: $(VENV)/core.done  ## Kill and stop 1,000 workers during one run.
 	$(BIN)/python scripts/chaos.py 1000
 
@@ -81,8 +95,11 @@ fuzz: $(VENV)/dev.done  ## Fuzz the codec and the snapshot reader.
 gpu-checks: $(VENV)/dev.done  ## Run all checks of the CUDA path.
 	$(BIN)/python scripts/gpu_checks.py
 
+gpu-kit: | $(BIN)/pip  ## Pack those checks for a machine without a network.
+	$(BIN)/python scripts/gpu_kit.py
+
 clean:
-	rm -rf $(VENV) $(NODE_MODULES) build *.egg-info
+	rm -rf $(VENV) $(NODE_MODULES) gpu-kit build *.egg-info
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -17,6 +17,7 @@ nav:
       - multi-agent.md
       - weiss.md
       - training.md
+      - papers.md
       - self-play.md
       - batches.md
       - daemons.md

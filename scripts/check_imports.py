@@ -55,7 +55,17 @@ FACES = {
     "api/pytest_plugin.py": "api/testing",
 }
 PACKAGES = [folder for folder in MAY_IMPORT if "/" not in folder]
-NOT_SOURCE = {"tests", "scripts", "examples", "docs", "build", "dist", "runs"}
+NOT_SOURCE = {
+    "tests",
+    "scripts",
+    "examples",
+    "docs",
+    "build",
+    "dist",
+    "runs",
+    "gpu-kit",
+    "gpu-report",
+}
 MAX_MODULES = 13
 
 TORCH = ("torch", "tensordict", "torchrl", "stable_baselines3")  # Each of these loads torch.

@@ -16,7 +16,10 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 FOLDERS = PROJECT["tool"]["setuptools"]["package-dir"]
+PIP = [sys.executable, "-m", "pip", "--quiet"]
 NEEDS_EXTRA = {
+    "dm": "envpool.make_dm('Pong-v5')",
+    "jax": "envwire.make('mock').xla()",
     "pettingzoo": "envwire.parallel_env('tictactoe_v3')",
     "ray": "envwire.ray.make('pong')",
     "sb3": "import envwire.compat.sb3",
@@ -25,30 +28,33 @@ NEEDS_EXTRA = {
 # Runs in the fresh environment.
 PROBE = f"""
 import importlib.util, envwire
-from envwire.compat import envpool
+from envwire.compat import ale, envpool
 assert importlib.util.find_spec("torch") is None, "The core install pulled torch."
 for extra, statement in {NEEDS_EXTRA!r}.items():
     try:
         exec(statement)
     except envwire.Error as error:
-        assert f"the extra '{{extra}}' with: pip install '" in str(error), error
+        assert f"the extra '{{extra}}' with: pip install " in str(error), error
     else:
         raise AssertionError(f"{{statement}} ran without the extra {{extra}}.")
 """
 
 
-def install_wheel(folder, environment):
+def build_wheel(folder):
     source = folder / "source"  # A copy, because a build leaves files in its tree.
     for name in FOLDERS.values():
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
-    pip = [sys.executable, "-m", "pip", "--quiet"]
-    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", folder, source], check=True)
+    subprocess.run([*PIP, "wheel", "--no-deps", "--wheel-dir", folder, source], check=True)
     shutil.rmtree(source)
+    return next(folder.glob("*.whl"))
+
+
+def install_wheel(folder, environment):
     venv.create(environment, symlinks=True)
-    install = ["--python", environment, "install", "--no-compile", *folder.glob("*.whl")]
-    subprocess.run([*pip, *install], check=True)
+    install = ["--python", environment, "install", "--no-compile", build_wheel(folder)]
+    subprocess.run([*PIP, *install], check=True)
 
 
 def install_git(folder, environment):

@@ -1,15 +1,13 @@
-"""Run every GPU check, in under 10 minutes. Exits with 1 if one fails or a target is missed.
+"""Run the GPU tests, the many-core benchmark and the timed runs of Pong, in under 10 minutes.
 
-Usage: python scripts/gpu_checks.py [--out FOLDER] [--profile]
-
-`--profile` also times the trainer without graphs, in float32 and with torch.compile.
-`--rehearse` walks through the same steps on the CPU at a tiny size, to check the script itself.
+The figures and plots go to a folder. Exits with 1 if a check fails or a target is missed.
 """
 
 import argparse
 import itertools
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -17,50 +15,32 @@ import tempfile
 import time
 from pathlib import Path
 
+from envwire.system import host
+
 ROOT = Path(__file__).resolve().parents[1]
-TARGET_SCORE, TARGET_S, TARGET_SHARE = 18, 300, 0.7
-BUDGET_S = 580
-VARIANTS = {
+BUDGET_S, TARGET_SCORE = 560, 18
+# By name: the seconds in which Pong should reach that score, and the game's settings.
+RUNS = {"plain": (60, ["-o", "preset=envpool"]), "sticky": (180, [])}
+VARIANTS = {  # What --profile times, to tell what pays on this GPU.
+    "usual": [],
+    "no-overlap": ["--no-overlap"],
     "no-graphs": ["--no-graphs"],
-    "float32": ["--precision", "float32"],
+    "float32": ["--precision=float32"],
+    "one-group": ["--groups=1"],
     "compiled": ["--compile"],
 }
 LEARNED = ("policy_loss", "value_loss", "entropy", "approx_kl")
-POOL_RATE = """
-import sys, time, numpy as np, envwire
-count, seconds, rates = int(sys.argv[1]), float(sys.argv[2]), []
-options = dict(envs_per_worker="auto", frame_stack=1, copy=False)  # No more work than in training.
-with envwire.make("pong", count, seed=0, **options) as pool:
-    pool.reset()
-    actions = np.random.default_rng(0).integers(6, size=(1000, count))
-    for groups in (1, 2):  # The pool's rate is the better of stepping together and in turn.
-        parts = [np.arange(group, count, groups) for group in range(groups)]
-        began, steps = time.monotonic(), 0
-        for ids in parts:
-            pool.send(actions[0, ids], ids)
-        while time.monotonic() - began < seconds:
-            steps += 1
-            for ids in parts:
-                pool.recv(ids)
-                pool.send(actions[steps % 1000, ids], ids)
-        rates.append(steps * count / (time.monotonic() - began))
-        for ids in parts:
-            pool.recv(ids)
-print(max(rates))
-"""
+PARTS = ("pong", "tests", "bench")
 
 
 class Checks:
-    def __init__(self, out, rehearse):
+    def __init__(self, out, seed, rehearse):
         self.out, self.rehearse = out, rehearse
         self.deadline = time.monotonic() + BUDGET_S
-        self.device = ["--device", "cpu" if rehearse else "cuda"]
-        self.size = [
-            "--num-envs=2",
-            "--rollout-steps=4",
-            "--epochs=1",
-            "--total-steps=24",
-        ] * rehearse
+        self.flags = ["--recipe=fast", f"--seed={seed}", "--total-steps=100000000"]
+        self.flags += ["--device=cuda"]
+        if rehearse:
+            self.flags += ["--device=cpu", "--num-envs=2", "--rollout-steps=4", "--total-steps=32"]
 
     def python(self, limit_s, *words):
         """Return the output of a command, or None if it fails or overruns its share of the time."""
@@ -80,56 +60,52 @@ class Checks:
         return None if process.returncode else output
 
     def train(self, name, seconds, *flags):
-        """Return the rows of a run's log. `clock` counts from the start of the command."""
+        """Return the rows of a run's log, whose `clock` counts from the start of the command."""
         from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-        began, folder = time.time(), self.out / name
-        flags += ("--out", folder, "--time-limit-s", seconds)
-        command = ["-m", "envwire", "train", "pong", "--graphs", *self.device, *self.size, *flags]
-        if not self.python(seconds + 60, *command):
-            return []
-        log, rows = EventAccumulator(str(folder), {"scalars": 0}).Reload(), {}
-        for tag in log.Tags()["scalars"]:
-            for event in log.Scalars(tag):
-                row = {"steps": event.step, "clock": event.wall_time - began}
-                rows.setdefault(event.step, row)[tag] = event.value
+        with tempfile.TemporaryDirectory() as folder:
+            began, flags = time.time(), (*flags, "--out", folder, "--time-limit-s", seconds)
+            if not self.python(seconds + 45, "-m", "envwire", "train", "pong", *self.flags, *flags):
+                return []
+            shutil.copy(Path(folder, "curve.png"), self.out / f"{name}.png")
+            log, rows = EventAccumulator(folder, {"scalars": 0}).Reload(), {}
+            for tag in log.Tags()["scalars"]:
+                for event in log.Scalars(tag):
+                    row = {"steps": event.step, "clock": event.wall_time - began}
+                    rows.setdefault(event.step, row)[tag] = event.value
         return [rows[steps] for steps in sorted(rows)]
 
-    def pool_rate(self):
-        from envwire.trainer.runs.settings import ATARI_ON_GPU
+    def pong(self):
+        report = {}
+        for name, (seconds, flags) in RUNS.items():
+            rows = self.train(name, seconds + 10, *flags)
+            reached = next((row for row in rows if row.get("return", 0) >= TARGET_SCORE), {})
+            report[name] = speed_of(rows) | {"seconds_to_target": reached.get("clock")}
+            report[name]["curve"] = [
+                [row["clock"], row["steps"], row.get("return")] for row in rows
+            ]
+        again = self.train("sticky-again", 2, *flags)
+        (self.out / "sticky-again.png").unlink(missing_ok=True)
+        return report | {"updates_repeated": len(again) * same_learning(again, rows[: len(again)])}
 
-        count, seconds = (2, 0.2) if self.rehearse else (ATARI_ON_GPU["num_envs"], 2)
-        return float(self.python(30, "-c", POOL_RATE, count, seconds) or 0)
+    def tests(self):
+        output = self.python(110, "-m", "pytest", "-q", "-rs", "tests/trainer/test_gpu.py")
+        return {"tests_passed": bool(output) and " passed" in output}
 
-    def run(self, profile):
-        # A machine's speed drifts, so the pool is measured on both sides of the run.
-        rates = [self.pool_rate()]
-        rows = self.train("pong", TARGET_S)
-        rates.append(self.pool_rate())
-        report = {"pool_steps_per_second": rates, "training": speed_of(rows)}
-        speed = report["training"].get("steps_per_second")
-        report["share_of_pool"] = speed / max(rates) if speed and all(rates) else None
-        reached = next((row for row in rows if row.get("return", 0) >= TARGET_SCORE), {})
-        report["seconds_to_target"] = reached.get("clock")
-        report["steps_to_target"] = reached.get("steps")
+    def bench(self):
+        flags = ["--sections=large,scaling,batches", "--slices=4", "--slice-seconds=0.15"]
+        flags += ["--contenders=limit,emulator,ale-async,envwire-auto,envwire-async", "--no-tune"]
+        flags += ["--large-envs=4", "--slices=2"] if self.rehearse else ["--large-envs=256"]
+        files = ["--save", self.out / "bench.json", "--plot", self.out / "bench.png"]
+        return {"benchmarked": bool(self.python(120, "-m", "envwire", "bench", *flags, *files))}
 
-        again = self.train("again", 3)
-        report["updates_repeated"] = len(again) * same_learning(again, rows[: len(again)])
-        games = ["--games", 1, "--max-steps", 20] if self.rehearse else ["--games", 32]
-        games += ["--num-envs", games[1]]
-        output = self.python(
-            35, "-m", "envwire", "eval", self.out / "pong", "--json", *games, *self.device
-        )
-        report["evaluation"] = output and json.loads(output)
-        tests = self.python(90, "-m", "pytest", "-q", "-rs", "tests/trainer/test_gpu.py")
-        report["tests_passed"] = bool(tests) and " passed" in tests
-
-        # Which of these pay on this GPU. They get the time that is left, and fail nothing.
+    def profile(self):
+        report = {}
         for name, flags in VARIANTS.items():
-            if profile and self.deadline - time.monotonic() > 20:
-                rows = self.train(name, 45 if name == "compiled" else 5, *flags)
-                report[name] = speed_of(rows[len(rows) // 2 :])  # Without the warming up.
-        return report | {"missed": missed(report)}
+            rows = self.train("profile", 60 if name == "compiled" else 8, *flags)
+            report[name] = speed_of(rows[len(rows) // 2 :])  # Without the warming up.
+        (self.out / "profile.png").unlink(missing_ok=True)
+        return {"profile": report}
 
 
 def speed_of(rows):
@@ -151,34 +127,42 @@ def same_learning(ours, theirs):
 
 
 def missed(report):
-    seconds, share = report["seconds_to_target"], report["share_of_pool"]
-    met = {
-        "the GPU tests pass": report["tests_passed"],
-        "a second run repeats the first": report["updates_repeated"],
-        "the checkpoint can be evaluated": report["evaluation"],
-        f"Pong reaches +{TARGET_SCORE} within {TARGET_S} s": seconds and seconds <= TARGET_S,
-        f"training runs at {TARGET_SHARE:.0%} of the pool's rate": share and share >= TARGET_SHARE,
+    """Name what failed, of the parts that ran."""
+    claims = {
+        "tests_passed": "the GPU tests pass",
+        "benchmarked": "the benchmark runs",
+        "updates_repeated": "a second run repeats the first",
     }
-    return [target for target, holds in met.items() if not holds]
+    failed = [claim for key, claim in claims.items() if not report.get(key, True)]
+    for name, (limit_s, _) in RUNS.items():
+        if name in report and (report[name]["seconds_to_target"] or 1e9) > limit_s:
+            failed.append(f"{name} Pong reaches +{TARGET_SCORE} within {limit_s} s")
+    return failed
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--out", type=Path, help="An empty folder for the runs and report.json.")
-    parser.add_argument("--profile", action="store_true")
-    parser.add_argument("--rehearse", action="store_true")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("gpu-report"))
+    parser.add_argument("--only", nargs="+", choices=[*PARTS, "profile"], default=PARTS)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--rehearse", action="store_true", help="On the CPU, at a tiny size.")
     flags = parser.parse_args()
 
     import torch
 
     if not (flags.rehearse or torch.cuda.is_available()):
         sys.exit(f"torch {torch.__version__} sees no CUDA device, so no check was run.")
-    out = (flags.out or Path(tempfile.mkdtemp(prefix="envwire-gpu-"))).absolute()
-    out.mkdir(parents=True, exist_ok=True)
+    (out := flags.out.absolute()).mkdir(parents=True, exist_ok=True)
     device = "cpu" if flags.rehearse else torch.cuda.get_device_name()
-    report = {"device": device, "cores": len(os.sched_getaffinity(0)), "torch": torch.__version__}
-    report |= {"folder": str(out)} | Checks(out, flags.rehearse).run(flags.profile)
-    (out / "report.json").write_text(json.dumps(report, indent=2))
+    report = {"device": device, "cores": host.usable_cores(), "torch": torch.__version__}
+    checks = Checks(out, flags.seed, flags.rehearse)
+    checks.python(60, "-m", "envwire", "compile", "pong", "breakout")
+    for part in flags.only:
+        report |= getattr(checks, part)()
+        report["missed"] = missed(report)
+        (out / "report.json").write_text(json.dumps(report))
+    for name in RUNS.keys() & report.keys():
+        del report[name]["curve"]
     print(json.dumps(report, indent=2))
     sys.exit(bool(report["missed"]))
 

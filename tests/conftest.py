@@ -26,7 +26,9 @@ ALLOW = [word for env in SERVED for word in ("--allow", env)]
 # a long one. `PYTEST_FLAGS=--durations=50` shows which belong here.
 LONG_FILES = [
     "test_emulators",
+    "test_learners",
     "test_bench",
+    "test_ranks",
     "test_programs",
     "test_translating",
     "test_against_ale",
@@ -47,6 +49,7 @@ LONG_FILES = [
     "test_daemon",
     "test_security",
     "test_train",
+    "test_gpu",
     "test_moving",
     "test_sb3_adapter",
     "test_envpool_adapter",

@@ -75,7 +75,7 @@ def _bars(axes: Any, series: dict[str, list[dict[str, Any]]]) -> dict[str, Any]:
         at = [groups.index(each["group"]) - 0.425 + (place + 0.5) * width for each in points]
         values, errors = _with_errors(points)
         drawn[name] = axes.bar(at, values, width, yerr=errors, color=_STYLE[name], ecolor="gray")
-    axes.set_xticks(range(len(groups)), groups)
+    axes.set_xticks(range(len(groups)), groups, rotation=30, ha="right")
     return drawn
 
 

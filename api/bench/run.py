@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from envwire.bench.cases import (
+    batches,
     client,
     footprint,
     games,
@@ -36,6 +37,7 @@ SECTIONS: dict[str, Callable[[Lineup], Section]] = {
     "cartpole": special_cases.measure_cartpole,
     "planner": planner.measure,
     "jax": scanning.measure,
+    "batches": batches.measure,
     "client": client.measure,
     "startup": footprint.measure_startup,
     "footprint": footprint.measure,

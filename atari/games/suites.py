@@ -15,8 +15,8 @@ class Baseline(NamedTuple):
     human: float
 
 
-# From Wang et al. (2016), "Dueling Network Architectures for Deep Reinforcement Learning", as
-# DeepMind's DQN Zoo lists them: up to 30 no-ops, no sticky actions, at most 108,000 frames.
+# DeepMind's figures for uniformly random play and for a professional tester, from DQN Zoo's
+# atari_data.py: 1 to 30 no-ops, and at most 108,000 frames.
 _SCORES = {
     "alien": (227.8, 7127.7),
     "amidar": (5.8, 1719.5),

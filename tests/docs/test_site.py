@@ -49,6 +49,8 @@ def test_each_public_name_is_in_the_reference_with_its_signature_and_docstring(s
     for name in module.__all__:
         path, thing = f"{module_name}.{name}", getattr(module, name)
         assert path in entries
+        if not callable(thing):  # A table.
+            continue
         if thing.__doc__ and not thing.__doc__.startswith(f"{name}("):  # A dataclass makes one up.
             assert thing.__doc__.splitlines()[0].replace("`", "") in entries[path]
         if inspect.isclass(thing):

@@ -4,24 +4,21 @@ import contextlib
 
 import compare_training
 import gpu_checks
-import numpy as np
+import pytest
 
 
-def test_the_gymnasium_side_of_the_comparison_plays_the_same_game(make):
-    pool = make("pong", 1, seed=0, frame_stack=1)
-    with contextlib.closing(compare_training.GymnasiumBatches("pong", 1)) as theirs:
-        assert theirs.single_observation_space == pool.single_observation_space
-        assert theirs.single_action_space == pool.single_action_space
-        pool.reset()
-        rewards = 0
-        for _ in range(70):  # Sticky or not, doing nothing is the same.
-            obs, reward, *_ = pool.step([0])
-            theirs.send(0, np.array([0]))
-            data = theirs.take().arrays()
-            assert np.abs(data.obs.astype(int) - obs).max() <= 1
-            assert (data.reward, data.valid) == (reward, True)
-            rewards += reward
-    assert rewards == -1
+@pytest.mark.parametrize("env", ["PongNoFrameskip-v4", "CartPole-v1"])
+def test_both_sides_of_the_comparison_do_as_much_work(env):
+    plan = compare_training.plan_for(env, "cleanrl", num_envs=2, rollout_steps=4)
+    theirs = compare_training.sb3_ppo(plan, "DummyVecEnv")
+    with compare_training.start_ppo(plan) as (ours, _), contextlib.closing(theirs.env):
+        assert compare_training.iterate(ours) == compare_training.learn(theirs) == 8
+    sizes = [sum(w.numel() for w in each.parameters()) for each in (ours.agent, theirs.policy)]
+    assert sizes[0] == sizes[1]
+    steps = [
+        next(iter(a.state.values()))["step"] for a in (ours._optimizer, theirs.policy.optimizer)
+    ]
+    assert steps == [16, 16]
 
 
 def test_the_gpu_checks_count_the_time_between_updates_too():
@@ -34,12 +31,9 @@ def test_the_gpu_checks_count_the_time_between_updates_too():
 
 
 def test_the_gpu_checks_name_each_target_that_is_missed():
-    good = {"tests_passed": True, "evaluation": {"mean": 19}, "updates_repeated": 9}
-    good |= {"seconds_to_target": 300, "share_of_pool": 0.7}
-    assert gpu_checks.missed(good) == []
-    for name, value in [
-        *dict.fromkeys(good).items(),
-        ("seconds_to_target", 301),
-        ("share_of_pool", 0.69),
-    ]:
-        assert len(gpu_checks.missed(good | {name: value})) == 1
+    good = {"tests_passed": True, "benchmarked": True, "updates_repeated": 9}
+    runs = {"plain": {"seconds_to_target": 60}, "sticky": {"seconds_to_target": 180}}
+    assert gpu_checks.missed(good | runs) == []
+    late = [("plain", {"seconds_to_target": 61}), ("sticky", {"seconds_to_target": None})]
+    for name, value in [*dict.fromkeys(good).items(), *late]:
+        assert len(gpu_checks.missed(good | runs | {name: value})) == 1

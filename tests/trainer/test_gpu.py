@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import subprocess
 import sys
 import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -22,7 +24,7 @@ from envwire.trainer.batches.tensors import pinned
 from envwire.trainer.evaluation.settings import EvalSettings
 from envwire.trainer.ppo import learner, rollout
 from envwire.trainer.ppo.start import start_ppo
-from envwire.trainer.runs import cuda_graphs
+from envwire.trainer.runs import cuda_graphs, devices
 from envwire.trainer.runs.checkpoint import read_checkpoint
 from envwire.trainer.runs.devices import Uploader, choose_device
 from envwire.trainer.runs.plan import RunPlan
@@ -129,22 +131,57 @@ def test_frames_stacked_on_the_device_are_those_that_the_pool_would_stack(
     assert ends >= 4
 
 
-def test_a_resumed_run_equals_one_that_never_stopped(ipc, device, tmp_path):
+EVERYTHING = {"overlap": True, "target_kl": 0.01, "normalize_values": True}
+EVERYTHING |= {"normalize_obs": True, "normalize_rewards": True}
+PQN = {"algorithm": "pqn", "overlap": True, "exploration": 0.9}
+
+
+def test_each_rollout_is_played_one_update_behind_and_during_the_next(
+    ipc, threaded_factory, device
+):
+    settings = TrainSettings(num_envs=2, rollout_steps=4, minibatches=1, overlap=True, graphs=False)
+    plan = RunPlan(threaded_factory, "CartPole-v1", {"address": ipc}, settings, device)
+    with start_ppo(plan) as (own, _):
+        collect, learn, met = own.rollout.collect, own._learn, threading.Barrier(2, timeout=60)
+        played, learned = [], [own.agent.value.bias.item()]
+
+        def collecting(generator):
+            played.append(own._actor.value.bias.item())
+            if len(played) > 3:
+                met.wait()
+            collect(generator)
+
+        def learning(generator):
+            if 2 < len(learned) < 6:
+                met.wait()
+            learn(generator)
+            learned.append(own.agent.value.bias.item())
+
+        own.rollout.collect, own._learn = collecting, learning
+        for number in range(6):
+            own.iterate(last=number == 5)
+    assert len(set(learned)) == 7
+    assert played == [learned[0], *learned[:5]]
+
+
+@pytest.mark.parametrize("more", [{}, EVERYTHING, PQN], ids=["plain", "everything", "pqn"])
+def test_a_resumed_run_equals_one_that_never_stopped(ipc, threaded_factory, device, tmp_path, more):
     """With all there is to carry over: emulators, sticky actions, stacks, an LSTM and Adam."""
     place, here = {"address": ipc}, {"device": str(device), "threads": 1}
-    settings = here | {"num_envs": 4, "rollout_steps": 9, "total_steps": 108, "lstm": True}
-    settings |= {"hidden_size": 8, "epochs": 1, "minibatches": 2}
+    settings = here | {"num_envs": 4, "rollout_steps": 9, "total_steps": 180, "lstm": True}
+    settings |= {"hidden_size": 8, "epochs": 1, "minibatches": 2} | more
+    train = functools.partial(training.training.train, threaded_factory)
     whole, parts = tmp_path / "whole", tmp_path / "parts"
-    training.train("pong", place | SHORT_GAMES, settings, out=whole)
-    training.train("pong", place | SHORT_GAMES, settings | {"time_limit_s": 1e-9}, out=parts)
-    assert read_checkpoint(parts).counters.steps == 36
-    training.train(None, place | {"envs_per_worker": 2}, here, resume=parts)
+    train("pong", place | SHORT_GAMES, settings, out=whole)
+    train("pong", place | SHORT_GAMES, settings | {"time_limit_s": 1e-9}, out=parts)
+    assert read_checkpoint(parts).counters.steps == (72 if more else 36)
+    train(None, place | {"envs_per_worker": 2}, here, resume=parts)
 
     ours, theirs = read_checkpoint(parts), read_checkpoint(whole)
     assert_same(ours.arrays, theirs.arrays)
     ours.counters.seconds = theirs.counters.seconds
     assert ours.counters == theirs.counters
-    assert (parts / "progress.csv").read_text().count("\n") == 4
+    assert (parts / "progress.csv").read_text().count("\n") == 6
 
 
 @pytest.fixture
@@ -153,6 +190,8 @@ def graph_type(device, monkeypatch):
         return torch.cuda.CUDAGraph
     cuda = mock.MagicMock(CUDAGraph=Tape)
     monkeypatch.setattr(cuda_graphs, "torch", mock.Mock(cuda=cuda, Generator=torch.Generator))
+    monkeypatch.setattr(cuda_graphs, "_replay", lambda _: True)
+    monkeypatch.setattr(cuda_graphs, "_FINDS_GENERATORS", False)
     for user in (learner, rollout):
         monkeypatch.setattr(
             user, "CudaGraphs", lambda _, on: cuda_graphs.CudaGraphs(torch.device("cuda"), on)
@@ -161,34 +200,54 @@ def graph_type(device, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("env", "options", "lstm"),
-    [("pong", SHORT_GAMES, False), ("Taxi-v4", {}, True), ("Pendulum-v1", {}, False)],
+    ("env", "options", "more"),
+    [
+        ("pong", SHORT_GAMES, EVERYTHING),
+        ("Taxi-v4", {}, PQN | {"lstm": True}),
+        ("Pendulum-v1", {}, {}),
+    ],
 )
 def test_graphs_are_replayed_and_change_no_weight(
-    ipc, threaded_factory, monkeypatch, device, graph_type, env, options, lstm
+    ipc, threaded_factory, monkeypatch, device, graph_type, env, options, more
 ):
     options, arrays, replayed = {"address": ipc, "envs_per_worker": 4} | options, [], []
     replay = graph_type.replay
     monkeypatch.setattr(graph_type, "replay", lambda graph: replayed.append(replay(graph)))
-    given = {"num_envs": 4, "rollout_steps": 4, "total_steps": 64, "hidden_size": 8, "lstm": lstm}
+    given = {"num_envs": 4, "rollout_steps": 4, "total_steps": 80, "hidden_size": 8} | more
     for graphs in (False, True):
         settings = TrainSettings(**given, epochs=1, minibatches=2, threads=1, graphs=graphs)
         with start_ppo(RunPlan(threaded_factory, env, options, settings, device)) as (own, _):
             for _ in range(4):  # The learning rate falls meanwhile.
                 replayed.clear()
                 own.iterate()
+            assert len(replayed) == graphs * (2 * 4 + 2 * 5 + 1)  # Arrivals, actions, the update.
+            own.iterate(last=True)
             arrays.append(own.arrays())
-        assert len(replayed) == graphs * (2 * 4 + 2 * 5 + 1)  # Arrivals, actions and the update.
     assert_same(*arrays)
 
 
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)  # A failed recording spoils CUDA.
-def test_a_call_that_cannot_be_recorded_names_the_flag_that_avoids_it(graph_type, device):
-    calls, number = rollout.CudaGraphs(device, True), torch.ones(1)
-    calls.run(number.item)
-    with pytest.raises(envwire.Error, match="--no-graphs"):
-        calls.run(number.item)
-    assert gc.isenabled()
+def test_a_call_that_cannot_be_recorded_still_runs(graph_type, device, caplog):
+    calls, seen = rollout.CudaGraphs(device, True), []
+    for _ in range(4):
+        calls.run(lambda: seen.append(torch.ones(1).item()))
+    assert (seen, gc.isenabled()) == ([1] * 4, True)
+    assert ["without CUDA graphs" in line for line in caplog.messages] == [True]
+
+
+def test_a_feature_that_fails_its_check_is_left_out_with_one_line(device, caplog):
+    def broken(_):
+        raise RuntimeError("no\nkernel")
+
+    assert devices.works("bfloat16", devices._convolve_in_bfloat16, device)
+    assert [devices.works("magic", broken, device) for _ in range(2)] == [False, False]
+    (line,) = caplog.text.splitlines()
+    assert "Training without magic" in line
+
+
+@needs_cuda
+def test_graphs_pass_their_check():
+    assert cuda_graphs._replay(choose_device("cuda"))
 
 
 @needs_cuda

@@ -19,7 +19,7 @@ RECIPES = {
     # The settings with which rl_games learns Pong, and overlap.
     "fast": Recipe(
         {"num_envs": 64, "rollout_steps": 128, "epochs": 4, "minibatches": 4, "clip": 0.2}
-        | {"learning_rate": 3e-4, "value_weight": 1.0, "max_grad_norm": 1.0, "overlap": True}
+        | {"learning_rate": 3e-4, "value_weight": 2.0, "max_grad_norm": 1.0, "overlap": True}
         | _NORMALIZED,
         {},
         {},
@@ -35,7 +35,7 @@ RECIPES = {
     "ram": Recipe(
         {"num_envs": 256, "rollout_steps": 32, "epochs": 2, "minibatches": 8, "clip": 0.2}
         | {"learning_rate": 1e-3, "hidden_size": 128, "normalize_obs": True}
-        | {"normalize_values": True, "total_steps": 8_000_000},
+        | {"normalize_values": True, "total_steps": 16_000_000, "entropy_weight": 0.005},
         {},
         {"obs_type": "ram", "frame_stack": 2},
     ),

@@ -62,6 +62,29 @@ def test_the_stored_checkpoint_still_plays_well_and_resumes(command, ipc, tmp_pa
     assert not [each for each in recwarn if "new episodes" in str(each.message)]
 
 
+def test_the_stored_checkpoint_of_format_2_does_too(command, ipc):
+    """From --recipe fast --normalize-rewards --num-envs 4 --hidden-size 16 --total-steps 40000."""
+    stored = FIXTURES / "checkpoint-2.npz"
+    code, out, _ = command("eval", stored, "--address", ipc, "--games", 4, "--greedy", "--json")
+    assert (code, json.loads(out)["mean"] > 150) == (0, True)
+    more = ["--total-steps", read_checkpoint(stored).counters.steps + 1, "--out", "more"]
+    assert command("train", "--resume", stored, "--address", ipc, *more, *ON_CPU)[0] == 0
+    assert read_checkpoint("more").arrays.keys() == read_checkpoint(stored).arrays.keys()
+
+
+def test_a_suite_is_played_by_one_run_or_by_a_folder_of_them(command, ipc):
+    on_ram = ["-o", "obs_type=ram", "-o", "full_action_space=true", "--total-steps=1"]
+    place = ["--address", ipc, *ON_CPU[:2]]
+    suite = ["--suite=atari5", "--games=1", "--max-steps=5", "--json", *place]
+    for game in envwire.SUITES["atari5"]:
+        if game == "qbert":
+            assert refused(command("eval", "runs", *suite), "a policy for qbert too")
+        assert command("train", game, "--out", f"runs/{game}", *on_ram, *SMALL, *place)[0] == 0
+    for runs in ("runs", "runs/qbert"):
+        games = json.loads(command("eval", runs, *suite)[1])["games"]
+        assert [each["runs"][0]["lengths"] for each in games.values()] == [[5]] * 5
+
+
 def test_ctrl_c_saves_and_exits_cleanly_and_the_run_goes_on_exactly(command, ipc, tmp_path):
     flags = ["CartPole-v1", *SMALL, *ON_CPU, "--no-anneal"]
     with subprocess.Popen(

@@ -58,6 +58,18 @@ def test_cartpole_reaches_450(toys, tmp_path):
     assert score_after("CartPole-v1", toys, tmp_path, **settings) >= 450
 
 
+def test_cartpole_is_learned_one_update_behind_with_all_normalised(toys, tmp_path):
+    settings = {"recipe": "fast", "rollout_steps": 32, "total_steps": 60_000, "entropy_weight": 0}
+    assert score_after("CartPole-v1", toys, tmp_path, normalize_rewards=True, **settings) >= 400
+    assert len({row["learning_rate"] for row in rows_of(tmp_path)}) > 2
+
+
+@pytest.mark.parametrize("env", ["Spot-v0", "Masked-v0"])
+def test_pqn_learns(toys, tmp_path, env):
+    settings = {"algorithm": "pqn", "rollout_steps": 11, "total_steps": 4000, "gamma": 0.3}
+    assert score_after(env, toys, tmp_path, exploration=0.5, **settings) >= 9
+
+
 def test_a_pixel_task_is_learned(toys, tmp_path):
     settings = {"rollout_steps": 11, "total_steps": 2500, "epochs": 2, "gamma": 0.3}
     assert score_after("Spot-v0", toys, tmp_path, **settings) >= 9  # Of 10; guessing scores 3.3.

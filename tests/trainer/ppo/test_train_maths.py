@@ -13,6 +13,7 @@ from envwire.trainer.networks.agent import Agent
 from envwire.trainer.networks.encoders import MLP, NatureCNN
 from envwire.trainer.networks.heads import Categorical, Gaussian, head_for
 from envwire.trainer.ppo import maths
+from envwire.trainer.ppo.experience import Experience
 from envwire.trainer.runs.settings import TrainSettings, settings_for
 
 VECTOR = spaces.Box(-1, 1, (2,))
@@ -58,7 +59,7 @@ def test_the_losses_match_a_case_worked_out_on_paper():
 def test_nothing_of_an_invalid_step_reaches_the_weights(lstm):
     agent, no = Agent(VECTOR, spaces.Discrete(3), 8, lstm), torch.zeros(6, 2, dtype=torch.bool)
     at = [torch.arange(6)[:, None].expand(6, 2) == step for step in range(6)]
-    experience = maths.Experience(
+    experience = Experience(
         obs=[torch.randn(6, 2, 2)],
         legal=torch.ones(6, 2, 3, dtype=torch.bool),
         first=at[3],
@@ -96,7 +97,7 @@ def test_an_update_stays_on_its_device_and_reads_nothing_back(lstm, shape):
     agent, steps = Agent(space, spaces.Discrete(3), 8, lstm).to("meta"), []
     floats = torch.zeros(2, 2, device="meta")
     flags = dict.fromkeys(("first", "terminated", "truncated", "valid"), floats.bool())
-    experience = maths.Experience(
+    experience = Experience(
         obs=[floats.new_zeros(2, 2, *shape).byte()],
         legal=floats.new_zeros(2, 2, 3).bool(),
         memory=agent.new_memory(2),

@@ -1,0 +1,59 @@
+"""What a collector process passes on to its consumer, against its pool alone."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from functools import partial
+
+from envwire.bench.cases.special_cases import add_race
+from envwire.bench.harness.contenders import envwire_player
+from envwire.bench.harness.figures import Section
+from envwire.bench.harness.lineup import Lineup
+from envwire.bench.harness.players import Player
+from envwire.bench.harness.settings import Settings
+from envwire.bench.harness.slices import Slice, timed
+from envwire.collecting import open_batches
+
+_AS_IN_TRAINING = {"envs_per_worker": "auto", "frame_stack": 1}
+
+
+def measure(lineup: Lineup) -> Section:
+    section = Section("Shared-memory batches of single frames, in two groups")
+    for count in (lineup.settings.large_envs, lineup.settings.wide_envs):
+        settings = dataclasses.replace(lineup.settings, num_envs=count + count % 2)
+        section.group = f"{settings.game}, {settings.num_envs} envs"
+        starts = {
+            "the pool": partial(envwire_player, settings, **_AS_IN_TRAINING),
+            "its halves in turn": partial(envwire_player, settings, True, **_AS_IN_TRAINING),
+            "batches": partial(_Consumer, settings),
+        }
+        with lineup.started(starts) as remotes:
+            add_race(section, lineup.race(remotes))
+    return section
+
+
+class _Consumer(Player):
+    def __init__(self, settings: Settings) -> None:
+        options = {"sticky_p": settings.sticky_p, **_AS_IN_TRAINING}
+        batches = open_batches(settings.game, settings.num_envs, seed=0, **options)  # type: ignore[arg-type]
+        self._rows = settings.num_envs // batches.groups
+        super().__init__(batches, batches.single_action_space.n, self._rows, settings)  # type: ignore[attr-defined]
+        self._rest()
+
+    def step(self) -> int:
+        with self.env.take() as batch:
+            self.env.send(batch.group, self._decide())
+        return self._rows
+
+    def play(self, seconds: float) -> Slice:
+        start = time.perf_counter()
+        for group in range(self.env.groups):
+            self.env.send(group, self._decide())
+        steps = timed(self.step, seconds).done + self._rest()
+        return Slice(steps, time.perf_counter() - start)
+
+    def _rest(self) -> int:
+        for _ in range(self.env.groups):
+            self.env.take().release()
+        return int(self.env.num_envs)

@@ -1,0 +1,45 @@
+"""Several ranks under torchrun, with self-play and with Ctrl-C."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from helpers import assert_same, wait_until
+
+from envwire.trainer.runs.checkpoint import read_checkpoint
+
+SMALL = ["--num-envs=4", "--rollout-steps=4", "--hidden-size=8", "--epochs=1", "--no-anneal"]
+HERE = ["--ranks=2", "--device=cpu", "--threads=1"]
+
+
+@pytest.fixture
+def train(ipc, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    return [sys.executable, "-m", "envwire", "train", *HERE, "--address", ipc]
+
+
+def test_ctrl_c_saves_self_play_on_two_ranks_cleanly_and_it_goes_on_exactly(train, tmp_path):
+    parts, whole = tmp_path / "parts", tmp_path / "whole"
+    game = ["mock", "-o", "seats=2", "-o", "episode_length=5", "--self-play", "--freeze-every=2"]
+    flags = [*game, *SMALL, "--normalize-obs", "--target-kl=0.01", "--swap-every=1"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    command = [*train, *flags, "--out", parts, f"--total-steps={10**9}"]
+    with subprocess.Popen(command, start_new_session=True, **pipes) as process:
+        try:
+            log = parts / "progress.csv"
+            wait_until(lambda: process.poll() or (log.exists() and log.read_text().count("\n") > 3))
+            os.killpg(process.pid, signal.SIGINT)  # As a terminal does.
+            out, err = process.communicate(timeout=100)
+        finally:
+            process.kill()
+    assert (process.returncode, "Traceback" in err, out.count("Saved")) == (0, False, 1), err
+
+    more = f"--total-steps={read_checkpoint(parts).counters.steps + 200}"
+    subprocess.run([*train, "--resume", parts, more], check=True)
+    subprocess.run([*train, *flags, "--out", whole, more], check=True)
+    saved = read_checkpoint(parts)
+    assert_same(saved.arrays, read_checkpoint(whole).arrays)
+    assert saved.arrays["envs"].tobytes() != saved.arrays["rank1/envs"].tobytes()
+    assert saved.counters.games > 0
