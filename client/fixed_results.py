@@ -11,6 +11,7 @@ from envwire.client.state.layout import Buffers
 from envwire.client.stepping.core import PoolCore
 from envwire.client.stepping.results import Info, Stepped
 from envwire.protocol import ragged, spaces
+from envwire.protocol.errors import UsageError
 
 
 class FixedResults:
@@ -19,6 +20,8 @@ class FixedResults:
     def __init__(self, core: PoolCore, row: Buffers, user: str) -> None:
         """`row` are the pool's buffers for one env."""
         ragged.refuse(core.engine.schema.shown_space, user)
+        if row.legal_ids is not None:
+            raise UsageError(f"{user} needs arrays of a fixed size. Use Layout(legal='mask').")
         pipeline, self._row = core.pipeline, row
         self._space = pipeline.observations.space
         self._columns = pipeline.transition_info() | pipeline.state_info()
@@ -37,8 +40,9 @@ class FixedResults:
 
     def of(self, stepped: Stepped) -> Stepped:
         *outcome, info = stepped
-        every = self._columns["env_id"]
-        fixed: Info = {name: info.get(name, every) for name in self._columns}
+        if "env_id" not in info:
+            info["env_id"] = self._columns["env_id"].copy()
+        fixed: Info = {name: info[name] for name in self._columns}
         if self._has_games:
             none = np.zeros(len(fixed["env_id"]), np.int64)
             game = info.get("game") or {"r": none.astype(np.float64), "l": none}

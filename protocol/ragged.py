@@ -65,7 +65,8 @@ def _value(leaf: Space, raw: np.ndarray) -> Any:
     if length := _LENGTH.unpack_from(raw.data)[0]:
         return _typed(leaf, copy.deepcopy(values.from_blob(raw[_LENGTH.size :][:length].tobytes())))
     # That of an env which could not be made.
-    return None if isinstance(leaf, spaces.CustomSpace) else create_empty_array(leaf, 1)[0]
+    empty: Any = [None] if isinstance(leaf, spaces.CustomSpace) else create_empty_array(leaf, 1)
+    return empty[0]
 
 
 def _typed(space: Space, value: Any) -> Any:
@@ -81,5 +82,6 @@ def _typed(space: Space, value: Any) -> Any:
     if isinstance(space, gym_spaces.Tuple) and len(value) == len(space):
         return type(value)(map(_typed, space, value))
     if isinstance(space, gym_spaces.OneOf) and len(value) == 2 and value[0] in range(len(space)):
-        return type(value)((value[0], _typed(space[value[0]], value[1])))
+        chosen = [value[0], _typed(space[value[0]], value[1])]
+        return chosen if isinstance(value, list) else tuple(chosen)
     return value

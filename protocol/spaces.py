@@ -148,7 +148,7 @@ def from_data(data: dict[str, Any]) -> Space:
                 nodes, *edges = map(build, node["spaces"])
                 return spaces.Graph(nodes, edges[0] if edges else None)
             case "Sequence":
-                return spaces.Sequence(*map(build, node["spaces"][:1]), stack=bool(node["stack"]))
+                return spaces.Sequence(build(node["spaces"][0]), stack=bool(node["stack"]))
             case "Text":
                 spend([node["max_length"] + 1], 4)
                 least, characters = node["min_length"], str(node["characters"])

@@ -4,9 +4,11 @@ The figures and plots go to a folder. Exits with 1 if a check fails or a target 
 """
 
 import argparse
+import csv
 import itertools
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -18,7 +20,7 @@ from pathlib import Path
 from envwire.system import host
 
 ROOT = Path(__file__).resolve().parents[1]
-BUDGET_S, TARGET_SCORE = 560, 18
+BUDGET_S, TARGET_SCORE = 570, 18
 # By name: the seconds in which Pong should reach that score, and the game's settings.
 RUNS = {"plain": (60, ["-o", "preset=envpool"]), "sticky": (180, [])}
 VARIANTS = {  # What --profile times, to tell what pays on this GPU.
@@ -35,44 +37,55 @@ PARTS = ("pong", "tests", "bench")
 
 class Checks:
     def __init__(self, out, seed, rehearse):
-        self.out, self.rehearse = out, rehearse
+        self.out, self.rehearse, self.log = out, rehearse, out / "log.txt"
         self.deadline = time.monotonic() + BUDGET_S
         self.flags = ["--recipe=fast", f"--seed={seed}", "--total-steps=100000000"]
         self.flags += ["--device=cuda"]
         if rehearse:
             self.flags += ["--device=cpu", "--num-envs=2", "--rollout-steps=4", "--total-steps=32"]
 
-    def python(self, limit_s, *words):
-        """Return the output of a command, or None if it fails or overruns its share of the time."""
-        limit_s = min(limit_s * (5 if self.rehearse else 1), self.deadline - time.monotonic())
+    def python(self, limit_s, *words, enough=lambda: False):
+        """Say whether a command succeeds in its share of the time. Its output goes to log.txt.
+
+        It is asked to stop once there is `enough`.
+        """
+        deadline = min(time.monotonic() + limit_s * (5 if self.rehearse else 1), self.deadline)
         command = [sys.executable, *map(str, words)]
-        with subprocess.Popen(
-            command, stdout=subprocess.PIPE, text=True, cwd=ROOT, start_new_session=True
-        ) as process:
-            try:
-                output = process.communicate(timeout=limit_s)[0]
-            except subprocess.TimeoutExpired:
-                output = f"Stopped after {limit_s:.0f} s: {' '.join(command):.200}"
-            finally:
-                if process.poll() is None:
-                    os.killpg(process.pid, signal.SIGKILL)
-        print(output.strip(), file=sys.stderr)
-        return None if process.returncode else output
+        with self.log.open("a") as log:
+            for file in (log, sys.stderr):
+                print("$", *command, file=file, flush=True)
+            process = subprocess.Popen(
+                command, stdout=log, stderr=log, cwd=ROOT, start_new_session=True
+            )
+        try:
+            while process.poll() is None and time.monotonic() < deadline:
+                time.sleep(0.2)
+                if enough():
+                    process.terminate()
+                    enough = bool
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+        return process.wait() == 0
 
     def train(self, name, seconds, *flags):
         """Return the rows of a run's log, whose `clock` counts from the start of the command."""
         from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
         with tempfile.TemporaryDirectory() as folder:
-            began, flags = time.time(), (*flags, "--out", folder, "--time-limit-s", seconds)
-            if not self.python(seconds + 45, "-m", "envwire", "train", "pong", *self.flags, *flags):
-                return []
-            shutil.copy(Path(folder, "curve.png"), self.out / f"{name}.png")
+            began, limits = time.time(), ("--out", folder, "--time-limit-s", seconds)
+            command = ["-m", "envwire", "train", "pong", *self.flags, *flags, *limits]
+            finished = self.python(seconds + 45, *command, enough=lambda: has_won(folder))
+            if name and Path(folder, "curve.png").exists():
+                shutil.copy(Path(folder, "curve.png"), self.out / f"{name}.png")
             log, rows = EventAccumulator(folder, {"scalars": 0}).Reload(), {}
             for tag in log.Tags()["scalars"]:
                 for event in log.Scalars(tag):
                     row = {"steps": event.step, "clock": event.wall_time - began}
                     rows.setdefault(event.step, row)[tag] = event.value
+        if not finished and len(rows) < 3 and "--no-graphs" not in self.flags:
+            self.flags.append("--no-graphs")
+            return self.train(name, seconds, *flags)
         return [rows[steps] for steps in sorted(rows)]
 
     def pong(self):
@@ -84,28 +97,37 @@ class Checks:
             report[name]["curve"] = [
                 [row["clock"], row["steps"], row.get("return")] for row in rows
             ]
-        again = self.train("sticky-again", 2, *flags)
-        (self.out / "sticky-again.png").unlink(missing_ok=True)
-        return report | {"updates_repeated": len(again) * same_learning(again, rows[: len(again)])}
+        again = self.train(None, 2, *flags)
+        report["updates_repeated"] = len(again) * same_learning(again, rows[: len(again)])
+        left_out = re.findall(r"(?:Training|Going on) without .*", self.log.read_text())
+        return report | {"flags": self.flags, "left_out": sorted(set(left_out))}
 
     def tests(self):
-        output = self.python(110, "-m", "pytest", "-q", "-rs", "tests/trainer/test_gpu.py")
-        return {"tests_passed": bool(output) and " passed" in output}
+        flags = ["-v", "-rs", "-k", "[cpu]" if self.rehearse else "not [cpu"]
+        return {
+            "tests_passed": self.python(90, "-m", "pytest", *flags, "tests/trainer/test_gpu.py")
+        }
 
     def bench(self):
         flags = ["--sections=large,scaling,batches", "--slices=4", "--slice-seconds=0.15"]
         flags += ["--contenders=limit,emulator,ale-async,envwire-auto,envwire-async", "--no-tune"]
         flags += ["--large-envs=4", "--slices=2"] if self.rehearse else ["--large-envs=256"]
         files = ["--save", self.out / "bench.json", "--plot", self.out / "bench.png"]
-        return {"benchmarked": bool(self.python(120, "-m", "envwire", "bench", *flags, *files))}
+        return {"benchmarked": self.python(120, "-m", "envwire", "bench", *flags, *files)}
 
     def profile(self):
         report = {}
         for name, flags in VARIANTS.items():
-            rows = self.train("profile", 60 if name == "compiled" else 8, *flags)
+            rows = self.train(None, 60 if name == "compiled" else 8, *flags)
             report[name] = speed_of(rows[len(rows) // 2 :])  # Without the warming up.
-        (self.out / "profile.png").unlink(missing_ok=True)
         return {"profile": report}
+
+
+def has_won(folder):
+    if not (path := Path(folder, "progress.csv")).exists():
+        return False
+    scores = [row["return"] for row in csv.DictReader(path.read_text().splitlines())]
+    return any(float(score or 0) >= TARGET_SCORE for score in scores[:-1])
 
 
 def speed_of(rows):

@@ -53,7 +53,7 @@ def evaluate_checkpoint(
         checkpoint.check_same("the env", checkpoint.task.env, env, "Name an env of its kind.")
 
     from envwire.trainer.networks.policy import AgentPolicy
-    from envwire.trainer.runs.devices import choose_device
+    from envwire.trainer.runs.hardware.devices import choose_device
 
     chosen, seed = choose_device(device), None if greedy else settings.seed
     return evaluate_policy(

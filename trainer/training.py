@@ -17,6 +17,7 @@ from envwire.trainer.evaluation.settings import refuse_options
 from envwire.trainer.runs.checkpoint import Checkpoint, Task, read_checkpoint
 from envwire.trainer.runs.env_factory import EnvFactory
 from envwire.trainer.runs.folder import choose_folder, locked_folder
+from envwire.trainer.runs.hardware.launch import Launch
 from envwire.trainer.runs.recipes import with_recipe
 from envwire.trainer.runs.resume import (
     RESERVED_OPTIONS,
@@ -42,8 +43,12 @@ def train(
     out: Path | None = None,
     resume: Path | None = None,
     self_play: bool = False,
+    launch: Launch | None = None,
 ) -> Path:
-    """Train with `options` for `make` and the `given` settings. Return the run's folder."""
+    """Train with `options` for `make` and the `given` settings. Return the run's folder.
+
+    With `launch`, this process only checks all that, and its ranks train.
+    """
     require("train", "Training", "torch", "tensorboard", "matplotlib")
     refuse_options("Training", options, *RESERVED_OPTIONS)
     checkpoint = None if resume is None else read_checkpoint(resume)
@@ -65,18 +70,25 @@ def train(
     elif is_atari(env):
         options = {"reward_clip": True} | options
 
-    from envwire.trainer.runs.devices import choose_device
+    from envwire.trainer.runs.hardware.devices import choose_device
+    from envwire.trainer.runs.hardware.ranks import Ranks
     from envwire.trainer.runs.plan import RunPlan
-    from envwire.trainer.runs.ranks import Ranks
 
     ranks = Ranks()
-    device = choose_device(given.get("device", "auto"), ranks.local_rank)
+    last_rank = launch.ranks - 1 if launch else ranks.local_rank
+    device = choose_device(given.get("device", "auto"), last_rank)
     settings = settings_for(given, is_atari(env), device.type == "cuda")
     if checkpoint is not None:
-        check_resumable(checkpoint, settings, ranks.size)
+        check_resumable(checkpoint, settings, launch.ranks if launch else ranks.size)
     folder = choose_folder(factory.canonical_name(env), out, checkpoint)
     plan = RunPlan(factory, env, options, settings, device, ranks)
-    _carry_out(plan, self_play_settings, checkpoint, folder)
+    if launch is None:
+        _carry_out(plan, self_play_settings, checkpoint, folder)
+    else:
+        with locked_folder(folder, checkpoint):
+            if self_play_settings is None:
+                factory.make(env, 1, **options).close()
+        launch.run()
     return folder
 
 

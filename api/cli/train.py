@@ -16,7 +16,7 @@ from envwire.protocol import checks
 from envwire.protocol.errors import UsageError
 from envwire.system.extras import require
 from envwire.system.files import check_writable
-from envwire.trainer.runs.launch import run_ranks
+from envwire.trainer.runs.hardware.launch import Launch
 from envwire.trainer.runs.recipes import RECIPES
 from envwire.trainer.runs.settings import ATARI, ATARI_ON_GPU, PQN, PQN_ON_ATARI, TrainSettings
 from envwire.trainer.selfplay.settings import ATARI_OPPONENTS, BOARD_GAMES, SelfPlaySettings
@@ -88,13 +88,14 @@ def train(
     """Train an agent with PPO or PQN, on the GPU if there is one."""
     from envwire import training
 
-    if checks.integer("--ranks", ranks, 1, 1024) > 1 and "LOCAL_WORLD_SIZE" not in os.environ:
-        require("train", "Training", "torch")
-        raise typer.Exit(run_ranks(ranks, sys.argv[1:]))
+    launches = (
+        checks.integer("--ranks", ranks, 1, 1024) > 1 and "LOCAL_WORLD_SIZE" not in os.environ
+    )
+    launch = Launch(ranks, sys.argv[1:]) if launches else None
     settings["recipe"] = recipe
     given = {name: value for name, value in settings.items() if value is not None}
     options = _options(option) | _connection(address, key, server_key)
-    training.train(env, options, given, out=out, resume=resume, self_play=self_play)
+    training.train(env, options, given, out=out, resume=resume, self_play=self_play, launch=launch)
 
 
 def eval(

@@ -32,7 +32,7 @@ _COMMON: dict[str, Any] = {
     "thread_affinity_offset": -1,
     "base_path": None,
     "seed": 42,
-    "env_seed": [],
+    "env_seed": (),
     "gym_reset_return_info": True,
     "max_episode_steps": None,
 }

@@ -8,6 +8,7 @@ from typing import Any
 
 from envwire.client.pool import Pool
 from envwire.protocol import spaces
+from envwire.protocol.errors import UsageError
 from envwire.system import extras
 
 extras.require("train", __name__, "torch")
@@ -17,7 +18,7 @@ from torch.utils import _pytree as pytree  # noqa: E402
 
 __all__ = ["TorchPool"]
 
-_pools: weakref.WeakValueDictionary[int, TorchPool] = weakref.WeakValueDictionary()
+_pools: weakref.WeakValueDictionary[str, TorchPool] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
@@ -25,12 +26,16 @@ class TorchPool:
     """Steps a pool with tensors, and returns tensors on `device`. `info` is as under `xla()`."""
 
     def __init__(self, pool: Pool, device: torch.device | str = "cpu") -> None:
+        if not pool.copy:
+            raise UsageError("Torch takes results to be its own. Make the pool without copy=False.")
         self.pool, self.device = pool, torch.device(device)
         self._fixed = pool._fixed_results("TorchPool")
         self._example, self._form = pytree.tree_flatten(self._fixed.example(pool.num_envs))
         self._action_form = spaces.join(pool.single_action_space, itertools.repeat(None))
-        self._number, self._order = next(_numbers), torch.zeros(1)
-        _pools[self._number] = self
+        # Torch keeps compiled code between runs, and tells pools apart by this name alone.
+        forms = [(leaf.shape, leaf.dtype.name) for leaf in self._example]
+        self._name, self._order = f"{next(_numbers)} {self.device} {forms}", torch.zeros(1)
+        _pools[self._name] = self
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
         """As the pool's. Call it outside compiled code."""
@@ -41,7 +46,7 @@ class TorchPool:
     def step(self, actions: Any) -> Any:
         """Return `obs, reward, terminated, truncated, info` for all envs."""
         leaves = _leaves(self._action_form, actions)
-        self._order, *results = _step(self._order, leaves, self._number)
+        self._order, *results = _step(self._order, leaves, self._name)
         return pytree.tree_unflatten(results, self._form)
 
     def _tensors(self, stepped: Any) -> list[torch.Tensor]:
@@ -59,16 +64,16 @@ def _leaves(form: Any, actions: Any) -> list[torch.Tensor]:
 
 # Each takes the `order` that the last one returned, which keeps steps from being dropped or moved.
 @torch.library.custom_op("envwire::step", mutates_args=())
-def _step(order: torch.Tensor, actions: list[torch.Tensor], number: int) -> list[torch.Tensor]:
-    face = _pools[number]
+def _step(order: torch.Tensor, actions: list[torch.Tensor], name: str) -> list[torch.Tensor]:
+    face = _pools[name]
     arrays = (each.numpy(force=True) for each in actions)
     stepped = face.pool.step(spaces.join(face.pool.single_action_space, arrays))
     return [order.clone(), *face._tensors(stepped)]
 
 
 @_step.register_fake
-def _(order: torch.Tensor, actions: list[torch.Tensor], number: int) -> list[torch.Tensor]:
-    face = _pools[number]
+def _(order: torch.Tensor, actions: list[torch.Tensor], name: str) -> list[torch.Tensor]:
+    face = _pools[name]
     return [order.clone()] + [
         torch.empty(leaf.shape, dtype=getattr(torch, leaf.dtype.name), device=face.device)
         for leaf in face._example

@@ -160,7 +160,7 @@ class _NumpyUpdater:
 
     def _whole_part(self, sums: np.ndarray) -> np.ndarray:
         bits = self._plan.fraction_bits
-        return (sums + (1 << bits >> 1) >> bits).astype(np.float32)
+        return np.asarray(sums + (1 << bits >> 1) >> bits, np.float32)
 
     def _finish(self, total: np.ndarray) -> np.ndarray:
         plan = self._plan

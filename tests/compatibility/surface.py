@@ -140,8 +140,10 @@ def _module(name, instances=()):
     things = {name: dict.fromkeys(module.__all__, "exported")}
     for key in module.__all__:
         value, full_name = getattr(module, key), f"{name}.{key}"
+        if not callable(value):  # A table.
+            continue
         if not isinstance(value, type):
-            things |= describe_function(full_name, value)
+            things |= describe_function(full_name, value) if callable(value) else {}
         elif key.endswith("Compliance"):
             things[full_name] = _suite(value)
         else:

@@ -12,11 +12,16 @@ import typer
 from surface_describers import describe_class, describe_commands, describe_function, describe_record
 from surface_rules import breaks
 
+# Changed defaults that no program can tell by its results. test_gpu.py shows that for this one.
+HARMLESS = {
+    "envwire train: --graphs was [switch; default False] and is now [switch; default True]."
+}
+
 
 @pytest.mark.parametrize("section", surface.SECTIONS)
 def test_what_was_released_is_still_there(section, ipc):
     released = json.loads((surface.STORED / f"{section}.json").read_text())
-    found = breaks(released, surface.SECTIONS[section](ipc))
+    found = [x for x in breaks(released, surface.SECTIONS[section](ipc)) if x not in HARMLESS]
     if found:
         advice = "These changes break users of the release. Keep the old form beside the new:"
         pytest.fail("\n  ".join([advice, *found]), pytrace=False)

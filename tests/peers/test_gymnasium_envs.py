@@ -170,14 +170,14 @@ def test_an_info_that_cannot_be_batched_is_left_out_with_a_warning(make):
 
 def with_text_space():
     env = sample_envs.Walk()
-    env.observation_space = gymnasium.spaces.Text(5)
+    env.action_space = gymnasium.spaces.Text(5)
     return env
 
 
 @pytest.mark.parametrize(
     ("env", "options", "kind", "said"),
     [
-        (with_text_space, {}, ValueError, "Text space has no fixed numeric layout"),
+        (with_text_space, {}, ValueError, "cannot take Text.*no fixed numeric layout"),
         (dict, {}, TypeError, "must return a gymnasium.Env"),
         (lambda: 1 / 0, {}, envwire.WorkerError, "(?s)ZeroDivisionError.*Traceback"),
         (lambda: sys.exit(3), {}, envwire.WorkerError, "Env 0 .*exited with status 3"),

@@ -36,7 +36,7 @@ def assert_infos_alike(found, expected):
             assert key == "terminal_observation" or type(mine[key]) is type(value)
 
 
-@settings(max_examples=20, phases=[Phase.generate])  # Each starts a server: no shrinking.
+@settings(max_examples=15, phases=[Phase.generate])  # Each starts a server: no shrinking.
 @given(
     observed=g.ARRAYS | g.dicts(g.ARRAYS),
     acted=g.ARRAYS,

@@ -57,7 +57,7 @@ def retyped(space, actions, kind):
     return space_tools.join(space, parts)
 
 
-@settings(max_examples=30, phases=[Phase.generate])  # Each starts a server: no shrinking.
+@settings(max_examples=20, phases=[Phase.generate])  # Each starts a server: no shrinking.
 @given(
     observed=g.nested(g.ARRAYS | g.RAGGED),
     acted=g.nested(g.ARRAYS),

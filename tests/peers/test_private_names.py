@@ -53,6 +53,13 @@ def vec_env():
     assert (env._seeds, env._options) == ([None] * 2, [{}] * 2)
 
 
+def trees():
+    from torch.utils import _pytree
+
+    leaves, form = _pytree.tree_flatten({"a": (1, 2)})
+    assert form.flatten_up_to(_pytree.tree_unflatten(leaves, form)) == [1, 2]
+
+
 def python():
     assert issubclass(ctypes.POINTER(ctypes.c_int), ctypes._Pointer)
     assert sys._getframe().f_code.co_name == "python"
@@ -64,6 +71,7 @@ CHECKS = {
     generators: ["_np_random", "_np_random_seed"],
     time_limit: ["_max_episode_steps", "_elapsed_steps"],
     vec_env: ["_seeds", "_options", "_reset_seeds", "_reset_options"],
+    trees: ["_pytree"],
     python: ["_Pointer", "_getframe"],
 }
 DOCUMENTED = {"_exit", "_replace", "_asdict", "_fields", "_fields_", "_type_"}

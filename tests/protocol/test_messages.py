@@ -24,7 +24,7 @@ MESSAGES = {
             "deltas",
             "emulator",
             "state_format",
-            *("mailbox", "extended"),
+            *("mailbox", "extended", "conventions"),
         ],
     ),
     "Opened": (
@@ -39,7 +39,7 @@ MESSAGES = {
             "action_meta_size",
             "seat_names",
             "state_format",
-            *("mailbox", "branches", "traits"),
+            *("mailbox", "branches", "traits", "conventions"),
         ],
     ),
     "Share": (m.Share, ["mailbox", "frames"]),

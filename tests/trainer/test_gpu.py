@@ -24,9 +24,9 @@ from envwire.trainer.batches.tensors import pinned
 from envwire.trainer.evaluation.settings import EvalSettings
 from envwire.trainer.ppo import learner, rollout
 from envwire.trainer.ppo.start import start_ppo
-from envwire.trainer.runs import cuda_graphs, devices
 from envwire.trainer.runs.checkpoint import read_checkpoint
-from envwire.trainer.runs.devices import Uploader, choose_device
+from envwire.trainer.runs.hardware import cuda_graphs, devices
+from envwire.trainer.runs.hardware.devices import Uploader, choose_device
 from envwire.trainer.runs.plan import RunPlan
 from envwire.trainer.runs.settings import TrainSettings
 
@@ -194,7 +194,7 @@ def graph_type(device, monkeypatch):
     monkeypatch.setattr(cuda_graphs, "_FINDS_GENERATORS", False)
     for user in (learner, rollout):
         monkeypatch.setattr(
-            user, "CudaGraphs", lambda _, on: cuda_graphs.CudaGraphs(torch.device("cuda"), on)
+            user, "CudaGraphs", lambda _, on, *__: cuda_graphs.CudaGraphs(torch.device("cuda"), on)
         )
     return Tape
 
@@ -243,6 +243,23 @@ def test_a_feature_that_fails_its_check_is_left_out_with_one_line(device, caplog
     assert [devices.works("magic", broken, device) for _ in range(2)] == [False, False]
     (line,) = caplog.text.splitlines()
     assert "Training without magic" in line
+
+
+FAILING_GRAPH = """
+import torch
+from envwire.trainer.runs.hardware.cuda_graphs import CudaGraphs
+calls, generator, seen = CudaGraphs(torch.device("cuda", 0)), torch.Generator("cuda"), []
+def draw(generator):
+    seen.append(torch.rand(1, device="cuda", generator=generator).item())
+for _ in range(4):
+    calls.run(draw, generator)
+assert len(set(seen)) == 4
+"""
+
+
+@needs_cuda
+def test_cuda_goes_on_after_a_failed_recording():
+    subprocess.run([sys.executable, "-c", FAILING_GRAPH], check=True)
 
 
 @needs_cuda

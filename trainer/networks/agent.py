@@ -9,7 +9,7 @@ from envwire.protocol import spaces
 from envwire.trainer.networks.encoders import MLP, NatureCNN, is_image, orthogonal
 from envwire.trainer.networks.heads import EpsilonGreedy, head_for
 from envwire.trainer.networks.moments import Moments
-from envwire.trainer.runs import devices
+from envwire.trainer.runs.hardware import devices
 from envwire.trainer.runs.settings import TrainSettings
 
 

@@ -72,7 +72,9 @@ def _scale(leaf: spaces.Space) -> float:
 class NatureCNN(nn.Module):
     """Mnih et al. (2015). With `layer_norm`, each layer is normalised over its channels."""
 
-    def __init__(self, space: spaces.Space, size: int, bfloat16: bool, layer_norm: bool) -> None:
+    def __init__(
+        self, space: spaces.Space, size: int, bfloat16: bool, layer_norm: bool = False
+    ) -> None:
         super().__init__()
         self._scale, self._bfloat16 = _scale(space), bfloat16
         example = _channels_first(torch.zeros(1, *(space.shape or ())))
@@ -109,8 +111,8 @@ class NatureCNN(nn.Module):
             for layer in others:
                 maps = layer(maps)
             features: Tensor = self.dense(maps.permute(0, 2, 3, 1).flatten(1))  # In memory order.
-        features = self.norm(features.float())
-        return features.relu()
+        normalized: Tensor = self.norm(features.float())
+        return normalized.relu()
 
 
 class _ChannelNorm(nn.LayerNorm):

@@ -39,10 +39,10 @@ class Moments(nn.Module):
         """Take in the `valid` rows of `samples`, by Chan's formula, and wait for nothing."""
         rows, weights = samples.flatten(1) if samples.ndim > 1 else samples[:, None], valid.float()
         rows = rows.float()
-        share(totals := [weights.sum(), weights @ rows])
+        share(totals := [weights.sum(), rows.t().mv(weights)])
         count = totals[0].clamp(min=1e-9)
         mean = totals[1] / count
-        share(squares := [weights @ (rows - mean).square_()])
+        share(squares := [(rows - mean).square_().t().mv(weights)])
         self.count += count
         part, step = (count / self.count).float(), mean.view_as(self.mean) - self.mean
         self.variance.lerp_(squares[0].view_as(step) / count + (1 - part) * step.square(), part)

@@ -22,11 +22,11 @@ from envwire.trainer.ppo import maths
 from envwire.trainer.ppo.experience import Experience, RewardScaler, judged_anew, note_inputs
 from envwire.trainer.ppo.rollout import Rollout, Stacking, Stopwatch
 from envwire.trainer.runs import checkpoint_keys as keys
-from envwire.trainer.runs import devices
 from envwire.trainer.runs.checkpoint import Checkpoint, Counters
-from envwire.trainer.runs.cuda_graphs import CudaGraphs
+from envwire.trainer.runs.hardware import devices
+from envwire.trainer.runs.hardware.cuda_graphs import CudaGraphs
+from envwire.trainer.runs.hardware.ranks import Ranks
 from envwire.trainer.runs.logs import Logs
-from envwire.trainer.runs.ranks import Ranks
 from envwire.trainer.runs.settings import TrainSettings
 
 ACTIVITIES = ("waiting", "copying", "acting", "learning")
@@ -219,7 +219,8 @@ class BaseLearner:
             adam["state"][index] = moments | {"step": torch.zeros(())}
             load_into(adam["state"][index], checkpoint, keys.ADAM.format(name))
         self._optimizer.load_state_dict(adam)
-        if self.settings.target_kl and keys.RATE in checkpoint.arrays:
+        same_start = self.settings.learning_rate == checkpoint.settings.learning_rate
+        if self.settings.target_kl and same_start and keys.RATE in checkpoint.arrays:
             self._rate.fill_(float(checkpoint.array(keys.RATE, ())))
 
 

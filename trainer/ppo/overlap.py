@@ -14,7 +14,7 @@ from envwire.trainer.ppo.experience import Experience
 from envwire.trainer.ppo.learner import Learner, Played
 from envwire.trainer.runs import checkpoint_keys as keys
 from envwire.trainer.runs.checkpoint import Checkpoint
-from envwire.trainer.runs.devices import Lane
+from envwire.trainer.runs.hardware.devices import Lane
 
 # Graphs are recorded and kernels compiled in a start's first iterations, which takes one thread.
 _ITERATIONS_IN_TURN = 2
@@ -42,6 +42,14 @@ class OverlappingLearner(Learner):
         self._actor.load_state_dict(self.agent.state_dict())
 
     def _play_and_learn(self, last: bool) -> Played:
+        try:
+            return self._learn_while_playing(last)
+        except BaseException:
+            self.rollout.abandoned = True
+            self._lane.submit(lambda: None).exception()  # The batches are for one thread at a time.
+            raise
+
+    def _learn_while_playing(self, last: bool) -> Played:
         update, rollout = self.counters.updates, self.rollout
         if not self.is_ahead:
             self._collect(update).result()
@@ -53,14 +61,12 @@ class OverlappingLearner(Learner):
         steps = self.counters.steps + rollout.env_steps * self._ranks.size
         self.is_ahead = not last and steps < self.settings.total_steps
         collecting = self._collect(update + 1) if self.is_ahead else None
-        try:
-            if collecting and self._iterations < _ITERATIONS_IN_TURN:
-                collecting.result()
-            self._seed(self._generator, update, 1)
-            self._update()
-        finally:
-            if collecting:
-                collecting.result()
+        if collecting and self._iterations < _ITERATIONS_IN_TURN:
+            collecting.result()
+        self._seed(self._generator, update, 1)
+        self._update()
+        if collecting:
+            collecting.result()
         self._iterations += 1
         return played
 

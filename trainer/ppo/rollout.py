@@ -18,8 +18,8 @@ from envwire.trainer.batches.consumer import Batches
 from envwire.trainer.networks.agent import Agent
 from envwire.trainer.ppo.experience import Experience
 from envwire.trainer.runs import checkpoint_keys as keys
-from envwire.trainer.runs.cuda_graphs import CudaGraphs
-from envwire.trainer.runs.devices import Uploader
+from envwire.trainer.runs.hardware.cuda_graphs import CudaGraphs
+from envwire.trainer.runs.hardware.devices import URGENT, Uploader
 
 
 class Stopwatch:
@@ -72,10 +72,11 @@ class Rollout:
         graphs: bool = True,
     ) -> None:
         self._batches, self._agent, self._steps, self._stacking = batches, agent, steps, stacking
-        self._uploader, self._cuda_graphs = Uploader(device), CudaGraphs(device, graphs)
+        self._uploader, self._cuda_graphs = Uploader(device), CudaGraphs(device, graphs, URGENT)
         if device.type == "cuda":
             batches.pin()
         self.stopwatch = Stopwatch()
+        self.abandoned = False  # Another thread sets this to end `collect`, for good.
         self.games: list[tuple[float, int]] = []  # Scores and lengths, from the last rollout.
         self.faults, self.env_steps = 0, steps * batches.num_envs
 
@@ -116,6 +117,8 @@ class Rollout:
         self._first_memory.copy_(self._memory)
         # The order is fixed, so runs repeat. While one group is served, the others are stepping.
         for step in range(self._steps + 1):
+            if self.abandoned:
+                return
             for group in range(self._batches.groups):
                 if step:
                     self._receive(step, group)

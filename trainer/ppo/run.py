@@ -11,8 +11,8 @@ from pathlib import Path
 
 from envwire.trainer.ppo.learner import ACTIVITIES, BaseLearner
 from envwire.trainer.runs.checkpoint import FILE_NAME, Checkpoint, Task
+from envwire.trainer.runs.hardware.ranks import Ranks
 from envwire.trainer.runs.progress import ProgressBar
-from envwire.trainer.runs.ranks import Ranks
 
 _ECHO_S = 0.25  # A launcher passes on a Ctrl-C that its ranks may have had already.
 

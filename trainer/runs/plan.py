@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from envwire.trainer.runs.env_factory import EnvFactory
-from envwire.trainer.runs.ranks import Ranks
+from envwire.trainer.runs.hardware.ranks import Ranks
 from envwire.trainer.runs.settings import TrainSettings
 
 

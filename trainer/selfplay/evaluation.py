@@ -33,7 +33,7 @@ def evaluate_match(
     if factory.is_multi_agent_atari(env):
         options["reward_clip"] = False  # A game that is cut off counts with unclipped scores too.
 
-    from envwire.trainer.runs.devices import choose_device
+    from envwire.trainer.runs.hardware.devices import choose_device
     from envwire.trainer.selfplay.players import AgentPlayer
 
     chosen, seats = choose_device(device), count_seats(factory, env, options)

@@ -19,8 +19,8 @@ from envwire.trainer.networks.weights import load_into, to_numpy
 from envwire.trainer.ppo.learner import BaseLearner
 from envwire.trainer.runs import checkpoint_keys as keys
 from envwire.trainer.runs.checkpoint import Checkpoint, damaged
+from envwire.trainer.runs.hardware.ranks import Ranks
 from envwire.trainer.runs.logs import Logs
-from envwire.trainer.runs.ranks import Ranks
 from envwire.trainer.runs.settings import TrainSettings
 from envwire.trainer.selfplay import stored
 from envwire.trainer.selfplay.inputs import seen_space

@@ -47,7 +47,7 @@ class CodesWithStrengths(ActionReader):
 
     def read(self, arrays: list[np.ndarray], count: int) -> list[Any]:
         codes, strengths = _frame_codes(arrays[:1], count), arrays[-1]
-        if (len(arrays), strengths.dtype, strengths.shape) != (2, np.float32, arrays[0].shape):
+        if len(arrays) != 2 or strengths.dtype != np.float32 or strengths.shape != arrays[0].shape:
             raise UsageError("These consoles take a float32 strength for each code, as an array.")
         if not ((strengths >= 0) & (strengths <= MAX_STRENGTH)).all():
             raise UsageError(f"Strengths go from 0 to {MAX_STRENGTH:g}.")

@@ -5,9 +5,10 @@ from __future__ import annotations
 import dataclasses
 import time
 from functools import partial
+from typing import Any
 
 from envwire.bench.cases.special_cases import add_race
-from envwire.bench.harness.contenders import envwire_player
+from envwire.bench.harness.contenders import Start, envwire_player
 from envwire.bench.harness.figures import Section
 from envwire.bench.harness.lineup import Lineup
 from envwire.bench.harness.players import Player
@@ -15,7 +16,7 @@ from envwire.bench.harness.settings import Settings
 from envwire.bench.harness.slices import Slice, timed
 from envwire.collecting import open_batches
 
-_AS_IN_TRAINING = {"envs_per_worker": "auto", "frame_stack": 1}
+_AS_IN_TRAINING: dict[str, Any] = {"envs_per_worker": "auto", "frame_stack": 1}
 
 
 def measure(lineup: Lineup) -> Section:
@@ -23,7 +24,7 @@ def measure(lineup: Lineup) -> Section:
     for count in (lineup.settings.large_envs, lineup.settings.wide_envs):
         settings = dataclasses.replace(lineup.settings, num_envs=count + count % 2)
         section.group = f"{settings.game}, {settings.num_envs} envs"
-        starts = {
+        starts: dict[str, Start] = {
             "the pool": partial(envwire_player, settings, **_AS_IN_TRAINING),
             "its halves in turn": partial(envwire_player, settings, True, **_AS_IN_TRAINING),
             "batches": partial(_Consumer, settings),
@@ -36,7 +37,7 @@ def measure(lineup: Lineup) -> Section:
 class _Consumer(Player):
     def __init__(self, settings: Settings) -> None:
         options = {"sticky_p": settings.sticky_p, **_AS_IN_TRAINING}
-        batches = open_batches(settings.game, settings.num_envs, seed=0, **options)  # type: ignore[arg-type]
+        batches = open_batches(settings.game, settings.num_envs, seed=0, **options)
         self._rows = settings.num_envs // batches.groups
         super().__init__(batches, batches.single_action_space.n, self._rows, settings)  # type: ignore[attr-defined]
         self._rest()

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from envwire.bench.cases.special_cases import add_race
-from envwire.bench.harness.contenders import envwire_player
+from envwire.bench.harness.contenders import Start, envwire_player
 from envwire.bench.harness.figures import Section
 from envwire.bench.harness.lineup import Lineup
 from envwire.bench.harness.players import Player, random_actions
@@ -24,7 +24,7 @@ def measure(lineup: Lineup) -> Section:
     except extras.MissingExtraError as error:
         section.note(str(error))
         return section
-    starts = {
+    starts: dict[str, Start] = {
         "plain": partial(envwire_player, settings, envs_per_worker="auto"),
         "scanned": partial(_Scanner, settings),
     }
@@ -47,7 +47,7 @@ class _Scanner(Player):
             return step(carry[0], actions), None
 
         scan = jax.jit(partial(jax.lax.scan, one_step))
-        self._scan = lambda *given: jax.block_until_ready(scan(*given)[0])
+        self._scan: Any = lambda *given: jax.block_until_ready(scan(*given)[0])
         self._plans = random_actions(int(choices), count).reshape(-1, _STEPS, count)
         self._carry, self._played = step(handle, self._plans[0, 0]), 0
 

@@ -24,6 +24,8 @@ class SingleEnv(gymnasium.Env[Any, Any]):
         self.metadata = {
             key: value for key, value in pool.metadata.items() if key != "autoreset_mode"
         }
+        # Its other modes would open a window in the worker, or need a daemon's leave.
+        self.metadata["render_modes"] = [pool.render_mode] if pool.render_mode else []
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

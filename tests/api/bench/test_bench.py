@@ -59,7 +59,7 @@ def test_a_whole_run_reports_every_contender_and_benchmark_case(monkeypatch, cap
     flags = "--game Breakout --num-envs 2 --large-envs 1 --envs-per-core 1 --slices 2 --no-tune"
     files = ["--save", str(tmp_path / "run.json"), "--plot", str(tmp_path / "run.png")]
     cores = os.sched_getaffinity(0)
-    monkeypatch.setattr(sys.modules["envwire.system.machine"], "usable_cores", lambda: 1)
+    monkeypatch.setattr(sys.modules["envwire.system"].host, "usable_cores", lambda: 1)
     assert not run_in_process(monkeypatch, *flags.split(), "--slice-seconds=0.001", *files)
     assert os.sched_getaffinity(0) == cores
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")

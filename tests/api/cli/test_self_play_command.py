@@ -99,10 +99,10 @@ def test_after_ctrl_c_the_run_and_its_opponents_go_on_exactly(command, ipc, monk
 
     iterate = SelfPlayLearner.iterate
 
-    def interrupted(learner):
+    def interrupted(learner, last):
         if learner.counters.updates == 6:
             signal.raise_signal(signal.SIGINT)
-        return iterate(learner)
+        return iterate(learner, last)
 
     monkeypatch.setattr(SelfPlayLearner, "iterate", interrupted)
     code, out, _ = command("train", *flags, *place, "--out", "parts")

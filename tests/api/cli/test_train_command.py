@@ -157,6 +157,9 @@ def test_two_gloo_ranks_share_weights_and_have_their_own_envs(command, ipc, tmp_
     ("words", "told"),
     [
         (["train"], "Name an env"),
+        (["train", "pong", "--ranks=2", "--num-envs=0"], "--num-envs"),
+        (["train", "pongg", "--ranks=2"], "Did you mean"),
+        (["train", "pong", "--recipe=slow"], "cleanrl"),
         (["train", "pong", "--device", "cuda:99"], "no CUDA device 99"),
         (["eval", STORED, "--device", "CUDA:99"], "no CUDA device 99"),
         (["train", "pong", "--clip", "-1"], "--clip must be"),
@@ -244,7 +247,7 @@ def test_loading_a_checkpoint_runs_no_code(command, tmp_path):
 
 
 def test_a_checkpoint_from_the_future_or_with_other_weights_is_refused(command, ipc):
-    np.savez("future.npz", run=np.frombuffer(b'{"format": 2}', np.uint8))
+    np.savez("future.npz", run=np.frombuffer(b'{"format": 3}', np.uint8))
     assert refused(command("eval", "future.npz"), "Upgrade envwire")
     stored = read_checkpoint(STORED)
     arrays = stored.arrays | {"agent/value.bias": np.zeros(3)}

@@ -27,7 +27,9 @@ def without_stale_frames(result, same_step=False):
     """ALE's last frame of an episode is stale, and its other rows of `final_obs` are unset."""
     obs, _, terminated, truncated, info = result
     if "final_obs" in info:
-        info["final_obs"] = info["final_obs"][info["episode_frame_number"] <= 30, :-1]
+        info["final_obs"] = info["final_obs"][
+            (terminated | truncated) & (info["episode_frame_number"] <= 30), :-1
+        ]
     if not same_step:
         obs[terminated | truncated, -1] = 0
     return result

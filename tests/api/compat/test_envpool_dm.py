@@ -30,8 +30,8 @@ def described(array):
 @pytest.mark.parametrize(("task", "keywords"), TASKS)
 def test_a_spec_is_envpools(ipc, task, keywords):
     spec, peer = ours.make_spec(task, address=ipc, **keywords), envpool.make_spec(task, **keywords)
-    assert list(spec.config._replace(base_path="")._asdict().items()) == list(
-        peer.config._replace(base_path="")._asdict().items()
+    assert list(spec.config._replace(base_path="", env_seed=())._asdict().items()) == list(
+        peer.config._replace(base_path="", env_seed=())._asdict().items()
     )
     for name in ("observation_space", "gymnasium_action_space", "reward_threshold"):
         assert getattr(spec, name) == getattr(peer, name)

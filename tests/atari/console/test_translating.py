@@ -115,7 +115,7 @@ def test_compile_fills_the_cache_and_verify_reports_each_game(cache):
 
 def test_verify_fails_on_a_difference(cache):
     script = (
-        "from envwire.atari.console import board; board._PADDLE_TURN += 9000;"
+        "from envwire.atari.console import board; board.PADDLE_TURN += 9000;"
         "from envwire.cli.app import main; main()"
     )
     done = run(translation.disk_cache.cache_folder().parent, "-c", script, "verify", "breakout")

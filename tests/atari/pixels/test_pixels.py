@@ -44,8 +44,17 @@ GAME_HEIGHTS = {
 both_paths = pytest.mark.parametrize("compiled", [False, True], ids=["numpy", "compiled"])
 sides = st.integers(1, 12) | st.integers(1, 100) | st.sampled_from([160, 210, 511, 512])
 shapes = st.tuples(sides, sides)
+
+
+def allowed(*, color, resize, **others):
+    """Pillow takes no unrounded gray."""
+    return Reduction(
+        color="opencv" if (color, resize) == ("luma", "pillow") else color, resize=resize, **others
+    )
+
+
 reductions = st.builds(
-    Reduction,
+    allowed,
     size=st.none() | shapes,
     color=st.sampled_from(COLORS),
     resize=st.sampled_from(RESIZES),
@@ -228,7 +237,7 @@ def test_luma_bilinear_follows_the_formula_on_a_real_game(compiled):
 def test_white_never_exceeds_one(resize, compiled):
     white = np.full((256, 3), 255, np.uint8), np.full(256, 255, np.uint8)
     for size in SIZES:
-        reduction = Reduction(size=size, color="luma", resize=resize, dtype="float32")
+        reduction = allowed(size=size, color="luma", resize=resize, dtype="float32")
         frame = reduce_once(reduction, noise(ATARI), compiled, white)
         assert 1 - 1e-5 < frame.min() <= frame.max() <= 1
 
@@ -237,7 +246,7 @@ def test_white_never_exceeds_one(resize, compiled):
 def test_both_paths_give_the_same_bytes_for_every_option(size):
     steps = [noise(ATARI), *record("ms_pacman").screens[:3]]
     for color, resize, dtype in itertools.product(COLORS, RESIZES, DTYPES):
-        reduction = Reduction(size=size, color=color, resize=resize, dtype=dtype)
+        reduction = allowed(size=size, color=color, resize=resize, dtype=dtype)
         plain, fast = (reduce_all(reduction, steps, compiled) for compiled in (False, True))
         assert plain.tobytes() == fast.tobytes(), reduction
 

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 from daemon_tools import is_running
-from helpers import assert_same, wait_until
+from helpers import ALL_GAMES, assert_same, wait_until
 
 import envwire
 from envwire.bench.harness.usage import family
@@ -55,6 +55,11 @@ def interrupted(call, place):
     return False
 
 
+def places(starts_a_server):
+    """That is slow, so outside `make sweep` it happens at every third."""
+    return itertools.count(step=3 if starts_a_server and not ALL_GAMES else 1)
+
+
 def holdings():
     gc.collect()
     tasks, files = (len(os.listdir(f"/proc/self/{each}")) for each in ("task", "fd"))
@@ -85,7 +90,7 @@ def test_a_start_or_a_close_leaves_nothing(full_daemon, capfd, private, closing)
         pools.append(envwire.make("mock", 2 - private, address=address, **OPTIONS))
 
     before = holdings()
-    for place in itertools.count():
+    for place in places(private):
         if closing:
             start()
         cut = interrupted(pools[-1].close if closing else start, place)
@@ -105,7 +110,7 @@ def test_a_step_or_a_recovery_leaves_a_pool_that_a_reset_revives(full_daemon, ca
     where = None if victim == "server" else address
     with envwire.make("mock", 2, address=where, envs_per_worker=packing, **OPTIONS) as pool:
         pool.reset()
-        for place in itertools.count():
+        for place in places(victim == "server"):
             if victim is not None:
                 pid = pool.worker_pids[0]
                 os.kill(

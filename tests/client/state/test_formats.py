@@ -17,6 +17,7 @@ RELEASED_RECORD = {
     "u1": "phase error_code previous_action seat_action",
     "u8": "stream seed fault_id",
     "i4": "action_meta",
+    "f4": "strength",
     "i8": "episode steps pushes executed_action lives frame_number game_length seat version policy",
     "f8": "reward raw_reward game_return seat_reward seat_return",
     "?": """terminated truncated seed_due mask illegal game_over resumable seat_terminated
@@ -44,7 +45,11 @@ def test_the_keys_of_a_snapshot():
 def test_the_settings_are_stored_under_their_released_names():
     assert list(formats.ATARI_SETTINGS) == RELEASED_SETTINGS
     fields = {field.name for field in dataclasses.fields(AtariSettings)}
-    assert fields - {"info_keys"} == set(RELEASED_SETTINGS)  # It changes no game, so is not stored.
+    added = {"max_pool": True, "noop_min": 1, "count_prologue": True, "continuous": False}
+    assert added | {"continuous_action_threshold": 0.5} == formats.ADDED_SETTINGS
+    # info_keys changes no game, so is not stored.
+    assert fields - {"info_keys"} == {*RELEASED_SETTINGS, *formats.ADDED_SETTINGS}
+    assert list(AtariSettings().stored(210)) == RELEASED_SETTINGS
 
 
 def test_the_record_keeps_its_released_keys_and_types():

@@ -138,6 +138,10 @@ def test_a_worker_that_was_given_up_but_lives_on_changes_nothing(pools, monkeypa
     pool, plain = pools(2, step_timeout_s=2, **LARGE)
     plan = random_actions(pool, 200)
     monkeypatch.setattr(ServerConnection, "release", lambda *_, **__: "")  # As if it were away.
+    launch = ServerConnection.launch
+    monkeypatch.setattr(
+        ServerConnection, "launch", lambda server, orders, _: launch(server, orders)
+    )
     if amid_a_write:
         pid, actions = stop_amid_a_write(pool, plain, plan)
     else:

@@ -16,6 +16,7 @@ from envwire.protocol.errors import UsageError
 from envwire.trainer.runs.settings import device_name
 
 Device = torch.device
+URGENT = -1  # The priority of a stream whose kernels are small, and which the envs wait for.
 log = logging.getLogger("envwire.trainer")
 
 
@@ -63,7 +64,7 @@ def works(feature: str, check: Callable[[torch.device], bool], device: torch.dev
 def _convolve_in_bfloat16(device: torch.device) -> bool:
     images = torch.ones(8, 64, 4, 4, device=device).to(memory_format=torch.channels_last)
     weights = torch.ones(32, 64, 2, 2, device=device, requires_grad=True)
-    with torch.enable_grad(), torch.autocast(device.type, torch.bfloat16):  # type: ignore[no-untyped-call]
+    with torch.enable_grad(), torch.autocast(device.type, torch.bfloat16):
         maps = torch.nn.functional.conv2d(images, weights)
         (gradient,) = torch.autograd.grad(maps.sum(), weights)
     return bool((maps == 256).all() and (gradient == 72).all())
@@ -91,8 +92,8 @@ class Lane:
     def __init__(self, device: torch.device) -> None:
         self._device, self._thread = device, ThreadPoolExecutor(1, "envwire collecting")
         self._stream: Any = None
-        if device.type == "cuda":  # Its kernels are small, and the envs wait for them.
-            self._stream = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
+        if device.type == "cuda":
+            self._stream = torch.cuda.Stream(device, priority=URGENT)  # type: ignore[no-untyped-call]
 
     def submit(self, function: Callable[..., None], *arguments: Any) -> Future[None]:
         """The call sees all work that we have queued. Its own is done when the future is."""

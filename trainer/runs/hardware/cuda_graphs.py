@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from envwire.trainer.runs import devices
+from envwire.protocol.errors import Error
+from envwire.trainer.runs.hardware import devices
 
 _MAX_GRAPHS = 4096  # Each holds memory of the driver's. Further calls run as they are.
 _FINDS_GENERATORS = torch.__version__ >= "2.14"  # By itself. Torch compares these as versions.
@@ -23,14 +24,15 @@ class CudaGraphs:
     from must be among the arguments. Without CUDA, or unless `wanted`, calls are only passed on.
     """
 
-    def __init__(self, device: torch.device, wanted: bool = True) -> None:
+    def __init__(self, device: torch.device, wanted: bool = True, priority: int = 0) -> None:
+        """Kernels keep the `priority` of the stream that they are recorded on."""
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph | None] = {}
         self._stream: Any = None
         if wanted and device.type == "cuda" and devices.works("CUDA graphs", _replay, device):
-            self._turn_on(device)
+            self._turn_on(device, priority)
 
-    def _turn_on(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    def _turn_on(self, device: torch.device, priority: int = 0) -> None:
+        self._stream = torch.cuda.Stream(device, priority=priority)  # type: ignore[no-untyped-call]
         # Replays never overlap and leave nothing behind, so they can share their scratch.
         self._scratch = torch.cuda.graph_pool_handle()
 
@@ -45,6 +47,7 @@ class CudaGraphs:
                     "Going on without CUDA graphs: %.200r", error.__context__ or error
                 )
                 self._graphs, self._stream = {}, None
+                return _after_a_failed_recording(function, arguments)
         if graph := self._graphs.get(call):
             graph.replay()
         elif self._stream is None or len(self._graphs) == _MAX_GRAPHS:
@@ -81,6 +84,19 @@ class CudaGraphs:
         main.wait_stream(self._stream)
 
 
+def _after_a_failed_recording(function: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+    try:
+        for each in arguments:
+            if isinstance(each, torch.Generator) and each.device.type == "cuda":
+                each.graphsafe_set_state(each.clone_state())  # It believes that it still records.
+        function(*arguments)
+    except RuntimeError as error:
+        raise Error(
+            f"A CUDA graph failed, and left the device unusable ({error!r:.200}). Train with "
+            "--no-graphs."
+        ) from error
+
+
 def _replay(device: torch.device) -> bool:
     """Say whether a graph learns from random numbers exactly as plain calls do."""
 
@@ -90,9 +106,10 @@ def _replay(device: torch.device) -> bool:
             torch.Generator(device),
         )
         rate = torch.full((), 0.1, device=device)
-        adam = torch.optim.Adam([weights], rate, fused=True, capturable=recorded)
+        adam = torch.optim.Adam([weights], rate, fused=True)
 
         def learn(generator: torch.Generator) -> None:
+            adam.param_groups[0]["capturable"] = torch.cuda.is_current_stream_capturing()
             adam.zero_grad()
             order = torch.randperm(8, generator=generator, device=device)
             (weights * order).square().sum().backward()  # type: ignore[no-untyped-call]
