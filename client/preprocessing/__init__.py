@@ -1,5 +1,6 @@
 """From a worker's rows to an agent's observations, and from its actions to a worker's.
 
-Read `pipeline`, then its three parts: `actions` (with `stickiness`), `observations` and `scores`.
-`presets` has the Atari settings. These are the definition, and `twin` is their compiled form.
+Read `pipeline`, then its three parts: `actions` (with `action_sets` and `stickiness`),
+`observations` and `scores`. `presets` has the Atari settings. These are the definition, and `twin`
+is their compiled form.
 """

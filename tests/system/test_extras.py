@@ -16,8 +16,9 @@ EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["option
 @pytest.mark.parametrize("extra", sorted(EXTRAS.keys() - {"dev", "docs"}))
 def test_the_remedy_installs_the_extras_packages_and_never_envwire(extra):
     expected = {*EXTRAS[extra]}
-    if "envwire[video]" in expected:
-        expected = expected - {"envwire[video]"} | {*EXTRAS["video"]}
+    for included in EXTRAS:
+        if f"envwire[{included}]" in expected:
+            expected = expected - {f"envwire[{included}]"} | {*EXTRAS[included]}
 
     pip, install, *packages = shlex.split(extras.remedy(extra).partition(": ")[2])
 

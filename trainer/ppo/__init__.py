@@ -1,4 +1,5 @@
-"""PPO, for one agent. Self-play builds on its learner and runs in its loop.
+"""PPO and PQN, for one agent. Self-play builds on their learner and runs in their loop.
 
-Read `run`, the loop, then `learner`, `rollout` and `maths`. `start` gives a learner its envs.
+Read `run`, the loop, then `learner`, `rollout` and `maths`. A rollout fills an `experience`, in
+a thread of its own with `overlap`. `start` gives a learner its envs.
 """

@@ -1,6 +1,6 @@
 """What a training run has besides its learner.
 
-- Its start: read `settings`, `env_factory` and `plan`.
+- Its start: read `settings` with its `recipes`, `env_factory` and `plan`.
 - Its files: `folder`, `checkpoint` with `checkpoint_keys`, `resume`, `logs`, and a `progress` bar.
-- Its hardware: `devices`, `cuda_graphs`, and `ranks` for torchrun.
+- Its `hardware`: devices, CUDA graphs and ranks.
 """

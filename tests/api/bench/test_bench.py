@@ -89,6 +89,8 @@ def test_a_whole_run_reports_every_contender_and_benchmark_case(monkeypatch, cap
             *("bytes per env step", "steps per client CPU second"),
         },
         "planner": {"steps/s", "x ale-py"},
+        "jax": {"steps/s", "x plain"},
+        "batches": {"steps/s", "x the pool", "x its halves in turn"},
         "client": {"us per call", "us per env step", "steps per CPU second", "fixed us per call"},
         "cartpole": {"steps/s", "x SyncVectorEnv", "x AsyncVectorEnv"},
         "startup": {"seconds", "x faster than the fastest peer"},
