@@ -100,17 +100,18 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
 
     def send(self, actions: Any, env_ids: Any = None) -> None:
         """Start a step of all envs or `env_ids`, and return at once. `recv` gets the results."""
+        self._core.guard.check_usable()
+        self._send_to(self._core.select(env_ids), actions)
+
+    def _send_to(self, chosen: Selection, actions: Any, lend: Lend | None = None) -> None:
+        """`lend` gives the batch for the results, if that is not to be any free one."""
         core = self._core
-        core.guard.check_usable()
-        if batch := self._usual.begin(chosen := core.select(env_ids), actions):
+        if batch := self._usual.begin(chosen, actions, lend):
             core.episodes.under_way.add(chosen, batch)
             core.guard.close()
         else:
-            self._send_to(chosen, actions, self._lend)
-
-    def _send_to(self, chosen: Selection, actions: Any, lend: Lend) -> None:
-        self._core.guard.check_idle(chosen, started=True)
-        self._core.send(chosen, self._checked_actions(actions, chosen), lend)
+            core.guard.check_idle(chosen, started=True)
+            core.send(chosen, self._checked_actions(actions, chosen), lend or self._lend)
 
     def recv(self, env_ids: Any = None, *, out: Any = None) -> Stepped:
         """Return the first `batch_size` envs to finish, or wait for exactly `env_ids`."""

@@ -16,6 +16,7 @@ from envwire.protocol.values import DTYPE_NAMES, DTYPES
 
 Space = spaces.Space[Any]
 _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_COMMON_LEAVES = (spaces.Box, spaces.Discrete)  # isinstance is slow on these classes.
 
 
 class CustomSpace(spaces.Space[Any]):
@@ -222,7 +223,7 @@ def seated(space: Space, seats: int) -> Space:
 def split(space: Space, value: Any) -> list[Any]:
     """Return the parts of one value, or of a batch, in the order of `leaves`."""
     inner: Iterable[tuple[Any, Space]]
-    if type(space) is spaces.Box:  # The common case; isinstance is slow on these classes.
+    if type(space) in _COMMON_LEAVES:
         return [value]
     if isinstance(space, spaces.Dict):
         inner = space.items()
@@ -237,7 +238,7 @@ def split(space: Space, value: Any) -> list[Any]:
 
 def join(space: Space, parts: Iterator[Any]) -> Any:
     """Undo `split`."""
-    if type(space) is not spaces.Box:
+    if type(space) not in _COMMON_LEAVES:
         if isinstance(space, spaces.Dict):
             return {key: join(child, parts) for key, child in space.items()}
         if isinstance(space, spaces.Tuple):

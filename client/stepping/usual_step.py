@@ -14,7 +14,7 @@ from gymnasium.vector import AutoresetMode
 
 from envwire.client.state.layout import Layout
 from envwire.client.state.selection import Selection
-from envwire.client.stepping.core import PoolCore
+from envwire.client.stepping.core import Lend, PoolCore
 from envwire.client.stepping.results import Stepped, add_fault_ids, add_games
 from envwire.protocol import ragged, spaces
 from envwire.steppath.ring import Batch
@@ -44,7 +44,7 @@ class UsualStep:
         self._info = [(name, "_" + name, column) for name, column in info.items()]
         self._mask = np.ones(core.count, np.bool_)
 
-    def begin(self, chosen: Selection, actions: Any) -> Batch | None:
+    def begin(self, chosen: Selection, actions: Any, lend: Lend | None = None) -> Batch | None:
         """Open the call, and post its tasks. The pool must be usable."""
         quick, engine, at = self._quick, self._engine, chosen.ascending
         if not (
@@ -58,9 +58,14 @@ class UsualStep:
         ):
             return None
         self._guard.open(chosen.slots)
-        batch, wide = self._delivery.attach().lend(chosen.count), actions.astype(np.int64)
-        if batch and quick.code.prepare_choices(
-            quick.address, at, chosen.order, chosen.count, batch.index, wide, *self._choices
+        ring, wide = self._delivery.attach(), actions.astype(np.int64)
+        batch = lend(chosen) if lend else ring.lend(chosen.count)
+        if (
+            batch
+            and batch.ring is ring
+            and quick.code.prepare_choices(
+                quick.address, at, chosen.order, chosen.count, batch.index, wide, *self._choices
+            )
         ):
             engine.post(at)
             return batch

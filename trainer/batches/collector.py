@@ -7,7 +7,8 @@ import json
 import socket
 import struct
 from collections import deque
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -60,12 +61,13 @@ def ring_shape(pool: Pool, groups: int, slots: int | None) -> tuple[int, int]:
     return groups, checks.integer("slots", 2 * groups if slots is None else slots, 1, 1 << 16)
 
 
-class _Owed(NamedTuple):
+@dataclass(slots=True)
+class _Owed:
     """A batch that a group has yet to deliver."""
 
     group: int
     ready: dict[str, np.ndarray] | None = None  # Its arrays, unless it is still stepping.
-    slot: int | None = None  # Where its workers write, if one was free when it began.
+    slot: int | None = None  # Its workers write there, if it had one when it began.
 
 
 class Collector:
@@ -82,6 +84,7 @@ class Collector:
         )
         self._action_leaves = spaces.leaves(pool.single_action_space)
         self._obs_names = rows.observation_names(pool.single_observation_space)
+        self._all_legal = pool._core.pipeline.observations.mask is None
         self._slot_count = slots
         self._held: set[int] = set()
         self._owed: deque[_Owed] = deque()
@@ -95,9 +98,12 @@ class Collector:
             self._share_ring(cleanup)
             while True:
                 # Waiting for one group while another has no actions yet would idle the workers.
-                urgent = self._wanted > self._published or len(self._owed) == len(self._envs)
                 able = self._owed and (self._owed[0].slot is not None or self._slots.free)
-                message = self._channel.receive(0 if urgent and able else None)
+                if able and len(self._owed) == len(self._envs):
+                    message = None
+                else:
+                    wanted = able and self._wanted > self._published
+                    message = self._channel.receive(0 if wanted else None)
                 if message is None:
                     self._publish()
                 elif message == ["close"]:
@@ -177,23 +183,37 @@ class Collector:
 
     def _step(self, group: int, actions: Any) -> None:
         slots, pool = self._slots, self._pool
-        in_turn = all(each.slot is not None for each in self._owed)
-        slot = slots.free.popleft() if slots.follows and slots.free and in_turn else None
-        batch = None if slot is None else slots.batch(slot)
+        self._owed.append(owed := _Owed(group))
+        for each in self._owed:  # In turn, or the next batch might wait for a later one's slot.
+            if each.slot is None and slots.free:
+                each.slot = slots.free.popleft()
+        batch = None if owed.slot is None else slots.batch(owed.slot)
         pool._core.guard.check_usable()
         pool._send_to(pool._core.select(self._envs[group]), actions, lambda _: batch)
-        self._owed.append(_Owed(group, slot=slot))
+
+    def _receive(self, group: int, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
+        """Finish a group's step, and return what may not yet be in its slot's `arrays`."""
+        envs, at = self._envs[group], slice(group, None, len(self._envs))
+        in_place = self._slots.follows and self._all_legal  # `out` takes the pool much longer.
+        out = None if in_place else self._buffers_of(arrays)
+        obs, reward, terminated, truncated, info = self._pool.recv(envs, out=out)
+        rest: dict[str, Any] = self._scores.add(at, reward, terminated | truncated, info)
+        if in_place:
+            leaves = spaces.split(self._pool.single_observation_space, obs)
+            rest.update(zip(self._obs_names, leaves, strict=True))
+            rest.update(reward=reward, terminated=terminated, truncated=truncated)
+            rest["error_code"] = info["error_code"]
+            if self._masked:
+                rest["legal_mask"] = True
+        return rest
 
     def _publish(self) -> None:
-        group, ready, slot = self._owed.popleft()
-        slot = self._slots.free.popleft() if slot is None else slot
-        arrays, envs = self._slots.arrays[slot], self._envs[group]
-        if ready is None:
-            out = self._buffers_of(arrays)
-            _, reward, terminated, truncated, info = self._pool.recv(envs, out=out)
-            ready = self._scores.add(envs, reward, terminated | truncated, info)
-        for name, array in ready.items():
-            arrays[name][:] = array
+        owed = self._owed.popleft()
+        group, slot = owed.group, self._slots.free.popleft() if owed.slot is None else owed.slot
+        arrays = self._slots.arrays[slot]
+        for name, array in (owed.ready or self._receive(group, arrays)).items():
+            if array is not arrays[name]:
+                arrays[name][:] = array
         if self._slots.renew(slot):
             self._channel.send("ring", descriptor=self._slots.descriptor)
         self._held.add(slot)

@@ -162,7 +162,8 @@ class Batches:
                 f"You hold all {self.slots} slots, so the collector is waiting. Release a batch "
                 "first, or ask for more slots."
             )
-        self._send("want", self._taken + 1)
+        if self._idle:  # Once every group is stepping, the collector needs no asking.
+            self._send("want", self._taken + 1)
         slot, group = self._receive("batch")
         self._taken += 1
         self._held += 1

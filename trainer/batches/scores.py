@@ -32,17 +32,22 @@ class Scores:
         """Take one step of the envs `at`. A game that a fault cuts short has no score."""
         first, healthy = self.ended[at].copy(), info["error_code"] == 0
         self.ended[at] = ended
-        self.returns[at] = returns = np.where(first, 0, self.returns[at] + reward)
-        self.lengths[at] = lengths = np.where(first, 0, self.lengths[at] + 1)
-        over = ended & healthy
-        if self._atari and "game" in info:
-            over, returns, lengths = info["_game"], info["game"]["r"], info["game"]["l"]
-        elif self._atari:
-            over = np.zeros_like(over)
+        if not self._atari:
+            self.returns[at] = returns = np.where(first, 0, self.returns[at] + reward)
+            self.lengths[at] = lengths = np.where(first, 0, self.lengths[at] + 1)
+            over = ended & healthy
+            returns, lengths = np.where(over, returns, 0), np.where(over, lengths, 0)
+        elif "game" in info:
+            over, game = info["_game"], info["game"]
+            returns, lengths = np.where(over, game["r"], 0), np.where(over, game["l"], 0)
+        else:
+            count = len(first)
+            over, returns = np.zeros(count, np.bool_), np.zeros(count)
+            lengths = np.zeros(count, np.int64)
         return {
             "first": first,
             "valid": healthy & ~first,
             "game_ended": over,
-            "game_return": np.where(over, returns, 0),
-            "game_length": np.where(over, lengths, 0),
+            "game_return": returns,
+            "game_length": lengths,
         }

@@ -313,3 +313,24 @@ def test_workers_write_the_batches_themselves(served, monkeypatch):
     take_all(batches)
     monkeypatch.setattr("envwire.client.preprocessing.observations.FrameStack.write", None)
     assert play(batches, 3)[-1][0]["obs"].any()
+
+
+def test_workers_write_them_too_if_each_group_steps_before_the_next_is_taken(served, monkeypatch):
+    batches = served(groups=2, slots=3)
+    monkeypatch.setattr("envwire.client.preprocessing.observations.FrameStack.write", None)
+    for turn in range(12):
+        with batches.take() as batch:
+            assert batch.group == turn % 2
+            shown = batch.arrays().obs.any()
+        batches.send(batch.group, np.ones(2, np.int64))
+    assert shown
+
+
+@pytest.mark.parametrize("slots", [1, 2, 3])
+def test_groups_in_turn_give_the_same_batches_however_few_the_slots(served, slots):
+    tight, roomy = served(groups=2, slots=slots), served(groups=2)
+    for _ in range(12):
+        with tight.take() as batch, roomy.take() as expected:
+            assert_same(copy_of(batch), copy_of(expected))
+            for each in (tight, roomy):
+                each.send(batch.group, np.ones(2, np.int64))
