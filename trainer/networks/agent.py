@@ -69,10 +69,22 @@ class Agent(nn.Module):
             return policy, policy.amax(-1), memory
         if self.value_encoder is not None:
             features = self.value_encoder(obs, self.input_moments)
-        values = self.value(features)[:, 0]
+        return policy, self._values(features), memory
+
+    def policy_alone(self, obs: list[Tensor], legal: Tensor | None) -> Tensor:
+        """With a `value_encoder`, this and `values_alone` are the two halves of `forward`."""
+        return self.head(self.encoder(obs, self.input_moments), legal)  # type: ignore[no-any-return]
+
+    def values_alone(self, obs: list[Tensor]) -> Tensor:
+        assert self.value_encoder is not None
+        return self._values(self.value_encoder(obs, self.input_moments))
+
+    def _values(self, features: Tensor) -> Tensor:
+        assert self.value is not None
+        values: Tensor = self.value(features)[:, 0]
         if self.value_moments is not None:
             values = torch.addcmul(self.value_moments.mean, values, self.value_moments.spread)
-        return policy, values, memory
+        return values
 
 
 def new_agent(

@@ -115,6 +115,15 @@ class Rollout:
         for tensor in (self._packed, *self._obs):
             tensor[0] = tensor[-1]
         self._first_memory.copy_(self._memory)
+        # On a GPU, the state that a graph records in inference mode could serve no other graph.
+        with torch.inference_mode() if self._values.is_cpu else contextlib.nullcontext():
+            self._play(generator)
+        if self._agent.value_encoder is not None:  # All at once is much quicker.
+            with self.stopwatch.timing("acting"):
+                values = self._agent.values_alone([leaf.flatten(0, 2) for leaf in self._obs])
+                self._values.copy_(values.view_as(self._values))
+
+    def _play(self, generator: torch.Generator) -> None:
         # The order is fixed, so runs repeat. While one group is served, the others are stepping.
         for step in range(self._steps + 1):
             if self.abandoned:
@@ -170,18 +179,18 @@ class Rollout:
                 self._stacking.push(kept[step - 1, group], arrived[at], first, kept[at])
 
     def _act(self, step: int, group: int, generator: torch.Generator) -> None:
-        at, head, legal = (step, group), self._agent.head, self._data.legal_mask
-        policy, self._values[at], memory = self._agent(
-            [leaf[at] for leaf in self._obs],
-            None if legal is None else legal[at],
-            self._data.first[at],
-            self._memory[group],
-        )
-        if step == self._steps:  # Only its value is needed; the next rollout acts on it.
-            return
-        actions = head.sample(policy, generator)
-        self._actions[at], self._log_probs[at] = actions, head.log_prob(policy, actions)
-        self._memory[group] = memory
+        at, agent, legal = (step, group), self._agent, self._data.legal_mask
+        obs, legal = [leaf[at] for leaf in self._obs], None if legal is None else legal[at]
+        if agent.value_encoder is not None:
+            policy = agent.policy_alone(obs, legal)
+        else:
+            memory = self._memory[group]
+            policy, self._values[at], after = agent(obs, legal, self._data.first[at], memory)
+            if step < self._steps:
+                memory.copy_(after)
+        if step < self._steps:  # Of the last, only the value is needed; the next rollout acts.
+            self._actions[at] = actions = agent.head.sample(policy, generator)
+            self._log_probs[at] = agent.head.log_prob(policy, actions)
 
 
 def _kept_as(leaf: spaces.Space) -> torch.dtype:
