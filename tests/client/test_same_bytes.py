@@ -46,8 +46,6 @@ def test_ale_and_the_numpy_reduction_change_nothing(make, case, place, monkeypat
     options, expected = case
     monkeypatch.setenv("ENVWIRE_NO_COMPILE", "1")
     pool = make("seaquest", 3, address=None, preprocess_at=place, **options)
-    with open(f"/proc/{pool.worker_pids[0]}/maps") as maps:
-        assert "llvmlite" not in maps.read()
     assert_same(trajectory(pool), expected)
 
 

@@ -1,13 +1,16 @@
 """What the tests of daemons share."""
 
-import contextlib
+import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+from helpers import wait_until
 
 import envwire
+from envwire.client.inspection import workers_of
 from envwire.client.transport.connection import Connection
 from envwire.protocol import messages as m
 from envwire.protocol.addresses import parse_address
@@ -21,10 +24,24 @@ def stat_of(pid):
     return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
 
 
+def state_of(pid):
+    """Return the letter that ps shows on any POSIX system, or X for a process that has gone."""
+    shown = subprocess.run(
+        ["ps", "-o", "state=", "-p", str(pid)], stdout=subprocess.PIPE, text=True
+    )
+    return shown.stdout.strip()[:1] or "X"
+
+
 def is_running(pid):
-    with contextlib.suppress(OSError):
-        return stat_of(pid)[0] not in "ZX"
-    return False
+    return state_of(pid) not in "ZX"
+
+
+def kill_server(pid, *pools):
+    """Return once its workers have ended too: till then, they would still answer the pools."""
+    workers = [w.pid for pool in pools for w in workers_of(pool) if w.server.welcome.pid == pid]
+    assert workers
+    os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: not any(map(is_running, workers)))
 
 
 def connect(address, keys=None):

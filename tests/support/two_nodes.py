@@ -15,7 +15,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-from daemon_tools import is_running, stat_of
+from daemon_tools import is_running, kill_server, stat_of
 from helpers import ROOT, digest, play, wait_until
 
 import envwire
@@ -97,7 +97,7 @@ def main(folder):
     found["full"] = refusal(envwire.ray.make, "mock")
     found["stranger"] = refusal(envwire.make, "mock", address=str(servers[0].address))
 
-    os.kill(servers[0].welcome.pid, signal.SIGKILL)
+    kill_server(servers[0].welcome.pid, pool)
     run("server killed")
 
     server = servers[0].welcome.pid

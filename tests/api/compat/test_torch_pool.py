@@ -1,11 +1,23 @@
-"""`TorchPool` under `torch.compile`. tests/examples runs it with the default compiler."""
+"""Results as tensors, and `TorchPool` under `torch.compile`.
+
+tests/examples runs it with the default compiler.
+"""
 
 import pytest
 import torch
-from helpers import assert_same
+from helpers import assert_same, random_actions
 
 import envwire
 from envwire.compat import torch as ours
+
+
+@pytest.mark.parametrize("wrap", [torch.from_numpy, torch.from_dlpack])
+def test_a_tensor_keeps_its_result_from_being_used_again(make, wrap):
+    pools = [make("mock", 4, seed=0, echo=True, preprocess_at=at) for at in ("worker", "client")]
+    assert_same(*(pool.reset() for pool in pools))
+    kept = [[wrap(pool.step(a)[0]) for pool in pools] for a in random_actions(pools[0], 150)]
+    pools[0].close()
+    assert all(torch.equal(*pair) for pair in kept)
 
 
 def two_steps(envs, actions):

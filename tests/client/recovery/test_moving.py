@@ -6,7 +6,7 @@ import signal
 import time
 
 import pytest
-from daemon_tools import LOOPBACK, status_of
+from daemon_tools import LOOPBACK, kill_server, status_of
 from helpers import assert_same, play, random_actions
 
 from envwire import WorkerError
@@ -42,7 +42,7 @@ def test_envs_of_a_killed_daemon_spread_over_the_others_and_change_no_byte(
     with server_process(bind=LOOPBACK) as doomed, worker_thread() as alone:
         pool, calm = both(make, "breakout", 6, [ipc, doomed.address, tcp], {"seed": 0})
         mixed, calm_mocks = both(make, "mock", 3, [doomed.address, alone, ipc])
-        doomed.process.kill()
+        kill_server(doomed.process.pid, pool, mixed)
         assert_alike(pool, calm)
         assert_alike(mixed, calm_mocks)
         assert sorted(homes(pool)) == [ipc] * 3 + [tcp] * 3
@@ -75,7 +75,7 @@ def test_a_daemon_that_is_back_within_its_grace_keeps_its_envs(make, ipc, monkey
     monkeypatch.setattr("envwire.client.transport.servers._RESTART_S", 60.0)
     with server_process(bind=LOOPBACK) as first:
         pool, calm = both(make, "mock", 2, [first.address, ipc])
-        first.process.kill()
+        kill_server(first.process.pid, pool)
     sleep = time.sleep
     with contextlib.ExitStack() as later:
 
@@ -99,7 +99,7 @@ def test_a_daemon_that_does_not_serve_the_env_is_passed_over(make, ipc):
         pool, calm = both(make, games, 3, addresses, options, reconnect_timeout_s=0)
         stranded = make(games[:2], address=addresses[:2], reconnect_timeout_s=0, **options)
         stranded.reset()
-        doomed.process.kill()
+        kill_server(doomed.process.pid, pool, stranded)
 
         assert_alike(pool, calm)
         assert homes(pool) == [picky.address, ipc, ipc]

@@ -9,6 +9,7 @@ import chaos
 import numpy as np
 import pytest
 import sample_envs
+from daemon_tools import kill_server
 from helpers import assert_same, play, random_actions, wait_until
 
 import envwire
@@ -187,7 +188,7 @@ def test_an_assignment_and_a_call_before_the_first_reset_survive_in_their_order(
 def test_a_killed_private_server_is_started_again(make):
     pool, calm = make("mock", 3, address=None, **MOCK), make("mock", 3, **MOCK)
     assert_same(programme(pool), programme(calm))
-    os.kill(workers_of(pool)[0].server.welcome.pid, signal.SIGKILL)
+    kill_server(workers_of(pool)[0].server.welcome.pid, pool)
     assert_same(programme(pool), programme(calm))
     assert pool.counters()["recoveries"] == 2
 

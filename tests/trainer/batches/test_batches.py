@@ -12,6 +12,7 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pytest
+from daemon_tools import is_running
 from helpers import ROOT, assert_same, wait_until
 
 import envwire
@@ -60,13 +61,6 @@ def children_of(pid):
     return [
         int(n) for f in Path(f"/proc/{pid}/task").glob("*/children") for n in f.read_text().split()
     ]
-
-
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
-    except OSError:
-        return False
 
 
 @pytest.mark.parametrize("shape", [{"groups": 1}, {"groups": 2}, {"groups": 4, "slots": 1}])
