@@ -95,19 +95,20 @@ def test_kills_before_and_after_checkpoints_change_no_byte(make, name, options):
     assert pool.counters()["recoveries"] == 5
 
 
-def longest_journal(pool, actions):
+def journals_cleared(pool, actions):
+    """Return how many requests each checkpoint replaced. Steps go on while its reply travels."""
     pool.reset()
-    longest = 0
+    lengths = [workers_of(pool)[0].journal_length]
     for each in actions:
         pool.step(each)
-        longest = max(longest, workers_of(pool)[0].journal_length)
-    return longest
+        lengths.append(workers_of(pool)[0].journal_length)
+    return [1 - change for change in np.diff(lengths).tolist() if change < 1]
 
 
 def test_the_journal_is_bounded(make, monkeypatch):
     monkeypatch.setattr(journal, "_SECONDS", math.inf)  # So that only the caps ask for checkpoints.
     pool = make("CartPole-v1")
-    assert 2000 < longest_journal(pool, random_actions(pool, 4500)) <= 2049
+    assert journals_cleared(pool, random_actions(pool, 6000)) == [1 + 2048, 2048]  # With the reset.
 
 
 def test_the_journal_is_bounded_in_bytes_too(make, monkeypatch):
@@ -115,7 +116,9 @@ def test_the_journal_is_bounded_in_bytes_too(make, monkeypatch):
     pool, actions = make(sample_envs.Wide, address=None), np.zeros((1, 10_000))
     fitting = (32 << 20) // actions.nbytes
     assert fitting < 1000
-    assert 0.9 * fitting < longest_journal(pool, [actions] * 1000) <= fitting + 2
+    cleared = journals_cleared(pool, [actions] * 1000)
+    assert len(cleared) == 2
+    assert all(0.9 * fitting < each <= fitting + 2 for each in cleared)
 
 
 def test_the_caller_may_reuse_its_action_array(make):
