@@ -94,7 +94,9 @@ def test_after_a_fork_each_process_has_its_own_results(pools):
 
 def stop_amid_a_write(pool, plain, plan):
     """Leave the first worker stopped, with a step under way whose frames it has half written."""
+    assert_same(pool.step(plan[0]), plain.step(plan[0]))
     for actions in plan:
+        pool.render()  # A round trip, so that no earlier request's reply is stopped with it.
         worker = workers_of(pool)[0]
         pool.send(actions)
         for _ in range(200_000):

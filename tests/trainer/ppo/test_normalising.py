@@ -94,7 +94,7 @@ def test_rewards_are_divided_by_the_spread_of_their_sums_within_episodes():
     sums, seen = np.zeros(3), []
     for _ in range(2):
         for rewards, first, valid in zip(
-            *map(np.array, (x.rewards, x.first, x.valid)), strict=True
+            x.rewards.numpy(), x.first.numpy(), x.valid.numpy(), strict=True
         ):
             sums = valid * (rewards + 0.5 * sums * ~first)
             seen += sums[valid].tolist()
