@@ -15,9 +15,12 @@ from check_install import ROOT, build_wheel
 MOST_BYTES = 56 << 20  # Leaves room for a checkout within 64 MiB.
 PACKAGES = ["matplotlib", "tensorboard", "pytest", "pytest-timeout", "hypothesis"]
 GLIBC_VERSIONS = ("2014", *(f"_2_{minor}" for minor in (17, 24, 26, 27, 28, 31, 34)))
-# numpy is there already. The others serve TensorBoard's pages, or build fonts.
+# numpy is there already. The others serve TensorBoard's pages, or other fonts and image formats.
 UNUSED = ["numpy*", "grpc*", "tensorboard_data_server*", "tensorboard/webfiles.zip", "bin"]
-UNUSED += ["fontTools/**/*.c", "matplotlib/tests", "llvmlite/tests"]
+UNUSED += ["fontTools/**/*.c", "fontTools/**/*.so", "matplotlib/tests", "llvmlite/tests"]
+UNUSED += ["matplotlib/mpl-data/sample_data", "matplotlib/mpl-data/fonts/ttf/DejaVuSerif*"]
+UNUSED += ["PIL/_avif*", "pillow.libs/libavif*", "setuptools*", "_distutils_hack", "*.pth"]
+WITH_SYMBOLS = ["llvmlite/binding/*.so", "kiwisolver/*.so"]
 CHECKS = ["scripts/gpu_checks.py", "tests/conftest.py", "tests/trainer/test_gpu.py"]
 CHECKS += ["tests/support/helpers.py", "tests/support/tape.py", "pyproject.toml"]
 RUN = """#!/bin/sh
@@ -37,6 +40,8 @@ def gather(folder, python):
         subprocess.run([*command, build_wheel(Path(scratch)), *PACKAGES], check=True)
     for path in [path for pattern in UNUSED for path in (folder / "site").glob(pattern)]:
         shutil.rmtree(path) if path.is_dir() else path.unlink()
+    libraries = [path for pattern in WITH_SYMBOLS for path in (folder / "site").glob(pattern)]
+    subprocess.run(["strip", *libraries], check=True)
     for name in CHECKS:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, folder / name)
@@ -52,7 +57,7 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         gather(Path(name), flags.python)
         # As wheels, these would not fit: llvmlite's alone takes nearly all of it.
-        pack = ["tar", "--use-compress-program", "xz --threads=0 --x86 --lzma2=preset=6"]
+        pack = ["tar", "--use-compress-program", "xz --x86 --lzma2=preset=9"]
         subprocess.run([*pack, "-cf", archive, "-C", name, "."], check=True)
     (flags.out / "run.sh").write_text(RUN)
     size = archive.stat().st_size
