@@ -1,6 +1,6 @@
 """Where an observation goes from its row: into its env's history, and stacked into a batch.
 
-An env that is no console has a history of one frame. `stacking_code` does the copying.
+An env that is no console has a history of one frame. `shared_code` does the copying.
 """
 
 from __future__ import annotations
