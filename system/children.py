@@ -21,6 +21,11 @@ def run_to_the_end(main: Callable[[], None]) -> NoReturn:
     except BaseException:
         traceback.print_exc()
     finally:
-        with contextlib.suppress(Exception):
-            sys.stdout.flush()
+        flush_output()
         os._exit(code)
+
+
+def flush_output() -> None:
+    """Write out what was printed, which neither `os._exit` nor a kill does."""
+    with contextlib.suppress(Exception):
+        sys.stdout.flush()

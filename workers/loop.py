@@ -18,7 +18,7 @@ from envwire.protocol.addresses import Address
 from envwire.protocol.errors import BusyError, DeniedError, ProtocolError, UsageError
 from envwire.steppath.cells import cells_in
 from envwire.steppath.deltas import Deltas
-from envwire.system import machine
+from envwire.system import children, machine
 from envwire.system.spin import Spin
 from envwire.workers.backends.mock import ScriptedFault
 from envwire.workers.config import WorkerConfig
@@ -32,7 +32,7 @@ _NO_ENVS = "This worker has no envs. Send Open first."
 
 
 class Worker:
-    """Owns `server`, a listening socket. `run` returns at `stop`, or at its session's Close."""
+    """Owns `server`, a listening socket. `run` returns at `stop`, which a Close may set."""
 
     def __init__(
         self,
@@ -185,10 +185,13 @@ class Worker:
                 return self._group.opened
             case m.Close():
                 errors = self._drop_envs()
-                if config.session:
+                if group is not None and group.extended:
+                    # ZeroMQ can drop the answer of a peer that exits, so we wait to be killed.
+                    children.flush_output()
+                    if errors:
+                        raise errors[0]
+                elif config.session:
                     self.stop.set()
-                if errors and group is not None and group.extended:
-                    raise errors[0]
             case m.Ping():
                 pass
             case m.Share() if group is not None:

@@ -27,6 +27,7 @@ class Schema:
     state_format: int = 1  # The newest of an Atari game's states that the worker takes.
     has_mailbox: bool = False
     branches: bool = False
+    extended: bool = False  # Whether the worker knows Open's `extended`.
     metadata: dict[str, Any] = dataclasses.field(default_factory=dict)  # Of the first env.
 
     @property
@@ -84,6 +85,7 @@ def read_schema(request: m.Open, opened: m.Opened) -> Schema:
         state_format=opened.state_format or 1,
         has_mailbox=opened.mailbox == request.mailbox == m.MAILBOX,
         branches=bool(opened.branches),
+        extended=opened.traits is not None,
     )
 
 

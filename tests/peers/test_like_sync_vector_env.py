@@ -4,6 +4,7 @@ import copy
 import functools
 import os
 import signal
+import time
 import warnings
 
 import generated_envs as g
@@ -17,6 +18,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import envwire
+from envwire.client.transport.poller import Poller
 from envwire.protocol import spaces as space_tools
 
 COUNT = 3
@@ -197,3 +199,19 @@ def test_a_close_that_is_cut_short_or_fails_is_told(tmp_path):
         envwire.make(g.Saver, folder=str(tmp_path), seconds=60, close_timeout_s=0.2).close()
     with pytest.warns(envwire.FaultWarning, match="FileNotFoundError"):
         envwire.make(g.Saver, folder=str(tmp_path / "none"), seconds=0).close()
+    with pytest.warns(envwire.FaultWarning, match=r"Env 0 .*lost .* before close\(\) had ended"):
+        envwire.make(g.Crasher).close()
+
+
+def test_the_answer_to_a_close_is_not_lost_by_a_client_that_reads_late(tmp_path, monkeypatch):
+    pool = envwire.make(g.Saver, folder=str(tmp_path / "none"), seconds=0)
+    pump = Poller.pump
+    monkeypatch.setattr(Poller, "pump", lambda poller: (time.sleep(0.3), pump(poller)))
+    with pytest.warns(envwire.FaultWarning, match="FileNotFoundError"):
+        pool.close()
+
+
+def test_what_an_env_printed_is_out_after_a_close(capfd, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    envwire.make(g.Talker).close()
+    assert capfd.readouterr().out == "Goodbye\n"

@@ -1,6 +1,7 @@
 """Envs over any spaces, whose results all depend on the seed and on what they were given."""
 
 import copy
+import os
 import time
 import zlib
 
@@ -163,3 +164,13 @@ class Saver(Goal):
         time.sleep(self.seconds)
         with open(f"{self.folder}/{time.monotonic_ns()}", "w") as file:
             file.write("saved")
+
+
+class Crasher(Goal):
+    def close(self):
+        os._exit(1)
+
+
+class Talker(Goal):
+    def close(self):
+        print("Goodbye")
