@@ -38,10 +38,10 @@ def reserve_files(count: int) -> None:
 def keep_freed_memory() -> None:
     """Have glibc reuse large blocks, whose fresh pages cost more than filling them does.
 
-    These are the highest thresholds that it would come to by itself.
+    The trim threshold is also what each thread may keep for good: `malloc_trim` leaves that part.
     """
     with contextlib.suppress(AttributeError):
-        for parameter, size in ((_M_MMAP_THRESHOLD, 32 << 20), (_M_TRIM_THRESHOLD, 64 << 20)):
+        for parameter, size in ((_M_MMAP_THRESHOLD, 16 << 20), (_M_TRIM_THRESHOLD, 32 << 20)):
             ctypes.CDLL(None).mallopt(parameter, size)
 
 
