@@ -21,7 +21,7 @@ from envwire.client.transport.mailboxes import BY_MESSAGE, Mailboxes
 from envwire.client.transport.memory import hand_over
 from envwire.client.transport.poller import Poller
 from envwire.client.transport.requests import PendingRequest, answers_of
-from envwire.client.transport.worker_handle import CLOSING, FAILED, SERVING, STARTING, WorkerHandle
+from envwire.client.transport.worker_handle import CLOSING, SERVING, STARTING, WorkerHandle
 from envwire.native.settings import compiled_module
 from envwire.protocol import messages as m
 from envwire.protocol.errors import UsageError
@@ -256,8 +256,8 @@ class Engine:
         for worker in used:
             if type(reply := closing[worker].reply) is m.Error:
                 causes[worker] = f"a close() failed with {reply.message}"
-            elif reply is None and worker.state is FAILED and worker.schema.extended:
-                causes[worker] = f"its worker {worker.fault.cause} before close() had ended"
+            elif reply is None and worker.hung_up and worker.schema.extended:
+                causes[worker] = "its worker died in close()"
         told = {slot: Fault(0, cause) for worker, cause in causes.items() for slot in worker.slots}
         return [faults.describe(told, self.names)] if told else []
 

@@ -13,6 +13,7 @@ from typing import Any
 from envwire.client.transport.faults import Fault
 from envwire.client.transport.mailboxes import ClientMailbox
 from envwire.client.transport.requests import PendingRequest, are_rows, check_env_reply
+from envwire.client.transport.router_socket import CLOSED
 from envwire.client.transport.schema import Schema
 from envwire.client.transport.servers import ServerConnection, WorkerLease
 from envwire.protocol import codec
@@ -77,6 +78,11 @@ class WorkerHandle:
         self._last_id = 0
         self._watched: tuple[int, float] = (-1, 0.0)  # A run of tasks, and since when it is due.
         self.has_consoles = request.envs[0].kind in m.CONSOLE_KINDS
+
+    @property
+    def hung_up(self) -> bool:
+        """Whether it FAILED by ending a connection that it had taken."""
+        return self.state is FAILED and CLOSED.reason in self.fault.cause
 
     # Transitions
 

@@ -20,6 +20,7 @@ from hypothesis import strategies as st
 import envwire
 from envwire.client.transport.poller import Poller
 from envwire.protocol import spaces as space_tools
+from envwire.testing import server_process
 
 COUNT = 3
 MODES = st.sampled_from(["NextStep", "SameStep"])
@@ -199,8 +200,15 @@ def test_a_close_that_is_cut_short_or_fails_is_told(tmp_path):
         envwire.make(g.Saver, folder=str(tmp_path), seconds=60, close_timeout_s=0.2).close()
     with pytest.warns(envwire.FaultWarning, match="FileNotFoundError"):
         envwire.make(g.Saver, folder=str(tmp_path / "none"), seconds=0).close()
-    with pytest.warns(envwire.FaultWarning, match=r"Env 0 .*lost .* before close\(\) had ended"):
+    with pytest.warns(envwire.FaultWarning, match=r"Env 0 .*died in close\(\)"):
         envwire.make(g.Crasher).close()
+
+
+def test_a_pool_that_outlives_its_daemon_closes_in_silence():
+    with server_process("--allow", "CartPole-v1") as daemon:
+        pool = envwire.make("CartPole-v1", address=daemon.address)
+    with warnings.catch_warnings(action="error"):
+        pool.close()
 
 
 def test_the_answer_to_a_close_is_not_lost_by_a_client_that_reads_late(tmp_path, monkeypatch):
