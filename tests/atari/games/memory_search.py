@@ -10,6 +10,8 @@ from envwire.atari.games.expressions import (
     walk,
 )
 
+_FULL_BIN = {0x28: 4} | dict.fromkeys(range(0x33, 0x4C), 1)
+_FULL_BOARD = dict.fromkeys(range(0x1A, 0x5A), 1)
 # What chance would not find, as bytes by address. All others are zero.
 HINTS = {
     "backgammon": [
@@ -18,7 +20,12 @@ HINTS = {
         {0x01: 15, 0x1B: 256 - 15},
     ],
     "journey_escape": [{}, {0x10: 5}],
+    "klax": [_FULL_BIN]
+    + [_FULL_BIN | {place: tile} for place in range(0x33, 0x4C) for tile in (0, 2, 6, 10, 14)],
     "pitfall2": [{0x47: 0x19, 0x48: 0x90}],
+    "tic_tac_toe_3d": [_FULL_BOARD | {place: 0} for place in _FULL_BOARD]
+    + [{0x7E: 0x10, 0x7F: 0xF3, 0x61: winner} for winner in (8, 0)]
+    + [_FULL_BOARD],
 }
 
 
@@ -47,6 +54,7 @@ class MemorySearch:
             for hint in HINTS.get(game.name, [])
             for _ in range(5)  # Outlasts the unchecked frames after a reset.
         ]
+        self.hinted_frames = len(self._waiting)
 
     def next_memory(self):
         if self._waiting:

@@ -63,9 +63,11 @@ def test_rules_are_ales_whatever_the_ram_holds(opened):
     for mode in modes:
         if ALL_GAMES:
             restart(opened, mode)
-        frames_left = 20_000 // len(modes) if ALL_GAMES else 300
+        frames_left = 20_000 // len(modes) if ALL_GAMES else 300 + search.hinted_frames
+        # ALE's rules forget their cube at a reset, until the menu that this test skips sets it.
+        start = rules.start(0 if game.name == "video_cube" else mode)
         while frames_left > 0:
-            frames_left -= play_memories(opened, search, rules.start(mode), rng)
+            frames_left -= play_memories(opened, search, start, rng)
     if ALL_GAMES:
         assert not search.unseen, f"{len(search.unseen)} of {search.outcomes} outcomes never came"
 
