@@ -153,6 +153,11 @@ def test_random_bytes_run_as_in_ale(game):
         twins.check(image, rng.integers(0xF100, 0x10000, size=16).tolist(), rng, frames=2)
 
 
+def test_a_frame_that_begins_in_the_video_chip_runs_the_byte_that_ale_left_on_the_bus():
+    rng = np.random.default_rng(0)
+    Twins("seaquest").check(noise(rng), range(0, 0x80, 5), rng, frames=2)
+
+
 @pytest.mark.parametrize(("game", "hot"), [("seaquest", 0), ("air_raid", 2**31)])
 def test_random_display_loops_run_as_in_ale(game, hot):
     rng, twins = np.random.default_rng(0), Twins(game)
