@@ -1,5 +1,6 @@
 """A branch is a restore, a rollout and a clone."""
 
+import dataclasses
 import os
 import signal
 import threading
@@ -9,14 +10,18 @@ import pytest
 from helpers import assert_same, play, random_actions, wait_until
 
 import envwire
+from envwire.atari.console.states import format2
+from envwire.atari.console.states.state import Screen
+from envwire.atari.games.cartridges import read_rom
+from envwire.atari.games.roms import bundled_roms
 from envwire.client.transport.worker_handle import WorkerHandle
 from envwire.protocol import limits
 from envwire.protocol import messages as m
 
 
-def explore(pool, plain, rounds, disturb=lambda _: None):
+def explore(pool, plain, rounds, disturb=lambda _: None, start=lambda each: each.reset()):
     random, choices = np.random.default_rng(0), pool.single_action_space.n
-    assert_same(pool.reset(), plain.reset())
+    assert_same(start(pool), start(plain))
     states, snapshots = pool.keep_states().tolist(), plain.clone_state()
     for turn in range(rounds):
         disturb(turn)
@@ -60,9 +65,28 @@ def test_a_branch_equals_its_three_parts(make, monkeypatch, env, options, in_wor
     assert (m.Branch in sent, m.RestoreState in sent) == (in_workers, not in_workers)
 
 
-def test_states_too_large_for_a_cell_and_remote_workers_work_too(make, tcp):
+def test_remote_workers_ale_and_states_with_a_random_generator_work_too(make, tcp):
     for options in ({"address": tcp}, {"emulator": "ale"}, {"mode": 1}):
-        explore(*(make("adventure", 2, seed=0, **options) for _ in range(2)), 4)
+        pool, plain = (make("adventure", 2, seed=0, **options) for _ in range(2))
+        explore(pool, plain, 4)
+    assert pool.clone_state()[0]._state.size < limits.CELL_BYTES - 8
+
+
+def test_states_too_large_for_a_cell_work_too(make):
+    game, noise = read_rom(bundled_roms()["pong"]).game, np.random.default_rng(0).bytes(9000)
+
+    def start_with_noisy_screens(pool):
+        pool.reset()
+        snapshot = pool.clone_state()[0]
+        counts, state = snapshot._state[:10].tobytes(), snapshot._state[10:].tobytes()
+        state = format2.read(game, state)._replace(screens=(Screen(noise),) * 2)
+        blob = np.frombuffer(counts + format2.write(game, state), np.uint8)
+        restored = pool.restore_state(dataclasses.replace(snapshot, _state=blob))
+        assert pool.clone_state()[0]._state.size > limits.CELL_BYTES
+        return restored
+
+    pools = (make("pong", 2, seed=0, frame_skip=1) for _ in range(2))
+    explore(*pools, 6, start=start_with_noisy_screens)
 
 
 @pytest.mark.filterwarnings("ignore::envwire.FaultWarning")

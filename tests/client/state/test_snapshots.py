@@ -270,11 +270,26 @@ def test_a_stored_snapshot_of_format_1_continues_as_it_did(make, emulator):
 
 
 @pytest.mark.parametrize("emulator", ["console", "ale"])
-def test_a_stored_snapshot_with_a_state_of_format_2_continues_as_it_did(make, emulator):
-    pool = make("breakout", emulator=emulator)
-    stored = Snapshot.from_bytes((FIXTURES / "breakout.state2.snapshot").read_bytes())
-    assert digest([pool.restore_state(stored)[0], pool.render()])[:16] == "17bdbfda6e02dba6"
-    assert continuation(pool) == "b477e70266faf9bc"
+@pytest.mark.parametrize(
+    ("game", "options", "shown", "continued"),
+    [
+        ("breakout", {}, "17bdbfda6e02dba6", "b477e70266faf9bc"),
+        # This one has a random generator, and compressed origins.
+        (
+            "adventure",
+            {"mode": 2, "max_episode_frames": 800},
+            "64f079588fdeb602",
+            "9d62774f83c01069",
+        ),
+    ],
+)
+def test_a_stored_snapshot_with_a_state_of_format_2_continues_as_it_did(
+    make, emulator, game, options, shown, continued
+):
+    pool = make(game, emulator=emulator, **options)
+    stored = Snapshot.from_bytes((FIXTURES / f"{game}.state2.snapshot").read_bytes())
+    assert digest([pool.restore_state(stored)[0], pool.render()])[:16] == shown
+    assert continuation(pool) == continued
 
 
 def test_a_stored_pool_of_format_1_continues_as_it_did(make):
