@@ -10,7 +10,7 @@ from typing import Any
 
 from envwire.client.transport.faults import Fault
 from envwire.client.transport.requests import PendingRequest
-from envwire.client.transport.router_socket import TICK_S, RouterSocket, new_context
+from envwire.client.transport.router_socket import CLOSED, TICK_S, RouterSocket, new_context
 from envwire.client.transport.worker_handle import FAILED, SERVING, WorkerHandle
 from envwire.protocol.errors import ErrorCode, ProtocolError
 from envwire.system import host
@@ -110,8 +110,10 @@ class Poller:
             pending.reply = reply
         return True
 
-    def _fail(self, worker: WorkerHandle, code: ErrorCode, cause: str) -> None:
-        worker.fail(Fault(code, cause))
+    def _fail(
+        self, worker: WorkerHandle, code: ErrorCode, cause: str, hung_up: bool = False
+    ) -> None:
+        worker.fail(Fault(code, cause), hung_up)
         self.failed[worker] = None
 
     def _drain(self) -> None:
@@ -128,8 +130,8 @@ class Poller:
             return
         self._drain()  # It may be we who were late, in a debugger say: what has arrived is on time.
         for peer, worker in self._workers.items():
-            if peer in lost:
-                self._fail(worker, ErrorCode.CRASH, f"was lost ({lost[peer].reason})")
+            if loss := lost.get(peer):
+                self._fail(worker, ErrorCode.CRASH, f"was lost ({loss.reason})", loss is CLOSED)
             elif cause := worker.overdue(now):
                 self._fail(worker, ErrorCode.TIMEOUT, cause)
 

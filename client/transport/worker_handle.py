@@ -13,7 +13,6 @@ from typing import Any
 from envwire.client.transport.faults import Fault
 from envwire.client.transport.mailboxes import ClientMailbox
 from envwire.client.transport.requests import PendingRequest, are_rows, check_env_reply
-from envwire.client.transport.router_socket import CLOSED
 from envwire.client.transport.schema import Schema
 from envwire.client.transport.servers import ServerConnection, WorkerLease
 from envwire.protocol import codec
@@ -72,6 +71,7 @@ class WorkerHandle:
         self.shared: Rows | None = None
         self.mailbox: ClientMailbox | None = None
         self.fault = Fault(0, "")  # Why it last FAILED.
+        self.hung_up = False  # Whether that was by ending a connection that it had taken.
         self.unanswered: deque[PendingRequest] = deque()
         self.deadline = math.inf  # For the first of those.
         self._timeout_s = timeout_s
@@ -79,27 +79,22 @@ class WorkerHandle:
         self._watched: tuple[int, float] = (-1, 0.0)  # A run of tasks, and since when it is due.
         self.has_consoles = request.envs[0].kind in m.CONSOLE_KINDS
 
-    @property
-    def hung_up(self) -> bool:
-        """Whether it FAILED by ending a connection that it had taken."""
-        return self.state is FAILED and CLOSED.reason in self.fault.cause
-
     # Transitions
 
     def launch(self, lease: WorkerLease) -> None:
         self._become(STARTING)
         self.generation += 1
-        self.lease = lease
+        self.lease, self.hung_up = lease, False
 
     def serve(self) -> None:
         """A process that has failed right after its last reply stays FAILED."""
         if self.state is not FAILED:
             self._become(SERVING)
 
-    def fail(self, fault: Fault) -> None:
+    def fail(self, fault: Fault, hung_up: bool = False) -> None:
         """Of several faults, the first is the cause."""
         if self.state is not FAILED:
-            self.fault = fault
+            self.fault, self.hung_up = fault, hung_up
             self._become(FAILED)
 
     def retire(self, withdrawn: Sequence[PendingRequest] = ()) -> list[PendingRequest]:
