@@ -292,6 +292,9 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         With `seeds`, each env goes on with a new random stream. Returns the whole batch.
         """
         plan = self._core.plan_restore(snapshots, indices, seeds, strict)
+        if out is None and self._usual.can_show_all:
+            self._core.restore(plan)
+            return self._usual.show_all(plan.chosen)
         target = self._output.target(out, self.num_envs)
         self._core.restore(plan)
         return self._whole_batch(target, plan.chosen, {})

@@ -122,6 +122,8 @@ class Recovery:
     def note_restore(self, worker: WorkerHandle, pending: PendingRequest) -> None:
         """Take a RestoreState as answered, for which the worker's last tasks have stood in."""
         assert worker.mailbox is not None
+        if len(pending.slots) == len(worker.slots):  # No replay needs what it has undone.
+            worker.mailbox.drop_log()
         pending.id, pending.tasks = -1, worker.mailbox.view.count
         self.note(worker, pending, m.Result())
         self._count(worker, 0, len(pending.slots) * limits.CELL_BYTES)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -25,24 +26,31 @@ class Cloning:
     def __init__(self, engine: Engine, state: EnvState, pipeline: Pipeline) -> None:
         self._engine, self._state, self._pipeline = engine, state, pipeline
 
-    def blobs(self, slots: list[int]) -> tuple[dict[int, np.ndarray], Faults]:
-        """Return the workers' part of each snapshot."""
-        engine, state = self._engine, self._state
+    def fetch_blobs(self, slots: list[int]) -> Callable[[], tuple[dict[int, np.ndarray], Faults]]:
+        """Ask for the workers' part of each snapshot. The function returned waits for them."""
+        engine = self._engine
         # A faulted env has no episode in any worker. Its `EnvState` alone says how it goes on.
-        faulted = state.error_code.tolist()
-        live, blobs = [slot for slot in slots if not faulted[slot]], dict.fromkeys(slots, _NO_STATE)
-        if (own := engine.cells()) and engine.use_cells(live):
-            return blobs | {slot: cells.read(own[slot]).copy() for slot in live}, {}
-        results = engine.ask(live, lambda envs, _: m.CloneState(envs=envs))
-        # A view would pin the whole reply.
-        blobs.update({slot: x.copy() for slot, x in results.answers.items() if x is not None})
-        return blobs, results.faults
+        faulted = self._state.error_code.tolist()
+        live, own = [slot for slot in slots if not faulted[slot]], engine.cells()
+        in_cells = engine.use_cells(live) if own else None
+
+        def finish() -> tuple[dict[int, np.ndarray], Faults]:
+            blobs = dict.fromkeys(slots, _NO_STATE)
+            if own and in_cells and in_cells():
+                return blobs | {slot: cells.read(own[slot]).copy() for slot in live}, {}
+            results = engine.ask(live, lambda envs, _: m.CloneState(envs=envs))
+            # A view would pin the whole reply.
+            blobs.update({slot: x.copy() for slot, x in results.answers.items() if x is not None})
+            return blobs, results.faults
+
+        return finish
 
     def clone(self, slots: list[int]) -> tuple[dict[int, Snapshot], Faults]:
-        engine, state, snapshots = self._engine, self._state, {}
-        blobs, failed = self.blobs(slots)
-        for slot, record in zip(slots, state.records(slots), strict=True):
-            env, settings = engine.envs[slot], dict(self._pipeline.settings[slot])
+        fetched, snapshots = self.fetch_blobs(slots), {}
+        records = self._state.records(slots)  # While the workers clone.
+        blobs, failed = fetched()
+        for slot, record in zip(slots, records, strict=True):
+            env, settings = self._engine.envs[slot], dict(self._pipeline.settings[slot])
             snapshots[slot] = Snapshot(env.name, env.identity, settings, record, blobs[slot])
         return snapshots, failed
 
@@ -100,7 +108,7 @@ class Cloning:
 
         own = engine.cells() if blind else None
         fit = own and all(cells.write(own[slots[i]], snapshots[i]._state) for i in live)
-        quickly = fit and engine.use_cells(live_slots, request)
+        quickly = fit and engine.use_cells(live_slots, request)()
         failed = {} if quickly else engine.ask(live_slots, request).faults
         observations = self._pipeline.observations
         self._pipeline.after_restore(np.array([s for s in live_slots if s not in failed], np.int64))

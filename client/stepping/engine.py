@@ -126,24 +126,28 @@ class Engine:
         usable = self.has_cells and self.may_post()
         return self.mailboxes.cells if usable and self.mailboxes else None
 
-    def use_cells(self, slots: list[int], restore: Build | None = None) -> bool:
-        """Clone these envs to their cells, or restore them from there, as the request would.
+    def use_cells(self, slots: list[int], restore: Build | None = None) -> Callable[[], bool]:
+        """Have these envs cloned to their cells, or restored from there, as the request would.
 
-        Say whether all went well. If not, messages must do it again.
+        The function returned waits, and says whether all went well. If not, messages must do it.
         """
         assert self.mailboxes is not None
         at, retired = np.array(slots, np.int64), self.recovery.retired
         self.mailboxes.types[at] = CLONE if restore is None else RESTORE
         self.post(at)
-        failed = self.collect(at).faults
         done = list(self._requests(slots, restore)) if restore else []
-        while any(worker.unanswered for worker, _ in done):  # An older checkpoint comes first.
-            self._pump()
-        if failed or self.recovery.retired != retired:
-            return False
-        for worker, pending in done:
-            self.recovery.note_restore(worker, pending)
-        return True
+
+        def finish() -> bool:
+            failed = self.wait(at) and self._uncollected.take(at).faults
+            while any(worker.unanswered for worker, _ in done):  # An older checkpoint comes first.
+                self._pump()
+            if failed or self.recovery.retired != retired:
+                return False
+            for worker, pending in done:
+                self.recovery.note_restore(worker, pending)
+            return True
+
+        return finish
 
     def may_post(self) -> bool:
         """Say whether tasks can take the place of messages now."""

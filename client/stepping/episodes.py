@@ -142,8 +142,9 @@ class Episodes:
 
     def discard(self, chosen: Selection) -> None:
         """Wait out the steps that were sent to these envs, and drop their results."""
-        if not len(under_way := chosen.ascending[self.doing[chosen.at] != 0]):
+        if not np.count_nonzero(doing := self.doing[chosen.at]):
             return
+        under_way = chosen.ascending[doing != 0]
         self.finish(sent := Selection(under_way, self._state.count))
         self.under_way.take(sent)
         self._pipeline.scores.take_games(under_way)

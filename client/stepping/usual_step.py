@@ -2,6 +2,7 @@
 
 The emulator leaves the caches cold, so that each call of a Python function costs about as much as
 several envs' share of the rest. This makes few of them, and gives what `Pool` otherwise would.
+A restore borrows that way to its results.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from gymnasium.vector import AutoresetMode
 from envwire.client.state.layout import Layout
 from envwire.client.state.selection import Selection
 from envwire.client.stepping.core import Lend, PoolCore
-from envwire.client.stepping.results import Stepped, add_fault_ids, add_games
+from envwire.client.stepping.results import Info, Stepped, add_fault_ids, add_games
 from envwire.protocol import ragged, spaces
 from envwire.steppath.ring import Batch
 
@@ -42,7 +43,9 @@ class UsualStep:
         self._state, self._outcome = state, (state.reward, state.terminated, state.truncated)
         info = pipeline.transition_info() | {"error_code": state.error_code} | pipeline.state_info()
         self._info = [(name, "_" + name, column) for name, column in info.items()]
-        self._mask = np.ones(core.count, np.bool_)
+        self._mask, self._everyone = np.ones(core.count, np.bool_), core.all
+        self.can_show_all = plain and type(core.engine.schema.shown_space) is gym_spaces.Box
+        self._batch_form = (core.count, *(self._space.shape or ())), self._space.dtype
 
     def begin(self, chosen: Selection, actions: Any, lend: Lend | None = None) -> Batch | None:
         """Open the call, and post its tasks. The pool must be usable."""
@@ -80,21 +83,33 @@ class UsualStep:
         unusual = quick.code.absorb(
             quick.address, delivery.stacking, at, chosen.order, chosen.count, batch.index
         )
-        info, (reward, terminated, truncated) = {}, self._outcome
+        reward, terminated, truncated = self._outcome
         if chosen.is_all:
             mask, outcome = self._mask.copy(), (reward.copy(), terminated.copy(), truncated.copy())
-            for name, mask_name, column in self._info:
-                info[name], info[mask_name] = column.copy(), mask
         else:
             rows = chosen.given
             mask, outcome = self._mask[rows], (reward[rows], terminated[rows], truncated[rows])
-            for name, mask_name, column in self._info:
-                info[name], info[mask_name] = column[rows], mask
-        if unusual:
-            add_fault_ids(info, self._state, chosen.rows)
-            add_games(info, self._pipeline, chosen.rows)
+        info = self._info_of(chosen, mask, unusual)
         if with_ids:
             info["env_id"], info["_env_id"] = chosen.given.copy(), mask
         obs = spaces.join(self._space, iter(batch.leaves)) if self._is_nested else batch.leaves[0]
         self._guard.close()
         return obs, *outcome, info
+
+    def show_all(self, asked: Selection) -> tuple[np.ndarray, Info]:
+        """Return the whole batch after a restore, and close the call."""
+        everyone, mask = self._everyone, np.zeros(self._state.count, np.bool_)
+        mask[asked.at] = True
+        self._pipeline.observations.write(everyone.at, [obs := np.empty(*self._batch_form)])
+        info = self._info_of(everyone, mask, unusual=True)
+        self._guard.close()
+        return obs, info
+
+    def _info_of(self, chosen: Selection, mask: np.ndarray, unusual: bool) -> Info:
+        info, rows = {}, None if chosen.is_all else chosen.given
+        for name, mask_name, column in self._info:
+            info[name], info[mask_name] = column.copy() if rows is None else column[rows], mask
+        if unusual:
+            add_fault_ids(info, self._state, chosen.rows)
+            add_games(info, self._pipeline, chosen.rows)
+        return info

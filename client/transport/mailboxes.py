@@ -130,16 +130,21 @@ class ClientMailbox:
     def update_log(self, wanted: bool) -> tuple[int, int]:
         """Copy the new tasks before the queue comes round. Return the runs and bytes to count."""
         if not wanted:
-            self._log, self._log_start, self._logged = bytearray(), self.view.count, self.view.count
+            self.drop_log()
         self._copy_new()
         runs, size = self.view.runs, (self._logged - self._counted) * self.form.size
         self.view.runs, self._counted = 0, self._logged
         return runs, size
 
+    def drop_log(self) -> None:
+        self._log, self._log_start, self._logged = bytearray(), self.view.count, self.view.count
+
     def _copy_new(self) -> None:
         count, capacity = self.view.count, len(self._queue)
         start, stop = self._logged % capacity, self._logged % capacity + count - self._logged
-        new = self._queue[start:stop].tobytes() + self._queue[: max(stop - capacity, 0)].tobytes()
+        new = self._queue[start:stop].tobytes()
+        if stop > capacity:
+            new += self._queue[: stop - capacity].tobytes()
         self._log[(self._logged - self._log_start) * self.form.size :] = new
         self._logged = count
 
@@ -157,7 +162,7 @@ class ClientMailbox:
         return tasks
 
     def _rows_of(self, tasks: bytearray) -> np.ndarray:
-        return np.frombuffer(tasks, np.uint8).reshape(-1, self.form.size)
+        return np.ndarray((len(tasks) // self.form.size, self.form.size), np.uint8, tasks)
 
     def withdraw(self) -> list[PendingRequest]:
         """Stop waiting: take the rows of runs that were played, and return other Steps and Resets.

@@ -58,6 +58,26 @@ def test_a_fault_in_any_operation_changes_no_byte(make, kind, during, at):
     assert pool.counters()["recoveries"] >= 1
 
 
+@pytest.mark.parametrize("restored", [[1], [0, 1], [1, 2, 3]])
+def test_a_replay_goes_through_restores_of_some_or_all_of_a_workers_consoles(make, restored):
+    pool, calm = (make("breakout", 4, seed=0, envs_per_worker=2) for _ in range(2))
+    actions, results = random_actions(pool, 12), []
+    for each in (pool, calm):
+        each.reset()
+        snapshots = each.clone_state(restored)
+        for _ in range(3):
+            play(each, actions)
+            each.rollout(actions[:3])
+            play(each, actions[:2])
+            snapshots, _ = each.clone_state(restored), each.restore_state(snapshots, restored)
+        play(each, actions[:5])
+        for env in (0, 2) if each is pool else ():
+            kill(pool, env)
+        results.append(play(each, actions))
+    assert_same(*results)
+    assert pool.counters()["recoveries"] == 2
+
+
 def test_faults_during_recovery_itself_change_no_byte(make, tcp):
     faults = [
         {"kind": "crash", "during": "restore", "generations": [0]},

@@ -79,6 +79,23 @@ def test_every_way_gives_the_bytes_of_numpy_over_messages(make, env, options):
             pool.close()
 
 
+@pytest.mark.filterwarnings("ignore::envwire.FaultWarning")
+@pytest.mark.parametrize(
+    ("env", "options"),
+    [*CASES[:5], *CASES[9:12], ("mock", MOCK | {"raise_at": 3, "on_fault": "truncate"})],
+)
+def test_a_restore_returns_the_same_in_new_arrays_as_in_the_callers(make, env, options):
+    pool, random = make(env, COUNT, seed=3, **options), np.random.default_rng(0)
+    pool.reset()
+    pool.action_space.seed(0)
+    for _ in range(12):
+        pool.step(pool.action_space.sample())
+        sources, targets = (random.permutation(COUNT)[:2] for _ in range(2))
+        snapshots = pool.clone_state(sources)
+        fresh = pool.restore_state(snapshots, targets)
+        assert_same(fresh, pool.restore_state(snapshots, targets, out=pool.buffers()))
+
+
 @pytest.mark.parametrize(("env", "options"), [("breakout", {"preset": "sb3"}), ("CartPole-v1", {})])
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
 def test_steps_and_automatic_resets_send_no_message(make, monkeypatch, env, options, mode):
