@@ -35,7 +35,8 @@ class _Cell(ctypes.Structure):
     _fields_ = (
         *(("length", c_int64), ("frame", c_int64), ("over", c_bool), ("action", c_uint8)),
         *(("version", c_uint16), ("digest", c_int64 * 2), ("resets", c_uint64)),
-        *(("twister_frames", c_int32), ("twister_bytes", c_uint32), ("screens", _Screen * 2)),
+        *(("twister_frames", c_int32), ("twister_bytes", c_uint16), ("tight", c_uint16)),
+        ("screens", _Screen * 2),
         ("machine", c_uint8 * _MACHINE_BYTES),
     )
 
@@ -84,7 +85,7 @@ def _save(env: View, cell: View) -> Int:
             end.at += _MACHINE_BYTES
     cell.frame, cell.over, cell.action = episode.frame, episode.over, episode.action
     cell.version, cell.resets = format2.VERSION, console.resets
-    cell.twister_frames = cell.twister_bytes = 0
+    cell.twister_frames = cell.twister_bytes = cell.tight = 0
     for half in range(2):
         cell.digest[half] = env.digest[half]
     copy(cell.machine.address, console.machine.address, _MACHINE_BYTES)
@@ -106,7 +107,7 @@ def _load(env: View, cell: View) -> Int:
     strange = [
         (cell.length != end + 4 - _STATE_AT) | (_checksum(cell, end) != _checksum_at(cell, end)[0]),
         *((action >= len(NAMES)) & (action != RESET) for action in actions),
-        cell.twister_frames != 0,
+        (cell.twister_frames != 0) | (cell.tight != 0),
         (cell.version != format2.VERSION) | (cell.twister_bytes != 0) | (console.has_twister != 0),
         ~within(cell.resets, 0, _MOST_RESETS) | ~within(cell.frame, 0, 1 << 62),
         (machine.mode != console.machine.mode) | (machine.difficulty != console.machine.difficulty),

@@ -466,6 +466,15 @@ def test_a_forged_small_state_is_refused_despite_a_good_checksum(pong, change):
     assert pong.clone() == before
 
 
+def test_a_small_state_with_an_unknown_flag_is_refused():
+    emulator = load("adventure", mode=1)
+    body = bytearray(emulator.clone()[:-4])
+    assert body[32] == 1  # It is tight.
+    body[32] = 2
+    with pytest.raises(SnapshotError, match="out of range"):
+        emulator.restore(bytes(body) + struct.pack("<I", zlib.crc32(body)))
+
+
 def test_ale_refuses_a_small_state_whose_screen_it_cannot_safely_draw():
     origin, emulator = Machine(), load("pong", "ale")
     origin.tia.positions[0], before = 255, emulator.clone()

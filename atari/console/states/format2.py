@@ -6,12 +6,12 @@
         8  resets since the ROM was loaded
         4  `Chance.frames`
         2  T, the length of `Chance.twister`
-        2  1 if the origins lie before the tails, and are compressed with them; or else 0
+        2  1 if the state is tight, or else 0
     2 * 12  for each screen: its reach, its action, and the length of its tail
         M  the `Machine`
-    0..2 M  the origin of each screen whose reach is not 0
+    0..2 M  the origin of each screen whose reach is not 0, unless it is tight
         T  the twister
-           both tails, compressed with zlib, unless there is nothing to compress
+           compressed with zlib, unless empty: a tight state's origins, then both tails
         4  CRC-32 of all the above
 
 The checksum catches damage, not forgery. The console can run any `Machine` safely.
@@ -47,7 +47,7 @@ _ACTIONS = {*range(len(NAMES)), RESET}
 def write(game: Game, state: State) -> bytes:
     machine, (shown, other), chance = state
     tails = shown.tail.rstrip(b"\0"), other.tail.rstrip(b"\0")
-    tight = bool(chance.twister)  # Compressing takes time, but makes room for that in a cell.
+    tight = bool(chance.twister)  # That takes time, but the state then still fits a cell.
     header = _HEADER.pack(
         *(VERSION, bytes.fromhex(game.md5)),
         *(chance.resets, chance.frames, len(chance.twister), tight),
@@ -69,7 +69,7 @@ def read(game: Game, stored: bytes) -> State:
     other_at = _MACHINE_BYTES * (shown[0] > 0)
     origin_bytes = other_at + _MACHINE_BYTES * (other[0] > 0)
     twister_at = _ORIGINS_AT + (0 if tight else origin_bytes)
-    if len(body) < (compressed_at := twister_at + twister_bytes):
+    if tight > 1 or len(body) < (compressed_at := twister_at + twister_bytes):
         raise out_of_range()
     for reach, action, tail_bytes in (shown, other):
         if reach + tail_bytes > game.height * WIDTH or action not in _ACTIONS:
