@@ -101,7 +101,8 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
     def send(self, actions: Any, env_ids: Any = None) -> None:
         """Start a step of all envs or `env_ids`, and return at once. `recv` gets the results."""
         self._core.guard.check_usable()
-        self._send_to(self._core.select(env_ids), actions)
+        self._core.episodes.quick.set_aside(chosen := self._core.select(env_ids))
+        self._send_to(chosen, actions)
 
     def _send_to(self, chosen: Selection, actions: Any, lend: Lend | None = None) -> None:
         """`lend` gives the batch for the results, if that is not to be any free one."""
@@ -260,12 +261,17 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         return stepped
 
     def _reset(self, plan: ResetPlan, out: Any, more: Info | None = None) -> Observed:
-        target = self._output.target(out, self.num_envs)
+        target = None if out is None else self._output.target(out, self.num_envs)
         return self._whole_batch(target, plan.chosen, self._core.reset(plan), more)
 
     def _whole_batch(
-        self, target: Target, asked: Selection, infos: Infos, more: Info | None = None
+        self, target: Target | None, asked: Selection, infos: Infos, more: Info | None = None
     ) -> Observed:
+        history = self._core.episodes.quick.history_before()
+        if self._usual.can_show_all and not (target or history or infos or more):
+            return self._usual.show_all(asked)
+        target = target or self._output.target(None, self.num_envs)
+        target.history = history
         builder = ResultBuilder(self._parts, target, self._core.all, asked)
         builder.info.update(more or {})
         builder.add_transition()
@@ -292,10 +298,7 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         With `seeds`, each env goes on with a new random stream. Returns the whole batch.
         """
         plan = self._core.plan_restore(snapshots, indices, seeds, strict)
-        if out is None and self._usual.can_show_all:
-            self._core.restore(plan)
-            return self._usual.show_all(plan.chosen)
-        target = self._output.target(out, self.num_envs)
+        target = None if out is None else self._output.target(out, self.num_envs)
         self._core.restore(plan)
         return self._whole_batch(target, plan.chosen, {})
 

@@ -89,7 +89,8 @@ class Branching:
         return played, handles
 
     def _clone(self, chosen: Selection, places: np.ndarray) -> tuple[np.ndarray, Any]:
-        blobs, failed = self._core.cloning.fetch_blobs(chosen.slots)()
+        get_blobs = self._core.cloning.start_blobs(chosen.slots)
+        blobs, failed = get_blobs()
         if failed:
             return np.zeros(len(chosen), np.int64), failed
         for place, slot in zip(places.tolist(), chosen.given.tolist(), strict=True):

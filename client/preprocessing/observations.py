@@ -11,6 +11,8 @@ from envwire.client.preprocessing.presets import AtariSettings
 from envwire.client.state.env_state import EnvState, Index
 from envwire.protocol import rows, spaces
 
+History = dict[str, np.ndarray]  # Stands in for the arrays of `EnvState.add_history`.
+
 
 class Observations(abc.ABC):
     space: spaces.Space  # Of one agent.
@@ -30,7 +32,7 @@ class Observations(abc.ABC):
         """Show nothing, for envs that could not be rebuilt."""
 
     @abc.abstractmethod
-    def write(self, at: Index, out: list[np.ndarray]) -> None:
+    def write(self, at: Index, out: list[np.ndarray], history: History | None = None) -> None:
         """Write these envs' observations to one array for each leaf of the space."""
 
     @abc.abstractmethod
@@ -65,8 +67,8 @@ class PlainObservations(Observations):
         if self.mask is not None:
             self.mask[at] = True  # A policy must find something to choose.
 
-    def write(self, at: Index, out: list[np.ndarray]) -> None:
-        for leaf, target in zip(self._leaves, out, strict=True):
+    def write(self, at: Index, out: list[np.ndarray], history: History | None = None) -> None:
+        for leaf, target in zip(history.values() if history else self._leaves, out, strict=True):
             target[...] = leaf[at]
 
     def of_seats(self, envs: np.ndarray, seats: np.ndarray) -> list[np.ndarray]:
@@ -106,9 +108,10 @@ class FrameStack(Observations):
     def blank(self, at: np.ndarray) -> None:
         self._frames[at] = 0
 
-    def write(self, at: Index, out: list[np.ndarray]) -> None:
+    def write(self, at: Index, out: list[np.ndarray], history: History | None = None) -> None:
         order = self._orders.take(self._pushes[at] % self.depth, axis=0) + self._bases[at, None]
-        self._flat.take(order, axis=0, out=out[0], mode="clip")  # "raise" would copy to a buffer.
+        flat = history["frames"].reshape(self._flat.shape) if history else self._flat
+        flat.take(order, axis=0, out=out[0], mode="clip")  # "raise" would copy to a buffer.
 
     def of_seats(self, envs: np.ndarray, seats: np.ndarray) -> list[np.ndarray]:
         leaves = [np.empty((len(envs), *self._frames.shape[1:]), self._frames.dtype)]

@@ -6,7 +6,7 @@ where each goes in `batch`, which is negative if there is none.
 
 from __future__ import annotations
 
-from ctypes import c_int64, c_uint8
+from ctypes import c_int64, c_uint8, c_void_p
 from pathlib import Path
 
 import numpy as np
@@ -97,6 +97,19 @@ def _prepare_choices(
         with when(~(within(action - first, 0, choices) & at_rest), False):
             give(0)
     return _prepare(twin, slots, rows, count, batch, actions, 8, 0, by_row=True)
+
+
+def _set_aside(twin: View, stacking: View, spare: Value, slots: Value, count: Value) -> None:
+    """Copy what these envs' next tasks will replace in their history. See `SpareHistory`."""
+    with loop(0, count) as position, loop(0, stacking.leaf_count) as index:
+        slot, leaf = Array(slots, c_int64)[position], stacking.leaves[index]
+        size, part = leaf.frame_bytes, Variables(first=0, frames=stacking.depth)
+        with when((twin.is_console != 0) & (twin.phase[slot] != DONE)):
+            part.first, part.frames = twin.pushes[slot] % twin.depth, 1
+        with when(twin.doing[slot] == IDLE, True):  # Or the call is about to be refused.
+            at = leaf.in_history + slot * stacking.depth * size
+            frames = stacking.history.offset(at + part.first * size)
+            copy(spare.offset(at), frames, part.frames * size)
 
 
 def _draw(stream: Value, ordinal: Int) -> Value:
@@ -248,12 +261,13 @@ def _flag(word: Value) -> Truth:
     return word & 0xFF != 0
 
 
-prepare, prepare_choices, absorb = library.load(
+prepare, prepare_choices, set_aside, absorb = library.load(
     "twin",
     VERSION,
     {
         _prepare: (Twin, np.ndarray, np.ndarray, int, int, np.ndarray, int, int),
         _prepare_choices: (Twin, np.ndarray, np.ndarray, int, int, np.ndarray, int, int),
+        _set_aside: (Twin, Stacking, c_void_p, np.ndarray, int),
         _absorb: (Twin, Stacking, np.ndarray, np.ndarray, int, int),
     },
 )

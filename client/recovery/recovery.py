@@ -122,7 +122,7 @@ class Recovery:
     def note_restore(self, worker: WorkerHandle, pending: PendingRequest) -> None:
         """Take a RestoreState as answered, for which the worker's last tasks have stood in."""
         assert worker.mailbox is not None
-        if len(pending.slots) == len(worker.slots):  # No replay needs what it has undone.
+        if len(pending.slots) == len(worker.slots):  # Then a replay can skip the tasks before it.
             worker.mailbox.drop_log()
         pending.id, pending.tasks = -1, worker.mailbox.view.count
         self.note(worker, pending, m.Result())

@@ -12,7 +12,7 @@ import numpy as np
 Record = Mapping[str, np.ndarray]  # An array for each name.
 
 _ROOM = 512  # Bytes for each env.
-_LINE = 64  # Each array begins on a multiple of this.
+_LINE = 64  # Each array's offset is a multiple of this.
 
 
 class SmallArrays:
@@ -20,6 +20,7 @@ class SmallArrays:
 
     def __init__(self, count: int) -> None:
         self._count, self._used = count, 0
+        # An array with any bytes has at least one of the room, and under a line of padding.
         self._buffer = np.zeros(_ROOM * (count + _LINE), np.uint8)
         self._starts: list[int] = []  # For each byte of `form`: where the first env has it,
         self._strides: list[int] = []  # and how much further the next.

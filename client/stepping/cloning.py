@@ -26,17 +26,17 @@ class Cloning:
     def __init__(self, engine: Engine, state: EnvState, pipeline: Pipeline) -> None:
         self._engine, self._state, self._pipeline = engine, state, pipeline
 
-    def fetch_blobs(self, slots: list[int]) -> Callable[[], tuple[dict[int, np.ndarray], Faults]]:
-        """Ask for the workers' part of each snapshot. The function returned waits for them."""
+    def start_blobs(self, slots: list[int]) -> Callable[[], tuple[dict[int, np.ndarray], Faults]]:
+        """Return a function that gets the workers' part of each snapshot. Cells fill meanwhile."""
         engine = self._engine
         # A faulted env has no episode in any worker. Its `EnvState` alone says how it goes on.
         faulted = self._state.error_code.tolist()
         live, own = [slot for slot in slots if not faulted[slot]], engine.cells()
-        in_cells = engine.use_cells(live) if own else None
+        cells_filled = engine.start_cells(live) if own else None
 
         def finish() -> tuple[dict[int, np.ndarray], Faults]:
             blobs = dict.fromkeys(slots, _NO_STATE)
-            if own and in_cells and in_cells():
+            if own and cells_filled and cells_filled():
                 return blobs | {slot: cells.read(own[slot]).copy() for slot in live}, {}
             results = engine.ask(live, lambda envs, _: m.CloneState(envs=envs))
             # A view would pin the whole reply.
@@ -46,9 +46,9 @@ class Cloning:
         return finish
 
     def clone(self, slots: list[int]) -> tuple[dict[int, Snapshot], Faults]:
-        fetched, snapshots = self.fetch_blobs(slots), {}
-        records = self._state.records(slots)  # While the workers clone.
-        blobs, failed = fetched()
+        get_blobs, snapshots = self.start_blobs(slots), {}
+        records = self._state.records(slots)
+        blobs, failed = get_blobs()
         for slot, record in zip(slots, records, strict=True):
             env, settings = self._engine.envs[slot], dict(self._pipeline.settings[slot])
             snapshots[slot] = Snapshot(env.name, env.identity, settings, record, blobs[slot])
@@ -108,8 +108,8 @@ class Cloning:
 
         own = engine.cells() if blind else None
         fit = own and all(cells.write(own[slots[i]], snapshots[i]._state) for i in live)
-        quickly = fit and engine.use_cells(live_slots, request)()
-        failed = {} if quickly else engine.ask(live_slots, request).faults
+        restored = engine.start_cells(live_slots, request) if fit else None
+        failed = {} if restored and restored() else engine.ask(live_slots, request).faults
         observations = self._pipeline.observations
         self._pipeline.after_restore(np.array([s for s in live_slots if s not in failed], np.int64))
         done = [index for index, slot in enumerate(slots) if slot not in failed]

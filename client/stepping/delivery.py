@@ -10,6 +10,7 @@ import numpy as np
 
 from envwire.client.preprocessing.observations import Observations
 from envwire.client.state.env_state import EnvState
+from envwire.client.state.spare_history import SpareHistory
 from envwire.client.stepping.engine import Engine
 from envwire.protocol import messages as m
 from envwire.protocol import rows, spaces
@@ -25,6 +26,7 @@ class Delivery:
 
     def __init__(self, engine: Engine, state: EnvState, observations: Observations) -> None:
         self._engine, self._state, self._observations = engine, state, observations
+        self.spare = SpareHistory(state, observations.depth)
         self._ring: Ring | None = None
         self._attached = False
         space = observations.space
@@ -109,3 +111,4 @@ class Delivery:
         self._ring = None
         vars(self).pop("_stacking", None)
         self._state.history.clear()
+        self.spare.pages.clear()

@@ -126,7 +126,7 @@ class Engine:
         usable = self.has_cells and self.may_post()
         return self.mailboxes.cells if usable and self.mailboxes else None
 
-    def use_cells(self, slots: list[int], restore: Build | None = None) -> Callable[[], bool]:
+    def start_cells(self, slots: list[int], restore: Build | None = None) -> Callable[[], bool]:
         """Have these envs cloned to their cells, or restored from there, as the request would.
 
         The function returned waits, and says whether all went well. If not, messages must do it.
@@ -138,7 +138,7 @@ class Engine:
         done = list(self._requests(slots, restore)) if restore else []
 
         def finish() -> bool:
-            failed = self.wait(at) and self._uncollected.take(at).faults
+            failed = self._uncollected.take(at).faults if self.wait(at) else {}
             while any(worker.unanswered for worker, _ in done):  # An older checkpoint comes first.
                 self._pump()
             if failed or self.recovery.retired != retired:

@@ -33,6 +33,7 @@ class Target:
     arrays: Arrays
     fresh: bool  # Whether the caller may keep what is returned.
     observed: bool = False  # Whether the observation is there already.
+    history: Arrays | None = None  # To be shown in place of the env state's.
 
 
 class Output:
@@ -125,12 +126,13 @@ class Output:
         arrays, layout = target.arrays, target.layout
         leaves = [arrays[name] for name in self._obs_names]
         if not target.observed:
-            self._observe(at, leaves, layout)
+            self._observe(at, leaves, layout, target.history)
         if layout.legal != "none":
             self._write_legal(at, arrays)
         if layout.debug:
+            state = self._state.arrays | (target.history or {})
             arrays["fingerprint"][:] = [
-                self._fingerprint(slot) for slot in self._slots[at].tolist()
+                self._fingerprint(state, slot) for slot in self._slots[at].tolist()
             ]
         return spaces.join(self._space, iter(self._read(leaves)))
 
@@ -146,15 +148,17 @@ class Output:
         self._observe(slice(slot, slot + 1), leaves, layout)
         return spaces.join(self._space, (leaf[0] for leaf in self._read(leaves)))
 
-    def _observe(self, at: Index, leaves: list[np.ndarray], layout: Layout) -> None:
+    def _observe(
+        self, at: Index, leaves: list[np.ndarray], layout: Layout, history: Arrays | None = None
+    ) -> None:
         if layout.obs == "native":
-            self._pipeline.observations.write(at, leaves)
+            self._pipeline.observations.write(at, leaves, history)
             return
         wide = [
             self.reuse(f"wide{index}", leaf.shape, np.dtype(space.dtype))
             for index, (leaf, space) in enumerate(zip(leaves, self._leaves, strict=True))
         ]
-        self._pipeline.observations.write(at, wide)
+        self._pipeline.observations.write(at, wide, history)
         for leaf, values in zip(leaves, wide, strict=True):
             if values.size and (values.min() < _INT16.min or values.max() > _INT16.max):
                 self.overflows += int(
@@ -179,10 +183,10 @@ class Output:
                 self._slots[at][places], ids
             ]
 
-    def _fingerprint(self, slot: int) -> np.uint64:
+    def _fingerprint(self, state: Arrays, slot: int) -> np.uint64:
         digest = hashlib.blake2b(self._pipeline.checks[slot].tobytes(), digest_size=8)
-        for name in sorted(self._state.arrays):
-            digest.update(self._state.arrays[name][slot].tobytes())
+        for name in sorted(state):
+            digest.update(state[name][slot].tobytes())
         return np.uint64(int.from_bytes(digest.digest(), "little"))
 
     def _checked(self, layout: Layout | None) -> Layout:

@@ -46,6 +46,7 @@ class QuickSteps:
         if mailboxes is not None:
             twin.tasks, twin.task_bytes = mailboxes.tasks.ctypes.data, mailboxes.form.size
         self.address = ctypes.addressof(twin)
+        self._doing = doing
 
     @functools.cached_property
     def code(self) -> Any:
@@ -56,6 +57,19 @@ class QuickSteps:
     def lend(self, chosen: Selection) -> Batch | None:
         """Return a batch for `begin` and `absorb` to fill."""
         return self.delivery.lend(chosen.count) if self.code and self.delivery else None
+
+    def set_aside(self, chosen: Selection) -> None:
+        """Call this before a step during which the whole batch may be asked for."""
+        if self.code and self._mailboxes and (delivery := self.delivery):
+            delivery.ring()
+            spare, at = delivery.spare.pages.address, chosen.ascending
+            self.code.set_aside(self.address, delivery.stacking, spare, at, chosen.count)
+
+    def history_before(self) -> dict[str, np.ndarray] | None:
+        """Return what to show in place of the history, if workers may be writing to that."""
+        if np.count_nonzero(self._doing) and self.code and self._mailboxes and self.delivery:
+            return self.delivery.spare.history_before(self._doing)
+        return None
 
     def begin(
         self, chosen: Selection, actions: list[np.ndarray] | None, batch: Batch | None

@@ -2,7 +2,7 @@
 
 The emulator leaves the caches cold, so that each call of a Python function costs about as much as
 several envs' share of the rest. This makes few of them, and gives what `Pool` otherwise would.
-A restore borrows that way to its results.
+Resets and restores take the same way to their results.
 """
 
 from __future__ import annotations
@@ -97,7 +97,7 @@ class UsualStep:
         return obs, *outcome, info
 
     def show_all(self, asked: Selection) -> tuple[np.ndarray, Info]:
-        """Return the whole batch after a restore, and close the call."""
+        """Return the whole batch after a reset or restore, and close the call."""
         everyone, mask = self._everyone, np.zeros(self._state.count, np.bool_)
         mask[asked.at] = True
         self._pipeline.observations.write(everyone.at, [obs := np.empty(*self._batch_form)])

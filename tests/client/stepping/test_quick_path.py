@@ -79,6 +79,31 @@ def test_every_way_gives_the_bytes_of_numpy_over_messages(make, env, options):
             pool.close()
 
 
+@pytest.mark.parametrize(("env", "options"), CASES)
+def test_a_whole_batch_shows_envs_with_a_step_under_way_as_they_were(make, env, options):
+    pool, plain = (
+        make(env, 3, seed=3, **options | way) for way in ({}, {"preprocess_at": "client"})
+    )
+    sent, space = np.array([2, 0]), batch_space(pool.single_action_space, 2)
+    space.seed(0)
+    assert_same(pool.reset(), plain.reset())
+    snapshots, debug = plain.clone_state([1]), envwire.Layout(debug=True)
+    for _ in range(25):
+        actions = space.sample()
+        for each in (pool, plain):
+            each.send(actions, sent)
+        pool._core.engine.wait(np.sort(sent))  # The workers have written their history.
+        with pytest.raises(envwire.UsageError, match="is stepping"):
+            pool.send(actions, sent)
+        for call in (
+            lambda p: p.reset_indices([1], seeds=0),
+            lambda p: p.restore_state(snapshots, [1], out=p.buffers(debug)),
+            lambda p: p.restore_state(snapshots, [1]),
+            lambda p: p.recv(sent),
+        ):
+            assert_same(call(pool), call(plain))
+
+
 @pytest.mark.filterwarnings("ignore::envwire.FaultWarning")
 @pytest.mark.parametrize(
     ("env", "options"),
