@@ -101,7 +101,8 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
     def send(self, actions: Any, env_ids: Any = None) -> None:
         """Start a step of all envs or `env_ids`, and return at once. `recv` gets the results."""
         self._core.guard.check_usable()
-        self._core.episodes.quick.set_aside(chosen := self._core.select(env_ids))
+        chosen = self._core.select(env_ids)
+        self._core.episodes.quick.set_aside(chosen)
         self._send_to(chosen, actions)
 
     def _send_to(self, chosen: Selection, actions: Any, lend: Lend | None = None) -> None:

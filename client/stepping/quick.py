@@ -58,17 +58,22 @@ class QuickSteps:
         """Return a batch for `begin` and `absorb` to fill."""
         return self.delivery.lend(chosen.count) if self.code and self.delivery else None
 
+    @property
+    def _shared_delivery(self) -> Delivery | None:
+        """The delivery, if workers may write to its history."""
+        return self.delivery if self.code and self._mailboxes else None
+
     def set_aside(self, chosen: Selection) -> None:
         """Call this before a step during which the whole batch may be asked for."""
-        if self.code and self._mailboxes and (delivery := self.delivery):
+        if delivery := self._shared_delivery:
             delivery.ring()
             spare, at = delivery.spare.pages.address, chosen.ascending
             self.code.set_aside(self.address, delivery.stacking, spare, at, chosen.count)
 
     def history_before(self) -> dict[str, np.ndarray] | None:
         """Return what to show in place of the history, if workers may be writing to that."""
-        if np.count_nonzero(self._doing) and self.code and self._mailboxes and self.delivery:
-            return self.delivery.spare.history_before(self._doing)
+        if np.count_nonzero(self._doing) and (delivery := self._shared_delivery):
+            return delivery.spare.history_before(self._doing)
         return None
 
     def begin(
