@@ -40,7 +40,8 @@ def bench(
         list[str] | None,
         Option(
             help="What to measure: throughput, large, policy, single, tcp, cartpole, planner, "
-            "client, startup, footprint, scaling, games, reset, snapshot, recovery. Default: all."
+            "jax, batches, client, startup, footprint, scaling, games, reset, snapshot, recovery. "
+            "Default: all."
         ),
     ] = None,
     tune: Annotated[

@@ -55,6 +55,12 @@ def run_in_process(monkeypatch, *arguments):
     return stopped.value.code
 
 
+def test_the_help_lists_every_section(monkeypatch, capsys):
+    assert run_in_process(monkeypatch, "--help") == 0
+    listed = re.search(r"What to measure:(.*?)Default", capsys.readouterr().out, re.DOTALL)[1]
+    assert re.findall(r"[a-z]+", listed) == list(run.SECTIONS)
+
+
 def test_a_whole_run_reports_every_contender_and_benchmark_case(monkeypatch, capsys, tmp_path):
     flags = "--game Breakout --num-envs 2 --large-envs 1 --envs-per-core 1 --slices 2 --no-tune"
     files = ["--save", str(tmp_path / "run.json"), "--plot", str(tmp_path / "run.png")]
