@@ -14,6 +14,7 @@ import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
 from envwire.atari.games import roms
+from envwire.protocol import checks
 from envwire.protocol.errors import UsageError, UsageTypeError
 from envwire.protocol.messages import SEAT_KINDS, EnvSpec
 from envwire.workers.backends import names
@@ -40,7 +41,7 @@ def read_envs(
                     "`envwire train --self-play`."
                 )
             if spec.kind == "atari" and rom_dir is not None and not os.path.isabs(spec.name):
-                spec.name = _find_rom(spec.name, Path(rom_dir).expanduser())
+                spec.name = _find_rom(spec.name, checks.path("rom_dir", rom_dir))
             factory = _own_registration(spec.name) if spec.kind == "gym" and private else None
             name = spec.name
         elif callable(each):

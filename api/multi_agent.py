@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from envwire.client.multi_agent.pool import MultiAgentPool
 from envwire.client.multi_agent.seating import Seating
 from envwire.factory import start_core
+from envwire.protocol import checks
 from envwire.protocol.errors import UsageTypeError
 from envwire.system import extras
 
@@ -37,7 +38,7 @@ def make_multi_agent(
     """
     _refuse(options, ("batch_size", "layout", "copy"), "make_multi_agent")
     if rom_dir is not None:
-        options["auto_rom_install_path"] = os.path.abspath(os.path.expanduser(rom_dir))
+        options["auto_rom_install_path"] = os.path.abspath(checks.path("rom_dir", rom_dir))
     seating = Seating(policies, groups, shuffle_seats, versions)
     return MultiAgentPool(start_core(env, num_envs, seating, **options))
 

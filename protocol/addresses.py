@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 
+from envwire.protocol import checks
 from envwire.protocol.errors import UsageError, UsageTypeError
 
 MAX_PATH_BYTES = 104  # A unix socket's path holds 107, and the side socket adds three.
@@ -44,7 +45,7 @@ def parse_address(text: str | os.PathLike[str]) -> Address:
     if scheme.lower() == "ipc" and rest and rest.isprintable():
         if rest.startswith("@"):
             raise UsageError(f"{given!r} is an abstract socket, open to every user. Give a path.")
-        path = os.path.abspath(os.path.expanduser(rest))
+        path = os.path.abspath(checks.path("The socket", rest))
         if (length := len(os.fsencode(path))) > MAX_PATH_BYTES:
             raise UsageError(
                 f"The socket path {path!r} has {length} bytes; the limit is {MAX_PATH_BYTES}. "

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import numbers
+import os
 from collections.abc import Collection, Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -41,6 +43,22 @@ def choice(name: str, value: Any, choices: Collection[str]) -> str:
     near = suggest(value, choices) if isinstance(value, str) else ""
     listed = ", ".join(map(repr, choices))
     raise UsageError(f"{name} must be one of {listed}, not {value!r:.80}.{near}")
+
+
+def path(name: str, value: Any) -> Path:
+    """Return a path that a user gave, with a leading `~` expanded."""
+    if not isinstance(value, str | bytes | os.PathLike):
+        raise UsageTypeError(f"{name} must be a path, not {value!r:.80}.")
+    text = os.fsdecode(value)
+    if "\0" in text:
+        raise UsageError(f"{name} {text!r:.200} holds a NUL character. Remove it.")
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:
+        raise UsageError(
+            f"{name} {text!r:.200} begins with the home folder of a user who has none here. Write "
+            "'~/' for your own home, or './~' for a name that begins with a tilde."
+        ) from None
 
 
 def keywords(what: str, given: Iterable[str], known: Collection[str]) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 from zmq import curve_public
 from zmq.utils import z85
 
+from envwire.protocol import checks
 from envwire.protocol.errors import UsageError
 
 KeyFile = str | os.PathLike[str]
@@ -29,12 +30,12 @@ class Keys:
 def load_keys(own: KeyFile, trusted: list[KeyFile]) -> Keys:
     """Read a secret key file, and public key files or folders of them."""
     paths: list[Path] = []
-    for each in (Path(each).expanduser() for each in trusted):
+    for each in (checks.path("The public key", each) for each in trusted):
         paths += sorted(each.glob("*.key")) if each.is_dir() else [each]
     if not paths:
         raise UsageError("No public key to trust was found. Give a NAME.key file or their folder.")
     peers = tuple(_read(path, "public-key") for path in paths)
-    path = Path(own).expanduser()
+    path = checks.path("The secret key", own)
     keys = Keys(_read(path, "public-key"), _read(path, "secret-key"), peers)
     if curve_public(keys.secret) != keys.public:
         raise UsageError(

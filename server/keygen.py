@@ -7,12 +7,13 @@ from pathlib import Path
 
 import zmq
 
+from envwire.protocol import checks
 from envwire.protocol.errors import UsageError
 
 
 def write_key_pair(name: Path) -> tuple[Path, Path]:
     """Return the paths of the public and the secret key. An existing key is never replaced."""
-    stem = str(name.expanduser()).removesuffix(".key_secret").removesuffix(".key")
+    stem = str(checks.path("The key's name", name)).removesuffix(".key_secret").removesuffix(".key")
     public, secret = (key.decode() for key in zmq.curve_keypair())
     text = (
         f'# envwire key, format 1: a ZeroMQ CURVE certificate\ncurve\n    public-key = "{public}"\n'

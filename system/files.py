@@ -9,12 +9,13 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 
+from envwire.protocol import checks
 from envwire.protocol.errors import UsageError
 
 
 def check_writable(path: str | os.PathLike[str]) -> Path:
     """Refuse now what could not be written later."""
-    target = Path(path).expanduser()
+    target = checks.path("The file", path)
     if target.is_dir() or not (target.parent.is_dir() and os.access(target.parent, os.W_OK)):
         raise UsageError(
             f"Cannot write {os.fspath(path)!r}. Choose a file in a folder that exists and is "
@@ -24,7 +25,7 @@ def check_writable(path: str | os.PathLike[str]) -> Path:
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
-    target = Path(path).expanduser().resolve()  # Through a link, so that the link stays.
+    target = Path(os.path.realpath(checks.path("The file", path)))  # So that a link stays one.
     partial = target.parent / f".envwire-{secrets.token_hex(8)}.partial"
     try:
         if target.exists() and not target.is_file():

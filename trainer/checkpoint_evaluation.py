@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from envwire.atari.games.suites import SUITES
+from envwire.protocol import checks
 from envwire.protocol.errors import UsageError
 from envwire.system.extras import require
 from envwire.trainer.evaluation.match import Match
@@ -83,7 +84,7 @@ def evaluate_runs(
 
         return play
 
-    path, players = path.expanduser(), dict[str, list[Player]]()
+    path, players = checks.path("The checkpoint", path), dict[str, list[Player]]()
     is_folder = path.is_dir() and not (path / FILE_NAME).exists()
     for run in sorted(path.rglob(FILE_NAME)) if is_folder else [path]:
         if not is_self_play(checkpoint := read_checkpoint(run)):

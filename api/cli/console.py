@@ -7,7 +7,6 @@ import os
 import platform
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Annotated, TypeVar
 
 import rich.console
@@ -72,7 +71,7 @@ def verify(
 def _roms(games: list[str] | None) -> list[Rom]:
     bundled, found = roms.bundled_roms(), {}
     for given in ",".join(games or ()).split(",") if games else bundled:
-        name, path = roms.game_name(given), Path(os.path.expanduser(given))
+        name, path = roms.game_name(given), checks.path("The ROM", given)
         if name is None and not (given.strip() and os.path.exists(path)):
             raise UsageError(
                 f"{given!r:.80} is neither a game nor a file.{suggest(given, bundled)} "

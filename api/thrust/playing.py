@@ -18,6 +18,7 @@ from envwire.client.transport import faults
 from envwire.client.transport.servers import ServerConnection
 from envwire.client.transport.worker_handle import WorkerHandle
 from envwire.env_specs import read_envs
+from envwire.protocol import checks
 from envwire.protocol import messages as m
 from envwire.protocol.addresses import parse_address
 from envwire.protocol.errors import DeniedError, Error, UsageError, error_for, suggest
@@ -165,7 +166,7 @@ def open_game(name: str, environ: Mapping[str, str], cleanup: contextlib.ExitSta
 
 def _find_rom(name: str, place: str) -> Path:
     """`place` is ALE_ROM_PATH: nothing, a ROM that is taken whatever the name, or a folder."""
-    path = Path(place).expanduser().absolute()
+    path = checks.path("ALE_ROM_PATH", place).absolute()
     if place and not path.is_dir():
         if not path.is_file():
             raise UsageError(f"ALE_ROM_PATH is {place!r}, which is neither a file nor a folder.")

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import struct
-from pathlib import Path
 
 from envwire.client.state.formats import POOL
 from envwire.client.state.snapshot import Snapshot
+from envwire.protocol import checks
 from envwire.protocol.errors import SnapshotError, UsageError
 from envwire.system.files import write_atomically
 
@@ -33,7 +33,7 @@ def read_pool(path: str | os.PathLike[str], num_envs: int) -> list[Snapshot]:
 def read_marked(path: str | os.PathLike[str], magic: bytes) -> bytes:
     """Return a file's bytes, or only its first ones if they are not `magic`: it may be endless."""
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with checks.path("The file", path).open("rb") as file:
             head = file.read(len(magic))
             return head + file.read() if head == magic else head
     except OSError as error:

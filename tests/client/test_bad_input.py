@@ -254,3 +254,25 @@ def test_auto_counts_the_cores_that_affinity_and_quota_allow(make, tmp_path):
     assert host.usable_cores(tmp_path) == 1
     pool = make("mock", 7, envs_per_worker="auto")
     assert len(set(pool.worker_pids)) == min(7, host.usable_cores())
+
+
+@pytest.mark.parametrize(
+    ("path", "said"),
+    [("~no-such-user/a", "'~/' for your own"), ("a\0b", "NUL"), (7, "must be a path")],
+)
+def test_every_path_that_cannot_be_one_is_a_usage_error(make, path, said):
+    pool = make("pong")
+    pool.reset()
+    calls = [
+        pool.save,
+        pool.load,
+        lambda path: make("pong", rom_dir=path),
+        lambda path: make("pong", key=path, server_key=path),
+        lambda path: envwire.make_multi_agent("pong", rom_dir=path),
+        lambda path: envwire.evaluate(None, "pong", video=path),
+    ]
+    if isinstance(path, str):
+        calls.append(lambda path: make(f"{path}.bin"))
+    for call in calls:
+        with pytest.raises(envwire.UsageError, match=said):
+            call(path)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from envwire.protocol import checks
 from envwire.protocol.errors import Error, UsageError
 from envwire.system.extras import require
 from envwire.system.files import check_writable, write_atomically
@@ -23,7 +24,7 @@ _PALETTE = ["-vf", "split[a][b];[a]palettegen[p];[b][p]paletteuse=dither=none"]
 
 def checked_path(path: str | os.PathLike[str]) -> Path:
     """Refuse now what could not be written later."""
-    target = Path(path).expanduser()
+    target = checks.path("The video", path)
     if target.suffix.casefold() not in _ENCODINGS:
         raise UsageError(f"A video's name ends in .mp4 or .gif, unlike {os.fspath(path)!r}.")
     check_writable(path)

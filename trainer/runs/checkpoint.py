@@ -16,6 +16,7 @@ from typing import Any, get_origin, get_type_hints
 
 import numpy as np
 
+from envwire.protocol import checks
 from envwire.protocol.errors import UsageError
 from envwire.system.files import write_atomically
 from envwire.trainer.runs import checkpoint_keys as keys
@@ -89,7 +90,7 @@ class Checkpoint:
 
 def read_checkpoint(place: str | os.PathLike[str]) -> Checkpoint:
     """Read a checkpoint, or the one in a run's folder."""
-    path = Path(place).expanduser()
+    path = checks.path("The checkpoint", place)
     try:
         path = path / FILE_NAME if path.is_dir() else path
         if path.exists() and not path.is_file():

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from envwire.protocol import checks
 from envwire.protocol.errors import UsageError
 from envwire.trainer.runs.checkpoint import FILE_NAME, Checkpoint
 from envwire.trainer.runs.logs import CSV_NAME
@@ -17,7 +18,7 @@ from envwire.trainer.runs.logs import CSV_NAME
 
 def choose_folder(env: str, out: Path | None, checkpoint: Checkpoint | None) -> Path:
     if out is not None:
-        return out.expanduser()
+        return checks.path("The output folder", out)
     if checkpoint is not None:
         return checkpoint.path.parent
     name = re.sub(r"[^\w-]+", "_", Path(env).name)[:100]

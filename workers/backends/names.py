@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from envwire.atari.games.roms import ROM_SUFFIXES, bundled_roms, fold, game_name, parse_id
+from envwire.protocol import checks
 from envwire.protocol.errors import UsageError, suggest
 from envwire.protocol.messages import SEATS, EnvSpec
 from envwire.workers.backends import seat_names
@@ -26,9 +27,9 @@ WEISS = "weiss-sim"
 
 def resolve(name: str | os.PathLike[str]) -> EnvSpec:
     """Say what kind of env a name means. What is no game, ROM or mock is a Gymnasium id."""
-    text = os.fspath(name)
+    text = os.fsdecode(name)
     if isinstance(name, os.PathLike) or text.strip().casefold().endswith(ROM_SUFFIXES):
-        return EnvSpec(kind="atari", name=os.path.abspath(os.path.expanduser(text.strip())))
+        return EnvSpec(kind="atari", name=os.path.abspath(checks.path("The ROM", text.strip())))
     if len(text) > 1000:
         raise UsageError(f"An env name has at most 1,000 characters, not {len(text):,}.")
     if fold(text) == "mock":
