@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
+import sys
 from dataclasses import dataclass
 
 from envwire.protocol import checks
 from envwire.protocol.errors import UsageError, UsageTypeError
 
-MAX_PATH_BYTES = 104  # A unix socket's path holds 107, and the side socket adds three.
+# A unix socket's path holds 107 bytes on Linux, and 103 on macOS and the BSDs. A worker's side
+# socket adds three to its address.
+MAX_PATH_BYTES = (107 if sys.platform == "linux" else 103) - 3
 
 
 @dataclass(frozen=True, slots=True)

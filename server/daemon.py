@@ -15,12 +15,12 @@ from envwire.protocol import codec
 from envwire.protocol import messages as m
 from envwire.protocol.addresses import Address
 from envwire.protocol.errors import BusyError, Error, ProtocolError, UsageError
-from envwire.server.folders import socket_folder
 from envwire.server.sessions import Sessions
 from envwire.server.settings import ServerSettings
 from envwire.server.status import Meter
 from envwire.server.template import Template
 from envwire.system import host, machine
+from envwire.system.folders import socket_folder
 from envwire.workers import binding
 from envwire.workers.listener import Listener
 

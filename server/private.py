@@ -21,7 +21,7 @@ from envwire.protocol.errors import ConnectError, Error
 from envwire.protocol.keys import Keys
 from envwire.system import host, machine
 
-_START_TIMEOUT_S = 120.0
+_START_TIMEOUT_S, _EXIT_TIMEOUT_S = 120.0, 5.0
 _BOOT = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop());"
     "from envwire.server.private import main; main()"
@@ -67,9 +67,12 @@ class PrivateServer:
                 )
             try:
                 ours.send((os.getpid(), self._factories, self._bind, self._keys))
-                answer = ours.recv() if ours.poll(_START_TIMEOUT_S) else None
+                answer = ours.recv() if ours.poll(_START_TIMEOUT_S) else _too_slow()
             except (EOFError, OSError):
                 answer = None
+                # It is on its way out. Our SIGTERM would hide its own exit status.
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self._process.wait(_EXIT_TIMEOUT_S)
         if not isinstance(answer, Address):
             code = self.stop()
             raise answer or ConnectError(
@@ -85,10 +88,17 @@ class PrivateServer:
         process.terminate()
         process.send_signal(signal.SIGCONT)
         try:
-            return process.wait(5)
+            return process.wait(_EXIT_TIMEOUT_S)
         except subprocess.TimeoutExpired:
             process.kill()
             return process.wait()
+
+
+def _too_slow() -> ConnectError:
+    return ConnectError(
+        f"The private server was not ready after {_START_TIMEOUT_S:g} s. Check the machine's load "
+        "and the disk that Python is on."
+    )
 
 
 def main() -> None:

@@ -55,6 +55,8 @@ class Template:
     """The server's handle. Make it on the main thread, before any ZeroMQ context or socket."""
 
     def __init__(self, catalog: Catalog, keys: Keys | None, max_workers: int) -> None:
+        # Whoever started us may ignore SIGCHLD, and then the kernel discards exit statuses.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         shared = host.zeros_for_children(max_workers * _COUNTER_BYTES)
         self.counters = _counters_in(shared)
         self._pipe, theirs = Pipe()

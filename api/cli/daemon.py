@@ -58,7 +58,8 @@ def serve(
     drain_timeout: Annotated[float, Option(help="Seconds that SIGTERM waits for pools.")] = 30.0,
 ) -> None:
     """Run a daemon that gives each connecting pool its own workers."""
-    from envwire.server import daemon, folders
+    from envwire.server import daemon
+    from envwire.system import folders
 
     settings = _settings(
         allow,

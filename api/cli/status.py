@@ -34,7 +34,7 @@ def status(
     from envwire.client.transport.connection import Connection
     from envwire.protocol.keys import load_keys
     from envwire.protocol.messages import Status
-    from envwire.server.folders import default_address
+    from envwire.system.folders import default_address
 
     if (key is None) != (server_key is None):
         raise UsageError("--key and --server-key go together. Pass both, or neither.")

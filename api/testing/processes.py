@@ -15,9 +15,9 @@ from typing import IO
 
 from envwire.protocol.addresses import parse_address
 from envwire.protocol.errors import ConnectError
-from envwire.server.folders import socket_folder
 from envwire.server.settings import ServerSettings
 from envwire.server.standalone import standalone_worker
+from envwire.system.folders import socket_folder
 
 _START_TIMEOUT_S = 120.0
 
@@ -66,7 +66,7 @@ def worker_thread(env: str = "mock", *, bind: str | None = None) -> Iterator[str
 
 @contextlib.contextmanager
 def _daemon(arguments: Sequence[str], bind: str | None) -> Iterator[Daemon]:
-    with socket_folder() as folder, tempfile.TemporaryFile("a+") as log:
+    with socket_folder() as folder, tempfile.TemporaryFile("a+", dir=folder) as log:
         command = [sys.executable, "-P", "-m", "envwire", *arguments]
         command += ["--bind", bind or f"ipc://{folder}/socket"]
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process:

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from envwire.native.disk_cache import cached
+from envwire.system.folders import user_folder
 
 _WAIT = (0x85, 0x02)  # STA WSYNC
 
@@ -28,7 +29,7 @@ def _measure(pal: bool) -> bytes:
 
     ALEInterface.setLoggerMode(LoggerMode.Error)
     ale = ALEInterface()
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(dir=user_folder()) as folder:
         path = Path(folder) / "boxing.bin"  # ALE needs rules, and takes them by this name.
         path.write_bytes(_test_card(lines=312 if pal else 262))
         ale.loadROM(path)

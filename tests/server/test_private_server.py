@@ -59,3 +59,49 @@ def test_stopped_server_still_ends_with_its_owner():
         wait_until(lambda: stat_of(server)[0] == "T")
         owner.kill()
     wait_until(lambda: not is_running(server) and not is_running(worker))
+
+
+def test_a_program_that_ignores_sigchld_closes_in_silence():
+    ignoring = "import signal; signal.signal(signal.SIGCHLD, signal.SIG_IGN)\n"
+    assert_played_once_and_left_nothing(python("-c", ignoring + PLAY + "pool.close()"))
+
+
+def test_a_program_that_ignores_sigchld_still_learns_how_a_worker_died():
+    program = """
+import signal, envwire
+signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+with envwire.make("mock", crash_at=1) as pool:
+    pool.reset()
+    pool.step([0])
+"""
+    assert "was killed by SIGKILL" in python("-c", program).stderr
+
+
+def without_temporary_folders(program, runtime_dir):
+    """Run it with all of Python's candidates read-only, the working directory included."""
+    script = f"""
+        for each in /tmp /var/tmp; do mount --rbind $each $each; mount -o remount,bind,ro $each
+        done; mount -t tmpfs none /dev/shm; cd /proc
+        XDG_RUNTIME_DIR={runtime_dir} XDG_CACHE_HOME=/dev/shm exec env -u TMPDIR -u TEMP -u TMP "$@"
+    """
+    apart = ["unshare", "--map-root-user", "--mount", "sh", "-ec", script, "sh"]
+    return python("-c", program, prefix=apart)
+
+
+def test_a_runtime_folder_is_all_that_a_pool_needs_to_write_in():
+    colors = "from envwire.atari.console import palettes; palettes.of(pal=False)\n"
+    assert_played_once_and_left_nothing(without_temporary_folders(colors + PLAY, "/dev/shm"))
+
+
+def test_without_any_folder_for_sockets_the_error_says_so():
+    told = without_temporary_folders(PLAY, "").stderr
+    assert "ConnectError: Found no writable folder for sockets" in told.splitlines()[-1]
+    assert told.count("Traceback") == 1
+
+
+def test_a_server_that_dies_at_its_start_is_not_said_to_have_been_terminated(tmp_path):
+    program = f"import sys, envwire; make = envwire.make; sys.path.insert(0, {str(tmp_path)!r})\n"
+    (tmp_path / "zmq.py").write_text("import atexit, time; atexit.register(time.sleep, 0.2); 1 / 0")
+    assert (
+        "exited with status 1 before it was ready" in python("-c", program + "make('mock')").stderr
+    )

@@ -1,4 +1,4 @@
-"""The private folder that holds a server's socket files."""
+"""This user's private folder, for socket files and small temporary files."""
 
 from __future__ import annotations
 
@@ -19,18 +19,26 @@ _MAX_BASE_BYTES = 60  # Leaves room for our names within a unix socket's path.
 
 def user_folder() -> Path:
     """Return a folder that only this user can enter, making it if needed."""
-    bases = (os.environ.get("XDG_RUNTIME_DIR", ""), tempfile.gettempdir(), "/tmp")
-    for base in bases:
+    for base in _bases():
         if os.path.isabs(base) and len(os.fsencode(base)) <= _MAX_BASE_BYTES:
             folder = Path(base, f"envwire-{os.getuid()}")
             with contextlib.suppress(OSError):
                 folder.mkdir(mode=0o700, exist_ok=True)
                 found = folder.lstat()
-                if (found.st_uid, found.st_mode & ~stat.S_ISGID) == (os.getuid(), 0o40700):
+                is_private = (found.st_uid, found.st_mode & ~stat.S_ISGID) == (os.getuid(), 0o40700)
+                if is_private and os.access(folder, os.W_OK):  # Its disk may be read-only now.
                     return folder
     raise ConnectError(
-        "Found no private folder for sockets. Set XDG_RUNTIME_DIR to a short path that you own."
+        "Found no writable folder for sockets in XDG_RUNTIME_DIR, TMPDIR or /tmp. Set "
+        f"XDG_RUNTIME_DIR to a folder that you own, with a path of at most {_MAX_BASE_BYTES} bytes."
     )
+
+
+def _bases() -> Iterator[str]:
+    yield os.environ.get("XDG_RUNTIME_DIR", "")
+    with contextlib.suppress(FileNotFoundError):  # No temporary folder is writable.
+        yield tempfile.gettempdir()
+    yield "/tmp"
 
 
 def default_address() -> Address:
@@ -48,7 +56,13 @@ def socket_folder() -> Iterator[Path]:
         for stale in root.glob("run-*"):
             with contextlib.suppress(OSError), _locked(stale, fcntl.LOCK_NB):
                 shutil.rmtree(stale)
-        folder = Path(tempfile.mkdtemp(prefix="run-", dir=root))
+        try:
+            folder = Path(tempfile.mkdtemp(prefix="run-", dir=root))
+        except OSError as error:
+            raise ConnectError(
+                f"Cannot make a folder for sockets in {root}: {error.strerror}. Make room there, "
+                "or set XDG_RUNTIME_DIR to another folder."
+            ) from None
         held = contextlib.ExitStack()
         held.enter_context(_locked(folder, 0))
     with held:
