@@ -25,8 +25,7 @@ EnvName = str | os.PathLike[str] | Callable[..., Any]
 def read_envs(
     env: Any, rom_dir: str | os.PathLike[str] | None, private: bool, seated: bool = False
 ) -> tuple[list[EnvSpec], dict[str, bytes]]:
-    listed = list(env) if isinstance(env, list | tuple) else [env]
-    if not listed:
+    if not (listed := _listed(env)):
         raise UsageError("The list of envs is empty. Name at least one.")
     factories: dict[str, bytes] = {}
     specs = []
@@ -62,6 +61,31 @@ def read_envs(
             spec = EnvSpec(kind="callable", name=name)
         specs.append(spec)
     return specs, factories
+
+
+def settings_of_ids(env: Any, usual: dict[str, Any]) -> dict[str, Any]:
+    """Return the Atari settings that the ids in `env` stand for.
+
+    Args:
+        env: As for `make`: one env, or a list.
+        usual: The settings to look for, each with its value for a name that does not set it.
+
+    Raises:
+        UsageError: Two envs stand for different values. A pool has one for all.
+    """
+    by_id = [(each, names.settings_of_id(each)) for each in _listed(env)]
+    found = {}
+    for key, default in usual.items():
+        values = {settings.get(key, default): each for each, settings in by_id}
+        if len(values) > 1:
+            told = " and ".join(f"{each!r} has {key}={value!r}" for value, each in values.items())
+            raise UsageError(f"{told}, but a pool has one value. Pass {key}, or use ids of a kind.")
+        (found[key],) = values
+    return found
+
+
+def _listed(env: Any) -> list[Any]:
+    return list(env) if isinstance(env, list | tuple) else [env]
 
 
 def _own_registration(name: str) -> Callable[..., Any] | None:

@@ -6,12 +6,11 @@ import contextlib
 import dataclasses
 import inspect
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gymnasium.vector import AutoresetMode
 
-from envwire.atari.games import roms
 from envwire.client.build import Fleet, build_core
 from envwire.client.multi_agent.seating import Seating
 from envwire.client.pool import Pool
@@ -19,10 +18,9 @@ from envwire.client.preprocessing import presets
 from envwire.client.state import selection
 from envwire.client.state.layout import Layout
 from envwire.client.state.settings import PoolSettings
-from envwire.client.stepping.call_guard import warn
 from envwire.client.stepping.core import PoolCore
 from envwire.client.transport.servers import ServerConnection
-from envwire.env_specs import EnvName, read_envs
+from envwire.env_specs import EnvName, read_envs, settings_of_ids
 from envwire.protocol import checks, messages, values
 from envwire.protocol.addresses import Address, parse_address
 from envwire.protocol.errors import ProtocolError, UsageError, UsageTypeError
@@ -48,7 +46,7 @@ def make(
     preset: str | None = None,
     autoreset_mode: AutoresetMode | str = "NextStep",
     batch_size: int | None = None,
-    layout: Layout | None = None,
+    layout: Layout | Mapping[str, Any] | None = None,
     illegal_action: str = "allow",
     copy: bool = True,
     on_fault: str = "recover",
@@ -135,11 +133,11 @@ def start_core(
         if len(specs) not in (1, settings.num_envs):
             raise UsageError(f"Got {len(specs)} envs for num_envs={num_envs}. List one for each.")
         seeds = selection.seeds_for(seed, settings.num_envs)
+        if all(spec.kind == "atari" for spec in specs):
+            options |= _settings_from_ids(given, preset, options)
         atari, env_options = _split_options(specs, preset, options)
         if seating is not None:
             seating.check(settings, atari)
-        elif atari is not None and preset is None and "sticky_p" not in options:
-            _warn_of_stickiness(given)
         specs = [
             dataclasses.replace(specs[slot % len(specs)], options=env_options, index=slot)
             for slot in range(settings.num_envs)
@@ -188,24 +186,17 @@ def _split_options(
         raise UsageTypeError(f"{error} Or pass a callable that makes the env.") from None
 
 
-def _warn_of_stickiness(env: Any) -> None:
-    listed = env if isinstance(env, list | tuple) else [env]
-    for name in listed:
-        if isinstance(name, str) and (usual := roms.usual_preset(name)):
-            warn(
-                f"{name!r} has no sticky actions in {usual[0]}, but here an id picks only the "
-                f"game, and sticky_p is 0.25. Pass preset={usual[1]!r} for the usual settings of "
-                "that id, or set preset or sticky_p yourself.",
-                UserWarning,
-            )
-            return
+def _settings_from_ids(env: Any, preset: str | None, options: dict[str, Any]) -> dict[str, Any]:
+    """Return what the ids set and no keyword does. A preset that is named sets `sticky_p`."""
+    keys = {"obs_type", "sticky_p"} if preset is None else {"obs_type"}
+    usual = presets.AtariSettings()
+    return settings_of_ids(env, {key: getattr(usual, key) for key in sorted(keys - options.keys())})
 
 
 def _offered(servers: list[ServerConnection]) -> list[str] | str:
-    offers = [server.welcome.env for server in servers]
-    if not offers or not all(offers):
+    if not servers or not all(server.welcome.env for server in servers):
         raise UsageError("Name an env, as in make('pong'). Only `envwire worker` brings its own.")
-    listed = [offer.name for offer in offers if offer]
+    listed = [each.welcome.env_id or each.welcome.env.name for each in servers if each.welcome.env]
     return listed if len(set(listed)) > 1 else listed[0]
 
 

@@ -21,6 +21,12 @@ def integer(name: str, value: Any, low: int, high: int) -> int:
     return int(value)
 
 
+def count(name: str, value: Any, low: int, high: int) -> int:
+    """Like `integer`, but a whole float will do: people write 1e5 for a large count."""
+    is_whole = isinstance(value, float) and value.is_integer()
+    return integer(name, int(value) if is_whole else value, low, high)
+
+
 def number(name: str, value: Any, low: float, high: float) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise UsageTypeError(

@@ -89,7 +89,8 @@ class Welcome:
     capabilities: list[str] = field(default_factory=list)
     cores: int = 1
     pid: int = 0
-    env: EnvSpec | None = None  # What a worker that runs on its own hosts.
+    env: EnvSpec | None = None  # What a worker that runs on its own hosts,
+    env_id: str | None = None  # and the Atari id that it was given, if that sets any rules.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -398,7 +399,7 @@ class WireNames(NamedTuple):
 # A class may be renamed freely. A field is named for its key, and the codec insists on that.
 WIRE_NAMES: dict[type, WireNames] = {
     Hello: WireNames("Hello", "version"),
-    Welcome: WireNames("Welcome", "version role software capabilities cores pid env"),
+    Welcome: WireNames("Welcome", "version role software capabilities cores pid env env_id"),
     Open: WireNames(
         "Open",
         "envs observe reduction extras max_episode_frames illegal_action deltas emulator "

@@ -11,8 +11,8 @@ from envwire.protocol import limits
 from envwire.protocol.addresses import Address
 from envwire.protocol.errors import UsageError
 from envwire.protocol.messages import Open
-from envwire.server.folders import socket_folder
 from envwire.server.settings import ServerSettings
+from envwire.system.folders import socket_folder
 from envwire.workers import binding
 from envwire.workers.backends import names
 from envwire.workers.config import WorkerConfig
@@ -34,6 +34,7 @@ def standalone_worker(env: str, settings: ServerSettings) -> Iterator[tuple[Work
         max_envs=min(settings.max_envs, limits.MAX_ENVS_PER_WORKER),
         keys=settings.keys,
         env=spec,
+        env_id=env if names.settings_of_id(env) else None,
     )
     with contextlib.ExitStack() as cleanup:
         wanted = settings.address or Address(

@@ -21,5 +21,6 @@ class WorkerConfig:
     keys: Keys | None = None
     session: bytes = b""  # Set by a server. Without it the worker stands alone, for any client.
     env: m.EnvSpec | None = None  # What a worker that stands alone offers.
+    env_id: str | None = None  # See `Welcome.env_id`.
     spin_s: float = 0.0
     counters: np.ndarray = field(default_factory=lambda: np.zeros(2, np.int64))  # Steps, errors.

@@ -142,6 +142,7 @@ class Worker:
             capabilities=_CAPABILITIES + ["shared_memory"] * (self._fd_socket is not None),
             pid=os.getpid(),
             env=self._config.env,
+            env_id=self._config.env_id,
         )
 
     def _admit(self, request: Any, id: int, token: bytes, generation: int, connection: int) -> None:

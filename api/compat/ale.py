@@ -18,12 +18,15 @@ from envwire.client.state.settings import autoreset_mode_of
 from envwire.client.stepping.results import Stepped
 from envwire.compat.adapters.outstanding import Columns, Outstanding
 from envwire.compat.pools import adapted_pool, packing_for
+from envwire.env_specs import settings_of_ids
 from envwire.protocol import checks, limits
 from envwire.protocol.errors import NeedsResetError, UsageError
 
 __all__ = ["AtariVectorEnv"]
 
 _INFO = ("env_id", "lives", "frame_number", "episode_frame_number")
+# ALE's default, as an object of its own: a 0.0 that the caller passes wins over the id.
+_UNLESS_THE_ID_STICKS = float("0")
 
 
 class AtariVectorEnv(VectorEnv[Any, Any, Any]):
@@ -38,7 +41,7 @@ class AtariVectorEnv(VectorEnv[Any, Any, Any]):
         num_threads: int = 0,
         thread_affinity_offset: int = -1,
         max_num_frames_per_episode: int = 108_000,
-        repeat_action_probability: float = 0.0,
+        repeat_action_probability: float = _UNLESS_THE_ID_STICKS,
         full_action_space: bool = False,
         continuous: bool = False,
         continuous_action_threshold: float = 0.5,
@@ -64,6 +67,8 @@ class AtariVectorEnv(VectorEnv[Any, Any, Any]):
         self._tells_of_lives = checks.flag("life_loss_info", life_loss_info)
         self.continuous, self.grayscale = continuous, grayscale
         self.continuous_action_threshold = continuous_action_threshold
+        if repeat_action_probability is _UNLESS_THE_ID_STICKS:
+            repeat_action_probability = settings_of_ids(game, {"sticky_p": 0.0})["sticky_p"]
         fixed = {
             "num_envs": count,
             "batch_size": self.batch_size,

@@ -68,6 +68,8 @@ def make(task_id: str, env_type: str, **keywords: Any) -> Any:
     checks.choice("render_mode", render_mode or "rgb_array", ["rgb_array"])
     is_atari = isinstance(task_id, str | os.PathLike) and names.resolve(task_id).kind != "gym"
     defaults = _COMMON | _ATARI if is_atari else _COMMON
+    if "sticky_p" in (of_id := names.settings_of_id(task_id)):
+        defaults["repeat_action_probability"] = of_id["sticky_p"]
     config = {name: keywords.pop(name, default) for name, default in defaults.items()}
     config |= _sizes(config)
     count = config["num_envs"]

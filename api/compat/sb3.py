@@ -5,16 +5,14 @@ from __future__ import annotations
 import functools
 import inspect
 import os
-import re
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium
 
-from envwire.client.stepping.call_guard import warn
 from envwire.compat.pools import adapted_pool, translated, with_seeded_actions
-from envwire.env_specs import EnvName
+from envwire.env_specs import EnvName, settings_of_ids
 from envwire.factory import make
 from envwire.protocol import checks, limits
 from envwire.protocol.errors import DeniedError, UsageError
@@ -135,21 +133,14 @@ def make_atari_env(
         chosen["life_loss"] = "continue" if ends else "ignore"
     chosen = translated("env_kwargs", ale, _ALE) | chosen | options
     if not chosen.keys() & {"sticky_p", "preset"}:
-        _warn_of_other_settings(env_id)
+        chosen |= settings_of_ids(env_id, {"sticky_p": 0.0})
+    if settings_of_ids(env_id, {"obs_type": "pixels"})["obs_type"] == "ram":
+        raise UsageError(f"make_atari_env gives pixels, and {env_id!r} is RAM. Use make_vec_env.")
     chosen = {"preset": "sb3", "frame_stack": 1} | chosen
     with adapted_pool(env_id, chosen, num_envs=n_envs, layout=None, obs_type="pixels") as pool:
         vec_env = PoolVecEnv(pool, channels_last=True)
         vec_env.action_space.seed(_first_seed(seed, start_index))
     return _seeded_and_logged(vec_env, seed, monitor_dir, start_index, ())
-
-
-def _warn_of_other_settings(env_id: EnvName) -> None:
-    if isinstance(env_id, str) and re.search(r"(-v[05]|(?<!noframeskip)-v4)\s*$", env_id, re.I):
-        warn(
-            f"In Gymnasium {env_id!r} skips frames or repeats actions by itself, but here an id "
-            "picks only the game, which plays as its NoFrameskip-v4. Pass sticky_p to choose.",
-            UserWarning,
-        )
 
 
 def _factory(env_id: EnvName) -> Callable[..., gymnasium.Env[Any, Any]]:

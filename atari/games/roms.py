@@ -6,6 +6,7 @@ import functools
 import importlib.util
 import re
 from pathlib import Path
+from typing import Any
 
 from envwire.protocol.errors import UsageError
 from envwire.protocol.messages import EnvSpec
@@ -15,7 +16,11 @@ USUAL_ROWS = 210
 TALL_GAMES = {"adventure", "air_raid", "carnival", "journey_escape", "keystone_kapers", "king_kong"}
 TALL_GAMES |= {"klax", "laser_gates", "mr_do", "pacman", "pooyan", "sir_lancelot", "space_war"}
 ROM_SUFFIXES = (".bin", ".a26", ".rom")
-_ATARI_ID = re.compile(r"(?:ale_py:)?(?:ale/)?(.+?)(noframeskip|deterministic)?(?:-v([045]))?")
+_ATARI_ID = re.compile(
+    r"(?:ale_py:)?(?P<namespace>ale/)?(?P<game>.+?)(?P<ram>-ram)?"
+    r"(?P<skip>noframeskip|deterministic)?(?:-v(?P<version>[045]))?"
+)
+_STICKY_P = 0.25
 
 
 @functools.cache
@@ -47,7 +52,7 @@ def game_name(name: str) -> str | None:
     """Return the ALE game that `name` spells, or None."""
     if not (parsed := parse_id(name)):
         return None
-    folded = fold(parsed[1])
+    folded = fold(parsed["game"])
     if folded in map(fold, _TWO_PLAYER_ONLY):
         raise UsageError(
             f"ALE cannot load {name!r}: the game has no one-player mode. Choose another game, "
@@ -62,11 +67,18 @@ def _games_by_folded_name() -> dict[str, str]:
     return games | {"montezumasrevenge": "montezuma_revenge", "q*bert": "qbert"}
 
 
-def usual_preset(name: str) -> tuple[str, str] | None:
-    """If this Atari id means no sticky actions elsewhere, return where, and the preset for it."""
-    parsed = parse_id(name)
-    if parsed and parsed[3] == "4":
-        return "Gymnasium", "sb3"
-    if parsed and parsed[3] == "5" and "ale/" not in name.casefold():
-        return "EnvPool", "envpool"
-    return None
+def settings_of_id(name: str) -> dict[str, Any]:
+    """Return the keywords of `make` that an Atari id stands for in its home library.
+
+    Gymnasium's `-v0` and `ALE/...-v5` have sticky actions; its `-v4` and EnvPool's bare `-v5` have
+    none. `-ram` observes the RAM. A game's plain name stands for no keyword.
+    """
+    if not (parsed := parse_id(name)):
+        return {}
+    settings: dict[str, Any] = {"obs_type": "ram"} if parsed["ram"] else {}
+    # Without a version, Gymnasium takes the newest of that name.
+    version = parsed["version"] or (parsed["skip"] and "4") or (parsed["namespace"] and "5")
+    if version:
+        sticks = version == "0" or (version == "5" and parsed["namespace"])
+        settings["sticky_p"] = _STICKY_P if sticks else 0.0
+    return settings

@@ -48,13 +48,13 @@ class AtariSettings:
             if not (optional and getattr(self, name) is None):
                 object.__setattr__(self, name, check(name, getattr(self, name), *bounds))
 
-        settle("frame_skip", checks.integer, 1, 64)
-        settle("frame_stack", checks.integer, 1, 64)
+        settle("frame_skip", checks.count, 1, 64)
+        settle("frame_stack", checks.count, 1, 64)
         settle("stack_padding", checks.choice, ("first", "zero"))
         settle("sticky_p", checks.number, 0, 1)
         settle("sticky_per", checks.choice, ("frame", "step"))
-        settle("noop_max", checks.integer, 0, 512)
-        settle("noop_min", checks.integer, 0, max(self.noop_max, 1))
+        settle("noop_max", checks.count, 0, 512)
+        settle("noop_min", checks.count, 0, max(self.noop_max, 1))
         if self.fire_on_reset not in ("frame", "first"):
             settle("fire_on_reset", checks.flag)
         settle("life_loss", checks.choice, ("ignore", "restart", "continue", "resume", "stop"))
@@ -63,15 +63,15 @@ class AtariSettings:
         for name in ("max_pool", "count_prologue", "continuous"):
             settle(name, checks.flag)
         settle("continuous_action_threshold", checks.number, 0, 1)
-        settle("max_episode_frames", checks.integer, 1, 2**62, optional=True)
+        settle("max_episode_frames", checks.count, 1, 2**62, optional=True)
         settle("obs_type", checks.choice, ("pixels", "ram"))
         settle("screen_size", _size, optional=True)
-        settle("screen_rows", checks.integer, 1, reduction.MAX_SIDE, optional=True)
+        settle("screen_rows", checks.count, 1, reduction.MAX_SIDE, optional=True)
         settle("gray", checks.choice, [color for color in reduction.COLORS if color != "rgb"])
         settle("resize", checks.choice, reduction.RESIZES)
         settle("obs_dtype", checks.choice, reduction.DTYPES)
-        settle("mode", checks.integer, 0, 255, optional=True)
-        settle("difficulty", checks.integer, 0, 255, optional=True)
+        settle("mode", checks.count, 0, 255, optional=True)
+        settle("difficulty", checks.count, 0, 255, optional=True)
         settle("info_keys", _info_keys)
         reduction.Reduction(**self.reduction)
 
@@ -169,12 +169,12 @@ def _size(name: str, value: Any) -> tuple[int, int]:
     sides = value if isinstance(value, list | tuple) else (value, value)
     if len(sides) != 2:
         raise UsageError(f"{name} must be (height, width), one side, or None; not {value!r:.80}.")
-    height, width = (checks.integer(name, side, 1, reduction.MAX_SIDE) for side in sides)
+    height, width = (checks.count(name, side, 1, reduction.MAX_SIDE) for side in sides)
     return height, width
 
 
 def _info_keys(name: str, value: Any) -> tuple[str, ...]:
-    keys = [value] if isinstance(value, str) else value
+    keys = value.replace(",", " ").split() if isinstance(value, str) else value
     if not isinstance(keys, list | tuple | set):
         raise UsageTypeError(f"{name} must be a tuple such as ('ram',), not {value!r:.80}.")
     return tuple(sorted({checks.choice(name, key, ("ram", "screen")) for key in keys}))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from gymnasium.vector import AutoresetMode
@@ -40,13 +41,13 @@ class PoolSettings:
         def settle(name: str, check: Any, *bounds: Any) -> None:
             object.__setattr__(self, name, check(name, getattr(self, name), *bounds))
 
-        settle("num_envs", checks.integer, 1, limits.MAX_ENVS_PER_POOL)
+        settle("num_envs", checks.count, 1, limits.MAX_ENVS_PER_POOL)
         if self.batch_size is not None:
-            settle("batch_size", checks.integer, 1, self.num_envs)
+            settle("batch_size", checks.count, 1, self.num_envs)
         if isinstance(self.envs_per_worker, str):
             settle("envs_per_worker", checks.choice, ["auto"])
         else:
-            settle("envs_per_worker", checks.integer, 1, limits.MAX_ENVS_PER_WORKER)
+            settle("envs_per_worker", checks.count, 1, limits.MAX_ENVS_PER_WORKER)
         if self.preprocess_at is not None:
             settle("preprocess_at", checks.choice, ("client", "worker"))
         settle("transport", checks.choice, ("auto", "zmq"))
@@ -56,13 +57,21 @@ class PoolSettings:
         settle("copy", checks.flag)
         settle("on_fault", checks.choice, ("recover", "truncate", "raise"))
         settle("fault_reward", checks.number, -1e30, 1e30)
-        settle("max_restarts", checks.integer, 0, 10**6)
+        settle("max_restarts", checks.count, 0, 10**6)
         settle("step_timeout_s", checks.number, 0.001, _MAX_WAIT_S)
         settle("connect_timeout_s", checks.number, 0.001, _MAX_WAIT_S)
         settle("reconnect_timeout_s", checks.number, 0, _MAX_WAIT_S)
         settle("close_timeout_s", checks.number, 0, _MAX_WAIT_S)
-        if not isinstance(self.layout, Layout):
-            raise UsageTypeError(f"layout must be an envwire.Layout, not {self.layout!r:.80}.")
+        settle("layout", _layout)
+
+
+def _layout(name: str, value: Any) -> Layout:
+    if isinstance(value, Mapping):  # As `pool.config` records it.
+        checks.keywords(name, value, [each.name for each in fields(Layout)])
+        return Layout(**value)
+    if not isinstance(value, Layout):
+        raise UsageTypeError(f"{name} must be an envwire.Layout, not {value!r:.80}.")
+    return value
 
 
 def autoreset_mode_of(value: AutoresetMode | str) -> AutoresetMode:

@@ -3,7 +3,6 @@
 import copy
 import os
 import shutil
-import warnings
 
 import numpy as np
 import pytest
@@ -27,6 +26,7 @@ from envwire.workers.backends import names
             for n in ("PongNoFrameskip-v4", "PongDeterministic-v4", "ale_py:ALE/Pong-v5")
         ],
         *[(n, "ms_pacman") for n in ("MsPacman", "ms-pacman", "ms_pacman", "Ms. Pac-Man")],
+        *[(n, "pong") for n in ("Pong-ram-v0", "Pong-ramNoFrameskip-v4", "ALE/Pong-ram-v5")],
         ("TicTacToe3D", "tic_tac_toe_3d"),
         ("ALE/TicTacToe3D-v5", "tic_tac_toe_3d"),
         ("Q*bert", "qbert"),
@@ -73,19 +73,6 @@ def test_a_rom_that_ale_cannot_load_is_named(tmp_path, content, said):
     with pytest.raises(ValueError, match=f"(?i){said}") as caught:
         envwire.make(str(tmp_path / "game.bin"))
     assert "game.bin" in str(caught.value)
-
-
-@pytest.mark.parametrize(
-    ("name", "preset"), [("Pong-v5", "'envpool'"), ("PongNoFrameskip-v4", "'sb3'")]
-)
-def test_an_id_that_usually_means_no_stickiness_warns(make, name, preset):
-    with pytest.warns(UserWarning, match=preset) as caught:
-        make(name)
-    assert caught[0].filename.endswith("conftest.py")
-    with warnings.catch_warnings(action="error"):
-        make(name, sticky_p=0.25)
-        make(name, preset="machado")
-        make("ALE/Pong-v5")
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
+from envwire.atari.games import roms
 from envwire.atari.games.roms import ROM_SUFFIXES, bundled_roms, fold, game_name, parse_id
 from envwire.protocol import checks
 from envwire.protocol.errors import UsageError, suggest
@@ -49,8 +51,14 @@ def resolve(name: str | os.PathLike[str]) -> EnvSpec:
     return EnvSpec(kind="gym", name=text.strip())
 
 
+def settings_of_id(env: object) -> dict[str, Any]:
+    """Return the keywords of `make` that an env's id stands for: none, unless it is a game's."""
+    is_game = isinstance(env, str) and resolve(env).kind == "atari"
+    return roms.settings_of_id(str(env)) if is_game else {}
+
+
 def resolve_seats(name: str) -> EnvSpec:
-    """Likewise for a multi-agent pool. What is not known here is an id of PettingZoo's registry."""
+    """Like `resolve`, for a multi-agent pool. An unknown name is an id of PettingZoo's registry."""
     if len(name) > 1000:
         raise UsageError(f"An env name has at most 1,000 characters, not {len(name):,}.")
     own = {fold(each): each for each in ("mock", WEISS)}.get(fold(name), name.strip())
@@ -72,7 +80,9 @@ def unknown_env(name: str, registered: list[str]) -> UsageError:
             f"{game.name!r}; it is played with make_multi_agent() or `envwire train --self-play`."
         )
     parsed = parse_id(name)
-    near = suggest(parsed[1] if parsed else name, [*bundled_roms(), "mock", WEISS, *registered])
+    near = suggest(
+        parsed["game"] if parsed else name, [*bundled_roms(), "mock", WEISS, *registered]
+    )
     return UsageError(
         f"There is no env named {name!r}.{near} Give an Atari game (`envwire games` lists them), "
         "the path of a ROM, a registered Gymnasium id, or 'mock'."

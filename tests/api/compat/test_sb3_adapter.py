@@ -163,9 +163,25 @@ def test_maskable_ppo_gets_the_masks_of_its_observations(closing, ipc, source):
     assert not played.action_masks.all()
 
 
-def test_an_id_that_means_other_settings_in_gymnasium_gives_a_warning(closing, ipc):
-    with pytest.warns(UserWarning, match="picks only the game"):
-        closing(sb3.make_atari_env("ALE/Pong-v5", address=ipc))
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("name", "keywords", "sticky_p"),
+    [
+        ("pong", {}, 0),
+        ("PongNoFrameskip-v4", {}, 0),
+        ("PongNoFrameskip-v0", {}, 0.25),
+        ("ALE/Pong-v5", {"env_kwargs": {"frameskip": 1}}, 0.25),
+        ("ALE/Pong-v5", {"env_kwargs": {"repeat_action_probability": 0}}, 0),
+    ],
+)
+def test_an_id_sticks_as_in_gymnasium(closing, ipc, name, keywords, sticky_p):
+    env = closing(sb3.make_atari_env(name, address=ipc, **keywords))
+    assert env.pool.config["sticky_p"] == sticky_p
+
+
+def test_an_id_for_ram_is_not_given_pixels(ipc):
+    with pytest.raises(envwire.UsageError, match="make_vec_env"):
+        sb3.make_atari_env("Pong-ram-v4", address=ipc)
 
 
 @pytest.mark.parametrize(
