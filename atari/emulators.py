@@ -100,7 +100,7 @@ def open_emulator(
 
 
 def has_console() -> bool:
-    return bool(compiled_module("envwire.atari.console.core", "Atari games run on ALE"))
+    return bool(compiled_module("envwire.atari.console.core"))
 
 
 def as_format_1(state: bytes) -> bytes:

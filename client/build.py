@@ -15,6 +15,7 @@ from typing import Any
 from gymnasium import spaces
 
 from envwire.atari.games import roms
+from envwire.client import machine_code
 from envwire.client.multi_agent.seating import Seating
 from envwire.client.preprocessing.actions import (
     Actions,
@@ -34,7 +35,7 @@ from envwire.client.stepping.core import PoolCore
 from envwire.client.stepping.engine import Engine
 from envwire.client.transport.servers import ServerConnection
 from envwire.client.transport.worker_handle import Converter, WorkerHandle
-from envwire.native.settings import may_compile
+from envwire.native.settings import fallback_reason
 from envwire.protocol import checks, limits
 from envwire.protocol import messages as m
 from envwire.protocol.errors import FaultWarning, UsageError, UsageTypeError
@@ -72,7 +73,8 @@ def build_core(
             request = _open_request(list(itertools.islice(remaining, size)), settings, atari)
             converter = in_format_1 if request.state_format else None
             workers.append(WorkerHandle(server, request, settings.step_timeout_s, converter))
-    if _wants_mailboxes(specs, servers, settings) and not (atari and atari.continuous):
+    wants_mailboxes = _wants_mailboxes(specs, servers, settings, atari)
+    if wants_mailboxes and fallback_reason() is None:
         for worker in workers:
             worker.open_request.mailbox = m.MAILBOX
     machine.reserve_files(_FILES_PER_WORKER * len(workers) + 16)
@@ -97,6 +99,8 @@ def build_core(
     else:
         pipeline = _atari_pipeline(engine, state, atari, settings.illegal_action, seating)
         render = {"render_mode": "rgb_array", "render_fps": 60 / atari.frame_skip}
+    in_client = machine_code.in_client(workers, settings, wants_mailboxes)
+    machine_code.log_fallbacks(in_client["fallback_reason"], workers)
     config = {
         "envs": engine.names,
         "identities": [each.identity for each in engine.envs],
@@ -106,6 +110,7 @@ def build_core(
         **(dataclasses.asdict(atari) if atari else {}),
         **described,
         **render,
+        "machine_code": in_client,
         "workers": [_describe(worker) for worker in workers],
         "versions": {
             name: machine.version_of(name) for name in ("envwire", "ale-py", "gymnasium", "numpy")
@@ -221,14 +226,17 @@ def _packing(count: int, server: ServerConnection, settings: PoolSettings) -> li
 
 
 def _wants_mailboxes(
-    specs: list[m.EnvSpec], servers: list[ServerConnection], settings: PoolSettings
+    specs: list[m.EnvSpec],
+    servers: list[ServerConnection],
+    settings: PoolSettings,
+    atari: AtariSettings | None,
 ) -> bool:
     return (
         settings.transport == "auto"
         and settings.preprocess_at != "client"
         and all(server.address.path for server in servers)
         and specs[0].kind != m.ATARI_SEATS  # The twin draws sticky actions for one player.
-        and may_compile()
+        and not (atari and atari.continuous)
     )
 
 
@@ -261,6 +269,8 @@ def _describe(worker: WorkerHandle) -> dict[str, Any]:
         "envs": len(worker.envs),
         "transport": "frames" if worker.shared is None else "shared_memory",
         "preprocess_at": reduces if request.reduction else None,
+        "emulator": worker.schema.emulator,
+        "machine_code": machine_code.in_worker(worker),
     }
 
 

@@ -1,29 +1,48 @@
-"""Whether compiled code can be had. Unlike its neighbours, this module does not import llvmlite."""
+"""Decides whether this process can run machine code. Importing it does not import llvmlite.
+
+Callers fall back to numpy, ZeroMQ or ALE only for a reason that `fallback_reason` gives. An
+exception from our own code generators is a bug, and is raised.
+"""
+
+# mypy: disable-error-code="import-untyped"
 
 from __future__ import annotations
 
 import functools
 import importlib
-import logging
 import os
 from typing import Any
 
-log = logging.getLogger("envwire")
+SWITCHED_OFF = "ENVWIRE_NO_COMPILE is set"
 
 
-def may_compile() -> bool:
-    return os.environ.get("ENVWIRE_NO_COMPILE", "") in ("", "0")
+def fallback_reason() -> str | None:
+    """Return why this process cannot run machine code, or None if it can."""
+    if os.environ.get("ENVWIRE_NO_COMPILE", "") not in ("", "0"):
+        return SWITCHED_OFF
+    if (error := _llvmlite_import_error()) is not None:
+        return f"llvmlite cannot be loaded ({error})"
+    import llvmlite.binding as llvm
+
+    try:  # Not cached: a process can give up executable memory at any time.
+        llvm.check_jit_execution()
+    except OSError as error:
+        return (
+            f"the system refuses executable memory ({os.strerror(error.errno or 0)}), as under "
+            "SELinux or systemd's MemoryDenyWriteExecute"
+        )
+    return None
 
 
-def compiled_module(name: str, otherwise: str) -> Any:
-    """Return a module that loads generated code, or None. `otherwise` warns of what follows."""
-    return _imported(name, otherwise) if may_compile() else None
+def compiled_module(name: str) -> Any:
+    """Import a module that loads machine code. Return None if this process cannot run any."""
+    return None if fallback_reason() else importlib.import_module(name)
 
 
 @functools.cache  # Python repeats a failed import in full.
-def _imported(name: str, otherwise: str) -> Any:
+def _llvmlite_import_error() -> str | None:
     try:
-        return importlib.import_module(name)
-    except Exception as error:  # llvmlite may be missing, too new, or forbidden to map code.
-        log.warning("%s, which is slower: llvmlite failed with %r.", otherwise, error)
-        return None
+        importlib.import_module("llvmlite.binding")
+    except (ImportError, OSError) as error:  # OSError: its shared library does not load.
+        return " ".join(str(error).split())
+    return None

@@ -126,6 +126,9 @@ class Opened:
     branches: bool | None = None  # With a mailbox: whether these envs take Branch.
     traits: dict[str, Any] | None = None  # Of the first env: its metadata, its spaces' generators.
     conventions: list[str] | None = None  # Open's.
+    emulator: str | None = None  # Atari games only: "ale" if ALE runs any of them, else "console".
+    machine_code: bool | None = None  # Whether the worker runs generated machine code for them.
+    fallback_reason: str | None = None  # Why it cannot, if they would be faster with it.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -408,7 +411,7 @@ WIRE_NAMES: dict[type, WireNames] = {
     Opened: WireNames(
         "Opened",
         "envs observation_space action_space fields row_bytes seats action_meta_size seat_names "
-        "state_format mailbox branches traits conventions",
+        "state_format mailbox branches traits conventions emulator machine_code fallback_reason",
     ),
     Share: WireNames("Share", "mailbox frames"),
     Attach: WireNames(

@@ -15,7 +15,7 @@ class Deltas:
 
     def __init__(self, envs: int, row_bytes: int) -> None:
         self._words = np.zeros((envs, row_bytes // _WORD.itemsize), _WORD)
-        code = compiled_module("envwire.steppath.deltas_code", "Rows are compared in numpy")
+        code = compiled_module("envwire.steppath.deltas_code")
         self._code = code if code and self._words.shape[1] >= code.MIN_WIDTH else None
 
     def changes(self, envs: list[int], rows: np.ndarray) -> list[np.ndarray] | None:

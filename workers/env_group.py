@@ -11,6 +11,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from envwire.native.settings import fallback_reason
 from envwire.protocol import checks, codec, limits, ragged, rows, spaces
 from envwire.protocol import messages as m
 from envwire.protocol.actions import ILLEGAL_ACTION_POLICIES
@@ -75,7 +76,12 @@ class EnvGroup:
         return first.schema(descriptions)
 
     def _describe(self, schema: Schema) -> m.Opened:
-        first = self._backends[0]
+        first, request = self._backends[0], self._request
+        emulators = {backend.emulator for backend in self._backends}
+        # The console, the pixel reduction, deltas and the mailbox are the parts that are compiled.
+        wants_console = request.emulator != "ale" and any(s.kind == "atari" for s in request.envs)
+        reduces_or_diffs = request.observe == "reduced" or bool(request.deltas)
+        reason = fallback_reason() if wants_console or reduces_or_diffs or request.mailbox else None
         return m.Opened(
             envs=[backend.description for backend in self._backends],
             observation_space=spaces.to_data(schema.observation_space),
@@ -88,6 +94,9 @@ class EnvGroup:
             state_format=self._request.state_format and m.STATE_FORMAT,
             traits=portable.plain(first.traits()) if self.extended else None,
             conventions=self._request.conventions,
+            emulator="ale" if "ale" in emulators else first.emulator,
+            machine_code="console" in emulators or (reduces_or_diffs and reason is None),
+            fallback_reason=reason,
         )
 
     @property
@@ -97,6 +106,7 @@ class EnvGroup:
 
     def offer_mailbox(self) -> None:
         newest = self._request.state_format == m.STATE_FORMAT
+        self.opened.machine_code = True
         self.opened.mailbox, self.opened.branches = (
             m.MAILBOX,
             bool(self.together and newest) or None,

@@ -28,7 +28,7 @@ _DUE = [(-1, 0)]  # Stands among a poll's events for a run that can be taken.
 
 
 def compiled_part() -> Any:
-    return compiled_module("envwire.steppath.worker_code", "Steps go through ZeroMQ")
+    return compiled_module("envwire.steppath.worker_code")
 
 
 class WorkerMailbox:

@@ -18,6 +18,7 @@ from envwire.atari.games import roms
 from envwire.atari.games.cartridges import Rom
 from envwire.atari.games.game import game_named
 from envwire.native import disk_cache
+from envwire.native.settings import fallback_reason
 from envwire.protocol import checks
 from envwire.protocol.errors import Error, UsageError, suggest
 from envwire.system import host, machine
@@ -82,8 +83,8 @@ def _roms(games: list[str] | None) -> list[Rom]:
             found[rom.md5] = rom
         elif games:
             raise UsageError(f"Only ALE can run {given!r:.80}. Leave it out.")
-    if not emulators.has_console():
-        raise UsageError("The console is off. Install llvmlite, and unset ENVWIRE_NO_COMPILE.")
+    if reason := fallback_reason():
+        raise UsageError(f"The console is off, because {reason}. Fix that, and try again.")
     return list(found.values())
 
 

@@ -52,6 +52,8 @@ class SeatEmulator:
     ALE would go on showing the RAM and screen from before a restore.
     """
 
+    kind = "ale"
+
     def __init__(self, env: Any) -> None:
         self._ale = ale = env.ale
         self._library = library = sys.modules[type(ale).__module__].ale_lib

@@ -24,6 +24,8 @@ def game_in(image: bytes) -> str | None:
 class PlainAle:
     """See `emulators.Emulator`. Sticky actions and the frame cap are off."""
 
+    kind = "ale"
+
     def __init__(self, rom: Rom, mode: int | None = None, difficulty: int | None = None) -> None:
         ALEInterface.setLoggerMode(LoggerMode.Error)
         self.rom, self._choices = rom, (mode, difficulty)

@@ -20,6 +20,8 @@ from envwire.atari.games.game import Game
 class ConsoleEmulator:
     """See `emulators.Emulator`."""
 
+    kind = "console"
+
     def __init__(
         self,
         rom: Rom,

@@ -6,13 +6,12 @@ bytes; both take their numbers from `plan`.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 
 import numpy as np
 
 from envwire.atari.pixels.plan import Plan, make_plan
-from envwire.native.settings import may_compile
+from envwire.native.settings import fallback_reason
 from envwire.protocol.errors import UsageError
 from envwire.protocol.reduction import MAX_SIDE, Reduction, checked_sides
 
@@ -38,7 +37,7 @@ def make_reducer(
     shape and dtype and is written whole. The reducer keeps neither. It remembers its last call in
     order to redo only what changed, so sharing it between envs is slow, and between threads wrong.
 
-    `compiled=None` compiles unless llvmlite can't be used or ENVWIRE_NO_COMPILE is set.
+    `compiled=None` uses machine code if this process can run it, and numpy otherwise.
     """
     plan = plan_for(reduction, screen_shape, rgb_palette, gray_palette)
     update = _choose_updater(compiled)(plan)
@@ -190,28 +189,18 @@ def _add_in_order(terms: np.ndarray) -> np.ndarray:
 
 
 def _choose_updater(compiled: bool | None) -> _MakeUpdater:
-    if compiled is None and not may_compile():
-        compiled = False
     if compiled is not None and not compiled:
         return _NumpyUpdater
-    imported = _import_compiled_updater()
-    if not isinstance(imported, Exception):
-        return imported
+    if (reason := fallback_reason()) is None:
+        from envwire.atari.pixels.kernel import make_updater
+
+        return make_updater
     if compiled:
         raise UsageError(
-            f"The compiled pixel reduction needs llvmlite, which can't be used here: {imported}. "
-            "Install a recent llvmlite, or leave `compiled` unset to use numpy."
-        ) from imported
+            f"The compiled pixel reduction needs llvmlite and executable memory, but {reason}. "
+            "Leave `compiled` unset to use numpy."
+        )
     return _NumpyUpdater
-
-
-@functools.cache  # Python repeats a failed import in full, and a pool asks once per env.
-def _import_compiled_updater() -> _MakeUpdater | Exception:
-    try:
-        from envwire.atari.pixels.kernel import make_updater
-    except Exception as error:  # llvmlite may be missing, too new, or forbidden to map code.
-        return error
-    return make_updater
 
 
 def _palette_bytes(name: str, palette: np.ndarray, shape: tuple[int, ...]) -> bytes:

@@ -154,7 +154,7 @@ class Engine:
         if (mailboxes := self.mailboxes) is None or self.recovery.lost or mailboxes.missing:
             return False
         if self._post is None:
-            code = compiled_module("envwire.steppath.client_code", "Steps go through ZeroMQ")
+            code = compiled_module("envwire.steppath.client_code")
             if code is None:
                 return False
             self._unfinished = functools.partial(code.collect, mailboxes.address)

@@ -52,7 +52,7 @@ class QuickSteps:
     def code(self) -> Any:
         """Loaded at the first step, so that no start waits for it."""
         name = "envwire.client.preprocessing.twin_code"
-        return compiled_module(name, "Steps are prepared in numpy") if self._wanted else None
+        return compiled_module(name) if self._wanted else None
 
     def lend(self, chosen: Selection) -> Batch | None:
         """Return a batch for `begin` and `absorb` to fill."""

@@ -28,6 +28,10 @@ class Schema:
     has_mailbox: bool = False
     branches: bool = False
     extended: bool = False  # Whether the worker knows Open's `extended`.
+    # What the worker says that it runs. Workers of version 0.1 say nothing.
+    emulator: str | None = None
+    machine_code: bool | None = None
+    fallback_reason: str | None = None
     metadata: dict[str, Any] = dataclasses.field(default_factory=dict)  # Of the first env.
 
     @property
@@ -86,6 +90,9 @@ def read_schema(request: m.Open, opened: m.Opened) -> Schema:
         has_mailbox=opened.mailbox == request.mailbox == m.MAILBOX,
         branches=bool(opened.branches),
         extended=opened.traits is not None,
+        emulator=opened.emulator and printable(opened.emulator[:100]),
+        machine_code=opened.machine_code,
+        fallback_reason=opened.fallback_reason and printable(opened.fallback_reason[:300]),
     )
 
 

@@ -40,6 +40,7 @@ MESSAGES = {
             "seat_names",
             "state_format",
             *("mailbox", "branches", "traits", "conventions"),
+            *("emulator", "machine_code", "fallback_reason"),
         ],
     ),
     "Share": (m.Share, ["mailbox", "frames"]),

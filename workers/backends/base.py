@@ -61,6 +61,7 @@ class Backend(abc.ABC):
 
     description: Description
     seat_names: list[str] | None = None  # Of a multi-agent env.
+    emulator: str | None = None  # Of an Atari game: the one that runs it, "console" or "ale".
     running = False  # Whether it may be stepped: an episode has begun and has not ended.
 
     @property

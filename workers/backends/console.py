@@ -44,6 +44,7 @@ class ConsoleBackend(Backend):
             gray_palette=game.gray_palette,
         )
         self.description = Description(name=name, identity=identity, console=console)
+        self.emulator = getattr(game, "kind", None)  # The mock has none.
         self._game = game
         self._request = request
         self._episode = Episode(frame_cap=request.max_episode_frames or 2**62)

@@ -1,0 +1,55 @@
+"""Tells the user where a pool runs machine code and where it falls back: in config and log."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from typing import Any
+
+from envwire.client.state.settings import PoolSettings
+from envwire.client.transport.worker_handle import WorkerHandle
+from envwire.native.settings import SWITCHED_OFF, fallback_reason
+
+log = logging.getLogger("envwire.client")
+
+
+def in_client(
+    workers: list[WorkerHandle], settings: PoolSettings, wants_mailboxes: bool
+) -> dict[str, Any]:
+    """Return `pool.config["machine_code"]`, which describes this process."""
+    request, has_seats = workers[0].open_request, workers[0].schema.seat_names is not None
+    wanted = (
+        wants_mailboxes
+        or (settings.preprocess_at != "client" and not has_seats)  # The compiled pipeline.
+        or bool(request.reduction and request.observe == "screens")  # The pixel reduction.
+        or any(worker.open_request.deltas for worker in workers)
+    )
+    reason = fallback_reason() if wanted else None
+    return {"used": wanted and reason is None, "fallback_reason": reason}
+
+
+def in_worker(worker: WorkerHandle) -> dict[str, Any]:
+    """Return the same for a worker. "used" is None if the worker is too old to say."""
+    return {"used": worker.schema.machine_code, "fallback_reason": worker.schema.fallback_reason}
+
+
+def log_fallbacks(client_reason: str | None, workers: list[WorkerHandle]) -> None:
+    """Log one line for the client and all its workers, if any of them has fallen back."""
+    places: dict[str, list[str]] = {client_reason: ["this process"]} if client_reason else {}
+    slow = [worker for worker in workers if worker.schema.fallback_reason]
+    for reason, host in dict.fromkeys(
+        (worker.schema.fallback_reason or "", worker.server.address.host) for worker in slow
+    ):
+        places.setdefault(reason, []).append(f"the workers on {host or 'this host'}")
+    if SWITCHED_OFF in places and fallback_reason() == SWITCHED_OFF:
+        del places[SWITCHED_OFF]  # This user has asked for it.
+    if places:
+        causes = "; ".join(f"in {' and '.join(where)}, {why}" for why, where in places.items())
+        on_ale = any(worker.schema.emulator == "ale" for worker in slow)
+        effect = "Atari games run on ALE, and steps are" if on_ale else "Steps are"
+        _warn_once(f"{effect} slower without machine code: {causes}. Results are the same.")
+
+
+@functools.cache  # A trainer makes many pools.
+def _warn_once(line: str) -> None:
+    log.warning("%s", line)
