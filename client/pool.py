@@ -92,9 +92,10 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         if out is not None or (batch := usual.begin(chosen, actions)) is None:
             core.guard.check_idle(chosen, started=True)
             leaves = self._checked_actions(actions, chosen)
-            target = None if out is None else self._output.target(out, len(chosen))
-            core.guard.open(chosen.slots)
             batch = self._lend(chosen) if out is None else None
+            # Allocated before the step, so that a MemoryError loses no episode.
+            target = None if batch else self._output.target(out, len(chosen))
+            core.guard.open(chosen.slots)
             core.episodes.begin(chosen, leaves, batch)
         return self._finish_step(chosen, batch, target, with_ids)
 

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import mmap
 import os
+import threading
 import weakref
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
-from envwire.system import host
-from envwire.system.pages import Pages
+from envwire.system.mapping import map_file
+from envwire.system.split_pages import SplitPages
 
 Fields = dict[str, tuple[str, tuple[int, ...]]]  # From a name to its dtype and shape.
 _ALIGNMENT = 64
@@ -49,22 +50,40 @@ class Batch:
 
 
 class Ring:
-    """Once `retired`, no batch is written or lent again, and those in use are private memory."""
+    """Once `retired`, no batch is written or lent again, and those in use are private memory.
 
-    def __init__(self, layout: BlockLayout, batches: int, shared: bool) -> None:
-        self.layout, self.retired = layout, False
-        self.batch_bytes = max(layout.size, 1)
-        self.pages = Pages(batches * self.batch_bytes)
-        if shared:
-            with contextlib.suppress(OSError):  # As under `ulimit -f`. It then has no descriptor.
-                self.pages.share_anew("envwire-batches", keep_content=False)
+    A lent array refers to the pages of its own batch, and not to the ring. So when the ring is
+    dropped, each batch is unmapped as soon as its last array is gone.
+    """
+
+    def __init__(
+        self, layout: BlockLayout, batches: int, shared: bool, exported: bool = False
+    ) -> None:
+        """Map the ring, or raise OSError. A ring of no batches maps nothing.
+
+        Args:
+            layout: That of one batch.
+            batches: How many it has.
+            shared: Whether to put it in a file that workers can map.
+            exported: Whether another process reads it through `map_ring`. Its batches are then
+                not padded to whole pages, and are only freed together.
+        """
+        self.layout, self.retired, self._exported = layout, False, exported
+        self.batch_bytes = size = max(layout.size, 1)
+        if exported:
+            parts, self._part_bytes = 1, batches * size
+        else:
+            self.batch_bytes += -size % mmap.PAGESIZE
+            parts, self._part_bytes = batches, self.batch_bytes
         self._leaves = [
             (shape[1:], np.dtype(dtype), layout.spans[name].start)
             for name, (dtype, shape) in layout.fields.items()
             if name.startswith("obs")
         ]
         self._lent: list[list[Any]] = [[] for _ in range(batches)]  # Weak references.
-        _rings.add(self)
+        with _fork_lock:
+            self.pages = SplitPages(parts, self._part_bytes, "envwire-batches" if shared else None)
+            _rings.add(self)
 
     def lend(self, rows: int) -> Batch | None:
         """Return the first free batch, which is the likeliest to be in a cache."""
@@ -77,39 +96,43 @@ class Ring:
         return None
 
     def batch(self, index: int, rows: int) -> Batch:
-        start, leaves, references = index * self.batch_bytes, [], []
+        part, start = divmod(index * self.batch_bytes, self._part_bytes)
+        pages, leaves, references = self.pages.parts[part], [], []
         for shape, dtype, offset in self._leaves:
-            leaves.append(leaf := np.ndarray((rows, *shape), dtype, self.pages, start + offset))
+            leaves.append(leaf := np.ndarray((rows, *shape), dtype, pages, start + offset))
             references.append(weakref.ref(leaf))
         self._lent[index] = references
         return Batch(self, index, leaves)
 
     def retire(self) -> None:
-        """Also free what is not in use, or one array that is kept would hold on to all of it."""
-        self.retired, page = True, mmap.PAGESIZE
-        if self.pages.descriptor is None:
-            return
-        for index, references in enumerate(self._lent):
-            if references and all(reference() is None for reference in references):
-                start = math.ceil(index * self.batch_bytes / page) * page
-                if (size := (index + 1) * self.batch_bytes // page * page - start) > 0:
-                    host.free_pages(self.pages, start, size)
-        self.pages.make_private()
+        """Take the batches in use out of the workers' reach, and free the others' shared memory."""
+        with _fork_lock:
+            self.retired = True
+            in_use: dict[int, list[range]] = {}
+            for index, references in enumerate(self._lent):
+                leaves = (reference() for reference in references)
+                in_use[index] = [range(*byte_bounds(leaf)) for leaf in leaves if leaf is not None]
+            self.pages.make_private(None if self._exported else in_use)
 
 
 _rings: weakref.WeakSet[Ring] = weakref.WeakSet()
+# Held across a fork, so that a child inherits only retired rings: retiring empties a ring's file.
+_fork_lock = threading.RLock()
 
 
 def _retire_all() -> None:
-    """Or a child's arrays would change with its parent's."""
+    """Retire every ring before a fork, or the child's arrays would change with its parent's."""
     for ring in list(_rings):
         ring.retire()
 
 
 os.register_at_fork(before=_retire_all)
+os.register_at_fork(
+    before=_fork_lock.acquire, after_in_parent=_fork_lock.release, after_in_child=_fork_lock.release
+)
 
 
 def map_ring(descriptor: int, layout: BlockLayout, slots: int) -> np.ndarray:
     """Return another process's ring, a row of bytes for each batch. Views keep it mapped."""
-    memory = mmap.mmap(descriptor, slots * layout.size)
-    return np.frombuffer(memory, np.uint8).reshape(slots, layout.size)
+    raw = np.frombuffer(map_file(descriptor), np.uint8, slots * layout.size)
+    return raw.reshape(slots, layout.size)

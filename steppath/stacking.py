@@ -49,7 +49,8 @@ def stacking_for(
     depth = checks.integer("depth", plan.depth, 1, MAX_DEPTH)
     slots = checks.integer("first_slot", plan.first_slot, 0, limits.MAX_ENVS_PER_POOL) + envs
     checks.integer("batch_rows", plan.batch_rows, 1, limits.MAX_ENVS_PER_POOL)
-    checks.integer("batch_bytes", plan.batch_bytes, 1, len(ring))
+    if len(ring):  # A client that has no room for a ring stacks only the history.
+        checks.integer("batch_bytes", plan.batch_bytes, 1, len(ring))
     if not len(frames) == len(plan.in_history) == len(plan.in_batch):
         raise UsageError(f"Attach needs offsets for {len(frames)} arrays of the observation.")
     leaves = (Leaf * len(frames))()

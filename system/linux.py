@@ -31,6 +31,8 @@ PEER_CLOSED = select.POLLRDHUP
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
 _F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1, 2, 4
+_FALLOC_FL_KEEP_SIZE, _FALLOC_FL_PUNCH_HOLE = 1, 2
+_LOCKABLE_BYTES = 64 << 10  # The lowest default of `ulimit -l`.
 _PR_SET_PDEATHSIG = 1
 _ARMING_TIMEOUT_S = 60.0
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -67,10 +69,25 @@ def zeros_for_children(size: int) -> mmap.mmap:
     return mmap.mmap(-1, size)
 
 
-def free_pages(memory: mmap.mmap, start: int, size: int) -> None:
-    """Give back these pages of a shared mapping, whose content nobody needs."""
-    with contextlib.suppress(OSError):
-        memory.madvise(mmap.MADV_REMOVE, start, size)
+def free_pages(descriptor: int, start: int, size: int) -> None:
+    """Return a range of a memory file to the system. It reads as zeros if that succeeds."""
+    mode = _FALLOC_FL_KEEP_SIZE | _FALLOC_FL_PUNCH_HOLE
+    _libc.fallocate(descriptor, mode, ctypes.c_long(start), ctypes.c_long(size))
+
+
+def copy_pages(start: int, stop: int) -> bool:
+    """Detach these addresses of a private mapping from its file. Return whether that succeeded.
+
+    Locking a page makes the kernel copy it, as a write would. Unlike a copy made here, that loses
+    nothing which another thread writes meanwhile. MADV_POPULATE_WRITE would need Linux 5.14.
+    """
+    for address in range(start - start % mmap.PAGESIZE, stop, _LOCKABLE_BYTES):
+        span = ctypes.c_void_p(address), ctypes.c_size_t(min(_LOCKABLE_BYTES, stop - address))
+        failed = _libc.mlock2(*span, 0)  # Sanitizers make `mlock` succeed without any effect.
+        _libc.munlock(*span)
+        if failed:
+            return False
+    return True
 
 
 def limit_memory(more_bytes: int) -> None:

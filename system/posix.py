@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from envwire.system.children import run_to_the_end
+from envwire.system.mapping import map_file
 
 START_METHOD = "spawn"
 NO_SIGPIPE = 0  # Python ignores that signal, unless a program says otherwise.
@@ -65,12 +66,16 @@ def zeros_for_children(size: int) -> mmap.mmap:
 
 
 def _mapped(descriptor: int) -> _Zeros:
-    (memory := _Zeros(descriptor, 0)).descriptor = descriptor
+    (memory := map_file(descriptor, _Zeros)).descriptor = descriptor
     return memory
 
 
-def free_pages(memory: mmap.mmap, start: int, size: int) -> None:
-    """They go with the whole file."""
+def free_pages(descriptor: int, start: int, size: int) -> None:
+    """POSIX cannot free a part of a file. The file is on disk, and goes with its last mapping."""
+
+
+def copy_pages(start: int, stop: int) -> bool:
+    return False  # Without `free_pages`, a copy would gain nothing.
 
 
 def limit_memory(more_bytes: int) -> None:

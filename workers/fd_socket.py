@@ -14,6 +14,7 @@ import socket
 from envwire.protocol.addresses import Address
 from envwire.protocol.errors import UsageError
 from envwire.system import host
+from envwire.system.mapping import map_file
 from envwire.workers import binding
 
 _MAX_SILENT, _MAX_OFFERS, _MAX_DESCRIPTORS = 16, 8, 4
@@ -37,7 +38,7 @@ class Offer:
             descriptor = self._descriptors[position]
             # Without the seal its sender could shrink it, and our next write would be SIGBUS.
             if host.is_sealed(descriptor) and os.fstat(descriptor).st_size >= least:
-                return mmap.mmap(descriptor, 0)
+                return map_file(descriptor)
         raise UsageError(
             f"No memory is waiting. First send the token and a memfd of {least} bytes, sealed "
             "against shrinking, to the worker's side socket. This needs an ipc address."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import logging
 from collections.abc import Iterator
 
 import numpy as np
@@ -14,8 +15,11 @@ from envwire.client.state.spare_history import SpareHistory
 from envwire.client.stepping.engine import Engine
 from envwire.protocol import messages as m
 from envwire.protocol import rows, spaces
+from envwire.protocol.errors import UsageError
 from envwire.steppath.ring import Batch, BlockLayout, Ring
 from envwire.steppath.stacking import stacking_for
+
+log = logging.getLogger("envwire.client")
 
 # A caller who keeps more batches than these allow gets copies.
 _RING_BYTES, _FEWEST_BATCHES, _MOST_BATCHES = 256 << 20, 4, 128
@@ -36,7 +40,7 @@ class Delivery:
         )
         fitting = _RING_BYTES // max(layout.size, 1)
         self._shape = layout, state.count, min(max(fitting, _FEWEST_BATCHES), _MOST_BATCHES)
-        self._always_shared = False
+        self._exported = self._warned = False
         engine.on_distrust.append(self.retire)
         engine.on_close.append(self._close)
 
@@ -45,22 +49,22 @@ class Delivery:
         """Meanwhile lay batches out for another process, with any arrays beside these."""
         usual = self._shape
         try:
-            self._reshape((layout, rows, batches), always_shared=True)
+            self._reshape((layout, rows, batches), exported=True)
             yield
         finally:
-            self._reshape(usual, always_shared=False)
+            self._reshape(usual, exported=False)
 
-    def _reshape(self, shape: tuple[BlockLayout, int, int], always_shared: bool) -> None:
-        self._shape, self._always_shared = shape, always_shared
+    def _reshape(self, shape: tuple[BlockLayout, int, int], exported: bool) -> None:
+        self._shape, self._exported = shape, exported
         if self._ring is not None:
             self._ring.retire()
 
     def ring(self) -> Ring:
-        if (ring := self._ring) is not None and not ring.retired:
-            return ring
-        (layout, batch_rows, batches), state = self._shape, self._state
-        shared = self._engine.mailboxes is not None or self._always_shared
-        ring, observations = Ring(layout, batches, shared), self._observations
+        if self._ring is not None and not self._ring.retired:
+            return self._ring
+        self._drop_ring()  # First, so that the new ring can have the old one's address space.
+        (layout, batch_rows, _), state = self._shape, self._state
+        ring, observations = self._new_ring(), self._observations
         self._plan = m.Attach(
             number=0,
             first_slot=0,
@@ -71,7 +75,7 @@ class Delivery:
             batch_bytes=ring.batch_bytes,
             batch_rows=batch_rows,
         )
-        memory = [np.frombuffer(pages, np.uint8) for pages in (state.history, ring.pages)]
+        memory = [np.frombuffer(pages, np.uint8) for pages in (state.history, ring.pages.whole)]
         self._stacking = stacking_for(
             self._plan, self._engine.latest_rows.row, state.count, *memory
         )
@@ -79,14 +83,38 @@ class Delivery:
         self._attached, self._ring = False, ring
         return ring
 
+    def _new_ring(self) -> Ring:
+        """Return a ring of no batches if there is no room for one. Results are then copies."""
+        layout, _, batches = self._shape
+        shared = self._engine.mailboxes is not None or self._exported
+        try:
+            return Ring(layout, batches, shared, self._exported)
+        except OSError as error:
+            cause = (
+                f"Cannot map {batches * layout.size >> 20} MB for {batches} batches "
+                f"({error.strerror}). Raise `ulimit -v`, or free some memory."
+            )
+            if self._exported:
+                raise UsageError(cause) from None
+            if not self._warned:
+                log.warning("%s Observations are copied instead, which is slower.", cause)
+            self._warned = True
+        return Ring(layout, 0, shared=False)
+
+    def _drop_ring(self) -> None:
+        if self._ring is not None:
+            self._ring.retire()
+        self._ring = None
+        vars(self).pop("_stacking", None)
+
     def lend(self, rows: int) -> Batch | None:
         """Return a batch for so many envs, unless the caller keeps them all."""
         return self.ring().lend(rows)
 
     def attach(self) -> Ring:
         """Return the ring, once the workers have been sent it and the history."""
-        if self._attached and (ring := self._ring) is not None and not ring.retired:
-            return ring
+        if self._attached and self._ring is not None and not self._ring.retired:
+            return self._ring
         ring, history = self.ring(), self._state.history
         self._engine.detach()
         with contextlib.suppress(OSError):  # As under `ulimit -f`.
@@ -106,9 +134,6 @@ class Delivery:
             self._state.history.share_anew("envwire-history")
 
     def _close(self) -> None:
-        if self._ring is not None:
-            self._ring.retire()
-        self._ring = None
-        vars(self).pop("_stacking", None)
+        self._drop_ring()
         self._state.history.clear()
         self.spare.pages.clear()

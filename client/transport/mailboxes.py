@@ -17,6 +17,7 @@ from envwire.steppath.stacking import observation_bytes
 from envwire.steppath.tasks import CLONE, MAX_ACTION_BYTES, NOTHING, RESET, RESTORE, TaskForm
 from envwire.system import host
 from envwire.system.files import closer
+from envwire.system.mapping import map_file
 from envwire.system.pages import sealed_file
 
 BY_MESSAGE = -1  # The ticket of an env whose request went through ZeroMQ.
@@ -37,7 +38,7 @@ class Mailboxes:
         self.views = (Mailbox * len(sizes))()
         self.bell, self.tally_file = host.new_bell(), sealed_file("envwire-tally", mmap.PAGESIZE)
         self._close_files = closer(self, self.bell, self.tally_file)
-        self._tally: Any = Tally.from_buffer(mmap.mmap(self.tally_file, mmap.PAGESIZE))
+        self._tally: Any = Tally.from_buffer(map_file(self.tally_file))
         self.dispatch = dispatch = Dispatch(mailboxes=self.views)
         dispatch.tally = ctypes.cast(ctypes.addressof(self._tally), ctypes.POINTER(Tally))
         for name, array in [("worker_of", self._worker_of), ("tickets", tickets)]:

@@ -11,7 +11,8 @@ import socket
 from collections.abc import Sequence
 
 from envwire.client.transport.servers import WorkerLease
-from envwire.system.pages import Pages, sealed_file
+from envwire.system.mapping import map_file
+from envwire.system.pages import sealed_file
 
 
 def offer_memory(lease: WorkerLease, size: int, others: Sequence[int] = ()) -> mmap.mmap:
@@ -19,7 +20,7 @@ def offer_memory(lease: WorkerLease, size: int, others: Sequence[int] = ()) -> m
     descriptor = sealed_file("envwire-rows", size)
     try:
         hand_over(lease, [descriptor, *others])
-        return Pages.of_file(descriptor, size)
+        return map_file(descriptor)
     finally:
         os.close(descriptor)
 

@@ -27,7 +27,9 @@ class Slots:
         self.can_follow = pool.config["layout"]["obs"] == "native"
         if self.can_follow:
             self._cleanup.enter_context(self._delivery.shaped(layout, rows, count))
-        self._ring = self._delivery.ring() if self.can_follow else Ring(layout, count, shared=True)
+            self._ring = self._delivery.ring()
+        else:
+            self._ring = Ring(layout, count, shared=True, exported=True)
         self._view(map_ring(self.descriptor, layout, count))
 
     @property
@@ -60,7 +62,7 @@ class Slots:
 
     def _use_ring(self) -> None:
         ring = self._ring
-        self._view(np.ndarray((self._count, self.layout.size), np.uint8, ring.pages))
+        self._view(np.ndarray((self._count, self.layout.size), np.uint8, ring.pages.whole))
         self._leaves = [ring.batch(slot, self._rows).leaves for slot in range(self._count)]
         for arrays, leaves in zip(self.arrays, self._leaves, strict=True):
             arrays.update(zip([name for name in arrays if name[:3] == "obs"], leaves, strict=True))
