@@ -14,23 +14,32 @@ CORE_TESTS := tests/protocol tests/native tests/atari/pixels tests/workers/test_
 	tests/compatibility/test_fingerprints.py
 # Compiled ahead, or each short test of these games would start a translator and abandon it.
 TESTED_GAMES := pong breakout seaquest
+# Each command that the tests run, and its Debian package. The tests with two hosts or a small
+# /dev/shm make namespaces, the JavaScript client needs Node.js, and torch.compile needs g++.
+SYSTEM_TOOLS := ip:iproute2 unshare:util-linux nsenter:util-linux mount:mount node:nodejs npm:npm \
+	g++:g++ ps:procps
+command_of = $(firstword $(subst :, ,$1))
+MISSING_TOOLS = $(strip $(foreach tool,$(SYSTEM_TOOLS),\
+	$(if $(shell command -v $(call command_of,$(tool)) 2>/dev/null),,$(tool))))
+MISSING_COMMANDS = $(foreach tool,$(MISSING_TOOLS),$(call command_of,$(tool)))
+MISSING_PACKAGES = $(sort $(foreach tool,$(MISSING_TOOLS),$(lastword $(subst :, ,$(tool)))))
 # The tests start hundreds of interpreters, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo check test quick lint docs wheel-check git-check compat bench sweep chaos kills soak \
-	fuzz arm-check portable versions gpu-checks gpu-kit clean
+	fuzz arm-check portable versions gpu-checks gpu-kit clean tools missing-packages
 
 demo: $(VENV)/core.done  ## Play Pong through the pool.
 	$(BIN)/envwire demo
 
 # The other checks use one core each, so they run in the time that the tests leave idle.
-check:  ## Run the tests, lint and wheel-check side by side.
+check: tools  ## Run the tests, lint and wheel-check side by side.
 	$(MAKE) --jobs 2 $(VENV)/dev.done $(NODE_MODULES)
 	nice -n 5 $(MAKE) --keep-going --output-sync lint wheel-check & \
 	$(MAKE) test; tested=$$?; wait $$! && exit $$tested
 
 # conftest.py orders the files. torch's idle threads would spin on the other worker's core.
-test: $(VENV)/dev.done $(NODE_MODULES)  ## Run the tests.
+test: tools $(VENV)/dev.done $(NODE_MODULES)  ## Run the tests.
 	$(BIN)/envwire compile $(TESTED_GAMES)
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
 
@@ -97,6 +106,13 @@ gpu-checks: $(VENV)/dev.done  ## Run all checks of the CUDA path.
 
 gpu-kit: | $(BIN)/pip  ## Pack those checks for a machine without a network.
 	$(BIN)/python scripts/gpu_kit.py
+
+tools:  ## Stop if a command that the tests need is missing.
+	@$(if $(MISSING_TOOLS),$(error The tests need these commands on the PATH: $(MISSING_COMMANDS). \
+		On Debian or Ubuntu, run `apt-get install $(MISSING_PACKAGES)`),:)
+
+missing-packages:
+	@echo $(MISSING_PACKAGES)
 
 clean:
 	rm -rf $(VENV) $(NODE_MODULES) gpu-kit build *.egg-info
