@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import hashlib
 import os
 import tempfile
@@ -12,6 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 _PATIENCE_S = 30.0  # For another process that is compiling, and may have been stopped.
+_MAX_UNUSED_S = 30 * 24 * 3600
 
 
 def cached(name: str, make: Callable[[], bytes]) -> bytes:
@@ -19,7 +19,8 @@ def cached(name: str, make: Callable[[], bytes]) -> bytes:
     if (folder := cache_folder()) is None:
         return make()
     if (content := _read(folder / name)) is None:
-        with _in_turn(folder / f"{name}.lock"):
+        _prune(folder)
+        with _locked(folder / f"{name}.lock"):
             if (content := _read(folder / name)) is None:
                 _write(folder / name, content := make())
     return content
@@ -46,6 +47,8 @@ def _read(path: Path) -> bytes | None:
         stored = path.read_bytes()
     except OSError:
         return None
+    with contextlib.suppress(OSError):
+        os.utime(path)  # Marks the file as used, for `_prune`.
     return stored[32:] if hashlib.sha256(stored[32:]).digest() == stored[:32] else None
 
 
@@ -56,23 +59,30 @@ def _write(path: Path, content: bytes) -> None:
         os.replace(file.name, path)
 
 
-def _remove(path: Path) -> None:
-    with contextlib.suppress(OSError):
-        path.unlink()
+def _prune(folder: Path) -> None:
+    """Delete old versions' code, and the locks and temporary files of killed processes.
+
+    Only age tells what is stale, because other installs and hosts may share the folder.
+    """
+    oldest = time.time() - _MAX_UNUSED_S
+    for path in folder.glob("*"):
+        with contextlib.suppress(OSError):
+            if path.lstat().st_mtime < oldest:
+                path.unlink()
 
 
 @contextlib.contextmanager
-def _in_turn(path: Path) -> Iterator[None]:
-    """Let one of many workers that start together compile for all."""
+def _locked(path: Path) -> Iterator[None]:
+    """Let one of many processes that start together compile for all.
+
+    The lock only saves work, so a process that cannot get it goes on without it.
+    """
+    import filelock  # Takes 25 ms, which a start with a warm cache need not pay.
+
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):
-            stack.callback(os.close, lock := os.open(path, os.O_RDONLY | os.O_CREAT, 0o600))
-            give_up = time.monotonic() + _PATIENCE_S
-            while time.monotonic() < give_up:
-                with contextlib.suppress(BlockingIOError):
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # A fork may hold a copy.
-                    stack.callback(_remove, path)
-                    break
-                time.sleep(0.05)
+        # NotImplementedError: the file system has no locks. A timeout is an OSError.
+        with contextlib.suppress(OSError, NotImplementedError):
+            stack.enter_context(filelock.FileLock(path, timeout=_PATIENCE_S, mode=0o600))
         yield
+    with contextlib.suppress(OSError):  # Whoever still waits for the lock will find the code.
+        path.unlink()

@@ -6,8 +6,8 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import llvmlite
@@ -21,22 +21,18 @@ Library = Callable[[str], int]  # Gives the address of an exported function.
 _engines: list[Any] = []  # Each owns the code that it has loaded.
 
 
-def fingerprint(*folders: Path) -> bytes:
-    """Digest the generators in these folders. Do it on import: an upgrade may come later."""
-    sources = sorted(path for folder in folders for path in folder.glob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).digest()
-
-
-_OWN_FINGERPRINT = fingerprint(Path(__file__).parent)
-
-
 def load(name: str, version: bytes, write: Writer) -> Library:
-    """Return the code that `write` generates. It is compiled anew when `version` changes."""
+    """Return the code that `write` generates. It is compiled anew when `version` changes.
+
+    `version` comes from `sources.fingerprint`.
+    """
     return link(cached(cache_name(name, version), lambda: compile_module(write)))
 
 
 def cache_name(name: str, version: bytes) -> str:
-    key = repr((llvmlite.__version__, _host(), _OWN_FINGERPRINT, version))
+    """Return the cache key. Python's build is in it, as `library` reads Python's objects."""
+    python = sys.implementation.cache_tag, sys.abiflags
+    key = repr((llvmlite.__version__, python, _host(), version))
     return f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
 
 
@@ -48,6 +44,10 @@ def compile_module(write: Writer, triple: str | None = None) -> bytes:
     written = ir.Module()
     written.triple, written.data_layout = machine.triple, str(machine.target_data)
     write(written)
+    # On x86-64, `link` puts the address of memcpy in a writable table (the GOT), but reserves a
+    # writable page only if the module has writable data. Without that page, it aborts.
+    writable = ir.GlobalVariable(written, ir.IntType(8), "writable")
+    writable.initializer, writable.linkage = writable.value_type(1), "internal"
     module = llvm.parse_assembly(str(written))
     module.verify()
     passes = llvm.create_new_module_pass_manager()  # LLVM's -O1 takes twice as long, to gain 2%.
@@ -60,7 +60,10 @@ def compile_module(write: Writer, triple: str | None = None) -> bytes:
 
 
 def link(code: bytes) -> Library:
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(*_host()))
+    """Load an object file from `compile_module` into this process."""
+    # llvmlite's memory manager maps code and constants as one block. LLVM's own maps them apart,
+    # and aborts the process if a buffer of over 2 GB lies between them.
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(*_host()), use_lmm=True)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     _engines.append(engine)
@@ -69,14 +72,21 @@ def link(code: bytes) -> Library:
 
 @functools.cache
 def _host() -> tuple[str, str, str]:
-    features = llvm.get_host_cpu_features().flatten()
+    """Return this machine's target triple, processor and the features that the code may use."""
+    triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features().flatten()
     if "+avx512f" in features:  # On some processors it slows all that follows by a third.
         features += ",-avx512f"
-    return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
+    if triple.startswith(("aarch64", "arm64")):
+        # LLVM infers SVE from the processor's name, even where a virtual machine has disabled it.
+        features = f"{features},-sve".lstrip(",")
+    return triple, llvm.get_host_cpu_name(), features
 
 
 def _machine(triple: str, cpu: str, features: str) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     target = llvm.Target.from_triple(triple)
-    return target.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")
+    # On Apple Silicon a direct call reaches 128 MB, and LLVM makes no stub for a more distant libc.
+    # Elsewhere it does, and the large code model would cost the console up to 8%.
+    model = "large" if "apple" in triple else "small"
+    return target.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel=model)

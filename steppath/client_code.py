@@ -9,13 +9,13 @@ from ctypes import c_int64
 
 import numpy as np
 
-from envwire.native import library
+from envwire.native import library, sources
 from envwire.native.codegen import jump_if, loop, repeat, routine, when
 from envwire.native.memory import Array, Variables, View, copy, fence
 from envwire.native.values import Int, Value, number, pick
 from envwire.protocol.messages import MAILBOX_RUNS
 from envwire.steppath.mailbox import DELIVERED, POSTED, UNDELIVERED, Dispatch
-from envwire.steppath.shared_code import VERSION, ring_bell, task_at
+from envwire.steppath.shared_code import ring_bell, task_at
 from envwire.steppath.tasks import NOTHING, Task
 
 
@@ -88,6 +88,6 @@ def _take_row(dispatch: View, slot: Value) -> None:
 
 post, collect = library.load(
     "mailbox-client",
-    VERSION,
+    sources.fingerprint(__name__),
     {_post: (Dispatch, np.ndarray, int), _collect: (Dispatch, np.ndarray, int, int)},
 )

@@ -9,11 +9,10 @@ from ctypes import c_int64, c_uint8
 
 import numpy as np
 
-from envwire.native import library
+from envwire.native import library, sources
 from envwire.native.codegen import give, jump_if, loop, repeat, when
 from envwire.native.memory import Array, Variables
 from envwire.native.values import Int, Value, least, number
-from envwire.steppath.shared_code import VERSION
 
 _LANES = 8
 
@@ -65,6 +64,6 @@ _ROWS = (np.ndarray, np.ndarray, int, int)
 MIN_WIDTH = _LANES
 find, apply = library.load(
     "deltas",
-    VERSION,
+    sources.fingerprint(__name__),
     {_find: (*_ROWS, *[np.ndarray] * 3), _apply: (*_ROWS, np.ndarray, np.ndarray, int)},
 )

@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 from ctypes import c_int64
-from pathlib import Path
 
-from envwire.native import jit
 from envwire.native.codegen import call, either, loop, routine, when
 from envwire.native.memory import View, constants, copy, fill
 from envwire.native.values import Int, Value
 from envwire.steppath.tasks import Task
-
-VERSION = jit.fingerprint(Path(__file__).parent)
 
 
 @routine

@@ -7,13 +7,13 @@ from __future__ import annotations
 
 from ctypes import c_void_p
 
-from envwire.native import library
+from envwire.native import library, sources
 from envwire.native.codegen import give, jump_if, loop, repeat, when
 from envwire.native.memory import Variables, View, add_atomically, copy, fence
 from envwire.native.values import Int, Value, least, number, pick, within
 from envwire.protocol.rows import Status
 from envwire.steppath.mailbox import DELIVERED, PLAYED, UNDELIVERED, Mailbox, Tally
-from envwire.steppath.shared_code import VERSION, push, ring_bell, stack, task_at
+from envwire.steppath.shared_code import push, ring_bell, stack, task_at
 from envwire.steppath.stacking import Stacking
 from envwire.steppath.tasks import OTHERS_UNIT, RESET, STEP, Task
 
@@ -89,7 +89,7 @@ def _is_due(mailbox: View, handled: Value, will_sleep: Int) -> Int:
 
 take, finish, is_due = library.load(
     "mailbox-worker",
-    VERSION,
+    sources.fingerprint(__name__),
     {
         _take: (Mailbox, c_void_p, int),
         _finish: (Mailbox, c_void_p, int, Stacking, int, Tally),

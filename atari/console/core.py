@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 import functools
-from pathlib import Path
 
 import numpy as np
 
 from envwire.atari.console import cells, envs, frames
 from envwire.atari.console.board import Console, Env, Steps
-from envwire.native import jit, library
+from envwire.native import library, sources
 
-_FOLDER = Path(__file__).parent
-VERSION = jit.fingerprint(
-    _FOLDER, _FOLDER / "chips", _FOLDER.parent / "pixels", _FOLDER.parent / "games"
-)
 _CELLS = (np.ndarray, np.ndarray, np.ndarray, np.ndarray, int, np.ndarray)
 _EXPORTS: library.Exports = {
     frames.play: (Console, bytes, int, int),
@@ -32,5 +27,5 @@ _EXPORTS: library.Exports = {
 
 write = functools.partial(library.write, _EXPORTS)
 play, hold, show, draw, step, step_all, report, publish, load_all, save_all = library.load(
-    "console", VERSION, _EXPORTS
+    "console", sources.fingerprint(__name__), _EXPORTS
 )

@@ -5,14 +5,13 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 
 from envwire.atari.pixels import code
 from envwire.atari.pixels.layout import SLACK, Canvas, attach
 from envwire.atari.pixels.plan import Plan
-from envwire.native import jit, library
+from envwire.native import library, sources
 from envwire.native.memory import View
 from envwire.native.values import Value
 
@@ -24,7 +23,7 @@ def _update(canvas: View, screens: Value, previous: Value, unsettled: Value) -> 
 
 (_run,) = library.load(
     "reduce",
-    jit.fingerprint(Path(__file__).parent),
+    sources.fingerprint(__name__),
     {_update: (Canvas, np.ndarray, ctypes.c_void_p, ctypes.c_void_p)},
 )
 

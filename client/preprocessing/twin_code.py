@@ -7,7 +7,6 @@ where each goes in `batch`, which is negative if there is none.
 from __future__ import annotations
 
 from ctypes import c_int64, c_uint8, c_void_p
-from pathlib import Path
 
 import numpy as np
 
@@ -23,7 +22,7 @@ from envwire.client.state.env_state import (
     UNSTARTED,
     WAITING,
 )
-from envwire.native import jit, library
+from envwire.native import library, sources
 from envwire.native.codegen import either, give, loop, switch, when
 from envwire.native.memory import Array, Variables, View, copy
 from envwire.native.values import Int, Truth, Value, most, number, pick, signed, within
@@ -32,8 +31,6 @@ from envwire.steppath import shared_code
 from envwire.steppath.stacking import Stacking
 from envwire.steppath.tasks import HEAD_BYTES, NOTHING, RESET, STEP, Task
 
-_FOLDER = Path(__file__).parent
-VERSION = jit.fingerprint(_FOLDER, _FOLDER.parent / "state") + shared_code.VERSION
 _GAMMA, _SIGN = signed(rng.GAMMA, 64), signed(1 << 63, 64)
 
 
@@ -263,7 +260,7 @@ def _flag(word: Value) -> Truth:
 
 prepare, prepare_choices, set_aside, absorb = library.load(
     "twin",
-    VERSION,
+    sources.fingerprint(__name__),
     {
         _prepare: (Twin, np.ndarray, np.ndarray, int, int, np.ndarray, int, int),
         _prepare_choices: (Twin, np.ndarray, np.ndarray, int, int, np.ndarray, int, int),

@@ -2,6 +2,8 @@
 
 import fcntl
 import os
+import threading
+import time
 
 import pytest
 
@@ -42,3 +44,46 @@ def test_a_stopped_compiler_is_not_waited_for_for_ever(folder, monkeypatch):
     fcntl.flock(held, fcntl.LOCK_EX)
     assert (cached("a", bytes), cached("b", lambda: b"second")) == (b"first", b"second")
     os.close(held)
+
+
+def test_of_many_that_start_together_one_compiles(folder):
+    calls, results = [], []
+
+    def make():
+        calls.append(time.sleep(0.2))
+        return b"code"
+
+    threads = [threading.Thread(target=lambda: results.append(cached("a", make))) for _ in "abc"]
+    for action in (threading.Thread.start, threading.Thread.join):
+        for thread in threads:
+            action(thread)
+    assert (len(calls), results, os.listdir(folder)) == (1, [b"code"] * 3, ["a"])
+
+
+def test_the_lock_is_taken_on_a_writable_descriptor_as_nfs_needs(folder, monkeypatch):
+    modes, flock = set(), fcntl.flock
+
+    def note(descriptor, operation):
+        modes.add(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE)
+        flock(descriptor, operation)
+
+    monkeypatch.setattr(fcntl, "flock", note)
+    cached("a", bytes)
+    assert modes == {os.O_RDWR}
+
+
+def test_a_lock_that_cannot_be_opened_is_done_without(folder):
+    cached("a", bytes)
+    (folder / "b.lock").mkdir()
+    assert [cached("b", lambda made=made: made) for made in (b"first", b"second")] == [b"first"] * 2
+
+
+def test_compiling_deletes_what_has_not_been_used_for_30_days(folder):
+    ages = {"used": 31, "unused": 31, "recent": 29, "killed.lock": 31, "tmpkilled": 31}
+    for name in ages:
+        cached(name, lambda: b"first")
+    for name, days in ages.items():
+        os.utime(folder / name, (time.time() - days * 86_400,) * 2)
+    assert disk_cache.stored("used") == b"first"
+    cached("new", bytes)
+    assert sorted(os.listdir(folder)) == ["new", "recent", "used"]

@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 import numpy as np
 
-from envwire.atari.console import core
 from envwire.atari.console.board import Board
 from envwire.atari.console.driver import board_of
 from envwire.atari.console.translator import blocks, discovery, profile
 from envwire.atari.games.game import Game
-from envwire.native import disk_cache, jit
+from envwire.native import disk_cache, jit, sources
 
-_VERSION = core.VERSION + jit.fingerprint(Path(__file__).parent)
+_VERSION = sources.fingerprint(__name__)
 _HOT_PER_FRAME = 4
 
 
 def cache_name(game: Game) -> str:
-    wiring = repr((game.cartridge, game.pal, game.first_line, game.height))
-    return jit.cache_name(game.name, _VERSION + game.md5.encode() + wiring.encode())
+    return jit.cache_name(game.name, _VERSION)
 
 
 def compiled(game: Game, image: bytes) -> bytes:
