@@ -127,7 +127,7 @@ def test_verify_fails_on_a_difference(cache):
     ("words", "cause"),
     [
         (["compile", "pnog"], "neither a game nor a file. Did you mean 'pong'?"),
-        (["compile", "~nobody-here/x.bin"], "neither a game nor a file"),
+        (["compile", "~nobody-here/x.bin"], "home folder of a user who has none"),
         (["compile", "x" * 300], "neither a game nor a file"),
         (["verify", "pong", "--mode", "9"], "pong has no mode 9"),
         (["verify", "--frames", "0"], "--frames"),
