@@ -20,8 +20,8 @@ def fallback_reason() -> str | None:
     """Return why this process cannot run machine code, or None if it can."""
     if os.environ.get("ENVWIRE_NO_COMPILE", "") not in ("", "0"):
         return SWITCHED_OFF
-    if (error := _llvmlite_import_error()) is not None:
-        return f"llvmlite cannot be loaded ({error})"
+    if (cause := _llvmlite_import_error()) is not None:
+        return f"llvmlite cannot be loaded ({cause})"
     import llvmlite.binding as llvm
 
     try:  # Not cached: a process can give up executable memory at any time.
