@@ -26,7 +26,6 @@ from envwire.system.children import run_to_the_end
 
 START_METHOD = "fork"  # For multiprocessing.
 NO_SIGPIPE = socket.MSG_NOSIGNAL
-PEER_CLOSED = select.POLLRDHUP
 
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _F_GET_SEALS = 1033, 1034

@@ -24,7 +24,6 @@ from envwire.system.mapping import map_file
 
 START_METHOD = "spawn"
 NO_SIGPIPE = 0  # Python ignores that signal, unless a program says otherwise.
-PEER_CLOSED = select.POLLHUP
 
 _PARENT_POLL_S = 0.25
 _BOOT = (

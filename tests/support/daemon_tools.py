@@ -36,6 +36,12 @@ def is_running(pid):
     return state_of(pid) not in "ZX"
 
 
+def children_of(pid):
+    return [
+        int(n) for f in Path(f"/proc/{pid}/task").glob("*/children") for n in f.read_text().split()
+    ]
+
+
 def kill_server(pid, *pools):
     """Return once its workers have ended too: till then, they would still answer the pools."""
     workers = [w.pid for pool in pools for w in workers_of(pool) if w.server.welcome.pid == pid]

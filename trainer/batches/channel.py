@@ -103,10 +103,10 @@ def checked_timeout(timeout_s: float) -> float:
     return checks.number("timeout_s", timeout_s, 0.001, MAX_WAIT_S)
 
 
-def wait_for(connection: socket.socket, event: int, timeout_s: float | None) -> bool:
+def becomes_readable(connection: socket.socket, timeout_s: float) -> bool:
     poller = select.poll()
-    poller.register(connection, event)
-    return bool(poller.poll(timeout_s and timeout_s * 1000))
+    poller.register(connection, select.POLLIN)
+    return bool(poller.poll(timeout_s * 1000))
 
 
 def _close_inherited() -> None:

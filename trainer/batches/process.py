@@ -8,7 +8,6 @@ import os
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from envwire.client.pool import Pool
 from envwire.client.state.settings import PoolSettings
 from envwire.protocol.errors import Error, UsageTypeError
 from envwire.system import host, machine
-from envwire.trainer.batches.channel import checked_timeout, wait_for
+from envwire.trainer.batches.channel import Channel, checked_timeout
 from envwire.trainer.batches.collector import (
     Collector,
     channel_to_consumer,
@@ -62,29 +61,37 @@ def start_collector(
             f"The arguments cannot be sent to the collector ({error!r:.200}). Pass plain data."
         ) from None
     ours, theirs = socket.socketpair()
+    # Nothing is ever sent on this second pair, so the child's read of it ends just when we close
+    # it or die. POSIX has no wait for the end of a socket that also carries messages.
+    our_lifeline, their_lifeline = socket.socketpair()
+    inherited = [their_lifeline.fileno(), theirs.fileno()]
     paths = json.dumps([os.fspath(path) for path in sys.path])
     with contextlib.ExitStack() as cleanup:
         cleanup.enter_context(ours)
-        with theirs, tempfile.TemporaryFile() as file:
+        lifeline = Channel(our_lifeline, "")  # A channel closes itself in our forks.
+        cleanup.callback(lifeline.close)
+        with theirs, their_lifeline, open(host.memory_file("envwire-arguments"), "w+b") as file:
             file.write(pickled)
             file.seek(0)
             process = subprocess.Popen(
-                [sys.executable, "-P", "-c", boot, str(theirs.fileno()), paths],
+                [sys.executable, "-P", "-c", boot, *map(str, inherited), paths],
                 stdin=file,
-                pass_fds=[theirs.fileno()],
+                pass_fds=inherited,
                 env=machine.ONE_THREAD | dict(os.environ),
                 start_new_session=True,  # The consumer decides what a Ctrl-C means.
             )
         cleanup.callback(_reap, process, os.getpid(), arguments.close_timeout_s)
+        cleanup.callback(lifeline.close)  # Before we wait for the child.
         return Batches(ours, timeout_s, cleanup)
 
 
 def run_collector(make: Callable[..., Pool]) -> None:
     """Be the child. Its errors are the consumer's to raise."""
-    connection = socket.socket(fileno=int(sys.argv.pop()))
-    connection.set_inheritable(False)
+    connection, lifeline = (socket.socket(fileno=int(sys.argv.pop())) for _ in range(2))
+    for each in (connection, lifeline):
+        each.set_inheritable(False)
     closing = threading.Event()
-    threading.Thread(target=_exit_with_peer, args=[connection, closing], daemon=True).start()
+    threading.Thread(target=_exit_with_peer, args=[lifeline, closing], daemon=True).start()
     channel = channel_to_consumer(connection)
     with contextlib.ExitStack() as cleanup, contextlib.suppress(Error):
         try:
@@ -98,12 +105,13 @@ def run_collector(make: Callable[..., Pool]) -> None:
             closing.set()
 
 
-def _exit_with_peer(connection: socket.socket, closing: threading.Event) -> None:
+def _exit_with_peer(lifeline: socket.socket, closing: threading.Event) -> None:
     """End this process even if it is stuck in an env that hangs. Its workers follow it.
 
     Once it is `closing` its pool as asked, that has a limit of its own.
     """
-    wait_for(connection, host.PEER_CLOSED, None)
+    lifeline.setblocking(True)  # The consumer may have set a default timeout for sockets.
+    lifeline.recv(1)
     if not closing.wait(_GRACE_S):
         os._exit(1)
 

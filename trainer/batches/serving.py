@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import select
 import socket
 import time
 from collections.abc import Callable
@@ -13,7 +12,7 @@ from envwire.client.pool import Pool
 from envwire.protocol import checks
 from envwire.protocol.addresses import Address, parse_address
 from envwire.protocol.errors import ConnectError, UsageError
-from envwire.trainer.batches.channel import MAX_WAIT_S, checked_timeout, wait_for
+from envwire.trainer.batches.channel import MAX_WAIT_S, becomes_readable, checked_timeout
 from envwire.trainer.batches.collector import Collector, channel_to_consumer, ring_shape
 from envwire.trainer.batches.consumer import Batches
 
@@ -32,7 +31,7 @@ def serve(
     timeout_s = checked_timeout(timeout_s)
     shape = ring_shape(pool, groups, slots)
     with listen(_local(address)) as (server, bound):
-        if not wait_for(server, select.POLLIN, timeout_s):
+        if not becomes_readable(server, timeout_s):
             raise ConnectError(
                 f"Nobody attached to {bound} in {timeout_s:g} s. Start the consumer, or raise "
                 "timeout_s."

@@ -23,8 +23,9 @@ class Slots:
         self.free, self.follows = deque(range(count)), False
         self._cleanup, self._delivery = contextlib.ExitStack(), pool._core.episodes.quick.delivery
         assert self._delivery is not None
-        # Workers write observations as they are.
-        self.can_follow = pool.config["layout"]["obs"] == "native"
+        # Only the compiled step writes to a ring, and it writes observations as they are.
+        is_compiled = pool._core.episodes.quick.code is not None
+        self.can_follow = is_compiled and pool.config["layout"]["obs"] == "native"
         if self.can_follow:
             self._cleanup.enter_context(self._delivery.shaped(layout, rows, count))
             self._ring = self._delivery.ring()

@@ -12,7 +12,7 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pytest
-from daemon_tools import is_running
+from daemon_tools import children_of, is_running
 from helpers import ROOT, assert_same, wait_until
 
 import envwire
@@ -55,12 +55,6 @@ def play(batches, steps):
             batches.send(group, (batches.env_ids[group] + step) % batches.single_action_space.n)
         played.append(take_all(batches))
     return played
-
-
-def children_of(pid):
-    return [
-        int(n) for f in Path(f"/proc/{pid}/task").glob("*/children") for n in f.read_text().split()
-    ]
 
 
 @pytest.mark.parametrize("shape", [{"groups": 1}, {"groups": 2}, {"groups": 4, "slots": 1}])
@@ -217,6 +211,11 @@ def test_an_error_of_an_env_reaches_the_consumer_with_its_traceback():
     assert set(children_of(os.getpid())) == before
 
 
+def test_a_pool_that_steps_in_numpy_gives_the_same_batches(served):
+    in_numpy, compiled = served(options=MOCK | {"preprocess_at": "client"}), served()
+    assert_same(*([take_all(each), play(each, 12)] for each in (in_numpy, compiled)))
+
+
 @pytest.mark.parametrize(("fate", "words"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, "silent")])
 def test_a_dead_or_silent_collector_raises_in_the_consumer(ipc, fate, words):
     before = set(children_of(os.getpid()))
@@ -253,7 +252,9 @@ def test_a_dead_consumer_raises_in_the_collector_even_if_its_fork_lives(make, tm
     assert pool.reset()[0].shape == (4, 4, 8, 8)
 
 
-def test_no_process_outlives_a_killed_consumer_even_while_an_env_hangs():
+@pytest.mark.parametrize("portable", ["0", "1"])
+def test_no_process_outlives_a_killed_consumer_even_while_an_env_hangs(monkeypatch, portable):
+    monkeypatch.setenv("ENVWIRE_PORTABLE", portable)
     script = """if True:
         import sys, envwire
         batches = envwire.open_batches("mock", 1, groups=1, hang_at=1, step_timeout_s=1e4)
