@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from daemon_tools import children_of, is_running
 from helpers import assert_same, wait_until
 
 from envwire.trainer.runs.checkpoint import read_checkpoint
@@ -43,3 +44,24 @@ def test_ctrl_c_saves_self_play_on_two_ranks_cleanly_and_it_goes_on_exactly(trai
     assert_same(saved.arrays, read_checkpoint(whole).arrays)
     assert saved.arrays["envs"].tobytes() != saved.arrays["rank1/envs"].tobytes()
     assert saved.counters.games > 0
+
+
+def test_the_ranks_save_and_end_if_their_launcher_is_killed_also_on_the_posix_back_end(
+    monkeypatch, tmp_path
+):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("ENVWIRE_PORTABLE", "1")
+    flags = ["train", "mock", *HERE, *SMALL, "--out", str(tmp_path), f"--total-steps={10**9}"]
+    script = f"from envwire.trainer.runs.hardware.launch import Launch; Launch(2, {flags}).run()"
+    with subprocess.Popen([sys.executable, "-c", script]) as launcher:
+        wait_until(lambda: launcher.poll() or (tmp_path / "progress.csv").exists(), 200)
+        family = [launcher.pid]
+        for pid in family:
+            family += children_of(pid)
+        launcher.kill()
+    try:
+        wait_until(lambda: not any(map(is_running, family)))
+    finally:
+        for pid in filter(is_running, family):
+            os.kill(pid, signal.SIGKILL)
+    assert read_checkpoint(tmp_path).task.ranks == 2

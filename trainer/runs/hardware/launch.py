@@ -24,13 +24,18 @@ class Launch(NamedTuple):
     arguments: list[str]
 
     def run(self) -> None:
-        command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={self.ranks}"]
+        command = [
+            sys.executable,
+            "-m",
+            __name__,
+            str(os.getpid()),
+            f"--nproc-per-node={self.ranks}",
+        ]
         command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
         with subprocess.Popen(
             [*command, "-m", "envwire", *self.arguments],
             env={"OMP_NUM_THREADS": "1"} | dict(os.environ),  # Or torchrun warns that it sets this.
             start_new_session=True,
-            preexec_fn=lambda: host.signal_at_parents_death(signal.SIGTERM),
         ) as torchrun:
 
             def pass_on(number: int, _: object) -> None:
@@ -44,3 +49,23 @@ class Launch(NamedTuple):
             torchrun.wait()
         if torchrun.returncode:
             raise Error("A rank has failed or was interrupted. The output above says why.")
+
+
+def _be_torchrun(launcher: int, arguments: list[str]) -> None:
+    """Run torchrun in this process, and have it stop its ranks if the launcher dies."""
+    # Only now, after the exec: on macOS this starts a thread, which an exec would end.
+    host.signal_at_parents_death(signal.SIGTERM)
+    if os.getppid() != launcher:
+        sys.exit(1)
+
+    from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    try:
+        run.run(run.parse_args(arguments))  # type: ignore[no-untyped-call]
+    except ChildFailedError:  # The rank has said why, and torchrun has logged its exit status.
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    _be_torchrun(int(sys.argv[1]), sys.argv[2:])
