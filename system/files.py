@@ -25,7 +25,20 @@ def check_writable(path: str | os.PathLike[str]) -> Path:
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
-    target = Path(os.path.realpath(checks.path("The file", path)))  # So that a link stays one.
+    """`replace_file` for a path that a user chose: a failure is a UsageError."""
+    target = checks.path("The file", path)
+    try:
+        replace_file(target, data)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write {os.fspath(path)!r}: {error.strerror}. Choose a file in a folder that "
+            "exists, is writable and has room."
+        ) from None
+
+
+def replace_file(path: Path, data: bytes) -> None:
+    """Write the whole file, or raise OSError and leave the old one."""
+    target = Path(os.path.realpath(path))  # So that a link stays one.
     partial = target.parent / f".envwire-{secrets.token_hex(8)}.partial"
     try:
         if target.exists() and not target.is_file():
@@ -35,11 +48,6 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(target)
-    except OSError as error:
-        raise UsageError(
-            f"Cannot write {os.fspath(path)!r}: {error.strerror}. Choose a file in a folder that "
-            "exists, is writable and has room."
-        ) from None
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()

@@ -6,6 +6,7 @@ import inspect
 import json
 import os
 import sys
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,6 +17,7 @@ from envwire.protocol import checks
 from envwire.protocol.errors import UsageError
 from envwire.system.extras import require
 from envwire.system.files import check_writable
+from envwire.system.folders import user_folder
 from envwire.trainer.runs.hardware.launch import Launch
 from envwire.trainer.runs.recipes import RECIPES
 from envwire.trainer.runs.settings import ATARI, ATARI_ON_GPU, PQN, PQN_ON_ATARI, TrainSettings
@@ -91,6 +93,7 @@ def train(
     launches = (
         checks.integer("--ranks", ranks, 1, 1024) > 1 and "LOCAL_WORLD_SIZE" not in os.environ
     )
+    _ensure_temporary_folder()
     launch = Launch(ranks, sys.argv[1:]) if launches else None
     settings["recipe"] = recipe
     given = {name: value for name, value in settings.items() if value is not None}
@@ -118,7 +121,10 @@ def eval(
     device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
     against: Annotated[
         str | None,
-        Option(help="After self-play: random, the default, or another run or checkpoint."),
+        Option(
+            help="After self-play: random, the default; another run or checkpoint; or built-in, "
+            "an Atari game's own opponent."
+        ),
     ] = None,
     suite: Annotated[str | None, Option(help="Play atari57, atari100k or atari5.")] = None,
     plot: Annotated[Path | None, Option(help="With --suite, draw the scores to this .png.")] = None,
@@ -134,6 +140,7 @@ def eval(
     from envwire.evaluation import evaluate
     from envwire.trainer.evaluation.settings import EvalSettings, refuse_options
 
+    _ensure_temporary_folder()
     options = _options(option) | _connection(address, key, server_key)
     settings = EvalSettings(
         games=games, num_envs=num_envs, seed=seed, video=video, max_steps=max_steps
@@ -161,6 +168,14 @@ def eval(
     print(json.dumps(dataclasses.asdict(result)) if as_json else result)
     if plot is not None:
         result.plot(plot)
+
+
+def _ensure_temporary_folder() -> None:
+    """Torch, torchrun and matplotlib need one. If none is writable, give them our own folder."""
+    try:
+        tempfile.gettempdir()
+    except FileNotFoundError:
+        os.environ["TMPDIR"] = str(user_folder())
 
 
 def _connection(

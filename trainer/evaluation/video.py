@@ -13,6 +13,7 @@ from envwire.protocol import checks
 from envwire.protocol.errors import Error, UsageError
 from envwire.system.extras import require
 from envwire.system.files import check_writable, write_atomically
+from envwire.system.folders import user_folder
 
 # Players want even sides, and H.264 in 4:2:0.
 _ENCODINGS: dict[str, dict[str, Any]] = {
@@ -39,7 +40,7 @@ class Video:
         self._path, self._fps = checked_path(path), fps
         self._suffix = self._path.suffix.casefold()
         # ffmpeg reads meaning into names, so it never sees the user's.
-        self._folder = tempfile.TemporaryDirectory(prefix="envwire-video-")
+        self._folder = tempfile.TemporaryDirectory(prefix="video-", dir=user_folder())
         self._draft = Path(self._folder.name, "draft" + self._suffix)
         self._writer: Any = None
 

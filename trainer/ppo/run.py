@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from envwire.protocol.errors import Error
 from envwire.trainer.ppo.learner import ACTIVITIES, BaseLearner
 from envwire.trainer.runs.checkpoint import FILE_NAME, Checkpoint, Task
 from envwire.trainer.runs.hardware.ranks import Ranks
@@ -24,8 +25,8 @@ def run(learner: BaseLearner, task: Task, folder: Path, ranks: Ranks) -> None:
         signals = cleanup.enter_context(_stop_signals())
         logs = bar = None
         if ranks.rank == 0:
-            logs = learner.open_logs(folder, task.env)
-            cleanup.callback(logs.close)
+            with _writing_to(folder):
+                logs = learner.open_logs(folder, task.env)
             bar = ProgressBar(
                 counters.steps, settings.total_steps, settings.time_limit_s, logs.column
             )
@@ -34,7 +35,8 @@ def run(learner: BaseLearner, task: Task, folder: Path, ranks: Ranks) -> None:
         def iterate(last: bool) -> None:
             row = learner.iterate(last)
             if logs and bar:
-                logs.add(row)
+                with _writing_to(folder):
+                    logs.add(row)
                 bar.show(row)
 
         began = saved = time.monotonic()
@@ -53,14 +55,16 @@ def run(learner: BaseLearner, task: Task, folder: Path, ranks: Ranks) -> None:
                     stop |= counters.steps >= settings.total_steps
                 arrays = learner.arrays()
                 if logs:
-                    Checkpoint(
+                    checkpoint = Checkpoint(
                         path=folder / FILE_NAME,
                         task=task,
                         settings=settings,
                         counters=counters,
                         arrays=arrays,
-                    ).write()
-                    logs.draw()
+                    )
+                    with _writing_to(folder):
+                        checkpoint.write()
+                        logs.draw()
                 saved = time.monotonic()
 
 
@@ -73,6 +77,22 @@ def summary(learner: BaseLearner, steps_before: int, seconds_before: float) -> s
         f"{counters.steps:,} of {learner.settings.total_steps:,} steps; {learner.standing()}.\n"
         f"{(counters.steps - steps_before) / seconds:,.0f} steps/s: {shares}."
     )
+
+
+@contextlib.contextmanager
+def _writing_to(folder: Path) -> Iterator[None]:
+    """Give one message for any file of the run that cannot be written."""
+    try:
+        yield
+    except OSError as error:
+        remedy = (
+            "go on from the last checkpoint with --resume"
+            if (folder / FILE_NAME).is_file()
+            else "start again in a new folder: there is no checkpoint yet"
+        )
+        raise Error(
+            f"Cannot write to {str(folder)!r}: {error.strerror}. Make room, and {remedy}."
+        ) from None
 
 
 @contextlib.contextmanager

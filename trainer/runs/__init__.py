@@ -1,6 +1,7 @@
 """What a training run has besides its learner.
 
 - Its start: read `settings` with its `recipes`, `env_factory` and `plan`.
-- Its files: `folder`, `checkpoint` with `checkpoint_keys`, `resume`, `logs`, and a `progress` bar.
+- Its files: `folder`, `checkpoint` with `checkpoint_keys`, `resume`, `logs` with TensorBoard's
+  `events`, and a `progress` bar.
 - Its `hardware`: devices, CUDA graphs and ranks.
 """

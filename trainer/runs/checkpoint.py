@@ -18,7 +18,7 @@ import numpy as np
 
 from envwire.protocol import checks
 from envwire.protocol.errors import UsageError
-from envwire.system.files import write_atomically
+from envwire.system.files import replace_file
 from envwire.trainer.runs import checkpoint_keys as keys
 from envwire.trainer.runs.settings import PASSING, TrainSettings
 
@@ -56,6 +56,7 @@ class Checkpoint:
     arrays: dict[str, np.ndarray]
 
     def write(self) -> None:
+        """Replace the file at `path`, or raise OSError and leave it as it was."""
         settings = {k: v for k, v in dataclasses.asdict(self.settings).items() if k not in PASSING}
         usual = TrainSettings()
         is_plain = all(settings[name] == getattr(usual, name) for name in keys.FORMAT_2_SETTINGS)
@@ -72,7 +73,7 @@ class Checkpoint:
         entries |= self.arrays
         file = io.BytesIO()
         np.savez(file, **entries)
-        write_atomically(self.path, file.getvalue())
+        replace_file(self.path, file.getvalue())
 
     def array(self, name: str, shape: tuple[int, ...] | None = None) -> np.ndarray:
         array = self.arrays.get(name)

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import csv
 import io
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from envwire.protocol.errors import Error, printable
-from envwire.system.files import write_atomically
+from envwire.protocol.errors import printable
+from envwire.system.files import replace_file
 
 CSV_NAME = "progress.csv"
 
@@ -33,42 +31,35 @@ class CsvLog:
             with self._path.open("a", encoding="utf-8") as file:
                 file.write(text.getvalue())
         else:
-            write_atomically(self._path, text.getvalue().encode())
+            replace_file(self._path, text.getvalue().encode())
         self._started, self.earlier = True, []
 
 
 class Logs:
-    """`column` is the run's main figure: the curve and the progress bar show it."""
+    """`column` is the run's main figure: the curve and the progress bar show it.
+
+    A file that cannot be written raises OSError.
+    """
 
     column, label = "return", "mean score of the last 100 games"
 
     def __init__(self, folder: Path, title: str, steps: int) -> None:
-        from torch.utils.tensorboard.writer import SummaryWriter
+        from envwire.trainer.runs.events import EventLog  # It needs the extra `train`.
 
         self._folder, self._title = folder, title
         self._progress = CsvLog(folder / CSV_NAME, steps, self.column)
         self._curve = [(row["steps"], row[self.column]) for row in self._progress.earlier]
-        self.board: Any = SummaryWriter(
-            str(folder.absolute()), purge_step=steps + 1 if steps else None, flush_secs=10
-        )
+        self.events = EventLog(folder, steps)
 
     def add(self, row: dict[str, Any]) -> None:
-        with self.writing():
-            self._progress.add(row)
-            for name, value in row.items():
-                if value is not None and name != "steps":
-                    self.board.add_scalar(name.replace("share_", "share/"), value, row["steps"])
+        self._progress.add(row)
+        scalars = {
+            name.replace("share_", "share/"): value
+            for name, value in row.items()
+            if value is not None and name != "steps"
+        }
+        self.events.add(scalars, row["steps"])
         self._curve.append((row["steps"], row[self.column]))
-
-    @contextlib.contextmanager
-    def writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise Error(
-                f"Cannot write the logs in {str(self._folder)!r}: {error.strerror}. Make room, and "
-                "go on with --resume."
-            ) from None
 
     def draw(self) -> None:
         from matplotlib.figure import Figure
@@ -84,10 +75,7 @@ class Logs:
         axes.grid(alpha=0.3)
         image = io.BytesIO()
         figure.savefig(image, format="png", dpi=100)
-        write_atomically(self._folder / "curve.png", image.getvalue())
-
-    def close(self) -> None:
-        self.board.close()
+        replace_file(self._folder / "curve.png", image.getvalue())
 
 
 def _read_rows(path: Path, steps: int, number_column: str) -> list[dict[str, Any]]:

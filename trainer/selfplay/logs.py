@@ -16,20 +16,23 @@ class SelfPlayLogs(Logs):
         super().__init__(folder, title, steps)
         self._opponents = opponents
         self._table = CsvLog(folder / "opponents.csv", steps, "elo")
-        self._games = {each.version: each.games for each in opponents.members.values()}
+        listed = {row.get("version") for row in self._table.earlier}
+        self._games = {  # Of each version, when its last line was written.
+            each.version: each.games
+            for each in opponents.members.values()
+            if str(each.version) in listed
+        }
 
     def add(self, row: dict[str, Any]) -> None:
-        """Also give a line to each version that is new, or has played since its last line."""
+        """Also give a line to each version that has none, or has played since its last line."""
         super().add(row)
         members = self._opponents.members.values()
-        with self.writing():
-            for each in members:
-                if self._games.get(each.version) != each.games:
-                    results = {"win_rate": each.recent_win_rate, "elo": each.elo}
-                    counts = ("version", "frozen_at", "wins", "draws", "losses")
-                    line = {"steps": row["steps"]} | {name: getattr(each, name) for name in counts}
-                    self._table.add(line | results)
-                    for name, value in results.items():
-                        tag = f"opponent_{name}/version_{each.version}"
-                        self.board.add_scalar(tag, value, row["steps"])
+        for each in members:
+            if self._games.get(each.version) != each.games:
+                results = {"win_rate": each.recent_win_rate, "elo": each.elo}
+                counts = ("version", "frozen_at", "wins", "draws", "losses")
+                line = {"steps": row["steps"]} | {name: getattr(each, name) for name in counts}
+                self._table.add(line | results)
+                scalars = {f"opponent_{k}/version_{each.version}": v for k, v in results.items()}
+                self.events.add(scalars, row["steps"])
         self._games = {each.version: each.games for each in members}

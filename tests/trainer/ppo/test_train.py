@@ -171,9 +171,9 @@ def test_a_terminal_gets_a_bar_with_the_rate_the_return_and_the_time_left(monkey
 )
 def test_a_resumed_log_drops_rows_past_the_checkpoint_and_loses_no_other(tmp_path, saved, kept):
     (tmp_path / "progress.csv").write_bytes(saved)
-    with contextlib.closing(Logs(tmp_path, "$a_$", steps=2)) as logs:
-        logs.add({"steps": 9, "return": np.pi})
-        logs.draw()
+    logs = Logs(tmp_path, "$a_$", steps=2)
+    logs.add({"steps": 9, "return": np.pi})
+    logs.draw()
     assert [row["steps"] for row in rows_of(tmp_path)] == kept
     if len(kept) == 1:
         assert (tmp_path / "progress-before-2.csv").read_bytes() == saved
