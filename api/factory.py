@@ -20,7 +20,7 @@ from envwire.client.state.layout import Layout
 from envwire.client.state.settings import PoolSettings
 from envwire.client.stepping.core import PoolCore
 from envwire.client.transport.servers import ServerConnection
-from envwire.env_specs import EnvName, read_envs, settings_of_ids
+from envwire.env_specs import EnvName, left_to_ids, read_envs, settings_of_ids
 from envwire.protocol import checks, messages, values
 from envwire.protocol.addresses import Address, parse_address
 from envwire.protocol.errors import ProtocolError, UsageError, UsageTypeError
@@ -187,10 +187,8 @@ def _split_options(
 
 
 def _settings_from_ids(env: Any, preset: str | None, options: dict[str, Any]) -> dict[str, Any]:
-    """Return what the ids set and no keyword does. A preset that is named sets `sticky_p`."""
-    keys = {"obs_type", "sticky_p"} if preset is None else {"obs_type"}
-    usual = presets.AtariSettings()
-    return settings_of_ids(env, {key: getattr(usual, key) for key in sorted(keys - options.keys())})
+    keys, usual = sorted(left_to_ids(options | {"preset": preset})), presets.AtariSettings()
+    return settings_of_ids(env, {key: getattr(usual, key) for key in keys})
 
 
 def _offered(servers: list[ServerConnection]) -> list[str] | str:

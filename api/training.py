@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 from envwire.collecting import open_batches
+from envwire.env_specs import left_to_ids
 from envwire.factory import make
 from envwire.multi_agent import make_multi_agent
 from envwire.trainer import checkpoint_evaluation, training
 from envwire.trainer.runs.env_factory import EnvFactory
 from envwire.workers.backends import names, seat_names
 
+
+def _settings_of_id(env: str, options: dict[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in names.settings_of_id(env).items() if k in left_to_ids(options)}
+
+
 FACTORY = EnvFactory(
     make=make,
     make_multi_agent=make_multi_agent,
     open_batches=open_batches,
     resolve=names.resolve,
+    settings_of_id=_settings_of_id,
     multi_agent_game=seat_names.game,
     known_seats=seat_names.known_seats,
 )

@@ -2,6 +2,7 @@
 
 `sb3` sets our PPO beside Stable-Baselines3's, at CleanRL's settings. `overlap` gives the learner
 nothing to do but sleep for as long as a collection takes, and trains with and without --overlap.
+`precision` trains in float32 and in bfloat16.
 """
 
 import argparse
@@ -65,7 +66,7 @@ def learn(model):
 
 
 def beside_sb3(env, cleanup):
-    plan, sides = plan_for(env, "cleanrl"), {}
+    plan, sides = plan_for(env, "cleanrl", precision="float32"), {}  # As SB3 computes.
     for kind in ("DummyVecEnv", "SubprocVecEnv"):
         cleanup.callback((model := sb3_ppo(plan, kind)).env.close)
         sides[kind] = partial(learn, model)
@@ -90,13 +91,21 @@ def with_a_sleeping_learner(env, cleanup):
     return sides
 
 
+def in_each_precision(env, cleanup):
+    plans = {name: plan_for(env, None, precision=name) for name in ("float32", "bfloat16")}
+    return {
+        name: partial(iterate, cleanup.enter_context(start_ppo(plan))[0])
+        for name, plan in plans.items()
+    }
+
+
 def until_at_rest(learner, iterations=6):
     """Each iteration of a learner that is ahead collects one rollout and learns from another."""
     return sum(iterate(learner) for _ in range(iterations))
 
 
 def main():
-    cases = {"sb3": beside_sb3, "overlap": with_a_sleeping_learner}
+    cases = {"sb3": beside_sb3, "overlap": with_a_sleeping_learner, "precision": in_each_precision}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=cases)
     parser.add_argument("--env", default="PongNoFrameskip-v4")

@@ -24,6 +24,7 @@ from envwire.trainer.runs.resume import (
     check_resumable,
     merge_with_checkpoint,
     options_to_save,
+    saved_precision,
 )
 from envwire.trainer.runs.settings import settings_for
 from envwire.trainer.selfplay.settings import SelfPlaySettings
@@ -63,20 +64,26 @@ def train(
     is_atari = factory.is_atari if self_play_settings is None else factory.is_multi_agent_atari
     if env is not None and self_play_settings is not None:
         env = factory.multi_agent_name(env)
+    names_precision = "precision" in given
     if checkpoint is not None:
         env, options, given = merge_with_checkpoint(factory, checkpoint, env, options, given)
     elif env is None:
         raise UsageError("Name an env, as in `envwire train pong`, or a run to --resume.")
     elif is_atari(env):
-        options = {"reward_clip": True} | options
+        # A checkpoint has the game's plain name, so the rules of an id go into its options.
+        options = {"reward_clip": True} | factory.settings_of_id(env, options) | options
 
-    from envwire.trainer.runs.hardware.devices import choose_device
+    from envwire.trainer.runs.hardware.devices import choose_device, find_device
     from envwire.trainer.runs.hardware.ranks import Ranks
     from envwire.trainer.runs.plan import RunPlan
 
     ranks = Ranks()
-    last_rank = launch.ranks - 1 if launch else ranks.local_rank
-    device = choose_device(given.get("device", "auto"), last_rank)
+    if launch is None:
+        device = choose_device(given.get("device", "auto"), ranks.local_rank)
+    else:  # The launcher only checks that its last rank has a device.
+        device = find_device(given.get("device", "auto"), launch.ranks - 1)
+    if checkpoint is not None and not names_precision:
+        given["precision"] = saved_precision(checkpoint, device.type)
     settings = settings_for(given, is_atari(env), device.type == "cuda")
     if checkpoint is not None:
         check_resumable(checkpoint, settings, launch.ranks if launch else ranks.size)

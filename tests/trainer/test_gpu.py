@@ -27,6 +27,7 @@ from envwire.trainer.ppo.start import start_ppo
 from envwire.trainer.runs.checkpoint import read_checkpoint
 from envwire.trainer.runs.hardware import cuda_graphs, devices
 from envwire.trainer.runs.hardware.devices import Uploader, choose_device
+from envwire.trainer.runs.hardware.launch import Launch
 from envwire.trainer.runs.plan import RunPlan
 from envwire.trainer.runs.settings import TrainSettings
 
@@ -243,6 +244,56 @@ def test_a_feature_that_fails_its_check_is_left_out_with_one_line(device, caplog
     assert [devices.works("magic", broken, device) for _ in range(2)] == [False, False]
     (line,) = caplog.text.splitlines()
     assert "Training without magic" in line
+
+
+@pytest.fixture
+def three_gpus(monkeypatch):
+    """A scripted driver. Returns the stand-in for `set_device`, which would make a context."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "set_device", set_device := mock.Mock())
+    for flag in ("benchmark", "deterministic", "allow_tf32"):  # To have them put back.
+        monkeypatch.setattr(torch.backends.cudnn, flag, getattr(torch.backends.cudnn, flag))
+    return set_device
+
+
+def test_each_rank_gets_a_gpu_of_its_own_without_tf32(three_gpus):
+    torch.backends.cudnn.allow_tf32 = True
+    for name, first in {"auto": 0, "cuda": 0, "cuda:1": 1}.items():
+        assert [choose_device(name, rank).index for rank in range(2)] == [first, first + 1]
+    three_gpus.assert_called_with(torch.device("cuda", 2))
+    assert not torch.backends.cudnn.allow_tf32
+
+
+def test_the_launcher_checks_the_gpus_of_its_ranks_and_uses_none(three_gpus, ipc, tmp_path):
+    launch = mock.Mock(Launch, ranks=2)
+    train = functools.partial(training.train, "mock", {"address": ipc}, out=tmp_path, launch=launch)
+    train({"device": "cuda:1"})
+    with pytest.raises(envwire.UsageError, match="no CUDA device 3 for rank 1"):
+        train({"device": "cuda:2"})
+    assert (launch.run.call_count, three_gpus.call_count) == (1, 0)
+
+
+LAUNCHING = """
+import pathlib, sys, torch, unittest.mock
+from envwire import training
+launch = unittest.mock.Mock(ranks=1)
+training.train("mock", {}, {"device": "cuda"}, out=pathlib.Path(sys.argv[1]), launch=launch)
+assert launch.run.called and not torch._C._cuda_hasPrimaryContext(0)
+"""
+
+
+@needs_cuda
+def test_the_launcher_has_no_cuda_context(tmp_path):
+    subprocess.run([sys.executable, "-c", LAUNCHING, tmp_path], check=True)
+
+
+def test_float32_convolves_with_its_whole_mantissa(device):
+    value = 1 + 2**-12  # TF32 rounds this to 1. Sums of 256 of it are exact in float32.
+    images = torch.full((64, 64, 21, 21), value, device=device)
+    weights = torch.ones(32, 64, 2, 2, device=device)
+    maps = torch.conv2d(images.to(memory_format=torch.channels_last), weights)
+    assert (maps - 256 * value).abs().max() < 0.01  # TF32 would be off by 0.0625.
 
 
 FAILING_GRAPH = """

@@ -93,8 +93,10 @@ def new_agent(
     settings: TrainSettings,
     device: torch.device,
 ) -> Agent:
-    """The first weights depend only on the seed, not on the device."""
-    bfloat16 = devices.uses_bfloat16(settings.precision, device)
+    """The first weights depend only on the seed, not on the device.
+
+    The learner has settled `settings.precision` by now: it is no longer "auto".
+    """
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(settings.seed)
         agent = Agent(
@@ -102,7 +104,7 @@ def new_agent(
             action_space,
             settings.hidden_size,
             settings.lstm,
-            bfloat16,
+            settings.precision == "bfloat16",
             q_learning=settings.algorithm == "pqn",
             normalize_obs=settings.normalize_obs,
             normalize_values=settings.normalize_values,

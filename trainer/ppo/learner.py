@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import statistics
 import time
 import warnings
@@ -16,6 +17,7 @@ from envwire.protocol.errors import Error, SnapshotError
 from envwire.system import host
 from envwire.trainer.batches.consumer import Batches
 from envwire.trainer.networks.agent import Agent, new_agent
+from envwire.trainer.networks.encoders import is_image
 from envwire.trainer.networks.heads import EpsilonGreedy
 from envwire.trainer.networks.weights import interface_of, load_into, to_numpy
 from envwire.trainer.ppo import maths
@@ -72,6 +74,11 @@ class BaseLearner:
     ) -> None:
         """`graphs` needs a `rollout.experience` that only reads tensors which stay in place."""
         self._ranks = ranks or Ranks()
+        # Only the CNN has a precision. The checkpoint stores the choice, so a resumed run keeps it.
+        chosen = (
+            devices.choose_precision(settings.precision, device) if is_image(seen) else "float32"
+        )
+        settings = dataclasses.replace(settings, precision=chosen)
         self.settings, self.counters = settings, Counters()
         self._spaces, self._device = (seen, actions), device
         # A GPU's host has nothing to share out, and its cores belong to the envs.

@@ -17,7 +17,7 @@ def start_ppo(plan: RunPlan) -> Iterator[tuple[Learner, str]]:
     """Yield a new learner with a collector of its own, and the env's identity."""
     settings, options, depth = plan.settings, plan.pool_options(), 0
     if plan.factory.is_atari(plan.env):  # Only the newest frame travels.
-        depth = checks.integer("frame_stack", options.get("frame_stack", 4), 1, 64)
+        depth = checks.count("frame_stack", options.get("frame_stack", 4), 1, 64)
         options["frame_stack"] = 1
     seed = settings.seed + plan.ranks.rank * settings.num_envs
     with plan.factory.open_batches(

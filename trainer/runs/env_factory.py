@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from envwire.client.multi_agent.pool import MultiAgentPool
 from envwire.client.pool import Pool
@@ -17,6 +18,8 @@ class EnvFactory:
     make_multi_agent: Callable[..., MultiAgentPool]
     open_batches: Callable[..., Batches]
     resolve: Callable[[str], EnvSpec]  # What a name means to `make`.
+    # The keywords of `make` that an Atari id stands for, less those that the given ones override.
+    settings_of_id: Callable[[str, dict[str, Any]], dict[str, Any]]
     multi_agent_game: Callable[[str], EnvSpec | None]  # The PettingZoo game that a name spells.
     known_seats: Callable[[str], int | None]  # None where only making the env can tell.
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import logging
 import os
 from collections.abc import Iterable
 from typing import Any
 
+from envwire.client.preprocessing import presets
 from envwire.protocol.errors import UsageError
 from envwire.trainer.runs.checkpoint import Checkpoint
 from envwire.trainer.runs.env_factory import EnvFactory
@@ -56,12 +58,32 @@ def merge_with_checkpoint(
     check_unchanged(checkpoint, FIXED, settings, given)
     if env is not None and not os.path.isabs(factory.canonical_name(env)):  # A ROM may have moved.
         checkpoint.check_same("the env", checkpoint.task.env, factory.canonical_name(env), _NEW_RUN)
+    if env is not None and factory.is_atari(env):
+        _warn_of_other_rules(env, factory.settings_of_id(env, options), saved)
+        env = factory.canonical_name(env)  # The plain name brings no rules of its own.
     inherited = {name: value for name, value in settings.items() if name not in PASSING}
     return (
         env or trusted_env(factory, checkpoint, "after `train`"),
         saved | options,
         inherited | given,
     )
+
+
+def _warn_of_other_rules(env: str, of_id: dict[str, Any], saved: dict[str, Any]) -> None:
+    """No error: in version 0.1 an id set no rules, and its runs go on under the same command."""
+    chosen = {name: value for name, value in saved.items() if name in presets.FIELDS}
+    played = presets.atari_settings(saved.get("preset") or "machado", chosen)
+    for name, value in of_id.items():
+        if (kept := getattr(played, name)) != value:
+            logging.getLogger("envwire.trainer").warning(
+                "The run keeps its %s=%r, although %r stands for %r.", name, kept, env, value
+            )
+
+
+def saved_precision(checkpoint: Checkpoint, device_type: str) -> str:
+    """Version 0.1 stored "auto" itself, which then meant float32 on every CPU."""
+    saved = checkpoint.settings.precision
+    return "float32" if (saved, device_type) == ("auto", "cpu") else saved
 
 
 def check_unchanged(

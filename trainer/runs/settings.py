@@ -60,7 +60,7 @@ class TrainSettings:
     device: str = setting("auto", "auto, cpu, cuda or cuda:N.")
     precision: str = setting(
         "auto",
-        "The CNN's arithmetic: float32, bfloat16, or auto for bfloat16 on GPUs that have it.",
+        "The CNN's arithmetic: float32, bfloat16, or auto for bfloat16 on hardware that has it.",
         *("auto", "float32", "bfloat16"),
     )
     compile: bool = setting(False, "Run the encoder through torch.compile.")

@@ -20,28 +20,60 @@ URGENT = -1  # The priority of a stream whose kernels are small, and which the e
 log = logging.getLogger("envwire.trainer")
 
 
-def choose_device(name: str, local_rank: int = 0) -> torch.device:
+def find_device(name: str, local_rank: int = 0) -> torch.device:
+    """Return the device of a rank on this host, without making a CUDA context on it.
+
+    The ranks take one GPU each, counting from the N of `cuda:N`, or else from 0.
+
+    Raises:
+        UsageError: There is no such GPU.
+    """
     name = device_name(name)
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    index = int(name.partition(":")[2] or local_rank)
+    index = int(name.partition(":")[2] or 0) + local_rank
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if index >= count:
+        whose, fewer = (f" for rank {local_rank}", "fewer ranks or ") if local_rank else ("", "")
         raise UsageError(
-            f"There is no CUDA device {index}: torch {torch.__version__} sees {count}. Use "
-            "--device cpu, or check the driver, CUDA_VISIBLE_DEVICES and torch's build."
+            f"There is no CUDA device {index}{whose}: torch {torch.__version__} sees {count}. Use "
+            f"{fewer}--device cpu, or check the driver, CUDA_VISIBLE_DEVICES and torch's build."
         )
-    torch.cuda.set_device(index)
-    # Runs would not repeat if cuDNN timed its algorithms, or took one that sums in any order.
-    torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = False, True
     return torch.device("cuda", index)
 
 
-def uses_bfloat16(precision: str, device: torch.device) -> bool:
-    if precision != "auto":
-        return precision == "bfloat16"
-    has_it = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
-    return has_it and works("bfloat16", _convolve_in_bfloat16, device)
+def choose_device(name: str, local_rank: int = 0) -> torch.device:
+    """Like `find_device`, but also set this process up to compute there."""
+    device = find_device(name, local_rank)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        # Runs would not repeat if cuDNN timed its algorithms, or took one that sums in any order.
+        torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = False, True
+        # By default cuDNN rounds the inputs of a float32 convolution to TF32's 10-bit mantissa.
+        torch.backends.cudnn.allow_tf32 = False
+    return device
+
+
+def choose_precision(name: str, device: torch.device) -> str:
+    """Return "float32" or "bfloat16" for a CNN. "auto" takes bfloat16 where hardware has it."""
+    if name == "auto":
+        is_quick = has_bfloat16(device) and works("bfloat16", _convolve_in_bfloat16, device)
+        return "bfloat16" if is_quick else "float32"
+    if name == "bfloat16" and not has_bfloat16(device):
+        log.warning(
+            "The run computes in bfloat16, which may be many times slower on this %s than "
+            "--precision float32.",
+            "GPU" if device.type == "cuda" else "CPU",
+        )
+    return name
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Ask for the instructions. A timing could go either way, and runs would not repeat."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    # No public call tells this in every torch that we admit, and a later one may rename it.
+    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)())
 
 
 def can_compile(device: torch.device) -> bool:
