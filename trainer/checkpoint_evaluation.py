@@ -16,7 +16,7 @@ from envwire.trainer.evaluation.suite import Player, SuiteEvaluation, evaluate_s
 from envwire.trainer.runs.checkpoint import FILE_NAME, read_checkpoint
 from envwire.trainer.runs.env_factory import EnvFactory
 from envwire.trainer.runs.resume import RESERVED_OPTIONS, saved_options, trusted_env
-from envwire.trainer.selfplay.evaluation import evaluate_match
+from envwire.trainer.selfplay.evaluation import BUILT_IN, evaluate_against_built_in, evaluate_match
 from envwire.trainer.selfplay.stored import is_self_play
 
 
@@ -31,13 +31,19 @@ def evaluate_checkpoint(
     greedy: bool = False,
     against: str | None = None,
 ) -> Evaluation | Match:
-    """`env` and `options` override those that the checkpoint was trained with."""
+    """`env`, with the rules that its id stands for, and `options` override the checkpoint's."""
     require("train", "Playing a checkpoint", "torch")
     checkpoint = read_checkpoint(path)
     refuse_options("An evaluation", options, *RESERVED_OPTIONS)
+    if env and not is_self_play(checkpoint):
+        options = factory.settings_of_id(env, options) | options
     env = env or trusted_env(factory, checkpoint, "with --env")
     options = saved_options(checkpoint) | options
     if is_self_play(checkpoint):
+        if against is not None and against.casefold() in (BUILT_IN, "builtin"):
+            return evaluate_against_built_in(
+                factory, checkpoint, env, options, settings, device=device, greedy=greedy
+            )
         return evaluate_match(
             factory,
             checkpoint,

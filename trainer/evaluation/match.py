@@ -11,6 +11,7 @@ import numpy as np
 
 from envwire.client.multi_agent.pool import MultiAgentPool
 from envwire.client.multi_agent.results import AgentBatch
+from envwire.client.preprocessing.presets import plays_atari
 from envwire.protocol.errors import printable
 from envwire.trainer.evaluation.rules import check_faults, game_quotas, random_legal_actions
 
@@ -19,24 +20,27 @@ Player = Callable[[AgentBatch, slice], np.ndarray]  # The actions of some rows o
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SeatResult:
-    """A game is won by a higher score than every other seat's, and drawn by sharing the highest."""
+    """A game is won by a higher score than every other seat's, and drawn by sharing the highest.
+
+    A game that is cut off has no result, so `wins`, `draws`, `losses` and `cut_off` add up to all.
+    """
 
     seat: str
     wins: int
     draws: int
     losses: int
-    win_share: float
+    win_share: float  # Of all games, also those that were cut off.
     interval: tuple[float, float]  # Wilson's 95% interval of `win_share`.
-    returns: list[float]
-    cut_off: int  # Games that reached `max_steps`, and count with their scores until then.
+    returns: list[float]  # A game that was cut off has its score until then.
+    cut_off: int  # Games that reached `max_steps`, or Atari's `max_episode_frames`.
 
     def __str__(self) -> str:
         low, high = self.interval
         return (
-            f"As {printable(self.seat)}: won {self.wins}, drew {self.draws}, lost {self.losses}; "
-            f"{self.win_share:.1%} won, 95% interval {low:.1%} to {high:.1%}; "
-            f"mean score {statistics.fmean(self.returns):.2f}"
+            f"As {printable(self.seat)}: won {self.wins}, drew {self.draws}, lost {self.losses}"
             + (f", {self.cut_off} cut off" if self.cut_off else "")
+            + f"; {self.win_share:.1%} won, 95% interval {low:.1%} to {high:.1%}; "
+            f"mean score {statistics.fmean(self.returns):.2f}"
         )
 
 
@@ -68,6 +72,8 @@ def play_match(
     played: list[list[tuple[list[float], bool]]] = [[] for _ in quotas]
     so_far = np.zeros((count, seats))
     steps, faults = np.zeros(count, np.int64), np.zeros(count, np.int64)
+    # Some other games, such as rock paper scissors, have no end but their limit.
+    limit_cuts_off = plays_atari(pool.config)
     batch = pool.reset()
     while any(len(own) < quota for own, quota in zip(played, quotas, strict=True)):
         if watch and not played[0]:
@@ -78,7 +84,10 @@ def play_match(
         so_far = np.where(begun[:, None], 0, so_far + batch.reward[lineup.row])
         steps = np.where(begun, 0, steps + 1)
         cut = np.flatnonzero((steps >= max_steps) & batch.alive[lineup.row].any(axis=1))
-        ended = [(game.env, list(game.returns), False) for game in batch.games]
+        ended = [
+            (game.env, list(game.returns), game.truncated and limit_cuts_off)
+            for game in batch.games
+        ]
         faults += faulted  # A faulted game is played again.
         for env, returns, was_cut in ended + [(env, so_far[env].tolist(), True) for env in cut]:
             if watch and env == 0 and not played[0]:
@@ -117,15 +126,16 @@ def wilson_interval(wins: int, games: int) -> tuple[float, float]:
 
 def _result(name: str, seat: int, games: list[tuple[list[float], bool]]) -> SeatResult:
     returns = np.array([scores for scores, _ in games])
-    leads = returns[:, seat] - np.delete(returns, seat, axis=1).max(axis=1)
+    finished = returns[[not cut for _, cut in games]]
+    leads = finished[:, seat] - np.delete(finished, seat, axis=1).max(axis=1)
     wins, draws = int(np.sum(leads > 0)), int(np.sum(leads == 0))
     return SeatResult(
         seat=name,
         wins=wins,
         draws=draws,
-        losses=len(games) - wins - draws,
+        losses=len(finished) - wins - draws,
         win_share=wins / len(games),
         interval=wilson_interval(wins, len(games)),
         returns=returns[:, seat].tolist(),
-        cut_off=sum(cut for _, cut in games),
+        cut_off=len(games) - len(finished),
     )

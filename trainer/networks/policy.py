@@ -39,10 +39,13 @@ class AgentPolicy:
     def __init__(
         self, checkpoint: Checkpoint, pool: Pool, device: torch.device, seed: int | None
     ) -> None:
-        self._space, actions = pool.single_observation_space, pool.single_action_space
+        self._space, actions = self._seen_space(pool), pool.single_action_space
         self._device, self._agent = device, saved_agent(checkpoint, self._space, actions, device)
         self._memory = self._agent.new_memory(pool.num_envs)
         self._generator = None if seed is None else torch.Generator(device).manual_seed(seed)
+
+    def _seen_space(self, pool: Pool) -> spaces.Space:
+        return pool.single_observation_space
 
     @torch.no_grad()
     def __call__(self, obs: Any, info: dict[str, Any]) -> np.ndarray:

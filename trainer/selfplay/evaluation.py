@@ -1,15 +1,26 @@
-"""A checkpoint of self-play in a match against random play or another checkpoint."""
+"""A checkpoint of self-play against random play, another checkpoint or Atari's own opponent."""
 
 from __future__ import annotations
 
 from typing import Any
 
+from envwire.client.preprocessing import presets
 from envwire.protocol import checks
+from envwire.protocol.errors import UsageError
 from envwire.trainer.evaluation.match import Match, match_policies, play_match, random_player
 from envwire.trainer.evaluation.settings import MAX_DEFAULT_ENVS, EvalSettings
+from envwire.trainer.evaluation.single_agent import Evaluation, evaluate_policy
 from envwire.trainer.runs.checkpoint import Checkpoint, read_checkpoint
 from envwire.trainer.runs.env_factory import EnvFactory
+from envwire.trainer.runs.resume import options_to_save
 from envwire.trainer.selfplay.start import SEATING_OPTIONS, count_seats
+
+BUILT_IN = "built-in"
+# The two-player games in whose one-player mode the cartridge takes over the second seat.
+_WITH_BUILT_IN_OPPONENT = (
+    *("boxing", "double_dunk", "ice_hockey", "othello", "pong", "surround", "tennis"),
+    "video_checkers",
+)
 
 
 def evaluate_match(
@@ -52,3 +63,39 @@ def evaluate_match(
             watch = None if video is None else lambda: video.add(pool.render([0])[0])
             results = play_match(pool, (agent, other), settings.games, settings.max_steps, watch)
     return Match(against="random play" if rival is None else str(rival.path), seats=results)
+
+
+def evaluate_against_built_in(
+    factory: EnvFactory,
+    checkpoint: Checkpoint,
+    env: str,
+    options: dict[str, Any],
+    settings: EvalSettings,
+    *,
+    device: str,
+    greedy: bool,
+) -> Evaluation:
+    """Play the Atari game's one-player mode, so that scores compare with plain training's."""
+    game = factory.multi_agent_name(env).rpartition("_v")[0]
+    if not (factory.is_multi_agent_atari(env) and game in _WITH_BUILT_IN_OPPONENT):
+        raise UsageError(
+            f"{env!r:.200} has no built-in opponent; {', '.join(_WITH_BUILT_IN_OPPONENT)} do. "
+            "Play --against random or another run."
+        )
+    if variant := options_to_save(options).keys() - {*presets.FIELDS, "preset", "render_mode"}:
+        raise UsageError(
+            f"The built-in opponent plays only the standard game, which has no option "
+            f"{min(variant)!r:.80}. Play --against random or another run."
+        )
+
+    from envwire.trainer.runs.hardware.devices import choose_device
+    from envwire.trainer.selfplay.players import FirstSeatPolicy
+
+    chosen, seed = choose_device(device), None if greedy else settings.seed
+    return evaluate_policy(
+        factory.make,
+        lambda pool: FirstSeatPolicy(checkpoint, pool, chosen, seed),
+        game,
+        options,
+        settings,
+    )

@@ -48,15 +48,18 @@ class Entries:
 
 
 def seen_space(pool: MultiAgentPool) -> spaces.Space:
+    return with_seat(pool.single_observation_space, pool.num_seats, plays_atari(pool.config))
+
+
+def with_seat(space: spaces.Space, seats: int, atari: bool) -> spaces.Space:
     """Return the observation with the agent's seat, which Atari's shared picture does not tell.
 
     A stack of frames gets one more plane for each bit of the seat's number.
     """
-    space = pool.single_observation_space
     if not is_image(space):
-        return gym_spaces.Tuple([space, gym_spaces.Discrete(pool.num_seats)])
+        return gym_spaces.Tuple([space, gym_spaces.Discrete(seats)])
     assert isinstance(space, gym_spaces.Box)
-    planes = (pool.num_seats - 1).bit_length() if plays_atari(pool.config) else 0
+    planes = (seats - 1).bit_length() if atari else 0
     shape = (space.shape[0] + planes, *space.shape[1:])
     return gym_spaces.Box(space.low.min(), space.high.max(), shape, np.dtype(space.dtype).type)
 

@@ -1,15 +1,19 @@
-"""A checkpoint's agent as one side of a match."""
+"""A checkpoint's agent as one side of a match, or as the player of a one-player Atari game."""
 
 from __future__ import annotations
+
+from typing import Any
 
 import numpy as np
 import torch
 
 from envwire.client.multi_agent.pool import MultiAgentPool
 from envwire.client.multi_agent.results import AgentBatch
-from envwire.trainer.networks.policy import saved_agent
+from envwire.client.pool import Pool
+from envwire.protocol import spaces
+from envwire.trainer.networks.policy import AgentPolicy, saved_agent
 from envwire.trainer.runs.checkpoint import Checkpoint
-from envwire.trainer.selfplay.inputs import Inputs, seen_space
+from envwire.trainer.selfplay.inputs import Inputs, seen_space, with_seat
 
 
 class AgentPlayer:
@@ -28,3 +32,15 @@ class AgentPlayer:
         self._inputs.load(batch)
         entries = self._inputs.decide(at, {0: self._agent}, batch.acting[at], self._generator)
         return self._agent.head.for_env(entries.actions)
+
+
+class FirstSeatPolicy(AgentPolicy):
+    """Tells the agent that it has seat 0 of two: the side that a lone Atari player controls."""
+
+    def _seen_space(self, pool: Pool) -> spaces.Space:
+        return with_seat(pool.single_observation_space, seats=2, atari=True)
+
+    def __call__(self, obs: Any, info: dict[str, Any]) -> np.ndarray:
+        if self._space.shape is None:  # No image: the seat is a number beside the observation.
+            return super().__call__((obs, np.zeros(len(obs), np.int64)), info)
+        return super().__call__(np.concatenate([obs, np.zeros_like(obs[:, :1])], axis=1), info)

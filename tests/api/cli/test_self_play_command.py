@@ -13,6 +13,7 @@ import test_train_command
 from helpers import FIXTURES, assert_same
 from test_train_command import ON_CPU, STORED, refused
 
+from envwire import make
 from envwire.multi_agent import make_multi_agent
 from envwire.testing import server_process
 from envwire.trainer.networks.agent import Agent
@@ -39,13 +40,16 @@ QUICK += [
     "--opponent-share",
     0.5,
 ]
+RIGHT_PADDLE_Y = 51  # In Pong's RAM.
 command = test_train_command.command
 
 
 @pytest.fixture(scope="module")
 def served():
     """Flags for a daemon of board games, on which one worker holds all envs."""
-    with server_process("--allow", "tictactoe_v3", "--allow", "pong_v3") as daemon:
+    with server_process(
+        "--allow", "tictactoe_v3", "--allow", "pong_v3", "--allow", "pong"
+    ) as daemon:
         yield ["--address", daemon.address, "-o", "envs_per_worker=256"]
 
 
@@ -159,14 +163,58 @@ def test_two_player_atari_trains_and_its_network_is_told_the_seat(command, serve
     assert read_checkpoint("run").task.env == "pong_v3"
     match = ["--games", 1, "--max-steps", 5, "--video", "game.gif", "--against", "run"]
     code, out, _ = command("eval", "run", *served, *match)
-    assert (code, out.count("drew 1"), out.count("1 cut off")) == (0, 2, 2)
+    assert (code, out.count("won 0, drew 0, lost 0, 1 cut off")) == (0, 2)
     assert Path("game.gif").stat().st_size
+    assert table("run/opponents.csv")[0]["version"] == "1"  # Though no game has ended.
+    capped = ["--games", 1, "-o", "max_episode_frames=2e1", "-o", "info_keys=ram,screen"]
+    assert command("eval", "run", *served, *capped)[1].count("drew 0, lost 0, 1 cut off") == 2
 
     with make_multi_agent("pong", 1, address=served[1]) as pool:
         inputs = Inputs(pool, Agent(seen_space(pool), pool.single_action_space, 4))
         inputs.load(batch := pool.reset())
     assert np.array_equal(inputs.obs[0][:, :4], batch.obs)
     assert [plane.unique().tolist() for plane in inputs.obs[0][:, 4]] == [[0], [255]]
+
+
+@pytest.mark.parametrize("obs_type", ["pixels", "ram"])
+def test_against_the_built_in_opponent_the_agent_is_told_that_it_has_the_first_seat(
+    command, served, monkeypatch, obs_type
+):
+    flags = [*SMALL, "--num-envs=2", "--total-steps=1", "-o", f"obs_type={obs_type}", *served]
+    assert command("train", "pong", "--self-play", *flags, *ON_CPU, "--out", "run")[0] == 0
+    seen, forward = [], Agent.forward
+    monkeypatch.setattr(
+        Agent, "forward", lambda agent, obs, *rest: seen.append(obs) or forward(agent, obs, *rest)
+    )
+    match = ["eval", "run", *served, "--against=built-in", "--games=1", "--max-steps=150"]
+    code, out, err = command(*match, "--json")
+    assert code == 0, err
+    assert json.loads(out)["mean"] < 0  # The cartridge scores against an untrained agent.
+    frames, seat = seen[-1] if obs_type == "ram" else seen[-1][0].split([4, 1], dim=1)
+    assert (bool(frames.any()), bool(seat.any())) == (True, False)
+    assert refused(command(*match, "-o", "game_version=soccer"), "only the standard game")
+
+
+def test_the_first_seat_of_pong_is_the_paddle_of_a_lone_player(served):
+    options = {"obs_type": "ram", "frame_stack": 1, "sticky_p": 0, "address": served[1]}
+    with make("pong", 1, **options) as alone, make_multi_agent("pong", 1, **options) as both:
+        ends = []
+        for action in (2, 3):
+            alone.reset(), both.reset()
+            for _ in range(40):
+                rams = alone.step([action])[0], both.step([action, 5 - action]).obs
+            ends.append([ram[0].ravel()[RIGHT_PADDLE_Y] for ram in rams])
+    assert ends[0][0] == ends[0][1] != ends[1][0] == ends[1][1]
+
+
+def test_a_game_that_is_cut_off_is_no_win_whoever_leads(command, ipc):
+    flags = ["mock", "--self-play", *SMALL, "--total-steps=1", "-o", "seats=2", "--address", ipc]
+    flags += ["-o", "rewards=[2,1]", "-o", "episode_length=[3,3,9,9]", "--freeze-every=9"]
+    assert command("train", *flags, *ON_CPU, "--out", "run")[0] == 0
+    assert [row["version"] for row in table("run/opponents.csv")] == ["1"]
+    out = command("eval", "run", "--address", ipc, "--games=2", "--max-steps=5")[1]
+    assert "won 1, drew 0, lost 0, 1 cut off; 50.0% won" in out
+    assert "won 0, drew 0, lost 1, 1 cut off; 0.0% won" in out
 
 
 def test_mistakes_are_refused_in_one_line_and_leave_nothing_behind(command, ipc):
@@ -189,6 +237,7 @@ def test_mistakes_are_refused_in_one_line_and_leave_nothing_behind(command, ipc)
         (["train", "--resume", changed("c.npz", **{weights: None})], "damaged"),
         (["eval", STORED, "--against", "random"], "Leave out --against"),
         (["eval", TRAINED, "--against", STORED], "same game"),
+        (["eval", TRAINED, "--against", "built-in"], "no built-in opponent"),
         (["eval", TRAINED, "--against", "nowhere"], "Cannot read the checkpoint"),
     ]:
         assert refused(command(*words), reason)
