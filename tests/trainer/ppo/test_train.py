@@ -177,3 +177,12 @@ def test_a_resumed_log_drops_rows_past_the_checkpoint_and_loses_no_other(tmp_pat
     assert [row["steps"] for row in rows_of(tmp_path)] == kept
     if len(kept) == 1:
         assert (tmp_path / "progress-before-2.csv").read_bytes() == saved
+
+
+def test_tensorboard_drops_events_past_the_checkpoint_too(tmp_path):
+    for start, steps in [(0, [1, 2, 3, 4]), (2, [3])]:
+        logs = Logs(tmp_path, "title", start)
+        for step in steps:
+            logs.add({"steps": step, "return": start})
+    events = EventAccumulator(str(tmp_path)).Reload().Scalars("return")
+    assert [(event.step, event.value) for event in events] == [(1, 0), (2, 0), (3, 2)]
