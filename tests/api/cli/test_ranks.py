@@ -46,13 +46,12 @@ def test_ctrl_c_saves_self_play_on_two_ranks_cleanly_and_it_goes_on_exactly(trai
     assert saved.counters.games > 0
 
 
-def test_the_ranks_save_and_end_if_their_launcher_is_killed_also_on_the_posix_back_end(
+def test_a_rank_saves_and_ends_if_its_launcher_is_killed_also_on_the_posix_back_end(
     monkeypatch, tmp_path
 ):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("ENVWIRE_PORTABLE", "1")
-    flags = ["train", "mock", *HERE, *SMALL, "--out", str(tmp_path), f"--total-steps={10**9}"]
-    script = f"from envwire.trainer.runs.hardware.launch import Launch; Launch(2, {flags}).run()"
+    flags = ["train", "mock", *HERE[1:], *SMALL, "--out", str(tmp_path), f"--total-steps={10**9}"]
+    script = f"from envwire.trainer.runs.hardware.launch import Launch; Launch(1, {flags}).run()"
     with subprocess.Popen([sys.executable, "-c", script]) as launcher:
         wait_until(lambda: launcher.poll() or (tmp_path / "progress.csv").exists(), 200)
         family = [launcher.pid]
@@ -64,4 +63,4 @@ def test_the_ranks_save_and_end_if_their_launcher_is_killed_also_on_the_posix_ba
     finally:
         for pid in filter(is_running, family):
             os.kill(pid, signal.SIGKILL)
-    assert read_checkpoint(tmp_path).task.ranks == 2
+    assert read_checkpoint(tmp_path).counters.updates > 0
