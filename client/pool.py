@@ -343,12 +343,12 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
     def drop_states(self, states: Any) -> None:
         """Free kept states, which otherwise last as long as the pool."""
         self._core.guard.check_usable()
-        self._branching.kept.drop(self._branching.kept.places_of(states))
+        self._branching.drop(states)
 
     def snapshots_of(self, states: Any) -> list[Snapshot]:
         """Return kept states as snapshots, which can be stored or restored anywhere."""
         self._core.guard.check_usable()
-        return self._branching.snapshots(self._branching.kept.places_of(states))
+        return self._branching.snapshots_of(states)
 
     @functools.cached_property
     def _branching(self) -> Branching:

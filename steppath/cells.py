@@ -11,6 +11,7 @@ from envwire.protocol.limits import CELL_BYTES
 
 _LENGTH = struct.Struct("<Q")
 _LENGTH_BYTES = _LENGTH.size
+EMPTY = _LENGTH.pack(0)  # How a cell without a state begins.
 
 
 def cells_in(memory: Any) -> np.ndarray:
@@ -31,7 +32,12 @@ def write(cell: np.ndarray, state: Any) -> bool:
     return fits
 
 
+def used_bytes(cells: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """Return how many bytes of each of these cells are in use, the length included."""
+    used: np.ndarray = _LENGTH_BYTES + cells.view("<u8")[places, 0]
+    return used
+
+
 def trimmed(cells: np.ndarray, places: np.ndarray) -> np.ndarray:
     """Return a copy of some, no wider than the longest needs."""
-    longest = int(cells.view("<u8")[places, 0].max())
-    return cells[places, : _LENGTH_BYTES + longest]
+    return cells[places, : int(used_bytes(cells, places).max())]

@@ -19,6 +19,8 @@ from envwire.protocol import messages as m
 from envwire.protocol.errors import UsageError
 from envwire.steppath import cells
 
+_NO_PLACES = np.zeros(0, np.int64)
+
 
 class Branching:
     """A branch is a restore, a rollout and a clone. Local consoles do all three for one Branch."""
@@ -33,36 +35,46 @@ class Branching:
         self._kinds = np.array([numbers[each] for each in traits])  # States move within a kind.
         self._given: tuple[Any, int] = None, 0  # The file that the workers have, and its number.
         engine.on_distrust.append(self._retire)
-        engine.on_close.append(lambda: self.kept.pages.clear())
+        engine.on_close.append(self.kept.close)
 
     def keep(self, chosen: Selection) -> np.ndarray:
-        places = self.kept.free_places(len(chosen))
+        places = self.kept.free_places(len(chosen), _NO_PLACES)
         self._core.guard.open([])
         handles, failed = self._clone(chosen, places)
         self._core.guard.close(failed)
         return handles
 
-    def snapshots(self, places: np.ndarray) -> list[Snapshot]:
+    def drop(self, states: Any) -> None:
+        self.kept.drop(self.kept.checked(states))
+
+    def snapshots_of(self, states: Any) -> list[Snapshot]:
+        handles, count, found = self.kept.checked(states), self._core.count, []
+        for start in range(0, len(handles), count):
+            found += self._snapshots(self.kept.load(handles[start : start + count]))
+        return found
+
+    def _snapshots(self, places: np.ndarray) -> list[Snapshot]:
         core, kept, found = self._core, self.kept, []
         for place, slot in zip(places.tolist(), kept.slots[places].tolist(), strict=True):
             record = {name: array[place, ...].copy() for name, array in kept.arrays.items()}
             env, settings = core.engine.envs[slot], dict(core.pipeline.settings[slot])
-            found.append(Snapshot(env.name, env.identity, settings, record, kept.blob(place)))
+            blob = kept.blob(place).copy()
+            found.append(Snapshot(env.name, env.identity, settings, record, blob))
         return found
 
     def sources(self, states: Any, chosen: Selection) -> np.ndarray:
         """Return the places of one state for each ascending env, if they fit these."""
-        places = self.kept.places_of(states)
-        if len(places) not in (1, len(chosen)):
+        handles = self.kept.checked(states)
+        if len(handles) not in (1, len(chosen)):
             raise UsageError(
-                f"Got {len(places)} states for {len(chosen)} envs. Pass one for each of `env_ids`, "
-                "or one for all."
+                f"Got {len(handles)} states for {len(chosen)} envs. Pass one for each of "
+                "`env_ids`, or one for all."
             )
-        places = np.broadcast_to(places, len(chosen))[chosen.order]
-        for at in np.flatnonzero(self._kinds[self.kept.slots[places]] != self._kinds[chosen.at])[
-            :1
-        ]:
-            self._core.cloning.check(chosen.slots[at], self.snapshots(places[at : at + 1])[0], True)
+        places = np.broadcast_to(self.kept.load(handles), len(chosen))[chosen.order]
+        foreign = self._kinds[self.kept.slots[places]] != self._kinds[chosen.at]
+        for at in np.flatnonzero(foreign)[:1]:
+            (snapshot,) = self._snapshots(places[at : at + 1])
+            self._core.cloning.check(chosen.slots[at], snapshot, True)
         return places
 
     def branch(
@@ -73,7 +85,7 @@ class Branching:
         actions: list[np.ndarray],
     ) -> tuple[Played, np.ndarray]:
         """Open the call. Return what was played, and by slot the new states' handles."""
-        core, targets = self._core, self.kept.free_places(len(chosen))
+        core, targets = self._core, self.kept.free_places(len(chosen), sources)
         core.guard.open(chosen.slots)
         core.episodes.discard(chosen)
         handles = np.zeros(core.count, np.int64)
@@ -81,7 +93,7 @@ class Branching:
             handles[chosen.at] = self.kept.keep(targets, chosen.at, chosen.ascending)
             return played, handles
         seeds, foreign = seeds or [None] * len(chosen), [False] * len(chosen)
-        core.restore(RestorePlan(chosen, self.snapshots(sources), seeds, foreign))
+        core.restore(RestorePlan(chosen, self._snapshots(sources), seeds, foreign))
         played = core.rollouts.play(chosen, actions)
         if not core.episodes.faults.raised:
             handles[chosen.given], failed = self._clone(chosen, targets)

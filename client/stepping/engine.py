@@ -99,6 +99,7 @@ class Engine:
         self._copiers = {worker: RowCopier(worker, self.latest_rows) for worker in self.workers}
         if self.mailboxes is not None:
             self.mailboxes.bind(self.schema, self.latest_rows.raw)
+            self.may_post()  # Maps LLVM's linker, 18 MB, now and not in some later call.
 
     def submit(self, slots: list[int], build: Build, effect: Any = None) -> None:
         """Send one request to each worker of the ascending `slots`. See `PendingRequest.effect`."""

@@ -1,22 +1,30 @@
-"""A planner's loop: restore a state, take a step, read the RAM, and clone the state reached."""
+"""A planner's loop: restore a state, take a step, read the RAM, and clone the state reached.
+
+A second case grows a search tree of pixel states, to measure the memory that kept states take.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
+import os
+import time
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from envwire.bench.cases.special_cases import add_race
+from envwire.bench.harness import usage
 from envwire.bench.harness.contenders import Start
-from envwire.bench.harness.figures import Section
+from envwire.bench.harness.figures import Estimate, Section
 from envwire.bench.harness.limit import BareEmulator, Limit
 from envwire.bench.harness.lineup import Lineup
 from envwire.bench.harness.players import Player
 from envwire.bench.harness.settings import Settings
 from envwire.factory import make
+
+_TREE_CALLS = 100
 
 
 class _AlePlanner(BareEmulator):
@@ -38,9 +46,9 @@ class _AlePlanner(BareEmulator):
 class _Planner(Player):
     """Each env goes on from another's state. Where a game is over, it starts a new one."""
 
-    def __init__(self, settings: Settings) -> None:
-        count, options = settings.num_envs, {"obs_type": "ram", "sticky_p": settings.sticky_p}
-        pool: Any = make(settings.game, count, seed=0, envs_per_worker="auto", **options)  # type: ignore[arg-type]
+    def __init__(self, settings: Settings, **options: Any) -> None:
+        count, options["sticky_p"] = settings.num_envs, settings.sticky_p
+        pool: Any = make(settings.game, count, seed=0, envs_per_worker="auto", **options)
         pool.reset()
         super().__init__(pool, pool.single_action_space.n, count, settings)
         self._states = pool.keep_states()
@@ -56,6 +64,30 @@ class _Planner(Player):
             self._states[ended] = pool.keep_states(ended)
         return int(info["steps"].sum())
 
+    def grow_tree(self) -> dict[str, float]:
+        """Branch from random states, keep all that are reached, and drop them in the end."""
+        pool, random, count = self.env, np.random.default_rng(0), len(self._states)
+        for _ in range(_TREE_CALLS):  # Past the title screen, whose frames are all alike.
+            pool.step(next(self._actions))
+        tree, seconds, before = np.empty(0, np.int64), [], usage.pss_mb([os.getpid()])
+        parents = pool.keep_states()
+        for _ in range(_TREE_CALLS):
+            actions, start = next(self._actions)[None], time.perf_counter()
+            reached = pool.branch(parents, actions)[4]["state"]
+            seconds.append(time.perf_counter() - start)
+            tree = np.concatenate([tree, reached])
+            parents = random.choice(tree, count)
+        grown = usage.pss_mb([os.getpid()]) - before
+        snapshots = [len(each.to_bytes()) for each in pool.snapshots_of(reached[:64])]
+        pool.drop_states(tree)
+        return {
+            "states": len(tree),
+            "KB per state": 1000 * grown / len(tree),
+            "KB per snapshot": sum(snapshots) / len(snapshots) / 1000,
+            "MB after drop_states": usage.pss_mb([os.getpid()]) - before,
+            "slowest call, x the median": max(seconds) / float(np.median(seconds)),
+        }
+
 
 def measure(lineup: Lineup) -> Section:
     count = 4 * lineup.settings.wide_envs
@@ -64,9 +96,13 @@ def measure(lineup: Lineup) -> Section:
         section.group = settings.game
         starts: dict[str, Start] = {
             "ale-py": partial(Limit, settings, _AlePlanner),
-            "envwire-auto": partial(_Planner, settings),
+            "envwire-auto": partial(_Planner, settings, obs_type="ram"),
         }
         with lineup.started(starts) as remotes:
             add_race(section, lineup.race(remotes))
+        with lineup.started({"tree": partial(_Planner, settings)}) as remotes:
+            for name, value in remotes["tree"].ask(_Planner.grow_tree).items():
+                section.add("a tree of pixel states", name, Estimate.exact(value))
     section.note("ale-py runs the loop in one process for each core.")
+    section.note("A tree's memory is the growth of the client's PSS, with the cache of new states.")
     return section

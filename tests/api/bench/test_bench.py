@@ -94,7 +94,10 @@ def test_a_whole_run_reports_every_contender_and_benchmark_case(monkeypatch, cap
             *("steps/s", "x shared memory", "x fastest peer"),
             *("bytes per env step", "steps per client CPU second"),
         },
-        "planner": {"steps/s", "x ale-py"},
+        "planner": {
+            *("steps/s", "x ale-py", "states", "KB per state", "KB per snapshot"),
+            *("MB after drop_states", "slowest call, x the median"),
+        },
         "jax": {"steps/s", "x plain"},
         "batches": {"steps/s", "x the pool", "x its halves in turn"},
         "client": {"us per call", "us per env step", "steps per CPU second", "fixed us per call"},

@@ -1,6 +1,7 @@
 """A branch is a restore, a rollout and a clone."""
 
 import dataclasses
+import errno
 import os
 import signal
 import threading
@@ -14,6 +15,7 @@ from envwire.atari.console.states import format2
 from envwire.atari.console.states.state import Screen
 from envwire.atari.games.cartridges import read_rom
 from envwire.atari.games.roms import bundled_roms
+from envwire.client.planning import record_store
 from envwire.client.transport.worker_handle import WorkerHandle
 from envwire.protocol import limits
 from envwire.protocol import messages as m
@@ -26,7 +28,8 @@ def explore(pool, plain, rounds, disturb=lambda _: None, start=lambda each: each
     for turn in range(rounds):
         disturb(turn)
         ids = random.permutation(pool.num_envs)[: random.integers(1, pool.num_envs + 1)]
-        picks = random.integers(max(len(states) - 6, 0), len(states), len(ids))
+        oldest = 0 if turn % 3 == 2 else max(len(states) - 6, 0)  # Old ones are compressed.
+        picks = random.integers(oldest, len(states), len(ids))
         actions = random.integers(choices, size=(random.integers(1, 9), len(ids)))
         seeds = turn if turn % 2 else None
         *results, info = pool.branch([states[i] for i in picks], actions, ids, seeds=seeds)
@@ -39,6 +42,8 @@ def explore(pool, plain, rounds, disturb=lambda _: None, start=lambda each: each
             assert ours.to_bytes() == theirs.to_bytes()
         if turn % 5 == 0:
             assert_same(*(play(each, random_actions(pool, 2)) for each in (pool, plain)))
+    for ours, theirs in zip(pool.snapshots_of(states[::3]), snapshots[::3], strict=True):
+        assert ours.to_bytes() == theirs.to_bytes()
 
 
 @pytest.mark.parametrize(
@@ -128,7 +133,7 @@ def test_dropped_states_make_room_and_bad_handles_change_nothing(make, monkeypat
     states, actions = pool.keep_states(), np.zeros((1, 2), int)
     for _ in range(300):
         pool.drop_states(dropped := pool.keep_states())
-    assert len(pool._branching.kept.cells) == 256
+    assert len(pool._branching.kept._store) == 0
     for bad, error, said in [
         (dropped, envwire.UsageError, "keeps no state"),
         (other.keep_states(), envwire.UsageError, "keeps no state"),
@@ -147,3 +152,40 @@ def test_dropped_states_make_room_and_bad_handles_change_nothing(make, monkeypat
             pool.keep_states()
     assert_same(pool.reset_indices([])[0], before)
     assert_same(*(each.snapshots_of(each.keep_states([0]))[0].to_bytes() for each in (pool, other)))
+
+
+def test_old_states_are_compressed_and_outlast_the_dropping_of_all_others(make):
+    pool, random = make("pong", 4, seed=0, envs_per_worker=4), np.random.default_rng(0)
+    pool.reset()
+    states, expected = [], []
+    for actions in random_actions(pool, 60):
+        pool.step(actions)
+        states += pool.keep_states().tolist()
+        expected += [each.to_bytes() for each in pool.clone_state()]
+    store = pool._branching.kept._store
+    assert sum(map(len, store.read(states[:200]))) < sum(map(len, expected[:200]))
+    order = random.permutation(len(states))
+    for dropped in np.array_split(order[10:], 5):
+        pool.drop_states(np.take(states, dropped))
+    left = pool.snapshots_of(np.take(states, order[:10]))
+    assert [each.to_bytes() for each in left] == [expected[index] for index in order[:10]]
+    with pytest.raises(envwire.UsageError, match="keeps no state"):
+        pool.snapshots_of(states[order[10]])
+    pool.close()
+    assert not store._segments
+
+
+def test_with_no_memory_for_more_states_a_branch_is_refused_and_loses_none(make, monkeypatch):
+    def no_memory(size):
+        raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
+
+    pool = make("mock", 2, seed=0)
+    before, expected = pool.reset()[0], pool.clone_state()[0].to_bytes()
+    first, last, actions = pool.keep_states(), pool.keep_states(), np.zeros((1, 2), int)
+    with monkeypatch.context() as patch:
+        patch.setattr(record_store, "Pages", no_memory)
+        with pytest.raises(envwire.UsageError, match="no memory for more kept states"):
+            pool.branch(last, actions)
+    assert_same(pool.reset_indices([])[0], before)
+    pool.branch(last, actions)
+    assert pool.snapshots_of(first)[0].to_bytes() == expected
