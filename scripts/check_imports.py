@@ -46,7 +46,7 @@ MAY_IMPORT = {
 }
 # These only group files, and are one layer with the folder above them.
 PART_OF_PARENT = {"workers/backends/gym", "workers/backends/seats", "api/compat/adapters"}
-PART_OF_PARENT |= {"trainer/runs/hardware"}
+PART_OF_PARENT |= {"system/memory", "trainer/runs/hardware"}
 PART_OF_PARENT |= {f"atari/console/{part}" for part in ("chips", "states", "translator")}
 # Users reach these by a path that puts them below what they offer.
 FACES = {

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from envwire.system.mapping import map_file
-from envwire.system.split_pages import SplitPages
+from envwire.system.memory.mapping import map_file
+from envwire.system.memory.split_pages import SplitPages
 
 Fields = dict[str, tuple[str, tuple[int, ...]]]  # From a name to its dtype and shape.
 _ALIGNMENT = 64

@@ -3,8 +3,8 @@
 Every call that only Linux has is in `linux`, or if it only measures, in `linux_meters`. Each has a
 twin that needs no more than POSIX. Others use them as `host` and `meters`, which are chosen here.
 
-The rest stands alone: `machine` (limits), `mapping`, `pages` and `split_pages` (memory), `spin`,
-`files`, `folders` (where sockets lie), `extras`, and `backlog`, which bounds what TCP peers queue.
+The rest stands alone: `machine` (limits), `memory`, `spin`, `files`, `folders` (where sockets lie),
+`extras`, and `backlog`, which bounds what TCP peers can queue.
 """
 
 import os

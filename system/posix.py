@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from envwire.system.children import run_to_the_end
-from envwire.system.mapping import map_file
+from envwire.system.memory.mapping import map_file
 
 START_METHOD = "spawn"
 NO_SIGPIPE = 0  # Python ignores that signal, unless a program says otherwise.

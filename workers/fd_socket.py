@@ -14,7 +14,7 @@ import socket
 from envwire.protocol.addresses import Address
 from envwire.protocol.errors import UsageError
 from envwire.system import host
-from envwire.system.mapping import map_file
+from envwire.system.memory.mapping import map_file
 from envwire.workers import binding
 
 _MAX_SILENT, _MAX_OFFERS, _MAX_DESCRIPTORS = 16, 8, 4

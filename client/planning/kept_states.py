@@ -16,7 +16,7 @@ from envwire.client.state.env_state import EnvState, Index
 from envwire.protocol import limits
 from envwire.protocol.errors import UsageError, UsageTypeError
 from envwire.steppath import cells
-from envwire.system.pages import Pages
+from envwire.system.memory.pages import Pages
 
 # The cache's memory is returned when a search of this many times its size has been dropped. After
 # smaller searches, faulting its pages in again would be a large part of the next search.

@@ -6,7 +6,7 @@ import contextlib
 from array import array
 from collections.abc import Iterable, Iterator
 
-from envwire.system.pages import Pages
+from envwire.system.memory.pages import Pages
 
 _SEGMENT_BYTES = 1 << 20
 _MOST_REMOVED = 0.4  # Of a segment. A lower share wastes less memory, and moves records more often.

@@ -9,7 +9,7 @@ import numpy as np
 from envwire.client.state import formats, rng
 from envwire.client.state.records import PackedRecord, Record, SmallArrays
 from envwire.steppath.ring import BlockLayout
-from envwire.system.pages import Pages
+from envwire.system.memory.pages import Pages
 
 Index = slice | np.ndarray  # Some slots. All of them are a slice, which numpy serves with views.
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from envwire.client.state.env_state import RESETTING, STEPPING, EnvState
-from envwire.system.pages import Pages
+from envwire.system.memory.pages import Pages
 
 
 class SpareHistory:

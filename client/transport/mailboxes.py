@@ -17,8 +17,8 @@ from envwire.steppath.stacking import observation_bytes
 from envwire.steppath.tasks import CLONE, MAX_ACTION_BYTES, NOTHING, RESET, RESTORE, TaskForm
 from envwire.system import host
 from envwire.system.files import closer
-from envwire.system.mapping import map_file
-from envwire.system.pages import sealed_file
+from envwire.system.memory.mapping import map_file
+from envwire.system.memory.pages import sealed_file
 
 BY_MESSAGE = -1  # The ticket of an env whose request went through ZeroMQ.
 _NAMES = {RESET: "Reset", CLONE: "CloneState", RESTORE: "RestoreState"}

@@ -11,8 +11,8 @@ import socket
 from collections.abc import Sequence
 
 from envwire.client.transport.servers import WorkerLease
-from envwire.system.mapping import map_file
-from envwire.system.pages import sealed_file
+from envwire.system.memory.mapping import map_file
+from envwire.system.memory.pages import sealed_file
 
 
 def offer_memory(lease: WorkerLease, size: int, others: Sequence[int] = ()) -> mmap.mmap:

@@ -8,7 +8,7 @@ import pytest
 from helpers import ROOT
 
 from envwire.system import host
-from envwire.system.pages import sealed_file
+from envwire.system.memory.pages import sealed_file
 
 
 def test_a_file_of_fixed_size_is_writable_and_can_neither_shrink_nor_grow():

@@ -11,7 +11,7 @@ from envwire.protocol import messages as m
 from envwire.protocol.errors import ErrorCode
 from envwire.steppath import mailbox, tasks
 from envwire.system import host
-from envwire.system.pages import sealed_file
+from envwire.system.memory.pages import sealed_file
 from envwire.testing.probe import probing
 
 FRAME = 84 * 84

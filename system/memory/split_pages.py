@@ -9,9 +9,10 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
-from envwire.system import host, mapping
+from envwire.system import host
 from envwire.system.files import closer
-from envwire.system.pages import sealed_file
+from envwire.system.memory import mapping
+from envwire.system.memory.pages import sealed_file
 
 
 class SplitPages:

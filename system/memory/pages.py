@@ -5,8 +5,9 @@ from __future__ import annotations
 import mmap
 import os
 
-from envwire.system import host, mapping
+from envwire.system import host
 from envwire.system.files import closer
+from envwire.system.memory import mapping
 
 
 def sealed_file(name: str, size: int) -> int:

@@ -1,0 +1,1 @@
+"""Mapped memory, private or shared. Read `mapping`, then `pages` and `split_pages`."""
