@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
+import importlib
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -108,6 +110,9 @@ def _own_registration(name: str) -> Callable[..., Any] | None:
 def _make_registered(spec: Any, /, **options: Any) -> Any:
     from envwire.workers.backends.catalog import gym_env
 
+    if isinstance(spec.entry_point, str):  # Its package may register the id when it is imported.
+        with contextlib.suppress(ImportError):  # Gymnasium says more about that.
+            importlib.import_module(spec.entry_point.partition(":")[0])
     gymnasium.registry[spec.id] = spec
     return gym_env(spec.id, options)
 

@@ -71,6 +71,7 @@ def build_core(
     for server, share in zip(servers, _shares(len(specs), servers), strict=True):
         for size in _packing(share, server, settings):
             request = _open_request(list(itertools.islice(remaining, size)), settings, atari)
+            request.objects = (server.is_own and atari is None) or None
             converter = in_format_1 if request.state_format else None
             workers.append(WorkerHandle(server, request, settings.step_timeout_s, converter))
     wants_mailboxes = _wants_mailboxes(specs, servers, settings, atari)

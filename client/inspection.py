@@ -15,7 +15,7 @@ from envwire.protocol.messages import Open
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class WorkerStatus:
-    """One worker at one moment. The last three are 0 or False unless faults are recovered from."""
+    """One worker at one moment. The last four are empty unless faults are recovered from."""
 
     slots: list[int]
     state: WorkerState
@@ -25,6 +25,7 @@ class WorkerStatus:
     open_request: Open
     has_mailbox: bool
     is_writing: Callable[[], bool]  # Whether that process is, or died, amid stacking its frames.
+    no_standby: str  # Why its checkpoint has no standby, if it has none.
     has_checkpoint: bool
     journal_length: int  # The requests and runs that a recovery would replay.
     checkpoint_interval: int  # The fewest steps from one checkpoint to the next.
@@ -50,6 +51,7 @@ def workers_of(pool: Pool | MultiAgentPool, journals: bool = True) -> list[Worke
                 open_request=worker.open_request,
                 has_mailbox=worker.mailbox is not None,
                 is_writing=worker.mailbox.is_writing if worker.mailbox else lambda: False,
+                no_standby=journal.no_standby if journal else "",
                 has_checkpoint=bool(journal and journal.checkpoint),
                 journal_length=_journal_length(journal, worker) if journal else 0,
                 checkpoint_interval=journal.interval if journal else 0,

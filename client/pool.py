@@ -23,7 +23,7 @@ from envwire.client.state.env_state import DONE, RUNNING
 from envwire.client.state.layout import Buffers, Layout
 from envwire.client.state.selection import Selection, seeds_for
 from envwire.client.state.snapshot import Snapshot
-from envwire.client.stepping.core import Lend, PoolCore, ResetPlan, sendable
+from envwire.client.stepping.core import Lend, PoolCore, ResetPlan
 from envwire.client.stepping.engine import Infos
 from envwire.client.stepping.output import Output, Target
 from envwire.client.stepping.results import Info, ResultBuilder, Stepped
@@ -361,12 +361,13 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         return self._core.render(indices)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Call a method of each Gymnasium env, or read an attribute. Only plain data travels."""
+        """Call a method of each Gymnasium env, or read an attribute. Daemons take plain data."""
         return self.call_at(None, name, *args, **kwargs)
 
     def call_at(self, indices: Any, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Like `call`, for these envs only."""
-        listed, named = sendable([list(args), kwargs])
+        listed = [*map(self._core.sendable, args)]
+        named = {key: self._core.sendable(value) for key, value in kwargs.items()}
         return self._core.query(
             self._core.ready(indices, started=False),
             lambda envs, _: m.Call(envs=envs, name=str(name), args=listed, kwargs=named),
@@ -382,7 +383,7 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         given = list(values) if isinstance(values, list | tuple) else [values] * len(chosen)
         if len(given) != len(chosen):
             raise UsageError(f"Got {len(given)} values for {len(chosen)} envs. Pass one for each.")
-        each = sendable(chosen.sort(given))
+        each = [*map(self._core.sendable, chosen.sort(given))]
         self._core.query(
             chosen, lambda envs, part: m.SetAttr(envs=envs, name=str(name), values=each[part])
         )

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces as gym_spaces
 
-from envwire.protocol import spaces
+from envwire.protocol import ragged, spaces
 from envwire.protocol.errors import UsageError, UsageTypeError
 from envwire.protocol.values import DTYPE_NAMES
 
@@ -25,15 +25,17 @@ class ActionFormat:
                 isinstance(leaf, gym_spaces.Box) and not exact
             )
 
-        self.space = space
+        self.space, self._is_ragged = space, ragged.has_any(space)
         self._leaves = [
             (leaf.shape or (), np.dtype(leaf.dtype), _range(leaf), takes_floats(leaf))
+            if spaces.is_array(leaf)
+            else (None, np.dtype(np.uint8), None, False)
             for leaf in spaces.leaves(space)
         ]
 
     def from_user(self, actions: Any, batch: tuple[int, ...]) -> list[np.ndarray]:
         """Return a user's batch as checked leaves, which may share its memory."""
-        return self.check(self._parts(actions), batch)
+        return self.check(self._parts(actions, len(batch)), batch)
 
     def _plainly_fit(self, actions: Any, batch: tuple[int, ...]) -> bool:
         """Pass the usual batch, a few discrete actions, without numpy's cost for each call."""
@@ -52,12 +54,20 @@ class ActionFormat:
 
     def sequence_from_user(self, actions: Any, count: int) -> list[np.ndarray]:
         """Likewise for any number of steps, shaped (steps, count, ...)."""
-        parts = self._parts(actions)
+        parts = self._parts(actions, 2)
         return self.check(parts, (len(parts[0]) if parts[0].ndim else 1, count))
 
-    def _parts(self, actions: Any) -> list[np.ndarray]:
+    def _parts(self, actions: Any, depth: int) -> list[np.ndarray]:
         try:
-            return [np.asarray(part) for part in spaces.split(self.space, actions)]
+            parts = spaces.split(self.space, actions)
+            if not self._is_ragged:
+                return [np.asarray(part) for part in parts]
+            return [
+                np.asarray(part) if spaces.is_array(leaf) else ragged.encode(leaf, part, depth)
+                for leaf, part in zip(spaces.leaves(self.space), parts, strict=True)
+            ]
+        except UsageError:
+            raise
         except (TypeError, ValueError, LookupError, RuntimeError) as error:
             raise UsageTypeError(
                 f"These actions are no batch of {self.space} ({error!r:.200}). Pass arrays on the "
@@ -71,6 +81,15 @@ class ActionFormat:
             return [parts[0].astype(self.space.dtype, copy=False)]
         checked = []
         for part, (shape, dtype, bounds, takes_floats) in zip(parts, self._leaves, strict=True):
+            if shape is None:  # Bytes, as many as the batch's longest value takes.
+                if (
+                    part.shape[:-1] != batch
+                    or part.dtype != dtype
+                    or part.shape[-1] < ragged.MIN_BYTES
+                ):
+                    raise UsageError(f"Expected a batch of {batch} actions of {self.space}.")
+                checked.append(part)
+                continue
             if part.shape != batch + shape:
                 raise UsageError(
                     f"Expected actions shaped {batch + shape}, got {part.shape}. Pass one action "

@@ -141,6 +141,12 @@ def describe(error: BaseException, code: ErrorCode = ErrorCode.ENV_ERROR) -> mes
         message = f"{type(error).__name__}: {error}"
     except Exception:  # An env's exception can have a broken __str__.
         message = type(error).__name__
+    if type(error).__name__ == "BdbQuit":
+        message = (
+            "A debugger cannot prompt in this worker, which has no terminal. Run `envwire worker "
+            "ID --import MODULE --bind ipc:///tmp/debug` in one, and pass that address and a "
+            "long step_timeout_s to make(); or set PYTHONBREAKPOINT to a remote debugger."
+        )
     if isinstance(error, MemoryError):
         message += ". Ask for less, or have a daemon's operator raise --max-worker-memory."
     return messages.Error(

@@ -109,6 +109,7 @@ class Open:
     mailbox: int | None = None  # The version of one that the client would like to share.
     extended: bool | None = None  # It reads object arrays, and spaces of no fixed size.
     conventions: list[str] | None = None  # Consoles of one player only: some of CONVENTIONS.
+    objects: bool | None = None  # Only to a pool's own server: values and infos may be pickles.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -126,6 +127,7 @@ class Opened:
     branches: bool | None = None  # With a mailbox: whether these envs take Branch.
     traits: dict[str, Any] | None = None  # Of the first env: its metadata, its spaces' generators.
     conventions: list[str] | None = None  # Open's.
+    checkpoints: bool | None = None  # Whether these envs take CloneState's `checkpoint`.
     emulator: str | None = None  # Atari games only: "ale" if ALE runs any of them, else "console".
     machine_code: bool | None = None  # Whether the worker runs generated machine code for them.
     fallback_reason: str | None = None  # Why it cannot, if they would be faster with it.
@@ -164,7 +166,6 @@ class Reset:
     keep_game: list[bool] | None = None  # Consoles only: go on with a game that is not over.
     # Consoles only: show the prologue's last two frames, not only the last.
     pool_prologue: list[bool] | None = None
-    drawn: list[bool] | None = None  # The seed is the pool's own: its low 32 bits will do as well.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -202,6 +203,15 @@ class CloneState:
     """Answered by States."""
 
     envs: list[int]
+    checkpoint: int | None = None  # Also leave a standby, under this number.
+    keep: int | None = None  # First end all standbys but that of this checkpoint.
+
+
+@dataclass(slots=True, kw_only=True)
+class Commit:
+    """End all standbys but that of this checkpoint. Answered by Done."""
+
+    checkpoint: int
 
 
 @dataclass(slots=True, kw_only=True)
@@ -266,6 +276,8 @@ class Result:
 class States:
     states: list[np.ndarray | None]
     failures: list[Failure] | None = None
+    no_standby: str | None = None  # Of a checkpoint: why there is none.
+    cost_s: float | None = None  # Of a checkpoint: the processor time that it took.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -298,6 +310,7 @@ class Order:
     game: str = ""  # A hint: the server may load this game before it forks.
     reduces: bool = False  # A hint: the server may load the pixel kernel before it forks.
     mailbox: bool = False  # A hint: likewise a mailbox's code.
+    checkpoint: int | None = None  # If a lost worker has left a standby here, that takes over.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -317,6 +330,7 @@ class Lease:
     pid: int
     path: str = ""
     port: int = 0
+    resumed: bool | None = None  # It is the standby of the Order's checkpoint.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -359,6 +373,7 @@ Message = (
     | Opened
     | Share
     | Attach
+    | Commit
     | Ping
     | Close
     | Done
@@ -385,6 +400,7 @@ REPLY_TO: dict[type, type] = {
     Render: Values,
     Call: Values,
     SetAttr: Values,
+    Commit: Done,
     Ping: Done,
     Close: Done,
     Launch: Launched,
@@ -406,22 +422,24 @@ WIRE_NAMES: dict[type, WireNames] = {
     Open: WireNames(
         "Open",
         "envs observe reduction extras max_episode_frames illegal_action deltas emulator "
-        "state_format mailbox extended conventions",
+        "state_format mailbox extended conventions objects",
     ),
     Opened: WireNames(
         "Opened",
         "envs observation_space action_space fields row_bytes seats action_meta_size seat_names "
-        "state_format mailbox branches traits conventions emulator machine_code fallback_reason",
+        "state_format mailbox branches traits conventions checkpoints emulator "
+        "machine_code fallback_reason",
     ),
     Share: WireNames("Share", "mailbox frames"),
     Attach: WireNames(
         "Attach", "number first_slot depth zero_padded in_history in_batch batch_bytes batch_rows"
     ),
-    Reset: WireNames("Reset", "envs seeds options prologue keep_game pool_prologue drawn"),
+    Reset: WireNames("Reset", "envs seeds options prologue keep_game pool_prologue"),
     Step: WireNames("Step", "envs actions"),
     Rollout: WireNames("Rollout", "envs actions life_loss_floor"),
     Branch: WireNames("Branch", "envs memory sources targets playing actions life_loss_floor"),
-    CloneState: WireNames("CloneState", "envs"),
+    CloneState: WireNames("CloneState", "envs checkpoint keep"),
+    Commit: WireNames("Commit", "checkpoint"),
     RestoreState: WireNames("RestoreState", "envs states seeds blind"),
     Render: WireNames("Render", "envs"),
     Call: WireNames("Call", "envs name args kwargs"),
@@ -429,7 +447,7 @@ WIRE_NAMES: dict[type, WireNames] = {
     Ping: WireNames("Ping", ""),
     Close: WireNames("Close", ""),
     Result: WireNames("Result", "rows infos failures trace changes played steps"),
-    States: WireNames("States", "states failures"),
+    States: WireNames("States", "states failures no_standby cost_s"),
     Values: WireNames("Values", "values spaces failures"),
     Done: WireNames("Done", ""),
     Error: WireNames("Error", "code message traceback"),
@@ -443,8 +461,8 @@ WIRE_NAMES: dict[type, WireNames] = {
     Console: WireNames(None, "screen_size actions action_meanings rgb_palette gray_palette"),
     Description: WireNames(None, "name identity console metadata"),
     Failure: WireNames(None, "env code message traceback"),
-    Order: WireNames(None, "envs generation game reduces mailbox"),
-    Lease: WireNames(None, "worker pid path port"),
+    Order: WireNames(None, "envs generation game reduces mailbox checkpoint"),
+    Lease: WireNames(None, "worker pid path port resumed"),
 }
 
 

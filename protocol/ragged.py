@@ -1,6 +1,6 @@
-"""Parts of an observation that have no fixed size: Text, Sequence, Graph, OneOf and custom spaces.
+"""Parts of a space that have no fixed size: Text, Sequence, Graph, OneOf and custom spaces.
 
-In a row, each is an array of bytes: a u32 length, its value as a blob, and zeros.
+In a row or a Step, each is an array of bytes: a u32 length, its value as a blob, and zeros.
 """
 
 from __future__ import annotations
@@ -14,9 +14,10 @@ from gymnasium import spaces as gym_spaces
 from gymnasium.vector.utils import create_empty_array
 
 from envwire.protocol import limits, spaces, values
-from envwire.protocol.errors import UsageError
+from envwire.protocol.errors import UsageError, UsageTypeError
 from envwire.protocol.spaces import Space
 
+MIN_BYTES = 4
 _LENGTH = struct.Struct("<I")
 _TEXT_OVERHEAD = 16
 
@@ -33,6 +34,12 @@ def refuse(space: Space, user: str) -> None:
                 "so that it uses Box, Discrete, MultiDiscrete or MultiBinary, alone or in Dict "
                 "and Tuple."
             )
+
+
+def refuse_in(envs: Any, user: str) -> None:
+    """Likewise for both spaces of a pool."""
+    refuse(envs.single_observation_space, user)
+    refuse(envs.single_action_space, user)
 
 
 def in_rows(space: Space) -> Space:
@@ -54,6 +61,30 @@ def write(target: np.ndarray, leaf: Space, value: Any) -> None:
             f"{len(target) - _LENGTH.size:,}. Shorten it, or pad it to a Box."
         )
     target.data[:] = (_LENGTH.pack(len(blob)) + blob).ljust(len(target), b"\0")
+
+
+def encode(leaf: Space, batch: Any, depth: int) -> np.ndarray:
+    """Return actions that lie `depth` sequences deep as uint8 (..., bytes of the longest)."""
+    shape, items = [], [batch]
+    for _ in range(depth):
+        are_batches = all(isinstance(each, list | tuple | np.ndarray) for each in items)
+        if not are_batches or len({len(each) for each in items}) != 1:
+            raise UsageTypeError(f"Pass a list or tuple with one action of {leaf!r:.80} per env.")
+        shape.append(len(items[0]))
+        items = [item for each in items for item in each]
+    blobs = [_LENGTH.pack(len(blob)) + blob for blob in map(values.to_blob, items)]
+    width = max(map(len, blobs), default=_LENGTH.size)
+    padded = b"".join(blob.ljust(width, b"\0") for blob in blobs)
+    return np.frombuffer(padded, np.uint8).reshape(*shape, width)
+
+
+def without_padding(raw: np.ndarray) -> np.ndarray:
+    return raw[: _LENGTH.size + _LENGTH.unpack_from(raw.data)[0]]
+
+
+def value_of(leaf: Space, part: Any) -> Any:
+    """Return one env's part of an action, as the env takes it."""
+    return part if spaces.is_array(leaf) else _value(leaf, part)
 
 
 def read(leaf: Space, batch: np.ndarray) -> Any:

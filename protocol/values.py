@@ -14,9 +14,10 @@ import numpy as np
 from envwire.protocol import limits
 from envwire.protocol.errors import ProtocolError, UsageError, UsageTypeError
 
-_ARRAY, _ARRAY_IN_PAYLOAD, _SCALAR, _TUPLE, _OBJECTS = 1, 2, 3, 4, 5
+_ARRAY, _ARRAY_IN_PAYLOAD, _SCALAR, _TUPLE, _OBJECTS, _PICKLED = 1, 2, 3, 4, 5, 6
 INLINE_BYTES = 512
-_TUPLE_MARK, _OBJECTS_MARK = msgpack.ExtType(_TUPLE, b""), msgpack.ExtType(_OBJECTS, b"")
+_MARKS = {code: msgpack.ExtType(code, b"") for code in (_TUPLE, _OBJECTS, _PICKLED)}
+_TUPLE_MARK, _OBJECTS_MARK, _PICKLED_MARK = _MARKS.values()
 
 DTYPES = {
     name: np.dtype("<" + name)
@@ -27,6 +28,32 @@ _TAGS = {dtype: name.encode() for name, dtype in DTYPES.items()}
 _BY_TAG = {tag: dtype for dtype, tag in _TAGS.items()}
 _SHAPES = [struct.Struct(f"<{ndim}I") for ndim in range(limits.MAX_ARRAY_DIMENSIONS + 1)]
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes, np.ndarray})
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Pickled:
+    """The bytes of a pickle. They are only carried here: see `system.processes.pickles`."""
+
+    content: np.ndarray
+
+
+def is_plain(value: Any, depth: int = 4) -> bool:
+    """Say whether a value can be sent, and would arrive with the very same types.
+
+    `depth` counts the levels of the message around it.
+    """
+    kind = type(value)
+    if kind is int:
+        return bool(-(2**63) <= value < 2**64)
+    if kind is np.ndarray or isinstance(value, np.generic):
+        return value.dtype in _TAGS and value.ndim < len(_SHAPES)
+    if kind not in (list, tuple, dict):
+        return kind in _PLAIN
+    if depth >= limits.MAX_DEPTH or len(value) >= limits.MAX_CONTAINER_LENGTH:
+        return False
+    if kind is dict and not _PLAIN.issuperset(map(type, value)):
+        return False
+    return all(is_plain(item, depth + 1) for item in (value.values() if kind is dict else value))
 
 
 def pack(value: Any, lenient: bool = False) -> list[bytes]:
@@ -75,6 +102,8 @@ def _ext(code: int, data: bytes) -> Any:
 def _simplify(item: Any) -> Any:
     if isinstance(item, np.generic) and item.dtype in _TAGS:
         return _ext(_SCALAR, _TAGS[item.dtype] + item.tobytes())
+    if type(item) is Pickled:
+        return [_PICKLED_MARK, item.content]
     if isinstance(item, tuple):
         return [_TUPLE_MARK, *item]
     if isinstance(item, np.ndarray) and item.dtype == object and item.ndim < len(_SHAPES):
@@ -108,8 +137,8 @@ def unpack(header: bytes, payload: bytes | memoryview = b"") -> Any:
 
     def extension(code: int, data: bytes) -> Any:
         nonlocal used
-        if code in (_TUPLE, _OBJECTS):
-            return _TUPLE_MARK if code == _TUPLE else _OBJECTS_MARK
+        if code in _MARKS:
+            return _MARKS[code]
         dtype = _BY_TAG[data[:2]]
         if code == _SCALAR:
             (scalar,) = np.frombuffer(data, dtype, offset=2)
@@ -153,6 +182,8 @@ def settle(value: Any, depth: int = 0) -> Any:
         raise ProtocolError(f"A {kind.__name__} is no envwire value.")
     if value and value[0] is _TUPLE_MARK:
         return tuple(settle(item, depth + 1) for item in value[1:])
+    if len(value) == 2 and value[0] is _PICKLED_MARK and type(value[1]) is np.ndarray:
+        return Pickled(value[1])
     if value and value[0] is _OBJECTS_MARK:
         return _objects([settle(item, depth + 1) for item in value[1:]])
     return [settle(item, depth + 1) for item in value]

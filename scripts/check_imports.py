@@ -48,6 +48,7 @@ MAY_IMPORT = {
 PART_OF_PARENT = {"workers/backends/gym", "workers/backends/seats", "api/compat/adapters"}
 PART_OF_PARENT |= {"system/memory", "trainer/runs/hardware"}
 PART_OF_PARENT |= {f"atari/console/{part}" for part in ("chips", "states", "translator")}
+PART_OF_PARENT |= {"workers/backends/gym/state", "system/processes"}
 # Users reach these by a path that puts them below what they offer.
 FACES = {
     "api/__init__.py": "api/compat",
@@ -84,7 +85,7 @@ def reach(layer):
 
 
 def layer_of(folder):
-    return folder.rpartition("/")[0] if folder in PART_OF_PARENT else folder
+    return layer_of(folder.rpartition("/")[0]) if folder in PART_OF_PARENT else folder
 
 
 def home(name):

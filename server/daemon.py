@@ -27,12 +27,16 @@ from envwire.workers.listener import Listener
 log = logging.getLogger("envwire.server")
 
 
-def serve(settings: ServerSettings, ready: Callable[[Address], None]) -> None:
+def serve(
+    settings: ServerSettings,
+    ready: Callable[[Address], None],
+    set_up_worker: Callable[[], None] | None = None,
+) -> None:
     """Serve on the main thread until SIGTERM or SIGINT; `ready` gets the real address."""
     machine.reserve_files(2 * settings.max_sessions + 64)
     with contextlib.ExitStack() as cleanup:
         # First, so that no worker inherits the daemon's socket or its locks.
-        template = Template(settings.catalog, settings.keys, settings.max_envs)
+        template = Template(settings.catalog, settings.keys, settings.max_envs, set_up_worker)
         cleanup.callback(template.close)
         folder = cleanup.enter_context(socket_folder())
         wanted = settings.address or Address(path=str(folder / "server"))

@@ -8,8 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import json
+import logging
+import multiprocessing
 import os
 import signal
+import socket
 import subprocess
 import sys
 from multiprocessing.connection import Connection, Pipe
@@ -19,6 +22,7 @@ from envwire.protocol import limits
 from envwire.protocol.addresses import Address
 from envwire.protocol.errors import ConnectError, Error
 from envwire.protocol.keys import Keys
+from envwire.server import owner
 from envwire.system import host, machine
 
 _START_TIMEOUT_S, _EXIT_TIMEOUT_S = 120.0, 5.0
@@ -40,6 +44,7 @@ class PrivateServer:
         self._factories, self._bind, self._keys = factories, bind, keys
         self._process: subprocess.Popen[bytes] | None = None
         self._address: Address | None = None
+        self._logs: owner.LogReceiver | None = None
 
     def address(self) -> Address:
         """Return where the server listens, starting it if it is not running."""
@@ -56,17 +61,20 @@ class PrivateServer:
     def _start(self) -> Address:
         ours, theirs = Pipe()
         paths = json.dumps([os.fspath(path) for path in sys.path])
+        self._logs = logs = owner.LogReceiver() if self._factories else None
+        log_socket = logs.workers_end.fileno() if logs else None
+        context = bytes(multiprocessing.current_process().authkey), owner.log_levels(), log_socket
         with ours:
             with theirs:
                 self._process = subprocess.Popen(
                     [sys.executable, "-P", "-c", _BOOT, str(theirs.fileno()), paths],
                     stdin=subprocess.DEVNULL,
-                    pass_fds=[theirs.fileno()],
+                    pass_fds=[theirs.fileno(), *filter(None, [log_socket])],
                     env=machine.ONE_THREAD | dict(os.environ),
                     start_new_session=True,  # The owner decides what a Ctrl-C means.
                 )
             try:
-                ours.send((os.getpid(), self._factories, self._bind, self._keys))
+                ours.send((os.getpid(), self._factories, self._bind, self._keys, context))
                 answer = ours.recv() if ours.poll(_START_TIMEOUT_S) else _too_slow()
             except (EOFError, OSError):
                 answer = None
@@ -83,6 +91,14 @@ class PrivateServer:
 
     def stop(self) -> int | None:
         """Ask, then kill. Return the exit code, if it was running."""
+        try:
+            return self._end_process()
+        finally:
+            if (logs := self._logs) is not None:
+                self._logs = None
+                logs.close()
+
+    def _end_process(self) -> int | None:
         if (process := self._process) is None:
             return None
         process.terminate()
@@ -103,8 +119,6 @@ def _too_slow() -> ConnectError:
 
 def main() -> None:
     # Imported here: the owner needs only the class above, and no emulator.
-    import logging
-
     from envwire.server.daemon import serve
     from envwire.server.settings import ServerSettings
     from envwire.workers.backends.catalog import Catalog
@@ -114,7 +128,7 @@ def main() -> None:
     logging.getLogger("envwire").addHandler(logging.NullHandler())  # The pool reports faults.
     pipe: Connection[object, Any] = Connection(int(sys.argv.pop()))
     try:
-        owner, factories, bind, keys = pipe.recv()
+        owner_pid, factories, bind, keys, (authkey, levels, log_socket) = pipe.recv()
     except (EOFError, OSError):  # The owner was interrupted.
         return
     settings = ServerSettings(
@@ -125,11 +139,16 @@ def main() -> None:
         max_sessions=2,
         max_worker_memory_mib=0,
         drain_timeout_s=0,
-        owner=owner,
+        owner=owner_pid,
     )
+    set_up = None
+    if log_socket is not None:
+        os.set_inheritable(log_socket, False)
+        logs = socket.socket(fileno=log_socket)
+        set_up = owner.OwnerContext(authkey=authkey, log_levels=levels, log_socket=logs).install
     with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # Likewise.
         try:
-            serve(settings, pipe.send)
+            serve(settings, pipe.send, set_up)
         except Error as error:
             pipe.send(error)
     os._exit(0)  # Everything is closed, and the owner is waiting.

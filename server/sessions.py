@@ -14,7 +14,8 @@ from envwire.protocol import messages as m
 from envwire.protocol.addresses import Address
 from envwire.protocol.errors import BusyError, printable
 from envwire.server.settings import ServerSettings
-from envwire.server.template import Plan, Template
+from envwire.server.template import Template
+from envwire.server.worker_process import Plan
 from envwire.system import host, machine
 from envwire.system.spin import SPIN_S
 from envwire.workers import binding
@@ -93,6 +94,7 @@ class Sessions:
             if is_new:
                 self.close(session, "its workers could not start")
             raise
+        self.template.end_standbys(session.token)  # Nobody has asked for them.
         return m.Launched(session=session.token, workers=leases)
 
     def _check_limits(self, request: m.Launch, new_session: bool) -> None:
@@ -128,12 +130,14 @@ class Sessions:
             spin_s=spin_s,
             memory_bytes=self._settings.worker_memory_bytes,
         )
-        pid, address = self.template.spawn(plan)
+        pid, address, resumed = self.template.spawn(plan)
         counter = self._free_counters.pop()
         session.workers[number] = WorkerRecord(
             pid=pid, address=address, order=order, counter=counter
         )
-        return m.Lease(worker=number, pid=pid, path=address.path, port=address.port)
+        return m.Lease(
+            worker=number, pid=pid, path=address.path, port=address.port, resumed=resumed or None
+        )
 
     def release(self, session: Session, request: m.Release) -> m.Released:
         if request.worker not in session.workers:
@@ -147,6 +151,7 @@ class Sessions:
 
     def close(self, session: Session, reason: str) -> None:
         self._end_workers(session, list(session.workers))
+        self.template.end_standbys(session.token)
         del self.live[session.token]
         self.past.steps += session.past.steps
         self.past.faults += session.past.faults

@@ -8,78 +8,87 @@ Where forking is not safe, `host.start_child` starts interpreters instead.
 from __future__ import annotations
 
 import contextlib
-import mmap
+import dataclasses
 import os
-import random
 import signal
 import socket
 import time
 import traceback
-from dataclasses import dataclass
+from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
-
-import numpy as np
 
 from envwire.atari.games import roms
 from envwire.atari.pixels import reducer
 from envwire.protocol.addresses import Address
 from envwire.protocol.errors import BusyError, ConnectError, Error
 from envwire.protocol.keys import Keys
-from envwire.protocol.messages import Order
+from envwire.server import worker_process
+from envwire.server.process_table import ProcessTable, is_running_child, signal_group
+from envwire.server.worker_process import COUNTER_BYTES, Common, Plan, counters_in, standbys_in
 from envwire.system import host, machine
-from envwire.workers import binding, mailbox
+from envwire.workers import binding, mailbox, standby
 from envwire.workers.backends.catalog import Catalog, preload
-from envwire.workers.config import WorkerConfig
 from envwire.workers.fd_socket import listen_for_fds
-from envwire.workers.loop import Worker
 
-_ANSWER_TIMEOUT_S = 120.0
-_COUNTER_BYTES = 64  # A cache line for each worker.
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Plan:
-    """One worker to fork."""
-
-    order: Order
-    session: bytes
-    address: Address
-    ports: range | None  # The TCP ports to try; None leaves the choice to the kernel.
-    counter: int  # Its row in `Template.counters`.
-    spin_s: float
-    memory_bytes: int | None  # How much it may allocate.
+_ANSWER_TIMEOUT_S, _TAKEOVER_TIMEOUT_S, _EXIT_TIMEOUT_S = 120.0, 30.0, 4.0
+_REAP_INTERVAL_S = 0.1  # An env's child keeps a dead worker's connection open until it is ended.
 
 
 class Template:
-    """The server's handle. Make it on the main thread, before any ZeroMQ context or socket."""
+    """The server's handle. Make it on the main thread, before any ZeroMQ context or socket.
 
-    def __init__(self, catalog: Catalog, keys: Keys | None, max_workers: int) -> None:
+    `set_up` is called first in each worker.
+    """
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        keys: Keys | None,
+        max_workers: int,
+        set_up: Callable[[], None] | None = None,
+    ) -> None:
         # Whoever started us may ignore SIGCHLD, and then the kernel discards exit statuses.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        shared = host.zeros_for_children(max_workers * _COUNTER_BYTES)
-        self.counters = _counters_in(shared)
+        shared = host.zeros_for_children(max_workers * COUNTER_BYTES)
+        self.counters = counters_in(shared)
+        self._workers: set[int] = set()
         self._pipe, theirs = Pipe()
         with theirs:
-            self.pid = host.start_child(_serve, (catalog, keys, shared, theirs), [self._pipe])
+            given = theirs, {"catalog": catalog, "keys": keys, "counters": shared, "set_up": set_up}
+            self.pid = host.start_child(_serve, given, [self._pipe])
 
-    def spawn(self, plan: Plan) -> tuple[int, Address]:
-        """Return the new worker's pid and its address, which is already listening."""
-        pid, address = self._ask("spawn", plan)
-        return pid, address
+    def spawn(self, plan: Plan) -> tuple[int, Address, bool]:
+        """Return the new worker's pid, its address, which is listening, and if it was a standby."""
+        pid, address, resumed = self._ask("spawn", plan)
+        self._workers.add(pid)
+        return pid, address, resumed
 
     def end(self, pids: list[int], grace_s: float = 0.0) -> list[int | None]:
         """Kill workers. Return the exit code of each that ended by itself within `grace_s`."""
-        return list(self._ask("end", pids, grace_s))
+        codes = list(self._ask("end", pids, grace_s))
+        self._workers -= set(pids)
+        return codes
+
+    def end_standbys(self, session: bytes) -> None:
+        """End those that a session's released workers have left."""
+        self._ask("end_standbys", session)
 
     def exits(self) -> dict[int, int]:
         """Return the exit codes of the workers that have died and are not yet ended."""
         return dict(self._ask("exits"))
 
     def close(self) -> None:
-        os.kill(self.pid, signal.SIGKILL)  # Any workers left go with it.
-        os.waitpid(self.pid, 0)
+        """It ends all its descendants when its pipe closes, unless it has been killed itself."""
         self._pipe.close()
+        os.kill(self.pid, signal.SIGCONT)
+        deadline = time.monotonic() + _EXIT_TIMEOUT_S
+        while not os.waitpid(self.pid, os.WNOHANG)[0]:
+            if time.monotonic() > deadline:
+                os.kill(self.pid, signal.SIGKILL)
+            time.sleep(0.001)
+        for pid in self._workers:
+            signal_group(pid, signal.SIGKILL)
 
     def _ask(self, *request: Any) -> Any:
         try:
@@ -97,109 +106,92 @@ class Template:
 
 
 class _Forker:
-    def __init__(
-        self, catalog: Catalog, keys: Keys | None, shared: mmap.mmap, pipe: Connection[Any, Any]
-    ) -> None:
-        self._catalog, self._keys, self._shared, self._pipe = catalog, keys, shared, pipe
-        self._children: dict[int, int | None] = {}
+    def __init__(self, pipe: Connection[Any, Any], common: dict[str, Any]) -> None:
+        self._plans, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
+        self._pipe, self._common = pipe, Common(**common, plans=theirs)
+        self._processes = processes = ProcessTable()
+        self.end, self.exits = processes.end, processes.exits
+        self.end_standbys = processes.end_standbys
         self._warm = False
 
     def serve(self) -> None:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group.
+        # It has to outlive a server that is killed, for as long as it takes to end the workers.
+        os.setpgid(0, 0)
+        host.signal_at_parents_death(signal.SIGCONT)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # Workers may print to the terminal,
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), 0)  # but reading from it would stop them.
         machine.keep_freed_memory()  # For the workers' states.
-        with contextlib.suppress(EOFError, ConnectionError):
-            while True:
-                name, *arguments = self._pipe.recv()
-                try:
-                    answer = getattr(self, name)(*arguments)
-                except Error as error:
-                    answer = error
-                except OSError as error:
-                    answer = BusyError(f"Cannot start a worker: {error}. Use fewer workers.")
-                except Exception as error:
-                    traceback.print_exc()
-                    answer = Error(f"Cannot start a worker: {error!r:.200}. See the daemon's log.")
-                self._pipe.send(answer)
+        try:
+            with contextlib.suppress(EOFError, ConnectionError):
+                while True:
+                    if self._pipe.poll(_REAP_INTERVAL_S if self._processes else None):
+                        self._pipe.send(self._answer(*self._pipe.recv()))
+                    self._processes.reap()
+        finally:
+            self._processes.end_all()
 
-    def spawn(self, plan: Plan) -> tuple[int, Address]:
+    def _answer(self, name: str, *arguments: Any) -> Any:
+        try:
+            return getattr(self, name)(*arguments)
+        except Error as error:
+            return error
+        except OSError as error:
+            return BusyError(f"Cannot start a worker: {error}. Use fewer workers.")
+        except Exception as error:
+            traceback.print_exc()
+            return Error(f"Cannot start a worker: {error!r:.200}. See the daemon's log.")
+
+    def spawn(self, plan: Plan) -> tuple[int, Address, bool]:
+        self._preload(plan)
+        with contextlib.ExitStack() as cleanup:
+            server, address = _listen(plan)
+            sockets = [cleanup.enter_context(server)]
+            if address.path:
+                sockets.append(cleanup.enter_context(listen_for_fds(address)))
+            plan, counters = dataclasses.replace(plan, address=address), self._common.counters
+            counters_in(counters)[plan.counter] = 0
+            older_files = host.shared_memory_files()
+            resumed = self._resume(plan, sockets)
+            given = self._common, plan, *sockets
+            pid = resumed or host.start_child(worker_process.run, given, [self._pipe, self._plans])
+        self._processes.add(pid, plan.session, standbys_in(counters, plan.counter), older_files)
+        return pid, address, bool(resumed)
+
+    def _preload(self, plan: Plan) -> None:
         if game := plan.order.game:
-            preload(game if self._catalog.serves_game(game) else "")
+            preload(game if self._common.catalog.serves_game(game) else "")
         if plan.order.mailbox:
             mailbox.compiled_part()
         has_kernel = plan.order.game in roms.bundled_roms()  # The console brings its own.
         if plan.order.reduces and not (has_kernel or self._warm):
             reducer.warm_up()
             self._warm = True
-        with contextlib.ExitStack() as sockets:
-            server, address = _listen(plan)
-            sockets.enter_context(server)
-            fd_server = sockets.enter_context(listen_for_fds(address)) if address.path else None
-            _counters_in(self._shared)[plan.counter] = 0
-            given = self._catalog, self._keys, self._shared, plan, server, address, fd_server
-            pid = host.start_child(_work, given, [self._pipe])
-        self._children[pid] = None
-        return pid, address
 
-    def end(self, pids: list[int], grace_s: float) -> list[int | None]:
-        self._wait(pids, grace_s)
-        codes = [self._children[pid] for pid in pids]
-        for pid, code in zip(pids, codes, strict=True):
-            if code is None:
-                os.kill(pid, signal.SIGKILL)
-        self._wait(pids, 5.0)
-        for pid in pids:
-            del self._children[pid]
-        return codes
-
-    def exits(self) -> dict[int, int]:
-        with contextlib.suppress(ChildProcessError):
-            while (found := os.waitpid(-1, os.WNOHANG))[0]:
-                if found[0] in self._children:
-                    self._children[found[0]] = os.waitstatus_to_exitcode(found[1])
-        return {pid: code for pid, code in self._children.items() if code is not None}
-
-    def _wait(self, pids: list[int], timeout_s: float) -> None:
-        deadline = time.monotonic() + timeout_s
-        while not self.exits().keys() >= set(pids) and time.monotonic() < deadline:
-            time.sleep(0.001)
+    def _resume(self, plan: Plan, sockets: list[socket.socket]) -> int | None:
+        """Make the standby of the plan's checkpoint a worker, if there is one. Return its pid."""
+        if (pid := self._processes.take_standby(plan.session, plan.order.checkpoint or 0)) is None:
+            return None
+        worker_process.send_plan(self._plans, plan, sockets)
+        os.kill(pid, standby.WAKE)
+        os.kill(pid, signal.SIGCONT)
+        self._plans.settimeout(0.01)
+        deadline = time.monotonic() + _TAKEOVER_TIMEOUT_S
+        while is_running_child(pid) and time.monotonic() < deadline:
+            with contextlib.suppress(TimeoutError):
+                if int(self._plans.recv(64)) == pid:
+                    return pid
+        os.kill(pid, signal.SIGKILL)
+        with contextlib.suppress(BlockingIOError):  # Take back the plan, if it has not read that.
+            self._common.plans.recv(1, socket.MSG_DONTWAIT)
+        standbys_in(self._common.counters, plan.counter)[:] = 0
+        return None
 
 
 def _serve(*arguments: Any) -> None:
     _Forker(*arguments).serve()
-
-
-def _work(
-    catalog: Catalog,
-    keys: Keys | None,
-    shared: mmap.mmap,
-    plan: Plan,
-    server: socket.socket,
-    address: Address,
-    fd_server: socket.socket | None,
-) -> None:
-    catalog.import_modules()
-    np.random.seed()  # Or all children would share the global streams.
-    random.seed()
-    config = WorkerConfig(
-        catalog=catalog,
-        max_envs=plan.order.envs,
-        keys=keys,
-        session=plan.session,
-        spin_s=plan.spin_s,
-        counters=_counters_in(shared)[plan.counter],
-    )
-    # With a core to itself, a worker is better off if its I/O thread wakes at once.
-    with host.batch_threads(not plan.spin_s):
-        worker = Worker(server, address, config, fd_server)
-    if plan.memory_bytes is not None:
-        host.limit_memory(plan.memory_bytes)
-    with host.batch_threads():
-        worker.run()
-
-
-def _counters_in(shared: mmap.mmap) -> np.ndarray:
-    return np.frombuffer(shared, np.int64).reshape(-1, _COUNTER_BYTES // 8)
 
 
 def _listen(plan: Plan) -> tuple[socket.socket, Address]:

@@ -45,6 +45,12 @@ class Task(ctypes.Structure):
 HEAD_BYTES = ctypes.sizeof(Task)
 
 
+def _form_of(leaf: spaces.Space) -> tuple[np.dtype[Any], tuple[int, ...]]:
+    if not spaces.is_array(leaf):  # It has no fixed size, so it can only go by messages.
+        return np.dtype(np.uint8), (MAX_ACTION_BYTES + 1,)
+    return np.dtype(leaf.dtype), leaf.shape or ()
+
+
 class TaskForm:
     """The tasks of one kind of env. A console's action is an ALE code for each of `frames`."""
 
@@ -54,7 +60,7 @@ class TaskForm:
         self._leaves: list[tuple[np.dtype[Any], tuple[int, ...]]] = (
             [(np.dtype(np.uint8), (frames,))]
             if frames
-            else [(np.dtype(leaf.dtype), leaf.shape or ()) for leaf in spaces.leaves(space)]
+            else [_form_of(leaf) for leaf in spaces.leaves(space)]
         )
         self._names = [f"action{index}" for index in range(len(self._leaves))]
         self._float_leaves = [at for at, each in enumerate(self._leaves) if each[0].kind == "f"]

@@ -10,6 +10,7 @@ import contextlib
 import ctypes
 import fcntl
 import gc
+import glob
 import math
 import mmap
 import os
@@ -22,7 +23,7 @@ from multiprocessing.connection import Pipe
 from pathlib import Path
 from typing import Any
 
-from envwire.system.children import run_to_the_end
+from envwire.system.processes.children import run_to_the_end
 
 START_METHOD = "fork"  # For multiprocessing.
 NO_SIGPIPE = socket.MSG_NOSIGNAL
@@ -32,7 +33,7 @@ _F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
 _F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1, 2, 4
 _FALLOC_FL_KEEP_SIZE, _FALLOC_FL_PUNCH_HOLE = 1, 2
 _LOCKABLE_BYTES = 64 << 10  # The lowest default of `ulimit -l`.
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _ARMING_TIMEOUT_S = 60.0
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -180,6 +181,38 @@ def batch_threads(wanted: bool = True) -> Iterator[None]:
 def signal_at_parents_death(number: signal.Signals) -> None:
     """Have the kernel send us a signal when the thread that started us ends."""
     _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number))
+
+
+def adopt_orphans() -> None:
+    """Become the parent of any descendant whose own parent dies."""
+    _libc.prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+
+
+def children() -> list[int]:
+    """Return the pids of this process's children. It reads all processes, which is slow."""
+    found = []
+    for path in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if int((path / "stat").read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                found.append(int(path.name))
+    return found
+
+
+def shared_memory_files() -> set[str]:
+    """Return the paths of all POSIX shared memory objects."""
+    return set(glob.glob("/dev/shm/*"))
+
+
+def mapped_shared_memory(group: int | None = None) -> set[str]:
+    """Return those that a process group, or any process, has mapped for writing. It is slow."""
+    found: set[str] = set()
+    for path in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if group is None or os.getpgid(int(path.name)) == group:
+                lines = (path / "maps").read_text(errors="replace").splitlines()
+                wanted = (line for line in lines if group is None or " rw-s " in line)
+                found.update(line.split(maxsplit=5)[-1] for line in wanted)
+    return found & shared_memory_files()
 
 
 def start_child(main: Callable[..., None], arguments: Sequence[Any], ours: Sequence[Any]) -> int:

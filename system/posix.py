@@ -19,8 +19,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import IO, Any
 
-from envwire.system.children import run_to_the_end
 from envwire.system.memory.mapping import map_file
+from envwire.system.processes.children import run_to_the_end
 
 START_METHOD = "spawn"
 NO_SIGPIPE = 0  # Python ignores that signal, unless a program says otherwise.
@@ -152,6 +152,24 @@ def signal_at_parents_death(number: signal.Signals) -> None:
         os.kill(os.getpid(), number)
 
     threading.Thread(target=watch, name="envwire parent", daemon=True).start()
+
+
+def adopt_orphans() -> None:
+    """Only `init` can."""
+
+
+def children() -> list[int]:
+    """Without adopted ones, the caller knows them all."""
+    return []
+
+
+def shared_memory_files() -> set[str]:
+    """They cannot be listed."""
+    return set()
+
+
+def mapped_shared_memory(group: int | None = None) -> set[str]:
+    return set()
 
 
 def start_child(main: Callable[..., None], arguments: Sequence[Any], ours: Sequence[Any]) -> int:

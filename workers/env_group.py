@@ -12,7 +12,7 @@ import gymnasium
 import numpy as np
 
 from envwire.native.settings import fallback_reason
-from envwire.protocol import checks, codec, limits, ragged, rows, spaces
+from envwire.protocol import checks, codec, limits, ragged, rows, spaces, values
 from envwire.protocol import messages as m
 from envwire.protocol.actions import ILLEGAL_ACTION_POLICIES
 from envwire.protocol.errors import (
@@ -24,12 +24,14 @@ from envwire.protocol.errors import (
     UsageError,
 )
 from envwire.steppath import tasks
+from envwire.system.processes import pickles
 from envwire.workers import portable
 from envwire.workers.backends import actions
 from envwire.workers.backends.base import Backend
 from envwire.workers.backends.catalog import Catalog
 from envwire.workers.backends.formats import Schema
 from envwire.workers.branching import Consoles
+from envwire.workers.kept_files import keeping_files
 
 
 class EnvGroup:
@@ -48,6 +50,7 @@ class EnvGroup:
                 )
         self._request, self._catalog, self._generation = request, catalog, generation
         self._backends = [self._build(spec) for spec in request.envs]
+        self._sends_objects = bool(request.objects and catalog.trusting)
         self._started = [False] * len(self._backends)
         self._broken: set[int] = set()  # Raised midway; built anew at their next reset.
         self.all = list(range(len(self._backends)))
@@ -63,9 +66,11 @@ class EnvGroup:
         self.opened = self._describe(schema)
         self._bind(None)
 
-    def _build(self, spec: m.EnvSpec) -> Backend:
-        # A copy, because an env may write to its options and a frame is read-only.
-        return self._catalog.build(copy.deepcopy(spec), self._request, self._generation)
+    def _build(self, spec: m.EnvSpec, again: bool = False) -> Backend:
+        replaces_one = (again or self._generation) and spec.kind not in m.CONSOLE_KINDS
+        with keeping_files() if replaces_one else contextlib.nullcontext():
+            # A copy, because an env may write to its options and a frame is read-only.
+            return self._catalog.build(copy.deepcopy(spec), self._request, self._generation, again)
 
     def _schema(self) -> Schema:
         descriptions = [backend.description for backend in self._backends]
@@ -94,6 +99,7 @@ class EnvGroup:
             state_format=self._request.state_format and m.STATE_FORMAT,
             traits=portable.plain(first.traits()) if self.extended else None,
             conventions=self._request.conventions,
+            checkpoints=first.takes_checkpoints or None,
             emulator="ale" if "ale" in emulators else first.emulator,
             machine_code="console" in emulators or (reduces_or_diffs and reason is None),
             fallback_reason=reason,
@@ -124,6 +130,18 @@ class EnvGroup:
         self._bind(memory)
         self._shared = True
 
+    def copy_rows(self) -> np.ndarray:
+        return self._rows.raw.copy()
+
+    def unshare(self, saved_rows: np.ndarray) -> None:
+        """In a standby: let go of the worker's memory, whose rows have moved on since the fork."""
+        self._bind(None)
+        self._rows.raw[:], self._shared = saved_rows, False
+
+    @property
+    def needs_standby(self) -> bool:
+        return any(backend.needs_standby for backend in self._backends)
+
     def _bind(self, memory: mmap.mmap | None) -> None:
         self._rows = rows.Rows(self.row, len(self._backends), memory)
         for env, backend in enumerate(self._backends):
@@ -149,9 +167,7 @@ class EnvGroup:
             case m.Reset():
                 return self._reset(request)
             case m.CloneState():
-                blobs, failures = self._query(envs, lambda backend, _: backend.clone(), True)
-                states = [b if b is None else np.frombuffer(b, np.uint8) for b in blobs]
-                return m.States(states=states, failures=failures)
+                return self._clone(request)
             case m.RestoreState():
                 return self._restore(request)
             case m.Rollout():
@@ -202,7 +218,6 @@ class EnvGroup:
         _check_seeds(request.seeds, envs)
         _check_lengths(envs, request.keep_game)
         _check_lengths(envs, request.pool_prologue)
-        _check_lengths(envs, request.drawn)
         self._catalog.check_options(request.options or ())
         if request.prologue is not None:
             actions.check_prologue(request.prologue, len(envs))
@@ -216,16 +231,41 @@ class EnvGroup:
                 failures.append(self._break(env, error, ErrorCode.RESET_ERROR))
         return self._result(envs, infos, failures)
 
+    def _clone(self, request: m.CloneState) -> m.States:
+        """A checkpoint also saves the envs that have not been reset yet."""
+        is_checkpoint = bool(request.checkpoint and self.opened.checkpoints)
+        room = limits.MAX_PAYLOAD_BYTES
+
+        def clone(backend: Backend, position: int) -> np.ndarray:
+            nonlocal room
+            if (env := request.envs[position]) in self._broken:
+                self._need_reset([env])
+            state = np.frombuffer(backend.clone(), np.uint8)
+            if state.nbytes + 8 > room:
+                raise SnapshotError(
+                    "This worker's states are too large for one message. Lower envs_per_worker."
+                )
+            room -= state.nbytes + 8
+            return state
+
+        states, failures = self._query(request.envs, clone, needs_episode=not is_checkpoint)
+        return m.States(states=states, failures=failures)
+
     def _restore(self, request: m.RestoreState) -> m.Result:
         envs = request.envs
         seeds = request.seeds or [None] * len(envs)
         _check_seeds(seeds, envs)
         _check_lengths(envs, request.states)
-        failures = []
-        for env, state, seed in zip(envs, request.states, seeds, strict=True):
+        states, failures, refusal = [state.tobytes() for state in request.states], [], None
+        try:
+            self._backends[0].check_restore(states)
+        except SnapshotError as error:
+            refusal = error
+        for env, state, seed in zip(envs, states, seeds, strict=True):
             try:
-                backend = self._fit_for(env, blob := state.tobytes())
-                (backend.restore_blindly if request.blind else backend.restore)(blob, seed)
+                if refusal is not None:
+                    raise refusal
+                self._restore_one(env, state, seed, bool(request.blind))
                 self._started[env] = True
             except NotDeterministicError as error:
                 failures.append(self._break(env, error, error.code))
@@ -234,6 +274,16 @@ class EnvGroup:
             except Exception as error:
                 failures.append(self._break(env, error, ErrorCode.RESET_ERROR))
         return self._result(envs, [], failures)
+
+    def _restore_one(self, env: int, state: bytes, seed: int | None, blind: bool) -> None:
+        backend = self._fit_for(env, state)
+        was_new = backend.is_new
+        try:
+            (backend.restore_blindly if blind else backend.restore)(state, seed)
+        except NotDeterministicError:
+            if was_new:
+                raise
+            self._renew(env).restore(state, seed)  # This instance's own past may be in the way.
 
     def _rollout(self, request: m.Rollout) -> m.Result:
         envs, arrays = request.envs, request.actions
@@ -294,22 +344,29 @@ class EnvGroup:
 
     def _call(self, request: m.Call) -> m.Values:
         self._catalog.check_attribute(request.name)
+        self._check_pickles([*request.args, *request.kwargs.values()])
 
         def call(backend: Backend, _: int) -> Any:
-            return portable.answer(
-                backend.call(request.name, request.args, request.kwargs), self.extended
-            )
+            answer = backend.call(request.name, request.args, request.kwargs)
+            if self._sends_objects:
+                return answer if values.is_plain(answer) else pickles.dump(answer)
+            return portable.answer(answer, self.extended)
 
         return _values(*self._query(request.envs, call))
 
     def _set_attr(self, request: m.SetAttr) -> m.Values:
         self._catalog.check_attribute(request.name)
         _check_lengths(request.envs, request.values)
+        self._check_pickles(request.values)
 
         def assign(backend: Backend, position: int) -> None:
             backend.set_attr(request.name, request.values[position])
 
         return _values(*self._query(request.envs, assign))
+
+    def _check_pickles(self, given: list[Any]) -> None:
+        if not self._sends_objects and any(type(each) is values.Pickled for each in given):
+            raise DeniedError("Only a pool's private server takes pickles. Send plain data.")
 
     def _query(
         self, envs: list[int], ask: Callable[[Backend, int], Any], needs_episode: bool = False
@@ -356,7 +413,7 @@ class EnvGroup:
     def _renew(self, env: int) -> Backend:
         with contextlib.suppress(Exception):
             self._backends[env].close()
-        backend = self._build(self._request.envs[env])
+        backend = self._build(self._request.envs[env], again=True)
         backend.bind(self._rows, env)
         self._backends[env] = backend
         self.together = backend.together(self._backends)
@@ -365,7 +422,9 @@ class EnvGroup:
 
     def _result(self, envs: list[int], infos: list[Any], failures: list[m.Failure]) -> m.Result:
         result = m.Result(failures=failures or None)
-        if any(infos):
+        if any(infos) and self._sends_objects:
+            result.infos = [pickles.dump_info(info or {}) for info in infos]
+        elif any(infos):
             result.infos = [portable.info(info or {}, self.extended) for info in infos]
         if not self._shared:
             result.rows = self._rows.raw if len(envs) == len(self.all) else self._rows.raw[envs]

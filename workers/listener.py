@@ -81,7 +81,9 @@ class Listener:
         gate = self._context.socket(zmq.REP)
         gate.bind("inproc://zeromq.zap.01")
         allowed = {z85.decode(key) for key in keys.trusted}
-        threading.Thread(target=_check_keys, args=(gate, allowed), daemon=True).start()
+        threading.Thread(
+            target=_check_keys, args=(gate, allowed), name="envwire keys", daemon=True
+        ).start()
         # Without both of these, CURVE admits anybody who knows the server's public key.
         self._socket.zap_domain = _ZAP_DOMAIN
         self._socket.zap_enforce_domain = True

@@ -9,6 +9,7 @@ import os
 import signal
 import socket
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +19,8 @@ from envwire.protocol.addresses import Address
 from envwire.protocol.errors import BusyError, DeniedError, ProtocolError, UsageError
 from envwire.steppath.cells import cells_in
 from envwire.steppath.deltas import Deltas
-from envwire.system import children, machine
+from envwire.system import machine
+from envwire.system.processes import children
 from envwire.system.spin import Spin
 from envwire.workers.backends.mock import ScriptedFault
 from envwire.workers.config import WorkerConfig
@@ -26,6 +28,7 @@ from envwire.workers.env_group import EnvGroup, failure_of
 from envwire.workers.fd_socket import FdSocket, Offer, listen_for_fds
 from envwire.workers.listener import TICK_MS, Listener
 from envwire.workers.mailbox import WorkerMailbox, compiled_part
+from envwire.workers.standby import Forked
 
 _CAPABILITIES = ["clone", "render", "rollout", "call", "reduce", "deltas"]
 _NO_ENVS = "This worker has no envs. Send Open first."
@@ -40,8 +43,13 @@ class Worker:
         address: Address,
         config: WorkerConfig,
         fd_server: socket.socket | None = None,
+        inherited: EnvGroup | None = None,
     ) -> None:
-        """`fd_server` is what `listen_for_fds` returned, if that was called before a fork."""
+        """`fd_server` is what `listen_for_fds` returned, if that was called before a fork.
+
+        A standby has `inherited` its envs, and its first Open takes those.
+        """
+        self._inherited = inherited
         self.stop = threading.Event()
         self._config = config
         self._fd_socket = FdSocket(fd_server or listen_for_fds(address)) if address.path else None
@@ -57,22 +65,32 @@ class Worker:
         self._cells = 0  # The number of the memory that Branch last named.
 
     def run(self) -> None:
+        """Serve until `stop` is set. In a standby, this raises `Forked` with the envs."""
+        with contextlib.ExitStack() as cleanup:
+            (listening := cleanup.enter_context(contextlib.ExitStack())).callback(
+                self._listener.close
+            )
+            if self._fd_socket is not None:
+                cleanup.callback(self._fd_socket.close)
+            cleanup.callback(self._drop_envs)
+            try:
+                self._serve()
+            except Forked as forked:
+                listening.pop_all()  # Closing would wait for ZeroMQ's threads, which a fork lacks.
+                forked.group, self._group = self._group, None
+                raise
+
+    def _serve(self) -> None:
         listener, stop = self._listener, self.stop
-        try:
-            while not stop.is_set():
-                if self._mailbox is not None:
-                    self._play(self._mailbox.serve, self._last_id, stop, bool(self._config.session))
-                elif self._config.spin_s:
-                    self._spin.wait(listener.poll, TICK_MS)
-                if not stop.is_set() and (received := listener.receive()):
-                    frames, owner = self._answer(*received)
-                    if frames:
-                        listener.send(received[0], frames, stop if owner else None)
-        finally:
-            self._drop_envs()
-            for each in (self._fd_socket, listener):
-                if each is not None:
-                    each.close()
+        while not stop.is_set():
+            if self._mailbox is not None:
+                self._play(self._mailbox.serve, self._last_id, stop, bool(self._config.session))
+            elif self._config.spin_s:
+                self._spin.wait(listener.poll, TICK_MS)
+            if not stop.is_set() and (received := listener.receive()):
+                frames, owner = self._answer(*received)
+                if frames:
+                    listener.send(received[0], frames, stop if owner else None)
 
     def _play(self, play: Callable[..., m.Result | None], *arguments: Any) -> None:
         """Call one of the mailbox's methods until it has nothing more for the client."""
@@ -179,7 +197,8 @@ class Worker:
             case m.Open():
                 checks.integer("The number of envs", len(request.envs), 1, config.max_envs)
                 self._drop_envs()
-                self._group = EnvGroup(request, config.catalog, self._generation)
+                self._group = self._inherited or EnvGroup(request, config.catalog, self._generation)
+                self._inherited = None
                 self._sends_changes, self._deltas, self._cells = bool(request.deltas), None, 0
                 if request.mailbox == m.MAILBOX and self._fd_socket and compiled_part():
                     self._group.offer_mailbox()
@@ -193,7 +212,9 @@ class Worker:
                         raise errors[0]
                 elif config.session:
                     self.stop.set()
-            case m.Ping():
+            case m.Commit() if config.standbys is not None:
+                config.standbys.keep_only(request.checkpoint)
+            case m.Ping() | m.Commit():
                 pass
             case m.Share() if group is not None:
                 with self._offer(0) as offer:
@@ -214,6 +235,8 @@ class Worker:
             with self._offer(request.memory) as offer:
                 group.cells = cells_in(offer.memory(0, limits.CELL_BYTES))
             self._cells = request.memory
+        if type(request) is m.CloneState and request.checkpoint:
+            return self._checkpoint(group, request, request.checkpoint)
         reply = group.handle(request)
         if type(request) is m.Step:
             self._counters[0] += len(request.envs)
@@ -223,6 +246,30 @@ class Worker:
             self._counters[0] += sum(map(len, reply.trace))
         if reply.failures and type(reply) is m.Result:
             self._counters[1] += len(reply.failures)
+        return reply
+
+    def _checkpoint(self, group: EnvGroup, request: m.CloneState, number: int) -> m.States:
+        """Clone the envs, in case this host is lost, and leave a standby if they allow it."""
+        checks.integer("checkpoint", number, 1, 2**62)
+        began, standbys = time.thread_time(), self._config.standbys
+        reply = group.handle(request)
+        assert type(reply) is m.States
+        if standbys is None or not group.needs_standby:
+            reply.no_standby = "only a server's workers on Linux have one"
+        else:
+            standbys.keep_only(request.keep or 0)
+            saved_rows = group.copy_rows()
+            try:
+                if obstacle := standbys.obstacle():
+                    reply.no_standby = f"the env has {obstacle}"
+                else:
+                    standbys.fork(number)
+            except OSError as error:
+                reply.no_standby = f"the fork failed ({error.strerror})"
+            except Forked:
+                group.unshare(saved_rows)
+                raise
+        reply.cost_s = time.thread_time() - began
         return reply
 
     def _offer(self, number: int) -> contextlib.closing[Offer]:

@@ -27,6 +27,10 @@ Options = Annotated[
 Attributes = Annotated[
     list[str] | None, Option(help="An attribute or method of Gymnasium envs that clients may use.")
 ]
+State = Annotated[
+    bool,
+    Option("--allow-state", help="Let snapshots show and set all plain data of Gymnasium envs."),
+]
 Key = Annotated[Path | None, Option(help="This daemon's NAME.key_secret, from `envwire keygen`.")]
 Clients = Annotated[list[Path] | None, Option(help="A client's NAME.key, or a folder of them.")]
 Insecure = Annotated[bool, Option("--insecure", help="Serve other hosts without keys.")]
@@ -45,6 +49,7 @@ def serve(
     imports: Imports = None,
     allow_option: Options = None,
     allow_attribute: Attributes = None,
+    allow_state: State = False,
     key: Key = None,
     allow_client: Clients = None,
     insecure: Insecure = False,
@@ -66,6 +71,7 @@ def serve(
         imports,
         allow_option,
         allow_attribute,
+        allow_state,
         key,
         allow_client,
         address=parse_address(bind) if bind is not None else folders.default_address(),
@@ -86,6 +92,7 @@ def worker(
     imports: Imports = None,
     allow_option: Options = None,
     allow_attribute: Attributes = None,
+    allow_state: State = False,
     key: Key = None,
     allow_client: Clients = None,
     insecure: Insecure = False,
@@ -100,6 +107,7 @@ def worker(
         imports,
         allow_option,
         allow_attribute,
+        allow_state,
         key,
         allow_client,
         address=parse_address(bind),
@@ -121,6 +129,7 @@ def _settings(
     imports: list[str] | None,
     options: list[str] | None,
     attributes: list[str] | None,
+    state: bool,
     key: Path | None,
     clients: list[Path] | None,
     **others: Any,
@@ -136,6 +145,7 @@ def _settings(
         envs=tuple(allow or Catalog().envs),
         options=tuple(options or ()),
         attributes=tuple(attributes or ()),
+        state=state,
         modules=tuple(imports or ()),
     )
     catalog.import_modules()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
 import time
 from collections.abc import Callable
@@ -10,6 +11,8 @@ from typing import Any
 
 from envwire.client.recovery.journal import MAX_BYTES, Assignments, Journal, Tasks
 from envwire.client.recovery.launcher import Launcher, WorkerFailedError
+from envwire.client.recovery.pace import Pace
+from envwire.client.recovery.replay import Replay
 from envwire.client.state.settings import PoolSettings
 from envwire.client.transport import faults
 from envwire.client.transport.faults import Fault, Faults
@@ -20,13 +23,13 @@ from envwire.client.transport.worker_handle import DOWN, FAILED, SERVING, Worker
 from envwire.protocol import limits
 from envwire.protocol import messages as m
 from envwire.protocol.errors import Error, ErrorCode
-from envwire.protocol.rows import Rows
 
 log = logging.getLogger("envwire.client")
 
 # A kill can hit any request once. One that three workers in a row fail at is the cause itself.
 _MAX_STRIKES = 3
 _REST_S = 60.0  # How long on_fault="truncate" leaves a worker alone once it has given up.
+_CHECKPOINTING = (m.CloneState, m.Commit)
 _REVIVES = (m.Reset, m.RestoreState, m.Branch)
 
 
@@ -81,8 +84,12 @@ class Recovery:
             names = {spec.index: spec.name for spec in worker.open_request.envs}
             lost = dict.fromkeys(worker.slots, self._launcher.retire(worker)[0])
             raise faults.as_error(lost, names, "It failed while making its envs.") from None
-        for worker in self._histories:
+        pace = Pace()
+        for worker, history in self._histories.items():
             worker.serve()
+            if history.journal is not None and worker.schema.takes_checkpoints:
+                history.journal.pace = pace
+            self._ask_for_standby(worker)
 
     def journal_of(self, worker: WorkerHandle) -> Journal | None:
         return self._histories[worker].journal
@@ -130,8 +137,38 @@ class Recovery:
 
     def _count(self, worker: WorkerHandle, steps: int, size: int) -> None:
         journal = self._histories[worker].journal
-        if journal is not None and journal.count(steps, size):
-            worker.send(PendingRequest(m.CloneState(envs=worker.envs)))
+        if journal is not None and journal.count(steps, size) and not journal.is_awaited:
+            self._ask_for_checkpoint(worker, journal)
+
+    def _ask_for_checkpoint(self, worker: WorkerHandle, journal: Journal) -> None:
+        request = m.CloneState(envs=worker.envs)
+        if journal.pace is not None:
+            request.checkpoint, request.keep = next(journal.pace.numbers), worker.checkpoint
+        worker.send(PendingRequest(request))
+        journal.note_request()
+
+    def _ask_for_standby(self, worker: WorkerHandle) -> None:
+        """Checkpoint new Gymnasium envs at once: making them again could give other envs."""
+        if (journal := self._histories[worker].journal) is not None and journal.pace is not None:
+            self._ask_for_checkpoint(worker, journal)
+
+    def _adopt_checkpoint(self, worker: WorkerHandle, request: m.CloneState, reply: Any) -> None:
+        history = self._histories[worker]
+        if (journal := history.journal) is None:
+            return
+        worker.checkpoint = 0  # An interrupt must not leave the number with another's journal.
+        journal.restart(getattr(reply, "states", []), history.assigned)
+        if journal.pace is None or request.checkpoint is None:
+            return
+        if type(reply) is m.Error:
+            journal.unsaved = dict.fromkeys(worker.envs, reply.message)
+            return
+        failures = (f for f in reply.failures or () if f.code != ErrorCode.NEEDS_RESET)
+        journal.unsaved = {failure.env: failure.message for failure in failures}
+        journal.no_standby = reply.no_standby or ""
+        journal.pace.note_cost(worker, worker.server, reply.cost_s or 0.0)
+        worker.checkpoint = request.checkpoint
+        worker.send(PendingRequest(m.Commit(checkpoint=request.checkpoint)))
 
     def _journal_tasks(self, worker: WorkerHandle, stop: int) -> None:
         """Move those before number `stop`, which have been played, from the mailbox's log."""
@@ -144,8 +181,8 @@ class Recovery:
         journal = history.journal
         self._journal_tasks(worker, pending.tasks)
         if not pending.slots:
-            if journal is not None and kind is m.CloneState:
-                journal.restart(getattr(reply, "states", []), history.assigned)
+            if kind is m.CloneState:
+                self._adopt_checkpoint(worker, pending.request, reply)
             return
         if type(reply) is m.Error:
             return
@@ -181,22 +218,25 @@ class Recovery:
             self._lose(worker, fault, unanswered)
             return
         try:
-            checks = self._rebuild(worker, fault, unanswered, journal)
+            replay = self._rebuild(worker, fault, unanswered, journal)
         except _GaveUpError as failure:
             self._lose(worker, failure.fault, unanswered)
             return
-        cause = f"{fault.cause}, and the episode could not be replayed (the env is not "
-        cause += "deterministic, or its action log is past the cap)"
+        lost = {}
         for env, slot in enumerate(worker.slots):
-            if slot in self._running and checks.get(env) != latest_checks[slot]:
-                self.lost.setdefault(slot, Fault(fault.code, cause, unreplayable=True))
+            if why := replay.why_lost(env, latest_checks[slot] if slot in self._running else None):
+                lost[slot] = Fault(fault.code, f"{fault.cause}, and {why}", unreplayable=True)
+                self.lost.setdefault(slot, lost[slot])
         worker.serve()
+        self._ask_for_standby(worker)
         for pending in unanswered:  # The journal has counted them already.
+            if not pending.slots and journal.pace and type(pending.request) in _CHECKPOINTING:
+                continue
             if not pending.slots or (pending := self._without_lost(worker, pending)).slots:
                 worker.send(pending)
         self.count += 1
         names = dict(zip(worker.slots, worker.schema.names, strict=True))
-        told = faults.describe(dict.fromkeys(worker.slots, fault), names)
+        told = faults.describe(dict.fromkeys(worker.slots, fault) | lost, names)
         log.info("%s Replaced in %.3f s.", told, time.monotonic() - began)
         self.notices.append(f"{told} A new worker took over.")
 
@@ -216,8 +256,10 @@ class Recovery:
         for worker, history in self._histories.items():
             if worker.state is SERVING:
                 self._poller.connect(worker)
-                request = m.CloneState(envs=worker.envs) if history.journal else m.Ping()
-                worker.send(PendingRequest(request))
+                if history.journal is None:
+                    worker.send(PendingRequest(m.Ping()))
+                else:
+                    self._ask_for_checkpoint(worker, history.journal)
             elif worker.state is not DOWN or not self.lost.keys() >= set(worker.slots):
                 worker.fail(Fault(ErrorCode.CRASH, "was being replaced at an interrupt"))
                 self.replace(worker, latest_checks)
@@ -263,6 +305,7 @@ class Recovery:
             if resting and self._settings.on_fault == "truncate":
                 return
             history.gave_up_at, history.failures = None, 0
+        worker.checkpoint = 0
         try:
             self._rebuild(worker, self.lost[worker.slots[0]], [], None)
         except _GaveUpError as failure:
@@ -271,6 +314,7 @@ class Recovery:
         if history.journal is not None:
             history.journal.restart([], history.assigned)
         worker.serve()
+        self._ask_for_standby(worker)
 
     def _rebuild(
         self,
@@ -278,8 +322,8 @@ class Recovery:
         fault: Fault,
         unanswered: list[PendingRequest],
         journal: Journal | None,
-    ) -> dict[int, int]:
-        """Start processes until one gets through the journal. Return its checks by env."""
+    ) -> Replay:
+        """Start processes until one gets through the journal."""
         history = self._histories[worker]
         while True:
             if unanswered and unanswered[0].strikes >= _MAX_STRIKES:
@@ -291,40 +335,15 @@ class Recovery:
                 time.sleep(min(0.01 * 2 ** min(history.failures - 1, 10), 1.0))
             try:
                 self._launcher.start(worker)
-                return self._replay(worker, journal)
+                replay = Replay(worker, functools.partial(self._launcher.ask, worker))
+                replay.play(journal) if journal else replay.assign(history.assigned)
+                return replay
             except WorkerFailedError:
                 fault, unanswered = self._retire(worker)
             except Error as error:
                 history.failures += self._launcher.discard(worker, error.code)
                 fault = dataclasses.replace(fault, traceback=getattr(error, "remote_traceback", ""))
                 raise _give_up(history, fault, f"no new one started: {error.args[0]}") from None
-
-    def _replay(self, worker: WorkerHandle, journal: Journal | None) -> dict[int, int]:
-        """Replay blindly. Whether an env has followed shows in the check it ends up with."""
-        checks: dict[int, int] = {}
-
-        def play(pending: PendingRequest) -> None:
-            envs, reply = pending.request.envs, self._launcher.ask(worker, pending)
-            if type(reply) is m.Result:
-                rows = Rows(worker.schema.row, len(envs), worker.rows_of(envs, reply))
-                checks.update(zip(envs, rows.fields["check"].tolist(), strict=True))
-                for failure in reply.failures or ():
-                    if not faults.told(failure).harmless:
-                        del checks[failure.env]
-            elif type(reply) is m.Error and len(envs) > 1:  # One env's detour refused them all.
-                for position in range(len(envs)):
-                    play(PendingRequest(narrowed(pending.request, [position])))
-
-        if journal is not None and journal.checkpoint is not None:
-            play(journal.checkpoint)
-        # A state brings its env's attributes along. The other envs get them before all that
-        # followed, which may have changed them.
-        for (env, name), value in (journal or self._histories[worker]).assigned.items():
-            if env not in checks:
-                play(PendingRequest(m.SetAttr(envs=[env], name=name, values=[value])))
-        for request in journal.requests() if journal else ():
-            play(PendingRequest(request))
-        return checks
 
 
 def _give_up(history: _History, fault: Fault, why: str) -> _GaveUpError:

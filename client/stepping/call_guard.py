@@ -66,12 +66,12 @@ class CallGuard:
         """End the call, then warn and raise. `failed` are faults that changed no env's state."""
         self._changing = None
         recovery, pending = self._engine.recovery, self._episodes.faults
-        news = recovery.notices or pending.raised or pending.truncated or pending.notices
+        news = recovery.notices or pending.raised or pending.truncated
         if not (failed or notices or news):
             return
         replaced, names = recovery.take_notices(), self._engine.names
         self._episodes.faults = PendingFaults()
-        notices = [*replaced, *pending.notices, *notices]
+        notices = [*replaced, *notices]
         if pending.truncated:
             self.faults += len(pending.truncated)
             notices.append(f"{faults.describe(pending.truncated, names)} Truncated.")

@@ -26,6 +26,7 @@ from envwire.protocol import checks, values
 from envwire.protocol import messages as m
 from envwire.protocol.errors import UsageError, UsageTypeError
 from envwire.steppath.ring import Batch
+from envwire.system.processes import pickles
 
 Lend = Callable[[Selection], Batch | None]
 _KEPT_SELECTIONS = 64  # Trainers step the same few groups in turn.
@@ -183,7 +184,22 @@ class PoolCore:
         results = self.engine.ask(chosen.slots, build)
         self.guard.close(results.faults)
         answers = map(results.answers.get, chosen.given.tolist())
-        return tuple(each.copy() if isinstance(each, np.ndarray) else each for each in answers)
+        return tuple(map(self._received, answers))
+
+    def sendable(self, value: Any) -> Any:
+        """Like the function, but a private server also takes objects."""
+        if self._takes_objects and not values.is_plain(value):
+            return pickles.dump(value)
+        return sendable(value)
+
+    def _received(self, value: Any) -> Any:
+        if type(value) is values.Pickled and self._takes_objects:
+            return pickles.load(value)
+        return value.copy() if isinstance(value, np.ndarray) else value
+
+    @property
+    def _takes_objects(self) -> bool:
+        return all(worker.open_request.objects for worker in self.engine.workers)
 
     def render(self, indices: Any) -> tuple[Any, ...]:
         chosen = self.ready(indices)

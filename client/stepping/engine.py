@@ -28,6 +28,7 @@ from envwire.protocol.errors import UsageError
 from envwire.protocol.rows import Rows
 from envwire.steppath.tasks import CLONE, RESTORE
 from envwire.system import host
+from envwire.system.processes import pickles
 from envwire.system.spin import SPIN_S
 
 Build = Callable[[list[int], slice], Any]  # From a worker's envs and their places in the call.
@@ -289,7 +290,10 @@ class Engine:
             results.faults.update(dict.fromkeys(slots, faults.told(reply)))
             return
         if type(reply) is m.Result and reply.infos is not None:
-            results.infos.update(zip(slots, reply.infos, strict=True))
+            infos = (
+                map(pickles.load_info, reply.infos) if worker.open_request.objects else reply.infos
+            )
+            results.infos.update(zip(slots, infos, strict=True))
         if (answers := answers_of(reply)) is not None:
             results.answers.update(zip(slots, answers, strict=False))
         for failure in reply.failures or ():

@@ -27,7 +27,6 @@ from envwire.client.state.settings import PoolSettings
 from envwire.client.stepping.engine import Engine, Infos, Results
 from envwire.client.stepping.quick import QuickSteps
 from envwire.client.stepping.under_way import UnderWay
-from envwire.client.transport import faults
 from envwire.client.transport.faults import Faults
 from envwire.client.transport.requests import narrowed
 from envwire.protocol import messages as m
@@ -41,7 +40,6 @@ class PendingFaults:
 
     raised: Faults = field(default_factory=dict)
     truncated: Faults = field(default_factory=dict)
-    notices: list[str] = field(default_factory=list)
 
 
 class Episodes:
@@ -137,7 +135,7 @@ class Episodes:
         for slot in refused:
             state.put([slot], [before[slot]])
         self.faults.raised |= refused
-        self._finish_resets(_without(at, refused), results, options)
+        self._finish_resets(_without(at, refused), results)
         return results.infos
 
     def discard(self, chosen: Selection) -> None:
@@ -184,35 +182,26 @@ class Episodes:
         state, slots = self._state, at.tolist()
         if self._engine.recovery.lost:
             state.draw_seed([slot for slot in slots if slot in self._engine.recovery.lost])
-        seeds, drawn = list(seeds or [None] * len(slots)), None
+        seeds = list(seeds or [None] * len(slots))
         if np.count_nonzero(due := state.seed_due[at]):
-            drawn = [seed is None and each for seed, each in zip(seeds, due.tolist(), strict=True)]
-            ours = zip(drawn, state.seed[at].tolist(), seeds, strict=True)
-            seeds = [own if is_drawn else given for is_drawn, own, given in ours]
+            ours = state.seed[at]
+            if not self._engine.workers[0].has_consoles:  # Some envs take no more than an int32.
+                ours = ours & np.uint64(2**31 - 1)
+            choices = zip(seeds, due.tolist(), ours.tolist(), strict=True)
+            seeds = [own if given is None and is_due else given for given, is_due, own in choices]
             state.seed_due[at] = False
         if seeded := {slot: s for slot, s in zip(slots, seeds, strict=True) if s is not None}:
             state.reseed(list(seeded), list(seeded.values()))
             state.episode[list(seeded)] = -1
-        request = m.Reset(envs=[], seeds=seeds, options=options or None, drawn=drawn)
+        request = m.Reset(envs=[], seeds=seeds, options=options or None)
         self._pipeline.prepare_reset(at, request, np.array([resume and s is None for s in seeds]))
         self.submit(at, request)
 
-    def _finish_resets(
-        self, at: np.ndarray, results: Results, options: dict[str, Any] | None = None
-    ) -> None:
-        if not len(at):
-            return
-        failed = _among(at, results.faults)
-        self._absorb_reset(_without(at, failed))
-        # No episode was under way, so one that could not be replayed needs only a new seed.
-        if again := [slot for slot, fault in failed.items() if fault.unreplayable]:
-            told = faults.describe({s: failed.pop(s) for s in again}, self._engine.names)
-            self.faults.notices.append(told)
-            retried = self._rebuild(again, options)
-            failed |= retried.faults
-            results.infos |= retried.infos
-            self._absorb_reset(_without(np.array(again), failed))
-        self.fail(failed, results.infos, mid_episode=False)
+    def _finish_resets(self, at: np.ndarray, results: Results) -> None:
+        if len(at):
+            failed = _among(at, results.faults)
+            self._absorb_reset(_without(at, failed))
+            self.fail(failed, results.infos, mid_episode=False)
 
     def _absorb_step(self, at: Index) -> None:
         state = self._state
@@ -234,10 +223,10 @@ class Episodes:
             self._state.reward[at] = 0
             self._pipeline.after_idle(at)
 
-    def _rebuild(self, slots: list[int], options: dict[str, Any] | None = None) -> Results:
+    def _rebuild(self, slots: list[int]) -> Results:
         """Start the slots' envs afresh. Some may fail at that too."""
         self._state.draw_seed(slots)
-        self._begin_reset(np.array(slots), None, options, resume=False)
+        self._begin_reset(np.array(slots), None, None, resume=False)
         return self._engine.collect(np.array(slots, np.int64))
 
     def fail(self, failed: Faults, infos: Infos, mid_episode: bool) -> None:

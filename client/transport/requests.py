@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from envwire.protocol import messages as m
-from envwire.protocol import spaces
+from envwire.protocol import spaces, values
 from envwire.protocol.errors import ProtocolError
 
-_PER_ENV = ("envs", "seeds", "keep_game", "pool_prologue", "drawn", "states", "values")
+_PER_ENV = ("envs", "seeds", "keep_game", "pool_prologue", "states", "values")
 
 
 @dataclasses.dataclass(slots=True)
@@ -43,6 +43,15 @@ def narrowed(request: Any, positions: list[int]) -> Any:
         elif type(items) is np.ndarray:
             fields[name] = items[positions]
     return type(request)(**fields)
+
+
+def steps_to_replay(state: np.ndarray) -> int:
+    """Estimate how many steps restoring a Gymnasium env plays: its log takes ten bytes for each."""
+    try:
+        saved = values.from_blob(state.tobytes())
+        return len(saved.get("episode", saved)["events"]) // 10
+    except (ProtocolError, LookupError, TypeError, AttributeError):  # It has no log.
+        return 0
 
 
 def answers_of(reply: m.EnvReply) -> list[Any] | None:

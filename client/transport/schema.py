@@ -27,6 +27,7 @@ class Schema:
     state_format: int = 1  # The newest of an Atari game's states that the worker takes.
     has_mailbox: bool = False
     branches: bool = False
+    takes_checkpoints: bool = False  # Whether it knows CloneState's `checkpoint`.
     extended: bool = False  # Whether the worker knows Open's `extended`.
     # What the worker says that it runs. Workers of version 0.1 say nothing.
     emulator: str | None = None
@@ -55,8 +56,8 @@ def read_schema(request: m.Open, opened: m.Opened) -> Schema:
             "daemon, or use another preset."
         )
     action_space, traits = spaces.from_data(opened.action_space), opened.traits or {}
-    if ragged.has_any(action_space) or not isinstance(traits.get("metadata", {}), dict):
-        raise ProtocolError("Opened describes actions that are no arrays, or bad metadata.")
+    if not isinstance(traits.get("metadata", {}), dict):
+        raise ProtocolError("Opened describes bad metadata.")
     if kind in CONSOLE_KINDS:
         sizes = [_screen_size(each.console) for each in opened.envs]
         reduced = _as_reduced(request)
@@ -89,6 +90,7 @@ def read_schema(request: m.Open, opened: m.Opened) -> Schema:
         state_format=opened.state_format or 1,
         has_mailbox=opened.mailbox == request.mailbox == m.MAILBOX,
         branches=bool(opened.branches),
+        takes_checkpoints=bool(opened.checkpoints),
         extended=opened.traits is not None,
         emulator=opened.emulator and printable(opened.emulator[:100]),
         machine_code=opened.machine_code,

@@ -35,6 +35,7 @@ class WorkerLease:
     token: bytes
     pid: int
     number: int = 0
+    resumed: bool = False  # Whether it is a standby, which has the envs as at its checkpoint.
 
 
 class ServerConnection:
@@ -61,6 +62,11 @@ class ServerConnection:
     @property
     def is_server(self) -> bool:
         return self.welcome.role == "server"
+
+    @property
+    def is_own(self) -> bool:
+        """Whether the pool has started this server, and so may exchange pickles with it."""
+        return not isinstance(self._place, Address)
 
     def grace_s(self) -> float:
         """Say how long it is worth waiting for, once it is away, before its envs go elsewhere."""
@@ -112,7 +118,13 @@ class ServerConnection:
             address = Address(host=server.host, port=offer.port)
         else:
             raise ProtocolError(f"{self.address} launched a worker without a usable address.")
-        return WorkerLease(address=address, token=self._token, pid=offer.pid, number=offer.worker)
+        return WorkerLease(
+            address=address,
+            token=self._token,
+            pid=offer.pid,
+            number=offer.worker,
+            resumed=bool(offer.resumed),
+        )
 
     def release(self, lease: WorkerLease, gone: bool) -> str:
         """Have a faulty worker ended. Return how it died, if it did and the server can tell."""

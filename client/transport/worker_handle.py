@@ -12,7 +12,12 @@ from typing import Any
 
 from envwire.client.transport.faults import Fault
 from envwire.client.transport.mailboxes import ClientMailbox
-from envwire.client.transport.requests import PendingRequest, are_rows, check_env_reply
+from envwire.client.transport.requests import (
+    PendingRequest,
+    are_rows,
+    check_env_reply,
+    steps_to_replay,
+)
 from envwire.client.transport.schema import Schema
 from envwire.client.transport.servers import ServerConnection, WorkerLease
 from envwire.protocol import codec
@@ -66,6 +71,7 @@ class WorkerHandle:
         self.envs = list(range(len(self.slots)))  # and as the worker does.
         self.state = DOWN
         self.generation = -1
+        self.checkpoint = 0  # The number of the one that the next process is to resume from.
         self.lease: WorkerLease | None = None
         self.peer = b""  # Its name at the router socket.
         self.shared: Rows | None = None
@@ -128,6 +134,7 @@ class WorkerHandle:
             game=first.name if preloads else "",
             reduces=request.observe == "reduced",
             mailbox=bool(request.mailbox and self.server.address.path),
+            checkpoint=self.checkpoint or None,
         )
 
     def move_to(self, server: ServerConnection) -> None:
@@ -246,8 +253,7 @@ class WorkerHandle:
         elif type(request) is m.Close:  # It has a limit of its own.
             self.allowed_s = math.inf
         elif type(request) is m.RestoreState and not self.has_consoles:
-            # It may replay whole episodes, whose logs take ten bytes a step or more.
-            steps = sum(state.nbytes for state in request.states) / 10
+            steps = sum(map(steps_to_replay, request.states))
             self.allowed_s += min(steps * min(self._timeout_s, 0.1), _REPLAY_TIMEOUT_S)
         self.deadline = time.monotonic() + self.allowed_s
 

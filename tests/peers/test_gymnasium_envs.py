@@ -1,8 +1,10 @@
 """Any Gymnasium env, against SyncVectorEnv."""
 
 import collections
+import os
 import subprocess
 import sys
+import threading
 
 import gymnasium
 import numpy as np
@@ -10,10 +12,11 @@ import pytest
 import sample_envs
 from gymnasium.vector import SyncVectorEnv
 from gymnasium.wrappers import vector as vector_wrappers
-from helpers import assert_same
+from helpers import SUPPORT, assert_same
 from jupyter_client import KernelManager
 
 import envwire
+from envwire.testing import server_process
 
 MODES = ["NextStep", "SameStep", "Disabled"]
 
@@ -121,8 +124,6 @@ def test_call_attributes_reset_options_and_close(make, tmp_path):
     assert np.array_equal(pool.reset(seed=0, options={"shift": 4})[0]["position"], plain + 4)
     with pytest.raises(envwire.WorkerError, match=r"(?s)Envs 0, 1, 2.*AttributeError.*Traceback"):
         pool.get_attr("missing")
-    with pytest.raises(TypeError, match="Generator cannot be sent"):
-        pool.get_attr("np_random")
     with pytest.raises(ValueError, match="render_mode"):
         pool.render()
     pool.step(pool.action_space.sample())
@@ -142,15 +143,19 @@ def test_one_callable_per_env_with_keywords_and_render(make):
 class Odd(sample_envs.Walk):
     def step(self, action):
         obs, *signals, _ = super().step(action)
-        return (obs[:1] if action == 4 else obs), *signals, {"thing": object(), 3: 2**70}
+        return (
+            (obs[:1] if action == 4 else obs),
+            *signals,
+            {"thing": object(), "deep": {"lock": threading.Lock(), 3: 1j}},
+        )
 
 
-def test_odd_infos_go_as_text_and_a_misshapen_observation_is_an_error(make):
+def test_odd_infos_arrive_and_a_misshapen_observation_is_an_error(make):
     pool = make(Odd, address=None)
     pool.reset()
     info = pool.step([0])[4]
-    assert info["thing"][0].startswith("<object object")
-    assert info[3][0] == str(2**70)
+    assert (type(info["thing"][0]), info["deep"][3][0]) == (object, 1j)
+    assert info["deep"]["lock"][0].startswith("<unlocked _thread.lock")
     with pytest.raises(envwire.WorkerError, match=r"shape \(1,\); its space says \(2,\)"):
         pool.step([4])
 
@@ -168,16 +173,9 @@ def test_an_info_that_cannot_be_batched_is_left_out_with_a_warning(make):
     assert (info["_ragged"].tolist(), info["_fine"].tolist()) == ([True, False], [True, True])
 
 
-def with_text_space():
-    env = sample_envs.Walk()
-    env.action_space = gymnasium.spaces.Text(5)
-    return env
-
-
 @pytest.mark.parametrize(
     ("env", "options", "kind", "said"),
     [
-        (with_text_space, {}, ValueError, "cannot take Text.*no fixed numeric layout"),
         (dict, {}, TypeError, "must return a gymnasium.Env"),
         (lambda: 1 / 0, {}, envwire.WorkerError, "(?s)ZeroDivisionError.*Traceback"),
         (lambda: sys.exit(3), {}, envwire.WorkerError, "Env 0 .*exited with status 3"),
@@ -234,25 +232,30 @@ def test_an_env_defined_in_a_notebook_cell_works(tmp_path_factory):
     assert (reply["content"]["status"], "".join(printed)) == ("ok", "[4 5]\n" * 2)
 
 
-class Tabular(sample_envs.Walk):
-    def __init__(self, walls=None):
-        super().__init__()
-        self.table, self.long = {(0, 1): 2}, [0] * 70_000
-
-    def step(self, action):
-        return *super().step(action)[:4], {"visits": self.table, "long": self.long}
+def test_an_id_of_ones_own_may_have_any_settings_and_a_games_name(make, monkeypatch):
+    walls = {"walls": {(0, 1): 1}}
+    spec = gymnasium.envs.registration.EnvSpec("Tetris-v0", sample_envs.Tabular, kwargs=walls)
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    assert make("Tetris-v0", address=None).get_attr("table") == ({(0, 1): 2},)
 
 
-def test_values_that_a_client_would_not_read_cost_no_worker(make, monkeypatch):
-    spec = gymnasium.envs.registration.EnvSpec("Tetris-v0", Tabular, kwargs={"walls": {(0, 1): 1}})
-    monkeypatch.setitem(gymnasium.registry, spec.id, spec)  # Not the Atari game of that name.
-    pool = make("Tetris-v0", address=None, on_fault="raise")
-    pool.reset()
-    for name in ("table", "long"):
+def test_values_that_a_daemons_client_would_not_read_cost_no_worker(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(SUPPORT), prepend=os.pathsep)
+    flags = [f"--allow-attribute={name}" for name in ("table", "long", "np_random")]
+    with (
+        server_process("--import=sample_envs", "--allow=Tabular-v0", *flags) as daemon,
+        envwire.make("Tabular-v0", address=daemon.address, on_fault="raise") as pool,
+    ):
+        pool.reset()
+        for name in ("table", "long", "np_random"):
+            with pytest.raises(TypeError, match="cannot be sent"):
+                pool.get_attr(name)
         with pytest.raises(TypeError, match="cannot be sent"):
-            pool.get_attr(name)
-    info = pool.step([0])[4]
+            pool.set_attr("table", object())
+        info = pool.step([0])[4]
     assert (info["visits"]["(0, 1)"][0], info["long"][0][:5]) == (2, "[0, 0")
+    assert info["thing"][0].startswith("<object object")
+    assert info["wide"][0] == str(2**70)
 
 
 def test_an_id_registered_for_one_of_gymnasiums_own_classes_is_found(make, monkeypatch):

@@ -20,7 +20,9 @@ from hypothesis import strategies as st
 import envwire
 from envwire.client.transport.poller import Poller
 from envwire.protocol import spaces as space_tools
+from envwire.protocol.rows import Rows
 from envwire.testing import server_process
+from envwire.workers.backends.gym.backend import GymBackend
 
 COUNT = 3
 MODES = st.sampled_from(["NextStep", "SameStep"])
@@ -51,7 +53,11 @@ def assert_alike(ours, theirs):
 
 def retyped(space, actions, kind):
     def one(leaf, part):
-        if kind == "same" or (kind == "lists" and part.dtype.kind == "f"):
+        if (
+            kind == "same"
+            or not space_tools.is_array(leaf)
+            or (kind == "lists" and part.dtype.kind == "f")
+        ):
             return part
         fractions = isinstance(leaf, spaces.Box) * 0.25
         return part.tolist() if kind == "lists" else (part + fractions).astype(kind)
@@ -63,7 +69,7 @@ def retyped(space, actions, kind):
 @settings(max_examples=20, phases=[Phase.generate])  # Each starts a server: no shrinking.
 @given(
     observed=g.nested(g.ARRAYS | g.RAGGED),
-    acted=g.nested(g.ARRAYS),
+    acted=g.nested(g.ARRAYS | g.RAGGED),
     infos=INFOS,
     mode=MODES,
     kind=st.sampled_from(["same", "lists", "f4", "f8"]),
@@ -160,8 +166,76 @@ def test_a_part_past_its_size_and_users_that_need_arrays_say_so(make, tmp_path):
         pool.step([0])
     with pytest.raises(ValueError, match="batches cannot take CustomSpace"):
         envwire.serve_batches(pool, tmp_path / "s")
-    with pytest.raises(ValueError, match="An action cannot take Text"):
-        make(lambda: g.Generated(spaces.Discrete(2), spaces.Text(3)), address=None)
+    talking = make(lambda: g.Generated(spaces.Discrete(2), spaces.Text(3)), 2, address=None)
+    with pytest.raises(ValueError, match="batches cannot take Text"):
+        envwire.serve_batches(talking, tmp_path / "s")
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        spaces.Text(9),
+        spaces.OneOf([spaces.Text(2), spaces.Discrete(3)]),
+        spaces.Graph(spaces.Discrete(2), spaces.Discrete(2)),
+        spaces.Sequence(spaces.Box(0, 1, (2,))),
+    ],
+    ids=lambda space: type(space).__name__,
+)
+def test_actions_of_no_fixed_size_survive_rollouts_kills_and_restores(make, space):
+    def factory():
+        return g.Generated(spaces.Discrete(99), spaces.Dict(say=space, do=spaces.Discrete(2)))
+
+    pool, sync = make(factory, 2, address=None), SyncVectorEnv([factory] * 2)
+    assert_same(pool.reset(seed=3)[0], sync.reset(seed=3)[0])
+    sync.action_space.seed(0)
+    actions = [sync.action_space.sample() for _ in range(8)]
+    expected = [sync.step(action)[:4] for action in actions]
+    seen = [pool.step(action)[:4] for action in actions[:3]]
+    snapshots = pool.clone_state()
+    os.kill(pool.worker_pids[0], signal.SIGKILL)
+    with pytest.warns(envwire.FaultWarning):
+        seen += [pool.step(action)[:4] for action in actions[3:]]
+    assert_same(seen, expected)
+    pool.restore_state(snapshots)
+    assert_same(pool.step(actions[3])[:4], expected[3])
+    pool.reset(seed=3)
+    first = {"say": [actions[0]["say"]], "do": [actions[0]["do"]]}
+    assert_same(pool.rollout(first)[0], expected[0][0])
+    with pytest.raises(envwire.UsageError, match="one action of"):
+        pool.step({"say": "hi", "do": [0, 0]})
+    with pytest.raises(envwire.UsageError, match="Expected a batch"):
+        pool.step({"say": actions[0]["say"][:1], "do": [0, 0]})
+
+
+@pytest.mark.parametrize(
+    ("dtype", "obs", "fits"),
+    [
+        (np.uint8, [0.5], False),
+        (np.uint8, [256], False),
+        (np.uint8, [255], True),
+        (np.float32, [0.1], True),
+    ],
+)
+@pytest.mark.parametrize("wrap", [np.array, list])
+def test_an_observation_is_not_cast_to_other_values(make, dtype, obs, fits, wrap):
+    class Fixed(gymnasium.Env):
+        observation_space, action_space = spaces.Box(0, 255, (1,), dtype), spaces.Discrete(2)
+
+        def reset(self, *, seed=None, options=None):
+            return np.zeros(1, dtype), {}
+
+        def step(self, action):
+            return wrap(obs), 0.0, False, False, {}
+
+    backend = GymBackend(Fixed(), "", "allow")
+    backend.bind(rows := Rows(backend.format().schema([backend.description]).row, 1), 0)
+    backend.begin(0, None)
+    if fits:
+        backend.step((np.int64(0),))
+        assert rows.fields["obs0"].ravel() == np.array(obs, dtype)
+    else:
+        with pytest.raises(TypeError, match="uint8 cannot hold it"):
+            backend.step((np.int64(0),))
 
 
 def test_an_env_that_its_factory_seeded_at_random_is_still_recovered(make):

@@ -5,6 +5,7 @@ import ctypes
 import sys
 
 import check_imports
+import cloudpickle
 import gymnasium
 import numpy as np
 import pytest
@@ -60,6 +61,14 @@ def trees():
     assert form.flatten_up_to(_pytree.tree_unflatten(leaves, form)) == [1, 2]
 
 
+def pickled_classes():
+    class Local:
+        pass
+
+    cloudpickle.dumps(Local)
+    assert Local in cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS
+
+
 def python():
     assert issubclass(ctypes.POINTER(ctypes.c_int), ctypes._Pointer)
     assert sys._getframe().f_code.co_name == "python"
@@ -72,6 +81,7 @@ CHECKS = {
     time_limit: ["_max_episode_steps", "_elapsed_steps"],
     vec_env: ["_seeds", "_options", "_reset_seeds", "_reset_options"],
     trees: ["_pytree"],
+    pickled_classes: ["_DYNAMIC_CLASS_TRACKER_BY_CLASS"],
     python: ["_Pointer", "_getframe"],
 }
 DOCUMENTED = {"_exit", "_replace", "_asdict", "_fields", "_fields_", "_type_"}

@@ -11,7 +11,10 @@ from envwire.protocol import messages as m
 
 MESSAGES = {
     "Hello": (m.Hello, ["version"]),
-    "Welcome": (m.Welcome, ["version", "role", "software", "capabilities", "cores", "pid", "env"]),
+    "Welcome": (
+        m.Welcome,
+        ["version", "role", "software", "capabilities", "cores", "pid", "env", "env_id"],
+    ),
     "Open": (
         m.Open,
         [
@@ -24,7 +27,7 @@ MESSAGES = {
             "deltas",
             "emulator",
             "state_format",
-            *("mailbox", "extended", "conventions"),
+            *("mailbox", "extended", "conventions", "objects"),
         ],
     ),
     "Opened": (
@@ -39,7 +42,7 @@ MESSAGES = {
             "action_meta_size",
             "seat_names",
             "state_format",
-            *("mailbox", "branches", "traits", "conventions"),
+            *("mailbox", "branches", "traits", "conventions", "checkpoints"),
             *("emulator", "machine_code", "fallback_reason"),
         ],
     ),
@@ -57,11 +60,12 @@ MESSAGES = {
     ),
     "Reset": (
         m.Reset,
-        ["envs", "seeds", "options", "prologue", "keep_game", "pool_prologue", "drawn"],
+        ["envs", "seeds", "options", "prologue", "keep_game", "pool_prologue"],
     ),
     "Step": (m.Step, ["envs", "actions"]),
     "Rollout": (m.Rollout, ["envs", "actions", "life_loss_floor"]),
-    "CloneState": (m.CloneState, ["envs"]),
+    "CloneState": (m.CloneState, ["envs", "checkpoint", "keep"]),
+    "Commit": (m.Commit, ["checkpoint"]),
     "RestoreState": (m.RestoreState, ["envs", "states", "seeds", "blind"]),
     "Render": (m.Render, ["envs"]),
     "Call": (m.Call, ["envs", "name", "args", "kwargs"]),
@@ -69,7 +73,7 @@ MESSAGES = {
     "Ping": (m.Ping, []),
     "Close": (m.Close, []),
     "Result": (m.Result, ["rows", "infos", "failures", "trace", "changes", "played", "steps"]),
-    "States": (m.States, ["states", "failures"]),
+    "States": (m.States, ["states", "failures", "no_standby", "cost_s"]),
     "Values": (m.Values, ["values", "spaces", "failures"]),
     "Done": (m.Done, []),
     "Error": (m.Error, ["code", "message", "traceback"]),
@@ -85,8 +89,8 @@ RECORDS = {
     m.Console: ["screen_size", "actions", "action_meanings", "rgb_palette", "gray_palette"],
     m.Description: ["name", "identity", "console", "metadata"],
     m.Failure: ["env", "code", "message", "traceback"],
-    m.Order: ["envs", "generation", "game", "reduces", "mailbox"],
-    m.Lease: ["worker", "pid", "path", "port"],
+    m.Order: ["envs", "generation", "game", "reduces", "mailbox", "checkpoint"],
+    m.Lease: ["worker", "pid", "path", "port", "resumed"],
 }
 FRAMES = [
     (codec.Envelope(m.Hello(version=1), 1), b"\x83\xa4type\xa5Hello\xa2id\x01\xa7version\x01"),

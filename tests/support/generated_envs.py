@@ -49,6 +49,8 @@ def fingerprint(value):
     """A number that tells values apart, and floats of different widths, but not 1 from 1.0."""
     if isinstance(value, dict):
         return fingerprint(tuple(value[key] for key in sorted(value)))
+    if isinstance(value, str | None):
+        return zlib.crc32(repr(value).encode())
     if isinstance(value, tuple):
         return zlib.crc32(repr([*map(fingerprint, value)]).encode())
     return zlib.crc32(np.asarray(value, np.float64).tobytes())

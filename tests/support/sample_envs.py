@@ -132,6 +132,12 @@ class Wide(Walk):
         return super().step(1)
 
 
+class WideAndOpaque(Wide):
+    def reset(self, *, seed=None, options=None):
+        self.engine = (step for step in range(10))
+        return super().reset(seed=seed)
+
+
 class Brittle(Walk):
     """Raises at action 4, and cannot be made while the file `blocker` exists."""
 
@@ -209,7 +215,20 @@ class NativeBonus(Bonus, envwire.CloneableEnv):
         self.steps = state[0]
 
 
+class Tabular(Walk):
+    """Has attributes and infos that are no plain data of the protocol's."""
+
+    def __init__(self, walls=None):
+        super().__init__()
+        self.table, self.long = {(0, 1): 2}, [0] * 70_000
+
+    def step(self, action):
+        info = {"visits": self.table, "long": self.long, "thing": object(), "wide": 2**70}
+        return *super().step(action)[:4], info
+
+
 gymnasium.register("LateBonus-v0", LateBonus)
+gymnasium.register("Tabular-v0", Tabular)
 
 
 class Unseeded(Walk):

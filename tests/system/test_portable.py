@@ -50,7 +50,7 @@ def test_the_twins_offer_the_same(pair):
 def test_no_other_module_calls_what_only_linux_has():
     paths = [path for name in check_imports.PACKAGES for path in (ROOT / name).rglob("*.py")]
     found = {path.name for path in paths if LINUX_ONLY.search(path.read_text())}
-    assert found == {"linux.py", "linux_meters.py"}
+    assert found == {"linux.py", "linux_forking.py", "linux_meters.py"}
 
 
 def test_the_twin_gives_the_same_bytes_through_a_kill_and_leaves_nothing(make):

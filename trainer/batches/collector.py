@@ -51,7 +51,7 @@ def ring_shape(pool: Pool, groups: int, slots: int | None) -> tuple[int, int]:
     """Return the numbers of groups and slots, if the pool can be served that way."""
     if pool.config["autoreset_mode"] != "NextStep":
         raise UsageError("Batches need autoreset_mode='NextStep'. Leave that keyword out.")
-    ragged.refuse(pool.single_observation_space, "Shared-memory batches")
+    ragged.refuse_in(pool, "Shared-memory batches")
     groups = checks.integer("groups", groups, 1, _MAX_GROUPS)
     if pool.num_envs % groups:
         raise UsageError(

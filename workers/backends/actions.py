@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from envwire.protocol import checks, limits, spaces
+from envwire.protocol import checks, limits, ragged, spaces
 from envwire.protocol.actions import ActionFormat
 from envwire.protocol.errors import UsageError
 from envwire.protocol.messages import ACTION_MEANINGS, MAX_STRENGTH, NO_FRAME
@@ -29,10 +29,16 @@ class SpaceActions(ActionReader):
 
     def __init__(self, space: spaces.Space) -> None:
         self._format = ActionFormat(space)
+        self._ragged = [
+            (at, leaf) for at, leaf in enumerate(spaces.leaves(space)) if not spaces.is_array(leaf)
+        ]
 
     def read(self, arrays: list[np.ndarray], count: int) -> list[Any]:
         # Copies, because an env may write to its action and a frame is read-only.
-        return list(zip(*map(np.ndarray.copy, self._format.check(arrays, (count,))), strict=True))
+        parts = [*map(np.ndarray.copy, self._format.check(arrays, (count,)))]
+        for at, leaf in self._ragged:
+            ragged.read(leaf, parts[at])  # Refuses bad bytes before any env moves.
+        return list(zip(*parts, strict=True))
 
 
 class FrameCodes(ActionReader):

@@ -21,7 +21,7 @@ Info = dict[Any, Any]
 class CloneableEnv(gymnasium.Env[Any, Any], abc.ABC):
     """A Gymnasium env that can save itself, so that its snapshots need no replay.
 
-    envwire saves `np_random`, the last observation and a `TimeLimit`'s count beside your bytes.
+    envwire saves `np_random`, the last observation and the state of any wrappers beside your bytes.
     """
 
     @abc.abstractmethod
@@ -62,11 +62,18 @@ class Backend(abc.ABC):
     description: Description
     seat_names: list[str] | None = None  # Of a multi-agent env.
     emulator: str | None = None  # Of an Atari game: the one that runs it, "console" or "ale".
+    takes_checkpoints = False  # Whether `clone` works before the first reset too.
+    needs_standby = False  # Whether it may have state that `clone` cannot save.
     running = False  # Whether it may be stepped: an episode has begun and has not ended.
 
     @property
     def seats(self) -> int | None:
         return None if self.seat_names is None else len(self.seat_names)
+
+    @property
+    def is_new(self) -> bool:
+        """If it is not, a restore that is not exact is tried again on a new instance."""
+        return True
 
     @abc.abstractmethod
     def format(self) -> Format:
@@ -102,6 +109,9 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def clone(self) -> bytes:
         """Return a state from which any env of this identity continues alike."""
+
+    def check_restore(self, states: list[bytes]) -> None:  # noqa: B027
+        """Raise SnapshotError if the states of one request cannot be restored together."""
 
     def can_restore(self, state: bytes, permissions: Permissions) -> bool:
         """Say whether this instance can take a state. If not, a new one is built for it.

@@ -17,6 +17,7 @@ import gymnasium
 from envwire.atari import emulators
 from envwire.protocol.errors import UsageError, UsageTypeError
 from envwire.protocol.messages import SEAT_KINDS, SEATS, EnvSpec, Open
+from envwire.system.processes import pickles
 from envwire.workers.backends import atari, mock, names, seat_names, weiss
 from envwire.workers.backends.base import Backend
 from envwire.workers.backends.gym.backend import GymBackend
@@ -75,9 +76,10 @@ class Catalog(Permissions):
             ):
                 raise names.unknown_env(entry, list(gymnasium.registry))
 
-    def build(self, spec: EnvSpec, request: Open, generation: int) -> Backend:
+    def build(self, spec: EnvSpec, request: Open, generation: int, again: bool = False) -> Backend:
+        """Make an env. `again` says that this process has made it before."""
         if spec.kind == "callable" and spec.name in self.factories:
-            return self._from_factory(spec, request)
+            return self._from_factory(spec, request, again)
         name = self.admit(spec, [name for kind, name in BUILDERS if kind == spec.kind])
         if spec.kind == "atari":
             return atari.build(name, spec.options, request)
@@ -90,16 +92,17 @@ class Catalog(Permissions):
         if spec.kind == "mock":
             return mock.MockBackend(spec, request, generation)
         if spec.kind in SEAT_KINDS:
-            return building.from_name(spec, request, generation)
+            return building.from_name(spec, request, generation, self)
         return GymBackend(gym_env(name, spec.options), name, request.illegal_action, self.may_set)
 
-    def _from_factory(self, spec: EnvSpec, request: Open) -> Backend:
-        env = cloudpickle.loads(self.factories[spec.name])(**spec.options)
+    def _from_factory(self, spec: EnvSpec, request: Open, again: bool) -> Backend:
+        load = pickles.loads if again else cloudpickle.loads
+        env = load(self.factories[spec.name])(**spec.options)
         if isinstance(env, gymnasium.Env):
             return GymBackend(env, "", request.illegal_action, self.may_set)
         zoo = sys.modules.get("pettingzoo")
         if zoo and isinstance(env, zoo.AECEnv | zoo.ParallelEnv):
-            return building.from_instance(env, spec.options, request)
+            return building.from_instance(env, spec.options, request, self)
         raise UsageTypeError(
             f"The callable must return a gymnasium.Env, not {env!r:.80}; or for "
             "make_multi_agent(), a PettingZoo env."

@@ -23,6 +23,7 @@ class Permissions:
     envs: tuple[str, ...] = ("atari", "mock")  # Names, Gymnasium id patterns and ROM paths.
     options: tuple[str, ...] = ()  # Keywords for Gymnasium envs, and keys of reset options.
     attributes: tuple[str, ...] = ()  # For Call and SetAttr.
+    state: bool = False  # Whether snapshots may show and set all attributes.
     trusting: bool = False  # A private server: its only client is its owner.
 
     def serves_game(self, game: str) -> bool:
@@ -48,7 +49,8 @@ class Permissions:
         self._permit("attribute", name, self.attributes)
 
     def may_set(self, attribute: str) -> bool:
-        return self.trusting or attribute in self.attributes
+        """Say whether a snapshot may show and set this attribute."""
+        return self.trusting or self.state or attribute in self.attributes
 
     def _permit(self, what: str, name: str, allowed: tuple[str, ...]) -> None:
         if not (self.trusting or name in allowed):

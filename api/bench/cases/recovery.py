@@ -8,7 +8,9 @@ import os
 import signal
 import time
 import warnings
+from typing import Any
 
+import gymnasium
 import numpy as np
 
 from envwire.bench.harness import figures
@@ -16,6 +18,7 @@ from envwire.bench.harness.contenders import OURS, envwire_player
 from envwire.bench.harness.figures import Section
 from envwire.bench.harness.lineup import Lineup
 from envwire.bench.harness.players import Player
+from envwire.bench.harness.settings import Settings
 from envwire.bench.harness.slices import Slice, interleave, repeated
 from envwire.protocol.errors import Error, FaultWarning
 
@@ -30,15 +33,9 @@ def measure(lineup: Lineup) -> Section:
     for name, options in OURS.items():
         lineup.tell(f"Timing recovery of {name}")
         with contextlib.ExitStack() as cleanup:
-            twins = {}
-            for mode in ("recover", "raise"):
-                twins[mode] = envwire_player(settings, on_fault=mode, **options)
-                cleanup.callback(twins[mode].close)
-            # With the same seeds and actions, both slices of a pair play the same frames.
-            cases = {m: functools.partial(repeated, twins[m].step, _PAIRED_STEPS) for m in twins}
-            paired = interleave(cases, settings.slices, 2.5 * settings.case_s)
+            players, paired = _pair(settings, options, 2.5 * settings.case_s, cleanup)
             random = np.random.default_rng(0)
-            kills = [_kill(twins["recover"], random) for _ in range(settings.slices)]
+            kills = [_kill(players["recover"], random) for _ in range(settings.slices)]
         delay, step_s = figures.median_seconds(kills), 1 / figures.rate(paired["recover"]).value
         section.add(name, "kill to return, median s", delay)
         section.add(name, "the same in steps", figures.Estimate(*(s / step_s for s in delay)))
@@ -48,7 +45,36 @@ def measure(lineup: Lineup) -> Section:
             f"{name}: {len(kills)} kills, and {len(paired['raise'])} pairs of slices with "
             "on_fault='recover' and 'raise'."
         )
+    _measure_standbys(lineup, section)
     return section
+
+
+def _pair(
+    settings: Settings, options: dict[str, Any], seconds: float, cleanup: contextlib.ExitStack
+) -> tuple[dict[str, Player], dict[str, list[Slice]]]:
+    """Time a pool that is ready to recover beside one that is not. Both play the same steps."""
+    players = {}
+    for mode in ("recover", "raise"):
+        players[mode] = envwire_player(settings, on_fault=mode, **options)
+        cleanup.callback(players[mode].close)
+    cases = {m: functools.partial(repeated, players[m].step, _PAIRED_STEPS) for m in players}
+    return players, interleave(cases, settings.slices, seconds)
+
+
+def _measure_standbys(lineup: Lineup, section: Section) -> None:
+    """Checkpoints go by the clock, so they are set against the time of both pools."""
+    for name, packing in (("gymnasium envs", 1), ("gymnasium envs, auto", "auto")):
+        lineup.tell(f"Timing the checkpoints of {name}")
+        options = {"env": _normalized_cartpole, "envs_per_worker": packing}
+        with contextlib.ExitStack() as cleanup:
+            _, paired = _pair(lineup.settings, options, 15 * lineup.settings.case_s, cleanup)
+        kept = figures.ratio(paired["recover"], paired["raise"])
+        section.add(name, "throughput lost, %", kept.map(lambda x: 100 * (1 - x) / (1 + x)))
+    section.note("gymnasium envs: CartPole under NormalizeReward.")
+
+
+def _normalized_cartpole() -> gymnasium.Env[Any, Any]:
+    return gymnasium.wrappers.NormalizeReward(gymnasium.make("CartPole-v1"))
 
 
 def _kill(player: Player, random: np.random.Generator) -> Slice:

@@ -41,7 +41,7 @@ class Calls(abc.ABC):
         render_mode: str | None = None,
         render_env_id: int = 0,
     ) -> None:
-        ragged.refuse(pool.single_observation_space, "EnvPool's interface")
+        ragged.refuse_in(pool, "EnvPool's interface")
         self.pool, self.config, self.render_mode = pool, config, render_mode
         self._is_atari = plays_atari(pool.config)
         self._actions = ActionFormat(pool.single_action_space)

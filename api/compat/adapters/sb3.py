@@ -36,7 +36,8 @@ class PoolVecEnv(VecEnv):
         self.pool = pool
         self.writers: list[ResultsWriter] = []  # Optional: one per env, for its episodes.
         self._is_atari, self._channels_last = plays_atari(pool.config), channels_last
-        ragged.refuse(space := pool.single_observation_space, "Stable-Baselines3")
+        ragged.refuse_in(pool, "Stable-Baselines3")
+        space = pool.single_observation_space
         if channels_last:
             assert isinstance(space, gymnasium.spaces.Box)
             low, high = self._shaped(np.stack([space.low, space.high]))

@@ -31,7 +31,7 @@ class PoolEnv(EnvBase):  # type: ignore[misc]
     """
 
     def __init__(self, pool: Pool, device: Any, categorical: bool) -> None:
-        ragged.refuse(pool.single_observation_space, "The TorchRL adapter")
+        ragged.refuse_in(pool, "The TorchRL adapter")
         super().__init__(device=device, batch_size=(pool.num_envs,))
         self.pool, self._categorical = pool, categorical
         self._seeds: list[int | None] | None = None

@@ -15,7 +15,7 @@ from helpers import assert_same, play, random_actions, wait_until
 import envwire
 from envwire import ErrorCode, FaultWarning, WorkerError
 from envwire.client.inspection import workers_of
-from envwire.client.recovery import journal
+from envwire.client.recovery import journal, pace
 from envwire.testing import server_process, worker_process
 
 pytestmark = pytest.mark.filterwarnings("ignore::envwire.FaultWarning")
@@ -31,6 +31,16 @@ CAUSES = {
 
 def kill(pool, env, how=signal.SIGKILL):
     os.kill(pool.worker_pids[env], how)
+
+
+def step_past_a_checkpoint(pool, actions):
+    """Return the last step's results. A Gymnasium env's first checkpoint precedes its reset."""
+    before = 0
+    while True:
+        results, length = pool.step(actions), workers_of(pool)[-1].journal_length
+        if length <= before:
+            return results
+        before = length
 
 
 def programme(pool):
@@ -127,12 +137,19 @@ def journals_cleared(pool, actions):
 
 def test_the_journal_is_bounded(make, monkeypatch):
     monkeypatch.setattr(journal, "_SECONDS", math.inf)  # So that only the caps ask for checkpoints.
-    pool = make("CartPole-v1")
+    pool = make("mock", obs_type="ram", episode_length=10**6)
     assert journals_cleared(pool, random_actions(pool, 6000)) == [1 + 2048, 2048]  # With the reset.
 
 
+def test_so_is_that_of_a_gymnasium_env(make, monkeypatch):
+    monkeypatch.setattr(pace, "_MIN_INTERVAL_S", math.inf)
+    monkeypatch.setattr(journal, "_MAX_PACED_STEPS", 2048)
+    pool = make("CartPole-v1")
+    assert journals_cleared(pool, random_actions(pool, 6000)) == [1 + 2048, 2048]
+
+
 def test_the_journal_is_bounded_in_bytes_too(make, monkeypatch):
-    monkeypatch.setattr(journal, "_SECONDS", math.inf)
+    monkeypatch.setattr(pace, "_MIN_INTERVAL_S", math.inf)
     pool, actions = make(sample_envs.Wide, address=None), np.zeros((1, 10_000))
     fitting = (32 << 20) // actions.nbytes
     assert fitting < 1000
@@ -190,8 +207,7 @@ def test_attributes_that_were_set_survive(make):
     pool = make(sample_envs.Walk, 2, address=None, length=10**6)
     pool.set_attr("stride", [2, 3])
     pool.reset(seed=0)
-    while not workers_of(pool)[1].has_checkpoint:
-        before = pool.step([1, 1])[0]
+    before = step_past_a_checkpoint(pool, [1, 1])[0]
     kill(pool, 1)
     obs, _, _, truncated, _ = pool.step([1, 1])
     assert (obs[1, 1], truncated[1]) == (before[1, 1] - 3, False)
@@ -275,8 +291,8 @@ def test_a_replacement_that_cannot_make_its_env_raises_with_the_traceback(make, 
     pool = make(sample_envs.Brittle, address=None, blocker=str(tmp_path / "down"))
     pool.reset()
     (tmp_path / "down").touch()
-    kill(pool, 0)
-    with pytest.raises(WorkerError, match=r"(?s)Env 0.*SIGKILL.*licence server.*Traceback"):
+    kill_server(workers_of(pool)[0].server.welcome.pid, pool)  # Or a standby would take over.
+    with pytest.raises(WorkerError, match=r"(?s)Env 0.*was lost.*licence server.*Traceback"):
         pool.step([0])
 
 
@@ -300,16 +316,18 @@ def test_an_env_that_is_not_deterministic_is_truncated_and_its_neighbour_is_not(
     assert (obs[:, 1].tolist(), info["error_code"].any()) == ([0, -5], False)
 
 
-def test_an_env_past_the_logs_cap_is_truncated(make):
-    pool = make(sample_envs.Wide, address=None)
+@pytest.mark.parametrize(
+    ("env", "lost"), [(sample_envs.Wide, False), (sample_envs.WideAndOpaque, True)]
+)
+def test_an_env_past_the_logs_cap_is_truncated_only_if_it_needs_a_replay(make, env, lost):
+    pool = make(env, address=None)
     pool.reset()
     actions = np.zeros((1, 10_000))
-    while workers_of(pool)[0].journal_length:  # Until a checkpoint has emptied it.
-        pool.step(actions)
-        pool.render()
-    kill(pool, 0)
-    assert pool.step(actions)[3][0]
-    assert pool.step(actions)[0][0, 1] == 0
+    play(pool, [actions] * 15)
+    steps = step_past_a_checkpoint(pool, actions)[0][0, 1]
+    kill_server(workers_of(pool)[0].server.welcome.pid, pool)
+    assert pool.step(actions)[3][0] == lost
+    assert pool.step(actions)[0][0, 1] == (0 if lost else steps - 2)
 
 
 def test_a_warning_turned_into_an_error_leaves_the_pool_whole(make):
@@ -329,13 +347,18 @@ def test_random_kills_and_stops_leave_breakouts_trajectory_as_it_was():
     assert recoveries >= 10
 
 
+def test_and_likewise_that_of_an_env_under_running_statistics():
+    disturbed, calm, _, _, recoveries = chaos.run(10, case="CartPole")
+    assert disturbed == calm
+    assert recoveries >= 3
+
+
 def test_what_call_and_set_attr_changed_survives_checkpoints_kills_and_restores(make):
     pool = make(sample_envs.Levels, 2, address=None, length=40)
     pool.reset(seed=[0, 0])
     pool.call("next_level")  # Shows only after the next reset.
     actions = [[1, 1]]
-    while not workers_of(pool)[0].has_checkpoint:
-        pool.step(actions[0])
+    step_past_a_checkpoint(pool, actions[0])
     for stride in (2, 3):
         pool.set_attr("stride", stride)
         pool.set_attr("weights", np.ones(2))

@@ -143,13 +143,16 @@ def test_an_env_that_is_not_deterministic_says_so(make):
     assert pool.step([1])[1][0] == 1
 
 
-def test_an_episode_past_the_logs_cap_cannot_be_cloned_and_goes_on(make):
-    pool = make(sample_envs.Wide, address=None)
+def test_an_episode_past_the_logs_cap_is_restored_unless_it_needs_a_replay(make):
+    pool = make([sample_envs.Wide, sample_envs.WideAndOpaque], address=None)
     pool.reset()
-    play(pool, np.zeros((15, 1, 10_000)))
-    with pytest.raises(SnapshotError, match="past its cap"):
-        pool.clone_state()
-    assert pool.step(np.zeros((1, 10_000)))[0][0, 1] == -16
+    play(pool, np.zeros((15, 2, 10_000)))
+    plain, opaque = pool.clone_state()
+    pool.step(np.zeros((2, 10_000)))
+    pool.restore_state(plain, [0])
+    with pytest.raises(SnapshotError, match="past the cap"):
+        pool.restore_state(opaque, [1])
+    assert pool.step(np.zeros((2, 10_000)))[0][:, 1].tolist() == [-16, -17]
 
 
 @pytest.fixture(scope="module")

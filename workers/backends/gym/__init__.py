@@ -1,5 +1,5 @@
 """Any Gymnasium env.
 
-Read `backend`. Its snapshots are an `episode_log`, and what `edits` and `edited_attributes` keep
-of `set_attr` and `call`.
+Read `backend`, then `snapshots`. A snapshot is the env's plain state (the folder `state`) and an
+`episode_log`, whose replay rebuilds the rest. `format1` restores the snapshots of version 0.1.
 """

@@ -2,37 +2,41 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import hashlib
 import json
 import struct
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 import gymnasium
 import numpy as np
-from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
+from gymnasium.wrappers import TimeLimit
 
-from envwire.protocol import limits, ragged, spaces, values
+from envwire.protocol import limits, ragged, spaces
 from envwire.protocol import rows as row_schema
-from envwire.protocol.errors import NotDeterministicError, ProtocolError, SnapshotError
+from envwire.protocol.errors import SnapshotError
 from envwire.protocol.messages import Description, Reset
-from envwire.workers.backends.base import Backend, CloneableEnv, Info
+from envwire.workers.backends.base import Backend, Info
 from envwire.workers.backends.formats import SpacesFormat
-from envwire.workers.backends.gym import edits, episode_log
-from envwire.workers.backends.gym.edited_attributes import Saved
+from envwire.workers.backends.gym import episode_log
+from envwire.workers.backends.gym.edits import QUERIES, Edit
+from envwire.workers.backends.gym.snapshots import Snapshots
+from envwire.workers.backends.gym.state.scope import layers_of
 from envwire.workers.backends.permissions import Permissions
 
 Env = gymnasium.Env[Any, Any]
-_STATE_FORMAT = 1
 # Writing a row's first fields with these takes a quarter of the time that numpy does.
 _OUTCOME, _CHECK = struct.Struct("<d?7x?7x"), struct.Struct("<I")
 _PLAIN_NUMBERS = frozenset({float, int, np.float64, np.float32, np.int64})
 
 
 class GymBackend(Backend):
-    """Clones natively where the env can, and otherwise by replaying the episode."""
+    """Steps one Gymnasium env, and logs each episode for its `Snapshots`."""
+
+    takes_checkpoints = needs_standby = True
 
     def __init__(
         self,
@@ -43,39 +47,29 @@ class GymBackend(Backend):
     ) -> None:
         self.env = env
         self.observation_space, self.action_space = env.observation_space, env.action_space
-        ragged.refuse(self.action_space, "An action")
         self.action_meta_size = int(self._optional("action_metadata_size") or 0)
         self._illegal_action = illegal_action
         self._first_action = int(getattr(self.action_space, "start", np.zeros(1)).flat[0])
         self._flat_action = spaces.is_array(self.action_space)
+        self._action_leaves = spaces.leaves(self.action_space)
         self._flat_obs = spaces.is_array(self.observation_space)
         self._has_masks = env.has_wrapper_attr("action_masks")
         self._action_masks = self._optional("action_masks")
-        self.edits = edits.Edits(env, may_set)
-        self._edits_at_start: list[bytes] = []
-        self._attributes_at_start: Saved = []
+        self.edits: dict[str, Edit] = {}  # The latest for each name, in order.
+        self.log = episode_log.EpisodeLog(self._logged_space())
+        self.has_episode = False
         self._seeds_itself: bool | None = None
-        self._log = episode_log.EpisodeLog(self.action_space)
-        self._was_reset = False
         self._is_plain = False  # Whether its row has one array, and every action is legal.
         self._plain_shape = self.observation_space.shape
 
-        wrappers = []
-        while isinstance(env, gymnasium.Wrapper):
-            wrappers.append(env)
-            env = env.env
-        self._time_limits = [each for each in wrappers if type(each) is TimeLimit]
-        # Any other wrapper may hold state that a native clone would miss.
-        known = all(type(w) in (TimeLimit, OrderEnforcing, PassiveEnvChecker) for w in wrappers)
-        self._native = env if known and isinstance(env, CloneableEnv) else None
-
+        layers, env = layers_of(env), env.unwrapped
         label = env.spec.id if env.spec else name or type(env).__name__
         settings = {
             k: v for k, v in (env.spec.kwargs if env.spec else {}).items() if k != "render_mode"
         }
         traits = [
             settings,
-            [limit._max_episode_steps for limit in self._time_limits],
+            [each._max_episode_steps for each in layers if type(each) is TimeLimit],
             spaces.to_data(self.observation_space, with_order=False),
             spaces.to_data(self.action_space, with_order=False),
         ]
@@ -91,6 +85,19 @@ class GymBackend(Backend):
         # A generator that nobody has seeded draws a seed of 128 bits, and one that was set has -1.
         if env._np_random is not None and (seed := env._np_random_seed or 0) <= limits.MAX_SEED:
             self.description.metadata["seed"] = max(int(seed), 0)
+        self._snapshots = Snapshots(self, self._stateful_env(), may_set)
+
+    def _stateful_env(self) -> Any:
+        """Return the env whose state a snapshot carries."""
+        return self.env
+
+    def _logged_space(self) -> spaces.Space:
+        """Return the space of the actions that `step` gets."""
+        return self.action_space
+
+    @property
+    def is_new(self) -> bool:
+        return not (self.has_episode or self.edits)
 
     def traits(self) -> dict[str, Any]:
         return {
@@ -109,7 +116,7 @@ class GymBackend(Backend):
 
     def bind(self, rows: row_schema.Rows, index: int) -> None:
         self._row = row = rows.of(index)
-        self._raw = rows.raw[index]
+        self._raw, self.envs_in_worker = rows.raw[index], len(rows.raw)
         self._bytes = self._raw.data
         self._obs = [
             row[name][0, ...] for name in row_schema.observation_names(self.observation_space)
@@ -117,26 +124,23 @@ class GymBackend(Backend):
         self._mask = row["mask"][0] if "mask" in row else None
 
     def reset(self, request: Reset, position: int) -> Info:
-        seed = request.seeds[position]
-        try:
-            return self._begin(seed, request.options)
-        except (ValueError, OverflowError, TypeError):  # As RandomState does for a wide seed.
-            if not (seed and seed >> 32 and request.drawn and request.drawn[position]):
-                raise
-        return self._begin(seed & 0xFFFFFFFF, request.options)
+        return self.begin(request.seeds[position], request.options)
 
-    def _begin(self, seed: int | None, options: dict[str, Any] | None) -> Info:
+    def begin(self, seed: int | None, options: dict[str, Any] | None) -> Info:
+        """Start an episode."""
         random = episode_log.random_state(self.env) if seed is None else None
-        self._log.begin(seed, options, random)
-        self._attributes_at_start = self.edits.attributes.save()
+        check_before = int(self._row["check"]) if seed is None else 0
+        self.log.begin(seed, options, random, check_before)
+        self._snapshots.tracker.before_reset()
         obs, info = self.env.reset(seed=seed, options=options and copy.deepcopy(options))
-        self._was_reset, self._edits_at_start = True, self.edits.listed.copy()
+        self.has_episode = True
         if self._seeds_itself is None:
             self._seeds_itself = self.env.unwrapped._np_random is not None
         if seed is not None and not self._seeds_itself:  # Or its unused generator would be random.
             episode_log.seed_random(self.env, seed)
+        self._snapshots.tracker.after_reset()
         self._raw[:] = 0
-        self._row["check"][()] = zlib.crc32(repr(random or seed).encode())
+        self._row["check"][()] = zlib.crc32(repr(random or seed).encode(), check_before)
         self._observe(obs, info)
         self._finish(0.0, False, False)
         return info
@@ -145,7 +149,7 @@ class GymBackend(Backend):
         return self._mask is None or bool(self._mask[int(action[0]) - self._first_action])
 
     def step(self, action: tuple[Any, ...]) -> Info | None:
-        self._log.step(action)
+        self.log.step(action)
         if self._illegal_action != "allow" and self._mask is not None:
             self._row["illegal"][0] = illegal = not self.allows(action)
             if illegal and self._illegal_action == "replace" and self._mask.any():
@@ -153,10 +157,16 @@ class GymBackend(Backend):
             elif illegal:
                 self._finish(0.0, True, False)
                 return None
-        given = action[0] if self._flat_action else spaces.join(self.action_space, iter(action))
+        if self._flat_action:
+            given = action[0]
+        else:
+            given = spaces.join(
+                self.action_space, map(ragged.value_of, self._action_leaves, action)
+            )
         obs, reward, terminated, truncated, info = self.env.step(given)
         plain = self._is_plain and type(obs) is np.ndarray and "action_mask" not in info
-        if plain and obs.shape == self._plain_shape:  # A quick env feels all that `_observe` asks.
+        # This shortcut makes a fast env such as CartPole noticeably faster.
+        if plain and obs.shape == self._plain_shape and obs.dtype == self._obs[0].dtype:
             self._obs[0][...] = obs
         else:
             self._observe(obs, info)
@@ -165,7 +175,7 @@ class GymBackend(Backend):
 
     def _observe(self, obs: Any, info: Info) -> None:
         if self._flat_obs and type(obs) is np.ndarray and obs.shape == self._plain_shape:
-            self._obs[0][...] = obs
+            _assign(self._obs[0], obs)
         else:
             write_observation(self._obs, self.observation_space, obs)
         self._is_plain = self._flat_obs
@@ -187,138 +197,110 @@ class GymBackend(Backend):
             self._row["reward"][:] = reward
             reward = self._row["reward"][0]
         _OUTCOME.pack_into(self._bytes, 0, reward, terminated, truncated)
-        # The row still holds the previous check, so each one covers the whole episode.
+        # The row still holds the previous check, so each one covers all since the last seed.
         _CHECK.pack_into(self._bytes, _OUTCOME.size, zlib.crc32(self._bytes))
         self.running = not (terminated or truncated)
 
+    # Snapshots
+
     def clone(self) -> bytes:
-        if not self.edits.complete:
-            raise SnapshotError(
-                f"The log of this env's set_attr and method calls is past its cap of "
-                f"{edits.MAX_EDITS} or {edits.MAX_EDIT_BYTES:,} bytes. Read with get_attr or info, "
-                "and pass large settings when you make it."
-            )
-        if self._native is None:
-            state = self._log.dump() | {
-                "check": int(self._row["check"]),
-                "edits": self._edits_at_start,
-            }
-        else:
-            state = {
-                "edits": self.edits.listed,
-                "native": np.frombuffer(self._native.clone_state(), np.uint8),
-                "random": episode_log.dump_random_state(episode_log.random_state(self.env)),
-                "elapsed": [limit._elapsed_steps for limit in self._time_limits],
-                "row": self._raw,
-            }
-        if self._native is None and self._attributes_at_start:
-            state["attributes_at_start"] = self._attributes_at_start
-        if attributes := self.edits.attributes.save():
-            state["attributes"] = attributes
-        return values.to_blob(state | {"format": _STATE_FORMAT, "env": self.description.identity})
+        return self._snapshots.clone()
 
-    def _read(self, state: bytes) -> dict[str, Any]:
-        """Return what `clone` saved, or refuse it."""
-        try:
-            saved: dict[str, Any] = values.from_blob(state)
-            fits = (saved["format"], saved["env"]) == (_STATE_FORMAT, self.description.identity)
-            fits = fits and ("native" not in saved or self._native is not None)
-            saved.setdefault("edits", [])
-        except (ProtocolError, TypeError, LookupError, ValueError):
-            fits = False
-        if not fits:
-            raise SnapshotError(
-                f"This is no state of {self.description.identity}. Use what CloneState returned."
-            )
-        return saved
-
-    def _attributes_in(self, saved: dict[str, Any]) -> set[str]:
-        """Name all that restoring this state would set or call."""
-        events = self._log.read(saved["events"].tobytes()) if "events" in saved else ()
-        return set(map(edits.name_of, [*saved["edits"], *(e for e in events if type(e) is bytes)]))
+    def check_restore(self, states: list[bytes]) -> None:
+        readable = []
+        for state in states:
+            with contextlib.suppress(SnapshotError):  # It is refused by itself, later.
+                readable.append(self._snapshots.read(state))
+        self._snapshots.check_neighbors(readable)
 
     def can_restore(self, state: bytes, permissions: Permissions) -> bool:
-        """Say whether this instance has no edit that the state lacks. None can be undone."""
-        saved = self._read(state)
-        if not permissions.trusting:  # Naming the attributes means reading the whole episode.
-            permissions.check_options(saved.get("options") or ())
-            for name in self._attributes_in(saved):
-                permissions.check_attribute(name)
-        listed = self.edits.listed
-        return bool(self.edits.complete and listed == saved["edits"][: len(listed)])
+        self._snapshots.check(saved := self._snapshots.read(state), permissions)
+        return not self._snapshots.needs_new_env(saved)
 
     def restore(self, state: bytes, seed: int | None) -> None:
-        saved = self._read(state)
-        if not self._was_reset:  # Gives the env its generator, and satisfies OrderEnforcing.
-            self._begin(0, None)
-        self.edits.redo(saved["edits"][len(self.edits.listed) :])
-        if "native" in saved and self._native is not None:
-            self._native.restore_state(saved["native"].tobytes())
-            episode_log.load_random_state(self.env, saved["random"])
-            for limit, elapsed in zip(self._time_limits, saved["elapsed"], strict=True):
-                limit._elapsed_steps = elapsed
-            self._raw[:], self._is_plain = saved["row"], False
-            self.running = not (self._row["terminated"][0] or self._row["truncated"][0])
-        else:
-            self._replay(saved)
-        if stuck := self.edits.attributes.load(saved.get("attributes", [])):
-            raise NotDeterministicError(
-                f"{self.description.name} has changed {stuck} since a method set them, and they "
-                "cannot be put back. Have the daemon's operator list them with --allow-attribute."
-            )
+        self._snapshots.restore(self._snapshots.read(state))
         if seed is not None:
             self._reseed(seed)
 
-    def _replay(self, saved: dict[str, Any]) -> None:
-        self.edits.attributes.load(saved.get("attributes_at_start", []))
-        if saved["seed"] is None:
+    def save_progress(self) -> dict[str, Any]:
+        """Return what this back end knows of the episode, beside its log."""
+        started = self.has_episode
+        return {
+            "has_episode": started,
+            "running": self.running,
+            "row": {name: _without_end_zeros(field) for name, field in self._row.items()},
+            "check": int(self._row["check"]),
+            "seeds_itself": self._seeds_itself,
+            "random": started and episode_log.dump_random_state(episode_log.random_state(self.env)),
+        }
+
+    def load_progress(self, saved: dict[str, Any]) -> None:
+        for name, field in self._row.items():
+            content = saved["row"][name].tobytes().ljust(field.nbytes, b"\0")
+            field[...] = np.frombuffer(content, field.dtype).reshape(field.shape)
+        self.running, self._is_plain = bool(saved["running"]), False
+        self._seeds_itself = saved["seeds_itself"]
+        if saved["has_episode"]:
             episode_log.load_random_state(self.env, saved["random"])
-        self._begin(saved["seed"], saved["options"])
-        for event in self._log.read(saved["events"].tobytes()):
+
+    def load_row(self, raw: np.ndarray) -> None:
+        self._raw[:], self._is_plain = raw, False
+        self.running = not (self._row["terminated"][0] or self._row["truncated"][0])
+
+    def replay(self, episode: dict[str, Any], has_episode: bool) -> int:
+        """Play what an `EpisodeLog` has saved. Return the checksum of the results."""
+        if has_episode:
+            if episode["seed"] is None:
+                episode_log.load_random_state(self.env, episode["random"])
+                self._row["check"][()] = episode["check_before"]
+            self.begin(episode["seed"], episode["options"])
+        for event in self.log.read(episode["events"]):
             if isinstance(event, int):
                 self._reseed(event)
-            elif isinstance(event, bytes):
-                self._log.edit(event)
-                self.edits.redo([event])
+            elif isinstance(event, Edit):
+                self.log.edit(event)
+                self.redo([event])
             elif self.running:
                 self.step(event)
-        if int(self._row["check"]) != saved["check"]:
-            raise NotDeterministicError(
-                f"{self.description.name} is not deterministic: replaying the episode from its "
-                "seed and actions led elsewhere. Draw all its randomness from self.np_random, and "
-                "keep no state across episodes, in wrappers either; or derive it from "
-                "envwire.CloneableEnv."
-            )
+        return int(self._row["check"])
 
     def _reseed(self, seed: int) -> None:
-        self._log.reseed(seed)
+        self.log.reseed(seed)
         episode_log.seed_random(self.env, seed)
 
-    def inherit(self, broken: Self) -> None:
-        self.edits.redo(broken.edits.listed)
+    # Looking inside
 
     def render(self) -> Any:
         return self.env.render()
 
     def call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        found = self.env.get_wrapper_attr(name)
-        if not callable(found):
+        if not callable(found := self.env.get_wrapper_attr(name)):
             return found
-        edit = edits.method_call(name, args, kwargs)
-        return (
-            found(*copy.deepcopy(args), **copy.deepcopy(kwargs))
-            if edit is None
-            else self._edit(edit)
-        )
+        edit = Edit(name, [args, kwargs])
+        return edit.apply(self.env) if name in QUERIES else self._edit(edit)
 
     def set_attr(self, name: str, value: Any) -> None:
-        self._edit(edits.assignment(name, value))
+        self._edit(Edit(name, [value]))
 
-    def _edit(self, edit: bytes) -> Any:
-        result = self.edits.apply(edit)
-        self.edits.add(edit)
-        self._log.edit(edit)
+    def _edit(self, edit: Edit) -> Any:
+        result = edit.apply(self.env)
+        self._note(edit)
+        self.log.edit(edit)
         return result
+
+    def _note(self, edit: Edit) -> None:
+        self.edits.pop(edit.name, None)
+        self.edits[edit.name] = edit
+        self._snapshots.note_edit()
+
+    def redo(self, edits: Iterable[Edit]) -> None:
+        for edit in edits:
+            with contextlib.suppress(Exception):  # A method may need the episode that it had then.
+                edit.apply(self.env)
+            self._note(edit)
+
+    def inherit(self, broken: Self) -> None:
+        self.redo(broken.edits.values())
 
     def close(self) -> None:
         super().close()
@@ -340,7 +322,28 @@ def write_observation(targets: list[np.ndarray], space: spaces.Space, obs: Any) 
             raise ValueError(
                 f"The observation has shape {np.shape(part)}; its space says {target.shape}."
             )
-        target[...] = part
+        _assign(target, part)
+
+
+def _without_end_zeros(field: np.ndarray) -> np.ndarray:
+    """Most of a field for text or a graph is padding."""
+    return np.frombuffer(field.tobytes().rstrip(b"\0"), np.uint8)
+
+
+def _assign(target: np.ndarray, part: Any) -> None:
+    """Refuse a cast that would change values other than by rounding one float to another."""
+    given = np.asarray(part)
+    if given.dtype == target.dtype or target.dtype.kind == "f" == given.dtype.kind:
+        target[...] = given
+        return
+    if given.dtype.kind in "biu":
+        target[...] = given
+        if target.dtype.kind == "f" or np.array_equal(target, given):
+            return
+    raise TypeError(
+        f"The observation is {given.dtype}, and its space's {target.dtype} cannot hold it. Convert "
+        "it in the env, or correct the space's dtype."
+    )
 
 
 def _stable(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""An episode as its start and its actions: the snapshot of an env that cannot save itself."""
+"""An episode as its start and its actions: what a restore replays."""
 
 from __future__ import annotations
 
@@ -10,10 +10,14 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from envwire.protocol import spaces
-from envwire.protocol.errors import SnapshotError
+from envwire.protocol import ragged, spaces
+from envwire.workers.backends.gym.edits import Edit
 
 MAX_LOG_BYTES = 1 << 20
+INCOMPLETE = (
+    f"only a replay can rebuild it, and its episode's log is past the cap of {MAX_LOG_BYTES:,} "
+    "bytes or has a call with objects. Reset the env, or derive it from envwire.CloneableEnv."
+)
 _STEP, _RESEED, _EDIT = 0, 1, 2
 _FLOATS = 0x80
 
@@ -51,18 +55,26 @@ class EpisodeLog:
     """Each event is a tag byte, then an action, a u64 seed, or an edit after its u64 size.
 
     An action is, for each leaf, its item size in one byte and its raw bytes. The size has _FLOATS
-    added if a Box of integers was given floats.
+    added if a Box of integers was given floats. A leaf of no fixed size is as in `ragged`.
     """
 
     def __init__(self, action_space: spaces.Space) -> None:
         self._leaves = spaces.leaves(action_space)
         boxes = [leaf for leaf in self._leaves if isinstance(leaf, gymnasium.spaces.Box)]
-        self._has_integer_box = any(np.dtype(box.dtype).kind != "f" for box in boxes)
-        self.begin(None, None, None)
+        has_integer_box = any(np.dtype(box.dtype).kind != "f" for box in boxes)
+        self._is_simple = not (has_integer_box or ragged.has_any(action_space))
+        self.begin(None, None, None, 0)
 
-    def begin(self, seed: int | None, options: dict[str, Any] | None, random: Any) -> None:
-        self._start = (seed, options, random)
-        self._events = bytearray()
+    @property
+    def is_complete(self) -> bool:
+        return self._has_all_edits and len(self._events) <= MAX_LOG_BYTES
+
+    def begin(
+        self, seed: int | None, options: dict[str, Any] | None, random: Any, check_before: int
+    ) -> None:
+        """`random` is the state of `np_random`, and `check_before` the last episode's checksum."""
+        self._start = (seed, options, random, check_before)
+        self._events, self._has_all_edits = bytearray(), True
 
     def step(self, parts: tuple[Any, ...]) -> None:
         events = self._events
@@ -70,47 +82,58 @@ class EpisodeLog:
             events.append(_STEP)
             for index, part in enumerate(parts):
                 size = part.itemsize  # Floats reach the env as wide as they were given.
-                if self._has_integer_box and part.dtype.kind != self._leaves[index].dtype.kind:  # type: ignore[union-attr]
-                    size += _FLOATS
+                if not self._is_simple:
+                    if not spaces.is_array(leaf := self._leaves[index]):
+                        part = ragged.without_padding(part)
+                    elif part.dtype.kind != np.dtype(leaf.dtype).kind:
+                        size += _FLOATS
                 events.append(size)
                 events.extend(part)  # Through the buffer protocol, which a scalar serves fastest.
 
     def reseed(self, seed: int) -> None:
         self._events += bytes([_RESEED]) + seed.to_bytes(8, "little")
 
-    def edit(self, edit: bytes) -> None:
-        if len(self._events) <= MAX_LOG_BYTES:
-            self._events += bytes([_EDIT]) + len(edit).to_bytes(8, "little") + edit
+    def edit(self, edit: Edit) -> None:
+        if (blob := edit.to_blob()) is None:
+            self._has_all_edits = False
+        elif len(self._events) <= MAX_LOG_BYTES:
+            self._events += bytes([_EDIT]) + len(blob).to_bytes(8, "little") + blob
 
     def dump(self) -> dict[str, Any]:
-        if len(self._events) > MAX_LOG_BYTES:
-            raise SnapshotError(
-                f"This episode's action log is past its cap of {MAX_LOG_BYTES:,} bytes. Reset the "
-                "env, or derive it from envwire.CloneableEnv."
-            )
-        seed, options, random = self._start
+        """An incomplete log is saved without its events."""
+        seed, options, random, check_before = self._start
         return {
             "seed": seed,
             "options": options,
             "random": dump_random_state(random),
-            "events": np.frombuffer(bytes(self._events), np.uint8),
+            "check_before": check_before,
+            "events": np.frombuffer(bytes(self._events), np.uint8) if self.is_complete else None,
         }
 
-    def read(self, events: bytes) -> Iterator[int | bytes | tuple[Any, ...]]:
-        """Yield each event: a new seed, an edit, or the parts of an action."""
-        at = 0
+    def load(self, saved: dict[str, Any]) -> None:
+        random = json.loads(saved["random"])
+        self.begin(saved["seed"], saved["options"], random, saved["check_before"])
+        self._has_all_edits = saved["events"] is not None
+        self._events += saved["events"].tobytes() if self._has_all_edits else b""
+
+    def read(self, saved: np.ndarray | None) -> Iterator[int | Edit | tuple[Any, ...]]:
+        """Yield each saved event: a new seed, an edit, or the parts of an action."""
+        events, at = b"" if saved is None else saved.tobytes(), 0
         while at < len(events):
             tag, at = events[at], at + 1
             if tag != _STEP:
                 number, at = int.from_bytes(events[at : at + 8], "little"), at + 8
-                yield number if tag == _RESEED else events[at : at + number]
+                yield number if tag == _RESEED else Edit.from_blob(events[at : at + number])
                 at += number * (tag != _RESEED)
                 continue
             parts = []
             for leaf in self._leaves:
-                kind = "f" if events[at] & _FLOATS else np.dtype(leaf.dtype).kind
-                dtype, shape = np.dtype(f"<{kind}{events[at] % _FLOATS}"), leaf.shape or ()
-                part = np.frombuffer(events, dtype, math.prod(shape), at + 1)
-                parts.append(part.reshape(shape).copy()[()])
+                if spaces.is_array(leaf):
+                    kind = "f" if events[at] & _FLOATS else np.dtype(leaf.dtype).kind
+                    dtype, shape = np.dtype(f"<{kind}{events[at] % _FLOATS}"), leaf.shape or ()
+                    part = np.frombuffer(events, dtype, math.prod(shape), at + 1).reshape(shape)
+                else:
+                    part = ragged.without_padding(np.frombuffer(events, np.uint8, offset=at + 1))
+                parts.append(part.copy()[()])
                 at += 1 + part.nbytes
             yield tuple(parts)

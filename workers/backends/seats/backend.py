@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import re
 import zlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,7 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from envwire.protocol import checks, limits, rows, spaces
+from envwire.protocol import checks, limits, ragged, rows, spaces
 from envwire.workers.backends.base import Info
 from envwire.workers.backends.gym.backend import GymBackend, write_observation
 
@@ -38,12 +38,15 @@ class SeatEnv(gymnasium.Env[Any, Any], abc.ABC):
     It is a Gymnasium env so that `GymBackend` seeds, logs, clones and replays it like any other.
     """
 
+    wrapped: Any = None  # Another library's env that this one adapts, and whose state is carried.
+
     def __init__(
         self, name: str, settings: dict[str, Any], seat_names: list[str], turn_based: bool
     ) -> None:
         checks.integer("An env's number of seats", len(seat_names), 1, limits.MAX_SEATS)
         self.spec = EnvSpec(re.sub(r"[^\w.-]", "_", name), kwargs=settings)
         self.seat_names, self.turn_based = seat_names, turn_based
+        self.ended: set[int] = set()  # Seats whose end has been reported, for subclasses to keep.
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -64,14 +67,26 @@ class SeatEnv(gymnasium.Env[Any, Any], abc.ABC):
 class SeatBackend(GymBackend):
     """Actions are one array per leaf, behind a seat axis. Those of other seats are ignored."""
 
-    def __init__(self, env: SeatEnv, illegal_action: str, most_steps: int | None = None) -> None:
+    def __init__(
+        self,
+        env: SeatEnv,
+        illegal_action: str,
+        most_steps: int | None = None,
+        may_set: Callable[[str], bool] = lambda _: False,
+    ) -> None:
         assert env.spec is not None
         env.spec.kwargs.update(seats=env.seat_names, max_episode_steps=most_steps)
-        super().__init__(env, "", illegal_action)
-        self.seat_names = env.seat_names
-        self.description.metadata["turn_based"] = env.turn_based
+        ragged.refuse(env.action_space, "A multi-agent pool")
         self._game, self._most_steps, self._steps = env, most_steps, 0
-        self._log = type(self._log)(spaces.seated(self.action_space, len(env.seat_names)))
+        super().__init__(env, "", illegal_action, may_set)
+        self.seat_names, self.needs_standby = env.seat_names, env.wrapped is not None
+        self.description.metadata["turn_based"] = env.turn_based
+
+    def _stateful_env(self) -> Any:
+        return self._game if self._game.wrapped is None else self._game.wrapped
+
+    def _logged_space(self) -> spaces.Space:
+        return spaces.seated(self.action_space, len(self._game.seat_names))
 
     def bind(self, rows_: rows.Rows, index: int) -> None:
         super().bind(rows_, index)
@@ -88,13 +103,13 @@ class SeatBackend(GymBackend):
         chosen = enumerate(parts[0].tolist())
         return [seat for seat, each in chosen if not self._mask[seat, each - self._first_action]]
 
-    def _begin(self, seed: int | None, options: dict[str, Any] | None) -> Info:
+    def begin(self, seed: int | None, options: dict[str, Any] | None) -> Info:
         self._steps = 0
-        return super()._begin(seed, options)
+        return super().begin(seed, options)
 
     def step(self, action: tuple[Any, ...]) -> Info | None:
         row = self._row
-        self._log.step(action)
+        self.log.step(action)
         self._steps += 1
         if self._illegal_action != "allow" and self._mask is not None:
             illegal = self._illegal(action)
@@ -149,6 +164,9 @@ class SeatBackend(GymBackend):
         self._row["check"][()] = zlib.crc32(self._raw.data)
         self.running = True in self._row["alive"].tolist()
 
-    def restore(self, state: bytes, seed: int | None) -> None:
-        super().restore(state, seed)
-        self.running = bool(self._row["alive"].any())
+    def save_progress(self) -> dict[str, Any]:
+        return super().save_progress() | {"steps": self._steps, "ended": sorted(self._game.ended)}
+
+    def load_progress(self, saved: dict[str, Any]) -> None:
+        super().load_progress(saved)
+        self._steps, self._game.ended = int(saved["steps"]), set(saved["ended"])

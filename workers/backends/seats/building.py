@@ -14,6 +14,7 @@ from envwire.protocol.messages import ATARI_SEATS, EnvSpec, Open
 from envwire.system.extras import remedy
 from envwire.workers.backends import names, seat_names
 from envwire.workers.backends.base import Backend
+from envwire.workers.backends.permissions import Permissions
 from envwire.workers.backends.seats import atari
 from envwire.workers.backends.seats.backend import SeatBackend
 from envwire.workers.backends.seats.mock import MockSeats
@@ -26,7 +27,7 @@ def registered() -> list[str]:
     return [*getattr(zoo, "aec_registry", ()), *getattr(zoo, "parallel_registry", ())]
 
 
-def from_name(spec: EnvSpec, request: Open, generation: int) -> Backend:
+def from_name(spec: EnvSpec, request: Open, generation: int, permissions: Permissions) -> Backend:
     options = dict(spec.options)
     if spec.kind == ATARI_SEATS:
         if not seat_names.registry_id(spec.name).startswith("atari/"):
@@ -38,15 +39,21 @@ def from_name(spec: EnvSpec, request: Open, generation: int) -> Backend:
     if (most_steps := options.pop("max_episode_steps", None)) is not None:
         most_steps = checks.integer("max_episode_steps", most_steps, 1, 2**62)
     env = _make(spec.name, options)
-    return from_instance(env, options, request, spec.name, most_steps)
+    return from_instance(env, options, request, permissions, spec.name, most_steps)
 
 
 def from_instance(
-    env: Any, options: dict[str, Any], request: Open, name: str = "", most_steps: int | None = None
+    env: Any,
+    options: dict[str, Any],
+    request: Open,
+    permissions: Permissions,
+    name: str = "",
+    most_steps: int | None = None,
 ) -> Backend:
     name = name or str(getattr(env, "metadata", {}).get("name") or type(env.unwrapped).__name__)
     kind = TurnSeats if isinstance(env, _library().AECEnv) else ParallelSeats
-    return SeatBackend(kind(env, name, dict(options)), request.illegal_action, most_steps)
+    seated = kind(env, name, dict(options))
+    return SeatBackend(seated, request.illegal_action, most_steps, permissions.may_set)
 
 
 def find(name: str) -> tuple[str, Any]:

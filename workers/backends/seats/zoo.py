@@ -24,12 +24,12 @@ class _ZooEnv(SeatEnv):
         self.observation_space, self.action_space = both[0]
         self.render_mode = getattr(env, "render_mode", None)
         self.metadata = {"render_fps": getattr(env, "metadata", {}).get("render_fps")}
-        self._env, self._agents = env, agents
+        self._env = self.wrapped = env
+        self._agents = agents
         self._seats = {agent: seat for seat, agent in enumerate(agents)}
-        self._left: set[Any] = set()  # Agents whose end has been reported.
 
     def _reset(self, seed: int | None, options: dict[str, Any] | None) -> Any:
-        self._left.clear()
+        self.ended.clear()
         if seed is None:  # Most of these envs would take a seed from the system.
             seed = int(self.np_random.integers(2**31))
         return self._env.reset(seed=seed, options=options)
@@ -63,9 +63,10 @@ class ParallelSeats(_ZooEnv):
         return self._turn(*self._env.step({self._agents[s]: a for s, a in actions.items()}))
 
     def _turn(self, obs: Any, rewards: Any, terminated: Any, truncated: Any, infos: Any) -> Turn:
-        playing = {a: seat for a, seat in self._seats.items() if a not in self._left}
-        self._left.update(a for a in playing if terminated.get(a) or truncated.get(a))
-        alive = [self._seats[agent] for agent in self._env.agents if agent not in self._left]
+        playing = {a: seat for a, seat in self._seats.items() if seat not in self.ended}
+        self.ended.update(s for a, s in playing.items() if terminated.get(a) or truncated.get(a))
+        alive = [self._seats[agent] for agent in self._env.agents]
+        alive = [seat for seat in alive if seat not in self.ended]
         turn = Turn(
             alive=alive,
             acting=alive,
@@ -107,8 +108,8 @@ class TurnSeats(_ZooEnv):
             for agent in env.agents:
                 if not (terminated[agent] or truncated[agent]):
                     alive.append(agent)
-                elif agent not in self._left:
-                    self._left.add(agent)
+                elif seats[agent] not in self.ended:
+                    self.ended.add(seats[agent])
                     ended += [seats[agent]] * bool(terminated[agent])
                     cut += [seats[agent]] * bool(truncated[agent])
                     self._note(turn, agent, env.observe(agent), infos.get(agent))

@@ -1,18 +1,23 @@
 """What `set_attr` and `call` did survives clones and kills, however the env changed it since."""
 
+import argparse
 import collections
 import enum
 import os
 import signal
+import zlib
 
 import numpy as np
 import pytest
-from helpers import SUPPORT, play
+from helpers import FIXTURES, SUPPORT, play
 from sample_envs import Bonus, LateBonus, NativeBonus
 
 import envwire
 from envwire.testing import server_process
-from envwire.workers.backends.gym.edited_attributes import MAX_BYTES, MAX_ITEMS, EditedAttributes
+from envwire.workers.backends.gym.state.tracker import StateTracker
+
+Way = enum.IntEnum("Way", "UP")
+Point = collections.namedtuple("Point", "x y")
 
 STEPS = 13  # Three episodes with their resets, and one step more.
 EDITS = {
@@ -73,6 +78,22 @@ def test_a_kill_at_any_offset_after_a_checkpoint_changes_no_byte(make, monkeypat
     assert pool.counters()["faults"] == 0
 
 
+@pytest.mark.parametrize("env", [Bonus, NativeBonus])
+def test_a_snapshot_of_version_0_1_brings_its_edits(make, env):
+    stored = (FIXTURES / f"{env.__name__.lower()}.edited.format1.snapshot").read_bytes()
+    pool = make(env, address=None)
+    for _ in range(2):
+        pool.restore_state(envwire.Snapshot.from_bytes(stored))
+        assert shown(pool, 6)[:, 0].tolist() == [7.0, 7.0, 0.0, 7.5, 8.25, 9.125]
+
+
+def test_a_stored_state_of_format_2_continues(make):
+    pool = make("hidden_state:Stored-v0", address=None)
+    stored = (FIXTURES / "hidden.state2.snapshot").read_bytes()
+    pool.restore_state(envwire.Snapshot.from_bytes(stored))
+    assert [obs[0, 1] for obs, *_ in play(pool, [[2]] * 6)] == [3316, 3880, 3880, 4047, 4593, 4593]
+
+
 def test_a_daemon_carries_the_attributes_that_it_allows_and_refuses_to_guess_others(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(SUPPORT), prepend=os.pathsep)
     flags = ["--import", "sample_envs", "--allow", "LateBonus-v0"]
@@ -96,32 +117,56 @@ def test_a_daemon_carries_the_attributes_that_it_allows_and_refuses_to_guess_oth
 
 
 @pytest.mark.parametrize(
-    ("value", "carried"),
+    "value",
     [
-        ({"a": (1, np.float32(2), [None, "b"]), 3: np.arange(2)}, True),
-        (np.zeros(MAX_BYTES, np.uint8), True),
-        (np.zeros(MAX_BYTES + 1, np.uint8), False),
-        ([0] * (MAX_ITEMS + 1), False),
-        ([enum.IntEnum("Way", "UP").UP], False),
-        (collections.defaultdict(int), False),
-        (np.array([None]), True),
-        (np.array([object()]), False),
-        (2**70, False),
+        {"a": (1, np.float32(2), [None, "b"]), 3: np.arange(2)},
+        np.zeros((3, 200_000), np.uint8, order="F"),
+        [0, 0.0, -0.0, False, float("nan"), 2**70, "\udc80", b"x", 1j],
+        [Way.UP, Way, np.dtype("f2"), {1, 2}, frozenset("a"), range(3), bytearray(2)],
+        collections.defaultdict(int, a=1),
+        collections.OrderedDict(b=1, a=collections.deque([2], 3)),
+        np.array([None, [1]], object),
+        Point(1, [2]),
     ],
     ids=lambda value: type(value).__name__,
 )
-def test_only_values_that_come_back_as_they_were_are_carried(value, carried):
+def test_plain_data_comes_back_as_it_was(value):
     original, copy = Bonus(), Bonus()
-    attributes = EditedAttributes(original, lambda _: True)
-    with attributes.watching("grant"):
-        original.grant(value)
-    assert EditedAttributes(copy, lambda _: True).load(attributes.save()) == []
-    assert repr(copy.bonus) == repr(value if carried else 0.0)
+    original.kinds = copy.kinds = [Way, Point]  # Only classes that an env knows can be made.
+    trackers = [StateTracker([env], lambda _: True) for env in (original, copy)]
+    for tracker in trackers:
+        tracker.start([])
+    original.grant(value)
+    assert trackers[1].load(trackers[0].save(False)["state"]) == []
+    assert repr(copy.bonus) == repr(value)
 
 
-def test_an_attribute_that_a_client_may_not_set_is_not_shown_to_it():
+def test_a_state_makes_no_object_of_a_class_that_the_env_does_not_know():
+    original, copy = Bonus(), Bonus()
+    original.grant([argparse.Namespace(a=1)])
+    state = StateTracker([original], lambda _: True).save(False)["state"]
+    assert StateTracker([copy], lambda _: True).load(state) == ["Bonus.bonus"]
+    assert copy.bonus == 0
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+def test_an_attribute_that_a_client_may_not_set_is_not_shown_to_it(allowed):
     env = Bonus()
-    attributes = EditedAttributes(env, lambda _: False)
-    with attributes.watching("grant"):
-        env.grant("a secret")
-    assert [(name, blob) for _, name, _, blob in attributes.save()] == [("bonus", None)]
+    env.grant("a secret")
+    state = StateTracker([env], lambda _: allowed).save(False)["state"]
+    assert (b"a secret" in zlib.decompress(state)) == allowed
+
+
+def test_an_operator_can_let_snapshots_carry_everything(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(SUPPORT), prepend=os.pathsep)
+    flags = "--import", "hidden_state", "--allow", "Counting-v0", "--allow-state"
+    with (
+        server_process(*flags) as daemon,
+        envwire.make("Counting-v0", 2, address=daemon.address) as pool,
+    ):
+        pool.reset()
+        play(pool, [[0, 2]] * 20)
+        pool.restore_state(pool.clone_state([0]), [1])
+        assert all(np.array_equal(*step[0]) for step in play(pool, [[1, 1]] * 20))
+        with pytest.raises(envwire.Error, match="--allow-attribute"):
+            pool.get_attr("count")

@@ -1,0 +1,46 @@
+"""Decides when the workers of Gymnasium envs take checkpoints, which cost milliseconds each."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections import defaultdict
+from collections.abc import Hashable
+
+from envwire.client.transport.servers import ServerConnection
+
+# A worker reports its own time. Copying the pages that it shares with the standby, and ending the
+# last standby, take up to twice as much again, so checkpoints cost 1 to 2% of the time in all.
+_INTERVAL_PER_COST = 200
+_MIN_INTERVAL_S = 0.1
+
+
+class Pace:
+    """All of a pool's workers take their checkpoints in rounds.
+
+    A step waits for the slowest worker, so checkpoints at different times would each stall it.
+    """
+
+    def __init__(self) -> None:
+        self.numbers = itertools.count(1)  # Of checkpoints: no two of a pool have the same.
+        self._costs: dict[Hashable, tuple[ServerConnection, float]] = {}
+        self._round, self._began = 0, time.monotonic()
+        self._interval_s: float | None = None  # Worked out when it is needed.
+
+    def note_cost(self, worker: Hashable, server: ServerConnection, cost_s: float) -> None:
+        self._costs[worker], self._interval_s = (server, cost_s), None
+
+    def round(self) -> int:
+        """Return the number of the latest round, which may begin now."""
+        if self._interval_s is None:
+            self._interval_s = max(self._stall_s() * _INTERVAL_PER_COST, _MIN_INTERVAL_S)
+        if (now := time.monotonic()) - self._began >= self._interval_s:
+            self._round, self._began = self._round + 1, now
+        return self._round
+
+    def _stall_s(self) -> float:
+        """Estimate how long a round holds up the pool."""
+        by_server: defaultdict[ServerConnection, float] = defaultdict(float)
+        for server, cost_s in self._costs.values():
+            by_server[server] += cost_s / max(server.welcome.cores, 1)
+        return max([0.0, *by_server.values(), *(cost_s for _, cost_s in self._costs.values())])

@@ -1,0 +1,210 @@
+"""Clones and restores a Gymnasium env, and shows that the copy is exact.
+
+A restore takes three steps:
+
+1. Replay the episode from its seed and actions. That rebuilds what is no plain data, such as a
+   physics engine, and a checksum of all results tells whether the replay went the same way.
+2. Write the saved plain data and random generators, wherever they lie.
+3. Read the env again, and compare it with the snapshot.
+
+A replay that starts from the end of the episode may go another way: running statistics have moved
+on, for one. That is accepted only if nothing but plain data is at stake, and a second replay shows
+that this data alone decides the results.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from envwire.protocol import values
+from envwire.protocol.errors import NotDeterministicError, ProtocolError, SnapshotError
+from envwire.workers.backends.base import CloneableEnv
+from envwire.workers.backends.gym import episode_log, format1
+from envwire.workers.backends.gym.edits import Edit
+from envwire.workers.backends.gym.state import tracker
+from envwire.workers.backends.gym.state.scope import layers_of
+from envwire.workers.backends.permissions import Permissions
+
+if TYPE_CHECKING:
+    from envwire.workers.backends.gym.backend import GymBackend
+
+FORMAT = 2
+_BLOBS = ("state", "start_state", "native")  # They travel as arrays, which may be large.
+Saved = dict[str, Any]
+
+
+class Snapshots:
+    """The snapshots of one back end.
+
+    Args:
+        backend: It plays the replays.
+        env: The env whose state is carried. For PettingZoo, this is not `backend.env`.
+        may_set: Whether the client may read and set an attribute.
+    """
+
+    def __init__(self, backend: GymBackend, env: Any, may_set: Callable[[str], bool]) -> None:
+        self._backend, self._may_set = backend, may_set
+        layers = layers_of(env)
+        self._core = core = layers[-1]
+        self._native = core if isinstance(core, CloneableEnv) else None
+        # envwire's own envs start afresh at each reset, and their attributes are no stored format.
+        self._is_built_in = type(core).__module__.startswith("envwire.")
+        self.tracker = tracker.StateTracker(layers[: len(layers) - self._is_built_in], may_set)
+        self.tracker.start([core] * (self._native is not None))
+
+    def note_edit(self) -> None:
+        """`clone_state` need not know of what `set_attr` or `call` changes, so we carry that."""
+        self.tracker.skipped = []
+
+    def clone(self) -> bytes:
+        backend = self._backend
+        saved = self.tracker.save(backend.has_episode) | backend.save_progress()
+        saved |= {"format": FORMAT, "env": backend.description.identity}
+        if saved.get("changed_globals"):
+            saved["envs"] = backend.envs_in_worker
+        saved["edits"] = [blob for edit in backend.edits.values() if (blob := edit.to_blob())]
+        if self._native is not None and backend.has_episode:
+            saved["native"] = self._native.clone_state()
+        else:
+            saved["episode"] = backend.log.dump()
+            saved["needs_replay"] = saved.get("needs_replay") or self._is_built_in
+        if outlived := self._unexcused(saved.pop("outlived", []), saved):
+            saved["lost"] = tracker.explain_outlived(outlived)
+        elif "episode" in saved and saved["needs_replay"] and not backend.log.is_complete:
+            saved.setdefault("lost", episode_log.INCOMPLETE)
+        arrays = {
+            key: np.frombuffer(saved[key], np.uint8) for key in _BLOBS if saved.get(key) is not None
+        }
+        return values.to_blob(saved | arrays)
+
+    def read(self, state: bytes) -> Saved:
+        """Return what `clone` saved, or refuse it."""
+        identity = self._backend.description.identity
+        try:
+            saved: Saved = values.from_blob(state)
+            fits = saved["format"] in (format1.FORMAT, FORMAT) and saved["env"] == identity
+            fits = fits and ("native" not in saved or self._native is not None)
+            saved |= {key: saved[key].tobytes() for key in _BLOBS if saved.get(key) is not None}
+            saved.setdefault("edits", [])
+        except (ProtocolError, TypeError, LookupError, ValueError, AttributeError):
+            fits = False
+        if not fits:
+            raise SnapshotError(f"This is no state of {identity}. Use what CloneState returned.")
+        return saved
+
+    def check(self, saved: Saved, permissions: Permissions) -> None:
+        """Refuse a state that cannot be restored exactly, or does what the client may not."""
+        episode = saved.get("episode", saved)
+        if not permissions.trusting:  # Naming the attributes means reading the whole episode.
+            permissions.check_options(episode.get("options") or ())
+            events = self._backend.log.read(episode.get("events"))
+            edits = [*map(Edit.from_blob, saved["edits"]), *events]
+            for edit in (each for each in edits if type(each) is Edit):
+                permissions.check_attribute(edit.name)
+        if "lost" in saved:
+            raise SnapshotError(f"This env cannot be restored exactly: {saved['lost']}")
+        if "state" in saved and (missing := self.tracker.missing_layers(saved["state"])):
+            raise SnapshotError(
+                f"Only one of this env and the snapshot's has the wrappers {missing}. Make the env "
+                "as the snapshot's was made."
+            )
+
+    def check_neighbors(self, states: list[Saved]) -> None:
+        """Refuse states whose globals would change the future of other envs, or depend on theirs.
+
+        `states` are all that one request restores.
+        """
+        current = [each for each in states if "state" in each]
+        envs = self._backend.envs_in_worker
+        is_packed_alike = all(each.get("envs", envs) == envs for each in current)
+        if envs == 1 and is_packed_alike:
+            return
+        found = [self.tracker.conflicts(each["state"], each["changed_globals"]) for each in current]
+        is_whole_worker = len(current) == envs and is_packed_alike
+        if any(found) and not (is_whole_worker and all(each == found[0] for each in found)):
+            raise SnapshotError(
+                f"The envs of a worker share {min(key for each in found for key in each)}, so they "
+                "can only be restored together, from one moment and with the same "
+                "envs_per_worker. Use envs_per_worker=1, or keep that state in the env."
+            )
+
+    def needs_new_env(self, saved: Saved) -> bool:
+        """Say whether this instance has been through something that a restore cannot undo."""
+        backend = self._backend
+        if saved["format"] == format1.FORMAT:
+            return bool(backend.edits)
+        is_unstarted = backend.has_episode and not saved["has_episode"]
+        return is_unstarted or bool("native" in saved and backend.edits and not saved["edits"])
+
+    def restore(self, saved: Saved) -> None:
+        backend = self._backend
+        if saved["format"] == format1.FORMAT:
+            format1.restore(backend, saved, self._native, self._may_set)
+            return
+        edits = [*map(Edit.from_blob, saved["edits"])]
+        if backend.is_new and saved["has_episode"]:
+            if "native" in saved or saved["episode"]["seed"] is None:
+                backend.begin(0, None)  # Envs expect their first reset to have a seed.
+            backend.redo(edits)  # A daemon may allow a method, and not what the method sets.
+        if self._native is not None and "native" in saved:
+            self.tracker.skipped = [] if edits else [self._native]
+            self.tracker.load(saved["state"], check=False)
+            self._native.restore_state(saved["native"])
+        else:
+            self._replay(saved)
+        if differences := self._unexcused(self.tracker.load(saved["state"]), saved):
+            raise NotDeterministicError(
+                f"This env cannot be restored exactly: {self._explain(differences)}"
+            )
+        self.tracker.accept_globals(saved["changed_globals"])
+        backend.load_progress(saved)
+        backend.edits = {edit.name: edit for edit in edits}
+
+    def _replay(self, saved: Saved) -> None:
+        backend, start = self._backend, saved["start_state"] or saved["state"]
+
+        def replay() -> int | None:
+            """Return the checksum of its results."""
+            self.tracker.load(start, check=False)
+            with contextlib.suppress(Exception):  # Off its course, an action may be illegal.
+                return backend.replay(saved["episode"], saved["has_episode"])
+            return None
+
+        check = replay()
+        followed = check == saved["check"] or not saved["has_episode"]
+        if not followed and (saved["needs_replay"] or replay() != check):
+            raise NotDeterministicError(
+                f"{backend.description.name} is not deterministic: replaying the episode from its "
+                "state and actions led elsewhere. Draw all its randomness from np_random or "
+                "another seeded generator, and not from the clock or the system; or derive it from "
+                "envwire.CloneableEnv."
+            )
+        if saved["needs_replay"] and saved["has_episode"] and (old := self.tracker.outlived()):
+            raise NotDeterministicError(
+                f"This env cannot be restored exactly: {tracker.explain_outlived(old)}"
+            )
+        backend.log.load(saved["episode"])
+        self.tracker.at_reset = saved["start_state"]
+
+    def _unexcused(self, paths: list[str], saved: Saved) -> list[str]:
+        """Leave out what is the business of a CloneableEnv's own `clone_state`."""
+        if "native" not in saved or self.tracker.skipped:
+            return paths
+        core = type(self._core).__name__
+        edited = {f"{core}.{Edit.from_blob(blob).name}" for blob in saved["edits"]}
+        theirs = (f"{core}.", "class ", "module ")
+        return [path for path in paths if path in edited or not path.startswith(theirs)]
+
+    def _explain(self, paths: list[str]) -> str:
+        denied = [path for path in paths if not self.tracker.is_allowed(path)]
+        if not denied:
+            return tracker.explain_difference(paths[0])
+        names = sorted({path.rpartition(".")[2] for path in denied})[:8]
+        return (
+            f"{denied[0]} differs, and this daemon does not carry it. Have its operator pass "
+            f"--allow-state, or list {names} with --allow-attribute."
+        )

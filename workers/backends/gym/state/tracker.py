@@ -1,0 +1,216 @@
+"""Saves and loads one env's state, and knows what cannot be carried."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+from envwire.protocol.errors import SnapshotError
+from envwire.workers.backends.gym.state import trees
+from envwire.workers.backends.gym.state.known_types import name_of
+from envwire.workers.backends.gym.state.reader import DECLARATION, Origin, Reader
+from envwire.workers.backends.gym.state.scope import GLOBAL_GENERATORS
+from envwire.workers.backends.gym.state.writer import Writer, added_since
+
+MAX_STATE_BYTES = 64 << 20
+# Bookkeeping of Gymnasium and PettingZoo. Even a daemon carries it, if it is a number or the like.
+_BOOKKEEPING = frozenset(
+    {"_np_random", "_np_random_seed", "_has_reset", "_elapsed_steps", "_skip_agent_selection"}
+)
+_REMEDY = (
+    f"If reset() sets it afresh, or results do not depend on it, list its attribute in its "
+    f"owner's `{DECLARATION}`. Otherwise derive the env from envwire.CloneableEnv."
+)
+
+# Digests of the state that all envs of this process share, from before any env changed it.
+_untouched: dict[str, bytes] = {}
+
+
+class StateTracker:
+    """Follows the layers of one env.
+
+    Args:
+        layers: Its wrappers, and the env itself.
+        may_set: Whether the client may read and set an attribute. Others are only compared.
+    """
+
+    def __init__(self, layers: list[Any], may_set: Callable[[str], bool]) -> None:
+        self._layers, self._origin = layers, Origin()
+        self._may_set = may_set
+        self.skipped: list[Any] = []  # Layers that take care of their own state.
+        self.at_reset: bytes | None = None  # The state before this episode's reset, if it is kept.
+        self._opaque_at_reset: dict[int, Any] = {}  # By id. Holding them keeps their ids in use.
+        self._reads_at_reset = True
+        self._resets = 0
+
+    def start(self, skipped: list[Any]) -> None:
+        """Read the env as it was made. Later reads leave out the `skipped` layers."""
+        self._try_read()
+        self.skipped = skipped
+
+    def before_reset(self) -> None:
+        """Keep the state that a replay must start from, if the env has any that needs a replay."""
+        live = self._try_read() if self._reads_at_reset else None
+        if live is None:
+            self.at_reset = None
+        else:
+            # An object that has outlived a whole episode rules out snapshots, so spare the time.
+            self._reads_at_reset = not (self._resets > 1 and self._outlived(live))
+            self._opaque_at_reset = {id(each): each for each in live.opaque.values()}
+            self.at_reset = self._serialize(live)
+
+    def after_reset(self) -> None:
+        self._resets += 1
+        if self._resets == 1:  # Most envs make their objects only now.
+            live = self._try_read()
+            self._reads_at_reset = live is not None and _needs_start_state(live)
+
+    def save(self, has_episode: bool) -> dict[str, Any]:
+        """Return the entries of a snapshot that describe the state, or say what is `lost`."""
+        try:
+            live = self._read()
+        except SnapshotError as error:
+            return {"lost": f"{error}. {_REMEDY}"}
+        state = self._serialize(live)
+        if len(state) > MAX_STATE_BYTES // 4:
+            return {"lost": f"its state takes {len(state):,} bytes, which is too much. {_REMEDY}"}
+        saved = {
+            "state": state,
+            "start_state": self.at_reset if _needs_start_state(live) else None,
+            "needs_replay": _needs_replay(live),
+            "outlived": self._outlived(live) if has_episode else [],
+            "changed_globals": _changed_globals(live),
+        }
+        if _needs_start_state(live) and self.at_reset is None and not self._opaque_at_reset:
+            self._reads_at_reset = True
+        return saved
+
+    def load(self, state: bytes, check: bool = True) -> list[str]:
+        """Write a saved state. With `check`, return the paths of what still differs from it."""
+        attributes, generators = _deserialize(state)
+        live = self._read()
+        if not _differences(attributes, generators, live):
+            return []
+        writer = Writer(live)
+        writer.write_attributes(attributes, self._may_carry)
+        writer.write_generators(generators)
+        return _differences(attributes, generators, self._read()) if check else []
+
+    def missing_layers(self, state: bytes) -> list[str]:
+        """Name the wrappers that only this env has, or only the one that `state` came from."""
+        theirs = {name for name in _deserialize(state)[0] if " " not in name}
+        ours = {name for name in self._origin.present if " " not in name}
+        skipped = {type(layer).__name__ for layer in self._layers[-1:]}
+        return sorted((theirs ^ ours) - skipped)
+
+    def outlived(self) -> list[str]:
+        """Describe the opaque objects that may be older than the episode."""
+        return self._outlived(self._read())
+
+    def conflicts(self, state: bytes, changed: list[str]) -> dict[str, bytes]:
+        """Return the globals in use whose saved values are not the live ones, with those values.
+
+        `changed` names the globals that were in use when the state was saved.
+        """
+        live, (attributes, generators) = self._read(), _deserialize(state)
+        saved = {f"{n}.{key}": v for n, each in attributes.items() for key, v in each.items()}
+        saved |= generators
+        in_use = {name: saved.get(name, b"\xc0") for name in {*changed, *_changed_globals(live)}}
+        return {k: v for k, v in in_use.items() if not trees.match(v, live.shared.get(k, b"\xc0"))}
+
+    def accept_globals(self, changed: list[str]) -> None:
+        """After a restore: the globals that the original had not used are still not in use."""
+        for name, packed in self._read().shared.items():
+            if name not in changed:
+                _untouched[name] = trees.digest(packed)
+
+    def is_allowed(self, path: str) -> bool:
+        return bool(self._may_set(path.rpartition(".")[2]))
+
+    def _may_carry(self, name: str, packed: bytes) -> bool:
+        return self._may_set(name) or (name in _BOOKKEEPING and trees.is_simple(packed))
+
+    def _read(self) -> Reader:
+        self._origin.constants.check()
+        live = Reader(self._layers, self.skipped, self._origin)
+        for name in live.shared.keys() - _untouched.keys():
+            _untouched[name] = trees.digest(live.shared[name])
+        return live
+
+    def _try_read(self) -> Reader | None:
+        """An env that is too large to be read must still run."""
+        try:
+            return self._read()
+        except SnapshotError:
+            self._reads_at_reset = False
+            return None
+
+    def _outlived(self, live: Reader) -> list[str]:
+        return [
+            f"{path} (a {name_of(type(each))})"
+            for path, each in live.opaque.items()
+            if self.at_reset is None or id(each) in self._opaque_at_reset
+        ]
+
+    def _serialize(self, live: Reader) -> bytes:
+        attributes = {
+            name: {k: v if self._may_carry(k, v) else trees.hidden(v) for k, v in found.items()}
+            for name, found in live.attributes.items()
+            if name != GLOBAL_GENERATORS
+        }
+        # The envs of Gymnasium and PettingZoo are known to leave the global generators alone.
+        wanted = None if live.scope.has_own_code else _changed_globals(live)
+        generators = {
+            path: state
+            for path, state in live.generators.items()
+            if wanted is None or path in wanted or not path.startswith(GLOBAL_GENERATORS)
+        }
+        return zlib.compress(trees.pack([attributes, generators]), 1)
+
+
+def explain_outlived(outlived: list[str]) -> str:
+    return f"{outlived[0]} is no plain data, and may hold state from earlier episodes. {_REMEDY}"
+
+
+def explain_difference(path: str) -> str:
+    return f"{path} cannot be given its saved value. {_REMEDY}"
+
+
+def _needs_start_state(live: Reader) -> bool:
+    """Say whether only a replay can rebuild some of the state, so that it must start right."""
+    # Under Gymnasium's own code, MuJoCo's course depends on `np_random` and the actions alone.
+    may_stray = live.has_native or (live.has_simulator and live.scope.has_own_code)
+    return may_stray or _needs_replay(live)
+
+
+def _needs_replay(live: Reader) -> bool:
+    """Say whether some of the state can neither be written nor compared."""
+    return bool(live.opaque or live.declared or live.scope.compiled_modules)
+
+
+def _changed_globals(live: Reader) -> list[str]:
+    return [name for name, value in live.shared.items() if trees.digest(value) != _untouched[name]]
+
+
+def _deserialize(state: bytes) -> tuple[dict[str, dict[str, bytes]], dict[str, bytes]]:
+    attributes, generators = trees.unpack(zlib.decompressobj().decompress(state, MAX_STATE_BYTES))
+    return attributes, generators
+
+
+def _differences(
+    attributes: dict[str, dict[str, bytes]], generators: dict[str, bytes], live: Reader
+) -> list[str]:
+    found = []
+    for name, saved in attributes.items():
+        ours = live.attributes.get(name, {})
+        found += [
+            f"{name}.{key}"
+            for key, value in saved.items()
+            if not trees.match(value, ours.get(key, trees.PACKED_DELETED))
+        ]
+    for name in live.namespaces:
+        found += [f"{name}.{key}" for key in added_since(attributes, live, name)]
+    return found + [
+        path for path, state in generators.items() if live.generators.get(path) != state
+    ]
