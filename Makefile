@@ -1,7 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-FOLDERS := protocol system native atari steppath workers server client trainer
 NODE_MODULES := examples/javascript/node_modules
 QUICK_TESTS := tests/protocol tests/native tests/atari/pixels tests/workers/test_env_group.py \
 	tests/client/preprocessing tests/client/state tests/client/stepping tests/client/transport \
@@ -46,13 +45,10 @@ test: tools $(VENV)/dev.done $(NODE_MODULES)  ## Run the tests.
 quick: $(VENV)/dev.done  ## Run a part of the tests, in under a minute.
 	$(BIN)/pytest -n 2 --dist loadfile $(QUICK_TESTS) $(PYTEST_FLAGS)
 
-# mypy cannot follow an editable install's package-dir mapping, so it gets the same tree as links.
 lint: $(VENV)/dev.done  ## Check style, types and the import rules.
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	rm -rf build/types && mkdir -p build/types/envwire
-	cd build/types/envwire && ln -s ../../../api/* $(FOLDERS:%=../../../%) .
-	cd build/types && "$(abspath $(BIN))/mypy" --config-file ../../pyproject.toml --cache-dir ../mypy -p envwire
+	$(BIN)/mypy
 	$(BIN)/python scripts/check_imports.py
 
 # The variable hides the theme's notice about its successor, which is no finding of the build.

@@ -64,7 +64,7 @@ plugins:
   - mkdocstrings:
       handlers:
         python:
-          # site_pages.py sets `paths`.
+          paths: [.]
           options:
             extensions: [scripts/site_docstrings.py]
             docstring_style: null

@@ -118,12 +118,19 @@ def is_allowed(path, layer, name):
     return top != ""  # A relative import would get past these rules.
 
 
+def short_path(path, root):
+    top, *rest = path.relative_to(root).parts
+    if top == "envwire":
+        return "/".join(rest if rest and rest[0] in PACKAGES else ["api", *rest])
+    return "/".join([top, *rest])
+
+
 def modules_by_folder(root):
     found = {}
     for top in sorted(root.iterdir()):
         if top.is_dir() and top.name not in NOT_SOURCE and not top.name.startswith("."):
             for path in sorted(top.rglob("*.py")) if not (top / "pyvenv.cfg").exists() else ():
-                found.setdefault(path.parent.relative_to(root).as_posix(), []).append(path)
+                found.setdefault(short_path(path.parent, root), []).append(path)
     return found
 
 
@@ -136,7 +143,7 @@ def breaches(root):
         if sum(not path.name.startswith("__") for path in paths) > MAX_MODULES:
             found.append(f"{folder}: more than {MAX_MODULES} modules. Split it by subject.")
         for path in paths:
-            short = path.relative_to(root).as_posix()
+            short = short_path(path, root)
             found += [
                 f"{short}:{line}: {layer} may not import {name}"
                 for line, name in imported(path)

@@ -1,19 +1,16 @@
 """MkDocs hooks that make a site of pages that are written to be read in the repository.
 
 The README becomes the home page, each source file or folder that a page links to gets a page, and
-the commands' help fills docs/commands.md. mkdocstrings gets the folders as the package `envwire`.
+the commands' help fills docs/commands.md.
 """
 
 import importlib
 import os
 import re
-import tempfile
-import tomllib
 from pathlib import Path
 
 import typer
 import typer.cli
-from mkdocs.plugins import event_priority
 from mkdocs.structure.files import File, InclusionLevel
 
 from envwire.cli.app import _COMMANDS
@@ -23,24 +20,6 @@ DOCS, README = ROOT / "docs", ROOT / "README.md"
 LINK_TARGET = re.compile(r"(?<=\]\()[\w./-]+(?=[#)])")
 COMMANDS_MARK = "<!-- commands -->"
 LANGUAGES = {".py": "python", ".mjs": "javascript", ".json": "json", ".toml": "toml"}
-
-_tree = tempfile.TemporaryDirectory(prefix="envwire-site-")
-
-
-@event_priority(100)  # Before mkdocstrings reads its settings.
-def on_config(config):
-    """Lay the package out as links: mkdocstrings cannot follow pyproject.toml's `package-dir`."""
-    package = Path(tempfile.mkdtemp(dir=_tree.name), "envwire")
-    package.mkdir()
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    for name, folder in project["tool"]["setuptools"]["package-dir"].items():
-        for path in (ROOT / folder).iterdir() if name == "envwire" else [ROOT / folder]:
-            (package / path.name).symlink_to(path)
-    config.plugins["mkdocstrings"].config.handlers["python"]["paths"] = [str(package.parent)]
-
-
-def on_shutdown():
-    _tree.cleanup()
 
 
 def on_files(files, config):

@@ -4,12 +4,11 @@ import ast
 import ctypes
 import sys
 
-import check_imports
 import cloudpickle
 import gymnasium
 import numpy as np
 import pytest
-from helpers import ROOT
+from helpers import SOURCE_FILES
 
 
 def ray_state():
@@ -95,7 +94,7 @@ def test_it_is_still_there(check):
 def test_no_other_is_used():
     """A private name is foreign if the source reads it, and nowhere defines it."""
     used, defined = set(), set()
-    for path in (path for name in check_imports.PACKAGES for path in (ROOT / name).rglob("*.py")):
+    for path in SOURCE_FILES:
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Attribute):
                 (used if isinstance(node.ctx, ast.Load) else defined).add(node.attr)

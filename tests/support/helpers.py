@@ -10,6 +10,12 @@ import numpy as np
 
 SUPPORT = Path(__file__).parent
 ROOT = SUPPORT.parents[1]
+# `envwire/` has links to the other four, which `rglob` does not follow.
+SOURCE_FILES = [
+    path
+    for name in ("envwire", "client", "protocol", "server", "workers")
+    for path in (ROOT / name).rglob("*.py")
+]
 FIXTURES = ROOT / "tests" / "fixtures"
 
 

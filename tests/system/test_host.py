@@ -3,9 +3,8 @@
 import os
 import re
 
-import check_imports
 import pytest
-from helpers import ROOT
+from helpers import SOURCE_FILES
 
 from envwire.system import host
 from envwire.system.memory.pages import sealed_file
@@ -30,7 +29,6 @@ def test_a_failure_is_an_os_error():
 
 def test_no_source_file_uses_pythons_own_names():
     absent = re.compile(r"os\.(memfd_create|MFD_)|fcntl\.F_(ADD_SEALS|GET_SEALS|SEAL_)")
-    folders = [ROOT / name for name in check_imports.PACKAGES]
-    paths = [path for folder in folders for path in folder.rglob("*.py")]
+    paths = SOURCE_FILES
     assert len(paths) > 100
     assert not [path for path in paths if absent.search(path.read_text())]

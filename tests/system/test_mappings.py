@@ -8,10 +8,9 @@ import threading
 import warnings
 from pathlib import Path
 
-import check_imports
 import numpy as np
 import pytest
-from helpers import ROOT, assert_same, play, random_actions
+from helpers import SOURCE_FILES, assert_same, play, random_actions
 
 from envwire.steppath.ring import BlockLayout, Ring
 
@@ -135,5 +134,5 @@ def test_with_no_room_for_a_ring_results_are_copies_and_no_episode_is_lost(make,
 
 
 def test_no_descriptor_goes_to_pythons_mmap_which_flushes_the_disk_on_macos():
-    paths = [path for name in check_imports.PACKAGES for path in (ROOT / name).rglob("*.py")]
+    paths = SOURCE_FILES
     assert not [path for path in paths if re.search(r"mmap\.mmap\((?!-1)", path.read_text())]

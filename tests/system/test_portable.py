@@ -7,10 +7,9 @@ import signal
 import subprocess
 import sys
 
-import check_imports
 import pytest
 from daemon_tools import is_running
-from helpers import ROOT, SUPPORT, digest, play, random_actions, wait_until
+from helpers import SOURCE_FILES, SUPPORT, digest, play, random_actions, wait_until
 
 from envwire.system import linux, linux_meters, posix, posix_meters
 
@@ -48,7 +47,7 @@ def test_the_twins_offer_the_same(pair):
 
 
 def test_no_other_module_calls_what_only_linux_has():
-    paths = [path for name in check_imports.PACKAGES for path in (ROOT / name).rglob("*.py")]
+    paths = SOURCE_FILES
     found = {path.name for path in paths if LINUX_ONLY.search(path.read_text())}
     assert found == {"linux.py", "linux_forking.py", "linux_meters.py"}
 
