@@ -7,6 +7,7 @@ use_directory_urls: false  # So that the pages also open without a web server.
 nav:
   - Start:
       - Overview: index.md  # The README.
+      - tutorial.md
       - install.md
       - pool.md
       - integrations.md
@@ -33,6 +34,7 @@ nav:
       - protocol.md
       - security.md
       - performance.md
+      - glossary.md
   - Internals:
       - architecture.md
       - step-path.md
