@@ -23,15 +23,15 @@ from envwire.client.state.env_state import (
     WAITING,
 )
 from envwire.native import library, sources
-from envwire.native.codegen import either, give, loop, switch, when
-from envwire.native.memory import Array, Variables, View, copy
-from envwire.native.values import Int, Truth, Value, most, number, pick, signed, within
+from envwire.native.codegen import if_else, loop, ret, switch, when
+from envwire.native.memory import Array, Variables, View, memcpy
+from envwire.native.values import Bool, Int, Value, as_int, in_range, maximum, select, sign_extend
 from envwire.protocol.rows import Status
 from envwire.steppath import shared_code
 from envwire.steppath.stacking import Stacking
 from envwire.steppath.tasks import HEAD_BYTES, NOTHING, RESET, STEP, Task
 
-_GAMMA, _SIGN = signed(rng.GAMMA, 64), signed(1 << 63, 64)
+_GAMMA, _SIGN = sign_extend(rng.GAMMA, 64), sign_extend(1 << 63, 64)
 
 
 def _prepare(
@@ -48,8 +48,8 @@ def _prepare(
     """Write tasks, as `Episodes.begin` sends requests. Return 0 at once if one needs a seed."""
     with loop(0, count) as position:
         slot = Array(slots, c_int64)[position]
-        with when((twin.phase[slot] == DONE) & (twin.seed_due[slot] != 0), False):
-            give(0)
+        with when((twin.phase[slot] == DONE) & (twin.seed_due[slot] != 0), likely=False):
+            ret(0)
     with loop(0, count) as position:
         slot = Array(slots, c_int64)[position]
         task = View(twin.tasks.offset(slot * twin.task_bytes), Task)
@@ -63,17 +63,17 @@ def _prepare(
             task.address.offset(HEAD_BYTES),
         )
         steps, resets = twin.phase[slot] != DONE, twin.autoresets != 0
-        task.type = pick(steps, STEP, pick(resets, RESET, NOTHING))
-        twin.doing[slot] = pick(steps, STEPPING, pick(resets, RESETTING, WAITING))
-        with either(twin.is_console != 0) as (console, other):
+        task.type = select(steps, STEP, select(resets, RESET, NOTHING))
+        twin.doing[slot] = select(steps, STEPPING, select(resets, RESETTING, WAITING))
+        with if_else(twin.is_console != 0) as (console, other):
             with console:
                 task.oldest = twin.pushes[slot] % twin.depth
-                with when(steps, True):
+                with when(steps, likely=True):
                     encode(twin, slot, Array(action, c_int64)[0], Array(room, c_uint8))
                 with when(~steps & resets):
                     _prepare_reset(twin, slot, task, room)
             with other:
-                copy(room, action, action_bytes)
+                memcpy(room, action, action_bytes)
     return 1
 
 
@@ -91,8 +91,8 @@ def _prepare_choices(
     with loop(0, count) as position:
         slot, action = Array(slots, c_int64)[position], Array(actions, c_int64)[position]
         at_rest = (twin.doing[slot] == IDLE) & (twin.phase[slot] != UNSTARTED)
-        with when(~(within(action - first, 0, choices) & at_rest), False):
-            give(0)
+        with when(~(in_range(action - first, 0, choices) & at_rest), likely=False):
+            ret(0)
     return _prepare(twin, slots, rows, count, batch, actions, 8, 0, by_row=True)
 
 
@@ -103,29 +103,29 @@ def _set_aside(twin: View, stacking: View, spare: Value, slots: Value, count: Va
         size, part = leaf.frame_bytes, Variables(first=0, frames=stacking.depth)
         with when((twin.is_console != 0) & (twin.phase[slot] != DONE)):
             part.first, part.frames = twin.pushes[slot] % twin.depth, 1
-        with when(twin.doing[slot] == IDLE, True):  # Or the call is about to be refused.
+        with when(twin.doing[slot] == IDLE, likely=True):  # Or the call is about to be refused.
             at = leaf.in_history + slot * stacking.depth * size
             frames = stacking.history.offset(at + part.first * size)
-            copy(spare.offset(at), frames, part.frames * size)
+            memcpy(spare.offset(at), frames, part.frames * size)
 
 
 def _draw(stream: Value, ordinal: Int) -> Value:
     """As `rng.peek`, counted from 1."""
     mixed: Value = stream + ordinal * _GAMMA
     for shift, factor in rng.ROUNDS:
-        mixed = (mixed ^ mixed.shifted_right(shift)) * signed(factor, 64)
-    return mixed ^ mixed.shifted_right(rng.LAST_SHIFT)
+        mixed = (mixed ^ mixed.logical_shift_right(shift)) * sign_extend(factor, 64)
+    return mixed ^ mixed.logical_shift_right(rng.LAST_SHIFT)
 
 
 def encode(twin: View, slot: Value, action: Value, codes: Array) -> None:
     """As `StickyActions.encode`."""
     chosen = _set_of(twin, slot).codes[action & 31]
-    sticks = Variables(still=number(twin.sticky_below != 0))
+    sticks = Variables(still=as_int(twin.sticky_below != 0))
     with loop(0, twin.frame_skip) as frame:
         with when((sticks.still != 0) & (frame < twin.sticky_draws)):
             draw = _draw(twin.stream[slot], frame + 1)
-            sticks.still = number((draw ^ _SIGN) <= (twin.sticky_below ^ _SIGN))
-        codes[frame] = pick(sticks.still != 0, twin.previous_action[slot], chosen)
+            sticks.still = as_int((draw ^ _SIGN) <= (twin.sticky_below ^ _SIGN))
+        codes[frame] = select(sticks.still != 0, twin.previous_action[slot], chosen)
 
 
 def _prepare_reset(twin: View, slot: Value, task: View, presses: Value) -> None:
@@ -134,13 +134,13 @@ def _prepare_reset(twin: View, slot: Value, task: View, presses: Value) -> None:
     with when(twin.noop_choices != 0):
         task.noops = _draw(twin.stream[slot], 1) % twin.noop_choices + twin.noop_min
         twin.stream[slot] += _GAMMA
-    drawn = pick(twin.planned_noops[slot] < 0, task.noops, twin.planned_noops[slot])
+    drawn = select(twin.planned_noops[slot] < 0, task.noops, twin.planned_noops[slot])
     idles = twin.idles_after_life != 0
-    task.noops = pick(idles & same_game, twin.frame_skip, most(drawn - own.noops_saved, 0))
+    task.noops = select(idles & same_game, twin.frame_skip, maximum(drawn - own.noops_saved, 0))
     task.pool_prologue = idles & (same_game | (own.press_count * twin.pools_presses != 0))
     task.keep_game, task.keep_history = same_game, same_game & (twin.keeps_history != 0)
     task.presses, task.presses_first = own.press_count, twin.presses_first
-    copy(presses, own.presses.address, own.press_count)
+    memcpy(presses, own.presses.address, own.press_count)
 
 
 def _set_of(twin: View, slot: Value) -> View:
@@ -165,7 +165,7 @@ def _absorb(
             oldest.replaced = after(twin, slot, View(row, Status))
             with loop(0, twin.kept_count) as index:
                 kept = twin.kept[index]
-                copy(kept.array.offset(slot * kept.size), row.offset(kept.in_row), kept.size)
+                memcpy(kept.array.offset(slot * kept.size), row.offset(kept.in_row), kept.size)
             with when(twin.delivered[slot] == 0):
                 shared_code.push(stacking, slot, row, oldest.replaced)
         with when(is_console):
@@ -190,24 +190,24 @@ def after_step(twin: View, slot: Value, row: View) -> Int:
         twin.pushes[slot] += 1
         _score_step(twin, slot, row, over, truncated)
     twin.steps[slot] += 1
-    twin.phase[slot] = pick((twin.terminated[slot] != 0) | truncated, DONE, RUNNING)
+    twin.phase[slot] = select((twin.terminated[slot] != 0) | truncated, DONE, RUNNING)
     return frame.replaced
 
 
-def _score_step(twin: View, slot: Value, row: View, over: Truth, truncated: Truth) -> None:
+def _score_step(twin: View, slot: Value, row: View, over: Bool, truncated: Bool) -> None:
     """As `AtariScores.after_step`."""
     raw, floor, restarts = row.reward, twin.life_loss_floor, twin.restarts_at_life != 0
     life_lost = (floor >= 0) & (row.lives < twin.lives[slot]) & (row.lives >= floor)
     with when((floor >= 0) & ~restarts):
         twin.resumable[slot] = life_lost & ~(over | truncated)
     with when(twin.reward_clip != 0):
-        twin.reward[slot] = pick(raw > 0, 1, pick(raw < 0, -1, pick(raw == 0, 0, raw)))
+        twin.reward[slot] = select(raw > 0, 1, select(raw < 0, -1, select(raw == 0, 0, raw)))
     twin.terminated[slot] = over | life_lost
     twin.raw_reward[slot], twin.game_over[slot] = raw, over
     twin.lives[slot], twin.frame_number[slot] = row.lives, row.frame_number
     twin.game_return[slot] += raw
     twin.game_length[slot] += 1
-    with when(over | truncated | (restarts & life_lost), False):
+    with when(over | truncated | (restarts & life_lost), likely=False):
         _end_game(twin, slot)
 
 
@@ -217,8 +217,8 @@ def _after_reset(twin: View, slot: Value, row: View) -> Int:
     with when(twin.is_console != 0):
         twin.previous_action[slot], twin.executed_action[slot] = 0, -1
         goes_on = _score_reset(twin, slot, row) & (twin.keeps_history != 0)
-        frame.replaced = pick(goes_on, twin.pushes[slot] % twin.depth, -1)
-        twin.pushes[slot] = pick(goes_on, twin.pushes[slot] + 1, 0)
+        frame.replaced = select(goes_on, twin.pushes[slot] % twin.depth, -1)
+        twin.pushes[slot] = select(goes_on, twin.pushes[slot] + 1, 0)
     twin.phase[slot] = RUNNING
     twin.episode[slot] += 1
     for name in ("reward", "terminated", "truncated", "steps", "error_code", "fault_id"):
@@ -226,7 +226,7 @@ def _after_reset(twin: View, slot: Value, row: View) -> Int:
     return frame.replaced
 
 
-def _score_reset(twin: View, slot: Value, row: View) -> Truth:
+def _score_reset(twin: View, slot: Value, row: View) -> Bool:
     """As `AtariScores.after_reset`."""
     kept, restarted = twin.resumable[slot] != 0, _flag(row.terminated)
     with when(kept):
@@ -234,7 +234,7 @@ def _score_reset(twin: View, slot: Value, row: View) -> Truth:
         with when(restarted):
             _end_game(twin, slot)
     with when(~kept | restarted):
-        twin.game_return[slot], twin.game_length[slot] = pick(restarted, 0, row.reward), 0
+        twin.game_return[slot], twin.game_length[slot] = select(restarted, 0, row.reward), 0
     twin.lives[slot], twin.frame_number[slot] = row.lives, row.frame_number
     twin.raw_reward[slot] = twin.resumable[slot] = twin.game_over[slot] = 0
     return kept & ~restarted
@@ -254,7 +254,7 @@ def _end_game(twin: View, slot: Value) -> None:
     )
 
 
-def _flag(word: Value) -> Truth:
+def _flag(word: Value) -> Bool:
     return word & 0xFF != 0
 
 

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from envwire.native import jit
-from envwire.native.codegen import Body, call, export, give, loop, switch, when
-from envwire.native.memory import Array, View, scratch
+from envwire.native.codegen import Body, call, export, loop, ret, switch, when
+from envwire.native.memory import Array, View, stack_array
 from envwire.native.values import Value
 
 # Each function's arguments, as `export` takes them. Python passes an address as an int, or for
@@ -69,11 +69,11 @@ def _enter(described: Value, arguments: Value, count: Value) -> Value:
     """Call a `_Target`. It ignores the words beyond its own, as the C conventions allow."""
     target, words = (
         View(described.offset(_BYTES_DATA_AT), _Target),
-        scratch(c_int64, _MOST_ARGUMENTS),
+        stack_array(c_int64, _MOST_ARGUMENTS),
     )
-    with when(count != target.count, False):
+    with when(count != target.count, likely=False):
         call(target.refuse)
-        give(0)
+        ret(0)
     with loop(0, count) as index:
         given = Array(arguments, c_void_p)[index]
         for holder in switch(target.holders[index], (0, *_HOLDERS.values())):

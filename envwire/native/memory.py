@@ -19,8 +19,8 @@ from envwire.native.values import (
     WORD,
     Int,
     Value,
+    current_builder,
     raw,
-    writing,
 )
 
 _NOT_INTEGERS = {ctypes.c_float: FLOAT, ctypes.c_double: DOUBLE, ctypes.c_void_p: POINTER}
@@ -61,12 +61,12 @@ class Array:
     def at(self, index: Int) -> Value:
         return self.address.offset(index * ctypes.sizeof(self.kind))
 
-    def vector(self, index: Int, lanes: int) -> Value:
+    def load_vector(self, index: Int, lanes: int) -> Value:
         kind = ir.VectorType(_scalar(self.kind), lanes)
-        return Value(writing.get().load(self.at(index).raw, typ=kind, align=1))
+        return Value(current_builder.get().load(self.at(index).raw, typ=kind, align=1))
 
-    def set_vector(self, index: Int, vector: Value) -> None:
-        writing.get().store(vector.raw, self.at(index).raw, align=1)
+    def store_vector(self, index: Int, vector: Value) -> None:
+        current_builder.get().store(vector.raw, self.at(index).raw, align=1)
 
 
 class Variables:
@@ -79,7 +79,7 @@ class Variables:
             setattr(self, name, first)
 
     def __getattr__(self, name: str) -> Any:
-        builder = writing.get()
+        builder = current_builder.get()
         block, value = self._latest.get(name, (None, None))
         if block is not builder.block:  # Within a block we know the value, and emit less.
             place = self._places[name]
@@ -88,21 +88,21 @@ class Variables:
         return value
 
     def __setattr__(self, name: str, value: Int) -> None:
-        builder, place = writing.get(), self._places[name]
+        builder, place = current_builder.get(), self._places[name]
         builder.store(raw(value, place.allocated_type), place)
         self._latest[name] = builder.block, value
 
 
-def scratch(kind: Any, count: int) -> Array:
+def stack_array(kind: Any, count: int) -> Array:
     """Return an array on the stack, which starts with any content."""
     memory = _allocate(ir.ArrayType(BYTE, count * ctypes.sizeof(kind)))
     memory.align, memory.type = 32, POINTER
     return Array(Value(memory), kind)
 
 
-def constants(name: str, content: bytes, kind: Any = ctypes.c_uint8) -> Array:
+def constant_array(name: str, content: bytes, kind: Any = ctypes.c_uint8) -> Array:
     """Return an array that is part of the code."""
-    module, layout = writing.get().module, ir.ArrayType(BYTE, len(content))
+    module, layout = current_builder.get().module, ir.ArrayType(BYTE, len(content))
     if name not in module.globals:
         made = ir.GlobalVariable(module, layout, name)
         made.initializer, made.global_constant = layout(bytearray(content)), True
@@ -110,26 +110,26 @@ def constants(name: str, content: bytes, kind: Any = ctypes.c_uint8) -> Array:
     return Array(Value(module.globals[name]), kind)
 
 
-def copy(target: Value, source: Value, count: Int) -> None:
-    builder = writing.get()
-    memcpy = builder.module.declare_intrinsic("llvm.memcpy", [POINTER, POINTER, WORD])
-    builder.call(memcpy, [target.raw, source.raw, raw(count), BIT(0)])
+def memcpy(target: Value, source: Value, count: Int) -> None:
+    builder = current_builder.get()
+    intrinsic = builder.module.declare_intrinsic("llvm.memcpy", [POINTER, POINTER, WORD])
+    builder.call(intrinsic, [target.raw, source.raw, raw(count), BIT(0)])
 
 
-def fill(target: Value, byte: int, count: Int) -> None:
-    builder = writing.get()
-    memset = builder.module.declare_intrinsic("llvm.memset", [POINTER, WORD])
-    builder.call(memset, [target.raw, BYTE(byte), raw(count), BIT(0)])
+def memset(target: Value, byte: int, count: Int) -> None:
+    builder = current_builder.get()
+    intrinsic = builder.module.declare_intrinsic("llvm.memset", [POINTER, WORD])
+    builder.call(intrinsic, [target.raw, BYTE(byte), raw(count), BIT(0)])
 
 
 def fence(reads_only: bool = False) -> None:
     """Let no other process see an access after this before those ahead of it."""
-    writing.get().fence("acquire" if reads_only else "seq_cst")
+    current_builder.get().fence("acquire" if reads_only else "seq_cst")
 
 
-def add_atomically(address: Value, amount: Int) -> Value:
+def atomic_add(address: Value, amount: Int) -> Value:
     """Add to a word, and return what it was. This is a fence too."""
-    builder = writing.get()
+    builder = current_builder.get()
     fence()
     before = Value(builder.atomic_rmw("add", address.raw, raw(amount), "seq_cst"))
     fence()
@@ -138,7 +138,7 @@ def add_atomically(address: Value, amount: Int) -> Value:
 
 def _allocate(kind: Any) -> Any:
     start = ir.IRBuilder()
-    start.position_before(writing.get().function.entry_basic_block.terminator)
+    start.position_before(current_builder.get().function.entry_basic_block.terminator)
     return start.alloca(kind)
 
 
@@ -158,7 +158,7 @@ def _load(address: Value, kind: Any) -> Any:
         return View(address, kind)
     if issubclass(kind, ctypes.Array):
         return Array(address, kind._type_)
-    builder = writing.get()
+    builder = current_builder.get()
     if issubclass(kind, ctypes._Pointer):
         return Array(_load(address, ctypes.c_void_p), kind._type_)
     loaded = builder.load(address.raw, typ=_scalar(kind), align=1)
@@ -169,8 +169,8 @@ def _load(address: Value, kind: Any) -> Any:
 
 def _store(address: Value, kind: Any, value: Any) -> None:
     if isinstance(value, View):
-        return copy(address, value.address, ctypes.sizeof(kind))
-    builder, scalar = writing.get(), _scalar(kind)
+        return memcpy(address, value.address, ctypes.sizeof(kind))
+    builder, scalar = current_builder.get(), _scalar(kind)
     stored = raw(value, scalar)
     if stored.type != scalar:
         stored = (builder.zext if stored.type == BIT else builder.trunc)(stored, scalar)

@@ -22,7 +22,7 @@ _LANE = ir.IntType(32)
 _OF_FLOATS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "icmp_signed": "fcmp_ordered"}
 
 # Where the next instruction goes. `codegen` sets it while a function is being written.
-writing: ContextVar[Any] = ContextVar("writing")
+current_builder: ContextVar[Any] = ContextVar("writing")
 
 
 def _operator(
@@ -33,7 +33,9 @@ def _operator(
             return self
         kind = self.raw.type
         floats = isinstance(getattr(kind, "element", kind), ir.FloatType | ir.DoubleType)
-        emit = getattr(writing.get(), (floats and _OF_FLOATS.get(instruction)) or instruction)
+        emit = getattr(
+            current_builder.get(), (floats and _OF_FLOATS.get(instruction)) or instruction
+        )
         sides = self.raw, raw(other, kind)
         return Value(emit(*how, *(sides[::-1] if mirrored else sides)))
 
@@ -64,58 +66,60 @@ class Value:
     __eq__ = _operator("icmp_signed", "==")  # type: ignore[assignment]
     __ne__ = _operator("icmp_signed", "!=")  # type: ignore[assignment]
 
-    shifted_right = _operator("lshr")  # With zeros coming in.
+    logical_shift_right = _operator("lshr")  # With zeros coming in.
     quotient, remainder = _operator("sdiv"), _operator("srem")  # Cut towards zero, as in C.
 
     def __invert__(self) -> Value:
-        return Value(writing.get().not_(self.raw))
+        return Value(current_builder.get().not_(self.raw))
 
     def __bool__(self) -> bool:
-        raise TypeError("This is not known until the code runs. Use `when` or `pick`.")
+        raise TypeError("This is not known until the code runs. Use `when` or `select`.")
 
     def offset(self, count: Int) -> Value:
         """Return the address that lies so many bytes after this one."""
         if isinstance(count, int) and not count:
             return self
-        return Value(writing.get().gep(self.raw, [raw(count)], source_etype=BYTE))
+        return Value(current_builder.get().gep(self.raw, [raw(count)], source_etype=BYTE))
 
-    def whole(self, bits: int = 64) -> Value:
+    def to_int(self, bits: int = 64) -> Value:
         """Return floats as integers, cut towards zero."""
-        return Value(writing.get().fptosi(self.raw, self._like(ir.IntType(bits))))
+        return Value(current_builder.get().fptosi(self.raw, self._like(ir.IntType(bits))))
 
-    def real(self, kind: Any = FLOAT) -> Value:
-        return Value(writing.get().sitofp(self.raw, self._like(kind)))
+    def to_float(self, kind: Any = FLOAT) -> Value:
+        return Value(current_builder.get().sitofp(self.raw, self._like(kind)))
 
     def rounded(self) -> Value:
         """Round a vector of floats half to even."""
-        builder, kind = writing.get(), self.raw.type
+        builder, kind = current_builder.get(), self.raw.type
         name = f"llvm.rint.v{kind.count}f32"
         rint = builder.module.globals.get(name) or ir.Function(
             builder.module, ir.FunctionType(kind, [kind]), name
         )
         return Value(builder.call(rint, [self.raw]))
 
-    def narrowed(self, bits: int) -> Value:
-        return Value(writing.get().trunc(self.raw, self._like(ir.IntType(bits))))
+    def truncate(self, bits: int) -> Value:
+        return Value(current_builder.get().trunc(self.raw, self._like(ir.IntType(bits))))
 
-    def widened(self, bits: int) -> Value:
-        return Value(writing.get().zext(self.raw, self._like(ir.IntType(bits))))
+    def zero_extend(self, bits: int) -> Value:
+        return Value(current_builder.get().zext(self.raw, self._like(ir.IntType(bits))))
 
     def trailing_zeros(self) -> Value:
         """Count the zeros below the lowest set bit: 64 if none is set."""
-        return Value(writing.get().cttz(self.raw, BIT(0)))
+        return Value(current_builder.get().cttz(self.raw, BIT(0)))
 
-    def regrouped(self, bits: int) -> Value:
+    def bitcast(self, bits: int) -> Value:
         """Return a vector's bytes in lanes of another width."""
         kind = self.raw.type
         lanes = kind.count * kind.element.width // bits
-        return Value(writing.get().bitcast(self.raw, ir.VectorType(ir.IntType(bits), lanes)))
+        return Value(
+            current_builder.get().bitcast(self.raw, ir.VectorType(ir.IntType(bits), lanes))
+        )
 
     def lane(self, index: Int) -> Value:
-        return Value(writing.get().extract_element(self.raw, raw(index)))
+        return Value(current_builder.get().extract_element(self.raw, raw(index)))
 
     def with_lane(self, index: Int, item: Value) -> Value:
-        return Value(writing.get().insert_element(self.raw, item.raw, raw(index)))
+        return Value(current_builder.get().insert_element(self.raw, item.raw, raw(index)))
 
     def _like(self, element: Any) -> Any:
         kind = self.raw.type
@@ -125,7 +129,7 @@ class Value:
 # Each is a `Value`, or Python's own int or bool. The same code serves both, and what it is given
 # decides what it returns, which no static type can follow.
 Int: TypeAlias = Any
-Truth: TypeAlias = Any
+Bool: TypeAlias = Any
 NULL = Value(POINTER(None))
 
 
@@ -140,57 +144,57 @@ def raw(value: Value | float, kind: Any = WORD) -> Any:
     return kind(int(value) if isinstance(kind, ir.IntType) else float(value))
 
 
-def pick(truth: Truth, yes: Int, no: Int) -> Any:
+def select(truth: Bool, yes: Int, no: Int) -> Any:
     """Choose without a branch. A vector of truths chooses lane by lane."""
     if not isinstance(truth, Value):
         return yes if truth else no
     kind = next((each.raw.type for each in (yes, no) if isinstance(each, Value)), WORD)
-    return Value(writing.get().select(truth.raw, raw(yes, kind), raw(no, kind)))
+    return Value(current_builder.get().select(truth.raw, raw(yes, kind), raw(no, kind)))
 
 
-def least(one: Int, other: Int) -> Any:
-    return pick(one < other, one, other)
+def minimum(one: Int, other: Int) -> Any:
+    return select(one < other, one, other)
 
 
-def most(one: Int, other: Int) -> Any:
-    return pick(one > other, one, other)
+def maximum(one: Int, other: Int) -> Any:
+    return select(one > other, one, other)
 
 
-def within(value: Int, start: Int, stop: Int) -> Truth:
+def in_range(value: Int, start: Int, stop: Int) -> Bool:
     if isinstance(value, int) and isinstance(start, int) and isinstance(stop, int):
         return start <= value < stop
-    return Value(writing.get().icmp_unsigned("<", raw(value - start), raw(stop - start)))
+    return Value(current_builder.get().icmp_unsigned("<", raw(value - start), raw(stop - start)))
 
 
-def signed(value: Int, bits: int) -> Int:
+def sign_extend(value: Int, bits: int) -> Int:
     """Read the low bits as a number in two's complement."""
     if isinstance(value, int):
         return (value + (1 << bits - 1)) % (1 << bits) - (1 << bits - 1)
-    return Value(writing.get().sext(value.narrowed(bits).raw, WORD))
+    return Value(current_builder.get().sext(value.truncate(bits).raw, WORD))
 
 
-def number(truth: Truth) -> Int:
+def as_int(truth: Bool) -> Int:
     """Return a truth as 0 or 1, and a vector of truths as one bit each."""
     if not isinstance(truth, Value):
         return int(truth)
-    builder, bits = writing.get(), truth.raw
+    builder, bits = current_builder.get(), truth.raw
     if isinstance(bits.type, ir.VectorType):
         bits = builder.bitcast(bits, ir.IntType(bits.type.count))
     return Value(builder.zext(bits, WORD))
 
 
-def truths(bits: Value, lanes: int) -> Value:
+def as_bools(bits: Value, lanes: int) -> Value:
     """Return a number's low bits as a vector of truths."""
-    return Value(writing.get().bitcast(bits.narrowed(lanes).raw, ir.VectorType(BIT, lanes)))
+    return Value(current_builder.get().bitcast(bits.truncate(lanes).raw, ir.VectorType(BIT, lanes)))
 
 
-def union(values: Iterable[Any]) -> Any:
+def bitwise_or(values: Iterable[Any]) -> Any:
     return functools.reduce(operator.or_, values)
 
 
-def spread(value: Value | float, lanes: int, bits: int | None = None) -> Value:
+def splat(value: Value | float, lanes: int, bits: int | None = None) -> Value:
     """Return a vector with a float in each lane, or with so many low bits of an integer."""
-    builder, element = writing.get(), FLOAT if bits is None else ir.IntType(bits)
+    builder, element = current_builder.get(), FLOAT if bits is None else ir.IntType(bits)
     kind = ir.VectorType(element, lanes)
     if not isinstance(value, Value):
         return Value(raw(value, kind))

@@ -10,9 +10,9 @@ from ctypes import c_int64
 import numpy as np
 
 from envwire.native import library, sources
-from envwire.native.codegen import jump_if, loop, repeat, routine, when
-from envwire.native.memory import Array, Variables, View, copy, fence
-from envwire.native.values import Int, Value, number, pick
+from envwire.native.codegen import jump_if, loop, repeat, subroutine, when
+from envwire.native.memory import Array, Variables, View, fence, memcpy
+from envwire.native.values import Int, Value, as_int, select
 from envwire.protocol.messages import MAILBOX_RUNS
 from envwire.steppath.mailbox import DELIVERED, POSTED, UNDELIVERED, Dispatch
 from envwire.steppath.shared_code import ring_bell, task_at
@@ -25,7 +25,7 @@ def _post(dispatch: View, slots: Value, count: Value) -> Int:
     with loop(0, count) as position:
         slot = Array(slots, c_int64)[position]
         task = View(dispatch.tasks.offset(slot * dispatch.task_bytes), Task)
-        with when(task.type != NOTHING, True):
+        with when(task.type != NOTHING, likely=True):
             mailbox = dispatch.mailboxes[worker := dispatch.worker_of[slot]]
             with when(worker != run.worker):
                 with when(run.worker >= 0):
@@ -33,7 +33,7 @@ def _post(dispatch: View, slots: Value, count: Value) -> Int:
                 run.worker, run.ticket = worker, mailbox.count + 1
             task.after, task.attachment = mailbox.sent, dispatch.attachment
             task.env, task.last = slot - mailbox.first_slot, 0
-            copy(task_at(mailbox, mailbox.count).address, task.address, dispatch.task_bytes)
+            memcpy(task_at(mailbox, mailbox.count).address, task.address, dispatch.task_bytes)
             mailbox.stages[task.env], dispatch.tickets[slot] = POSTED, run.ticket
             mailbox.count += 1
     with when(run.worker >= 0):
@@ -41,7 +41,7 @@ def _post(dispatch: View, slots: Value, count: Value) -> Int:
     return run.full
 
 
-@routine
+@subroutine
 def _close_run(mailbox: View) -> Int:
     task_at(mailbox, mailbox.count - 1).last = 1
     fence()
@@ -50,7 +50,7 @@ def _close_run(mailbox: View) -> Int:
     with when(mailbox.desk[0].asleep != 0):
         ring_bell(mailbox)
     mailbox.runs += 1
-    return number(mailbox.runs >= MAILBOX_RUNS)
+    return as_int(mailbox.runs >= MAILBOX_RUNS)
 
 
 def _collect(dispatch: View, slots: Value, count: Value, spare: Value) -> Int:
@@ -66,7 +66,7 @@ def _collect(dispatch: View, slots: Value, count: Value, spare: Value) -> Int:
             slot = Array(slots, c_int64)[position]
             with when(dispatch.tickets[slot] > 0):
                 _take_row(dispatch, slot)
-            left.envs += number(dispatch.tickets[slot] != 0)
+            left.envs += as_int(dispatch.tickets[slot] != 0)
         jump_if(left.envs <= spare, done)
         tally.wanted = finished + left.envs - spare
         fence()
@@ -81,8 +81,8 @@ def _take_row(dispatch: View, slot: Value) -> None:
         fence(reads_only=True)
         task = View(dispatch.tasks.offset(slot * dispatch.task_bytes), Task)
         delivered = (stage == DELIVERED) & (task.attachment == dispatch.attachment)
-        wanted = pick(delivered, dispatch.head_bytes, size)
-        copy(dispatch.latest.offset(slot * size), mailbox.rows.offset(env * size), wanted)
+        wanted = select(delivered, dispatch.head_bytes, size)
+        memcpy(dispatch.latest.offset(slot * size), mailbox.rows.offset(env * size), wanted)
         dispatch.delivered[slot], dispatch.tickets[slot] = delivered, 0
 
 

@@ -10,9 +10,9 @@ from ctypes import c_int64, c_uint8
 import numpy as np
 
 from envwire.native import library, sources
-from envwire.native.codegen import give, jump_if, loop, repeat, when
+from envwire.native.codegen import jump_if, loop, repeat, ret, when
 from envwire.native.memory import Array, Variables
-from envwire.native.values import Int, Value, least, number
+from envwire.native.values import Int, Value, as_int, minimum
 
 _LANES = 8
 
@@ -27,11 +27,11 @@ def _find(
         new = Array(rows.offset(8 * width * position), c_int64)
         with loop(0, width, _LANES) as start:
             # The last vector of a row lies further back, so as not to pass its end.
-            first = least(start, width - _LANES)
-            differ = number(old.vector(first, _LANES) != new.vector(first, _LANES))
+            first = minimum(start, width - _LANES)
+            differ = as_int(old.load_vector(first, _LANES) != new.load_vector(first, _LANES))
             found.differ = differ >> (start - first)
             with repeat() as done:
-                jump_if(found.differ == 0, done, True)
+                jump_if(found.differ == 0, done, likely=True)
                 word = start + found.differ.trailing_zeros()
                 place = position * width + word
                 flags[place >> 3] |= 1 << (place & 7)
@@ -50,14 +50,14 @@ def _apply(
         used.flags = Array(bits, c_uint8)[byte]
         with repeat() as done:
             place = 8 * byte + used.flags.trailing_zeros()
-            jump_if((used.flags == 0) | (place >= total), done, True)
-            with when(used.words == words, False):
-                give(0)
+            jump_if((used.flags == 0) | (place >= total), done, likely=True)
+            with when(used.words == words, likely=False):
+                ret(0)
             at = Array(envs, c_int64)[place // width] * width + place % width
             Array(kept, c_int64)[at] = Array(changed, c_int64)[used.words]
             used.words += 1
             used.flags &= used.flags - 1
-    return number(used.words == words)
+    return as_int(used.words == words)
 
 
 _ROWS = (np.ndarray, np.ndarray, int, int)

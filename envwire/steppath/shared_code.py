@@ -4,29 +4,29 @@ from __future__ import annotations
 
 from ctypes import c_int64
 
-from envwire.native.codegen import call, either, loop, routine, when
-from envwire.native.memory import View, constants, copy, fill
+from envwire.native.codegen import call, if_else, loop, subroutine, when
+from envwire.native.memory import View, constant_array, memcpy, memset
 from envwire.native.values import Int, Value
 from envwire.steppath.tasks import Task
 
 
-@routine
+@subroutine
 def push(stacking: View, slot: Value, row: Value, oldest: Value) -> None:
     """Put a row's observation in place of the oldest frame, or if that is negative, of all."""
     with loop(0, stacking.leaf_count) as index:
         leaf, depth = stacking.leaves[index], stacking.depth
         size, frame = leaf.frame_bytes, row.offset(leaf.in_row)
         frames = stacking.history.offset(leaf.in_history + slot * depth * size)
-        with either(oldest >= 0, True) as (one, every):
+        with if_else(oldest >= 0, likely=True) as (one, every):
             with one:
-                copy(frames.offset(oldest * size), frame, size)
+                memcpy(frames.offset(oldest * size), frame, size)
             with every, loop(0, depth) as place:
-                copy(frames.offset(place * size), frame, size)
+                memcpy(frames.offset(place * size), frame, size)
                 with when((stacking.zero_padded != 0) & (place < depth - 1)):
-                    fill(frames.offset(place * size), 0, size)
+                    memset(frames.offset(place * size), 0, size)
 
 
-@routine
+@subroutine
 def stack(stacking: View, slot: Value, oldest: Value, batch: Value, row: Value) -> None:
     """Write an env's history to a row of a batch, from its oldest frame on."""
     with loop(0, stacking.leaf_count) as index:
@@ -34,8 +34,8 @@ def stack(stacking: View, slot: Value, oldest: Value, batch: Value, row: Value) 
         whole, newer = stacking.depth * leaf.frame_bytes, oldest * leaf.frame_bytes
         frames = stacking.history.offset(leaf.in_history + slot * whole)
         target = stacking.ring.offset(batch * stacking.batch_bytes + leaf.in_batch + row * whole)
-        copy(target, frames.offset(newer), whole - newer)
-        copy(target.offset(whole - newer), frames, newer)
+        memcpy(target, frames.offset(newer), whole - newer)
+        memcpy(target.offset(whole - newer), frames, newer)
 
 
 def task_at(mailbox: View, number: Int) -> View:
@@ -43,5 +43,5 @@ def task_at(mailbox: View, number: Int) -> View:
 
 
 def ring_bell(mailbox: View) -> None:
-    one = constants("one", (1).to_bytes(8, "little"), c_int64)
+    one = constant_array("one", (1).to_bytes(8, "little"), c_int64)
     call(mailbox.write, mailbox.bell, one.address, 8)

@@ -8,9 +8,9 @@ from __future__ import annotations
 from ctypes import c_void_p
 
 from envwire.native import library, sources
-from envwire.native.codegen import give, jump_if, loop, repeat, when
-from envwire.native.memory import Variables, View, add_atomically, copy, fence
-from envwire.native.values import Int, Value, least, number, pick, within
+from envwire.native.codegen import jump_if, loop, repeat, ret, when
+from envwire.native.memory import Variables, View, atomic_add, fence, memcpy
+from envwire.native.values import Int, Value, as_int, in_range, minimum, select
 from envwire.protocol.rows import Status
 from envwire.steppath.mailbox import DELIVERED, PLAYED, UNDELIVERED, Mailbox, Tally
 from envwire.steppath.shared_code import push, ring_bell, stack, task_at
@@ -23,9 +23,9 @@ def _take(mailbox: View, run: Value, handled: Value) -> Int:
 
     Return how many steps there are, plus OTHERS_UNIT for each other task.
     """
-    waiting = least(_is_due(mailbox, handled, 0), mailbox.envs)
+    waiting = minimum(_is_due(mailbox, handled, 0), mailbox.envs)
     with when(waiting == 0):
-        give(0)
+        ret(0)
     counts = Variables(length=0, copied=0, steps=0)
     with repeat() as done:
         last = task_at(mailbox, mailbox.count + counts.length).last
@@ -35,8 +35,8 @@ def _take(mailbox: View, run: Value, handled: Value) -> Int:
         counts.steps = counts.copied
         with loop(0, counts.length) as index:
             task, size = task_at(mailbox, mailbox.count + index), mailbox.task_bytes
-            with when((number(task.type == STEP) == steps) & (counts.copied < counts.length)):
-                copy(run.offset(counts.copied * size), task.address, size)
+            with when((as_int(task.type == STEP) == steps) & (counts.copied < counts.length)):
+                memcpy(run.offset(counts.copied * size), task.address, size)
                 counts.copied += 1
     mailbox.count += counts.length
     return counts.steps + (counts.copied - counts.steps) * OTHERS_UNIT
@@ -64,15 +64,15 @@ def _finish(
             mailbox.first_slot + task.env,
         )
         goes_on = (task.keep_history != 0) & (View(row, Status).terminated & 0xFF == 0)
-        oldest = pick((task.type != RESET) | goes_on, task.oldest % stacking.depth, -1)
+        oldest = select((task.type != RESET) | goes_on, task.oldest % stacking.depth, -1)
         push(stacking, slot, row, oldest)
-        with when(within(task.batch, 0, stacking.batches) & (task.row < stacking.batch_rows)):
+        with when(in_range(task.batch, 0, stacking.batches) & (task.row < stacking.batch_rows)):
             stack(stacking, slot, (oldest + 1) % stacking.depth, task.batch, task.row)
     fence()
     with loop(0, count) as index:
         task = task_of(index)
-        mailbox.stages[task.env] = pick(is_attached(task), DELIVERED, UNDELIVERED)
-    before = add_atomically(tally.address, count)
+        mailbox.stages[task.env] = select(is_attached(task), DELIVERED, UNDELIVERED)
+    before = atomic_add(tally.address, count)
     with when((before < tally.wanted) & (tally.wanted <= before + count)):
         ring_bell(mailbox)
 
@@ -84,7 +84,7 @@ def _is_due(mailbox: View, handled: Value, will_sleep: Int) -> Int:
     fence()
     waiting = desk.posted - mailbox.count
     fence(reads_only=True)
-    return pick((waiting > 0) & (task_at(mailbox, mailbox.count).after <= handled), waiting, 0)
+    return select((waiting > 0) & (task_at(mailbox, mailbox.count).after <= handled), waiting, 0)
 
 
 take, finish, is_due = library.load(

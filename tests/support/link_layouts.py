@@ -9,7 +9,7 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from envwire.native import jit, library
-from envwire.native.memory import constants, copy
+from envwire.native.memory import constant_array, memcpy
 
 MODULES = (
     "atari.console.core",
@@ -41,7 +41,7 @@ def load_modules():
 
 def copy_text(target, count):
     """Uses both a constant and libc."""
-    copy(target, constants("text", b"envwire").address, count)
+    memcpy(target, constant_array("text", b"envwire").address, count)
 
 
 def write_probe(module):

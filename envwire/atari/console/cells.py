@@ -15,9 +15,9 @@ from envwire.atari.console.board import NOTE_BYTES, Env
 from envwire.atari.console.machine import LINE_CLOCKS, SCREEN_BYTES, WIDTH, Machine
 from envwire.atari.console.states import format2
 from envwire.atari.games.actions import NAMES, RESET
-from envwire.native.codegen import give, loop, routine, when
-from envwire.native.memory import Array, Variables, View, copy, fill
-from envwire.native.values import NULL, Int, Value, number, union, within
+from envwire.native.codegen import loop, ret, subroutine, when
+from envwire.native.memory import Array, Variables, View, memcpy, memset
+from envwire.native.values import NULL, Int, Value, as_int, bitwise_or, in_range
 from envwire.protocol.limits import CELL_BYTES
 
 _MACHINE_BYTES = ctypes.sizeof(Machine)
@@ -69,32 +69,32 @@ def _for_all(act: Callable[[View, View], Value], table: Value, *arrays: Value) -
         Array(done, c_uint8)[position] = act(env, cell)
 
 
-@routine
+@subroutine
 def _save(env: View, cell: View) -> Int:
     console, episode, end = env.console[0], env.episode[0], Variables(at=_ORIGINS_AT)
-    with when(console.has_twister != 0, False):
-        give(0)
+    with when(console.has_twister != 0, likely=False):
+        ret(0)
     for which in range(2):
         picture, screen = console.pictures[console.current ^ which], cell.screens[which]
-        with when(_any_set(picture.pixels, picture.reach, _size(console)) != 0, False):
-            give(0)
+        with when(_any_set(picture.pixels, picture.reach, _size(console)) != 0, likely=False):
+            ret(0)
         screen.reach, screen.action, screen.tail_bytes = picture.reach, 0, 0
         with when(picture.reach != 0):
             screen.action = picture.action
-            copy(cell.address.offset(end.at), picture.origin.address, _MACHINE_BYTES)
+            memcpy(cell.address.offset(end.at), picture.origin.address, _MACHINE_BYTES)
             end.at += _MACHINE_BYTES
     cell.frame, cell.over, cell.action = episode.frame, episode.over, episode.action
     cell.version, cell.resets = format2.VERSION, console.resets
     cell.twister_frames = cell.twister_bytes = cell.tight = 0
     for half in range(2):
         cell.digest[half] = env.digest[half]
-    copy(cell.machine.address, console.machine.address, _MACHINE_BYTES)
+    memcpy(cell.machine.address, console.machine.address, _MACHINE_BYTES)
     _checksum_at(cell, end.at)[0] = _checksum(cell, end.at)
     cell.length = end.at + 4 - _STATE_AT
     return 1
 
 
-@routine
+@subroutine
 def _load(env: View, cell: View) -> Int:
     """It also declines a damaged state, and stays within the console whatever the cell holds."""
     console, episode, size = env.console[0], env.episode[0], _size(env.console[0])
@@ -102,30 +102,30 @@ def _load(env: View, cell: View) -> Int:
         View(cell.machine.address, Machine),
         [cell.screens[i].reach for i in range(2)],
     )
-    end = _ORIGINS_AT + _MACHINE_BYTES * sum(number(reach != 0) for reach in reaches)
+    end = _ORIGINS_AT + _MACHINE_BYTES * sum(as_int(reach != 0) for reach in reaches)
     actions = [cell.screens[which].action for which in range(2)]
     strange = [
         (cell.length != end + 4 - _STATE_AT) | (_checksum(cell, end) != _checksum_at(cell, end)[0]),
         *((action >= len(NAMES)) & (action != RESET) for action in actions),
         (cell.twister_frames != 0) | (cell.tight != 0),
         (cell.version != format2.VERSION) | (cell.twister_bytes != 0) | (console.has_twister != 0),
-        ~within(cell.resets, 0, _MOST_RESETS) | ~within(cell.frame, 0, 1 << 62),
+        ~in_range(cell.resets, 0, _MOST_RESETS) | ~in_range(cell.frame, 0, 1 << 62),
         (machine.mode != console.machine.mode) | (machine.difficulty != console.machine.difficulty),
         *(cell.digest[half] != env.digest[half] for half in range(2)),
         *((cell.screens[i].tail_bytes != 0) | (reaches[i] > size) for i in range(2)),
     ]
-    with when(union(strange), False):
-        give(0)
+    with when(bitwise_or(strange), likely=False):
+        ret(0)
     console.machine, console.current, console.resets = machine, 0, cell.resets
     for which, reach in enumerate(reaches):  # As `Driver.set_screens`.
         picture = console.pictures[which]
         picture.reach, picture.action, picture.stale = reach, cell.screens[which].action, reach != 0
         with when(reach != 0):
-            before = which * number(reaches[0] != 0) * _MACHINE_BYTES
+            before = which * as_int(reaches[0] != 0) * _MACHINE_BYTES
             picture.origin = View(cell.address.offset(_ORIGINS_AT + before), Machine)
         with when(reach < size):
-            fill(picture.pixels.offset(reach), 0, size - reach)
-            fill(picture.pixels.offset(SCREEN_BYTES), 0, SCREEN_BYTES // WIDTH * NOTE_BYTES)
+            memset(picture.pixels.offset(reach), 0, size - reach)
+            memset(picture.pixels.offset(SCREEN_BYTES), 0, SCREEN_BYTES // WIDTH * NOTE_BYTES)
             console.canvas.first = NULL
     over = cell.over != 0
     episode.frame, episode.over, episode.action, episode.running = (
@@ -134,7 +134,7 @@ def _load(env: View, cell: View) -> Int:
         cell.action,
         ~over,
     )
-    steps.report(env, 0, number(over), 0)
+    steps.report(env, 0, as_int(over), 0)
     return 1
 
 
@@ -152,7 +152,7 @@ def _size(console: View) -> Value:
     return pixels
 
 
-@routine
+@subroutine
 def _any_set(data: Value, start: Value, stop: Value) -> Int:
     found, words = Variables(bits=0), (stop - start) >> 3
     with loop(0, words) as word:

@@ -12,9 +12,9 @@ from envwire.atari.console import frames
 from envwire.atari.console.board import Env
 from envwire.atari.console.machine import LIVES, OVER, RAM_BYTES
 from envwire.atari.pixels.code import reduce
-from envwire.native.codegen import give, loop, routine, when
-from envwire.native.memory import Array, Variables, View, constants, copy
-from envwire.native.values import DOUBLE, Int, Value, least, most, number, pick
+from envwire.native.codegen import loop, ret, subroutine, when
+from envwire.native.memory import Array, Variables, View, constant_array, memcpy
+from envwire.native.values import DOUBLE, Int, Value, as_int, maximum, minimum, select
 from envwire.protocol.messages import NO_FRAME
 
 
@@ -33,60 +33,64 @@ def step_all(envs: Value, total: Value, steps: View, count: Value) -> Int:
 
     with loop(0, count) as position:
         runs = (number_at(position) < total) & (env_at(position).episode[0].running != 0)
-        with when(~runs, False):
-            give(1 + number_at(position))
+        with when(~runs, likely=False):
+            ret(1 + number_at(position))
     with loop(0, count) as position:
         codes, frames = steps.codes.offset(position * steps.code_stride), Variables(count=1)
         with loop(1, steps.width) as frame:
-            frames.count += number(Array(codes, c_uint8)[frame] != NO_FRAME)
+            frames.count += as_int(Array(codes, c_uint8)[frame] != NO_FRAME)
         step(env_at(position), codes, frames.count)
     return 0
 
 
-@routine
+@subroutine
 def step(env: View, codes: Value, count: Value) -> None:
     console, episode = env.console[0], env.episode[0]
-    left, observed = episode.frame_cap - episode.frame, number(env.observation != 0)
-    count = least(count, most(left, 1))
+    left, observed = episode.frame_cap - episode.frame, as_int(env.observation != 0)
+    count = minimum(count, maximum(left, 1))
     console.stop_below = console.machine.tally[LIVES] * env.stops_at_life
     frames.play(console, codes, count, observed)
     console.stop_below = 0
     played, capped = console.played, console.played >= left
     episode.frame += played
-    episode.action = Array(codes, c_uint8)[pick(played > 0, played, count) - 1]
+    episode.action = Array(codes, c_uint8)[select(played > 0, played, count) - 1]
     episode.over = over = console.machine.tally[OVER] != 0
-    with when(capped & (observed != 0), False):
+    with when(capped & (observed != 0), likely=False):
         frames.show(console)
-    publish(env, console.reward, number(over), number(capped))
+    publish(env, console.reward, as_int(over), as_int(capped))
     episode.running = ~(over | capped)
 
 
-@routine
+@subroutine
 def report(env: View, reward: Value, terminated: Value, truncated: Value) -> None:
     """Write all of the row but its pixels."""
     machine, episode, status = env.console[0].machine, env.episode[0], env.status[0]
-    status.reward, status.terminated, status.truncated = reward.real(DOUBLE), terminated, truncated
+    status.reward, status.terminated, status.truncated = (
+        reward.to_float(DOUBLE),
+        terminated,
+        truncated,
+    )
     status.check = crc32(machine.memory.address, RAM_BYTES, episode.frame)
     status.lives, status.frame_number = machine.tally[LIVES], machine.episode_frames
     status.action = episode.action
     for each in range(2):
         with when(env.rams[each] != 0):
-            copy(env.rams[each], machine.memory.address, RAM_BYTES)
+            memcpy(env.rams[each], machine.memory.address, RAM_BYTES)
 
 
-@routine
+@subroutine
 def publish(env: View, reward: Value, terminated: Value, truncated: Value) -> None:
     canvas = env.console[0].canvas
     report(env, reward, terminated, truncated)
     with when(env.frame_bytes != 0):
         reduce(canvas)
-        copy(env.observation, canvas.frame, env.frame_bytes)
+        memcpy(env.observation, canvas.frame, env.frame_bytes)
     with when(env.screen_bytes != 0):
-        copy(env.observation, canvas.first, env.screen_bytes)
-        copy(env.observation.offset(env.screen_bytes), canvas.second, env.screen_bytes)
+        memcpy(env.observation, canvas.first, env.screen_bytes)
+        memcpy(env.observation.offset(env.screen_bytes), canvas.second, env.screen_bytes)
 
 
-@routine
+@subroutine
 def crc32(data: Value, count: Value, start: Value) -> Int:
     """As zlib's, eight bytes at a time."""
     effects = [
@@ -94,7 +98,7 @@ def crc32(data: Value, count: Value, start: Value) -> Int:
         for after in reversed(range(8))
         for byte in range(256)
     ]
-    table = constants("crc32", struct.pack("<2048I", *effects), c_uint32)
+    table = constant_array("crc32", struct.pack("<2048I", *effects), c_uint32)
     crc = Variables(so_far=~start & 0xFFFFFFFF)
     with loop(0, count >> 3) as index:
         word = Array(data, c_int64)[index]

@@ -29,14 +29,14 @@ from envwire.atari.console.machine import (
     pixels_before,
 )
 from envwire.atari.console.scoring import apply_rules
-from envwire.native.codegen import call, give, jump_if, loop, repeat, routine, when
-from envwire.native.memory import Array, Variables, View, copy, fill
-from envwire.native.values import DOUBLE, NULL, Truth, Value, least, most, number, pick
+from envwire.native.codegen import call, jump_if, loop, repeat, ret, subroutine, when
+from envwire.native.memory import Array, Variables, View, memcpy, memset
+from envwire.native.values import DOUBLE, NULL, Bool, Value, as_int, maximum, minimum, select
 
 INSTRUCTIONS = 25_000  # After so many, ALE leaves a frame half drawn until the next action.
 
 
-@routine
+@subroutine
 def play(console: View, codes: Value, count: Value, observed: Value) -> None:
     """Play a frame for each code, up to game over. The last two are `observed`, or none."""
     machine, before_last = console.machine, Variables(pixels=NULL)
@@ -47,14 +47,16 @@ def play(console: View, codes: Value, count: Value, observed: Value) -> None:
         jump_if((left <= 0) | _has_ended(console), done)
         with when((observed != 0) & (left == 1) & pools):
             before_last.pixels = pixels = _settle(console, _shown(console))
-            with when(machine.tia.half_drawn != 0, False):  # The last frame goes on that screen.
-                copy(console.spare, pixels, SCREEN_BYTES)
+            with when(
+                machine.tia.half_drawn != 0, likely=False
+            ):  # The last frame goes on that screen.
+                memcpy(console.spare, pixels, SCREEN_BYTES)
                 before_last.pixels = console.spare
         code = Array(codes, c_uint8)[console.played]
         action = console.board[0].played_as[code % ACTIONS]
-        with when(console.turns.address != 0, False):
+        with when(console.turns.address != 0, likely=False):
             _turn_partly(console, action, console.turns[console.played])
-        _play_frame(console, action, observed * number(left <= 1 + number(pools)))
+        _play_frame(console, action, observed * as_int(left <= 1 + as_int(pools)))
         apply_rules(console)
         machine.frames += 1
         machine.episode_frames += 1
@@ -63,12 +65,12 @@ def play(console: View, codes: Value, count: Value, observed: Value) -> None:
     with when(observed != 0):
         last = _settle(console, _shown(console))
         pooled = pools & ~_has_ended(console)
-        _observe(console, pick(pooled, before_last.pixels, last), last)
+        _observe(console, select(pooled, before_last.pixels, last), last)
 
 
-def _has_ended(console: View) -> Truth:
+def _has_ended(console: View) -> Bool:
     tally = console.machine.tally
-    ended: Truth = (tally[OVER] != 0) | (tally[LIVES] > 0) & (tally[LIVES] < console.stop_below)
+    ended: Bool = (tally[OVER] != 0) | (tally[LIVES] > 0) & (tally[LIVES] < console.stop_below)
     return ended
 
 
@@ -76,11 +78,11 @@ def _turn_partly(console: View, action: Value, amount: Value) -> None:
     """Put the paddle where the usual turn has the same result, so that a replay needs no more."""
     paddles, board = console.machine.paddles, console.board[0]
     usual = board.controls[action % ACTIONS].turn
-    turned = paddles[0] + pick(usual > 0, amount, pick(usual < 0, 0 - amount, 0))
-    paddles[0] = least(most(turned, PADDLE_MIN), board.paddle_max) - usual
+    turned = paddles[0] + select(usual > 0, amount, select(usual < 0, 0 - amount, 0))
+    paddles[0] = minimum(maximum(turned, PADDLE_MIN), board.paddle_max) - usual
 
 
-@routine
+@subroutine
 def hold(console: View, action: Value, frames: Value, scored: Value) -> None:
     """Play frames that do not count, as a reset does."""
     with loop(0, frames):
@@ -89,13 +91,13 @@ def hold(console: View, action: Value, frames: Value, scored: Value) -> None:
             apply_rules(console)
 
 
-@routine
+@subroutine
 def show(console: View) -> None:
     """Put the screen that is now shown on the canvas, twice."""
     _observe(console, pixels := _settle(console, _shown(console)), pixels)
 
 
-@routine
+@subroutine
 def draw(console: View, which: Value) -> None:
     """Make the pixels of picture 0 or 1 right."""
     _settle(console, console.pictures[which & 1])
@@ -107,13 +109,13 @@ def _shown(console: View) -> View:
 
 
 def _settle(console: View, picture: View) -> Value:
-    with when(picture.stale != 0, False):
+    with when(picture.stale != 0, likely=False):
         _replay(console, picture)
     pixels: Value = picture.pixels
     return pixels
 
 
-@routine
+@subroutine
 def _replay(console: View, picture: View) -> None:
     console.parked = console.machine
     console.machine = picture.origin
@@ -126,36 +128,36 @@ def _observe(console: View, first: Value, second: Value) -> None:
     """Painting has noted what changed, which is enough if the screens are the same two."""
     canvas = console.canvas
     same = (canvas.first == first) & (canvas.second == second)
-    with when(~(same | (canvas.first == second) & (canvas.second == first)), False):
+    with when(~(same | (canvas.first == second) & (canvas.second == first)), likely=False):
         _change_all(console)
     canvas.first, canvas.second = first, second
 
 
 def _change_all(console: View) -> None:
-    fill(console.canvas.changed.address, 0xFF, 8 * SCREEN_BYTES // WIDTH)
+    memset(console.canvas.changed.address, 0xFF, 8 * SCREEN_BYTES // WIDTH)
 
 
-@routine
+@subroutine
 def _play_frame(console: View, action: Value, drawn: Value) -> None:
     machine, tia = console.machine, console.machine.tia
-    with when(tia.half_drawn == 0, True):
+    with when(tia.half_drawn == 0, likely=True):
         console.current ^= 1
         picture = _shown(console)
         console.parked = machine
-        _play_quickly(console, action, pick(drawn != 0, picture.pixels, NULL))
+        _play_quickly(console, action, select(drawn != 0, picture.pixels, NULL))
         line, reach = tia.drawn // LINE_CLOCKS, pixels_before(tia.drawn) - pixels_before(tia.top)
         no_strays = (tia.vblank & 2 != 0) & (line != tia.blank_line) | (
             tia.drawn == console.beam.bottom
         )
-        with when((tia.half_drawn == 0) & no_strays & (reach >= picture.reach), True):
+        with when((tia.half_drawn == 0) & no_strays & (reach >= picture.reach), likely=True):
             picture.origin, picture.action = console.parked, action
             picture.reach, picture.stale = reach, drawn == 0
-            give()
+            ret()
         console.machine = console.parked
     _play_carefully(console, action)
 
 
-@routine
+@subroutine
 def _play_quickly(console: View, action: Value, screen: Value) -> None:
     machine, board = console.machine, console.board[0]
     _prepare(console, action)
@@ -178,8 +180,10 @@ def _play_carefully(console: View, action: Value) -> None:
     _prepare(console, action)
     with when(tia.half_drawn == 0):
         _begin_frame(console)
-    tia.top = least(tia.top, console.board[0].top)  # Whatever a snapshot says, stay on the screen.
-    tia.drawn = least(most(tia.drawn, tia.top), console.board[0].bottom)
+    tia.top = minimum(
+        tia.top, console.board[0].top
+    )  # Whatever a snapshot says, stay on the screen.
+    tia.drawn = minimum(maximum(tia.drawn, tia.top), console.board[0].bottom)
     beam.resume(console, screen, careful=1)
     painter.forget(console)
     count = Variables(left=INSTRUCTIONS)
@@ -194,24 +198,24 @@ def _play_carefully(console: View, action: Value) -> None:
     _change_all(console)
 
 
-@routine
+@subroutine
 def _prepare(console: View, action: Value) -> None:
     """Set the controls, and let the processor go on."""
     machine, board = console.machine, console.board[0]
     console.controls = board.controls[action % ACTIONS]
     console.controls.switches |= machine.difficulty << 6
     turned = machine.paddles[0] + console.controls.turn
-    machine.paddles[0] = least(most(turned, PADDLE_MIN), board.paddle_max)
+    machine.paddles[0] = minimum(maximum(turned, PADDLE_MIN), board.paddle_max)
     for each in range(4):
         paddle = board.analog_inputs[each]
-        seconds = machine.paddles[paddle & 1].real(DOUBLE) * 1.6 * 0.01e-6
-        console.charge_cycles[each] = pick(paddle < 0, paddle, (seconds * 1.19e6).whole())
+        seconds = machine.paddles[paddle & 1].to_float(DOUBLE) * 1.6 * 0.01e-6
+        console.charge_cycles[each] = select(paddle < 0, paddle, (seconds * 1.19e6).to_int())
     machine.cpu.halted &= JAMMED
     # ALE has just read the RAM, or after a reset where to begin. Star Gunner begins in the TIA.
-    console.bus = pick(machine.cycle == 0, machine.cpu.pc >> 8, machine.memory[RAM_BYTES - 1])
+    console.bus = select(machine.cycle == 0, machine.cpu.pc >> 8, machine.memory[RAM_BYTES - 1])
 
 
-@routine
+@subroutine
 def _begin_frame(console: View) -> None:
     """Count time from the start of the line that the beam is on."""
     machine, tia, board = console.machine, console.machine.tia, console.board[0]
@@ -224,7 +228,7 @@ def _begin_frame(console: View) -> None:
     tia.moved_at -= 3 * past
     tia.sync_until -= 3 * past
     still_due = tia.blank_line >= next_blank_line(tia.drawn)
-    tia.blank_line = pick(still_due, board.top // LINE_CLOCKS, NO_LINE)
+    tia.blank_line = select(still_due, board.top // LINE_CLOCKS, NO_LINE)
     tia.top = tia.drawn = board.top
     tia.color_loss, tia.grayed = tia.last_lines & board.pal, 0
 
@@ -233,4 +237,4 @@ def _end_call(console: View) -> None:
     machine, tia = console.machine, console.machine.tia
     ended = machine.cpu.halted == FRAME_ENDED
     tia.half_drawn = ~ended
-    tia.last_lines = pick(ended, machine.cycle // LINE_CYCLES, tia.last_lines)
+    tia.last_lines = select(ended, machine.cycle // LINE_CYCLES, tia.last_lines)

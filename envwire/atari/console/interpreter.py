@@ -13,9 +13,9 @@ from envwire.atari.console.chips.instructions import (
     Processor,
 )
 from envwire.atari.console.chips.opcodes import OPCODES, Access, Mode
-from envwire.native.codegen import either, jump_if, repeat, routine, switch, when
-from envwire.native.memory import Array, Variables, View, constants
-from envwire.native.values import Int, Truth, Value, least, most, number, pick, within
+from envwire.native.codegen import if_else, jump_if, repeat, subroutine, switch, when
+from envwire.native.memory import Array, Variables, View, constant_array
+from envwire.native.values import Bool, Int, Value, as_int, in_range, maximum, minimum, select
 
 # `Console.visits` goes by slice, then by address. It counts in twos, and the lowest bit says
 # whether a jump or a change of bank has ever led there.
@@ -24,7 +24,7 @@ VISITS_SHAPE = (16, 0x10000)
 _OPERATIONS = sorted({(opcode.access, opcode.name) for opcode in OPCODES})
 
 
-@routine
+@subroutine
 def interpret(console: View, instructions: Value) -> Int:
     """Run up to so many instructions, and return how many are left.
 
@@ -35,7 +35,7 @@ def interpret(console: View, instructions: Value) -> Int:
     console.quick_until = cpu.halted == 0
     with repeat() as done:
         jump_if((count.left <= 0) | (console.quick_until == 0), done)
-        with when(console.visits.address != 0, False):
+        with when(console.visits.address != 0, likely=False):
             _count_visit(console, processor.pc, count.left == instructions)
         processor.step()
         count.left -= 1
@@ -43,9 +43,9 @@ def interpret(console: View, instructions: Value) -> Int:
     return count.left
 
 
-def _count_visit(console: View, pc: Int, arrived: Truth) -> None:
+def _count_visit(console: View, pc: Int, arrived: Bool) -> None:
     at = console.machine.slices[cartridge.window_of(pc)] % VISITS_SHAPE[0] * VISITS_SHAPE[1] + pc
-    console.visits[at] = console.visits[at] + 2 | number(arrived)
+    console.visits[at] = console.visits[at] + 2 | as_int(arrived)
 
 
 class _Interpreter(Processor):
@@ -55,9 +55,9 @@ class _Interpreter(Processor):
         # Until it stops, most of the code lies in the plain part of the slice that it starts in.
         board, start = console.board[0], self.cpu.pc & -SLICE_BYTES
         bank, mapped = start & -BANK_BYTES, console.machine.slices[cartridge.window_of(start)]
-        first = most(start, bank + board.plain_from)
-        stop = most(least(start + SLICE_BYTES, bank + board.plain_to), first)
-        self._near = first, pick(bus.is_cartridge(start), stop, first)
+        first = maximum(start, bank + board.plain_from)
+        stop = maximum(minimum(start + SLICE_BYTES, bank + board.plain_to), first)
+        self._near = first, select(bus.is_cartridge(start), stop, first)
         offset = cartridge.rom_offset(mapped, start, board.bank_bit)
         self._code = Array(board.rom.at(offset - start), board.rom.kind)
 
@@ -75,7 +75,7 @@ class _Interpreter(Processor):
         facts = [
             (o.cycles, o.mode, o.access, _OPERATIONS.index((o.access, o.name))) for o in OPCODES
         ]
-        table = constants("opcodes", b"".join(map(bytes, facts)))
+        table = constant_array("opcodes", b"".join(map(bytes, facts)))
         cycles, mode, access, operation = (table[code * 4 + column] for column in range(4))
         r.cycle += cycles
         for each in switch(mode, set(Mode) - {Mode.IMPLIED}):
@@ -96,7 +96,7 @@ class _Interpreter(Processor):
                     now.operand = WRITES[name](self, now.address)
                 case _, name:
                     OTHERS[name](self)
-        with when(access >= Access.WRITE), either(in_memory) as (to_memory, to_accumulator):
+        with when(access >= Access.WRITE), if_else(in_memory) as (to_memory, to_accumulator):
             with to_memory:
                 self.write(now.address, now.operand)
             with to_accumulator:
@@ -105,7 +105,7 @@ class _Interpreter(Processor):
     def fetch(self) -> Int:
         pc = self._now.pc
         self._now.pc = pc + 1 & 0xFFFF
-        with either(within(pc, *self._near), True) as (near, far):
+        with if_else(in_range(pc, *self._near), likely=True) as (near, far):
             with near:
                 self._now.bus = self._code[pc]
             with far:
@@ -123,6 +123,6 @@ class _Interpreter(Processor):
     def jump(self, target: Int) -> None:
         self._now.pc, self.console.quick_until = target, 0
 
-    def branch(self, taken: Truth, target: Int, cycles: Int) -> None:
-        self._now.pc = pick(taken, target, self._now.pc)
-        self.r.cycle += pick(taken, cycles, 0)
+    def branch(self, taken: Bool, target: Int, cycles: Int) -> None:
+        self._now.pc = select(taken, target, self._now.pc)
+        self.r.cycle += select(taken, cycles, 0)

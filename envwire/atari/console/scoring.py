@@ -12,9 +12,9 @@ from envwire.atari.console.board import MAX_RULE_STEPS, Board, RuleStep
 from envwire.atari.console.machine import FIRST_COUNTER, LIVES, OVER, REWARD
 from envwire.atari.games import expressions as e
 from envwire.atari.games.rules import Rules
-from envwire.native.codegen import loop, routine, switch
-from envwire.native.memory import View, scratch
-from envwire.native.values import Int, Value, pick
+from envwire.native.codegen import loop, subroutine, switch
+from envwire.native.memory import View, stack_array
+from envwire.native.values import Int, Value, select
 
 _BINARY: dict[str, Callable[[Value, Value], Int]] = {
     **e.OPERATORS,  # type: ignore[dict-item]
@@ -55,9 +55,9 @@ def install(rules: Rules, board: Board) -> None:
     board.rules[: len(steps)] = [RuleStep(*each) for each in steps]
 
 
-@routine
+@subroutine
 def apply_rules(console: View) -> None:
-    board, machine, values = console.board[0], console.machine, scratch(c_int32, MAX_RULE_STEPS)
+    board, machine, values = console.board[0], console.machine, stack_array(c_int32, MAX_RULE_STEPS)
     with loop(0, board.rule_count) as place:
         step = board.rules[place]
         for code in switch(step.operation, range(len(_OPERATIONS))):
@@ -71,6 +71,6 @@ def apply_rules(console: View) -> None:
                 case "store":
                     machine.tally[step.first] = values[step.second]
                 case "select":
-                    values[place] = values[pick(values[step.first] != 0, step.second, step.third)]
+                    values[place] = values[select(values[step.first] != 0, step.second, step.third)]
                 case _:
                     values[place] = _BINARY[name](values[step.first], values[step.second])

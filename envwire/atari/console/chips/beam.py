@@ -20,9 +20,9 @@ from envwire.atari.console.machine import (
     PLAYFIELD,
     WIDTH,
 )
-from envwire.native.codegen import give, jump_if, repeat, routine, when
-from envwire.native.memory import Variables, View, constants
-from envwire.native.values import Int, Truth, Value, least, most, number, pick
+from envwire.native.codegen import jump_if, repeat, ret, subroutine, when
+from envwire.native.memory import Variables, View, constant_array
+from envwire.native.values import Bool, Int, Value, as_int, maximum, minimum, select
 
 _STAR_STEPS = bytes([18, 33, 0, 17])
 
@@ -50,21 +50,21 @@ def see_colors(console: View, clock: Int) -> None:
         _see_colors(console, clock)
 
 
-@routine
+@subroutine
 def _see_colors(console: View, clock: Value) -> None:
     visible_from = console.beam.line * LINE_CLOCKS + HIDDEN_CLOCKS
-    with when(most(clock, console.machine.tia.drawn) > visible_from):
-        give(settle(console, clock))
+    with when(maximum(clock, console.machine.tia.drawn) > visible_from):
+        ret(settle(console, clock))
 
 
 def changed(console: View, clock: Int, *objects: int, moved: bool = False) -> None:
     for each in objects:
         masks.update(console, each, moved)
-    with when(collisions.watch(console, *objects), False):
+    with when(collisions.watch(console, *objects), likely=False):
         wake(console, clock)
 
 
-@routine
+@subroutine
 def watch_all(console: View, clock: Value) -> None:
     """Call this when collisions have been cleared, or have begun to count."""
     with when(collisions.watch(console, *range(PLAYFIELD + 1))):
@@ -75,7 +75,7 @@ def wake(console: View, clock: Int) -> None:
     """The beam is needed from this clock on."""
     tia, beam = console.machine.tia, console.beam
     with when(beam.idle_until == NEVER):
-        tia.drawn = beam.idle_until = most(tia.drawn, least(clock, beam.bottom))
+        tia.drawn = beam.idle_until = maximum(tia.drawn, minimum(clock, beam.bottom))
 
 
 def await_line_end(console: View, clock: Int) -> None:
@@ -84,7 +84,7 @@ def await_line_end(console: View, clock: Int) -> None:
     console.beam.busy = 1
 
 
-@routine
+@subroutine
 def settle(console: View, clock: Value) -> None:
     """Catch up, and leave nothing unpainted."""
     catch_up(console, clock)
@@ -92,19 +92,19 @@ def settle(console: View, clock: Value) -> None:
         painter.flush(console)
 
 
-@routine
+@subroutine
 def catch_up(console: View, clock: Value) -> None:
-    beam, target = console.beam, least(clock, console.beam.bottom)
-    with when(target <= console.machine.tia.drawn, False):
-        give()
-    with when(beam.busy != 0, False):
-        give(_catch_up_by_lines(console, target))
-    with when(beam.watched != 0, False):
-        give(_sweep(console, target))
+    beam, target = console.beam, minimum(clock, console.beam.bottom)
+    with when(target <= console.machine.tia.drawn, likely=False):
+        ret()
+    with when(beam.busy != 0, likely=False):
+        ret(_catch_up_by_lines(console, target))
+    with when(beam.watched != 0, likely=False):
+        ret(_sweep(console, target))
     _move_on(console, target)
 
 
-def is_drawing(console: View) -> Truth:
+def is_drawing(console: View) -> Bool:
     return console.beam.screen.address != 0
 
 
@@ -112,14 +112,14 @@ def missile_shape(size: Int) -> Int:
     return BAR | (size & 7) << 2 | size >> 4 & 3
 
 
-@routine
+@subroutine
 def _catch_up_by_lines(console: View, target: Value) -> None:
     tia, beam = console.machine.tia, console.beam
     with when(target < console.board[0].top):  # Only a reset leaves the beam above the screen.
-        give()
+        ret()
     began = tia.drawn
     # A line ends only once the beam goes beyond its last clock.
-    next_line = Variables(at=(most(began - 1, tia.top) // LINE_CLOCKS + 1) * LINE_CLOCKS)
+    next_line = Variables(at=(maximum(began - 1, tia.top) // LINE_CLOCKS + 1) * LINE_CLOCKS)
     with repeat() as done:
         jump_if((next_line.at >= target) | (beam.busy == 0), done)
         _sweep(console, next_line.at)
@@ -142,15 +142,15 @@ def _end_line(console: View) -> None:
             changed(console, tia.drawn, player, moved=True)
     with when(tia.starfield != 0):
         tia.star_phase = phase = tia.star_phase + 1 & 3
-        step = constants("star_steps", _STAR_STEPS)[phase]
+        step = constant_array("star_steps", _STAR_STEPS)[phase]
         tia.positions[MISSILE_0] = (tia.positions[MISSILE_0] + WIDTH - step) % WIDTH
-        shape = missile_shape(tia.sizes[0]) | number(phase == 1)
-        tia.shapes[MISSILE_0] = pick(phase == 2, NO_SHAPE, shape)
+        shape = missile_shape(tia.sizes[0]) | as_int(phase == 1)
+        tia.shapes[MISSILE_0] = select(phase == 2, NO_SHAPE, shape)
         changed(console, tia.drawn, MISSILE_0, moved=True)
     beam.busy = tia.starfield | beam.careful
 
 
-@routine
+@subroutine
 def _sweep(console: View, target: Value) -> None:
     """Move the beam on, while nothing changes."""
     with when(console.beam.watched != 0):
@@ -162,15 +162,15 @@ def _move_on(console: View, target: Int) -> None:
     """This ends a routine. Its usual way makes no call, and so has no registers to save."""
     tia, beam = console.machine.tia, console.beam
     with when(~is_drawing(console)):
-        tia.drawn, beam.idle_until = target, pick(beam.watched | beam.busy == 0, NEVER, target)
-        give()
+        tia.drawn, beam.idle_until = target, select(beam.watched | beam.busy == 0, NEVER, target)
+        ret()
     painter.collect(console)
     with when(target >= (beam.line + 1) * LINE_CLOCKS):
-        give(_leave_lines(console, target))
+        ret(_leave_lines(console, target))
     _arrive(console, target)
 
 
-@routine
+@subroutine
 def _leave_lines(console: View, target: Value) -> None:
     with repeat() as done:
         painter.finish_line(console)
@@ -182,4 +182,6 @@ def _arrive(console: View, target: Int) -> None:
     beam = console.beam
     line_start = beam.line * LINE_CLOCKS  # On that very clock, the line before has yet to end.
     console.machine.tia.drawn = target
-    beam.idle_until = pick(target > line_start, most(line_start + HIDDEN_CLOCKS, target), target)
+    beam.idle_until = select(
+        target > line_start, maximum(line_start + HIDDEN_CLOCKS, target), target
+    )

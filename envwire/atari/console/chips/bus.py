@@ -4,50 +4,50 @@ from __future__ import annotations
 
 from envwire.atari.console.chips import cartridge, riot, tia
 from envwire.atari.console.machine import RAM_BYTES
-from envwire.native.codegen import give, routine, when
+from envwire.native.codegen import ret, subroutine, when
 from envwire.native.memory import View
-from envwire.native.values import Int, Truth, Value
+from envwire.native.values import Bool, Int, Value
 
 
-def is_cartridge(address: Int) -> Truth:
+def is_cartridge(address: Int) -> Bool:
     return address & cartridge.SELECTED != 0
 
 
-def is_tia(address: Int) -> Truth:
+def is_tia(address: Int) -> Bool:
     return address & 0x1080 == 0
 
 
-def is_ram(address: Int) -> Truth:
+def is_ram(address: Int) -> Bool:
     return address & 0x1280 == 0x80
 
 
-def is_riot(address: Int) -> Truth:
+def is_riot(address: Int) -> Bool:
     return address & 0x1280 == 0x280
 
 
-@routine
+@subroutine
 def read(console: View, address: Value, cycle: Value, last_byte: Value) -> Int:
     with when(is_ram(address)):
-        give(console.machine.memory[address % RAM_BYTES])
+        ret(console.machine.memory[address % RAM_BYTES])
     with when(cartridge.is_plain(console.board[0], address)):
-        give(cartridge.read_rom(console, address))
+        ret(cartridge.read_rom(console, address))
     with when(is_cartridge(address)):
-        give(cartridge.read(console, address, cycle))
+        ret(cartridge.read(console, address, cycle))
     with when(is_riot(address)):
-        give(riot.read_any(console, address, cycle))
+        ret(riot.read_any(console, address, cycle))
     return tia.read_any(console, address, cycle, last_byte)
 
 
-@routine
+@subroutine
 def write(console: View, address: Value, value: Value, cycle: Value, again: Value) -> Int:
     """Return the cycle at which the processor goes on."""
     with when(is_tia(address)):
-        give(tia.write_any(console, address, value, cycle, again))
+        ret(tia.write_any(console, address, value, cycle, again))
     with when(is_ram(address)):
         console.machine.memory[address % RAM_BYTES] = value
-        give(cycle)
+        ret(cycle)
     with when(is_cartridge(address)):
         cartridge.write(console, address, value)
-        give(cycle)
+        ret(cycle)
     riot.write(console, address, value, cycle)
     return cycle

@@ -5,9 +5,9 @@ from __future__ import annotations
 from envwire.atari.console.board import BANK_BYTES, ROM_BYTES, SLICE_BYTES, Board
 from envwire.atari.console.chips import dpc
 from envwire.atari.console.machine import RAM_BYTES
-from envwire.native.codegen import either, give, routine, when
+from envwire.native.codegen import if_else, ret, subroutine, when
 from envwire.native.memory import View
-from envwire.native.values import Int, Truth, Value, within
+from envwire.native.values import Bool, Int, Value, in_range
 
 SELECTED = 0x1000  # The bit of an address that makes it the cartridge's.
 
@@ -22,9 +22,9 @@ def rom_offset(mapped: Int, address: Int, bank_bit: Int) -> Int:
     return (mapped * SLICE_BYTES + address % SLICE_BYTES + ((~address & bank_bit) >> 1)) % ROM_BYTES
 
 
-def is_plain(board: View | Board, address: Int) -> Truth:
+def is_plain(board: View | Board, address: Int) -> Bool:
     """Say whether an address is in the ROM, and can be read without a side effect."""
-    return within((address ^ SELECTED) & 0x1FFF, board.plain_from, board.plain_to)
+    return in_range((address ^ SELECTED) & 0x1FFF, board.plain_from, board.plain_to)
 
 
 def read_rom(console: View, address: Int) -> Int:
@@ -32,34 +32,34 @@ def read_rom(console: View, address: Int) -> Int:
     return board.rom[rom_offset(mapped, address, board.bank_bit)]
 
 
-@routine
+@subroutine
 def read(console: View, address: Value, cycle: Value) -> Int:
     board, at = console.board[0], address % BANK_BYTES
-    with when((board.has_ram != 0) & within(at, RAM_BYTES, 2 * RAM_BYTES)):
-        give(console.machine.memory[at])
+    with when((board.has_ram != 0) & in_range(at, RAM_BYTES, 2 * RAM_BYTES)):
+        ret(console.machine.memory[at])
     with when((board.has_dpc != 0) & ~is_plain(board, address)):
         dpc.tick(console.machine.dpc)
         with when(at < dpc.READABLE):
-            give(dpc.read(console, at, cycle))
+            ret(dpc.read(console, at, cycle))
     _touch(console, at)
     return read_rom(console, address)
 
 
-@routine
+@subroutine
 def read_dpc(console: View, cycle: Value, *, at: int) -> Int:
     """`read`, for one known register of that chip."""
     dpc.tick(console.machine.dpc)
     return dpc.read(console, at, cycle)
 
 
-@routine
+@subroutine
 def write(console: View, address: Value, value: Value) -> None:
     board, at = console.board[0], address % BANK_BYTES
     with when((board.has_ram != 0) & (at < RAM_BYTES)):
         console.machine.memory[RAM_BYTES + at] = value
     with when(board.has_dpc != 0):
         dpc.tick(console.machine.dpc)
-        with when(within(at, dpc.READABLE, 2 * dpc.READABLE)):
+        with when(in_range(at, dpc.READABLE, 2 * dpc.READABLE)):
             dpc.write(console.machine.dpc, at, value)
     _touch(console, at)
 
@@ -67,9 +67,9 @@ def write(console: View, address: Value, value: Value) -> None:
 def _touch(console: View, at: Int) -> None:
     board, slices = console.board[0], console.machine.slices
     hotspot = at - board.first_hotspot
-    with when(within(hotspot, 0, board.hotspots)):
+    with when(in_range(hotspot, 0, board.hotspots)):
         console.quick_until = 0
-        with either(board.sliced != 0) as (one_slice, whole_bank):
+        with if_else(board.sliced != 0) as (one_slice, whole_bank):
             with one_slice:
                 slices[hotspot >> 3] = hotspot & 7
             with whole_bank:

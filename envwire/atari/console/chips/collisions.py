@@ -14,8 +14,8 @@ from envwire.atari.console.machine import (
     pixel_at,
 )
 from envwire.native.codegen import jump_if, repeat, when
-from envwire.native.memory import Variables, View, constants
-from envwire.native.values import Int, Truth, Value, number, pick, union
+from envwire.native.memory import Variables, View, constant_array
+from envwire.native.values import Bool, Int, Value, as_int, bitwise_or, select
 
 # The pairs of objects, by their bit in `Tia.collisions`.
 PAIRS = (
@@ -25,17 +25,17 @@ PAIRS = (
 )
 
 
-def watch(console: View, *changed: int) -> Truth:
+def watch(console: View, *changed: int) -> Bool:
     """Note the pairs with one of these objects that overlap and are not latched. Say if any do."""
     objects, found = masks.current(console), Variables(pairs=0)
     covered = [mask for each, mask in enumerate(objects) if each not in changed]
     overlaps = []
     for each in changed:
-        overlaps += [objects[each] & union(covered)] if covered else []
-        covered = [union([*covered, objects[each]])]
-    with when(_any(union(overlaps))):
-        found.pairs = ~console.machine.tia.collisions & union(
-            number(_any(objects[one] & objects[other])) << bit
+        overlaps += [objects[each] & bitwise_or(covered)] if covered else []
+        covered = [bitwise_or([*covered, objects[each]])]
+    with when(_any(bitwise_or(overlaps))):
+        found.pairs = ~console.machine.tia.collisions & bitwise_or(
+            as_int(_any(objects[one] & objects[other])) << bit
             for bit, (one, other) in enumerate(PAIRS)
             if one in changed or other in changed
         )
@@ -48,20 +48,20 @@ def latch(console: View, target: Int) -> None:
     tia, beam = console.machine.tia, console.beam
     (first_line, left), (last_line, right) = pixel_at(tia.drawn), pixel_at(target)
     lines = last_line - first_line
-    swept = masks.before(pick(lines == 0, right, WIDTH)) & ~masks.before(left)
-    swept |= masks.before(pick(lines == 0, 0, pick(lines == 1, right, WIDTH)))
-    objects = constants("pairs", bytes(each for pair in PAIRS for each in pair))
-    pairs = Variables(left=pick(tia.vblank & 2 == 0, beam.watched, 0), met=0, missed=0)
+    swept = masks.before(select(lines == 0, right, WIDTH)) & ~masks.before(left)
+    swept |= masks.before(select(lines == 0, 0, select(lines == 1, right, WIDTH)))
+    objects = constant_array("pairs", bytes(each for pair in PAIRS for each in pair))
+    pairs = Variables(left=select(tia.vblank & 2 == 0, beam.watched, 0), met=0, missed=0)
     with repeat() as done:
         jump_if(pairs.left == 0, done)
         bit = pairs.left.trailing_zeros()
-        one, other = (beam.masks.vector(4 * objects[2 * bit + side], 4) for side in range(2))
-        pairs.met |= number(_any(one & other & swept)) << bit
-        pairs.missed |= number(_any(one & other)) << bit
+        one, other = (beam.masks.load_vector(4 * objects[2 * bit + side], 4) for side in range(2))
+        pairs.met |= as_int(_any(one & other & swept)) << bit
+        pairs.missed |= as_int(_any(one & other)) << bit
         pairs.left &= pairs.left - 1
     tia.collisions |= pairs.met
     beam.watched = pairs.missed & ~pairs.met
 
 
-def _any(mask: Value) -> Truth:
-    return number(mask != 0) != 0
+def _any(mask: Value) -> Bool:
+    return as_int(mask != 0) != 0

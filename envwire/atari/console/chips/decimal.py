@@ -5,39 +5,39 @@ Each routine returns the accumulator, with the two flags in the bits above it.
 
 from __future__ import annotations
 
-from envwire.native.codegen import routine
-from envwire.native.values import Int, Truth, Value, number, pick
+from envwire.native.codegen import subroutine
+from envwire.native.values import Bool, Int, Value, as_int, select
 
 CARRY, OVERFLOW = 8, 9
 
 
-@routine
+@subroutine
 def add(a: Value, operand: Value, carry: Value) -> Int:
     total = _number(a) + _number(operand) + carry
     return _outcome(a, operand, _digits(total & 0xFF), total > 99)
 
 
-@routine
+@subroutine
 def subtract(a: Value, operand: Value, carry: Value) -> Int:
     borrow = 1 - carry
     difference = _number(a) - _number(operand) - borrow
-    difference = pick(difference < 0, difference + 100, difference)
+    difference = select(difference < 0, difference + 100, difference)
     # If that is still negative, ALE reads the table that lies before the one it means.
-    result = pick(difference < 0, _number(difference & 0xFF), _digits(difference & 0xFF))
+    result = select(difference < 0, _number(difference & 0xFF), _digits(difference & 0xFF))
     return _outcome(a, operand, result, a >= operand + borrow)
 
 
-@routine
+@subroutine
 def adjust_rotation(masked: Value, rotated: Value) -> Int:
     """Finish ARR, which corrects each digit by what it was before the rotation."""
     low_digit, high_digit = masked & 15, masked >> 4
-    low = pick(low_digit >= 5, rotated + 6, rotated) & 0x0F
-    high = pick(high_digit >= 5, rotated + 0x60, rotated) & 0xF0
-    return high | low | number(high_digit >= 5) << CARRY | ((masked ^ rotated) >> 6 & 1) << OVERFLOW
+    low = select(low_digit >= 5, rotated + 6, rotated) & 0x0F
+    high = select(high_digit >= 5, rotated + 0x60, rotated) & 0xF0
+    return high | low | as_int(high_digit >= 5) << CARRY | ((masked ^ rotated) >> 6 & 1) << OVERFLOW
 
 
-def _outcome(a: Value, operand: Value, result: Value, carry: Truth) -> Int:
-    return result | number(carry) << CARRY | ((result ^ a) & (result ^ operand)) >> 7 << OVERFLOW
+def _outcome(a: Value, operand: Value, result: Value, carry: Bool) -> Int:
+    return result | as_int(carry) << CARRY | ((result ^ a) & (result ^ operand)) >> 7 << OVERFLOW
 
 
 def _number(digits: Value) -> Value:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from envwire.native.codegen import loop, switch, when
 from envwire.native.memory import Variables, View
-from envwire.native.values import DOUBLE, Int, number, pick, signed
+from envwire.native.values import DOUBLE, Int, as_int, select, sign_extend
 
 READABLE = 0x40  # So many addresses are read, and as many after them written.
 FIRST_VOICE = 5
@@ -23,7 +23,7 @@ def read(console: View, at: Int, cycle: Int) -> Int:
     dpc, index = console.machine.dpc, at & 7
     counter = dpc.counters[index] & 0x7FF
     at_top, at_bottom = counter & 0xFF == dpc.tops[index], counter & 0xFF == dpc.bottoms[index]
-    dpc.flags[index] = flag = pick(at_top, 0xFF, pick(at_bottom, 0, dpc.flags[index]))
+    dpc.flags[index] = flag = select(at_top, 0xFF, select(at_bottom, 0, dpc.flags[index]))
     graphics = console.board[0].rom[_LAST_GRAPHICS_BYTE - counter]
     found = Variables(byte=0)
     choices = {0: dpc.random & 0xFF, 1: graphics, 2: graphics & flag, 7: flag}
@@ -46,27 +46,27 @@ def write(dpc: View, at: Int, value: Int) -> None:
             case 1:
                 dpc.bottoms[index] = value
             case 2:
-                low = pick(dpc.musical[index] != 0, dpc.tops[index], value)
+                low = select(dpc.musical[index] != 0, dpc.tops[index], value)
                 dpc.counters[index] = counter & 0x700 | low
             case 3:
                 dpc.counters[index] = (value & 7) << 8 | counter & 0xFF
-                dpc.musical[index] = number((index >= FIRST_VOICE) & (value & 0x10 != 0))
+                dpc.musical[index] = as_int((index >= FIRST_VOICE) & (value & 0x10 != 0))
             case _:
                 dpc.random = 1
 
 
 def _sound(dpc: View, cycle: Int) -> Int:
     """Run the three voices up to this cycle, and return how loud they are together."""
-    cycles = signed(cycle - dpc.sounded_at, 32).real(DOUBLE)
+    cycles = sign_extend(cycle - dpc.sounded_at, 32).to_float(DOUBLE)
     phase = cycles * _OSCILLATOR_HZ / _PROCESSOR_HZ + dpc.phase
-    beats = phase.whole()
-    dpc.sounded_at, dpc.phase = cycle, phase - beats.real(DOUBLE)
+    beats = phase.to_int()
+    dpc.sounded_at, dpc.phase = cycle, phase - beats.to_float(DOUBLE)
     with loop(FIRST_VOICE, 8) as voice, when((beats > 0) & (dpc.musical[voice] != 0)):
         top, counter = dpc.tops[voice], dpc.counters[voice]
         low = (counter & 0xFF) - beats % (top + 1)
-        low = pick(top == 0, 0, pick(low < 0, low + top + 1, low))
-        inside = pick(low <= top, 0xFF, dpc.flags[voice])
-        dpc.flags[voice] = pick(low <= dpc.bottoms[voice], 0, inside)
+        low = select(top == 0, 0, select(low < 0, low + top + 1, low))
+        inside = select(low <= top, 0xFF, dpc.flags[voice])
+        dpc.flags[voice] = select(low <= dpc.bottoms[voice], 0, inside)
         dpc.counters[voice] = counter & 0x700 | low
     voices = enumerate(_LOUDNESS, FIRST_VOICE)
-    return sum(pick((dpc.musical[v] != 0) & (dpc.flags[v] != 0), level, 0) for v, level in voices)
+    return sum(select((dpc.musical[v] != 0) & (dpc.flags[v] != 0), level, 0) for v, level in voices)

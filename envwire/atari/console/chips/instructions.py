@@ -12,9 +12,9 @@ from collections.abc import Callable
 from envwire.atari.console.chips import decimal
 from envwire.atari.console.chips.opcodes import Mode
 from envwire.atari.console.machine import JAMMED
-from envwire.native.codegen import either
+from envwire.native.codegen import if_else
 from envwire.native.memory import Variables, View
-from envwire.native.values import Int, Truth, number, pick, signed
+from envwire.native.values import Bool, Int, as_int, select, sign_extend
 
 ANYWHERE, ZERO_PAGE, STACK = range(0x10000), range(0x100), range(0x100, 0x200)
 _BREAK_VECTOR = 0xFFFE
@@ -54,9 +54,9 @@ class Processor(abc.ABC):
     def jump(self, target: Int) -> None: ...
 
     @abc.abstractmethod
-    def branch(self, taken: Truth, target: Int, cycles: Int) -> None: ...
+    def branch(self, taken: Bool, target: Int, cycles: Int) -> None: ...
 
-    def locate(self, mode: Mode, reads_only: Truth) -> tuple[Int, range]:
+    def locate(self, mode: Mode, reads_only: Bool) -> tuple[Int, range]:
         """Fetch an operand's address. Return it, with all the values that it can have."""
         r = self.r
         match mode:
@@ -81,8 +81,8 @@ class Processor(abc.ABC):
         # In ALE, a pointer at 0xFF has its second byte at 0x100.
         return self.read(at, ZERO_PAGE) | self.read(at + 1, range(1, 0x101)) << 8
 
-    def _indexed(self, base: Int, index: Int, reads_only: Truth) -> tuple[Int, range]:
-        self.r.cycle += pick(reads_only, (base & 0xFF) + index >> 8, 0)
+    def _indexed(self, base: Int, index: Int, reads_only: Bool) -> tuple[Int, range]:
+        self.r.cycle += select(reads_only, (base & 0xFF) + index >> 8, 0)
         if isinstance(base, int) and base + 0xFF in ANYWHERE:
             return base + index, range(base, base + 0x100)
         return base + index & 0xFFFF, ANYWHERE
@@ -100,14 +100,14 @@ class Processor(abc.ABC):
         return [self.read(sp + i & 0xFF | STACK.start, STACK) for i in range(count + 1)][1:]
 
     @property
-    def negative(self) -> Truth:
+    def negative(self) -> Bool:
         return self.r.nz & 0x180 != 0
 
     @property
     def flags(self) -> Int:
         cpu, zero = self.cpu, self.r.nz & 0xFF == 0
-        high = number(self.negative) << 7 | (cpu.overflow & 1) << 6 | 0x30
-        low = (cpu.decimal & 1) << 3 | (cpu.no_interrupts & 1) << 2 | number(zero) << 1
+        high = as_int(self.negative) << 7 | (cpu.overflow & 1) << 6 | 0x30
+        low = (cpu.decimal & 1) << 3 | (cpu.no_interrupts & 1) << 2 | as_int(zero) << 1
         return high | low | self.r.carry
 
     @flags.setter
@@ -126,7 +126,7 @@ class Processor(abc.ABC):
 def _add(p: Processor, operand: Int, subtract: bool = False) -> None:
     r = p.r
     a, carry = r.a, r.carry
-    with either(p.cpu.decimal != 0, False) as (in_decimal, in_binary):
+    with if_else(p.cpu.decimal != 0, likely=False) as (in_decimal, in_binary):
         with in_decimal:
             _unpack(p, (decimal.subtract if subtract else decimal.add)(a, operand, carry))
         with in_binary:
@@ -142,7 +142,7 @@ def _unpack(p: Processor, outcome: Int) -> None:
 
 
 def _compare(p: Processor, register: Int, operand: Int, *into: str) -> None:
-    p.r.carry = number(register >= operand)
+    p.r.carry = as_int(register >= operand)
     p.load(register - operand & 0xFF, *into)
 
 
@@ -167,7 +167,7 @@ def _and_into_carry(p: Processor, operand: Int) -> None:
 def _and_then_rotate(p: Processor, operand: Int) -> None:
     masked = p.r.a & operand
     rotated = masked >> 1 | p.r.carry << 7
-    with either(p.cpu.decimal != 0, False) as (in_decimal, in_binary):
+    with if_else(p.cpu.decimal != 0, likely=False) as (in_decimal, in_binary):
         with in_decimal:
             _unpack(p, decimal.adjust_rotation(masked, rotated))
         with in_binary:
@@ -197,10 +197,10 @@ def _and_then(first: str, second: str) -> Callable[[Processor, Int], Int]:
     return both
 
 
-def _branch(p: Processor, taken: Truth) -> None:
-    distance = signed(p.fetch(), 8)
+def _branch(p: Processor, taken: Bool) -> None:
+    distance = sign_extend(p.fetch(), 8)
     target = p.pc + distance & 0xFFFF
-    p.branch(taken, target, 1 + number(target >> 8 != p.pc >> 8))
+    p.branch(taken, target, 1 + as_int(target >> 8 != p.pc >> 8))
 
 
 def _jump_indirect(p: Processor) -> None:

@@ -12,8 +12,8 @@ from ctypes import c_uint64
 import numpy as np
 
 from envwire.atari.console.machine import BAR, HIDDEN, PLAYFIELD, REFLECTED, SHAPES, WIDTH
-from envwire.native.memory import Array, View, constants
-from envwire.native.values import Int, Value, union
+from envwire.native.memory import Array, View, constant_array
+from envwire.native.values import Int, Value, bitwise_or
 
 # By the low three bits of NUSIZ: where an object's copies begin, and how wide a player's bits are.
 COPIES = ((0,), (0, 16), (0, 32), (0, 16, 32), (0, 64), (0,), (0, 32, 64), (0,))
@@ -49,33 +49,35 @@ def _pattern(starts: list[int], width: int) -> np.ndarray:
 
 
 def current(console: View) -> list[Value]:
-    return [console.beam.masks.vector(4 * each, 4) for each in range(PLAYFIELD + 1)]
+    return [console.beam.masks.load_vector(4 * each, 4) for each in range(PLAYFIELD + 1)]
 
 
 def update(console: View, which: int, moved: bool = False) -> None:
     """Follow a change in what an object shows, or if it has `moved`, in its place or shape too."""
     tia, beam = console.machine.tia, console.beam
     if which == PLAYFIELD:
-        table = constants("playfields", _playfields(), c_uint64)
+        table = constant_array("playfields", _playfields(), c_uint64)
         first = (tia.shapes[PLAYFIELD] & 1) * 3 * 256
         rows = (first + part * 256 + tia.shown[PLAYFIELD + part] for part in range(3))
-        beam.masks.set_vector(4 * which, union(table.vector(4 * row, 4) for row in rows))
+        beam.masks.store_vector(
+            4 * which, bitwise_or(table.load_vector(4 * row, 4) for row in rows)
+        )
         return
     if moved:
         skipped = WIDTH - tia.positions[which] & 0xFF
         row = (tia.shapes[which] % SHAPES * 8 + (skipped & 7)) * 256
         beam.patterns_of[which] = beam.patterns.offset(row * _PATTERN_BYTES + (skipped >> 3))
-    beam.masks.set_vector(4 * which, showing(console, which, tia.shown[which]))
+    beam.masks.store_vector(4 * which, showing(console, which, tia.shown[which]))
 
 
 def showing(console: View, which: int, shown: Int) -> Value:
     pattern = console.beam.patterns_of[which].offset(shown * _PATTERN_BYTES)
-    return Array(pattern, c_uint64).vector(0, 4)
+    return Array(pattern, c_uint64).load_vector(0, 4)
 
 
 def before(x: Int) -> Value:
     """Return the mask of the pixels left of `x`, which is from 0 to 160."""
-    return constants("before", _prefixes(), c_uint64).vector(4 * x, 4)
+    return constant_array("before", _prefixes(), c_uint64).load_vector(4 * x, 4)
 
 
 @functools.cache

@@ -27,9 +27,9 @@ from envwire.atari.console.machine import (
     pixel_at,
 )
 from envwire.atari.pixels.layout import WORD
-from envwire.native.codegen import either, loop, routine, when
-from envwire.native.memory import Array, Variables, View, constants, fill
-from envwire.native.values import Int, Value, most, number, pick, spread, truths, union
+from envwire.native.codegen import if_else, loop, subroutine, when
+from envwire.native.memory import Array, Variables, View, constant_array, memset
+from envwire.native.values import Int, Value, as_bools, as_int, bitwise_or, maximum, select, splat
 
 _CHUNK = 32  # Pixels that are painted at once.
 _SPARE_LANE = 3  # Of a mask. In a note it holds the colors, and is never 0.
@@ -43,15 +43,17 @@ def resume(console: View) -> None:
 
 def forget(console: View) -> None:
     """Drop the notes of a screen whose pixels are changed in another way."""
-    fill(console.beam.screen.at(SCREEN_BYTES), 0, SCREEN_BYTES // WIDTH * NOTE_BYTES)
+    memset(console.beam.screen.at(SCREEN_BYTES), 0, SCREEN_BYTES // WIDTH * NOTE_BYTES)
 
 
 def collect(console: View) -> None:
     """Take the rest of the line to be what the objects now show."""
     beam, old = console.beam, masks.before(_x(console))
     for index, plane in enumerate(_planes(console)):
-        beam.planes.set_vector(4 * index, beam.planes.vector(4 * index, 4) & old | plane & ~old)
-        beam.next_planes.set_vector(4 * index, plane)
+        beam.planes.store_vector(
+            4 * index, beam.planes.load_vector(4 * index, 4) & old | plane & ~old
+        )
+        beam.next_planes.store_vector(4 * index, plane)
 
 
 def flush(console: View) -> None:
@@ -61,7 +63,7 @@ def flush(console: View) -> None:
 
 
 def _x(console: View) -> Int:
-    return most(console.machine.tia.drawn - console.beam.line * LINE_CLOCKS - HIDDEN_CLOCKS, 0)
+    return maximum(console.machine.tia.drawn - console.beam.line * LINE_CLOCKS - HIDDEN_CLOCKS, 0)
 
 
 def _planes(console: View) -> tuple[Value, Value]:
@@ -72,61 +74,67 @@ def _planes(console: View) -> tuple[Value, Value]:
     layers = Variables(
         first=objects[PLAYER_0] | objects[MISSILE_0],
         second=objects[PLAYER_1] | objects[MISSILE_1],
-        above=spread(0, 4, 64),
+        above=splat(0, 4, 64),
     )
     with when(control & (SCORE | PRIORITY) != 0):
         layers.above = field
         with when(control & SCORE != 0):
-            alone = union(tia.shown[each] for each in range(PLAYFIELD)) == 0
+            alone = bitwise_or(tia.shown[each] for each in range(PLAYFIELD)) == 0
             with when((control & PRIORITY == 0) | alone):
                 layers.first |= playfield & masks.before(WIDTH // 2)
                 layers.second |= playfield & ~masks.before(WIDTH // 2)
-                layers.above = spread(0, 4, 64)
+                layers.above = splat(0, 4, 64)
     first, second, above = layers.first, layers.second, layers.above
     return (first | second) & ~above, above | ~first & (second | field)
 
 
 def finish_line(console: View) -> None:
     tia, beam, note = console.machine.tia, console.beam, _note(console)
-    dimmed = tia.color_loss << 8 | tia.vblank & 2 | 1 | number(beam.line == tia.blank_line) << 2
+    dimmed = tia.color_loss << 8 | tia.vblank & 2 | 1 | as_int(beam.line == tia.blank_line) << 2
     colors = Array(tia.colors.address, c_uint32)[0] << 32 | dimmed
-    high, low = beam.planes.vector(0, 4).with_lane(_SPARE_LANE, colors), beam.planes.vector(4, 4)
-    with either(beam.painted == 0) as (whole, in_pieces):
-        with whole, when(number(high ^ note.vector(0, 4) | low ^ note.vector(4, 4) != 0) != 0):
+    high, low = (
+        beam.planes.load_vector(0, 4).with_lane(_SPARE_LANE, colors),
+        beam.planes.load_vector(4, 4),
+    )
+    with if_else(beam.painted == 0) as (whole, in_pieces):
+        with (
+            whole,
+            when(as_int(high ^ note.load_vector(0, 4) | low ^ note.load_vector(4, 4) != 0) != 0),
+        ):
             _paint(console, WIDTH)
-            note.set_vector(0, high)
-            note.set_vector(4, low)
+            note.store_vector(0, high)
+            note.store_vector(4, low)
         with in_pieces:
             _paint(console, WIDTH)
     beam.line += 1
     beam.row += 1
     beam.painted = 0
-    beam.planes.set_vector(0, beam.next_planes.vector(0, 8))
+    beam.planes.store_vector(0, beam.next_planes.load_vector(0, 8))
 
 
 def _note(console: View) -> Array:
     return Array(console.beam.screen.at(SCREEN_BYTES + console.beam.row * NOTE_BYTES), c_uint64)
 
 
-@routine
+@subroutine
 def _paint(console: View, stop: Value) -> None:
     """Paint the line on up to this pixel, and tell the canvas which words that changes."""
     tia, beam = console.machine.tia, console.beam
     start, bits = beam.painted, Array(beam.planes.address, c_uint32)
-    lit, loss = pick(tia.vblank & 2 == 0, 0xFF, 0), tia.color_loss
-    colors = [spread((tia.colors[each] | loss) & lit, _CHUNK, 8) for each in range(4)]
-    black_until = pick(beam.line == tia.blank_line, BLANK_PIXELS, 0)
-    edge = constants("edge", bytes(WIDTH) + b"\xff" * WIDTH)
+    lit, loss = select(tia.vblank & 2 == 0, 0xFF, 0), tia.color_loss
+    colors = [splat((tia.colors[each] | loss) & lit, _CHUNK, 8) for each in range(4)]
+    black_until = select(beam.line == tia.blank_line, BLANK_PIXELS, 0)
+    edge = constant_array("edge", bytes(WIDTH) + b"\xff" * WIDTH)
     row, changes = Array(beam.screen.at(beam.row * WIDTH), edge.kind), Variables(words=0)
     with loop(start & -_CHUNK, stop, _CHUNK) as x:
-        high, low = (truths(bits[8 * plane + x // _CHUNK], _CHUNK) for plane in range(2))
-        new = pick(high, pick(low, colors[3], colors[2]), pick(low, colors[1], colors[0]))
+        high, low = (as_bools(bits[8 * plane + x // _CHUNK], _CHUNK) for plane in range(2))
+        new = select(high, select(low, colors[3], colors[2]), select(low, colors[1], colors[0]))
         after_start, after_stop, after_black = (
-            edge.vector(WIDTH + x - each, _CHUNK) for each in (start, stop, black_until)
+            edge.load_vector(WIDTH + x - each, _CHUNK) for each in (start, stop, black_until)
         )
-        old = row.vector(x, _CHUNK)
+        old = row.load_vector(x, _CHUNK)
         difference = (new & after_black ^ old) & after_start & ~after_stop
-        row.set_vector(x, old ^ difference)
-        changes.words |= number(difference.regrouped(8 * WORD) != 0) << x // WORD
+        row.store_vector(x, old ^ difference)
+        changes.words |= as_int(difference.bitcast(8 * WORD) != 0) << x // WORD
     console.canvas.changed[beam.row] |= changes.words
     beam.painted, _note(console)[_SPARE_LANE] = stop, 0

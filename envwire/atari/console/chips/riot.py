@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from envwire.native.codegen import give, routine, switch, when
-from envwire.native.memory import Variables, View, constants
-from envwire.native.values import Int, Value, number, signed
+from envwire.native.codegen import ret, subroutine, switch, when
+from envwire.native.memory import Variables, View, constant_array
+from envwire.native.values import Int, Value, as_int, sign_extend
 
 TIMER, TIMER_FLAG = 4, 5  # Both are there again two addresses on.
 
@@ -15,8 +15,8 @@ def read(console: View, register: int, cycle: Int) -> Int:
         return (controls.sticks, riot.directions, controls.switches, 0)[register]
     timer = Variables(left=riot.ticks - 1 - (_elapsed(riot, cycle) >> (riot.shift & 15)))
     if register & 1:
-        return number((signed(timer.left, 32) < 0) & (riot.noticed == 0)) << 7
-    with when(timer.left < 0, False):
+        return as_int((sign_extend(timer.left, 32) < 0) & (riot.noticed == 0)) << 7
+    with when(timer.left < 0, likely=False):
         timer.left = _read_expired(console, cycle)
     return timer.left
 
@@ -26,19 +26,19 @@ def cycles_above(riot: View, floor: int, cycle: Int) -> Int:
     return (riot.ticks - floor << (riot.shift & 15)) - _elapsed(riot, cycle)
 
 
-@routine
+@subroutine
 def read_any(console: View, address: Value, cycle: Value) -> None:
     for register in switch(address & 7, range(8)):
-        give(read(console, register, cycle))
+        ret(read(console, register, cycle))
 
 
-@routine
+@subroutine
 def write(console: View, address: Value, value: Value, cycle: Value) -> None:
     riot = console.machine.riot
     with when(address & 7 == 1):
         riot.directions = value
     with when(address & 0x14 == 0x14):
-        riot.shift = constants("timer_shifts", bytes([0, 3, 6, 10]))[address & 3]
+        riot.shift = constant_array("timer_shifts", bytes([0, 3, 6, 10]))[address & 3]
         riot.ticks, riot.set_at, riot.noticed = value, cycle, 0
 
 
@@ -46,17 +46,19 @@ def _elapsed(riot: View, cycle: Int) -> Int:
     return cycle - 1 - riot.set_at & 0xFFFFFFFF
 
 
-@routine
+@subroutine
 def _read_expired(console: View, cycle: Value) -> Int:
     """It counts single cycles until it is first read, and from there on ticks again."""
     riot = console.machine.riot
     elapsed, shift = _elapsed(riot, cycle), riot.shift & 15
     in_ticks = riot.ticks - (elapsed >> shift)
-    with when(signed(in_ticks - 1, 32) >= 0):  # It was set so long ago that the count has wrapped.
-        give(in_ticks - 1 & 0xFF)
-    in_cycles = signed((riot.ticks << shift) - elapsed - 1, 32)
+    with when(
+        sign_extend(in_ticks - 1, 32) >= 0
+    ):  # It was set so long ago that the count has wrapped.
+        ret(in_ticks - 1 & 0xFF)
+    in_cycles = sign_extend((riot.ticks << shift) - elapsed - 1, 32)
     with when(riot.noticed == 0):
         with when(in_cycles > -2):
-            give(in_cycles & 0xFF)
+            ret(in_cycles & 0xFF)
         riot.noticed, riot.noticed_at = 1, cycle
     return in_ticks - (riot.noticed_at - riot.set_at - (riot.ticks << shift)) & 0xFF

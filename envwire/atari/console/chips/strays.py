@@ -21,8 +21,8 @@ from envwire.atari.console.machine import (
     WIDTH,
 )
 from envwire.native.codegen import loop, when
-from envwire.native.memory import View, constants, fill
-from envwire.native.values import Int, most, number, pick, union, within
+from envwire.native.memory import View, constant_array, memset
+from envwire.native.values import Int, as_int, bitwise_or, in_range, maximum, select
 
 # With just these objects on, ALE paints four pixels at once where only the playfield lies.
 _ALWAYS_IN_FOURS = [
@@ -42,15 +42,15 @@ def leave(console: View, began: Int, target: Int) -> None:
     unfinished = (right > 0) & (four != right) & (left <= four) & (tia.vblank & 2 == 0)
     with when(unfinished), when(_paints_in_fours(console, four)), loop(right, four + 4) as x:
         console.beam.screen[row + x] = console.beam.screen[row + four]
-    with when((line == tia.blank_line) & within(right, 1 - HIDDEN_CLOCKS, BLANK_PIXELS)):
-        fill(console.beam.screen.at(row), 0, BLANK_PIXELS + most(0 - right, 0))
+    with when((line == tia.blank_line) & in_range(right, 1 - HIDDEN_CLOCKS, BLANK_PIXELS)):
+        memset(console.beam.screen.at(row), 0, BLANK_PIXELS + maximum(0 - right, 0))
 
 
 def gray_out(console: View) -> None:
     """Darken the rows that a half-drawn frame has not got to."""
     board = console.board[0]
     top_line = board.top // LINE_CLOCKS
-    row = most(console.machine.cycle // LINE_CYCLES - top_line, 0)
+    row = maximum(console.machine.cycle // LINE_CYCLES - top_line, 0)
     with loop(row * WIDTH, (board.bottom // LINE_CLOCKS - top_line) * WIDTH) as at:
         console.beam.screen[at] = (console.beam.screen[at] & 15) >> 1
 
@@ -58,15 +58,17 @@ def gray_out(console: View) -> None:
 def _paints_in_fours(console: View, x: Int) -> Int:
     tia = console.machine.tia
     on = [tia.shown[each] != 0 for each in range(PLAYFIELD)]
-    on.append(union(tia.shown[PLAYFIELD + part] for part in range(3)) != 0)
+    on.append(bitwise_or(tia.shown[PLAYFIELD + part] for part in range(3)) != 0)
     table = bytearray(64)
     for level, sets in ((2, _ALWAYS_IN_FOURS), (1, _IN_FOURS_UNLESS_SCORING)):
         for objects in sets:
             table[sum(1 << each for each in objects)] = level
-    level = constants("in_fours", bytes(table))[union(number(o) << i for i, o in enumerate(on))]
-    extents = union(
-        masks.showing(console, each, pick(on[each], 0xFF if each <= PLAYER_1 else 1, 0))
+    level = constant_array("in_fours", bytes(table))[
+        bitwise_or(as_int(o) << i for i, o in enumerate(on))
+    ]
+    extents = bitwise_or(
+        masks.showing(console, each, select(on[each], 0xFF if each <= PLAYER_1 else 1, 0))
         for each in range(PLAYFIELD)
     )
     covered = extents & masks.before(x + 4) & ~masks.before(x)
-    return (level > number(tia.control & SCORE != 0)) & (number(covered != 0) == 0)
+    return (level > as_int(tia.control & SCORE != 0)) & (as_int(covered != 0) == 0)

@@ -30,9 +30,9 @@ from envwire.atari.console.machine import (
     WIDTH,
     next_blank_line,
 )
-from envwire.native.codegen import either, give, routine, switch, when
-from envwire.native.memory import Array, View, constants
-from envwire.native.values import Int, Value, least, number, pick, signed
+from envwire.native.codegen import if_else, ret, subroutine, switch, when
+from envwire.native.memory import Array, View, constant_array
+from envwire.native.values import Int, Value, as_int, minimum, select, sign_extend
 
 VSYNC, WSYNC, HMOVE = 0x00, 0x02, 0x2A
 _PLAYFIELD_REGISTERS = range(0x0D, 0x10)
@@ -80,7 +80,7 @@ class Write:
                 _show(self.console, value, self.seen_at, at=at)
 
 
-@routine
+@subroutine
 def _show(console: View, value: Value, clock: Value, *, at: int) -> None:
     beam.see(console, clock)
     console.machine.tia.shown[at] = value
@@ -103,7 +103,7 @@ def _high_bits(console: View, register: int, cycle: Int) -> Int:
     if register < 12:
         needed, began = console.charge_cycles[register - 8], machine.began
         charged = cycle - began > tia.charging_since - began + needed & 0xFFFFFFFF
-        return number(pick(needed < 0, needed == GROUNDED, charged & (tia.vblank < 0x80))) << 7
+        return as_int(select(needed < 0, needed == GROUNDED, charged & (tia.vblank < 0x80))) << 7
     return console.controls.buttons[register - 12] if register < 14 else 0
 
 
@@ -115,7 +115,7 @@ def write(console: View, value: Int, cycle: Int, *, register: int) -> None:
         REGISTERS[register](Write(console, register, value, cycle))
 
 
-@routine
+@subroutine
 def write_out_of_line(console: View, value: Value, cycle: Value, *, register: int) -> None:
     REGISTERS[register](Write(console, register, value, cycle))
 
@@ -130,39 +130,39 @@ def next_line(cycle: Int) -> Int:
     return (cycle + LINE_CYCLES - 1) // LINE_CYCLES * LINE_CYCLES
 
 
-@routine
+@subroutine
 def read_any(console: View, address: Value, cycle: Value, last_byte: Value) -> Int:
     beam.catch_up(console, cycle * 3)
     return read_lazily(console, address, cycle, last_byte)
 
 
-@routine
+@subroutine
 def read_lazily(console: View, address: Value, cycle: Value, last_byte: Value) -> None:
     for register in switch(address & 15, range(16)):
-        give(read(console, register, cycle, last_byte))
+        ret(read(console, register, cycle, last_byte))
 
 
-@routine
+@subroutine
 def write_any(console: View, address: Value, value: Value, cycle: Value, again: Value) -> Int:
     """Keep the beam exactly where ALE has it. Return the cycle at which the processor goes on."""
     register = address & 0x3F
-    delays = constants("delays", bytes(_delay(r, c) for r in range(64) for c in range(4)))
+    delays = constant_array("delays", bytes(_delay(r, c) for r in range(64) for c in range(4)))
     beam.catch_up(console, cycle * 3 + delays[register * 4 + (cycle & 3)])
-    with when(cycle >= console.board[0].cutoff, False):
+    with when(cycle >= console.board[0].cutoff, likely=False):
         _end_frame(console)
-    return pick(again != 0, cycle, write_lazily(console, address, value, cycle))
+    return select(again != 0, cycle, write_lazily(console, address, value, cycle))
 
 
 def write_lazily(console: View, address: Int, value: Int, cycle: Int) -> Int:
     """Like `write_any`, before the cutoff. The beam moves only if it has to."""
     _write_register(console, address & 0x3F, value, cycle)
-    return pick(address & 0x3F == WSYNC, next_line(cycle), cycle)
+    return select(address & 0x3F == WSYNC, next_line(cycle), cycle)
 
 
-@routine
+@subroutine
 def _write_register(console: View, register: Value, value: Value, cycle: Value) -> None:
     for each in switch(register, REGISTERS):
-        give(write_out_of_line(console, value, cycle, register=each))
+        ret(write_out_of_line(console, value, cycle, register=each))
 
 
 def _delay(register: int, cycle: Int) -> Int:
@@ -176,10 +176,10 @@ def _end_frame(console: View) -> None:
 def _sync(w: Write) -> None:
     began = w.console.machine.began * 3  # ALE's clock starts here, and its numbers wrap.
     w.tia.vsync = w.value
-    with either(w.value & 2 != 0) as (starting, ending):
+    with if_else(w.value & 2 != 0) as (starting, ending):
         with starting:
             w.tia.sync_until = w.clock + LINE_CLOCKS
-        with ending, when(w.clock - began >= signed(w.tia.sync_until - began, 32)):
+        with ending, when(w.clock - began >= sign_extend(w.tia.sync_until - began, 32)):
             beam.catch_up(w.console, w.clock)
             w.tia.sync_until = NEVER + began
             _end_frame(w.console)
@@ -232,7 +232,7 @@ def _playfield(part: int, w: Write) -> None:
 
 def _position(w: Write, lag: int) -> Int:
     x = w.clock % LINE_CLOCKS - HIDDEN_CLOCKS
-    return pick(x < 0, lag - 2, (x + lag) % WIDTH)
+    return select(x < 0, lag - 2, (x + lag) % WIDTH)
 
 
 def _reset_player(player: int, w: Write) -> None:
@@ -244,19 +244,19 @@ def _reset_player(player: int, w: Write) -> None:
         for at in (mode * WIDTH + start for start in copies):
             phases[at : at + 4 + 8 * stretch] = [about_to] * 4 + [under_way] * 8 * stretch
     distance = (position + 2 * WIDTH - tia.positions[player]) % WIDTH
-    phase = constants("phases", bytes(phases))[(tia.sizes[player] & 7) * WIDTH + distance]
+    phase = constant_array("phases", bytes(phases))[(tia.sizes[player] & 7) * WIDTH + distance]
     with when(phase == under_way):
         beam.catch_up(w.console, w.clock + 11)
     with w.moving(player):
         tia.positions[player] = position
-        tia.shapes[player] = tia.shapes[player] & ~HIDDEN | pick(phase == about_to, 0, HIDDEN)
+        tia.shapes[player] = tia.shapes[player] & ~HIDDEN | select(phase == about_to, 0, HIDDEN)
     beam.await_line_end(w.console, w.seen_at)
 
 
 def _reset_bar(bar: int, w: Write) -> None:
-    position, since = _position(w, 4), signed(w.clock - w.tia.moved_at, 32)
+    position, since = _position(w, 4), sign_extend(w.clock - w.tia.moved_at, 32)
     for (cycles, cycle), odd in _ODD_POSITIONS[bar].items():
-        position = pick((since == 3 * cycles) & (w.cycle % LINE_CYCLES == cycle), odd, position)
+        position = select((since == 3 * cycles) & (w.cycle % LINE_CYCLES == cycle), odd, position)
     with w.moving(bar):
         _place(w.tia, bar, position)
 
@@ -268,11 +268,11 @@ def _place(tia: View, which: int, position: Int) -> None:
 
 
 def _player_shown(tia: View, player: int) -> Int:
-    return pick(tia.delayed[player] != 0, tia.old_graphics[player], tia.graphics[player])
+    return select(tia.delayed[player] != 0, tia.old_graphics[player], tia.graphics[player])
 
 
 def _ball_shown(tia: View) -> Int:
-    return pick(tia.delayed[2] != 0, tia.old_ball, tia.ball)
+    return select(tia.delayed[2] != 0, tia.old_ball, tia.ball)
 
 
 def _graphics(player: int, w: Write) -> None:
@@ -296,15 +296,15 @@ def _enable_ball(w: Write) -> None:
 
 
 def _set_motion(which: int, w: Write) -> None:
-    tia, motion = w.tia, signed(w.value, 8) >> 4
+    tia, motion = w.tia, sign_extend(w.value, 8) >> 4
     if which == MISSILE_0:
-        on_cue = signed(w.clock - tia.moved_at, 32) == 21 * 3
-        with when(on_cue & (tia.motions[which] == 7) & (motion == 6), False):
+        on_cue = sign_extend(w.clock - tia.moved_at, 32) == 21 * 3
+        with when(on_cue & (tia.motions[which] == 7) & (motion == 6), likely=False):
             _start_starfield(w.console, w.seen_at)
     tia.motions[which] = motion
 
 
-@routine
+@subroutine
 def _start_starfield(console: View, clock: Value) -> None:
     beam.see(console, clock)
     console.machine.tia.starfield, console.machine.tia.star_phase = 1, 0
@@ -320,7 +320,7 @@ def _lock_missile(player: int, w: Write) -> None:
     tia, locked = w.tia, w.value >> 1 & 1
     with when(tia.locked[player] != locked), w.moving(MISSILE_0 + player):
         with when(locked == 0):
-            middle = 4 * constants("stretch", bytes(masks.STRETCH))[tia.sizes[player] & 7]
+            middle = 4 * constant_array("stretch", bytes(masks.STRETCH))[tia.sizes[player] & 7]
             _place(tia, MISSILE_0 + player, (tia.positions[player] + middle) % WIDTH)
         tia.locked[player] = locked
         tia.shown[MISSILE_0 + player] = tia.missiles[player] & ~locked
@@ -336,21 +336,23 @@ def _move(w: Write) -> None:
     tia.moved_at = w.clock
     early = (cycle <= _LAST_BLANKING_CYCLE) | (cycle == LINE_CYCLES - 1)
     with when(early & (board.hmove_blanks != 0)):
-        drawn = pick(w.clock < board.top, tia.drawn, least(w.clock, console.beam.bottom))
+        drawn = select(w.clock < board.top, tia.drawn, minimum(w.clock, console.beam.bottom))
         tia.blank_line = next_blank_line(drawn)
 
 
-@routine
+@subroutine
 def _move_objects(console: View, cycle: Value, clock: Value) -> None:
     tia = console.machine.tia
-    moves = bytes(_distance(c, signed(m, 4)) & 0xFF for c in range(LINE_CYCLES) for m in range(16))
-    distances = Array(constants("moves", moves).at(cycle * 16), c_int8)
+    moves = bytes(
+        _distance(c, sign_extend(m, 4)) & 0xFF for c in range(LINE_CYCLES) for m in range(16)
+    )
+    distances = Array(constant_array("moves", moves).at(cycle * 16), c_int8)
     beam.see(console, clock)
     for each in range(PLAYFIELD):
         distance = distances[tia.motions[each] & 15]
         with when(distance | console.beam.busy != 0):
             x = tia.positions[each] + distance
-            _place(tia, each, x + pick(x < 0, WIDTH, pick(x >= WIDTH, -WIDTH, 0)))
+            _place(tia, each, x + select(x < 0, WIDTH, select(x >= WIDTH, -WIDTH, 0)))
             if each in (PLAYER_0, PLAYER_1):
                 tia.shapes[each] &= ~HIDDEN
             beam.changed(console, clock, each, moved=True)

@@ -10,9 +10,9 @@ from envwire.atari.console.chips import bus, cartridge, dpc, riot, tia
 from envwire.atari.console.chips.instructions import ANYWHERE, STACK, Processor
 from envwire.atari.console.machine import RAM_BYTES
 from envwire.atari.console.translator.discovery import Region
-from envwire.native.codegen import either
-from envwire.native.memory import Variables, View, constants
-from envwire.native.values import Int, Truth
+from envwire.native.codegen import if_else
+from envwire.native.memory import Variables, View, constant_array
+from envwire.native.values import Bool, Int
 
 
 class KnownBus(Processor):
@@ -52,7 +52,7 @@ class KnownBus(Processor):
             memory[address % RAM_BYTES] = value
             return None
         self.may_stop = self.may_wait = True
-        with either(_is_ram(address, among)) as (in_ram, elsewhere):
+        with if_else(_is_ram(address, among)) as (in_ram, elsewhere):
             with in_ram:
                 memory[address % RAM_BYTES] = value
             with elsewhere:
@@ -105,11 +105,11 @@ class KnownBus(Processor):
             return memory[address % RAM_BYTES]
         first, last = (self.region.rom_offset(board, end) for end in (among[0], among[-1]))
         if first is not None and last == first + len(among) - 1:
-            return constants("rom", self._image)[address + (first - among.start)]
+            return constant_array("rom", self._image)[address + (first - among.start)]
         in_ram = among != ANYWHERE and not bus.is_cartridge(among.start)
         self.may_stop |= board.hotspots > 0 and among.stop > cartridge.SELECTED
         usual = _is_ram(address, among) if in_ram else cartridge.is_plain(board, address)
-        with either(usual, True) as (directly, through_bus):
+        with if_else(usual, likely=True) as (directly, through_bus):
             with directly:
                 found.byte = memory[address % RAM_BYTES] if in_ram else self._read_rom(address)
             with through_bus:
@@ -121,8 +121,8 @@ class KnownBus(Processor):
         first = self.region.slices[0]
         if first is None or self.board.sliced or self.board.bank_bit:
             return cartridge.read_rom(self.console, address)
-        return constants("rom", self._image)[first // 4 * BANK_BYTES + address % BANK_BYTES]
+        return constant_array("rom", self._image)[first // 4 * BANK_BYTES + address % BANK_BYTES]
 
 
-def _is_ram(address: Int, among: range) -> Truth:
+def _is_ram(address: Int, among: range) -> Bool:
     return address & RAM_BYTES != 0 if among.stop <= STACK.stop else bus.is_ram(address)

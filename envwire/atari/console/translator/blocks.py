@@ -22,15 +22,15 @@ from envwire.native.codegen import (
     jump,
     jump_if,
     jump_to_case,
-    label,
-    place,
+    new_label,
+    place_label,
     repeat,
-    routine,
+    subroutine,
     switch,
     when,
 )
 from envwire.native.memory import Variables, View
-from envwire.native.values import Int, Truth, least, most, within
+from envwire.native.values import Bool, Int, in_range, maximum, minimum
 
 ENTRY_POINT = "run"
 _UNCHECKED_CYCLES = 8 * LINE_CYCLES  # The most that pass between two looks at the time.
@@ -44,7 +44,7 @@ _WAITS |= {(riot.TIMER_FLAG, "BPL"): 0}
 def write(module: Any, board: Board, regions: list[Region], hot: int) -> None:
     """An instruction that was seen `hot` times is written for speed, and others for size."""
 
-    @routine
+    @subroutine
     def run_region(console: View, *, number: int) -> None:
         _Writer(console, board, regions[number], hot).write_all()
 
@@ -72,7 +72,7 @@ class _Writer(KnownBus):
         super().__init__(console, board, region)
         self._hot_from = hot
         self._out = Variables(pc=self.cpu.pc)
-        self._dispatch, self._exit = label(), label()
+        self._dispatch, self._exit = new_label(), new_label()
         self._return: tuple[Label, Instruction] | None = None
         self._ordered = [region.instructions[at] for at in sorted(region.instructions)]
         targets, self._loops = set(region.entries), set()
@@ -83,23 +83,23 @@ class _Writer(KnownBus):
                     targets.add(target)
                     if target <= this.address:
                         self._loops.add(target)
-        self._labels = {target: label() for target in sorted(targets)}
+        self._labels = {target: new_label() for target in sorted(targets)}
         # By address: the most cycles that may have passed there since a look at the time.
         self._unchecked: dict[int, int] = collections.defaultdict(int)
         self._spent = 0
 
     def write_all(self) -> None:
-        place(self._dispatch)
-        jump_if(self._is_late(), self._exit, False)
+        place_label(self._dispatch)
+        jump_if(self._is_late(), self._exit, likely=False)
         entries = {at: self._labels[at] for at in sorted(self.region.entries)}
         jump_to_case(self._out.pc, entries, self._exit)
         for before, instruction in zip([None, *self._ordered], self._ordered, strict=False):
             self._before = None if instruction.address in self._labels else before
             self._write_instruction(instruction)
         if self._return is not None:  # All share one, for it is long.
-            place(self._return[0])
+            place_label(self._return[0])
             self._carry_out(self._return[1])
-        place(self._exit)
+        place_label(self._exit)
         self.cpu.pc = self._out.pc
         self.save()
 
@@ -122,7 +122,7 @@ class _Writer(KnownBus):
                 self.console.quick_until = 0
         return jump(self._dispatch)
 
-    def branch(self, taken: Truth, target: Int, cycles: Int) -> None:
+    def branch(self, taken: Bool, target: Int, cycles: Int) -> None:
         with when(taken):
             if self._before is not None and self._before.address == target:
                 self._skip_wait(self._before, self._this.opcode.cycles + cycles)
@@ -132,15 +132,15 @@ class _Writer(KnownBus):
     def _write_instruction(self, this: Instruction) -> None:
         address, name = this.address, this.opcode.name
         if address in self._labels:
-            place(self._labels[address])
+            place_label(self._labels[address])
         self._spent = self._unchecked[address]
         if address in self._loops or self._spent + _LONGEST_INSTRUCTION > _UNCHECKED_CYCLES:
             self._leave_if(self._is_late(), address)
             self._spent = 0
         if name in _STACK_IN_RAM:
-            self._leave_if(~within(self.cpu.sp, *_STACK_IN_RAM[name]), address)
+            self._leave_if(~in_range(self.cpu.sp, *_STACK_IN_RAM[name]), address)
         if name == "RTS":
-            self._return = self._return or (label(), this)
+            self._return = self._return or (new_label(), this)
             return jump(self._return[0])
         self._carry_out(this)
         if name in JUMPS:
@@ -185,7 +185,7 @@ class _Writer(KnownBus):
         if (floor := _WAITS.get((address & 5, branch))) is not None:
             period, cycle = load.opcode.cycles + branch_cycles, self.r.cycle
             left = riot.cycles_above(self.console.machine.riot, floor, cycle)
-            spare = most(least(left - 1, self.console.quick_until - cycle), 0)
+            spare = maximum(minimum(left - 1, self.console.quick_until - cycle), 0)
             self.r.cycle += spare // period * period
 
     def _note_time(self, target: int) -> None:
@@ -193,9 +193,9 @@ class _Writer(KnownBus):
         spent = self._spent + cycles + LINE_CYCLES * self.may_wait
         self._unchecked[target] = max(self._unchecked[target], spent)
 
-    def _is_late(self) -> Truth:
+    def _is_late(self) -> Bool:
         return self.r.cycle >= self.console.quick_until
 
-    def _leave_if(self, truth: Truth, address: int) -> None:
+    def _leave_if(self, truth: Bool, address: int) -> None:
         self._out.pc = address
-        jump_if(truth, self._exit, False)
+        jump_if(truth, self._exit, likely=False)

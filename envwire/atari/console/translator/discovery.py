@@ -11,7 +11,7 @@ from envwire.atari.console.board import BANK_BYTES, Board
 from envwire.atari.console.chips import cartridge, tia
 from envwire.atari.console.chips.bus import is_cartridge, is_tia
 from envwire.atari.console.chips.opcodes import BRANCHES, JUMPS, OPCODES, Access, Mode, Opcode
-from envwire.native.values import signed
+from envwire.native.values import sign_extend
 
 _LEFT_TO_INTERPRETER = {"BRK", "RTI", "JAM"}  # Met here, they are most likely data.
 _LAST_SLICE = 7  # A sliced cartridge always shows it in its last window.
@@ -35,7 +35,7 @@ class Instruction(NamedTuple):
     def target(self) -> int | None:
         """Where it may jump to, if its bytes say so."""
         if self.opcode.name in BRANCHES:
-            return int(self.following + signed(self.operand, 8) & 0xFFFF)
+            return int(self.following + sign_extend(self.operand, 8) & 0xFFFF)
         return self.operand if self.opcode.name in ("JMP", "JSR") else None
 
     @property
