@@ -45,7 +45,7 @@ _UNJUDGED = ("allow", "refuse")  # What the client can do about an illegal actio
 _FILES_PER_WORKER = 3  # Its connection, its bell, and a connection that is being replaced.
 
 
-class Fleet(abc.ABC):
+class ServerProvider(abc.ABC):
     """Stands in for `make`'s addresses, and starts servers of the pool's own on other hosts."""
 
     @abc.abstractmethod

@@ -86,7 +86,7 @@ def settings_of_ids(env: Any, usual: dict[str, Any]) -> dict[str, Any]:
     return found
 
 
-def left_to_ids(options: dict[str, Any]) -> set[str]:
+def keys_left_to_ids(options: dict[str, Any]) -> set[str]:
     """Return the settings that an id decides beside these keywords. A preset sets `sticky_p`."""
     keys = {"obs_type", "sticky_p"} if options.get("preset") is None else {"obs_type"}
     return keys - options.keys()

@@ -11,7 +11,7 @@ from typing import Any
 
 from gymnasium.vector import AutoresetMode
 
-from envwire.client.build import Fleet, build_core
+from envwire.client.build import ServerProvider, build_core
 from envwire.client.multi_agent.seating import Seating
 from envwire.client.pool import Pool
 from envwire.client.preprocessing import presets
@@ -20,7 +20,7 @@ from envwire.client.state.layout import Layout
 from envwire.client.state.settings import PoolSettings
 from envwire.client.stepping.core import PoolCore
 from envwire.client.transport.servers import ServerConnection
-from envwire.env_specs import EnvName, left_to_ids, read_envs, settings_of_ids
+from envwire.env_specs import EnvName, keys_left_to_ids, read_envs, settings_of_ids
 from envwire.protocol import checks, messages, values
 from envwire.protocol.addresses import Address, parse_address
 from envwire.protocol.errors import ProtocolError, UsageError, UsageTypeError
@@ -38,7 +38,7 @@ def make(
     num_envs: int | None = None,
     *,
     seed: int | Sequence[int | None] | None = None,
-    address: str | Sequence[str] | Fleet | None = None,
+    address: str | Sequence[str] | ServerProvider | None = None,
     envs_per_worker: int | str = 1,
     preprocess_at: str | None = None,
     transport: str = "auto",
@@ -114,7 +114,7 @@ def start_core(
     # The other settings depend on the number of envs, which a daemon may have to tell.
     early = {name: chosen[name] for name in chosen.keys() & {"connect_timeout_s"}}
     timeout_s = PoolSettings(num_envs=1, **early).connect_timeout_s
-    addresses = [] if isinstance(address, Fleet) else _addresses(address)
+    addresses = [] if isinstance(address, ServerProvider) else _addresses(address)
     keys = _keys(key, server_key, len(addresses))
     with contextlib.ExitStack() as cleanup:
 
@@ -142,7 +142,7 @@ def start_core(
             dataclasses.replace(specs[slot % len(specs)], options=env_options, index=slot)
             for slot in range(settings.num_envs)
         ]
-        if isinstance(address, Fleet):
+        if isinstance(address, ServerProvider):
             servers = address.start(factories, settings, cleanup)
         servers = servers or [connect(PrivateServer(factories), None)]
         described = {"preset": atari and (preset or "machado"), "env_options": env_options}
@@ -187,7 +187,10 @@ def _split_options(
 
 
 def _settings_from_ids(env: Any, preset: str | None, options: dict[str, Any]) -> dict[str, Any]:
-    keys, usual = sorted(left_to_ids(options | {"preset": preset})), presets.AtariSettings()
+    keys, usual = (
+        sorted(keys_left_to_ids(options | {"preset": preset})),
+        presets.AtariSettings(),
+    )
     return settings_of_ids(env, {key: getattr(usual, key) for key in keys})
 
 

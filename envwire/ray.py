@@ -14,7 +14,7 @@ from typing import Any, cast
 import zmq
 
 from envwire import factory
-from envwire.client.build import Fleet
+from envwire.client.build import ServerProvider
 from envwire.client.pool import Pool
 from envwire.client.state.settings import PoolSettings
 from envwire.client.transport.servers import ServerConnection
@@ -53,7 +53,7 @@ def make(
     return factory.make(env, num_envs, address=_Cluster(cpus_per_node), **options)
 
 
-class _Cluster(Fleet):
+class _Cluster(ServerProvider):
     def __init__(self, cpus_per_node: int | None) -> None:
         self._cpus_per_node = cpus_per_node
 

@@ -6,7 +6,7 @@ import functools
 from typing import Any
 
 from envwire.collecting import open_batches
-from envwire.env_specs import left_to_ids
+from envwire.env_specs import keys_left_to_ids
 from envwire.factory import make
 from envwire.multi_agent import make_multi_agent
 from envwire.trainer import checkpoint_evaluation, training
@@ -15,7 +15,7 @@ from envwire.workers.backends import names, seat_names
 
 
 def _settings_of_id(env: str, options: dict[str, Any]) -> dict[str, Any]:
-    return {k: v for k, v in names.settings_of_id(env).items() if k in left_to_ids(options)}
+    return {k: v for k, v in names.settings_of_id(env).items() if k in keys_left_to_ids(options)}
 
 
 FACTORY = EnvFactory(

@@ -34,7 +34,7 @@ class Branching:
         numbers = {each: number for number, each in enumerate(traits)}
         self._kinds = np.array([numbers[each] for each in traits])  # States move within a kind.
         self._given: tuple[Any, int] = None, 0  # The file that the workers have, and its number.
-        engine.on_distrust.append(self._retire)
+        engine.on_revoke.append(self._retire)
         engine.on_close.append(self.kept.close)
 
     def keep(self, chosen: Selection) -> np.ndarray:

@@ -54,7 +54,7 @@ class Pipeline:
 
     def prepare_reset(self, at: np.ndarray, request: m.Reset, resume: np.ndarray) -> None:
         """Complete a Reset. Where `resume` is set, a game may go on after a lost life."""
-        self.actions.prepare_reset(at, request, self.scores.games_going_on(at, resume))
+        self.actions.prepare_reset(at, request, self.scores.decide_continuing_games(at, resume))
 
     def after_step(self, at: Index) -> None:
         self.actions.after_step(at)

@@ -20,7 +20,7 @@ class Scores(abc.ABC):
     def after_step(self, at: Index) -> None:
         """Set the env state's `reward`, `terminated` and `truncated`."""
 
-    def games_going_on(self, at: np.ndarray, resume: np.ndarray) -> np.ndarray:
+    def decide_continuing_games(self, at: np.ndarray, resume: np.ndarray) -> np.ndarray:
         """Decide, before a reset, which games outlast it. Only those with `resume` may."""
         return np.zeros(len(at), np.bool_)
 
@@ -40,7 +40,7 @@ class Scores(abc.ABC):
     def state_info(self) -> dict[str, np.ndarray]:
         return {}
 
-    def take_games(self, at: Index) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+    def pop_finished_games(self, at: Index) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
         """Return, once, which of these envs finished a game, with its return and length."""
         return None
 
@@ -104,7 +104,7 @@ class AtariScores(Scores):
         if np.count_nonzero(game_ends):
             self._end_games(self._slots[at][game_ends])
 
-    def games_going_on(self, at: np.ndarray, resume: np.ndarray) -> np.ndarray:
+    def decide_continuing_games(self, at: np.ndarray, resume: np.ndarray) -> np.ndarray:
         self._resumable[at] = going_on = self._resumable[at] & resume
         return going_on  # type: ignore[no-any-return]
 
@@ -132,7 +132,7 @@ class AtariScores(Scores):
     def state_info(self) -> dict[str, np.ndarray]:
         return {"lives": self._lives, "frame_number": self._frame_number}
 
-    def take_games(self, at: Index) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+    def pop_finished_games(self, at: Index) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
         if not np.count_nonzero(self.ended[at]):
             return None
         ended = self.ended[at].copy()

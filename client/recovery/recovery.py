@@ -49,10 +49,14 @@ class _GaveUpError(Exception):
 
 
 class Recovery:
-    """Every request passes through `send`, and every reply through `note`.
+    """Journals each worker's requests, and replaces a worker that fails.
 
-    Each request is answered in the end, by a replacement if need be, or else `abort` is called
-    with the faults of its slots. `distrust` must put the pool's memory out of the workers' reach.
+    Every request passes through `send`, and every reply through `note`. Each request is answered in
+    the end, by a replacement worker if need be. If that is impossible, `abort` is called with a
+    fault for each of the request's slots.
+
+    `revoke_shared_memory` must move the pool to memory that the present workers cannot write to. It
+    is called at every failure, because a worker that timed out may still be running.
     """
 
     def __init__(
@@ -62,10 +66,10 @@ class Recovery:
         mailboxes: Mailboxes | None,
         settings: PoolSettings,
         abort: Callable[[Faults], None],
-        distrust: Callable[[], None],
+        revoke_shared_memory: Callable[[], None],
     ) -> None:
         self._poller, self._settings, self._abort = poller, settings, abort
-        self._distrust = distrust
+        self._revoke_shared_memory = revoke_shared_memory
         self._launcher = Launcher(workers, poller, mailboxes, settings)
         replays = settings.on_fault == "recover"
         self._histories = {w: _History(Journal(len(w.envs)) if replays else None) for w in workers}
@@ -94,9 +98,6 @@ class Recovery:
     def journal_of(self, worker: WorkerHandle) -> Journal | None:
         return self._histories[worker].journal
 
-    def clear_count(self) -> None:
-        self.count = 0
-
     def take_notices(self) -> list[str]:
         notices, self.notices = self.notices, []
         return notices
@@ -120,7 +121,7 @@ class Recovery:
             size = size if self._running.issuperset(unseeded) else MAX_BYTES
         self._count(worker, request.actions[0].shape[1] if type(request) is m.Rollout else 1, size)
 
-    def log_tasks(self) -> None:
+    def count_queued_tasks(self) -> None:
         """Call this whenever a mailbox's queue is full."""
         for worker, history in self._histories.items():
             if (mailbox := worker.mailbox) is not None and mailbox.view.runs >= m.MAILBOX_RUNS:
@@ -247,7 +248,7 @@ class Recovery:
         low an id, and is refused.
         """
         self._poller.renew()
-        self._distrust()
+        self._revoke_shared_memory()
         for worker in self._histories:
             worker.forget_requests()
             if worker.mailbox is not None:
@@ -267,7 +268,7 @@ class Recovery:
     def _retire(self, worker: WorkerHandle) -> tuple[Fault, list[PendingRequest]]:
         history, withdrawn = self._histories[worker], []
         self.retired += 1
-        self._distrust()
+        self._revoke_shared_memory()
         if (mailbox := worker.mailbox) is not None:
             withdrawn = mailbox.withdraw()
             self._journal_tasks(worker, mailbox.view.count)

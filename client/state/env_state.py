@@ -82,7 +82,7 @@ class EnvState:
         ]
 
     def put(self, slots: list[int], records: list[Record], but: tuple[str, ...] = ()) -> None:
-        own, apart = [record.small for record in records if self.made(record)], self._large
+        own, apart = [record.small for record in records if self.is_own_record(record)], self._large
         if but or len(own) < len(records):
             apart = [name for name in self.arrays if name not in but]
         elif own:
@@ -91,7 +91,7 @@ class EnvState:
             for name in apart:
                 self.arrays[name][slot] = record[name]
 
-    def made(self, record: Record) -> TypeGuard[PackedRecord]:
+    def is_own_record(self, record: Record) -> TypeGuard[PackedRecord]:
         """Say whether a record is from here, and so fits."""
         return type(record) is PackedRecord and record.form is self._small.form
 

@@ -74,7 +74,7 @@ class Cloning:
                 "same settings, or pass strict=False to start a new frame stack from its screen."
             )
         saved = snapshot._record
-        if state.made(saved):
+        if state.is_own_record(saved):
             return bool(differences)
         needed = [name for name in state.arrays if not (differences and name in _OF_SETTINGS)]
         if not (

@@ -214,8 +214,7 @@ class PoolCore:
             "fault_resets": self.fault_resets,
         }
         if clear:
-            self.engine.recovery.clear_count()
-            self.guard.faults = self.fault_resets = 0
+            self.engine.recovery.count = self.guard.faults = self.fault_resets = 0
         return counts
 
     def worker_pids(self) -> list[int]:

@@ -41,7 +41,7 @@ class Delivery:
         fitting = _RING_BYTES // max(layout.size, 1)
         self._shape = layout, state.count, min(max(fitting, _FEWEST_BATCHES), _MOST_BATCHES)
         self._exported = self._warned = False
-        engine.on_distrust.append(self.retire)
+        engine.on_revoke.append(self.retire)
         engine.on_close.append(self._close)
 
     @contextlib.contextmanager

@@ -71,11 +71,11 @@ class Engine:
         bell = self.mailboxes.bell if self.mailboxes else None
         with host.batch_threads(spare_cores < 0):  # ZeroMQ's threads start here.
             self._poller = Poller(self._deliver, SPIN_S * (spare_cores > 0), bell)
-        self.on_distrust: list[Callable[[], None]] = []  # See `Recovery`.
+        self.on_revoke: list[Callable[[], None]] = []  # See `Recovery`.
         self.on_close: list[Callable[[], None]] = []
         self._handovers = 0
         self.recovery = Recovery(
-            workers, self._poller, self.mailboxes, settings, self._abort, self._distrust
+            workers, self._poller, self.mailboxes, settings, self._abort, self._revoke_shared_memory
         )
         # From the mailboxes' first use on, these two are their compiled `post` and `collect`.
         self._post: Any = None
@@ -166,7 +166,7 @@ class Engine:
     def post(self, at: np.ndarray) -> None:
         """Post the tasks that are written for these ascending slots."""
         if self._post(at, len(at)):
-            self.recovery.log_tasks()
+            self.recovery.count_queued_tasks()
             self._poller.catch_up()
 
     def hand_over(self, descriptors: list[int]) -> int:
@@ -299,8 +299,8 @@ class Engine:
         for failure in reply.failures or ():
             results.faults[worker.slots[failure.env]] = faults.told(failure)
 
-    def _distrust(self) -> None:
-        for retire in self.on_distrust:
+    def _revoke_shared_memory(self) -> None:
+        for retire in self.on_revoke:
             retire()
 
     def _abort(self, failed: Faults) -> None:

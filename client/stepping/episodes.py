@@ -145,7 +145,7 @@ class Episodes:
         under_way = chosen.ascending[doing != 0]
         self.finish(sent := Selection(under_way, self._state.count))
         self.under_way.take(sent)
-        self._pipeline.scores.take_games(under_way)
+        self._pipeline.scores.pop_finished_games(under_way)
         for slot in under_way.tolist():
             self.faults.raised.pop(slot, None)
 
@@ -160,7 +160,7 @@ class Episodes:
         """Mark envs whose state is no longer known: only a reset or a restore brings them back."""
         self._state.phase[slots] = UNSTARTED
         self._state.draw_seed(slots)
-        self._pipeline.scores.take_games(np.array(slots, np.int64))
+        self._pipeline.scores.pop_finished_games(np.array(slots, np.int64))
         self.doing[slots] = IDLE
 
     def submit(self, at: np.ndarray, whole: Any) -> None:

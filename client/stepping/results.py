@@ -26,7 +26,7 @@ def add_fault_ids(info: Info, state: EnvState, at: Index) -> None:
 
 def add_games(info: Info, pipeline: Pipeline, at: Index) -> None:
     """Report the whole games that these envs have finished, once."""
-    if (games := pipeline.scores.take_games(at)) is not None:
+    if (games := pipeline.scores.pop_finished_games(at)) is not None:
         ended, returns, lengths = games
         info["game"] = {"r": returns, "_r": ended, "l": lengths, "_l": ended}
         info["_game"] = ended
