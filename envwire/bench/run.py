@@ -13,30 +13,30 @@ from envwire.bench.cases import (
     client,
     footprint,
     games,
+    jax_scan,
+    other_baselines,
     planner,
     recovery,
     resets,
-    scanning,
     snapshots,
-    special_cases,
     throughput,
 )
 from envwire.bench.harness import hardware
+from envwire.bench.harness.bare_emulators import precompile
 from envwire.bench.harness.figures import Section
-from envwire.bench.harness.limit import translate
-from envwire.bench.harness.lineup import Lineup
+from envwire.bench.harness.runner import Runner
 from envwire.bench.harness.settings import Settings
 
 FORMAT = 2  # Of the results. Format 1 is the same, with a "target" in some figures.
-SECTIONS: dict[str, Callable[[Lineup], Section]] = {
+SECTIONS: dict[str, Callable[[Runner], Section]] = {
     "throughput": throughput.measure,
     "large": throughput.measure_large,
     "policy": throughput.measure_with_policy,
-    "single": special_cases.measure_single,
-    "tcp": special_cases.measure_tcp,
-    "cartpole": special_cases.measure_cartpole,
+    "single": other_baselines.measure_single,
+    "tcp": other_baselines.measure_tcp,
+    "cartpole": other_baselines.measure_cartpole,
     "planner": planner.measure,
-    "jax": scanning.measure,
+    "jax": jax_scan.measure,
     "batches": batches.measure,
     "client": client.measure,
     "startup": footprint.measure_startup,
@@ -50,26 +50,26 @@ SECTIONS: dict[str, Callable[[Lineup], Section]] = {
 }
 
 
-def run(settings: Settings, tell: Callable[[str], None]) -> Iterator[dict[str, Any]]:
+def run(settings: Settings, log: Callable[[str], None]) -> Iterator[dict[str, Any]]:
     """Yield the results so far as JSON data, after each section.
 
-    `tell` hears of the progress, never during a slice.
+    `log` hears of the progress, never during a slice.
     """
     start = time.perf_counter()
     sections: dict[str, Any] = {}
     for each in settings.by_game():
-        translate(each.game)
-    with contextlib.closing(Lineup(settings, tell)) as lineup:
+        precompile(each.game)
+    with contextlib.closing(Runner(settings, log)) as runner:
         for name in settings.sections:
-            tell(f"Section {name}, at {time.perf_counter() - start:.0f} s")
-            section = SECTIONS[name](lineup)
+            log(f"Section {name}, at {time.perf_counter() - start:.0f} s")
+            section = SECTIONS[name](runner)
             sections[name] = {key: getattr(section, key) for key in ("title", "figures", "notes")}
             yield {
                 "format": FORMAT,
                 "settings": dataclasses.asdict(settings),
                 "hardware": hardware.describe(),
                 "versions": hardware.versions(),
-                "peer_settings": lineup.variants,
+                "peer_settings": runner.variants,
                 "sections": sections,
                 "seconds": round(time.perf_counter() - start, 1),
             }

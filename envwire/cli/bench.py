@@ -57,7 +57,7 @@ def bench(
     from envwire.bench import plot as plotting
     from envwire.bench import report, run
     from envwire.bench.harness import contenders as known
-    from envwire.bench.harness.settings import Settings, chosen
+    from envwire.bench.harness.settings import Settings, parse_choices
     from envwire.protocol.errors import UsageError
     from envwire.system.extras import require
     from envwire.system.files import check_writable, write_atomically
@@ -73,8 +73,8 @@ def bench(
         policy_ms=policy_ms,
         slices=slices,
         slice_s=slice_seconds,
-        contenders=chosen("--contenders", contenders, known.CONTENDERS),
-        sections=chosen("--sections", sections, run.SECTIONS),
+        contenders=parse_choices("--contenders", contenders, known.CONTENDERS),
+        sections=parse_choices("--sections", sections, run.SECTIONS),
         tune=tune,
     )
     for path in filter(None, (save, plot)):

@@ -16,8 +16,8 @@ from envwire.client.preprocessing.actions import StickyActions
 from envwire.client.state import selection
 from envwire.client.state.settings import autoreset_mode_of
 from envwire.client.stepping.results import Stepped
-from envwire.compat.adapters.outstanding import Columns, Outstanding
-from envwire.compat.pools import adapted_pool, packing_for
+from envwire.compat.adapters.pending import Columns, PendingResults
+from envwire.compat.pools import adapted_pool, envs_per_worker_for
 from envwire.env_specs import settings_of_ids
 from envwire.protocol import checks, limits
 from envwire.protocol.errors import NeedsResetError, UsageError
@@ -90,7 +90,7 @@ class AtariVectorEnv(VectorEnv[Any, Any, Any]):
             "reward_clip": reward_clipping,
             "fire_on_reset": checks.flag("use_fire_reset", use_fire_reset) and "first",
         }
-        options = {"envs_per_worker": packing_for(num_threads, count)} | options
+        options = {"envs_per_worker": envs_per_worker_for(num_threads, count)} | options
         with adapted_pool(game, options, **fixed) as pool:
             self.pool, actions = pool, pool._core.pipeline.actions
         assert isinstance(actions, StickyActions)
@@ -101,7 +101,7 @@ class AtariVectorEnv(VectorEnv[Any, Any, Any]):
         self.action_space = batch_space(self.single_action_space, self.batch_size)
         self.metadata = copy.copy(pool.metadata)
 
-        self._outstanding = Outstanding(count, self.batch_size)
+        self._pending = PendingResults(count, self.batch_size)
         self._received: np.ndarray | None = None  # The envs that the next actions are for.
         self._twisters = [np.random.RandomState() for _ in range(count)]
         self._ended = np.zeros(count, np.bool_)
@@ -115,7 +115,7 @@ class AtariVectorEnv(VectorEnv[Any, Any, Any]):
         everyone = envs = np.arange(self.num_envs)
         if options:
             envs = selection.by_mask(options["reset_mask"], self.num_envs).given
-            if self._received is None or self._outstanding.is_async:
+            if self._received is None or self._pending.is_async:
                 raise UsageError("A reset_mask needs an earlier reset(), and no batch_size.")
         if isinstance(seed, np.ndarray):  # A negative one stands for none.
             seed = [None if each < 0 else each for each in seed.tolist()]
@@ -133,8 +133,8 @@ class AtariVectorEnv(VectorEnv[Any, Any, Any]):
             self._earlier_frames[env], self._frames[env] = info["frame_number"][env] - prologue, 0
         self._begin_games(envs, self._frames[envs])
         no = np.zeros(self.num_envs, np.bool_)
-        self._outstanding.hold(self._columns(everyone, (obs, no, no, no, info)))
-        self._outstanding.add(everyone)
+        self._pending.hold(self._columns(everyone, (obs, no, no, no, info)))
+        self._pending.add(everyone)
         obs, *_, info = self.recv()
         return obs, info
 
@@ -146,13 +146,13 @@ class AtariVectorEnv(VectorEnv[Any, Any, Any]):
         """Start a step of the envs that were returned last."""
         if (envs := self._received) is None:
             raise NeedsResetError("No episode is under way. Call reset() first.")
-        self._outstanding.check_idle(envs)
-        self.pool.send(actions, envs if self._outstanding.is_async else None)
-        self._outstanding.add(envs)
+        self._pending.check_idle(envs)
+        self.pool.send(actions, envs if self._pending.is_async else None)
+        self._pending.add(envs)
 
     def recv(self) -> Stepped:
         """Return the first `batch_size` envs to finish."""
-        columns = self._outstanding.take(self._collect)
+        columns = self._pending.take(self._collect)
         self._received = columns["env_id"].copy()
         info = {name: columns[name] for name in _INFO}
         if "final_obs" in columns and (columns["terminated"] | columns["truncated"]).any():

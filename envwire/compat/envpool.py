@@ -13,9 +13,9 @@ import numpy as np
 
 from envwire import factory
 from envwire.client.preprocessing.presets import plays_atari
-from envwire.compat.adapters.envpool import Calls, EnvPool
-from envwire.compat.adapters.envpool_spec import EnvSpec
-from envwire.compat.pools import adapted_pool, game_ids, packing_for
+from envwire.compat.adapters.envpool import EnvPool, EnvPoolBase
+from envwire.compat.adapters.envpool_spec import EnvPoolSpec
+from envwire.compat.pools import adapted_pool, envs_per_worker_for, game_ids
 from envwire.protocol import checks, limits, reduction
 from envwire.protocol.errors import UsageError
 from envwire.system import extras
@@ -60,7 +60,7 @@ _ATARI: dict[str, Any] = {
 def make(task_id: str, env_type: str, **keywords: Any) -> Any:
     """Take EnvPool's keywords, and those of `envwire.make` that place workers or handle faults."""
     checks.choice("env_type", env_type, ("gym", "gymnasium", "dm"))
-    face: type[Calls] = EnvPool
+    face: type[EnvPoolBase] = EnvPool
     if env_type == "dm":
         extras.require("dm", "make_dm", "dm_env")
         from envwire.compat.adapters.envpool_dm import DMEnvPool as face
@@ -80,7 +80,7 @@ def make(task_id: str, env_type: str, **keywords: Any) -> Any:
     fixed = {"autoreset_mode": "NextStep", "batch_size": config["batch_size"], "layout": None}
     seed = config["env_seed"] if np.size(config["env_seed"]) else config["seed"]
     fixed |= {"num_envs": count, "seed": _unsigned(seed)}
-    options = {"envs_per_worker": packing_for(config["num_threads"], count)}
+    options = {"envs_per_worker": envs_per_worker_for(config["num_threads"], count)}
     if is_atari:
         own = inspect.signature(factory.make).parameters.keys() - {"env", "options", "preset"}
         checks.keywords(f"make({task_id!r:.80})", keywords, own | config.keys())
@@ -113,13 +113,13 @@ def make_dm(task_id: str, **keywords: Any) -> Any:
     return make(task_id, "dm", **keywords)
 
 
-def make_spec(task_id: str, **keywords: Any) -> EnvSpec:
+def make_spec(task_id: str, **keywords: Any) -> EnvPoolSpec:
     """Return the `spec` that `make` would give. It starts one env to find that out."""
     sizes = _sizes({name: keywords.pop(name, _COMMON[name]) for name in ("num_envs", "batch_size")})
     seeds = {name: keywords.pop(name) for name in ("seed", "env_seed") if name in keywords}
     with contextlib.closing(make_gymnasium(task_id, **keywords)) as one:
         spaces = one.observation_space, one.action_space
-        return EnvSpec(one.config | sizes | seeds, *spaces, plays_atari(one.pool.config))
+        return EnvPoolSpec(one.config | sizes | seeds, *spaces, plays_atari(one.pool.config))
 
 
 make_gym = make_gymnasium

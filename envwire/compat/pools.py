@@ -32,7 +32,7 @@ def game_ids() -> dict[str, str]:
     }
 
 
-def translated(what: str, given: dict[str, Any], ours: dict[str, str]) -> dict[str, Any]:
+def renamed_keywords(what: str, given: dict[str, Any], ours: dict[str, str]) -> dict[str, Any]:
     """Rename another library's keywords to ours, and refuse those that have no match."""
     checks.keywords(what, given, ours)
     return {ours[name]: value for name, value in given.items()}
@@ -46,7 +46,7 @@ def with_seeded_actions(factory: Callable[[], Any], seed: int | None) -> Any:
     return made
 
 
-def packing_for(num_threads: Any, count: int) -> int | str:
+def envs_per_worker_for(num_threads: Any, count: int) -> int | str:
     """Start a worker where EnvPool or ALE would start a thread."""
     workers = checks.integer("num_threads", num_threads, 0, 2**31 - 1)
     return min(math.ceil(count / workers), limits.MAX_ENVS_PER_WORKER) if workers else "auto"

@@ -11,7 +11,7 @@ from typing import Any
 
 import gymnasium
 
-from envwire.compat.pools import adapted_pool, translated, with_seeded_actions
+from envwire.compat.pools import adapted_pool, renamed_keywords, with_seeded_actions
 from envwire.env_specs import EnvName, settings_of_ids
 from envwire.factory import make
 from envwire.protocol import checks, limits
@@ -127,11 +127,11 @@ def make_atari_env(
     ale = dict(env_kwargs or {})
     if ale.pop("frameskip", 1) != 1:
         raise UsageError("frameskip must be 1. Skip frames with wrapper_kwargs={'frame_skip': n}.")
-    chosen = translated("wrapper_kwargs", wrapper_kwargs or {}, _ATARI_WRAPPER)
+    chosen = renamed_keywords("wrapper_kwargs", wrapper_kwargs or {}, _ATARI_WRAPPER)
     if "life_loss" in chosen:
         ends = checks.flag("terminal_on_life_loss", chosen["life_loss"])
         chosen["life_loss"] = "continue" if ends else "ignore"
-    chosen = translated("env_kwargs", ale, _ALE) | chosen | options
+    chosen = renamed_keywords("env_kwargs", ale, _ALE) | chosen | options
     if not chosen.keys() & {"sticky_p", "preset"}:
         chosen |= settings_of_ids(env_id, {"sticky_p": 0.0})
     if settings_of_ids(env_id, {"obs_type": "pixels"})["obs_type"] == "ram":

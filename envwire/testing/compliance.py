@@ -14,7 +14,7 @@ from gymnasium.spaces import Discrete
 from envwire.protocol import codec, limits, rows
 from envwire.protocol import messages as m
 from envwire.protocol.errors import ErrorCode
-from envwire.testing.probe import ENVS, FRAMES, GENERATION, Probe, probing
+from envwire.testing.probe import ENVS, FRAMES, GENERATION, Probe, connect_probe
 
 
 class WorkerCompliance:
@@ -29,7 +29,7 @@ class WorkerCompliance:
 
     @pytest.fixture
     def unopened(self, worker_address: str) -> Iterator[Probe]:
-        with probing(worker_address, self.env, self.options, self.timeout_s) as probe:
+        with connect_probe(worker_address, self.env, self.options, self.timeout_s) as probe:
             yield probe
 
     @pytest.fixture
@@ -74,25 +74,27 @@ class WorkerCompliance:
         worker.ask(m.Ping())
 
     def test_repeated_id_is_refused_and_not_applied(self, worker: Probe) -> None:
-        with worker.unchanged():
-            assert worker.refusal(worker.stepping(), id=worker.last_id) == ErrorCode.BAD_REQUEST
+        with worker.expect_unchanged():
+            assert worker.refusal(worker.step_request(), id=worker.last_id) == ErrorCode.BAD_REQUEST
 
     def test_other_generation_is_refused_and_not_applied(self, worker: Probe) -> None:
-        with worker.unchanged():
+        with worker.expect_unchanged():
             for other in (GENERATION - 1, GENERATION + 1):
-                assert worker.refusal(worker.stepping(), generation=other) == ErrorCode.BAD_REQUEST
+                assert (
+                    worker.refusal(worker.step_request(), generation=other) == ErrorCode.BAD_REQUEST
+                )
 
     def test_other_token_is_denied_and_not_applied(self, worker: Probe) -> None:
-        with worker.unchanged():
+        with worker.expect_unchanged():
             for token in (b"", b"another session"):
-                assert worker.refusal(worker.stepping(), token=token) == ErrorCode.DENIED
+                assert worker.refusal(worker.step_request(), token=token) == ErrorCode.DENIED
 
     def test_second_client_cannot_open_a_worker_in_use(self, worker: Probe) -> None:
-        with worker.unchanged(), worker.another(same_session=False) as rival:
-            assert rival.refusal(rival.opening()) in (ErrorCode.BUSY, ErrorCode.DENIED)
+        with worker.expect_unchanged(), worker.second_connection(same_session=False) as rival:
+            assert rival.refusal(rival.open_request()) in (ErrorCode.BUSY, ErrorCode.DENIED)
 
     def test_session_goes_on_over_a_new_connection(self, worker: Probe) -> None:
-        with worker.unchanged(), worker.another(same_session=True) as owner:
+        with worker.expect_unchanged(), worker.second_connection(same_session=True) as owner:
             owner.ask(m.Ping())
 
     def test_close_is_answered(self, worker: Probe) -> None:
@@ -100,7 +102,7 @@ class WorkerCompliance:
         with zmq.Context() as context, context.socket(zmq.DEALER) as dealer:
             dealer.linger, dealer.ipv6 = 0, ":" in worker.lease.address.host
             dealer.connect(str(worker.lease.address))
-            dealer.send_multipart(worker.frames(m.Close()))
+            dealer.send_multipart(worker.encode(m.Close()))
             assert dealer.poll(int(1000 * worker.timeout_s)), "no answer"
             assert type(codec.decode(dealer.recv_multipart()).message) is m.Done
         if worker.lease.number:  # Only a launched worker has one.
@@ -123,13 +125,13 @@ class WorkerCompliance:
 
     def test_open_drops_the_earlier_envs_and_their_memory(self, worker: Probe) -> None:
         worker.reset(0)
-        step = worker.stepping()
+        step = worker.step_request()
         worker.open(share=False)
         assert worker.refusal(step) == ErrorCode.NEEDS_RESET
         worker.reset(0)
 
     def test_share_without_waiting_memory_is_refused(self, worker: Probe) -> None:
-        with worker.unchanged():
+        with worker.expect_unchanged():
             assert worker.refusal(m.Share()) == ErrorCode.BAD_REQUEST
 
     def test_rows_are_the_same_bytes_on_every_transport(self, worker: Probe) -> None:
@@ -145,7 +147,7 @@ class WorkerCompliance:
         worker.reset(1, [0])
         expected = worker.play()
         worker.reset(1, [0])
-        assert worker.refusal(worker.stepping()) == ErrorCode.NEEDS_RESET
+        assert worker.refusal(worker.step_request()) == ErrorCode.NEEDS_RESET
         assert worker.play() == expected
 
     def test_reset_clears_reward_and_flags(self, worker: Probe) -> None:
@@ -165,38 +167,38 @@ class WorkerCompliance:
 
     def test_results_do_not_depend_on_position_or_batching(self, worker: Probe) -> None:
         worker.reset(2)
-        worker.ask(worker.stepping([0]))
+        worker.ask(worker.step_request([0]))
         alone = worker.row()
         worker.reset(2)
-        worker.ask(worker.stepping())
+        worker.ask(worker.step_request())
         assert worker.row(0) == worker.row(1) == alone
 
     def test_envs_that_are_not_listed_stay_as_they_are(self, worker: Probe) -> None:
         for listed, other in (ENVS, ENVS[::-1]):
-            with worker.unchanged(other):
+            with worker.expect_unchanged(other):
                 worker.play(env=listed)
                 worker.reset(9, [listed])
 
     def test_ended_env_is_not_stepped_or_reset_unasked(self, unopened: Probe) -> None:
         self._play_to_the_end(unopened)
-        assert unopened.refusal(unopened.stepping([0])) == ErrorCode.NEEDS_RESET
+        assert unopened.refusal(unopened.step_request([0])) == ErrorCode.NEEDS_RESET
         unopened.reset(None)
-        unopened.ask(unopened.stepping())
+        unopened.ask(unopened.step_request())
 
     def test_envs_must_ascend_within_range(self, worker: Probe) -> None:
-        with worker.unchanged():
+        with worker.expect_unchanged():
             for envs in ([], [1, 0], [0, 0], [0, 2], [-1, 0]):
                 request = m.Reset(envs=envs, seeds=[1] * len(envs))
                 assert worker.refusal(request) == ErrorCode.BAD_REQUEST
 
     def test_bad_seeds_are_refused_before_any_env_is_reset(self, worker: Probe) -> None:
-        with worker.unchanged():
+        with worker.expect_unchanged():
             for seeds in ([1], [1, 2, 3], [1, -1]):
                 assert worker.refusal(m.Reset(envs=[0, 1], seeds=[*seeds])) == ErrorCode.BAD_REQUEST
 
     def test_bad_actions_are_refused_before_any_env_moves(self, worker: Probe) -> None:
-        with worker.unchanged():
-            good, space = worker.stepping().actions, worker.schema.action_space
+        with worker.expect_unchanged():
+            good, space = worker.step_request().actions, worker.schema.action_space
             bad = [[], good * 2, [leaf[:1] for leaf in good], [leaf[..., None] for leaf in good]]
             if isinstance(space, Discrete):
                 bad.append([good[0].copy()])
@@ -208,10 +210,10 @@ class WorkerCompliance:
     def test_refuse_turns_down_exactly_what_the_mask_forbids(self, unopened: Probe) -> None:
         worker = unopened
         worker.open(illegal_action="refuse")
-        with worker.unchanged():  # Which plays legal actions.
+        with worker.expect_unchanged():  # Which plays legal actions.
             mask = worker.field("mask", 1)[0] if "mask" in worker.rows.fields else np.ones(0, bool)
             for forbidden in np.flatnonzero(~mask)[:3]:
-                step = worker.stepping()
+                step = worker.step_request()
                 step.actions[0][1] = forbidden + getattr(worker.schema.action_space, "start", 0)
                 assert worker.refusal(step) == ErrorCode.BAD_REQUEST
 
@@ -226,7 +228,7 @@ class WorkerCompliance:
 
     def test_clone_changes_nothing(self, worker: Probe) -> None:
         self._require(worker, "clone")
-        with worker.unchanged():
+        with worker.expect_unchanged():
             worker.ask(m.CloneState(envs=[0, 1]))
 
     @pytest.mark.parametrize("turns", [0, 7])
@@ -248,7 +250,7 @@ class WorkerCompliance:
 
     def test_foreign_state_fails_for_that_env_only_and_harms_none(self, worker: Probe) -> None:
         self._require(worker, "clone")
-        with worker.unchanged():
+        with worker.expect_unchanged():
             (good,) = worker.ask(m.CloneState(envs=[1])).states
             for bad in (np.zeros(0, np.uint8), np.full(300, 7, np.uint8), good[: len(good) // 2]):
                 reply = worker.ask(m.RestoreState(envs=[0, 1], states=[bad, good]), may_fail=True)
@@ -266,12 +268,12 @@ class WorkerCompliance:
 
     def test_render_answers_for_each_env_and_changes_nothing(self, worker: Probe) -> None:
         self._require(worker, "render")
-        with worker.unchanged():
+        with worker.expect_unchanged():
             assert len(worker.ask(m.Render(envs=[0, 1])).values) == 2
 
     def test_unknown_attribute_fails_and_changes_nothing(self, worker: Probe) -> None:
         self._require(worker, "call")
-        with worker.unchanged():
+        with worker.expect_unchanged():
             reply = worker.send(m.Call(envs=[0, 1], name="no_such_attribute"))
             failures = [reply] if type(reply) is m.Error else reply.failures or []
             assert failures
@@ -287,14 +289,14 @@ class WorkerCompliance:
         return [*played, worker.row(env), *worker.play(env=env)]
 
     def _play_to_the_end(self, worker: Probe) -> tuple[list[m.Step], list[bytes]]:
-        worker.open(max_episode_frames=10 * FRAMES if worker.is_console else None)
+        worker.open(max_episode_frames=10 * FRAMES if worker.is_atari else None)
         worker.reset(4)
         steps: list[m.Step] = []
         played = []
         while not worker.ended():
             if len(steps) == rows.rollout_limit(worker.schema.row, 1) - 1:
                 pytest.skip(f"The episode is longer than {len(steps)} steps.")
-            steps.append(worker.stepping([0], len(steps)))
+            steps.append(worker.step_request([0], len(steps)))
             worker.ask(steps[-1])
             played.append(worker.row())
         return steps, played

@@ -43,7 +43,7 @@ class ConsoleCompliance(WorkerCompliance):
 
     def test_step_needs_frames_within_the_limit_and_padding_last(self, worker: Probe) -> None:
         too_many = [0] * (limits.MAX_FRAMES_PER_STEP + 1)
-        with worker.unchanged():
+        with worker.expect_unchanged():
             for codes in ([], [m.NO_FRAME], [m.NO_FRAME, 0], too_many):
                 assert worker.refusal(_step(*codes)) == ErrorCode.BAD_REQUEST
 
@@ -68,7 +68,7 @@ class ConsoleCompliance(WorkerCompliance):
 
     def test_keep_game_goes_on_unless_there_is_a_seed(self, worker: Probe) -> None:
         start = _start(worker)
-        worker.ask(worker.stepping())
+        worker.ask(worker.step_request())
         worker.ask(m.Reset(envs=[0, 1], seeds=[None, 0], keep_game=[True, True]))
         assert worker.rows.fields["frame_number"].tolist() == [start + FRAMES, start]
 

@@ -30,7 +30,7 @@ GENERATION = 3  # Not 0, which a worker that ignores generations would echo by a
 
 
 @contextlib.contextmanager
-def probing(
+def connect_probe(
     address: str, env: str | None, options: dict[str, Any], timeout_s: float
 ) -> Iterator[Probe]:
     """Yield a probe of the worker at `address`, or of a new one from the server there."""
@@ -66,12 +66,12 @@ class Probe:
         self, connection: Connection, lease: WorkerLease, spec: m.EnvSpec, timeout_s: float
     ) -> None:
         self.connection, self.lease, self.spec, self.timeout_s = connection, lease, spec, timeout_s
-        self.is_console = spec.kind in CONSOLE_KINDS
+        self.is_atari = spec.kind in CONSOLE_KINDS
         self.capabilities = connection.hello(timeout_s).capabilities
         self.last_id = 0
         self.shared: Rows | None = None
 
-    def frames(self, request: Any, **envelope: Any) -> list[bytes]:
+    def encode(self, request: Any, **envelope: Any) -> list[bytes]:
         """Encode `request` as the next one, but for the id, token or generation given."""
         self.last_id += 1
         ours = {"id": self.last_id, "token": self.lease.token, "generation": GENERATION}
@@ -83,7 +83,7 @@ class Probe:
 
     def send(self, request: Any, **envelope: Any) -> Any:
         """Return the reply, which may be an Error."""
-        frames = self.frames(request, **envelope)
+        frames = self.encode(request, **envelope)
         sent, reply = codec.decode(frames), self.exchange(frames)
         assert (reply.id, reply.generation) == (sent.id, sent.generation), "replies echo both"
         return reply.message
@@ -111,11 +111,11 @@ class Probe:
                 self.rows.raw[request.envs] = reply.rows
         return reply
 
-    def opening(self, **fields: Any) -> m.Open:
+    def open_request(self, **fields: Any) -> m.Open:
         return m.Open(envs=[dataclasses.replace(self.spec, index=env) for env in ENVS], **fields)
 
     def open(self, share: bool = True, **fields: Any) -> m.Opened:
-        request = self.opening(**fields)
+        request = self.open_request(**fields)
         opened: m.Opened = self.ask(request)
         self.schema = read_schema(request, opened)
         self.rows, self.shared = Rows(self.schema.row, len(ENVS)), None
@@ -129,7 +129,7 @@ class Probe:
         self.shared = Rows(self.schema.row, len(ENVS), memory)
 
     @contextlib.contextmanager
-    def another(self, same_session: bool) -> Iterator[Probe]:
+    def second_connection(self, same_session: bool) -> Iterator[Probe]:
         """Yield a probe of the same worker on a connection of its own."""
         other = copy.copy(self)
         if not same_session:
@@ -141,7 +141,7 @@ class Probe:
     def reset(self, seed: int | None, envs: Sequence[int] = ENVS, **fields: Any) -> None:
         self.ask(m.Reset(envs=list(envs), seeds=[seed] * len(envs), **fields))
 
-    def stepping(self, envs: Sequence[int] = ENVS, turn: int = 0) -> m.Step:
+    def step_request(self, envs: Sequence[int] = ENVS, turn: int = 0) -> m.Step:
         """Return a step of legal actions that depend only on `turn` and on each env's row."""
         actions = [self._action(env, turn) for env in envs]
         leaves = [np.array(leaf) for leaf in zip(*actions, strict=True)]
@@ -173,12 +173,12 @@ class Probe:
             if self.ended(env):
                 self.reset(None, [env])
             else:
-                self.ask(self.stepping([env], turn))
+                self.ask(self.step_request([env], turn))
             played.append(self.row(env))
         return played
 
     @contextlib.contextmanager
-    def unchanged(self, env: int = 0) -> Iterator[None]:
+    def expect_unchanged(self, env: int = 0) -> Iterator[None]:
         """Start both envs afresh, and check that the block leaves `env` alone."""
         self.reset(5)
         expected = self.play(env=env)

@@ -12,6 +12,6 @@ if __name__ == "__main__":
     os.dup2(2, 1)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-    from envwire.thrust.piping import main
+    from envwire.thrust.pipe_protocol import main
 
     sys.exit(main(sys.argv[1:], sys.stdin.buffer, replies))

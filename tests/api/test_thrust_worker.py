@@ -19,9 +19,9 @@ from envwire.protocol.keys import load_keys
 from envwire.protocol.messages import Status
 from envwire.server.keygen import write_key_pair
 from envwire.testing import server_process
-from envwire.thrust import playing
+from envwire.thrust import atari_env
 
-SCRIPT = os.path.join(os.path.dirname(playing.__file__), "worker.py")
+SCRIPT = os.path.join(os.path.dirname(atari_env.__file__), "worker.py")
 OBS, STATE, ERROR = 0x81, 0x82, 0x83
 
 
@@ -179,7 +179,7 @@ def test_a_bridge_with_keys_and_its_own_rom_outlives_its_remote_worker(tmp_path,
 
 def opened(game, **environ):
     with contextlib.ExitStack() as cleanup:
-        return playing.open_game(game, environ, cleanup).reset(0).lives
+        return atari_env.open_env(game, environ, cleanup).reset(0).lives
 
 
 @pytest.mark.parametrize(("game", "file"), [("pong", "Pong.BIN"), ("mine", "mine.bin")])
@@ -191,7 +191,7 @@ def test_a_folder_in_ale_rom_path_comes_before_the_bundled_games(tmp_path, game,
 @pytest.mark.parametrize("place", ["", "absent", "junk.bin"])
 def test_an_ale_rom_path_without_the_game_is_a_missing_rom(tmp_path, place):
     (tmp_path / "junk.bin").write_bytes(b"junk")
-    with pytest.raises(playing.MissingRomError, match="rom"):
+    with pytest.raises(atari_env.MissingRomError, match="rom"):
         opened("pong", ALE_ROM_PATH=str(tmp_path / place))
 
 

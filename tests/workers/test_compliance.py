@@ -14,7 +14,7 @@ from gymnasium import spaces
 import envwire
 from envwire.protocol.errors import SnapshotError
 from envwire.testing import ConsoleCompliance, WorkerCompliance, worker_process, worker_thread
-from envwire.testing.probe import probing
+from envwire.testing.probe import connect_probe
 from envwire.workers.backends.console import ConsoleBackend
 
 LOOPBACK = "tcp://127.0.0.1:0"
@@ -127,7 +127,7 @@ def keeps(rule, address):
     """Run one test of the suite by hand."""
     test = getattr(ConsoleCompliance(), f"test_{rule}")
     needs = inspect.signature(test).parameters
-    with probing(address, None, {}, 60) as probe:
+    with connect_probe(address, None, {}, 60) as probe:
         try:
             if "worker" in needs:
                 probe.open()

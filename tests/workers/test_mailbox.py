@@ -12,7 +12,7 @@ from envwire.protocol.errors import ErrorCode
 from envwire.steppath import mailbox, tasks
 from envwire.system import host
 from envwire.system.memory.pages import sealed_file
-from envwire.testing.probe import probing
+from envwire.testing.probe import connect_probe
 
 FRAME = 84 * 84
 ATTACH = m.Attach(
@@ -30,7 +30,7 @@ ATTACH = m.Attach(
 @pytest.fixture
 def worker(ipc):
     """A probe of two consoles, with `desk`, `queue` and `cells` of their mailbox."""
-    with probing(ipc, "pong", {}, 60) as probe:
+    with connect_probe(ipc, "pong", {}, 60) as probe:
         opened = probe.open(share=False, observe="reduced", mailbox=m.MAILBOX, state_format=2)
         form = tasks.TaskForm(probe.schema.action_space, None, 4)
         probe.files = [sealed_file("test", 8 * FRAME), host.new_bell(), host.new_bell()]
@@ -51,7 +51,7 @@ def attach(worker, **changes):
 
 
 def notes_before_a_ping(worker):
-    notes = [worker.exchange(worker.frames(m.Ping()))]
+    notes = [worker.exchange(worker.encode(m.Ping()))]
     while notes[-1].id == 0:
         notes.append(worker.exchange([]))
     assert notes.pop().message == m.Done()

@@ -7,11 +7,11 @@ import time
 from functools import partial
 from typing import Any
 
-from envwire.bench.cases.special_cases import add_race
+from envwire.bench.cases.other_baselines import add_comparison
 from envwire.bench.harness.contenders import Start, envwire_player
 from envwire.bench.harness.figures import Section
-from envwire.bench.harness.lineup import Lineup
 from envwire.bench.harness.players import Player
+from envwire.bench.harness.runner import Runner
 from envwire.bench.harness.settings import Settings
 from envwire.bench.harness.slices import Slice, timed
 from envwire.collecting import open_batches
@@ -19,18 +19,18 @@ from envwire.collecting import open_batches
 _AS_IN_TRAINING: dict[str, Any] = {"envs_per_worker": "auto", "frame_stack": 1}
 
 
-def measure(lineup: Lineup) -> Section:
+def measure(runner: Runner) -> Section:
     section = Section("Shared-memory batches of single frames, in two groups")
-    for count in (lineup.settings.large_envs, lineup.settings.wide_envs):
-        settings = dataclasses.replace(lineup.settings, num_envs=count + count % 2)
+    for count in (runner.settings.large_envs, runner.settings.wide_envs):
+        settings = dataclasses.replace(runner.settings, num_envs=count + count % 2)
         section.group = f"{settings.game}, {settings.num_envs} envs"
         starts: dict[str, Start] = {
             "the pool": partial(envwire_player, settings, **_AS_IN_TRAINING),
             "its halves in turn": partial(envwire_player, settings, True, **_AS_IN_TRAINING),
             "batches": partial(_Consumer, settings),
         }
-        with lineup.started(starts) as remotes:
-            add_race(section, lineup.race(remotes))
+        with runner.started(starts) as processes:
+            add_comparison(section, runner.measure(processes))
     return section
 
 

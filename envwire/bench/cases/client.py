@@ -10,8 +10,8 @@ from typing import Any
 
 from envwire.bench.harness import figures
 from envwire.bench.harness.contenders import envwire_player
-from envwire.bench.harness.figures import Estimate, Section
-from envwire.bench.harness.lineup import Lineup
+from envwire.bench.harness.figures import Measurement, Section
+from envwire.bench.harness.runner import Runner
 from envwire.system import host
 
 # A mock that has nothing to emulate or reduce, and frames of the usual size.
@@ -23,8 +23,8 @@ _IDLE_ENV = {
 }
 
 
-def measure(lineup: Lineup) -> Section:
-    settings = lineup.settings
+def measure(runner: Runner) -> Section:
+    settings = runner.settings
     section = Section("The client's CPU time", group=settings.game)
     few, many, workers = host.usable_cores(), settings.wide_envs, settings.large_envs
     idle = f"{workers} workers that emulate nothing, {many} envs"
@@ -37,10 +37,10 @@ def measure(lineup: Lineup) -> Section:
         case: partial(envwire_player, dataclasses.replace(settings, num_envs=count), **options)
         for case, (count, options) in cases.items()
     }
-    with lineup.started(starts) as remotes:
-        lineup.race(remotes)
+    with runner.started(starts) as processes:
+        runner.measure(processes)
         spent = {
-            c: r.ask(operator.attrgetter("cpu"))[-settings.slices :] for c, r in remotes.items()
+            c: r.call(operator.attrgetter("cpu"))[-settings.slices :] for c, r in processes.items()
         }
     calls = {}
     for case, slices in spent.items():
@@ -53,6 +53,6 @@ def measure(lineup: Lineup) -> Section:
     if many > few:
         small, large, _ = (each.value for each in calls.values())
         fixed = small - few * (large - small) / (many - few)
-        section.add(f"auto, {many} envs", "fixed us per call", Estimate.exact(fixed))
+        section.add(f"auto, {many} envs", "fixed us per call", Measurement.exact(fixed))
     section.note("The time is that of all the client's threads, in the kernel too.")
     return section

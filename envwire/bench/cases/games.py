@@ -8,32 +8,32 @@ import statistics
 
 from envwire.atari.games import roms
 from envwire.bench.harness import figures
-from envwire.bench.harness.figures import Estimate, Section
-from envwire.bench.harness.limit import BareEmulator, OwnEmulator
-from envwire.bench.harness.lineup import Lineup
+from envwire.bench.harness.bare_emulators import BareAle, BareConsole
+from envwire.bench.harness.figures import Measurement, Section
+from envwire.bench.harness.runner import Runner
 from envwire.bench.harness.slices import interleave
 
 MEASURE, SUMMARY = "x limit", "over the games"
 _SHORTER = 10  # Than the slices of other sections, since there are so many games.
 
 
-def measure(lineup: Lineup) -> Section:
-    settings, section = lineup.settings, Section("The console in each game")
+def measure(runner: Runner) -> Section:
+    settings, section = runner.settings, Section("The console in each game")
     named = (settings.game, *settings.more_games)
     ratios = []
     for game in roms.bundled_roms() if settings.all_games else named:
-        lineup.tell(f"Timing {game}")
+        runner.log(f"Timing {game}")
         alone = dataclasses.replace(settings, game=game, more_games=())
         cases = {
             name: functools.partial(kind(alone, 0).play, settings.slice_s / _SHORTER)
-            for name, kind in (("limit", BareEmulator), ("emulator", OwnEmulator))
+            for name, kind in (("limit", BareAle), ("emulator", BareConsole))
         }
-        taken = interleave(cases, settings.slices)
-        for name, slices in taken.items():
+        timings = interleave(cases, settings.slices)
+        for name, slices in timings.items():
             section.add(game, f"{name}, steps/s", figures.rate(slices))
-        section.add(game, MEASURE, ratio := figures.ratio(taken["emulator"], taken["limit"]))
+        section.add(game, MEASURE, ratio := figures.ratio(timings["emulator"], timings["limit"]))
         ratios.append(ratio.value)
     section.group = SUMMARY
     for name, pick in (("lowest", min), ("median", statistics.median), ("highest", max)):
-        section.add(name, MEASURE, Estimate.exact(pick(ratios)))
+        section.add(name, MEASURE, Measurement.exact(pick(ratios)))
     return section

@@ -14,20 +14,20 @@ from typing import Any
 
 import numpy as np
 
-from envwire.bench.cases.special_cases import add_race
+from envwire.bench.cases.other_baselines import add_comparison
 from envwire.bench.harness import usage
+from envwire.bench.harness.bare_emulators import BareAle, EmulatorPerCore
 from envwire.bench.harness.contenders import Start
-from envwire.bench.harness.figures import Estimate, Section
-from envwire.bench.harness.limit import BareEmulator, Limit
-from envwire.bench.harness.lineup import Lineup
+from envwire.bench.harness.figures import Measurement, Section
 from envwire.bench.harness.players import Player
+from envwire.bench.harness.runner import Runner
 from envwire.bench.harness.settings import Settings
 from envwire.factory import make
 
 _TREE_CALLS = 100
 
 
-class _AlePlanner(BareEmulator):
+class _AlePlanner(BareAle):
     """Holds as many states as its share of the pool would, and goes on from each in turn."""
 
     def __init__(self, settings: Settings, seed: int) -> None:
@@ -89,20 +89,20 @@ class _Planner(Player):
         }
 
 
-def measure(lineup: Lineup) -> Section:
-    count = 4 * lineup.settings.wide_envs
+def measure(runner: Runner) -> Section:
+    count = 4 * runner.settings.wide_envs
     section = Section(f"Steps with a restore and a clone each, {count} at a time, on RAM")
-    for settings in dataclasses.replace(lineup.settings, num_envs=count).by_game():
+    for settings in dataclasses.replace(runner.settings, num_envs=count).by_game():
         section.group = settings.game
         starts: dict[str, Start] = {
-            "ale-py": partial(Limit, settings, _AlePlanner),
+            "ale-py": partial(EmulatorPerCore, settings, _AlePlanner),
             "envwire-auto": partial(_Planner, settings, obs_type="ram"),
         }
-        with lineup.started(starts) as remotes:
-            add_race(section, lineup.race(remotes))
-        with lineup.started({"tree": partial(_Planner, settings)}) as remotes:
-            for name, value in remotes["tree"].ask(_Planner.grow_tree).items():
-                section.add("a tree of pixel states", name, Estimate.exact(value))
+        with runner.started(starts) as processes:
+            add_comparison(section, runner.measure(processes))
+        with runner.started({"tree": partial(_Planner, settings)}) as processes:
+            for name, value in processes["tree"].call(_Planner.grow_tree).items():
+                section.add("a tree of pixel states", name, Measurement.exact(value))
     section.note("ale-py runs the loop in one process for each core.")
     section.note("A tree's memory is the growth of the client's PSS, with the cache of new states.")
     return section

@@ -14,10 +14,10 @@ import gymnasium
 import numpy as np
 
 from envwire.bench.harness import figures
-from envwire.bench.harness.contenders import OURS, envwire_player
+from envwire.bench.harness.contenders import ENVWIRE_OPTIONS, envwire_player
 from envwire.bench.harness.figures import Section
-from envwire.bench.harness.lineup import Lineup
 from envwire.bench.harness.players import Player
+from envwire.bench.harness.runner import Runner
 from envwire.bench.harness.settings import Settings
 from envwire.bench.harness.slices import Slice, interleave, repeated
 from envwire.protocol.errors import Error, FaultWarning
@@ -28,24 +28,24 @@ _PAIRED_STEPS = 15
 _MOST_STEPS_BETWEEN_KILLS = 128
 
 
-def measure(lineup: Lineup) -> Section:
-    settings, section = lineup.settings, Section("Recovery")
-    for name, options in OURS.items():
-        lineup.tell(f"Timing recovery of {name}")
+def measure(runner: Runner) -> Section:
+    settings, section = runner.settings, Section("Recovery")
+    for name, options in ENVWIRE_OPTIONS.items():
+        runner.log(f"Timing recovery of {name}")
         with contextlib.ExitStack() as cleanup:
             players, paired = _pair(settings, options, 2.5 * settings.case_s, cleanup)
             random = np.random.default_rng(0)
             kills = [_kill(players["recover"], random) for _ in range(settings.slices)]
         delay, step_s = figures.median_seconds(kills), 1 / figures.rate(paired["recover"]).value
         section.add(name, "kill to return, median s", delay)
-        section.add(name, "the same in steps", figures.Estimate(*(s / step_s for s in delay)))
+        section.add(name, "the same in steps", figures.Measurement(*(s / step_s for s in delay)))
         kept = figures.ratio(paired["recover"], paired["raise"])
         section.add(name, "throughput lost, %", kept.map(lambda x: 100 * (1 - x)))
         section.notes.append(
             f"{name}: {len(kills)} kills, and {len(paired['raise'])} pairs of slices with "
             "on_fault='recover' and 'raise'."
         )
-    _measure_standbys(lineup, section)
+    _measure_standbys(runner, section)
     return section
 
 
@@ -61,13 +61,13 @@ def _pair(
     return players, interleave(cases, settings.slices, seconds)
 
 
-def _measure_standbys(lineup: Lineup, section: Section) -> None:
+def _measure_standbys(runner: Runner, section: Section) -> None:
     """Checkpoints go by the clock, so they are set against the time of both pools."""
     for name, packing in (("gymnasium envs", 1), ("gymnasium envs, auto", "auto")):
-        lineup.tell(f"Timing the checkpoints of {name}")
+        runner.log(f"Timing the checkpoints of {name}")
         options = {"env": _normalized_cartpole, "envs_per_worker": packing}
         with contextlib.ExitStack() as cleanup:
-            _, paired = _pair(lineup.settings, options, 15 * lineup.settings.case_s, cleanup)
+            _, paired = _pair(runner.settings, options, 15 * runner.settings.case_s, cleanup)
         kept = figures.ratio(paired["recover"], paired["raise"])
         section.add(name, "throughput lost, %", kept.map(lambda x: 100 * (1 - x) / (1 + x)))
     section.note("gymnasium envs: CartPole under NormalizeReward.")

@@ -8,25 +8,25 @@ from collections.abc import Callable
 from typing import Any
 
 from envwire.bench.harness import figures
-from envwire.bench.harness.contenders import OURS
+from envwire.bench.harness.contenders import ENVWIRE_OPTIONS
 from envwire.bench.harness.figures import Section
-from envwire.bench.harness.lineup import Lineup
 from envwire.bench.harness.players import Player
+from envwire.bench.harness.runner import Runner
 from envwire.bench.harness.slices import Slice, interleave, repeated
 
 
-def measure(lineup: Lineup) -> Section:
-    settings, section = lineup.settings, Section(f"Seeded reset of {lineup.settings.num_envs} envs")
+def measure(runner: Runner) -> Section:
+    settings, section = runner.settings, Section(f"Seeded reset of {runner.settings.num_envs} envs")
     cases = {
-        name: _resets(lineup.player(name), settings.num_envs, settings.slice_s / 5)
-        for name in ("ale", *OURS)
+        name: _resets(runner.player(name), settings.num_envs, settings.slice_s / 5)
+        for name in ("ale", *ENVWIRE_OPTIONS)
     }
-    lineup.tell("Timing resets")
-    taken = interleave(cases, max(settings.slices // 2, 2))  # One of ALE's resets takes seconds.
-    for name, slices in taken.items():
+    runner.log("Timing resets")
+    timings = interleave(cases, max(settings.slices // 2, 2))  # One of ALE's resets takes seconds.
+    for name, slices in timings.items():
         section.add(name, "ms", figures.milliseconds(slices))
-        if name in OURS:
-            section.add(name, "x faster than ale", figures.ratio(slices, taken["ale"]))
+        if name in ENVWIRE_OPTIONS:
+            section.add(name, "x faster than ale", figures.ratio(slices, timings["ale"]))
     return section
 
 

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from envwire.bench.harness import figures
-from envwire.bench.harness.contenders import OURS, envwire_player
+from envwire.bench.harness.contenders import ENVWIRE_OPTIONS, envwire_player
 from envwire.bench.harness.figures import Section
-from envwire.bench.harness.lineup import Lineup
 from envwire.bench.harness.players import random_actions
+from envwire.bench.harness.runner import Runner
 from envwire.bench.harness.slices import Slice, interleave, repeated
 from envwire.client.pool import Pool
 from envwire.client.state.snapshot import Snapshot
@@ -22,13 +22,13 @@ _CALLS = 16  # In a slice.
 _LATEST_STEP = 2000  # Random play never ends some games.
 
 
-def measure(lineup: Lineup) -> Section:
-    settings, section = lineup.settings, Section("Clone plus restore")
+def measure(runner: Runner) -> Section:
+    settings, section = runner.settings, Section("Clone plus restore")
     pools: dict[str, Any] = {
-        f"{name}, batch of {settings.num_envs}": lineup.player(name).env for name in OURS
+        f"{name}, batch of {settings.num_envs}": runner.player(name).env for name in ENVWIRE_OPTIONS
     }
-    lineup.tell("Timing snapshots")
-    scout = lineup.player("envwire-auto").env
+    runner.log("Timing snapshots")
+    scout = runner.player("envwire-auto").env
     actions = random_actions(int(scout.single_action_space.n), settings.num_envs)
     moments = _early_and_late(scout, actions)
     with contextlib.closing(envwire_player(dataclasses.replace(settings, num_envs=1))) as single:
@@ -39,11 +39,11 @@ def measure(lineup: Lineup) -> Section:
                     "step": functools.partial(_steps, *start),
                     "snapshot": functools.partial(_round_trips, *start),
                 }
-                taken = interleave(cases, settings.slices, settings.case_s / 8)
+                timings = interleave(cases, settings.slices, settings.case_s / 8)
                 case = f"{name}, at step {age}"
-                section.add(case, "step, ms", figures.milliseconds(taken["step"]))
-                section.add(case, "clone + restore, ms", figures.milliseconds(taken["snapshot"]))
-                cost = figures.ratio(taken["step"], taken["snapshot"])
+                section.add(case, "step, ms", figures.milliseconds(timings["step"]))
+                section.add(case, "clone + restore, ms", figures.milliseconds(timings["snapshot"]))
+                cost = figures.ratio(timings["step"], timings["snapshot"])
                 section.add(case, "cost in steps", cost)
     return section
 

@@ -8,7 +8,7 @@ import operator
 from envwire.bench.harness import figures, hardware
 from envwire.bench.harness.contenders import LIMITS, PEERS
 from envwire.bench.harness.figures import Section
-from envwire.bench.harness.lineup import Lineup
+from envwire.bench.harness.runner import Runner
 from envwire.bench.harness.settings import Settings
 from envwire.system import host
 
@@ -16,12 +16,12 @@ _BASELINES = [*LIMITS, "gymnasium", "envpool"]
 _PROCESS_PER_ENV = ("gymnasium", "envwire")
 
 
-def measure(lineup: Lineup) -> Section:
-    settings = lineup.settings
+def measure(runner: Runner) -> Section:
+    settings = runner.settings
     section = Section(f"Throughput of {settings.num_envs} envs")
     for each in settings.by_game():
         section.group = each.game
-        _compare(lineup, section, each)
+        _compare(runner, section, each)
     section.note(
         f"With all contenders closed, the cores were {hardware.busy_share(settings.slice_s):.0%} "
         "busy. More than a few percent makes the figures unreliable."
@@ -29,27 +29,27 @@ def measure(lineup: Lineup) -> Section:
     return section
 
 
-def measure_large(lineup: Lineup) -> Section:
-    settings = _without(lineup.settings.large(), *_PROCESS_PER_ENV)
+def measure_large(runner: Runner) -> Section:
+    settings = _without(runner.settings.large(), *_PROCESS_PER_ENV)
     section = Section(f"Throughput of {settings.num_envs} envs")
     for each in settings.by_game():
         section.group = each.game
-        _compare(lineup, section, each, ", large")
+        _compare(runner, section, each, ", large")
     return section
 
 
-def measure_with_policy(lineup: Lineup) -> Section:
-    settings = _without(lineup.settings, *LIMITS)
+def measure_with_policy(runner: Runner) -> Section:
+    settings = _without(runner.settings, *LIMITS)
     section = Section(
         f"Throughput of {settings.num_envs} envs, with {settings.policy_ms:g} ms of policy a batch",
         group=settings.game,
     )
-    _compare(lineup, section, dataclasses.replace(settings, policy_s=settings.policy_ms / 1000))
+    _compare(runner, section, dataclasses.replace(settings, policy_s=settings.policy_ms / 1000))
     return section
 
 
-def measure_scaling(lineup: Lineup) -> Section:
-    settings = _without(lineup.settings, *_PROCESS_PER_ENV)
+def measure_scaling(runner: Runner) -> Section:
+    settings = _without(runner.settings, *_PROCESS_PER_ENV)
     section = Section(f"Scaling of {settings.game}, with {settings.envs_per_core} envs a core")
     cores, most = host.allowed_cores(), host.usable_cores()
     # Most cores first: there the peers are tuned.
@@ -60,7 +60,7 @@ def measure_scaling(lineup: Lineup) -> Section:
             host.pin_to(cores[:count])
             section.group = f"{count} core{'s' * (count > 1)}"
             sized = dataclasses.replace(settings, num_envs=count * settings.envs_per_core)
-            _compare(lineup, section, sized, ", scaling")
+            _compare(runner, section, sized, ", scaling")
     finally:
         host.pin_to(cores)
     return section
@@ -71,22 +71,22 @@ def _without(settings: Settings, *names: str) -> Settings:
     return dataclasses.replace(settings, contenders=kept)
 
 
-def _compare(lineup: Lineup, section: Section, settings: Settings, use: str = "") -> None:
-    lineup.tell(f"Starting {settings.num_envs} envs of each contender: {section.group}")
-    with lineup.tuned(settings.contenders, settings, section, use) as remotes:
-        taken = lineup.race(remotes)
+def _compare(runner: Runner, section: Section, settings: Settings, use: str = "") -> None:
+    runner.log(f"Starting {settings.num_envs} envs of each contender: {section.group}")
+    with runner.tuned(settings.contenders, settings, section, use) as processes:
+        timings = runner.measure(processes)
         latencies = {
-            name: remote.ask(operator.attrgetter("latencies"))[-settings.slices :]
-            for name, remote in remotes.items()
+            name: process.call(operator.attrgetter("latencies"))[-settings.slices :]
+            for name, process in processes.items()
             if name not in LIMITS and not name.endswith("async")
         }
-    rates = {name: figures.rate(slices) for name, slices in taken.items()}
-    baselines = {name: taken[name] for name in _BASELINES if name in taken}
-    if peers := [name for name in PEERS if name in taken]:
+    rates = {name: figures.rate(slices) for name, slices in timings.items()}
+    baselines = {name: timings[name] for name in _BASELINES if name in timings}
+    if peers := [name for name in PEERS if name in timings]:
         fastest = max(peers, key=lambda name: rates[name].value)
-        baselines["fastest peer"] = taken[fastest]
+        baselines["fastest peer"] = timings[fastest]
         section.note(f"{section.group}: the fastest peer is {fastest}.")
-    for name, slices in taken.items():
+    for name, slices in timings.items():
         section.add(name, "steps/s", rates[name])
         for baseline, others in baselines.items():
             section.add(name, f"x {baseline}", figures.ratio(slices, others))

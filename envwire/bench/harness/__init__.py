@@ -1,4 +1,4 @@
 """How the benchmark measures.
 
-Read `slices`, the interleaved timing, then `contenders` and `lineup`, who is timed, and `figures`.
+Read `slices`, the interleaved timing, then `contenders` and `runner`, who is timed, and `figures`.
 """

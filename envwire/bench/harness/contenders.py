@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from envwire.bench.harness import peers
-from envwire.bench.harness.limit import BareEmulator, Limit, OwnEmulator
+from envwire.bench.harness.bare_emulators import BareAle, BareConsole, EmulatorPerCore
 from envwire.bench.harness.players import AsyncPlayer, Contender, Player
 from envwire.bench.harness.settings import Settings
 from envwire.factory import make
@@ -18,7 +18,10 @@ Start = Callable[[], Contender]
 Variants = dict[str, Start]  # By their description. The first is the one to use without tuning.
 
 # envwire's contenders that step all envs together, and how each differs from `make`'s defaults.
-OURS: dict[str, dict[str, Any]] = {"envwire": {}, "envwire-auto": {"envs_per_worker": "auto"}}
+ENVWIRE_OPTIONS: dict[str, dict[str, Any]] = {
+    "envwire": {},
+    "envwire-auto": {"envs_per_worker": "auto"},
+}
 
 
 def envwire_player(settings: Settings, halves: bool = False, **options: Any) -> Player:
@@ -52,14 +55,14 @@ def _entry(
 
 
 CONTENDERS: dict[str, Callable[[Settings], Variants]] = {
-    "limit": _entry(Limit, kind=BareEmulator),
-    "emulator": _entry(Limit, kind=OwnEmulator),
+    "limit": _entry(EmulatorPerCore, kind=BareAle),
+    "emulator": _entry(EmulatorPerCore, kind=BareConsole),
     "gymnasium": _entry(peers.gymnasium_async, needs="cv2"),
     "ale": _entry(peers.ale, threaded=True),
     "ale-async": _entry(peers.ale, threaded=True, halves=True),
     "envpool": _entry(peers.envpool, needs="envpool", threaded=True),
     "envpool-async": _entry(peers.envpool, needs="envpool", threaded=True, halves=True),
-    **{name: _entry(envwire_player, **options) for name, options in OURS.items()},
+    **{name: _entry(envwire_player, **options) for name, options in ENVWIRE_OPTIONS.items()},
     "envwire-async": _entry(envwire_player, halves=True, envs_per_worker="auto"),
 }
 LIMITS = ("limit", "emulator")

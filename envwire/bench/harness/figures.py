@@ -18,19 +18,19 @@ from envwire.bench.harness.slices import Slice
 _RESAMPLES = 1000
 
 
-class Estimate(NamedTuple):
+class Measurement(NamedTuple):
     value: float
     low: float
     high: float
 
     @classmethod
-    def exact(cls, value: float) -> Estimate:
+    def exact(cls, value: float) -> Measurement:
         """Return a count or a single reading, which has no interval."""
         return cls(value, value, value)
 
-    def map(self, monotonic: Callable[[float], float]) -> Estimate:
+    def map(self, monotonic: Callable[[float], float]) -> Measurement:
         low, high = sorted((monotonic(self.low), monotonic(self.high)))
-        return Estimate(monotonic(self.value), low, high)
+        return Measurement(monotonic(self.value), low, high)
 
 
 @dataclass(slots=True)
@@ -46,30 +46,30 @@ class Section:
         if text not in self.notes:
             self.notes.append(text)
 
-    def add(self, case: str, measure: str, estimate: Estimate) -> None:
+    def add(self, case: str, measure: str, estimate: Measurement) -> None:
         place = {"group": self.group, "case": case, "measure": measure}
         self.figures.append(place | estimate._asdict())
 
 
-def rate(slices: Sequence[Slice]) -> Estimate:
+def rate(slices: Sequence[Slice]) -> Measurement:
     return _bootstrap(_rate, slices)
 
 
-def milliseconds(slices: Sequence[Slice]) -> Estimate:
+def milliseconds(slices: Sequence[Slice]) -> Measurement:
     """Return the mean time of one call."""
     return rate(slices).map(lambda per_second: 1000 / per_second)
 
 
-def ratio(slices: Sequence[Slice], others: Sequence[Slice]) -> Estimate:
+def ratio(slices: Sequence[Slice], others: Sequence[Slice]) -> Measurement:
     """Return how many times faster `slices` went than the `others` of the same rounds."""
     return _bootstrap(lambda ours, theirs: _rate(ours) / _rate(theirs), slices, others)
 
 
-def median_seconds(slices: Sequence[Slice]) -> Estimate:
+def median_seconds(slices: Sequence[Slice]) -> Measurement:
     return _bootstrap(lambda rows: float(np.median(rows[:, 1])), slices)
 
 
-def percentile_ms(durations: Sequence[Sequence[float]], percent: float) -> Estimate:
+def percentile_ms(durations: Sequence[Sequence[float]], percent: float) -> Measurement:
     """Return a percentile of single steps' seconds, which are listed by slice."""
     slices = [np.array(each) * 1000 for each in durations]
 
@@ -85,13 +85,13 @@ def _rate(rows: np.ndarray) -> float:
     return float(done / seconds)
 
 
-def _bootstrap(statistic: Callable[..., float], *series: Sequence[Slice]) -> Estimate:
+def _bootstrap(statistic: Callable[..., float], *series: Sequence[Slice]) -> Measurement:
     arrays = [np.array(each, np.float64) for each in series]
     return _interval(lambda picks: statistic(*(each[picks] for each in arrays)), len(series[0]))
 
 
-def _interval(of_rounds: Callable[[np.ndarray], float], rounds: int) -> Estimate:
+def _interval(of_rounds: Callable[[np.ndarray], float], rounds: int) -> Measurement:
     resamples = min(_RESAMPLES, 10 * rounds**2)  # A few rounds have few different resamples.
     picks = np.random.default_rng(0).integers(rounds, size=(resamples, rounds))
     low, high = np.percentile([of_rounds(each) for each in picks], [2.5, 97.5]).tolist()
-    return Estimate(of_rounds(np.arange(rounds)), low, high)
+    return Measurement(of_rounds(np.arange(rounds)), low, high)

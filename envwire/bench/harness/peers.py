@@ -18,7 +18,7 @@ from ale_py.vector_env import AtariVectorEnv
 
 from envwire.bench.harness import hardware
 from envwire.bench.harness.players import AsyncPlayer, Player, SinglePlayer
-from envwire.bench.harness.remote import follow_parent
+from envwire.bench.harness.process import die_with_parent
 from envwire.bench.harness.settings import (
     FRAME_SKIP,
     FRAME_STACK,
@@ -72,7 +72,7 @@ def _gymnasium(settings: Settings, make: Callable[[], Any], mode: str) -> Player
 
     def make_one() -> Any:
         if os.getpid() != parent:  # The parent makes one env too, to read its spaces.
-            follow_parent()
+            die_with_parent()
         return make()
 
     makers = [make_one] * settings.num_envs
@@ -126,9 +126,9 @@ class _AleAsyncPlayer(Player):
     """
 
     def play(self, seconds: float) -> Slice:
-        taken = super().play(seconds)
+        timings = super().play(seconds)
         hardware.await_idle_threads()
-        return taken
+        return timings
 
 
 def envpool(settings: Settings, threads: Threads, halves: bool = False) -> Player:

@@ -45,9 +45,9 @@ class Player:
     def play(self, seconds: float) -> Slice:
         self.latencies.append([])
         before = time.process_time()
-        taken = timed(self.step, seconds)
-        self.cpu.append(Slice(taken.done, time.process_time() - before))
-        return taken
+        timings = timed(self.step, seconds)
+        self.cpu.append(Slice(timings.done, time.process_time() - before))
+        return timings
 
     def close(self) -> None:
         self.env.close()

@@ -12,7 +12,7 @@ from envwire.protocol.errors import UsageError, suggest
 # The `machado` preset. It also means gray frames and the minimal action set, and no no-ops, fire on
 # reset, reward clipping or life-loss signal.
 FRAME_SKIP, FRAME_STACK, SIDE, MAX_EPISODE_FRAMES = 4, 4, 84, 108_000
-MANY_TIMES = 10  # How much larger than `wide_envs` the largest pool is.
+LARGEST_POOL_FACTOR = 10  # How much larger than `wide_envs` the largest pool is.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -38,7 +38,7 @@ class Settings:
         object.__setattr__(self, "more_games", tuple(more))
         most = limits.MAX_ENVS_PER_POOL
         checks.integer("--num-envs", self.num_envs, 1, most)
-        checks.integer("--large-envs", self.large_envs, 1, most // MANY_TIMES)
+        checks.integer("--large-envs", self.large_envs, 1, most // LARGEST_POOL_FACTOR)
         checks.integer("--envs-per-core", self.envs_per_core, 1, limits.MAX_ENVS_PER_WORKER)
         checks.number("--policy-ms", self.policy_ms, 0, 10_000)
         checks.integer("--slices", self.slices, 2, 1000)  # One slice would show no spread.
@@ -52,7 +52,7 @@ class Settings:
     @property
     def wide_envs(self) -> int:
         """For the sections in which a call's fixed cost should count for little."""
-        return min(4 * self.large_envs, limits.MAX_ENVS_PER_POOL // MANY_TIMES)
+        return min(4 * self.large_envs, limits.MAX_ENVS_PER_POOL // LARGEST_POOL_FACTOR)
 
     def by_game(self) -> list[Settings]:
         return [replace(self, game=game, more_games=()) for game in (self.game, *self.more_games)]
@@ -70,7 +70,7 @@ def _game(given: str) -> str:
     return game
 
 
-def chosen(flag: str, given: list[str] | None, known: Collection[str]) -> tuple[str, ...]:
+def parse_choices(flag: str, given: list[str] | None, known: Collection[str]) -> tuple[str, ...]:
     """Read a flag that may be repeated or hold a list. The result is in the order of `known`."""
     if not given:
         return tuple(known)

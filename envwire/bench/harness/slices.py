@@ -46,14 +46,14 @@ def interleave(
     order = list(cases)
     for name in order if warm_up else ():
         cases[name]()
-    taken: dict[str, list[Slice]] = {name: [] for name in order}
+    timings: dict[str, list[Slice]] = {name: [] for name in order}
     played, end = 0, time.perf_counter() + at_least_s
     while played < rounds or time.perf_counter() < end:
         for name in order:
             time.sleep(_SETTLE_S)
-            taken[name].append(cases[name]())
+            timings[name].append(cases[name]())
         played += 1
         order = order[1:] + order[:1]
         if len(order) > 2 and played % len(order) == 0:
             order.reverse()
-    return taken
+    return timings

@@ -5,7 +5,7 @@ from __future__ import annotations
 from envwire.system import machine, meters
 
 
-def family(pid: int) -> list[int]:
+def process_tree(pid: int) -> list[int]:
     """Return a process and all its descendants."""
     parents, found = meters.parents(), [pid]
     for member in found:

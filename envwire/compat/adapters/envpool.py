@@ -16,8 +16,8 @@ from envwire.client.preprocessing.presets import plays_atari
 from envwire.client.state import selection
 from envwire.client.stepping.call_guard import warn
 from envwire.client.stepping.results import Info, Stepped
-from envwire.compat.adapters.envpool_spec import EnvSpec
-from envwire.compat.adapters.outstanding import Columns, Outstanding
+from envwire.compat.adapters.envpool_spec import EnvPoolSpec
+from envwire.compat.adapters.pending import Columns, PendingResults
 from envwire.protocol import checks, ragged, spaces
 from envwire.protocol.actions import ActionFormat
 from envwire.protocol.errors import UsageError, UsageTypeError
@@ -25,7 +25,7 @@ from envwire.protocol.errors import UsageError, UsageTypeError
 _STEP = ("reward", "terminated", "truncated", "first", "lives_changed")
 
 
-class Calls(abc.ABC):
+class EnvPoolBase(abc.ABC):
     """What EnvPool's two faces share. It takes a pool with next-step autoreset.
 
     EnvPool limits a game in steps rather than frames, so such a game's reset is ours to start.
@@ -51,14 +51,14 @@ class Calls(abc.ABC):
         self._resumes = np.zeros(count, np.bool_)  # Its episode has ended, and its game has not.
         self._ended = np.zeros(count, np.bool_)
         self._due = np.ones(count, np.bool_)  # Its next step is a new game that we must start.
-        self._outstanding = Outstanding(count, pool.batch_size)
+        self._pending = PendingResults(count, pool.batch_size)
         self.all_env_ids, self.is_async = np.arange(count, dtype=np.int32), pool.batch_size < count
 
         space = pool.single_observation_space
         if self._is_atari:
             shape = _planar(np.empty((1, *(space.shape or ())), np.uint8)).shape[1:]
             space = gymnasium.spaces.Box(0, 255, shape, np.uint8)
-        self.spec = EnvSpec(config, space, pool.single_action_space, self._is_atari)
+        self.spec = EnvPoolSpec(config, space, pool.single_action_space, self._is_atari)
 
     @abc.abstractmethod
     def _formatted(self, columns: Columns) -> Any:
@@ -73,7 +73,7 @@ class Calls(abc.ABC):
         nested = isinstance(space, gymnasium.spaces.Dict)
         if isinstance(action, dict) and "action" in action and not nested:
             action, env_id = action["action"], action.get("env_id") if env_id is None else env_id
-        self._outstanding.check_idle(envs := self._chosen(env_id))
+        self._pending.check_idle(envs := self._chosen(env_id))
         due = self._due[envs]
         if not due.any():
             self.pool.send(np.asarray(action) if space.shape == () else action, env_id)
@@ -81,13 +81,13 @@ class Calls(abc.ABC):
             leaves = self._actions.from_user(action, (len(envs),))
             if not due.all():
                 self.pool.send(spaces.join(space, (leaf[~due] for leaf in leaves)), envs[~due])
-        self._outstanding.add(envs)
+        self._pending.add(envs)
         if due.any():
             self._restart(envs[due])
 
     def recv(self) -> Any:
         """Return the first `batch_size` envs to finish; in sync mode, all that were sent."""
-        return self._formatted(self._outstanding.take(self._collect))
+        return self._formatted(self._pending.take(self._collect))
 
     def async_reset(self) -> None:
         self._restart(self.all_env_ids)
@@ -136,8 +136,8 @@ class Calls(abc.ABC):
         whole = self._columns(self.all_env_ids, (obs, np.zeros(len(self)), no, no, info))
         columns = {key: column[envs] for key, column in whole.items()}
         self._note(columns)
-        self._outstanding.hold(columns)
-        self._outstanding.add(envs)
+        self._pending.hold(columns)
+        self._pending.add(envs)
 
     def _collect(self, order: np.ndarray | None) -> Columns:
         obs, reward, terminated, truncated, info = self.pool.recv(order)
@@ -180,7 +180,7 @@ class Calls(abc.ABC):
         return _planar(obs) if self._is_atari else obs, step, info
 
 
-class EnvPool(Calls, VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: ignore[misc]
+class EnvPool(EnvPoolBase, VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: ignore[misc]
     """The face for Gymnasium. As in EnvPool, the spaces are those of one env."""
 
     def __init__(

@@ -7,14 +7,14 @@ from typing import Any
 import dm_env
 import numpy as np
 
-from envwire.compat.adapters.envpool import Calls
+from envwire.compat.adapters.envpool import EnvPoolBase
 from envwire.compat.adapters.envpool_spec import dm_observation
-from envwire.compat.adapters.outstanding import Columns
+from envwire.compat.adapters.pending import Columns
 from envwire.protocol import spaces
 from envwire.protocol.errors import UsageError
 
 
-class DMEnvPool(Calls, dm_env.Environment):  # type: ignore[misc]
+class DMEnvPool(EnvPoolBase, dm_env.Environment):  # type: ignore[misc]
     """Each part of a `TimeStep` has a row for each env. The specs are those of one."""
 
     def reset(self, env_id: Any = None) -> dm_env.TimeStep:

@@ -26,7 +26,7 @@ class ArraySpec:
     is_discrete: bool = False
 
 
-class EnvSpec:
+class EnvPoolSpec:
     """The spaces are those of one env."""
 
     def __init__(

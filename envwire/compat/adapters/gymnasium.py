@@ -8,7 +8,7 @@ import gymnasium
 
 from envwire.client.pool import Pool
 from envwire.client.stepping.results import Info
-from envwire.compat.adapters.rows import infos_apart, infos_of, observation_of
+from envwire.compat.adapters.unbatching import observation_at, split_infos, unbatched_infos
 from envwire.protocol import spaces
 from envwire.protocol.errors import UsageTypeError
 
@@ -31,13 +31,13 @@ class SingleEnv(gymnasium.Env[Any, Any]):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, Info]:
         """Without a seed or options this is an autoreset: after a lost life a game may go on."""
-        with infos_apart(self.pool):
+        with unbatched_infos(self.pool):
             if seed is None and not options:
                 obs, info = self.pool.reset_done([True])
             else:
                 obs, info = self.pool.reset(seed=seed, options=options)
         super().reset(seed=None if seed is None else int(seed))  # Wrappers draw from np_random.
-        return observation_of(self.observation_space, obs, 0), infos_of(info, 1)[0]
+        return observation_at(self.observation_space, obs, 0), split_infos(info, 1)[0]
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, Info]:
         try:
@@ -47,9 +47,9 @@ class SingleEnv(gymnasium.Env[Any, Any]):
                 f"The action {action!r:.80} does not have the parts of {self.action_space}."
             ) from None
         batch = spaces.join(self.action_space, ([part] for part in parts))
-        with infos_apart(self.pool):
+        with unbatched_infos(self.pool):
             obs, reward, terminated, truncated, info = self.pool.step(batch)
-        obs, info = observation_of(self.observation_space, obs, 0), infos_of(info, 1)[0]
+        obs, info = observation_at(self.observation_space, obs, 0), split_infos(info, 1)[0]
         return obs, float(reward[0]), bool(terminated[0]), bool(truncated[0]), info
 
     def render(self) -> Any:

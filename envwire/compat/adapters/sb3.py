@@ -17,7 +17,7 @@ from envwire.client.preprocessing.presets import plays_atari
 from envwire.client.state.layout import Layout
 from envwire.client.stepping.call_guard import warn
 from envwire.client.stepping.results import Info
-from envwire.compat.adapters.rows import infos_apart, infos_of, observation_of
+from envwire.compat.adapters.unbatching import observation_at, split_infos, unbatched_infos
 from envwire.protocol import ragged, rows
 from envwire.protocol.errors import DeniedError, UsageError, WorkerError
 
@@ -82,7 +82,7 @@ class PoolVecEnv(VecEnv):
             each["TimeLimit.truncated"] = cut
         if ended := np.flatnonzero(dones).tolist():
             for env in ended:
-                infos[env]["terminal_observation"] = observation_of(
+                infos[env]["terminal_observation"] = observation_at(
                     self.observation_space, obs, env
                 )
             obs, info = self._run(self.pool.reset_done, dones)
@@ -115,10 +115,10 @@ class PoolVecEnv(VecEnv):
     def _infos(self, info: Info) -> list[Info]:
         if self._has_masks:
             self._masks = info.pop("legal_mask")
-        return infos_of(info, self.num_envs)
+        return split_infos(info, self.num_envs)
 
     def _run(self, call: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        with infos_apart(self.pool):
+        with unbatched_infos(self.pool):
             return call(*arguments, **keywords, out=self.pool.buffers(self._layout))
 
     def _shaped(self, obs: Any) -> Any:

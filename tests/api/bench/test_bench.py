@@ -17,15 +17,21 @@ import pytest
 
 from envwire import Error
 from envwire.bench import run
-from envwire.bench.cases import footprint, planner, special_cases
+from envwire.bench.cases import footprint, other_baselines, planner
 from envwire.bench.harness import contenders, figures, usage
-from envwire.bench.harness.contenders import CONTENDERS, LIMITS, OURS, PEERS, envwire_player
-from envwire.bench.harness.limit import BareEmulator, OwnEmulator
-from envwire.bench.harness.settings import Settings, chosen
+from envwire.bench.harness.bare_emulators import BareAle, BareConsole
+from envwire.bench.harness.contenders import (
+    CONTENDERS,
+    ENVWIRE_OPTIONS,
+    LIMITS,
+    PEERS,
+    envwire_player,
+)
+from envwire.bench.harness.settings import Settings, parse_choices
 from envwire.bench.harness.slices import Slice, interleave
 from envwire.cli import app
 
-IN_STEP = [name for name in (*PEERS, *OURS) if "async" not in name]
+IN_STEP = [name for name in (*PEERS, *ENVWIRE_OPTIONS) if "async" not in name]
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +42,7 @@ def warm_daemons(monkeypatch, ipc, tcp):
     for module in (contenders, planner):
         monkeypatch.setattr(module, "make", make)
     daemon = types.SimpleNamespace(address=tcp, process=types.SimpleNamespace(pid=os.getpid()))
-    for module in (special_cases, footprint):
+    for module in (other_baselines, footprint):
         monkeypatch.setattr(module, "server_process", lambda **_: contextlib.nullcontext(daemon))
 
 
@@ -137,8 +143,8 @@ def test_the_meters_count_what_a_process_really_uses():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-S", "-c", code], **pipes) as child:
         used = float(child.stdout.readline())
-        assert child.pid in usage.family(os.getpid())
-        assert usage.family(child.pid) == [child.pid]
+        assert child.pid in usage.process_tree(os.getpid())
+        assert usage.process_tree(child.pid) == [child.pid]
         assert 30 < usage.pss_mb([child.pid]) < 60
         assert used <= usage.cpu_seconds([child.pid]) < used + 0.1
         child.communicate(b"\n")
@@ -205,7 +211,7 @@ def test_a_slice_counts_the_steps_that_the_emulators_played_and_actions_stick(na
 
 
 def test_a_step_of_the_limit_is_four_frames_and_goes_on_after_a_game():
-    emulator = BareEmulator(tiny(game="breakout"), seed=0)
+    emulator = BareAle(tiny(game="breakout"), seed=0)
     assert sum(emulator.step() for _ in range(50)) == 50
     assert emulator.ale.getEpisodeFrameNumber() == 200
     for _ in range(600):
@@ -213,7 +219,7 @@ def test_a_step_of_the_limit_is_four_frames_and_goes_on_after_a_game():
     assert emulator.ale.getEpisodeFrameNumber() < 4 * 600
     assert not emulator.ale.game_over()
 
-    own = OwnEmulator(tiny(game="breakout"), seed=0)
+    own = BareConsole(tiny(game="breakout"), seed=0)
     assert sum(own.step() for _ in range(50)) == 50
     assert own.rows.fields["frame_number"][0] == 200
     for _ in range(600):
@@ -253,9 +259,9 @@ def test_interleaving_warms_up_and_gives_each_case_each_place():
     def case(name):
         return lambda: calls.append(name) or Slice(len(calls), 1)
 
-    taken = interleave({name: case(name) for name in "abc"}, rounds=6)
+    timings = interleave({name: case(name) for name in "abc"}, rounds=6)
 
-    assert min(each.done for slices in taken.values() for each in slices) == 4
+    assert min(each.done for slices in timings.values() for each in slices) == 4
     rounds = ["".join(calls[start : start + 3]) for start in range(3, len(calls), 3)]
     assert sorted(rounds) == ["".join(order) for order in itertools.permutations("abc")]
 
@@ -274,7 +280,7 @@ def test_a_ratio_cancels_shared_drift_but_keeps_rare_costs():
 
 
 def test_choices_are_read_as_people_type_them():
-    picked = chosen("--contenders", ["EnvPool_async, limit", "ale,limit"], CONTENDERS)
+    picked = parse_choices("--contenders", ["EnvPool_async, limit", "ale,limit"], CONTENDERS)
     assert picked == ("limit", "ale", "envpool-async")
 
 

@@ -12,7 +12,7 @@ from daemon_tools import is_running
 from helpers import ALL_GAMES, assert_same, wait_until
 
 import envwire
-from envwire.bench.harness.usage import family
+from envwire.bench.harness.usage import process_tree
 from envwire.testing import server_process
 
 pytestmark = pytest.mark.filterwarnings("ignore::envwire.FaultWarning")
@@ -63,7 +63,7 @@ def places(starts_a_server):
 def holdings():
     gc.collect()
     tasks, files = (len(os.listdir(f"/proc/self/{each}")) for each in ("task", "fd"))
-    return tasks, files, [pid for pid in family(os.getpid()) if is_running(pid)]
+    return tasks, files, [pid for pid in process_tree(os.getpid()) if is_running(pid)]
 
 
 def assert_back_to(before):

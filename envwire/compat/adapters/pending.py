@@ -13,7 +13,7 @@ from envwire.protocol.errors import UsageError
 Columns = dict[Any, np.ndarray]  # Results by name, with a row for each env of "env_id".
 
 
-class Outstanding:
+class PendingResults:
     """A pool resets only synchronously, so the results of such resets wait here."""
 
     def __init__(self, count: int, batch_size: int) -> None:

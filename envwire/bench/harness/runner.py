@@ -11,44 +11,44 @@ from envwire.bench.harness.contenders import CONTENDERS, Start, Variants
 from envwire.bench.harness.figures import Section
 from envwire.bench.harness.peers import UnavailableError
 from envwire.bench.harness.players import Player
-from envwire.bench.harness.remote import Remote
+from envwire.bench.harness.process import ContenderProcess
 from envwire.bench.harness.settings import Settings
 from envwire.bench.harness.slices import Slice, interleave
 
 _TRIAL_ROUNDS = 4
 
 
-class Lineup:
-    def __init__(self, settings: Settings, tell: Callable[[str], None]) -> None:
-        self.settings, self.tell = settings, tell
+class Runner:
+    def __init__(self, settings: Settings, log: Callable[[str], None]) -> None:
+        self.settings, self.log = settings, log
         self.variants: dict[str, str] = {}  # The setting that each tuned contender plays with.
         self._players: dict[str, Player] = {}
 
     @contextlib.contextmanager
-    def started(self, starts: Mapping[str, Start]) -> Iterator[dict[str, Remote]]:
+    def started(self, starts: Mapping[str, Start]) -> Iterator[dict[str, ContenderProcess]]:
         """Start these side by side, each in its own process."""
         with contextlib.ExitStack() as cleanup:
-            remotes = {}
+            processes = {}
             for name, start in starts.items():
-                remotes[name] = cleanup.enter_context(contextlib.closing(Remote(start)))
-            for remote in remotes.values():
-                remote.hear()
-            yield remotes
+                processes[name] = cleanup.enter_context(contextlib.closing(ContenderProcess(start)))
+            for process in processes.values():
+                process.recv()
+            yield processes
 
     @contextlib.contextmanager
     def tuned(
         self, names: Iterable[str], settings: Settings, section: Section, use: str = ""
-    ) -> Iterator[dict[str, Remote]]:
+    ) -> Iterator[dict[str, ContenderProcess]]:
         """Start the contenders that can take part. Each is tuned once for each kind of `use`."""
         offered = {
             name: self._narrowed(name + use, variants)
             for name, variants in self.available(names, settings, section).items()
         }
         starts = {name + kind: each for name in offered for kind, each in offered[name].items()}
-        with self.started(starts) as remotes:
+        with self.started(starts) as processes:
             best = {}
             for name, variants in offered.items():
-                rivals = {kind: remotes[name + kind] for kind in variants}
+                rivals = {kind: processes[name + kind] for kind in variants}
                 kind = self._fastest(rivals)
                 best[name] = rivals.pop(kind)
                 for loser in rivals.values():
@@ -68,10 +68,10 @@ class Lineup:
                 section.note(f"{name} is left out. {error}")
         return found
 
-    def race(self, remotes: Mapping[str, Remote]) -> dict[str, list[Slice]]:
-        self.tell(f"Timing {', '.join(remotes)}")
+    def measure(self, processes: Mapping[str, ContenderProcess]) -> dict[str, list[Slice]]:
+        self.log(f"Timing {', '.join(processes)}")
         seconds = self.settings.slice_s
-        cases = {name: functools.partial(each.play, seconds) for name, each in remotes.items()}
+        cases = {name: functools.partial(each.play, seconds) for name, each in processes.items()}
         return interleave(cases, self.settings.slices)
 
     def player(self, name: str) -> Player:
@@ -94,7 +94,7 @@ class Lineup:
         kind = self.variants[key] if self.variants.get(key) in variants else next(iter(variants))
         return {kind: variants[kind]}
 
-    def _fastest(self, rivals: dict[str, Remote]) -> str:
+    def _fastest(self, rivals: dict[str, ContenderProcess]) -> str:
         """Hold a trial of its own: picking from the reported slices would reward luck."""
         if len(rivals) == 1:
             return next(iter(rivals))

@@ -24,8 +24,8 @@ from envwire.system import host
 _CLOSE_TIMEOUT_S = 20.0
 
 
-class Remote:
-    """Begins to start at once. The first thing to `hear` is how many seconds that took."""
+class ContenderProcess:
+    """Begins to start at once. The first thing to `recv` is how many seconds that took."""
 
     def __init__(self, start: Callable[[], Contender]) -> None:
         context = multiprocessing.get_context("fork")
@@ -40,13 +40,13 @@ class Remote:
         assert self._process.pid is not None
         return self._process.pid
 
-    def tell(self, work: Callable[[Any], Any]) -> None:
+    def send(self, work: Callable[[Any], Any]) -> None:
         """Have the process call `work`, which must pickle, with its contender."""
         self._idle = False
-        with contextlib.suppress(OSError):  # `hear` says why.
+        with contextlib.suppress(OSError):  # `recv` says why.
             self._pipe.send(work)
 
-    def hear(self) -> Any:
+    def recv(self) -> Any:
         try:
             # A contender's own children may keep the pipe open after its death.
             while not self._pipe.poll(1.0):
@@ -63,18 +63,18 @@ class Remote:
         self._idle = True
         return answer
 
-    def ask(self, work: Callable[[Any], Any]) -> Any:
-        self.tell(work)
-        return self.hear()
+    def call(self, work: Callable[[Any], Any]) -> Any:
+        self.send(work)
+        return self.recv()
 
     def play(self, seconds: float) -> Slice:
-        played: Slice = self.ask(operator.methodcaller("play", seconds))
+        played: Slice = self.call(operator.methodcaller("play", seconds))
         return played
 
     def close(self) -> None:
         """Safe to repeat."""
         if self._idle:
-            self.tell(operator.methodcaller("close"))
+            self.send(operator.methodcaller("close"))
             self._pipe.poll(_CLOSE_TIMEOUT_S)
         self._process.kill()
         self._process.join()
@@ -82,7 +82,7 @@ class Remote:
 
 
 def _serve(start: Callable[[], Contender], pipe: Connection[Any, Any]) -> None:
-    follow_parent()
+    die_with_parent()
     try:
         began = time.perf_counter()
         contender = start()
@@ -96,7 +96,7 @@ def _serve(start: Callable[[], Contender], pipe: Connection[Any, Any]) -> None:
         pipe.send(Error(f"A contender failed: {error!r:.200}. Leave it out with --contenders."))
 
 
-def follow_parent() -> None:
+def die_with_parent() -> None:
     """Leave Ctrl-C to the parent, and die with it."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     host.signal_at_parents_death(signal.SIGKILL)

@@ -36,14 +36,14 @@ class MissingRomError(UsageError):
         super().__init__(f"Cannot load the rom of {game!r:.80}. {cause}")
 
 
-class Seen(NamedTuple):
+class Frame(NamedTuple):
     screen: np.ndarray  # uint8 RGB, valid until the game's next call.
     reward: float
     terminated: bool
     lives: int
 
 
-class _Local:
+class _InProcessEnv:
     def __init__(self, request: m.Open) -> None:
         self._group = EnvGroup(request, Catalog(trusting=True), 0)
         (self.description,) = self._group.opened.envs
@@ -60,7 +60,7 @@ class _Local:
         return reply.states[0] if isinstance(reply, m.States) else None
 
 
-class _Bridge:
+class _DaemonEnv:
     """The same through a pool's engine, which replaces a worker that dies."""
 
     def __init__(
@@ -92,47 +92,47 @@ class _Bridge:
         return results.answers.get(0)
 
 
-class Game:
+class ThrustEnv:
     """It stands at the start of a game until the first reset, so that any call may come first."""
 
-    def __init__(self, player: _Local | _Bridge) -> None:
-        console = player.description.console
+    def __init__(self, env: _InProcessEnv | _DaemonEnv) -> None:
+        console = env.description.console
         assert console is not None
         if tuple(console.screen_size) != SCREEN_SHAPE:
             raise UsageError(
-                f"{player.description.name} has {console.screen_size[0]} rows of pixels, and "
+                f"{env.description.name} has {console.screen_size[0]} rows of pixels, and "
                 f"thrust-rl's format holds {SCREEN_SHAPE[0]}. Choose another game."
             )
-        self._player, self._row = player, player.rows.of(0)
+        self._env, self._row = env, env.rows.of(0)
         self._steps = [
             m.Step(envs=[0], actions=[np.array([[code]], np.uint8)]) for code in console.actions
         ]
         self.reset(0)
 
-    def reset(self, seed: int) -> Seen:
-        return self._seen(m.Reset(envs=[0], seeds=[seed]))
+    def reset(self, seed: int) -> Frame:
+        return self._frame_after(m.Reset(envs=[0], seeds=[seed]))
 
-    def step(self, action: int) -> Seen:
+    def step(self, action: int) -> Frame:
         """The client draws from six actions in any game. Its own worker then plays the first."""
         request = self._steps[action if 0 <= action < len(self._steps) else 0]
         # Like ALE, a game that is over stands still.
-        return self._seen(None if self._row["terminated"][0] else request)
+        return self._frame_after(None if self._row["terminated"][0] else request)
 
     def clone(self) -> bytes:
-        return bytes(self._player.ask(m.CloneState(envs=[0])))
+        return bytes(self._env.ask(m.CloneState(envs=[0])))
 
-    def restore(self, state: bytes) -> Seen:
-        return self._seen(m.RestoreState(envs=[0], states=[np.frombuffer(state, np.uint8)]))
+    def restore(self, state: bytes) -> Frame:
+        return self._frame_after(m.RestoreState(envs=[0], states=[np.frombuffer(state, np.uint8)]))
 
-    def _seen(self, request: m.EnvRequest | None) -> Seen:
+    def _frame_after(self, request: m.EnvRequest | None) -> Frame:
         row, reward = self._row, 0.0
         if request is not None:
-            self._player.ask(request)
+            self._env.ask(request)
             reward = float(row["reward"][0])
-        return Seen(row["screen"], reward, bool(row["terminated"][0]), int(row["lives"]))
+        return Frame(row["screen"], reward, bool(row["terminated"][0]), int(row["lives"]))
 
 
-def open_game(name: str, environ: Mapping[str, str], cleanup: contextlib.ExitStack) -> Game:
+def open_env(name: str, environ: Mapping[str, str], cleanup: contextlib.ExitStack) -> ThrustEnv:
     try:
         rom = _find_rom(name, environ.get("ALE_ROM_PATH", "").strip())
         with rom.open("rb") as file:
@@ -140,28 +140,28 @@ def open_game(name: str, environ: Mapping[str, str], cleanup: contextlib.ExitSta
     except (OSError, Error) as error:
         raise MissingRomError(name, error) from None
     # A daemon opens no path of ours, but it has the bundled games under their names.
-    twins = (
+    identical = (
         game
         for game, path in roms.bundled_roms().items()
         if path.stat().st_size == len(image) and path.read_bytes() == image
     )
-    spec = m.EnvSpec(kind="atari", name=next(twins, str(rom)))
+    spec = m.EnvSpec(kind="atari", name=next(identical, str(rom)))
     request = m.Open(envs=[spec], observe="ram", extras=["screen"])
-    player: _Local | _Bridge
+    env: _InProcessEnv | _DaemonEnv
     if not environ.get("ENVWIRE_ADDRESS", "").strip():
         try:
-            player = _Local(request)
+            env = _InProcessEnv(request)
         except UsageError as error:
             raise MissingRomError(name, error) from None
-        return Game(player)
+        return ThrustEnv(env)
     try:
-        player = _Bridge(request, environ, cleanup)
+        env = _DaemonEnv(request, environ, cleanup)
     except DeniedError as error:
         raise MissingRomError(name, error) if "not served" in str(error) else error from None
     digest = hashlib.md5(image, usedforsecurity=False).hexdigest()
-    if player.description.identity != f"rom:{digest}":
+    if env.description.identity != f"rom:{digest}":
         raise MissingRomError(name, f"The daemon's {rom.name} differs. Copy this one there.")
-    return Game(player)
+    return ThrustEnv(env)
 
 
 def _find_rom(name: str, place: str) -> Path:

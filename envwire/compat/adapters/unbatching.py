@@ -15,14 +15,14 @@ from envwire.client.stepping.results import ENVS_OWN, Info
 from envwire.protocol import spaces
 
 
-def observation_of(space: gymnasium.Space[Any], batch: Any, row: int) -> Any:
+def observation_at(space: gymnasium.Space[Any], batch: Any, row: int) -> Any:
     """Return one row of a batch, in arrays of its own."""
     return spaces.join(space, (copy.deepcopy(leaf[row]) for leaf in spaces.split(space, batch)))
 
 
 @contextlib.contextmanager
-def infos_apart(pool: Pool) -> Iterator[None]:
-    """Meanwhile keep envs' own infos for `infos_of` as they are, whatever their types and keys."""
+def unbatched_infos(pool: Pool) -> Iterator[None]:
+    """Within the block, the pool passes on each env's own info dict without batching it."""
     pool._output.keeps_infos_apart = True
     try:
         yield
@@ -30,14 +30,14 @@ def infos_apart(pool: Pool) -> Iterator[None]:
         pool._output.keeps_infos_apart = False
 
 
-def infos_of(info: Info, count: int) -> list[Info]:
+def split_infos(info: Info, count: int) -> list[Info]:
     """Undo Gymnasium's batching. What has no mask, as packed ids have none, is left out."""
     infos: list[Info] = [{} for _ in range(count)]
     for key, batch in info.items():
         if (mask := info.get(f"_{key}")) is None:
             continue
         if isinstance(batch, dict):
-            values = infos_of(batch, count)
+            values = split_infos(batch, count)
         else:
             values = batch.tolist() if batch.ndim == 1 else list(np.array(batch))
         for each, value, present in zip(infos, values, mask.tolist(), strict=True):

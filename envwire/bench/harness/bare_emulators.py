@@ -15,7 +15,7 @@ from envwire.atari import emulators
 from envwire.atari.games import roms
 from envwire.bench.harness import hardware
 from envwire.bench.harness.players import random_actions
-from envwire.bench.harness.remote import Remote
+from envwire.bench.harness.process import ContenderProcess
 from envwire.bench.harness.settings import FRAME_SKIP, MAX_EPISODE_FRAMES, Settings
 from envwire.bench.harness.slices import Slice, timed
 from envwire.protocol import rows
@@ -24,7 +24,7 @@ from envwire.system import host
 from envwire.workers.backends import atari
 
 
-class _Bare(abc.ABC):
+class BareEmulator(abc.ABC):
     @abc.abstractmethod
     def step(self) -> int: ...
 
@@ -35,7 +35,7 @@ class _Bare(abc.ABC):
         pass
 
 
-class BareEmulator(_Bare):
+class BareAle(BareEmulator):
     """ALE as it is released, which the peers use."""
 
     def __init__(self, settings: Settings, seed: int) -> None:
@@ -58,11 +58,11 @@ class BareEmulator(_Bare):
         return 1
 
 
-class OwnEmulator(_Bare):
+class BareConsole(BareEmulator):
     """A worker's back end, with its frames reduced. What a pool loses against it is overhead."""
 
     def __init__(self, settings: Settings, seed: int) -> None:
-        translate(settings.game)
+        precompile(settings.game)
         request = Open(envs=[], observe="reduced", max_episode_frames=MAX_EPISODE_FRAMES)
         self.backend = backend = atari.build(settings.game, {}, request)
         console = backend.description.console
@@ -82,7 +82,7 @@ class OwnEmulator(_Bare):
         return 1
 
 
-def translate(game: str) -> None:
+def precompile(game: str) -> None:
     """Fill the cache, so that no slice is timed on the interpreter or beside a compiler."""
     if emulators.has_console():
         from envwire.atari.console.translator import translation
@@ -91,30 +91,30 @@ def translate(game: str) -> None:
             translation.compiled(rom.game, rom.image)
 
 
-class Limit:
+class EmulatorPerCore:
     """Uses no more processes than there are envs, as no pool could."""
 
-    def __init__(self, settings: Settings, kind: Callable[[Settings, int], _Bare]) -> None:
+    def __init__(self, settings: Settings, kind: Callable[[Settings, int], BareEmulator]) -> None:
         cores = hardware.own_cores()
 
-        def start(index: int) -> _Bare:
+        def start(index: int) -> BareEmulator:
             if cores:
                 host.pin_to([cores[index]])
             return kind(settings, index)
 
-        self._remotes = [
-            Remote(functools.partial(start, index))
+        self._processes = [
+            ContenderProcess(functools.partial(start, index))
             for index in range(min(host.usable_cores(), settings.num_envs))
         ]
-        for remote in self._remotes:
-            remote.hear()
+        for process in self._processes:
+            process.recv()
 
     def play(self, seconds: float) -> Slice:
-        for remote in self._remotes:
-            remote.tell(operator.methodcaller("play", seconds))
-        parts: list[Slice] = [remote.hear() for remote in self._remotes]
+        for process in self._processes:
+            process.send(operator.methodcaller("play", seconds))
+        parts: list[Slice] = [process.recv() for process in self._processes]
         return Slice(sum(part.done for part in parts), max(part.seconds for part in parts))
 
     def close(self) -> None:
-        for remote in self._remotes:
-            remote.close()
+        for process in self._processes:
+            process.close()

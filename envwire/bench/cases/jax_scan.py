@@ -5,19 +5,19 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from envwire.bench.cases.special_cases import add_race
+from envwire.bench.cases.other_baselines import add_comparison
 from envwire.bench.harness.contenders import Start, envwire_player
 from envwire.bench.harness.figures import Section
-from envwire.bench.harness.lineup import Lineup
 from envwire.bench.harness.players import Player, random_actions
+from envwire.bench.harness.runner import Runner
 from envwire.bench.harness.settings import Settings
 from envwire.system import extras
 
 _STEPS = 32  # Of one scan.
 
 
-def measure(lineup: Lineup) -> Section:
-    settings = lineup.settings.large()
+def measure(runner: Runner) -> Section:
+    settings = runner.settings.large()
     section = Section(f'Under lax.scan, {settings.num_envs} envs, "auto"', group=settings.game)
     try:
         extras.require("jax", "This section", "jax")
@@ -28,8 +28,8 @@ def measure(lineup: Lineup) -> Section:
         "plain": partial(envwire_player, settings, envs_per_worker="auto"),
         "scanned": partial(_Scanner, settings),
     }
-    with lineup.started(starts) as remotes:
-        add_race(section, lineup.race(remotes))
+    with runner.started(starts) as processes:
+        add_comparison(section, runner.measure(processes))
     return section
 
 

@@ -8,9 +8,9 @@ from functools import partial
 
 from envwire.bench.harness import figures, peers, usage
 from envwire.bench.harness.contenders import PEERS, envwire_player
-from envwire.bench.harness.figures import Estimate, Section
-from envwire.bench.harness.lineup import Lineup
+from envwire.bench.harness.figures import Measurement, Section
 from envwire.bench.harness.players import Player
+from envwire.bench.harness.runner import Runner
 from envwire.bench.harness.slices import Slice, repeated
 from envwire.client.inspection import workers_of
 from envwire.testing import server_process
@@ -18,39 +18,41 @@ from envwire.testing import server_process
 _CHEAP_ENV = "CartPole-v1"
 
 
-def measure_single(lineup: Lineup) -> Section:
+def measure_single(runner: Runner) -> Section:
     section = Section("One env, against Gymnasium's wrappers in the caller's process")
-    for settings in dataclasses.replace(lineup.settings, num_envs=1).by_game():
+    for settings in dataclasses.replace(runner.settings, num_envs=1).by_game():
         section.group = settings.game
-        if not lineup.available(["gymnasium"], settings, section):
+        if not runner.available(["gymnasium"], settings, section):
             break
         starts = {
             "gymnasium": partial(peers.gymnasium_single, settings),
             "envwire": partial(envwire_player, settings),
         }
-        with lineup.started(starts) as remotes:
-            add_race(section, lineup.race(remotes))
+        with runner.started(starts) as processes:
+            add_comparison(section, runner.measure(processes))
     return section
 
 
-def measure_tcp(lineup: Lineup) -> Section:
-    section = Section(f'TCP on loopback, {lineup.settings.large_envs} envs, "auto"')
+def measure_tcp(runner: Runner) -> Section:
+    section = Section(f'TCP on loopback, {runner.settings.large_envs} envs, "auto"')
     with server_process(bind="tcp://127.0.0.1:0") as daemon:
-        for settings in lineup.settings.large().by_game():
+        for settings in runner.settings.large().by_game():
             section.group = settings.game
             start = partial(envwire_player, settings, envs_per_worker="auto")
             starts = {"shared memory": start, "tcp": partial(start, address=daemon.address)}
             rivals = [name for name in settings.contenders if name in PEERS and name != "gymnasium"]
             with (
-                lineup.tuned(rivals, settings, section, ", large") as others,
-                lineup.started(starts) as remotes,
+                runner.tuned(rivals, settings, section, ", large") as others,
+                runner.started(starts) as processes,
             ):
-                taken = lineup.race(others | remotes)
-                cpu = remotes["tcp"].ask(operator.attrgetter("cpu"))[-settings.slices :]
-                size = Estimate.exact(remotes["tcp"].ask(_bytes_per_env_step))
-            if timed := [taken.pop(name) for name in others]:
-                taken = {"fastest peer": max(timed, key=lambda x: figures.rate(x).value)} | taken
-            add_race(section, taken)
+                timings = runner.measure(others | processes)
+                cpu = processes["tcp"].call(operator.attrgetter("cpu"))[-settings.slices :]
+                size = Measurement.exact(processes["tcp"].call(_bytes_per_env_step))
+            if timed := [timings.pop(name) for name in others]:
+                timings = {
+                    "fastest peer": max(timed, key=lambda x: figures.rate(x).value)
+                } | timings
+            add_comparison(section, timings)
             section.add("tcp", "steps per client CPU second", figures.rate(cpu))
             section.add("tcp", "bytes per env step", size)
     section.note("The bytes are TCP's payload both ways, over a span with one checkpoint.")
@@ -64,23 +66,23 @@ def _bytes_per_env_step(player: Player) -> float:
     return float((usage.tcp_bytes() - before) / steps / player.env.num_envs)
 
 
-def measure_cartpole(lineup: Lineup) -> Section:
-    settings = lineup.settings.large()
+def measure_cartpole(runner: Runner) -> Section:
+    settings = runner.settings.large()
     section = Section(f"{_CHEAP_ENV}, {settings.num_envs} envs")
     starts = {
         "SyncVectorEnv": partial(peers.gymnasium_vector, settings, _CHEAP_ENV, "sync"),
         "AsyncVectorEnv": partial(peers.gymnasium_vector, settings, _CHEAP_ENV, "async"),
         "envwire-auto": partial(envwire_player, settings, env=_CHEAP_ENV, envs_per_worker="auto"),
     }
-    with lineup.started(starts) as remotes:
-        add_race(section, lineup.race(remotes))
+    with runner.started(starts) as processes:
+        add_comparison(section, runner.measure(processes))
     return section
 
 
-def add_race(section: Section, taken: dict[str, list[Slice]]) -> None:
+def add_comparison(section: Section, timings: dict[str, list[Slice]]) -> None:
     """Add each rate, and the ratio of the last, which is ours, to each of the others."""
-    for name, slices in taken.items():
+    for name, slices in timings.items():
         section.add(name, "steps/s", figures.rate(slices))
-    *baselines, ours = taken
+    *baselines, ours = timings
     for baseline in baselines:
-        section.add(ours, f"x {baseline}", figures.ratio(taken[ours], taken[baseline]))
+        section.add(ours, f"x {baseline}", figures.ratio(timings[ours], timings[baseline]))

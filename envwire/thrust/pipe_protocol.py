@@ -12,7 +12,7 @@ import numpy as np
 
 from envwire.protocol.errors import Error, UsageError
 from envwire.system import host
-from envwire.thrust.playing import SCREEN_SHAPE, Game, Seen, open_game
+from envwire.thrust.atari_env import SCREEN_SHAPE, Frame, ThrustEnv, open_env
 
 RESET, STEP, CLONE_STATE, RESTORE_STATE, CLOSE = 1, 2, 3, 4, 5
 OBS, STATE, ERROR = 0x81, 0x82, 0x83
@@ -32,19 +32,19 @@ def main(arguments: list[str], requests: BinaryIO, descriptor: int) -> int:
         contextlib.ExitStack() as cleanup,
     ):
         # A worker that exited now would break the client's pipe before it could read why.
-        game: Game | Error
+        game: ThrustEnv | Error
         try:
             if len(arguments) != 1:
                 raise UsageError("Name one game, as in `python worker.py pong`.")
-            game = open_game(arguments[0], os.environ, cleanup)
+            game = open_env(arguments[0], os.environ, cleanup)
         except Error as error:
             print(f"envwire: {error}", file=sys.stderr)
             game = error
-        return _serve(_Answers(game), requests, replies)
+        return _serve(_RequestHandler(game), requests, replies)
     return 0
 
 
-def _serve(answers: _Answers, requests: BinaryIO, replies: BinaryIO) -> int:
+def _serve(handler: _RequestHandler, requests: BinaryIO, replies: BinaryIO) -> int:
     while len(prefix := requests.read(_LENGTH.size)) == _LENGTH.size:
         (length,) = _LENGTH.unpack(prefix)
         if length > MAX_REQUEST_BYTES:  # Where the next request begins is anybody's guess.
@@ -55,7 +55,7 @@ def _serve(answers: _Answers, requests: BinaryIO, replies: BinaryIO) -> int:
         if len(request) < length or request[:1] == bytes([CLOSE]):
             break
         try:
-            _write(replies, *answers.to(request))
+            _write(replies, *handler.handle(request))
         except Error as error:
             _write(replies, ERROR, str(error).encode(errors="backslashreplace"))
     return 0
@@ -66,12 +66,12 @@ def _write(replies: BinaryIO, tag: int, *parts: bytes | memoryview) -> None:
     replies.flush()
 
 
-class _Answers:
-    def __init__(self, game: Game | Error) -> None:
+class _RequestHandler:
+    def __init__(self, game: ThrustEnv | Error) -> None:
         self._game = game
         self._pixels = np.empty((*SCREEN_SHAPE, 3), "<f4")
 
-    def to(self, request: bytes) -> tuple[int, bytes] | tuple[int, bytes, memoryview]:
+    def handle(self, request: bytes) -> tuple[int, bytes] | tuple[int, bytes, memoryview]:
         game = self._game
         if isinstance(game, Error):
             raise game.with_traceback(None)
@@ -89,7 +89,7 @@ class _Answers:
             "takes 8, Step (2) takes 4 and CloneState (3) none."
         )
 
-    def _obs(self, seen: Seen) -> tuple[int, bytes, memoryview]:
+    def _obs(self, seen: Frame) -> tuple[int, bytes, memoryview]:
         self._pixels[:] = seen.screen
         status = _STATUS.pack(seen.terminated, False, seen.reward, max(seen.lives, 0))
         return OBS, status, self._pixels.data.cast("B")
