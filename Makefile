@@ -49,7 +49,7 @@ lint: $(VENV)/dev.done  ## Check style, types and the import rules.
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/python scripts/check_imports.py
+	$(BIN)/lint-imports --no-cache --no-logo
 
 # The variable hides the theme's notice about its successor, which is no finding of the build.
 docs: $(VENV)/docs.done  ## Build the manual as a site, in build/site.
