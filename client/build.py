@@ -236,7 +236,7 @@ def _wants_mailboxes(
         settings.transport == "auto"
         and settings.preprocess_at != "client"
         and all(server.address.path for server in servers)
-        and specs[0].kind != m.ATARI_SEATS  # The twin draws sticky actions for one player.
+        and specs[0].kind != m.ATARI_SEATS  # The compiled pipeline knows only one player.
         and not (atari and atari.continuous)
     )
 

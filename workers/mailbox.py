@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from envwire.native.settings import compiled_module
+from envwire.native.settings import fallback_reason
 from envwire.protocol import checks
 from envwire.protocol import messages as m
 from envwire.protocol.errors import UsageError
@@ -27,8 +27,13 @@ from envwire.workers.listener import TICK_MS, Listener
 _DUE = [(-1, 0)]  # Stands among a poll's events for a run that can be taken.
 
 
-def compiled_part() -> Any:
-    return compiled_module("envwire.steppath.worker_code")
+def compiled_part() -> bool:
+    """Load the mailbox's machine code, and return False if this process cannot run any."""
+    if fallback_reason():
+        return False
+    from envwire.steppath import worker_code  # noqa: F401
+
+    return True
 
 
 class WorkerMailbox:
@@ -45,7 +50,10 @@ class WorkerMailbox:
     ) -> None:
         if request.mailbox != group.opened.mailbox:
             raise UsageError("Opened has offered no such mailbox. Share the rows alone.")
-        self._code, self._group, self._listener = compiled_part(), group, listener
+        from envwire.steppath import worker_code
+
+        self._code = worker_code
+        self._group, self._listener = group, listener
         self._form = form = group.task_form(request.frames)
         sizes = group.row.itemsize, len(group.all), form
         memory = offer.memory(0, mailbox.memory_bytes(*sizes))

@@ -9,7 +9,7 @@ from envwire.system.memory.pages import Pages
 
 
 class SpareHistory:
-    """Has the history's layout, and is filled by the twin's `set_aside`.
+    """Has the history's layout, and is filled by the compiled pipeline's `set_aside`.
 
     An env that steps has the frame which that replaces in its first place. One that resets has all.
     """

@@ -22,7 +22,7 @@ from envwire.client.transport.memory import hand_over
 from envwire.client.transport.poller import Poller
 from envwire.client.transport.requests import PendingRequest, answers_of
 from envwire.client.transport.worker_handle import CLOSING, SERVING, STARTING, WorkerHandle
-from envwire.native.settings import compiled_module
+from envwire.native.settings import fallback_reason
 from envwire.protocol import messages as m
 from envwire.protocol.errors import UsageError
 from envwire.protocol.rows import Rows
@@ -156,11 +156,12 @@ class Engine:
         if (mailboxes := self.mailboxes) is None or self.recovery.lost or mailboxes.missing:
             return False
         if self._post is None:
-            code = compiled_module("envwire.steppath.client_code")
-            if code is None:
+            if fallback_reason():
                 return False
-            self._unfinished = functools.partial(code.collect, mailboxes.address)
-            self._post = functools.partial(code.post, mailboxes.address)
+            from envwire.steppath import client_code
+
+            self._unfinished = functools.partial(client_code.collect, mailboxes.address)
+            self._post = functools.partial(client_code.post, mailboxes.address)
         return True
 
     def post(self, at: np.ndarray) -> None:

@@ -1,23 +1,26 @@
-"""The quick way through a step: the pipeline's twin, the mailboxes, and batches of the ring."""
+"""The quick way through a step: the compiled pipeline, the mailboxes and the ring's batches."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from envwire.client.preprocessing.pipeline import Pipeline
-from envwire.client.preprocessing.twin import make_twin
+from envwire.client.preprocessing.pipeline_struct import make_pipeline_struct
 from envwire.client.state.env_state import EnvState
 from envwire.client.state.selection import Selection
 from envwire.client.state.settings import PoolSettings
 from envwire.client.stepping.delivery import Delivery
 from envwire.client.stepping.engine import Engine
-from envwire.native.settings import compiled_module
+from envwire.native.settings import fallback_reason
 from envwire.steppath.ring import Batch
+
+if TYPE_CHECKING:
+    from envwire.client.preprocessing.compiled_pipeline import CompiledPipeline
 
 _NO_ACTIONS = np.zeros(0, np.uint8), 0
 
@@ -35,24 +38,29 @@ class QuickSteps:
     ) -> None:
         self._engine, self._mailboxes = engine, engine.mailboxes
         self._wanted = settings.preprocess_at != "client"
-        # The twin knows nothing of seats: for them it only writes tasks.
+        # The compiled pipeline knows nothing of seats: for them it only writes tasks.
         has_seats = engine.schema.seat_names is not None
         self.delivery = None if has_seats else Delivery(engine, state, pipeline.observations)
         mailboxes = engine.mailboxes
         self._delivered = mailboxes.delivered if mailboxes else np.zeros(state.count, np.bool_)
         autoresets = settings.autoreset_mode is not AutoresetMode.DISABLED
         more = {"doing": doing, "delivered": self._delivered}
-        self.twin = twin = make_twin(state, pipeline, engine.latest_rows, more, autoresets)
+        self._struct = struct = make_pipeline_struct(
+            state, pipeline, engine.latest_rows, more, autoresets
+        )
         if mailboxes is not None:
-            twin.tasks, twin.task_bytes = mailboxes.tasks.ctypes.data, mailboxes.form.size
-        self.address = ctypes.addressof(twin)
+            struct.tasks, struct.task_bytes = mailboxes.tasks.ctypes.data, mailboxes.form.size
+        self.address = ctypes.addressof(struct)
         self._doing = doing
 
     @functools.cached_property
-    def code(self) -> Any:
+    def code(self) -> CompiledPipeline | None:
         """Loaded at the first step, so that no start waits for it."""
-        name = "envwire.client.preprocessing.twin_code"
-        return compiled_module(name) if self._wanted else None
+        if not self._wanted or fallback_reason():
+            return None
+        from envwire.client.preprocessing.compiled_pipeline import PIPELINE
+
+        return PIPELINE
 
     def lend(self, chosen: Selection) -> Batch | None:
         """Return a batch for `begin` and `absorb` to fill."""
@@ -65,7 +73,7 @@ class QuickSteps:
 
     def set_aside(self, chosen: Selection) -> None:
         """Call this before a step during which the whole batch may be asked for."""
-        if delivery := self._shared_delivery:
+        if self.code and (delivery := self._shared_delivery):
             delivery.ring()
             spare, at = delivery.spare.pages.address, chosen.ascending
             self.code.set_aside(self.address, delivery.stacking, spare, at, chosen.count)

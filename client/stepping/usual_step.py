@@ -78,9 +78,11 @@ class UsualStep:
     def finish(self, chosen: Selection, batch: Batch, with_ids: bool) -> Stepped | None:
         """Wait, and close the call."""
         quick, at, delivery = self._quick, chosen.ascending, self._delivery
-        if not (self._finishes and delivery) or self._engine.wait(at) or batch.ring.retired:
+        if not (self._finishes and delivery and (code := quick.code)):
             return None
-        unusual = quick.code.absorb(
+        if self._engine.wait(at) or batch.ring.retired:
+            return None
+        unusual = code.absorb(
             quick.address, delivery.stacking, at, chosen.order, chosen.count, batch.index
         )
         reward, terminated, truncated = self._outcome
@@ -105,7 +107,7 @@ class UsualStep:
         self._guard.close()
         return obs, info
 
-    def _info_of(self, chosen: Selection, mask: np.ndarray, unusual: bool) -> Info:
+    def _info_of(self, chosen: Selection, mask: np.ndarray, unusual: int) -> Info:
         info, rows = {}, None if chosen.is_all else chosen.given
         for name, mask_name, column in self._info:
             info[name], info[mask_name] = column.copy() if rows is None else column[rows], mask

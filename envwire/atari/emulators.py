@@ -12,7 +12,7 @@ from envwire.atari.console.states.state import PREFIX
 from envwire.atari.games import roms
 from envwire.atari.games.cartridges import REMEDY, Rom, read_rom
 from envwire.atari.games.game import game_of
-from envwire.native.settings import compiled_module
+from envwire.native.settings import fallback_reason
 from envwire.protocol.errors import UsageError
 
 
@@ -100,7 +100,12 @@ def open_emulator(
 
 
 def has_console() -> bool:
-    return bool(compiled_module("envwire.atari.console.core"))
+    """Load the console's machine code, and return False if this process cannot run any."""
+    if fallback_reason():
+        return False
+    from envwire.atari.console import core  # noqa: F401
+
+    return True
 
 
 def as_format_1(state: bytes) -> bytes:

@@ -11,7 +11,6 @@ from __future__ import annotations
 import functools
 import importlib
 import os
-from typing import Any
 
 SWITCHED_OFF = "ENVWIRE_NO_COMPILE is set"
 
@@ -32,11 +31,6 @@ def fallback_reason() -> str | None:
             "SELinux or systemd's MemoryDenyWriteExecute"
         )
     return None
-
-
-def compiled_module(name: str) -> Any:
-    """Import a module that loads machine code. Return None if this process cannot run any."""
-    return None if fallback_reason() else importlib.import_module(name)
 
 
 @functools.cache  # Python repeats a failed import in full.

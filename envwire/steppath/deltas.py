@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from envwire.native.settings import compiled_module
+from envwire.native.settings import fallback_reason
 from envwire.protocol.errors import ProtocolError
 
 _WORD = np.dtype("<u8")
@@ -15,13 +15,17 @@ class Deltas:
 
     def __init__(self, envs: int, row_bytes: int) -> None:
         self._words = np.zeros((envs, row_bytes // _WORD.itemsize), _WORD)
-        code = compiled_module("envwire.steppath.deltas_code")
-        self._code = code if code and self._words.shape[1] >= code.MIN_WIDTH else None
+        self._compiled = False
+        if not fallback_reason():
+            from envwire.steppath import deltas_code
+
+            self._code = deltas_code
+            self._compiled = self._words.shape[1] >= deltas_code.MIN_WIDTH
 
     def changes(self, envs: list[int], rows: np.ndarray) -> list[np.ndarray] | None:
         """Return a bit per word and the words that differ, or None unless these are smaller."""
         words = np.ascontiguousarray(rows).view(_WORD)
-        if self._code is None:
+        if not self._compiled:
             differ = words != self._of(envs)
             bits, changed = np.packbits(differ, bitorder="little"), words[differ]
         else:
@@ -40,7 +44,7 @@ class Deltas:
         bits, changed = map(np.ascontiguousarray, changes)
         if len(bits) != (len(envs) * self._words.shape[1] + 7) // 8 or not (
             self._apply_in_numpy(envs, bits, changed)
-            if self._code is None
+            if not self._compiled
             else self._code.apply(*self._rows(envs), bits, changed, len(changed))
         ):
             raise ProtocolError(f"These changes do not fit the rows of {len(envs)} envs.")

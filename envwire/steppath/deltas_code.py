@@ -1,4 +1,4 @@
-"""The compiled twin of `deltas`. Importing this module loads it.
+"""The compiled form of `deltas`. Importing this module loads it.
 
 Bit i of `bits` stands for word i of the rows of `envs`, a list of int64, one after the other.
 """

@@ -1,4 +1,4 @@
-"""Generated code that both sides use. `push` and `stack` are the twin of the client's stacks."""
+"""Generated code that both sides use. `push` and `stack` do what the client's stacks do."""
 
 from __future__ import annotations
 

@@ -7,7 +7,6 @@ import pytest
 from daemon_tools import python
 
 import envwire
-from envwire.native import settings
 from envwire.testing import server_process
 
 USED = {"used": True, "fallback_reason": None}
@@ -119,12 +118,11 @@ def test_config_shows_what_runs(make, env, options, emulator, client, worker):
     assert [(w["emulator"], w["machine_code"]) for w in config["workers"]] == [(emulator, worker)]
 
 
-@pytest.mark.parametrize("bug", [ImportError, OSError, TypeError])
-def test_a_bug_in_a_code_generator_raises(bug, tmp_path, monkeypatch):
-    (tmp_path / "buggy_code.py").write_text(f"raise {bug.__name__}('our bug')")
-    monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(bug, match="our bug"):
-        settings.compiled_module("buggy_code")
+def test_a_bug_in_a_code_generator_raises(make, monkeypatch):
+    pool = make("mock", 1)
+    monkeypatch.setitem(sys.modules, "envwire.client.preprocessing.compiled_pipeline", None)
+    with pytest.raises(ImportError, match="compiled_pipeline"):
+        pool.reset(), pool.step([0])
 
 
 def test_a_bug_in_the_pixel_kernel_raises(ipc):

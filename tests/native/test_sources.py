@@ -53,7 +53,7 @@ def test_which_files_are_in_the_consoles_key(installed, name, matters):
     assert (key_after_changing(installed / name) != before) == matters
 
 
-@pytest.mark.parametrize("module", [CONSOLE, "envwire.client.preprocessing.twin_code"])
+@pytest.mark.parametrize("module", [CONSOLE, "envwire.client.preprocessing.compiled_pipeline"])
 def test_all_that_a_generator_really_imports_is_in_its_key(module):
     always = set(python("-c", LIST_IMPORTS.format("envwire")).stdout.split())
     imported = set(python("-c", LIST_IMPORTS.format(module)).stdout.split()) - always

@@ -6,7 +6,7 @@ from envwire.steppath.deltas import Deltas
 
 
 @pytest.fixture(params=["compiled", "numpy"])
-def either_twin(request, monkeypatch):
+def either_path(request, monkeypatch):
     monkeypatch.setenv("ENVWIRE_NO_COMPILE", "1" if request.param == "numpy" else "")
 
 
@@ -44,6 +44,6 @@ def test_changes_rebuild_the_rows_of_any_envs_and_are_those_of_numpy(row_bytes, 
         [np.ones(0, "u1"), np.ones(0, "u8")],
     ],
 )
-def test_changes_that_do_not_fit_are_refused(changes, either_twin):
+def test_changes_that_do_not_fit_are_refused(changes, either_path):
     with pytest.raises(ProtocolError, match="hanges"):
         Deltas(1, 64).apply([0], changes)

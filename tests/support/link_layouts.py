@@ -14,7 +14,7 @@ from envwire.native.memory import constant_array, memcpy
 MODULES = (
     "atari.console.core",
     "atari.pixels.kernel",
-    "client.preprocessing.twin_code",
+    "client.preprocessing.compiled_pipeline",
     "steppath.client_code",
     "steppath.deltas_code",
     "steppath.worker_code",

@@ -1,4 +1,4 @@
-"""Mailboxes and the compiled twin against messages and numpy, which define the bytes."""
+"""Mailboxes and the compiled pipeline against messages and numpy, which define the bytes."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""The pipeline's compiled twin, for steps and automatic resets. `twin_code` has its rules."""
+"""The C structure that gives `compiled_pipeline` access to a pool's arrays and settings."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _ARRAYS |= {"ended_return": "f8", "ended_length": "i8"}
 _ARRAYS |= {"action_set": "i8", "planned_noops": "i8"}
 _COPIED = ("mask", "action_meta", "illegal", "strength")
 _SETTINGS = (
-    *("autoresets", "is_console", "frame_skip", "sticky_draws", "sticky_below", "noop_min"),
+    *("autoresets", "is_atari", "frame_skip", "sticky_draws", "sticky_below", "noop_min"),
     *("noop_choices", "presses_first", "pools_presses", "idles_after_life", "keeps_history"),
     *("life_loss_floor", "restarts_at_life", "reward_clip"),
 )
@@ -46,7 +46,7 @@ class Kept(ctypes.Structure):
     _fields_ = (("in_row", c_int64), ("size", c_int64), ("array", c_void_p))
 
 
-class Twin(ctypes.Structure):
+class PipelineStruct(ctypes.Structure):
     """Points at the arrays that the pipeline and `Episodes` work on."""
 
     _fields_ = (
@@ -59,40 +59,47 @@ class Twin(ctypes.Structure):
     )
 
 
-def make_twin(
+def make_pipeline_struct(
     state: EnvState, pipeline: Pipeline, latest: Rows, more: dict[str, np.ndarray], autoresets: bool
-) -> Twin:
+) -> PipelineStruct:
     """`more` has the arrays `doing` and `delivered`. The caller keeps all of them alive."""
-    twin = Twin(rows=latest.raw.ctypes.data, row_bytes=latest.row.itemsize, autoresets=autoresets)
-    twin.depth = pipeline.observations.depth
+    struct = PipelineStruct(
+        rows=latest.raw.ctypes.data, row_bytes=latest.row.itemsize, autoresets=autoresets
+    )
+    struct.depth = pipeline.observations.depth
     arrays, actions, scores = state.arrays | more, pipeline.actions, pipeline.scores
     if isinstance(actions, StickyActions) and isinstance(scores, AtariScores):
         arrays |= {name: getattr(scores, name) for name in _ARRAYS if name.startswith("ended")}
         arrays |= {"action_set": actions.sets.number, "planned_noops": actions.planned_noops}
-        _set_rules(twin, actions, actions.atari, scores.life_loss_floor)
+        _set_rules(struct, actions, actions.atari, scores.life_loss_floor)
     for name in _ARRAYS.keys() & arrays.keys():
-        setattr(twin, name, arrays[name].ctypes.data_as(type(getattr(twin, name))))
+        setattr(struct, name, arrays[name].ctypes.data_as(type(getattr(struct, name))))
 
     copied = pipeline.extras | {"check": pipeline.checks}
     copied |= {name: arrays[name] for name in _COPIED if name in arrays}
     fields: Any = latest.row.fields
     kept = [Kept(fields[n][1], fields[n][0].itemsize, a.ctypes.data) for n, a in copied.items()]
-    twin.kept, twin.kept_count = (Kept * len(kept))(*kept), len(kept)
-    return twin
+    struct.kept, struct.kept_count = (Kept * len(kept))(*kept), len(kept)
+    return struct
 
 
-def _set_rules(twin: Twin, actions: StickyActions, atari: AtariSettings, floor: int | None) -> None:
-    twin.is_console, twin.frame_skip = True, atari.frame_skip
-    twin.noop_min, twin.noop_choices = atari.noop_min, atari.noop_max and atari.noop_choices
-    twin.sticky_draws, twin.sticky_below = actions.sticky.draws, int(actions.sticky.threshold)
+def _set_rules(
+    struct: PipelineStruct, actions: StickyActions, atari: AtariSettings, floor: int | None
+) -> None:
+    struct.is_atari, struct.frame_skip = True, atari.frame_skip
+    struct.noop_min, struct.noop_choices = atari.noop_min, atari.noop_max and atari.noop_choices
+    struct.sticky_draws, struct.sticky_below = actions.sticky.draws, int(actions.sticky.threshold)
     sets = actions.sets
     packed = [
         PackedSet((*codes,), (*back,), own.noops_saved, len(own.presses), (*own.presses,))
         for own, codes, back in zip(sets.distinct, sets.codes, sets.actions, strict=True)
     ]
-    twin.sets, twin.idles_after_life = (PackedSet * len(packed))(*packed), actions.idles_after_life
-    twin.presses_first = atari.fire_on_reset == "first"
-    twin.pools_presses = atari.fire_on_reset is True
-    twin.keeps_history, twin.reward_clip = atari.life_loss == "resume", atari.reward_clip
-    twin.life_loss_floor = -1 if floor is None else floor
-    twin.restarts_at_life = atari.restarts_at_life
+    struct.sets, struct.idles_after_life = (
+        (PackedSet * len(packed))(*packed),
+        actions.idles_after_life,
+    )
+    struct.presses_first = atari.fire_on_reset == "first"
+    struct.pools_presses = atari.fire_on_reset is True
+    struct.keeps_history, struct.reward_clip = atari.life_loss == "resume", atari.reward_clip
+    struct.life_loss_floor = -1 if floor is None else floor
+    struct.restarts_at_life = atari.restarts_at_life

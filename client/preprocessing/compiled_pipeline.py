@@ -1,0 +1,282 @@
+"""The compiled pipeline. Importing this module loads it.
+
+Each function names the numpy that defines it. `slots` and `rows` are arrays of int64: envs, and
+where each goes in `batch`, which is negative if there is none.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from ctypes import c_int64, c_uint8, c_void_p
+from typing import NamedTuple
+
+import numpy as np
+
+from envwire.client.preprocessing.action_sets import CODES
+from envwire.client.preprocessing.pipeline_struct import PipelineStruct
+from envwire.client.state import rng
+from envwire.client.state.env_state import (
+    DONE,
+    IDLE,
+    RESETTING,
+    RUNNING,
+    STEPPING,
+    UNSTARTED,
+    WAITING,
+)
+from envwire.native import library, sources
+from envwire.native.codegen import if_else, loop, ret, switch, when
+from envwire.native.memory import Array, Variables, View, memcpy
+from envwire.native.values import Bool, Int, Value, as_int, in_range, maximum, select, sign_extend
+from envwire.protocol.rows import Status
+from envwire.steppath import shared_code
+from envwire.steppath.stacking import Stacking
+from envwire.steppath.tasks import HEAD_BYTES, NOTHING, RESET, STEP, Task
+
+_GAMMA, _SIGN = sign_extend(rng.GAMMA, 64), sign_extend(1 << 63, 64)
+
+
+def _prepare(
+    state: View,
+    slots: Value,
+    rows: Value,
+    count: Value,
+    batch: Value,
+    actions: Value,
+    action_bytes: Int,
+    float_bytes: Int,
+    by_row: bool = False,
+) -> Int:
+    """Write tasks, as `Episodes.begin` sends requests. Return 0 at once if one needs a seed."""
+    with loop(0, count) as position:
+        slot = Array(slots, c_int64)[position]
+        with when((state.phase[slot] == DONE) & (state.seed_due[slot] != 0), likely=False):
+            ret(0)
+    with loop(0, count) as position:
+        slot = Array(slots, c_int64)[position]
+        task = View(state.tasks.offset(slot * state.task_bytes), Task)
+        task.batch, task.row, task.float_bytes = (
+            batch,
+            Array(rows, c_int64)[position],
+            float_bytes,
+        )
+        action, room = (
+            actions.offset((task.row if by_row else position) * action_bytes),
+            task.address.offset(HEAD_BYTES),
+        )
+        steps, resets = state.phase[slot] != DONE, state.autoresets != 0
+        task.type = select(steps, STEP, select(resets, RESET, NOTHING))
+        state.doing[slot] = select(steps, STEPPING, select(resets, RESETTING, WAITING))
+        with if_else(state.is_atari != 0) as (console, other):
+            with console:
+                task.oldest = state.pushes[slot] % state.depth
+                with when(steps, likely=True):
+                    encode(state, slot, Array(action, c_int64)[0], Array(room, c_uint8))
+                with when(~steps & resets):
+                    _prepare_reset(state, slot, task, room)
+            with other:
+                memcpy(room, action, action_bytes)
+    return 1
+
+
+def _prepare_choices(
+    state: View,
+    slots: Value,
+    rows: Value,
+    count: Value,
+    batch: Value,
+    actions: Value,
+    first: Value,
+    choices: Value,
+) -> Int:
+    """Likewise for discrete actions in the order of rows. Return 0 also if `Pool` would refuse."""
+    with loop(0, count) as position:
+        slot, action = Array(slots, c_int64)[position], Array(actions, c_int64)[position]
+        at_rest = (state.doing[slot] == IDLE) & (state.phase[slot] != UNSTARTED)
+        with when(~(in_range(action - first, 0, choices) & at_rest), likely=False):
+            ret(0)
+    return _prepare(state, slots, rows, count, batch, actions, 8, 0, by_row=True)
+
+
+def _set_aside(state: View, stacking: View, spare: Value, slots: Value, count: Value) -> None:
+    """Copy what these envs' next tasks will replace in their history. See `SpareHistory`."""
+    with loop(0, count) as position, loop(0, stacking.leaf_count) as index:
+        slot, leaf = Array(slots, c_int64)[position], stacking.leaves[index]
+        size, part = leaf.frame_bytes, Variables(first=0, frames=stacking.depth)
+        with when((state.is_atari != 0) & (state.phase[slot] != DONE)):
+            part.first, part.frames = state.pushes[slot] % state.depth, 1
+        with when(state.doing[slot] == IDLE, likely=True):  # Or the call is about to be refused.
+            at = leaf.in_history + slot * stacking.depth * size
+            frames = stacking.history.offset(at + part.first * size)
+            memcpy(spare.offset(at), frames, part.frames * size)
+
+
+def _draw(stream: Value, ordinal: Int) -> Value:
+    """As `rng.peek`, counted from 1."""
+    mixed: Value = stream + ordinal * _GAMMA
+    for shift, factor in rng.ROUNDS:
+        mixed = (mixed ^ mixed.logical_shift_right(shift)) * sign_extend(factor, 64)
+    return mixed ^ mixed.logical_shift_right(rng.LAST_SHIFT)
+
+
+def encode(state: View, slot: Value, action: Value, codes: Array) -> None:
+    """As `StickyActions.encode`."""
+    chosen = _set_of(state, slot).codes[action & 31]
+    sticks = Variables(still=as_int(state.sticky_below != 0))
+    with loop(0, state.frame_skip) as frame:
+        with when((sticks.still != 0) & (frame < state.sticky_draws)):
+            draw = _draw(state.stream[slot], frame + 1)
+            sticks.still = as_int((draw ^ _SIGN) <= (state.sticky_below ^ _SIGN))
+        codes[frame] = select(sticks.still != 0, state.previous_action[slot], chosen)
+
+
+def _prepare_reset(state: View, slot: Value, task: View, presses: Value) -> None:
+    """As `StickyActions.prepare_reset`."""
+    same_game, own, task.noops = state.resumable[slot] != 0, _set_of(state, slot), 0
+    with when(state.noop_choices != 0):
+        task.noops = _draw(state.stream[slot], 1) % state.noop_choices + state.noop_min
+        state.stream[slot] += _GAMMA
+    drawn = select(state.planned_noops[slot] < 0, task.noops, state.planned_noops[slot])
+    idles = state.idles_after_life != 0
+    task.noops = select(idles & same_game, state.frame_skip, maximum(drawn - own.noops_saved, 0))
+    task.pool_prologue = idles & (same_game | (own.press_count * state.pools_presses != 0))
+    task.keep_game, task.keep_history = same_game, same_game & (state.keeps_history != 0)
+    task.presses, task.presses_first = own.press_count, state.presses_first
+    memcpy(presses, own.presses.address, own.press_count)
+
+
+def _set_of(state: View, slot: Value) -> View:
+    own: View = state.sets[state.action_set[slot]]
+    return own
+
+
+def _absorb(
+    state: View, stacking: View, slots: Value, rows: Value, count: Value, batch: Value
+) -> Int:
+    """Do as `Episodes.absorb` does, and fill the batch. Say if a game or fault is to tell."""
+    news = Variables(found=0)
+    with loop(0, count) as position:
+        slot = Array(slots, c_int64)[position]
+        row, doing = state.rows.offset(slot * state.row_bytes), state.doing[slot]
+        is_atari, oldest = state.is_atari != 0, Variables(replaced=0, then=0)
+        for case in switch(doing, (STEPPING, RESETTING, WAITING)):
+            if case == WAITING:
+                _stay_finished(state, slot)
+                continue
+            after = after_step if case == STEPPING else _after_reset
+            oldest.replaced = after(state, slot, View(row, Status))
+            with loop(0, state.kept_count) as index:
+                kept = state.kept[index]
+                memcpy(kept.array.offset(slot * kept.size), row.offset(kept.in_row), kept.size)
+            with when(state.delivered[slot] == 0):
+                shared_code.push(stacking, slot, row, oldest.replaced)
+        with when(is_atari):
+            oldest.then = state.pushes[slot] % state.depth
+            news.found |= state.ended[slot]
+        news.found |= state.error_code[slot]
+        with when((state.delivered[slot] == 0) & (batch >= 0)):
+            shared_code.stack(stacking, slot, oldest.then, batch, Array(rows, c_int64)[position])
+        state.delivered[slot], state.doing[slot] = 0, IDLE
+    return news.found
+
+
+def after_step(state: View, slot: Value, row: View) -> Int:
+    """As `Episodes._absorb_step`. Return the frame of the history that the step replaces."""
+    over, truncated, frame = _flag(row.terminated), _flag(row.truncated), Variables(replaced=0)
+    state.reward[slot], state.terminated[slot], state.truncated[slot] = row.reward, over, truncated
+    with when(state.is_atari != 0):
+        state.stream[slot] += state.sticky_draws * _GAMMA
+        state.previous_action[slot] = code = row.action & 0xFF
+        state.executed_action[slot] = _set_of(state, slot).actions[code % CODES]
+        frame.replaced = state.pushes[slot] % state.depth
+        state.pushes[slot] += 1
+        _score_step(state, slot, row, over, truncated)
+    state.steps[slot] += 1
+    state.phase[slot] = select((state.terminated[slot] != 0) | truncated, DONE, RUNNING)
+    return frame.replaced
+
+
+def _score_step(state: View, slot: Value, row: View, over: Bool, truncated: Bool) -> None:
+    """As `AtariScores.after_step`."""
+    raw, floor, restarts = row.reward, state.life_loss_floor, state.restarts_at_life != 0
+    life_lost = (floor >= 0) & (row.lives < state.lives[slot]) & (row.lives >= floor)
+    with when((floor >= 0) & ~restarts):
+        state.resumable[slot] = life_lost & ~(over | truncated)
+    with when(state.reward_clip != 0):
+        state.reward[slot] = select(raw > 0, 1, select(raw < 0, -1, select(raw == 0, 0, raw)))
+    state.terminated[slot] = over | life_lost
+    state.raw_reward[slot], state.game_over[slot] = raw, over
+    state.lives[slot], state.frame_number[slot] = row.lives, row.frame_number
+    state.game_return[slot] += raw
+    state.game_length[slot] += 1
+    with when(over | truncated | (restarts & life_lost), likely=False):
+        _end_game(state, slot)
+
+
+def _after_reset(state: View, slot: Value, row: View) -> Int:
+    """As `Episodes._absorb_reset`. Return the frame that it replaces, or -1 for all."""
+    frame = Variables(replaced=-1)
+    with when(state.is_atari != 0):
+        state.previous_action[slot], state.executed_action[slot] = 0, -1
+        goes_on = _score_reset(state, slot, row) & (state.keeps_history != 0)
+        frame.replaced = select(goes_on, state.pushes[slot] % state.depth, -1)
+        state.pushes[slot] = select(goes_on, state.pushes[slot] + 1, 0)
+    state.phase[slot] = RUNNING
+    state.episode[slot] += 1
+    for name in ("reward", "terminated", "truncated", "steps", "error_code", "fault_id"):
+        getattr(state, name)[slot] = 0
+    return frame.replaced
+
+
+def _score_reset(state: View, slot: Value, row: View) -> Bool:
+    """As `AtariScores.after_reset`."""
+    kept, restarted = state.resumable[slot] != 0, _flag(row.terminated)
+    with when(kept):
+        state.game_return[slot] += row.reward
+        with when(restarted):
+            _end_game(state, slot)
+    with when(~kept | restarted):
+        state.game_return[slot], state.game_length[slot] = select(restarted, 0, row.reward), 0
+    state.lives[slot], state.frame_number[slot] = row.lives, row.frame_number
+    state.raw_reward[slot] = state.resumable[slot] = state.game_over[slot] = 0
+    return kept & ~restarted
+
+
+def _stay_finished(state: View, slot: Value) -> None:
+    state.reward[slot] = 0
+    with when(state.is_atari != 0):
+        state.executed_action[slot], state.raw_reward[slot] = -1, 0
+
+
+def _end_game(state: View, slot: Value) -> None:
+    state.ended[slot] = 1
+    state.ended_return[slot], state.ended_length[slot] = (
+        state.game_return[slot],
+        state.game_length[slot],
+    )
+
+
+def _flag(word: Value) -> Bool:
+    return word & 0xFF != 0
+
+
+class CompiledPipeline(NamedTuple):
+    """The compiled functions above, as Python calls them. A structure is passed by its address."""
+
+    prepare: Callable[[int, np.ndarray, np.ndarray, int, int, np.ndarray, int, int], int]
+    prepare_choices: Callable[[int, np.ndarray, np.ndarray, int, int, np.ndarray, int, int], int]
+    set_aside: Callable[[int, int, int, np.ndarray, int], int]
+    absorb: Callable[[int, int, np.ndarray, np.ndarray, int, int], int]
+
+
+_functions = library.load(
+    "pipeline",
+    sources.fingerprint(__name__),
+    {
+        _prepare: (PipelineStruct, np.ndarray, np.ndarray, int, int, np.ndarray, int, int),
+        _prepare_choices: (PipelineStruct, np.ndarray, np.ndarray, int, int, np.ndarray, int, int),
+        _set_aside: (PipelineStruct, Stacking, c_void_p, np.ndarray, int),
+        _absorb: (PipelineStruct, Stacking, np.ndarray, np.ndarray, int, int),
+    },
+)
+PIPELINE = CompiledPipeline(*_functions)
