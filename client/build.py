@@ -14,7 +14,6 @@ from typing import Any
 
 from gymnasium import spaces
 
-from envwire.atari.games import roms
 from envwire.client import machine_code
 from envwire.client.multi_agent.seating import Seating
 from envwire.client.preprocessing.actions import (
@@ -34,7 +33,7 @@ from envwire.client.stepping.call_guard import warn
 from envwire.client.stepping.core import PoolCore
 from envwire.client.stepping.engine import Engine
 from envwire.client.transport.servers import ServerConnection
-from envwire.client.transport.worker_handle import Converter, WorkerHandle
+from envwire.client.transport.worker_handle import WorkerHandle
 from envwire.native.settings import fallback_reason
 from envwire.protocol import checks, limits
 from envwire.protocol import messages as m
@@ -64,7 +63,6 @@ def build_core(
     described: dict[str, Any],
     cleanup: contextlib.ExitStack,
     seating: Seating | None,
-    in_format_1: Converter,
 ) -> PoolCore:
     """Return a running core, which takes over `cleanup`. Multi-agent envs need a `seating`."""
     workers, remaining = [], iter(specs)
@@ -72,8 +70,7 @@ def build_core(
         for size in _packing(share, server, settings):
             request = _open_request(list(itertools.islice(remaining, size)), settings, atari)
             request.objects = (server.is_own and atari is None) or None
-            converter = in_format_1 if request.state_format else None
-            workers.append(WorkerHandle(server, request, settings.step_timeout_s, converter))
+            workers.append(WorkerHandle(server, request, settings.step_timeout_s))
     wants_mailboxes = _wants_mailboxes(specs, servers, settings, atari)
     if wants_mailboxes and fallback_reason() is None:
         for worker in workers:
@@ -83,12 +80,6 @@ def build_core(
     notices: list[str] = []
     cleanup.callback(lambda: notices.extend(engine.close()))
     engine.start()
-    for worker in workers:
-        if worker.open_request.emulator and worker.schema.state_format < m.STATE_FORMAT:
-            raise UsageError(
-                f"{worker.server.address} is too old for emulator={settings.emulator!r}. Upgrade "
-                "it, or leave emulator out."
-            )
 
     state, first_seeds = _first_state(seeds, engine.envs)
     if (seating is None) != (engine.schema.seat_names is None):
@@ -245,10 +236,8 @@ def _open_request(
     specs: list[m.EnvSpec], settings: PoolSettings, atari: AtariSettings | None
 ) -> m.Open:
     if atari is None:
-        return m.Open(envs=specs, illegal_action=settings.illegal_action, extended=True)
+        return m.Open(envs=specs, illegal_action=settings.illegal_action)
     place = settings.preprocess_at
-    if (atari.screen_rows or 0) >= roms.USUAL_ROWS and all(map(roms.has_usual_rows, specs)):
-        atari = dataclasses.replace(atari, screen_rows=None)  # Older workers do not know the key.
     is_game = specs[0].kind == "atari"
     return m.Open(
         envs=specs,
@@ -257,7 +246,6 @@ def _open_request(
         extras=list(atari.info_keys),
         max_episode_frames=atari.max_episode_frames,
         emulator=settings.emulator if is_game and settings.emulator != m.EMULATORS[0] else None,
-        state_format=m.STATE_FORMAT if is_game else None,
         conventions=atari.conventions or None,
     )
 

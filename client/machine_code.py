@@ -29,7 +29,7 @@ def in_client(
 
 
 def in_worker(worker: WorkerHandle) -> dict[str, Any]:
-    """Return the same for a worker. "used" is None if the worker is too old to say."""
+    """Return the same for a worker."""
     return {"used": worker.schema.machine_code, "fallback_reason": worker.schema.fallback_reason}
 
 

@@ -28,7 +28,6 @@ from envwire.protocol.keys import KeyFile, Keys, load_keys
 from envwire.protocol.messages import ATARI_SEATS, CONSOLE_KINDS
 from envwire.server.private import PrivateServer
 from envwire.workers.backends import names
-from envwire.workers.backends.console import in_format_1
 
 _POOL_KEYWORDS = [each.name for each in dataclasses.fields(PoolSettings) if each.name != "num_envs"]
 
@@ -146,9 +145,7 @@ def start_core(
             servers = address.start(factories, settings, cleanup)
         servers = servers or [connect(PrivateServer(factories), None)]
         described = {"preset": atari and (preset or "machado"), "env_options": env_options}
-        return build_core(
-            specs, seeds, servers, settings, atari, described, cleanup, seating, in_format_1
-        )
+        return build_core(specs, seeds, servers, settings, atari, described, cleanup, seating)
 
 
 def _split_options(

@@ -57,17 +57,8 @@ def _reader(hint: Any) -> _Reader:
     return exactly
 
 
-def _keys(record: Any) -> list[str]:
-    """Return a record's declared keys. A renamed field must not change the wire in silence."""
-    keys = messages.WIRE_NAMES[record].keys.split()
-    if keys != (fields := [field.name for field in dataclasses.fields(record)]):
-        raise TypeError(f"{record.__name__} has the fields {fields}, but WIRE_NAMES says {keys}.")
-    return keys
-
-
 def _record_reader(record: Any) -> _Reader:
-    hints = typing.get_type_hints(record)
-    readers = {key: _reader(hints[key]) for key in _keys(record)}
+    readers = {key: _reader(hint) for key, hint in typing.get_type_hints(record).items()}
 
     def read(data: Any) -> Any:
         if type(data) is not dict:
@@ -87,19 +78,17 @@ def _record_reader(record: Any) -> _Reader:
     return read
 
 
-_TYPES = {kind: names.type for kind, names in messages.WIRE_NAMES.items() if names.type}
-_READERS = {name: _record_reader(kind) for kind, name in _TYPES.items()}
-_KEYS = {kind: _keys(kind) for kind in _TYPES}
+_READERS = {kind.__name__: _record_reader(kind) for kind in typing.get_args(messages.Message)}
 
 
 def encode(message: Any, id: int, token: bytes = b"", generation: int = 0) -> list[bytes]:
     """Return one or two frames. Raises UsageError if the message is unsendable or too large."""
-    header = {"type": _TYPES[type(message)], "id": id}
+    header = {"type": type(message).__name__, "id": id}
     if token:
         header["token"] = token
     if generation:
         header["generation"] = generation
-    for name in _KEYS[type(message)]:
+    for name in message.__slots__:
         if (value := getattr(message, name)) is not None:
             header[name] = value
     # An odd object in an env's info is no reason to lose the step.

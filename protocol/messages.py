@@ -1,13 +1,12 @@
 """The messages of docs/protocol.md. A field with a default may be left out on the wire.
 
-`WIRE_NAMES`, at the end, declares the names that travel.
 `envs` always lists positions within one worker, in ascending order.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +19,6 @@ SEATS, ATARI_SEATS = SEAT_KINDS = ("seats", "atari_seats")
 CONSOLE_KINDS = ("atari", "mock", ATARI_SEATS)
 
 EMULATORS = ("console", "ale")  # The first is the default.
-STATE_FORMAT = 2  # The newest of an Atari game's states. Peers that name none have format 1.
 # How consoles can be asked to differ from the usual: see docs/protocol.md.
 UNPOOLED, STOP_AT_LIFE, CAP_AFTER_PROLOGUE, STRENGTHS = CONVENTIONS = (
     "unpooled",
@@ -105,9 +103,7 @@ class Open:
     illegal_action: str = "allow"
     deltas: bool | None = None  # Rows that travel in frames may come as `Result.changes`.
     emulator: str | None = None  # Atari games only: one of EMULATORS.
-    state_format: int | None = None  # Atari games only: the newest that CloneState may give.
     mailbox: int | None = None  # The version of one that the client would like to share.
-    extended: bool | None = None  # It reads object arrays, and spaces of no fixed size.
     conventions: list[str] | None = None  # Consoles of one player only: some of CONVENTIONS.
     objects: bool | None = None  # Only to a pool's own server: values and infos may be pickles.
 
@@ -122,11 +118,9 @@ class Opened:
     seats: int = 1
     action_meta_size: int = 0
     seat_names: list[str] | None = None  # Only of multi-agent envs, even those with one seat.
-    state_format: int | None = None  # If Open has one: the newest that RestoreState takes.
     mailbox: int | None = None  # Open's, if the worker can take such a one.
     branches: bool | None = None  # With a mailbox: whether these envs take Branch.
     traits: dict[str, Any] | None = None  # Of the first env: its metadata, its spaces' generators.
-    conventions: list[str] | None = None  # Open's.
     checkpoints: bool | None = None  # Whether these envs take CloneState's `checkpoint`.
     emulator: str | None = None  # Atari games only: "ale" if ALE runs any of them, else "console".
     machine_code: bool | None = None  # Whether the worker runs generated machine code for them.
@@ -407,65 +401,3 @@ REPLY_TO: dict[type, type] = {
     Release: Released,
     Status: Report,
 }
-
-
-class WireNames(NamedTuple):
-    type: str | None  # The header's "type". None for a record, which travels inside a message.
-    keys: str  # Its fields, in the order in which they are sent.
-
-
-# This table is the wire format, and released peers depend on it: add to it, and change nothing.
-# A class may be renamed freely. A field is named for its key, and the codec insists on that.
-WIRE_NAMES: dict[type, WireNames] = {
-    Hello: WireNames("Hello", "version"),
-    Welcome: WireNames("Welcome", "version role software capabilities cores pid env env_id"),
-    Open: WireNames(
-        "Open",
-        "envs observe reduction extras max_episode_frames illegal_action deltas emulator "
-        "state_format mailbox extended conventions objects",
-    ),
-    Opened: WireNames(
-        "Opened",
-        "envs observation_space action_space fields row_bytes seats action_meta_size seat_names "
-        "state_format mailbox branches traits conventions checkpoints emulator "
-        "machine_code fallback_reason",
-    ),
-    Share: WireNames("Share", "mailbox frames"),
-    Attach: WireNames(
-        "Attach", "number first_slot depth zero_padded in_history in_batch batch_bytes batch_rows"
-    ),
-    Reset: WireNames("Reset", "envs seeds options prologue keep_game pool_prologue"),
-    Step: WireNames("Step", "envs actions"),
-    Rollout: WireNames("Rollout", "envs actions life_loss_floor"),
-    Branch: WireNames("Branch", "envs memory sources targets playing actions life_loss_floor"),
-    CloneState: WireNames("CloneState", "envs checkpoint keep"),
-    Commit: WireNames("Commit", "checkpoint"),
-    RestoreState: WireNames("RestoreState", "envs states seeds blind"),
-    Render: WireNames("Render", "envs"),
-    Call: WireNames("Call", "envs name args kwargs"),
-    SetAttr: WireNames("SetAttr", "envs name values"),
-    Ping: WireNames("Ping", ""),
-    Close: WireNames("Close", ""),
-    Result: WireNames("Result", "rows infos failures trace changes played steps"),
-    States: WireNames("States", "states failures no_standby cost_s"),
-    Values: WireNames("Values", "values spaces failures"),
-    Done: WireNames("Done", ""),
-    Error: WireNames("Error", "code message traceback"),
-    Launch: WireNames("Launch", "workers label keep"),
-    Launched: WireNames("Launched", "session workers"),
-    Release: WireNames("Release", "worker gone"),
-    Released: WireNames("Released", "exit_code"),
-    Status: WireNames("Status", ""),
-    Report: WireNames("Report", "status"),
-    EnvSpec: WireNames(None, "kind name options index"),
-    Console: WireNames(None, "screen_size actions action_meanings rgb_palette gray_palette"),
-    Description: WireNames(None, "name identity console metadata"),
-    Failure: WireNames(None, "env code message traceback"),
-    Order: WireNames(None, "envs generation game reduces mailbox checkpoint"),
-    Lease: WireNames(None, "worker pid path port resumed"),
-}
-
-
-def wire_type(message: Any) -> str | None:
-    """Return the name by which a peer knows this message."""
-    return WIRE_NAMES[type(message)].type

@@ -135,7 +135,7 @@ class _Daemon:
                     version=codec.agree_on_version(request),
                     role="server",
                     software=f"envwire {machine.version_of()}",
-                    capabilities=["launch", "status"],
+                    capabilities=["launch", "status", "conventions"],
                     cores=host.usable_cores(),
                     pid=os.getpid(),
                 )
@@ -155,4 +155,4 @@ class _Daemon:
                 return m.Done()
             case m.Ping():
                 return m.Done()
-        raise UsageError(f"A server does not take {m.wire_type(request)}. Launch a worker for it.")
+        raise UsageError(f"A server does not take {type(request).__name__}. Send it to a worker.")

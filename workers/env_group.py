@@ -12,7 +12,7 @@ import gymnasium
 import numpy as np
 
 from envwire.native.settings import fallback_reason
-from envwire.protocol import checks, codec, limits, ragged, rows, spaces, values
+from envwire.protocol import checks, codec, limits, rows, spaces, values
 from envwire.protocol import messages as m
 from envwire.protocol.actions import ILLEGAL_ACTION_POLICIES
 from envwire.protocol.errors import (
@@ -58,9 +58,7 @@ class EnvGroup:
         self.cells = np.zeros((0, limits.CELL_BYTES), np.uint8)  # Of a Branch.
         self._publishes = any(type(b).publish is not Backend.publish for b in self._backends)
         self._refuses = request.illegal_action == "refuse"
-        self.extended, schema = bool(request.extended), self._schema()
-        if not self.extended:
-            ragged.refuse(schema.observation_space, "This client")
+        schema = self._schema()
         self.row, self._action_reader = schema.row, schema.action_reader
         self._action_space = schema.action_space
         self.opened = self._describe(schema)
@@ -96,9 +94,7 @@ class EnvGroup:
             seats=first.seats or rows.SEATS,
             action_meta_size=schema.action_meta_size,
             seat_names=first.seat_names,
-            state_format=self._request.state_format and m.STATE_FORMAT,
-            traits=portable.plain(first.traits()) if self.extended else None,
-            conventions=self._request.conventions,
+            traits=portable.plain(first.traits()),
             checkpoints=first.takes_checkpoints or None,
             emulator="ale" if "ale" in emulators else first.emulator,
             machine_code="console" in emulators or (reduces_or_diffs and reason is None),
@@ -111,12 +107,8 @@ class EnvGroup:
         return self.row.itemsize * len(self._backends)
 
     def offer_mailbox(self) -> None:
-        newest = self._request.state_format == m.STATE_FORMAT
         self.opened.machine_code = True
-        self.opened.mailbox, self.opened.branches = (
-            m.MAILBOX,
-            bool(self.together and newest) or None,
-        )
+        self.opened.mailbox, self.opened.branches = m.MAILBOX, bool(self.together) or None
 
     def task_form(self, frames: int | None) -> tasks.TaskForm:
         """Return what these envs' tasks look like. A console's step has so many `frames`."""
@@ -350,7 +342,7 @@ class EnvGroup:
             answer = backend.call(request.name, request.args, request.kwargs)
             if self._sends_objects:
                 return answer if values.is_plain(answer) else pickles.dump(answer)
-            return portable.answer(answer, self.extended)
+            return portable.answer(answer)
 
         return _values(*self._query(request.envs, call))
 
@@ -425,7 +417,7 @@ class EnvGroup:
         if any(infos) and self._sends_objects:
             result.infos = [pickles.dump_info(info or {}) for info in infos]
         elif any(infos):
-            result.infos = [portable.info(info or {}, self.extended) for info in infos]
+            result.infos = [portable.info(info or {}) for info in infos]
         if not self._shared:
             result.rows = self._rows.raw if len(envs) == len(self.all) else self._rows.raw[envs]
         return result

@@ -30,7 +30,7 @@ from envwire.workers.listener import TICK_MS, Listener
 from envwire.workers.mailbox import WorkerMailbox, compiled_part
 from envwire.workers.standby import Forked
 
-_CAPABILITIES = ["clone", "render", "rollout", "call", "reduce", "deltas"]
+_CAPABILITIES = ["clone", "render", "rollout", "call", "reduce", "deltas", "conventions"]
 _NO_ENVS = "This worker has no envs. Send Open first."
 
 
@@ -205,13 +205,10 @@ class Worker:
                 return self._group.opened
             case m.Close():
                 errors = self._drop_envs()
-                if group is not None and group.extended:
-                    # ZeroMQ can drop the answer of a peer that exits, so we wait to be killed.
-                    children.flush_output()
-                    if errors:
-                        raise errors[0]
-                elif config.session:
-                    self.stop.set()
+                # ZeroMQ can drop the answer of a peer that exits, so we wait to be killed.
+                children.flush_output()
+                if errors:
+                    raise errors[0]
             case m.Commit() if config.standbys is not None:
                 config.standbys.keep_only(request.checkpoint)
             case m.Ping() | m.Commit():
@@ -227,7 +224,7 @@ class Worker:
             case _ if isinstance(request, m.EnvRequest | m.Share | m.Attach):
                 raise UsageError(_NO_ENVS)
             case _:
-                raise UsageError(f"A worker does not take {m.wire_type(request)}.")
+                raise UsageError(f"A worker does not take {type(request).__name__}.")
         return m.Done()
 
     def _handle_envs(self, group: EnvGroup, request: Any) -> Any:

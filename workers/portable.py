@@ -8,32 +8,25 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from envwire.protocol import limits, ragged, values
+from envwire.protocol import limits, values
 from envwire.protocol.errors import ProtocolError, UsageTypeError
 
 _MAX_DEPTH = limits.MAX_DEPTH - 4  # The message itself takes a few levels.
 _KEYS = (str, int, float, bytes, np.number, type(None))
 
 
-def info(value: Any, extended: bool, depth: int = 0) -> Any:
-    """Return an info with text in place of other keys, and of what is too long or too deep.
-
-    Only an `extended` client reads arrays of objects.
-    """
+def info(value: Any, depth: int = 0) -> Any:
+    """Return an info with text in place of other keys, and of what is too long or too deep."""
     of_objects = isinstance(value, np.ndarray) and value.dtype == object
     if not (of_objects or isinstance(value, Mapping | list | tuple)):
         return value  # The codec sends it, or its repr.
     length = value.size + 2 if of_objects else len(value)
-    if (
-        depth >= _MAX_DEPTH
-        or length >= limits.MAX_CONTAINER_LENGTH
-        or (of_objects and not extended)
-    ):
+    if depth >= _MAX_DEPTH or length >= limits.MAX_CONTAINER_LENGTH:
         return repr(value)[: limits.MAX_TEXT_LENGTH]
     if isinstance(value, Mapping):
         keys = (key if isinstance(key, _KEYS) else repr(key) for key in value)
-        return dict(zip(keys, (info(v, extended, depth + 1) for v in value.values()), strict=True))
-    items = [info(item, extended, depth + 1) for item in (value.flat if of_objects else value)]
+        return dict(zip(keys, (info(v, depth + 1) for v in value.values()), strict=True))
+    items = [info(item, depth + 1) for item in (value.flat if of_objects else value)]
     if of_objects:
         return np.fromiter(items, object, len(items)).reshape(value.shape)
     return items if isinstance(value, list) else tuple(items)
@@ -41,13 +34,11 @@ def info(value: Any, extended: bool, depth: int = 0) -> Any:
 
 def plain(value: Any) -> Any:
     """Likewise for a message in which the codec would refuse an odd object."""
-    return values.settle(values.unpack(*values.pack(info(value, False), lenient=True)))
+    return values.settle(values.unpack(*values.pack(info(value), lenient=True)))
 
 
-def answer(value: Any, extended: bool) -> Any:
+def answer(value: Any) -> Any:
     """Return what a Call found, or refuse it: text in its place would be a wrong answer."""
-    if not extended and _needs_extension(value):
-        raise UsageTypeError("This value cannot be sent to your envwire. Upgrade it.")
     if not isinstance(value, gymnasium.Space):
         try:
             values.from_blob(values.to_blob([[value]]))
@@ -57,11 +48,3 @@ def answer(value: Any, extended: bool) -> Any:
                 f"most {limits.MAX_CONTAINER_LENGTH:,} items. Return an array instead."
             ) from None
     return value
-
-
-def _needs_extension(value: Any) -> bool:
-    if isinstance(value, gymnasium.Space):
-        return ragged.has_any(value)
-    if isinstance(value, Mapping | list | tuple):
-        return any(map(_needs_extension, value.values() if isinstance(value, Mapping) else value))
-    return isinstance(value, np.ndarray) and value.dtype == object

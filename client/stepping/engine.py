@@ -263,7 +263,7 @@ class Engine:
         for worker in used:
             if type(reply := closing[worker].reply) is m.Error:
                 causes[worker] = f"a close() failed with {reply.message}"
-            elif reply is None and worker.hung_up and worker.schema.extended:
+            elif reply is None and worker.hung_up:
                 causes[worker] = "its worker died in close()"
         told = {slot: Fault(0, cause) for worker, cause in causes.items() for slot in worker.slots}
         return [faults.describe(told, self.names)] if told else []

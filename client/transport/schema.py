@@ -10,7 +10,7 @@ import numpy as np
 
 from envwire.protocol import limits, ragged, rows, spaces
 from envwire.protocol import messages as m
-from envwire.protocol.errors import ProtocolError, UsageError, printable
+from envwire.protocol.errors import ProtocolError, printable
 from envwire.protocol.messages import CONSOLE_KINDS, SEAT_KINDS
 from envwire.protocol.reduction import MAX_SIDE
 
@@ -24,12 +24,10 @@ class Schema:
     row: np.dtype[np.void]  # As the worker writes it.
     reduced_row: np.dtype[np.void]  # With pixels reduced: alike for all of a pool's workers.
     seat_names: list[str] | None = None  # Of a multi-agent env, whose spaces are one seat's.
-    state_format: int = 1  # The newest of an Atari game's states that the worker takes.
     has_mailbox: bool = False
     branches: bool = False
     takes_checkpoints: bool = False  # Whether it knows CloneState's `checkpoint`.
-    extended: bool = False  # Whether the worker knows Open's `extended`.
-    # What the worker says that it runs. Workers of version 0.1 say nothing.
+    # What the worker says that it runs.
     emulator: str | None = None
     machine_code: bool | None = None
     fallback_reason: str | None = None
@@ -50,11 +48,6 @@ def read_schema(request: m.Open, opened: m.Opened) -> Schema:
         and (kind == "callable" or (kind in SEAT_KINDS) == (seats is not None))
     ):
         raise ProtocolError("Opened does not describe the envs that were asked for.")
-    if opened.conventions != request.conventions:
-        raise UsageError(
-            f"This worker is too old for settings that need {request.conventions}. Upgrade its "
-            "daemon, or use another preset."
-        )
     action_space, traits = spaces.from_data(opened.action_space), opened.traits or {}
     if not isinstance(traits.get("metadata", {}), dict):
         raise ProtocolError("Opened describes bad metadata.")
@@ -87,11 +80,9 @@ def read_schema(request: m.Open, opened: m.Opened) -> Schema:
         row=row,
         reduced_row=reduced_row,
         seat_names=opened.seat_names,
-        state_format=opened.state_format or 1,
         has_mailbox=opened.mailbox == request.mailbox == m.MAILBOX,
         branches=bool(opened.branches),
         takes_checkpoints=bool(opened.checkpoints),
-        extended=opened.traits is not None,
         emulator=opened.emulator and printable(opened.emulator[:100]),
         machine_code=opened.machine_code,
         fallback_reason=opened.fallback_reason and printable(opened.fallback_reason[:300]),

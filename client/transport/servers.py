@@ -12,7 +12,7 @@ from typing import Protocol
 from envwire.client.transport.connection import Connection
 from envwire.protocol import messages as m
 from envwire.protocol.addresses import MAX_PATH_BYTES, Address
-from envwire.protocol.errors import Error, ProtocolError
+from envwire.protocol.errors import Error, ProtocolError, VersionMismatchError
 from envwire.protocol.keys import Keys
 from envwire.system import machine
 
@@ -77,7 +77,13 @@ class ServerConnection:
         return place if isinstance(place, Address) else place.address(), self.keys
 
     def _greet(self) -> m.Welcome:
-        return self._connection.hello(self._timeout_s)
+        welcome = self._connection.hello(self._timeout_s)
+        if welcome.software.startswith("envwire 0.1."):
+            raise VersionMismatchError(
+                f"{self.address} runs envwire 0.1, which is too old for this pool. Upgrade envwire "
+                f"there to {machine.version_of()}, and restart the daemon."
+            )
+        return welcome
 
     def launch(self, orders: list[m.Order], keep: list[int] | None = None) -> list[WorkerLease]:
         """With `keep`, the numbers of the workers in use, any others of the session are ended."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import enum
 import math
 import time
@@ -22,12 +21,11 @@ from envwire.client.transport.schema import Schema
 from envwire.client.transport.servers import ServerConnection, WorkerLease
 from envwire.protocol import codec
 from envwire.protocol import messages as m
-from envwire.protocol.errors import ProtocolError
+from envwire.protocol.errors import ProtocolError, UsageError
 from envwire.protocol.rows import Rows
 from envwire.steppath.deltas import Deltas
 
 _OPEN_TIMEOUT_S, _REPLAY_TIMEOUT_S = 120.0, 3600.0
-Converter = Callable[[Any], Any]  # Of a state, for a worker of an earlier release.
 
 
 class WorkerState(enum.Enum):
@@ -59,14 +57,13 @@ class WorkerHandle:
 
     schema: Schema  # From the first Opened.
 
-    def __init__(
-        self,
-        server: ServerConnection,
-        request: m.Open,
-        timeout_s: float,
-        in_format_1: Converter | None = None,
-    ) -> None:
-        self.server, self.open_request, self._in_format_1 = server, request, in_format_1
+    def __init__(self, server: ServerConnection, request: m.Open, timeout_s: float) -> None:
+        if request.conventions and "conventions" not in server.welcome.capabilities:
+            raise UsageError(
+                f"{server.address} does not offer the Atari conventions {request.conventions}, "
+                "which these settings need. Use another preset, or an envwire daemon."
+            )
+        self.server, self.open_request = server, request
         self.slots = [spec.index for spec in request.envs]  # Its envs as the pool numbers them,
         self.envs = list(range(len(self.slots)))  # and as the worker does.
         self.state = DOWN
@@ -174,7 +171,6 @@ class WorkerHandle:
         request, self._last_id = pending.request, self._last_id + 1
         pending.id, pending.reply, pending.tasks = self._last_id, None, 0
         assert self.lease is not None
-        request = self._readable(request) if type(request) is m.RestoreState else request
         frames = codec.encode(request, pending.id, self.lease.token, self.generation)
         if self.mailbox is not None:
             pending.tasks, self.mailbox.view.sent = self.mailbox.view.count, pending.id
@@ -220,11 +216,6 @@ class WorkerHandle:
         if self.shared is None:
             return reply.rows
         return self.shared.raw if len(envs) == len(self.envs) else self.shared.raw[envs]
-
-    def _readable(self, request: m.RestoreState) -> m.RestoreState:
-        if self._in_format_1 is None or self.schema.state_format >= m.STATE_FORMAT:
-            return request
-        return dataclasses.replace(request, states=[*map(self._in_format_1, request.states)])
 
     def _check(self, request: Any, reply: Any) -> None:
         kind = type(reply)

@@ -7,11 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from envwire.atari.console.states import format1, format2
-from envwire.atari.console.states.state import PREFIX
-from envwire.atari.games import roms
 from envwire.atari.games.cartridges import REMEDY, Rom, read_rom
-from envwire.atari.games.game import game_of
 from envwire.native.settings import fallback_reason
 from envwire.protocol.errors import UsageError
 
@@ -81,16 +77,12 @@ def open_emulator(
     *,
     mode: int | None = None,
     difficulty: int | None = None,
-    state_format: int = format2.VERSION,
 ) -> Emulator:
-    """`kind` is "console" or "ale". ALE also steps in where the console cannot run.
-
-    `state_format` is the newest that `clone` may write.
-    """
+    """`kind` is "console" or "ale". ALE also steps in where the console cannot run."""
     if kind == "console" and rom.game is not None and has_console():
         from envwire.atari.console.emulator import ConsoleEmulator
 
-        return ConsoleEmulator(rom, mode, difficulty, state_format)
+        return ConsoleEmulator(rom, mode, difficulty)
     from envwire.atari.ale import ale_layout
     from envwire.atari.ale.exact import ExactAle
     from envwire.atari.ale.plain import PlainAle
@@ -106,13 +98,3 @@ def has_console() -> bool:
     from envwire.atari.console import core  # noqa: F401
 
     return True
-
-
-def as_format_1(state: bytes) -> bytes:
-    """Convert a state of format 2. Anything else is returned as it is."""
-    version, digest = PREFIX.unpack_from(state.ljust(PREFIX.size))
-    if version != format2.VERSION or (game := game_of(digest.hex())) is None:
-        return state
-    emulator = open_emulator(read_rom(roms.bundled_roms()[game.name]), state_format=format1.VERSION)
-    emulator.restore(state)
-    return emulator.clone()

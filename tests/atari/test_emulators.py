@@ -11,6 +11,7 @@ import zlib
 import numpy as np
 import pytest
 from ale_py import AtariEnv, roms
+from format1_console import clone_in_format_1
 from helpers import ALL_GAMES, SUPPORT
 
 from envwire.atari import emulators
@@ -18,7 +19,6 @@ from envwire.atari.ale import ale_memory
 from envwire.atari.ale.plain import PlainAle
 from envwire.atari.console.machine import Machine
 from envwire.atari.console.states import format1, format2
-from envwire.atari.games.roms import TALL_GAMES, USUAL_ROWS
 from envwire.protocol.errors import Error, SnapshotError, UsageError
 
 UNLOADABLE = ["combat", "joust", "maze_craze", "warlords"]
@@ -148,7 +148,6 @@ def test_play_and_resets_equal_gymnasium_when_restored_at_every_moment(game):
 
     for reference, emulator in pair:
         assert emulator.screen_shape == reference.ale.getScreenDims()
-        assert (emulator.screen_shape[0] != USUAL_ROWS) == (game in TALL_GAMES)
         assert emulator.minimal_actions == tuple(a.value for a in reference.env._action_set)
         screen = reference.ale.getScreen()
         assert np.array_equal(emulator.rgb_palette[screen], reference.ale.getScreenRGB())
@@ -320,7 +319,7 @@ def test_a_damaged_state_is_refused_and_changes_nothing(pong):
 )
 def test_values_out_of_range_are_refused_despite_a_good_checksum(pong, at, value):
     pong.restart(fresh=True)
-    state = bytearray(emulators.as_format_1(pong.clone()))
+    state = bytearray(clone_in_format_1(pong))
     struct.pack_into("<i", state, at, value)
     pixels_at = len(state) - 4 - 2 * 210 * 160
     pixels = np.frombuffer(state[pixels_at:-4], np.uint8)

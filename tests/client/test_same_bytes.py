@@ -1,13 +1,9 @@
 """Results depend on the seed and the actions, and on nothing else."""
 
-import dataclasses
-
 import pytest
 from helpers import assert_same, digest, play, random_actions
 
 import envwire
-from envwire.client.recovery import launcher
-from envwire.protocol import codec
 from envwire.testing import worker_process
 
 OPTIONS = {"seed": 11, "noop_max": 3, "max_episode_frames": 100}
@@ -109,28 +105,3 @@ def test_the_emulator_changes_nothing_and_is_no_part_of_a_snapshot(make, options
     theirs.restore_state(small[::-1])
     assert_same(ours.render(), theirs.render())
     assert_same(*(play(pool, random_actions(pool, 30)) for pool in (ours, theirs)))
-
-
-def test_a_worker_that_names_no_state_format_gets_format_1_only(make, monkeypatch):
-    """`make compat` does this with the released daemon itself."""
-    new = make("seaquest", **OPTIONS)
-    trajectory(new, 10)
-    sent, read, encode = [], launcher.read_schema, codec.encode
-
-    def as_released(request, opened):
-        return read(
-            request, dataclasses.replace(opened, state_format=None, mailbox=None, branches=None)
-        )
-
-    def noted(request, *arguments):
-        sent.extend(state[10] for state in getattr(request, "states", ()))
-        return encode(request, *arguments)
-
-    monkeypatch.setattr(launcher, "read_schema", as_released)
-    monkeypatch.setattr(codec, "encode", noted)
-    old = make("seaquest", **OPTIONS)
-    old.restore_state(new.clone_state())
-    assert sent == [1]
-    assert_same(*(play(pool, random_actions(pool, 30)) for pool in (new, old)))
-    with pytest.raises(envwire.UsageError, match="too old for emulator='ale'"):
-        make("seaquest", emulator="ale")

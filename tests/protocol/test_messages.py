@@ -26,8 +26,7 @@ MESSAGES = {
             "illegal_action",
             "deltas",
             "emulator",
-            "state_format",
-            *("mailbox", "extended", "conventions", "objects"),
+            *("mailbox", "conventions", "objects"),
         ],
     ),
     "Opened": (
@@ -41,8 +40,7 @@ MESSAGES = {
             "seats",
             "action_meta_size",
             "seat_names",
-            "state_format",
-            *("mailbox", "branches", "traits", "conventions", "checkpoints"),
+            *("mailbox", "branches", "traits", "checkpoints"),
             *("emulator", "machine_code", "fallback_reason"),
         ],
     ),
@@ -112,25 +110,19 @@ FRAMES = [
 ]
 
 
+def keys_of(kind):
+    return [field.name for field in dataclasses.fields(kind)]
+
+
 def test_wire_names_are_the_released_ones():
-    declared = {kind: (names.type, names.keys.split()) for kind, names in m.WIRE_NAMES.items()}
-    messages = {kind: (name, keys) for name, (kind, keys) in MESSAGES.items()}
-    assert declared == messages | {kind: (None, keys) for kind, keys in RECORDS.items()}
-
-
-def test_every_message_has_a_wire_type():
-    typed = {kind for kind, names in m.WIRE_NAMES.items() if names.type}
-    assert typed == set(typing.get_args(m.Message))
+    """A message's class name is its wire type, and its field names are its keys."""
+    messages = typing.get_args(m.Message)
+    assert {kind.__name__: (kind, keys_of(kind)) for kind in messages} == MESSAGES
+    records = set(filter(dataclasses.is_dataclass, vars(m).values())) - set(messages)
+    assert {kind: keys_of(kind) for kind in records} == RECORDS
 
 
 @pytest.mark.parametrize(("envelope", "frame"), FRAMES)
 def test_frames_are_the_released_bytes(envelope, frame):
     assert codec.encode(*envelope) == [frame]
     assert repr(codec.decode([frame])) == repr(envelope)
-
-
-def test_a_field_that_strays_from_its_key_is_noticed(monkeypatch):
-    renamed = dataclasses.make_dataclass("Hello", [("protocol", int)])
-    monkeypatch.setitem(m.WIRE_NAMES, renamed, m.WIRE_NAMES[m.Hello])
-    with pytest.raises(TypeError, match="WIRE_NAMES"):
-        codec._record_reader(renamed)

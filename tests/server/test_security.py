@@ -18,6 +18,7 @@ from daemon_tools import (
     connect,
     mock_pool,
 )
+from format1_console import clone_in_format_1
 from helpers import wait_until
 
 import envwire
@@ -289,15 +290,13 @@ def test_wrong_key_files_are_named_and_keygen_replaces_nothing(tmp_path):
 )
 @pytest.mark.parametrize("kind", ["console", "ale"])
 def test_forged_emulator_state_is_refused_before_ale_parses_it(kind, game, section, place, value):
-    console = emulators.open_emulator(
-        emulators.load_rom(roms.bundled_roms()[game]), kind, state_format=1
-    )
+    console = emulators.open_emulator(emulators.load_rom(roms.bundled_roms()[game]), kind)
     console.restart(fresh=True)
-    sound = console.clone()
+    sound = clone_in_format_1(console)
     forged = bytearray(sound)
     struct.pack_into("<i", forged, sound.index(section) + len(section) + 4 * place, value)
     pixels = np.frombuffer(sound[-4 - 2 * 210 * 160 : -4], np.uint8)
     forged[-4:] = format1._checksum(bytes(forged[: -4 - pixels.size]), pixels)
     with pytest.raises(SnapshotError, match="out of range"):
         console.restore(bytes(forged))
-    assert console.clone() == sound
+    assert clone_in_format_1(console) == sound

@@ -31,7 +31,7 @@ ATTACH = m.Attach(
 def worker(ipc):
     """A probe of two consoles, with `desk`, `queue` and `cells` of their mailbox."""
     with connect_probe(ipc, "pong", {}, 60) as probe:
-        opened = probe.open(share=False, observe="reduced", mailbox=m.MAILBOX, state_format=2)
+        opened = probe.open(share=False, observe="reduced", mailbox=m.MAILBOX)
         form = tasks.TaskForm(probe.schema.action_space, None, 4)
         probe.files = [sealed_file("test", 8 * FRAME), host.new_bell(), host.new_bell()]
         sizes, probe.view = (opened.row_bytes, 2, form), mailbox.Mailbox()

@@ -29,7 +29,7 @@ def build(name: str, options: dict[str, Any], request: Open) -> ConsoleBackend:
     kind = checks.choice("emulator", request.emulator or EMULATORS[0], EMULATORS)
     path = roms.bundled_roms().get(name, Path(name))
     rom = emulators.load_rom(path)
-    emulator = emulators.open_emulator(rom, kind, state_format=request.state_format or 1, **chosen)
+    emulator = emulators.open_emulator(rom, kind, **chosen)
     if kind == "console" and emulators.has_console():
         from envwire.atari.console.emulator import ConsoleEmulator
         from envwire.workers.backends.native_console import NativeBackend

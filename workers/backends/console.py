@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from envwire.atari.console.board import Episode
-from envwire.atari.emulators import Emulator, as_format_1
+from envwire.atari.emulators import Emulator
 from envwire.atari.pixels.reducer import make_reducer
 from envwire.protocol import messages as m
 from envwire.protocol.errors import SnapshotError
@@ -21,15 +21,6 @@ from envwire.workers.backends.base import Backend
 from envwire.workers.backends.formats import ConsoleFormat
 
 _STATE = struct.Struct("<q?B")  # Frame number, game over, last action; then the game's own bytes.
-
-
-def in_format_1(state: np.ndarray) -> np.ndarray:
-    """Return a game's state as released workers read it. A damaged one is theirs to refuse."""
-    blob = state.tobytes()
-    try:
-        return np.frombuffer(blob[: _STATE.size] + as_format_1(blob[_STATE.size :]), np.uint8)
-    except SnapshotError:
-        return state
 
 
 class ConsoleBackend(Backend):

@@ -22,19 +22,13 @@ class ConsoleEmulator:
 
     kind = "console"
 
-    def __init__(
-        self,
-        rom: Rom,
-        mode: int | None = None,
-        difficulty: int | None = None,
-        state_format: int = format2.VERSION,
-    ) -> None:
+    def __init__(self, rom: Rom, mode: int | None = None, difficulty: int | None = None) -> None:
         name, image, _, game = rom
         assert game is not None
         mode = game.default_mode if mode is None else checked_choice(name, "mode", mode, game.modes)
         if difficulty is not None:
             checked_choice(name, "difficulty", difficulty, game.difficulties)
-        self.game, self.driver, self.state_format = game, Driver(game, image), state_format
+        self.game, self.driver = game, Driver(game, image)
         self.screen_shape, self.minimal_actions = (game.height, WIDTH), game.actions
         self.rgb_palette, self.gray_palette = palettes.of(game.pal)
         self._ram = np.ctypeslib.as_array(self.driver.machine.memory)[:RAM_BYTES]
@@ -79,9 +73,8 @@ class ConsoleEmulator:
         return int(self.driver.machine.episode_frames)
 
     def clone(self) -> bytes:
-        old = self.state_format <= format1.VERSION
-        state = State(self.driver.machine, self.driver.screens(in_pixels=old), self._chance)
-        return (format1.write if old else format2.write)(self.game, state)
+        state = State(self.driver.machine, self.driver.screens(), self._chance)
+        return format2.write(self.game, state)
 
     def restore(self, state: bytes) -> None:
         old = format_of(self.game, state) == format1.VERSION

@@ -9,12 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from envwire.protocol.errors import UsageError
-from envwire.protocol.messages import EnvSpec
 
 _TWO_PLAYER_ONLY = ("combat", "joust", "maze_craze", "warlords")
-USUAL_ROWS = 210
-TALL_GAMES = {"adventure", "air_raid", "carnival", "journey_escape", "keystone_kapers", "king_kong"}
-TALL_GAMES |= {"klax", "laser_gates", "mr_do", "pacman", "pooyan", "sir_lancelot", "space_war"}
 ROM_SUFFIXES = (".bin", ".a26", ".rom")
 _ATARI_ID = re.compile(
     r"(?:ale_py:)?(?P<namespace>ale/)?(?P<game>.+?)(?P<ram>-ram)?"
@@ -31,13 +27,6 @@ def bundled_roms() -> dict[str, Path]:
     assert package.origin is not None
     paths = sorted(Path(package.origin).with_name("roms").glob("*.bin"))
     return {path.stem: path for path in paths if path.stem not in _TWO_PLAYER_ONLY}
-
-
-def has_usual_rows(spec: EnvSpec) -> bool:
-    """Say whether a console's screen is known to have `USUAL_ROWS`, before it is opened."""
-    if spec.kind == "mock":
-        return "frames" not in spec.options
-    return spec.kind == "atari" and spec.name in bundled_roms().keys() - TALL_GAMES
 
 
 def fold(name: str) -> str:

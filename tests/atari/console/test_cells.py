@@ -16,7 +16,7 @@ PLACE = np.zeros(1, np.int64)
 
 
 def started(game):
-    request = Open(envs=[], observe="reduced", state_format=2)
+    request = Open(envs=[], observe="reduced")
     backend = atari.build(game, {}, request)
     own = rows.Rows(rows.console_row(request, [backend.description.console.screen_size]), 1)
     backend.bind(own, 0)

@@ -5,6 +5,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+from format1_console import Format1Console
 from helpers import ALL_GAMES
 
 from envwire.atari.ale.exact import ExactAle
@@ -32,7 +33,7 @@ class Twins:
 
     def __init__(self, game):
         self.rom = rom = read_rom(bundled_roms()[game])
-        self.ours, self.theirs = ConsoleEmulator(rom, state_format=1), ExactAle(rom)
+        self.ours, self.theirs = Format1Console(rom), ExactAle(rom)
         self._start = self.ours.clone()
         address, size = self.theirs._internals._cartridge, len(rom.image)
         memory = ctypes.string_at(address, size + 256)
