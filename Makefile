@@ -61,7 +61,8 @@ wheel-check: | $(BIN)/pip  ## Build the wheel, and use it in a fresh environment
 git-check: | $(BIN)/pip  ## Install the last commit from a git URL, and use it likewise.
 	$(BIN)/python scripts/check_install.py git
 
-compat: $(VENV)/dev.done  ## Check today's code against the release's processes and files.
+compat: $(VENV)/dev.done  ## Check that the releases' files open, and the released examples run.
+	$(BIN)/pytest -q -n 2 --dist loadfile -m released_files $(PYTEST_FLAGS)
 	$(BIN)/python scripts/check_compat.py
 
 bench: $(VENV)/dev.done  ## Measure envwire beside its peers.

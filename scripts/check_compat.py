@@ -1,113 +1,71 @@
-"""Check today's code against the release, with real processes of both.
+"""Check that what users stored with a release, and what they copied from its manual, still works.
 
-Each check is run first by the release alone, and a mix of versions must then give the same bytes.
+1. Each release writes every kind of file that users store. The release and today's code then both
+   resume from those files, and must give the same bytes.
+2. The examples of the latest release's manual run against today's code.
+
+`make compat` also runs the tests of the stored fixtures.
 """
 
-import contextlib
-import json
+import argparse
 import shutil
 import sys
 import tempfile
 import textwrap
 from pathlib import Path
 
-from compat import installs
+from compat import manual, releases
 from compat.fingerprints import differences
 
-LOOPBACK = "tcp://127.0.0.1:0"
-SERVED = ("atari", "mock", "CartPole-v1", "Pendulum-v1", "Counter-v0", "tictactoe_v3", "boxing_v2")
-COUNTER = ("--import", "compat.envs", "--allow-attribute", "origin")
-SERVE = [
-    *("serve", *COUNTER, "--allow-attribute", "gravity", "--allow-option", "max_episode_steps"),
-    *(word for env in SERVED for word in ("--allow", env)),
-]
-MOST_SHOWN = 5
+MAX_PROBLEMS_SHOWN = 5
 
 
-def check_files(release, today, folder):
-    """Yield whether today's code goes on from each of the release's files as the release does."""
-    written = folder / "written"
-    written.mkdir()
-    for name, outcome in release.report("files", "write", written).items():
-        if "error" in outcome:
-            sys.exit(f"The release could not write its {name}:\n{outcome['error']}")
-    # Resuming a run changes its folder, so each version gets a copy.
-    expected, found = (
-        each.report("files", "go_on", shutil.copytree(written, folder / f"{each.name}-files"))
-        for each in (release, today)
-    )
-    yield from compare("released files, today's code", expected, found)
+def check_files(folder):
+    """Yield the name and the problems of each file that a release wrote."""
+    for release in map(releases.install, releases.RELEASES):
+        (written := folder / release.name).mkdir()
+        for name, outcome in release.run_file_checks("write", written).items():
+            if "error" in outcome:
+                sys.exit(f"{release.name} could not write its {name}:\n{outcome['error']}")
+        # Resuming a training run changes its folder, so today's code gets a copy.
+        copy = shutil.copytree(written, folder / f"{release.name}-copy")
+        expected = release.run_file_checks("resume", written)
+        found = releases.TODAY.run_file_checks("resume", copy)
+        for name in expected:
+            yield f"written by {release.name}: {name}", compare(expected[name], found[name])
 
 
-def check_wire(release, today, folder):
-    """Yield whether each version's client gets the released bytes from the other's daemons."""
-    with daemons(release, folder) as released_places, daemons(today, folder) as todays_places:
-        expected = release.report("plays", json.dumps(released_places))
-        for title, client, places in [
-            ("released client, today's daemon", release, todays_places),
-            ("today's client, released daemon", today, released_places),
-        ]:
-            yield from compare(title, expected, client.report("plays", json.dumps(places)))
+def compare(released, today):
+    """Return the problems of today's outcome of a case, given the release's outcome."""
+    if "error" in released:
+        return [f"The release fails by itself.\n{released['error']}"]
+    if "error" in today:
+        return [today["error"]]
+    return differences(released["fingerprint"], today["fingerprint"])
 
 
-def check_mixed(release, today):
-    """Yield whether envs can go from today's daemon to a released one."""
-    reports = []
-    for install in (release, today):
-        serve = "serve", "--bind", LOOPBACK
-        with install.daemon(*serve) as first, release.daemon(*serve) as second:
-            reports.append(install.report("mixed", first, second))
-    yield from compare("today's client, both daemons", *reports)
-
-
-@contextlib.contextmanager
-def daemons(install, folder):
-    """Start a version's daemons, and yield for each the keywords of `make` that reach it."""
-    keys, ipc = folder / "written", f"ipc://{folder}/{install.name}"
-    locked = ["--key", keys / "server.key_secret", "--allow-client", keys / "client.key"]
-    unlock = {"key": f"{keys}/client.key_secret", "server_key": f"{keys}/server.key"}
-    commands = {
-        "ipc": [*SERVE, "--bind", f"{ipc}-server"],
-        "tcp": [*SERVE, "--bind", LOOPBACK],
-        "tcp with keys": [*SERVE, "--bind", LOOPBACK, *locked],
-        "worker of Atari on ipc": ["worker", "breakout", "--bind", f"{ipc}-worker"],
-        "worker of Atari on tcp with keys": ["worker", "breakout", "--bind", LOOPBACK, *locked],
-        "worker of a Gymnasium env on tcp": ["worker", "Counter-v0", "--bind", LOOPBACK, *COUNTER],
-    }
-    places = {}
-    with contextlib.ExitStack() as stack:
-        for way, words in commands.items():
-            address = stack.enter_context(install.daemon(*words))
-            places[way] = {"address": address} | (unlock if "--key" in words else {})
-            if "origin" in words:
-                install.check_daemon(places[way])
-        yield places
-
-
-def compare(title, expected, found):
-    """Print a line for each check, and yield whether it passed."""
-    for name, released in expected.items():
-        if "error" in released:
-            problems = [f"The release fails by itself.\n{released['error']}"]
-        elif "error" in found[name]:
-            problems = [found[name]["error"]]
-        else:
-            problems = differences(released["fingerprint"], found[name]["fingerprint"])
-        print(f"{'FAILED' if problems else 'ok':6} {title}: {name}", flush=True)
-        for problem in problems[:MOST_SHOWN]:
-            print(textwrap.indent(problem, " " * 9), flush=True)
-        yield not problems
+def check_manual(folder):
+    """Yield the name and the problems of each page of the latest release's manual."""
+    commit = releases.RELEASES[-1]
+    for page in manual.pages_with_examples(commit, folder):
+        yield f"manual of {commit}: {page.name}", manual.problems_of(page)
 
 
 def main():
-    release, today = installs.release(), installs.today()
-    with tempfile.TemporaryDirectory() as name:
-        # The files come first, because the daemons take the keys among them.
-        passed = [*check_files(release, today, Path(name)), *check_wire(release, today, Path(name))]
-    passed += check_mixed(release, today)
+    parts = {"files": check_files, "manual": check_manual}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts)
+    only, passed = parser.parse_args().only, []
+    for part in [only] if only else parts:
+        with tempfile.TemporaryDirectory() as folder:
+            for name, problems in parts[part](Path(folder)):
+                print(f"{'FAILED' if problems else 'ok':6} {name}", flush=True)
+                for problem in problems[:MAX_PROBLEMS_SHOWN]:
+                    print(textwrap.indent(problem, " " * 9), flush=True)
+                passed.append(not problems)
     if not all(passed):
         sys.exit(f"{passed.count(False)} of {len(passed)} checks failed.")
-    print(f"All {len(passed)} checks agree with the release, {installs.RELEASE}.")
+    print(f"All {len(passed)} checks passed.")
 
 
 if __name__ == "__main__":

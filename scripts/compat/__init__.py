@@ -1,10 +1,12 @@
 """The parts of `make compat`, which scripts/check_compat.py puts together.
 
-installs.py builds the release and starts processes from either version. The other modules run
-in those processes, so they use only what was public in the release:
+- releases.py installs a released commit, and starts processes of that release or of today's code.
+- manual.py runs the examples of the released manual.
 
-- plays.py drives a daemon as a client.
-- files.py writes what users store, and goes on from it; pickles.py and checkpoints.py add to it.
-- fingerprints.py reduces the results to text that can be stored and compared.
-- envs.py and moves.py have what these play with, and reports.py hands their results back.
+The other modules run inside those processes, so they use only what every release made public:
+
+- files.py writes each kind of file that users store, and resumes from such files. pickles.py and
+  checkpoints.py hold its cases for pickles and training checkpoints.
+- fingerprints.py reduces results to text that can be stored and compared.
+- envs.py and play.py are their helpers: a small env, and seeded random play.
 """

@@ -1,6 +1,6 @@
-"""An env that saves itself. Importing this module registers it as Counter-v0.
+"""A small env that implements `clone_state` and `restore_state` itself.
 
-The stored pickles name `count_reset` and the other three functions, so keep them here.
+The stored pickles name `count_reset` and the other three functions, so do not rename them.
 """
 
 import struct
@@ -30,7 +30,7 @@ def count_restore(self, state):
 
 
 def counter_class():
-    """Return a class that cloudpickle stores whole, as it does one from a notebook.
+    """Return a class that cloudpickle stores by value, like a class defined in a notebook.
 
     Its methods are stored by name, because their bytecode would fit only one version of Python.
     """
@@ -44,10 +44,8 @@ def counter_class():
     return Counter
 
 
-def _make_counter():
+def make_counter():
+    """Return an env whose `origin` is the path from which its process imported envwire."""
     env = counter_class()()
-    env.origin = envwire.__file__  # Tells a client which envwire its worker runs.
+    env.origin = envwire.__file__
     return env
-
-
-gymnasium.register("Counter-v0", _make_counter)

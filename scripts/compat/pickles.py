@@ -1,4 +1,6 @@
-"""What users can have pickled, and what they do with it afterwards. Pickles name module paths.
+"""The objects that users may have pickled, and a use of each after it is loaded again.
+
+A pickle names the module of each class, so moving or renaming a public class can break it.
 
 At a release, store its pickles for the tests with `PYTHONPATH=scripts python -m compat.pickles
 tests/compatibility/released_pickles/VERSION`. Keep those of earlier releases.
@@ -19,10 +21,10 @@ import envwire.compat.gymnasium
 import envwire.testing
 from compat.envs import counter_class
 from compat.fingerprints import fingerprint
-from compat.moves import play, play_seats
+from compat.play import play, play_multi_agent
 from envwire.protocol import errors
 
-_SEATS = {"policies": [0, 1, 0], "shuffle_seats": True, "episode_length": 2, "seed": 0}
+_MULTI_AGENT = {"policies": [0, 1, 0], "shuffle_seats": True, "episode_length": 2, "seed": 0}
 
 
 def snapshots():
@@ -38,12 +40,12 @@ def snapshots():
 
 
 def use_snapshots(taken):
-    seen = {}
+    observed = {}
     for env, (snapshot, options) in taken.items():
         with envwire.make(env, 2, seed=1, **options) as pool:
             restored = pool.restore_state([snapshot, snapshot.from_bytes(snapshot.to_bytes())])
-            seen[env] = {"snapshot": snapshot, "restore": restored, "steps": play(pool, 40)}
-    return seen
+            observed[env] = {"snapshot": snapshot, "restore": restored, "steps": play(pool, 40)}
+    return observed
 
 
 def buffers():
@@ -56,15 +58,15 @@ def buffers():
 
 def use_buffers(stored):
     layout, out = stored
-    seen = {"layout": layout, "loaded": fingerprint(out)}
+    observed = {"layout": layout, "loaded": fingerprint(out)}
     with envwire.make("CartPole-v1", 2, seed=1, layout=layout) as pool:
         pool.reset(out=out)
-    return seen | {"obs": out.obs, "legal_ids": out.legal_ids}
+    return observed | {"obs": out.obs, "legal_ids": out.legal_ids}
 
 
 def multi_agent():
-    with envwire.make_multi_agent("mock", 2, **_SEATS) as pool:
-        batches = play_seats(pool, pool.reset(), 3)
+    with envwire.make_multi_agent("mock", 2, **_MULTI_AGENT) as pool:
+        batches = play_multi_agent(pool, pool.reset(), 3)
         assert any(batch.games for batch in batches)
         return batches, pool.clone_state(), pool.swap(1, version=1), pool.lineup
 
@@ -84,14 +86,16 @@ def use_multi_agent(stored):
     )
     maps = {name: getattr(lineup, name) for name in names}
     maps |= {"rows": lineup.rows(0, 1), "envs_of": lineup.envs_of(1)}
-    with envwire.make_multi_agent("mock", 2, **_SEATS) as pool:
-        steps = play_seats(pool, pool.restore_state(taken), 6)
+    with envwire.make_multi_agent("mock", 2, **_MULTI_AGENT) as pool:
+        steps = play_multi_agent(pool, pool.restore_state(taken), 6)
     return {"batches": batches, "swap": swap, "lineup": maps, "steps": steps}
 
 
 def results():
     with envwire.open_batches("CartPole-v1", 2, seed=0) as batches, batches.take() as batch:
-        data = pickle.loads(pickle.dumps(batch.arrays()))  # A copy that outlives the slot.
+        data = pickle.loads(
+            pickle.dumps(batch.arrays())
+        )  # A copy: the slot is reused after this block.
     return {"batch": data, "evaluation": envwire.evaluate(None, "CartPole-v1", 2)}
 
 
@@ -107,14 +111,14 @@ def exceptions():
 
 
 def use_exceptions(made):
-    seen = {}
+    observed = {}
     for index, error in enumerate(made):
         name = type(error).__name__
-        seen[f"{index} {name}"] = vars(error) | {
+        observed[f"{index} {name}"] = vars(error) | {
             "text": str(error),
             "is today's class": type(error) is getattr(errors, name),
         }
-    return seen
+    return observed
 
 
 def sb3_exception():
@@ -134,7 +138,7 @@ def use_sb3_exception(error):
 
 
 def references():
-    """Every public function and class by its public name, and a method."""
+    """Return every public function and class, and one method, keyed by their public names."""
     names = [
         f"{home.__name__}:{name}" for home in (envwire, envwire.testing) for name in home.__all__
     ]
@@ -157,14 +161,20 @@ def factories():
 
 
 def use_factories(stored):
-    seen = {"is a CloneableEnv": issubclass(stored["CloneableEnv"].args[0], envwire.CloneableEnv)}
+    observed = {
+        "is a CloneableEnv": issubclass(stored["CloneableEnv"].args[0], envwire.CloneableEnv)
+    }
     for name, make in stored.items():
         with make() as pool:
-            seen[name] = pool.reset(seed=0), play(pool, 5), pool.restore_state(pool.clone_state())
-    return seen
+            observed[name] = (
+                pool.reset(seed=0),
+                play(pool, 5),
+                pool.restore_state(pool.clone_state()),
+            )
+    return observed
 
 
-# For each pickle: what makes its content, and what uses it and returns all that it saw.
+# For each pickle: the function that makes its content, and the one that uses it and returns results.
 PICKLES = {
     "snapshots": (snapshots, use_snapshots),
     "buffers": (buffers, use_buffers),
@@ -182,18 +192,18 @@ def write(name, folder):
     (folder / f"{name}.pickle").write_bytes(cloudpickle.dumps(make()))
 
 
-def go_on(name, folder):
+def resume(name, folder):
     _, use = PICKLES[name]
     return use(pickle.loads((folder / f"{name}.pickle").read_bytes()))
 
 
 def store(folder):
-    """Write each pickle, and beside it what this version sees when it goes on from there."""
+    """Write each pickle, and beside it the fingerprint of this version's results from it."""
     folder.mkdir(parents=True)
     for name in PICKLES:
         write(name, folder)
-        seen = json.dumps(fingerprint(go_on(name, folder)), indent=2)
-        (folder / f"{name}.json").write_text(seen + "\n")
+        observed = json.dumps(fingerprint(resume(name, folder)), indent=2)
+        (folder / f"{name}.json").write_text(observed + "\n")
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ def keys(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def locked(keys):
-    """The arguments of `make` for a daemon with the stored keys, but for the client's own."""
+    """Start a daemon with the stored keys. Yield the arguments of `make`, except for `key`."""
     flags = ["--key", f"{keys}/test-only-server.key_secret"]
     flags += ["--allow-client", f"{keys}/test-only-client.key"]
     with server_process(*flags, bind="tcp://127.0.0.1:0") as daemon:

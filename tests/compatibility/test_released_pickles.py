@@ -1,4 +1,4 @@
-"""Pickles that a release wrote still load, and go on as they did there.
+"""Pickles that a release wrote still load, and give the results that they gave there.
 
 scripts/compat/pickles.py says what each holds, and stores those of a new release.
 """
@@ -21,4 +21,4 @@ def test_each_kind_of_pickle_is_stored():
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}-{path.stem}")
 def test_released_pickle_goes_on_with_the_released_bytes(path):
     released = json.loads(path.with_suffix(".json").read_text())
-    assert differences(released, fingerprint(pickles.go_on(path.stem, path.parent))) == []
+    assert differences(released, fingerprint(pickles.resume(path.stem, path.parent))) == []

@@ -1,4 +1,4 @@
-"""Seeded play, and running a command, for the checks to build on."""
+"""Helpers for the checks: seeded random play, and running an `envwire` command."""
 
 import contextlib
 import io
@@ -21,8 +21,8 @@ def play(pool, steps):
     return [pool.step(actions) for actions in random_actions(pool, steps)]
 
 
-def play_seats(pool, batch, steps):
-    """Make legal moves from `batch` on, and return it with the batches that follow."""
+def play_multi_agent(pool, batch, steps):
+    """Play random legal moves, starting at `batch`. Return `batch` and all later batches."""
     batches, random = [batch], np.random.default_rng(0)
     for _ in range(steps):
         legal = batches[-1].legal_mask
@@ -35,11 +35,11 @@ def command(*words):
     with (
         mock.patch.object(sys, "argv", ["envwire", *map(str, words)]),
         contextlib.redirect_stdout(io.StringIO()) as output,
-        contextlib.redirect_stderr(io.StringIO()) as complaints,
+        contextlib.redirect_stderr(io.StringIO()) as errors,
     ):
         try:
             runpy.run_module("envwire", run_name="__main__")
         except SystemExit as end:
             if end.code:
-                raise RuntimeError(f"{sys.argv} failed: {complaints.getvalue()}") from None
+                raise RuntimeError(f"{sys.argv} failed: {errors.getvalue()}") from None
     return output.getvalue()
