@@ -174,7 +174,7 @@ def use_factories(stored):
     return observed
 
 
-# For each pickle: the function that makes its content, and the one that uses it and returns results.
+# For each pickle: the function that makes its content, and the function that uses the content.
 PICKLES = {
     "snapshots": (snapshots, use_snapshots),
     "buffers": (buffers, use_buffers),

@@ -28,6 +28,7 @@ def locked(keys):
         yield {"address": daemon.address, "server_key": keys / "test-only-server.key"}
 
 
+@pytest.mark.released_files
 def test_released_keys_admit_the_allowed_client(keys, locked):
     key = keys / "test-only-client.key_secret"
     with envwire.make("mock", rewards=5, key=key, **locked) as pool:

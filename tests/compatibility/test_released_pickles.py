@@ -19,6 +19,7 @@ def test_each_kind_of_pickle_is_stored():
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}-{path.stem}")
+@pytest.mark.released_files
 def test_released_pickle_goes_on_with_the_released_bytes(path):
     released = json.loads(path.with_suffix(".json").read_text())
     assert differences(released, fingerprint(pickles.resume(path.stem, path.parent))) == []

@@ -158,6 +158,7 @@ def test_weiss_sims_seats_see_and_earn_what_one_agent_moving_for_both_does(seate
         ("warlords", {"max_episode_frames": 70, "preprocess_at": "client"}),
     ],
 )
+@pytest.mark.released_files
 def test_snapshots_and_recovery_go_on_byte_for_byte_across_resets(seated, game, options):
     pool = seated(game, 1, shuffle_seats=True, **options)
     _, batch = play(pool, pool.reset(), 25)

@@ -15,6 +15,7 @@ RELEASED = {
 
 
 @pytest.mark.parametrize("module", RELEASED)
+@pytest.mark.released_files
 def test_a_pickle_finds_each_name_at_its_released_path(module):
     assert module in MOVED
     for name in RELEASED[module]:

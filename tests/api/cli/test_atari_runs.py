@@ -72,6 +72,7 @@ def test_a_run_follows_its_id_and_keeps_those_rules(train, trained_with, evaluat
 
 
 @pytest.mark.parametrize("named", [[], ["PongNoFrameskip-v4"]])
+@pytest.mark.released_files
 def test_a_released_run_of_a_v4_id_keeps_its_sticky_actions(
     train, trained_with, evaluated_with, recwarn, caplog, named
 ):

@@ -127,6 +127,7 @@ def test_after_ctrl_c_the_run_and_its_opponents_go_on_exactly(command, ipc, monk
     assert len({row["version"] for row in table("whole/opponents.csv")}) > 8
 
 
+@pytest.mark.released_files
 def test_the_stored_checkpoint_still_plays_well_and_resumes(command, served, recwarn):
     match = ["eval", TRAINED, *served, "--games", 40, "--num-envs", 80, "--greedy", "--json"]
     wins, losses = np.sum(shares(command(*match)), axis=0)

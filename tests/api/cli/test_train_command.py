@@ -47,6 +47,7 @@ def refused(result, words):
     return True
 
 
+@pytest.mark.released_files
 def test_the_stored_checkpoint_still_plays_well_and_resumes(command, ipc, tmp_path, recwarn):
     code, out, _ = command("eval", STORED, "--address", ipc, "--games", 4, "--greedy", "--json")
     result = json.loads(out)
@@ -62,6 +63,7 @@ def test_the_stored_checkpoint_still_plays_well_and_resumes(command, ipc, tmp_pa
     assert not [each for each in recwarn if "new episodes" in str(each.message)]
 
 
+@pytest.mark.released_files
 def test_the_stored_checkpoint_of_format_2_does_too(command, ipc):
     """From --recipe fast --normalize-rewards --num-envs 4 --hidden-size 16 --total-steps 40000."""
     stored = FIXTURES / "checkpoint-2.npz"

@@ -163,6 +163,7 @@ def saved_pool(pool):
 
 
 @pytest.mark.parametrize("stored", [False, True], ids=["written now", "format 1"])
+@pytest.mark.released_files
 def test_a_saved_pool_goes_on_with_its_versions_and_queues(seated, tmp_path, stored):
     pool, other = seated("mock", 4, **BUSY), seated("mock", 4, **BUSY, seed=9, envs_per_worker=3)
     batch = saved_pool(pool)

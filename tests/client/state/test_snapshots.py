@@ -266,6 +266,7 @@ def continuation(pool):
 
 
 @pytest.mark.parametrize("emulator", ["console", "ale"])
+@pytest.mark.released_files
 def test_a_stored_snapshot_of_format_1_continues_as_it_did(make, emulator):
     pool = make("breakout", emulator=emulator)
     pool.restore_state(Snapshot.from_bytes((FIXTURES / "breakout.format1.snapshot").read_bytes()))
@@ -286,6 +287,7 @@ def test_a_stored_snapshot_of_format_1_continues_as_it_did(make, emulator):
         ),
     ],
 )
+@pytest.mark.released_files
 def test_a_stored_snapshot_with_a_state_of_format_2_continues_as_it_did(
     make, emulator, game, options, shown, continued
 ):
@@ -295,6 +297,7 @@ def test_a_stored_snapshot_with_a_state_of_format_2_continues_as_it_did(
     assert continuation(pool) == continued
 
 
+@pytest.mark.released_files
 def test_a_stored_pool_of_format_1_continues_as_it_did(make):
     pool = make("Taxi-v4", 2)
     pool.load(FIXTURES / "taxi.format1.pool")
@@ -312,6 +315,7 @@ def test_screen_rows_sets_apart_only_the_snapshots_that_it_changes(make):
     assert ["rows" in each.open_request.reduction for each in workers_of(mixed)] == [False, True]
 
 
+@pytest.mark.released_files
 def test_a_stored_snapshot_of_a_tall_game_from_before_screen_rows_opens_whole(make):
     stored = Snapshot.from_bytes((FIXTURES / "air_raid.envpool.format1.snapshot").read_bytes())
     obs, info = make("air_raid", preset="envpool").restore_state(stored)

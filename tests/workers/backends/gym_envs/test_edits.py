@@ -79,6 +79,7 @@ def test_a_kill_at_any_offset_after_a_checkpoint_changes_no_byte(make, monkeypat
 
 
 @pytest.mark.parametrize("env", [Bonus, NativeBonus])
+@pytest.mark.released_files
 def test_a_snapshot_of_version_0_1_brings_its_edits(make, env):
     stored = (FIXTURES / f"{env.__name__.lower()}.edited.format1.snapshot").read_bytes()
     pool = make(env, address=None)
@@ -87,6 +88,7 @@ def test_a_snapshot_of_version_0_1_brings_its_edits(make, env):
         assert shown(pool, 6)[:, 0].tolist() == [7.0, 7.0, 0.0, 7.5, 8.25, 9.125]
 
 
+@pytest.mark.released_files
 def test_a_stored_state_of_format_2_continues(make):
     pool = make("hidden_state:Stored-v0", address=None)
     stored = (FIXTURES / "hidden.state2.snapshot").read_bytes()
