@@ -227,7 +227,7 @@ def _wants_mailboxes(
         settings.transport == "auto"
         and settings.preprocess_at != "client"
         and all(server.address.path for server in servers)
-        and specs[0].kind != m.ATARI_SEATS  # The compiled pipeline knows only one player.
+        and specs[0].kind != m.MULTI_AGENT_ATARI  # The compiled pipeline knows only one player.
         and not (atari and atari.continuous)
     )
 

@@ -19,7 +19,7 @@ class FixedResults:
 
     def __init__(self, core: PoolCore, row: Buffers, user: str) -> None:
         """`row` are the pool's buffers for one env."""
-        ragged.refuse(core.engine.schema.shown_space, user)
+        ragged.refuse(core.engine.schema.declared_observation_space, user)
         ragged.refuse(core.engine.schema.action_space, user)
         if row.legal_ids is not None:
             raise UsageError(f"{user} needs arrays of a fixed size. Use Layout(legal='mask').")

@@ -48,7 +48,7 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
     def __init__(self, core: PoolCore) -> None:
         self._core, self._settings = core, core.settings
         state, pipeline, settings = core.state, core.pipeline, core.settings
-        shown = core.engine.schema.shown_space
+        shown = core.engine.schema.declared_observation_space
         self._output = Output(
             state,
             pipeline,

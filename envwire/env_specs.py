@@ -18,7 +18,7 @@ from gymnasium.envs.registration import load_env_creator
 from envwire.atari.games import roms
 from envwire.protocol import checks
 from envwire.protocol.errors import UsageError, UsageTypeError
-from envwire.protocol.messages import SEAT_KINDS, EnvSpec
+from envwire.protocol.messages import MULTI_AGENT_KINDS, EnvSpec
 from envwire.workers.backends import names
 
 EnvName = str | os.PathLike[str] | Callable[..., Any]
@@ -33,10 +33,10 @@ def read_envs(
     specs = []
     for each in listed:
         if seated and isinstance(each, str):
-            spec, factory, name = names.resolve_seats(each), None, each
+            spec, factory, name = names.resolve_multi_agent(each), None, each
         elif not seated and isinstance(each, str | os.PathLike):
             spec = names.resolve(each)
-            if spec.kind in SEAT_KINDS:
+            if spec.kind in MULTI_AGENT_KINDS:
                 raise UsageError(
                     f"{spec.name} has several seats. Use envwire.make_multi_agent(), or "
                     "`envwire train --self-play`."

@@ -25,7 +25,7 @@ from envwire.protocol import checks, messages, values
 from envwire.protocol.addresses import Address, parse_address
 from envwire.protocol.errors import ProtocolError, UsageError, UsageTypeError
 from envwire.protocol.keys import KeyFile, Keys, load_keys
-from envwire.protocol.messages import ATARI_SEATS, CONSOLE_KINDS
+from envwire.protocol.messages import ATARI_KINDS, MULTI_AGENT_ATARI
 from envwire.server.private import PrivateServer
 from envwire.workers.backends import names
 
@@ -152,7 +152,7 @@ def _split_options(
     specs: list[messages.EnvSpec], preset: str | None, options: dict[str, Any]
 ) -> tuple[presets.AtariSettings | None, dict[str, Any]]:
     """Return the Atari settings, if these are consoles, and the options for the envs themselves."""
-    kinds = {spec.kind if spec.kind in CONSOLE_KINDS else "gym" for spec in specs}
+    kinds = {spec.kind if spec.kind in ATARI_KINDS else "gym" for spec in specs}
     if len(kinds) > 1:
         known = [spec for spec in specs if spec.kind != "gym"]
         raise UsageError(
@@ -171,7 +171,7 @@ def _split_options(
         options = dict(options)
         checks.choice("render_mode", options.pop("render_mode", None) or "rgb_array", ["rgb_array"])
         own = [*presets.FIELDS, *inspect.signature(make).parameters.keys() - {"options"}]
-        if kinds != {ATARI_SEATS}:  # Those have options of PettingZoo's.
+        if kinds != {MULTI_AGENT_ATARI}:  # Those have options of PettingZoo's.
             checks.keywords("make()", options, own + list(names.MOCK_OPTIONS) * (kinds == {"mock"}))
         chosen = {name: options.pop(name) for name in presets.FIELDS if name in options}
         atari = presets.atari_settings("machado" if preset is None else preset, chosen)

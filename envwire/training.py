@@ -11,7 +11,7 @@ from envwire.factory import make
 from envwire.multi_agent import make_multi_agent
 from envwire.trainer import checkpoint_evaluation, training
 from envwire.trainer.runs.env_factory import EnvFactory
-from envwire.workers.backends import names, seat_names
+from envwire.workers.backends import multi_agent_names, names
 
 
 def _settings_of_id(env: str, options: dict[str, Any]) -> dict[str, Any]:
@@ -24,8 +24,8 @@ FACTORY = EnvFactory(
     open_batches=open_batches,
     resolve=names.resolve,
     settings_of_id=_settings_of_id,
-    multi_agent_game=seat_names.game,
-    known_seats=seat_names.known_seats,
+    multi_agent_game=multi_agent_names.game,
+    known_seats=multi_agent_names.known_seats,
 )
 
 train = functools.partial(training.train, FACTORY)

@@ -15,8 +15,8 @@ ACTION_MEANINGS = ("NOOP", "FIRE", *_STICK, *(f"{way}FIRE" for way in _STICK))
 NO_FRAME = 255  # Pads the rows of an array of ALE action codes.
 
 # Values of `EnvSpec.kind`.
-SEATS, ATARI_SEATS = SEAT_KINDS = ("seats", "atari_seats")
-CONSOLE_KINDS = ("atari", "mock", ATARI_SEATS)
+MULTI_AGENT, MULTI_AGENT_ATARI = MULTI_AGENT_KINDS = ("seats", "atari_seats")
+ATARI_KINDS = ("atari", "mock", MULTI_AGENT_ATARI)
 
 EMULATORS = ("console", "ale")  # The first is the default.
 # How consoles can be asked to differ from the usual: see docs/protocol.md.
@@ -28,7 +28,7 @@ UNPOOLED, STOP_AT_LIFE, CAP_AFTER_PROLOGUE, STRENGTHS = CONVENTIONS = (
 )
 MAX_STRENGTH = 100.0  # It turns a paddle all the way.
 MAILBOX = 1  # The version of a mailbox's layout,
-MAILBOX_RUNS = 32  # whose queue holds so many tasks for each env.
+MAILBOX_TASKS_PER_ENV = 32  # whose queue holds so many tasks for each env.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -42,7 +42,7 @@ class EnvSpec:
 
 
 @dataclass(slots=True, kw_only=True)
-class Console:
+class AtariInfo:
     """What a client must know to drive an Atari env or a mock, and to read its screens."""
 
     screen_size: list[int]
@@ -58,7 +58,7 @@ class Description:
 
     name: str
     identity: str
-    console: Console | None = None
+    console: AtariInfo | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
 
 

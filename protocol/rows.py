@@ -36,10 +36,10 @@ _COMMON: list[Field] = [
 _CONSOLE = [*_COMMON, ("lives", "i4", ()), ("frame_number", "i8", ()), ("action", "u1", (SEATS,))]
 # Writes those fields in one call, which a step feels. Each starts at a multiple of eight.
 _PADDED = {"f8": "d", "i8": "q", "u4": "I4x", "i4": "i4x", "b1": "?7x", "u1": "B7x"}
-CONSOLE_STATUS = struct.Struct("<" + "".join(_PADDED[dtype] for _, dtype, _ in _CONSOLE))
+ATARI_ROW_HEADER = struct.Struct("<" + "".join(_PADDED[dtype] for _, dtype, _ in _CONSOLE))
 
 
-class Status(Structure):
+class AtariRowHeader(Structure):
     """Those fields for generated code. The first four begin every row of one agent."""
 
     _fields_ = (
@@ -57,7 +57,7 @@ def reduction_of(request: Open) -> Reduction:
         raise UsageError("A reduction has the keys size, color, resize, dtype and rows.") from None
 
 
-def console_observation(request: Open, screen_sizes: list[list[int]]) -> gym_spaces.Box:
+def atari_observation_space(request: Open, screen_sizes: list[list[int]]) -> gym_spaces.Box:
     """Return what the `obs` field of these consoles holds."""
     if request.observe not in ("screens", "reduced", "ram") or {*request.extras} - {
         "ram",
@@ -82,10 +82,10 @@ def console_observation(request: Open, screen_sizes: list[list[int]]) -> gym_spa
     return gym_spaces.Box(0, 255, reduction.shape(largest), np.uint8)
 
 
-def console_row(
+def atari_row(
     request: Open, screen_sizes: list[list[int]], seats: int | None = None
 ) -> np.dtype[np.void]:
-    observation = console_observation(request, screen_sizes)
+    observation = atari_observation_space(request, screen_sizes)
     fields = _seated(_CONSOLE, seats) + _turn_fields(seats)
     if STRENGTHS in (request.conventions or ()):
         fields.append(("strength", "f4", (SEATS,)))

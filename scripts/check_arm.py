@@ -55,7 +55,7 @@ int main(int translated, char **unused) {
 def started(game, emulator):
     request = Open(envs=[], observe="reduced", extras=["ram"], emulator=emulator)
     backend = atari.build(game, {}, request)
-    table = rows.Rows(rows.console_row(request, [backend.description.console.screen_size]), 1, None)
+    table = rows.Rows(rows.atari_row(request, [backend.description.console.screen_size]), 1, None)
     backend.bind(table, 0)
     backend.reset(Reset(envs=[0], seeds=[0]), 0)
     return backend, table.raw

@@ -17,7 +17,7 @@ from envwire.protocol.addresses import Address
 from envwire.protocol.errors import BusyError, Error, ProtocolError, UsageError
 from envwire.server.sessions import Sessions
 from envwire.server.settings import ServerSettings
-from envwire.server.status import Meter
+from envwire.server.status import StatusReporter
 from envwire.server.template import Template
 from envwire.system import host, machine
 from envwire.system.folders import socket_folder
@@ -75,7 +75,7 @@ def _exporting(
 class _Daemon:
     def __init__(self, settings: ServerSettings, listener: Listener, sessions: Sessions) -> None:
         self._settings, self._listener, self._sessions = settings, listener, sessions
-        self._meter = Meter(sessions)
+        self._meter = StatusReporter(sessions)
         self._stop_at: float | None = None
         self._lock = threading.RLock()  # The metrics' threads read the sessions too.
 

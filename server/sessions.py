@@ -15,7 +15,7 @@ from envwire.protocol.addresses import Address
 from envwire.protocol.errors import BusyError, printable
 from envwire.server.settings import ServerSettings
 from envwire.server.template import Template
-from envwire.server.worker_process import Plan
+from envwire.server.worker_process import WorkerPlan
 from envwire.system import host, machine
 from envwire.system.spin import SPIN_S
 from envwire.workers import binding
@@ -32,7 +32,7 @@ class WorkerRecord:
 
 
 @dataclass(slots=True, kw_only=True)
-class Tally:
+class Totals:
     """What workers that no longer exist have added up to."""
 
     steps: int = 0
@@ -47,7 +47,7 @@ class Session:
     token: bytes = field(default_factory=lambda: secrets.token_bytes(16), repr=False)
     started: float = field(default_factory=time.monotonic)
     workers: dict[int, WorkerRecord] = field(default_factory=dict)
-    past: Tally = field(default_factory=Tally)
+    past: Totals = field(default_factory=Totals)
 
 
 class Sessions:
@@ -57,7 +57,7 @@ class Sessions:
         self, settings: ServerSettings, template: Template, address: Address, folder: Path
     ) -> None:
         self.live: dict[bytes, Session] = {}
-        self.past = Tally()
+        self.past = Totals()
         self.template = template
         self._settings, self.address, self._folder = settings, address, folder
         self._free_counters = list(range(len(template.counters)))
@@ -119,7 +119,7 @@ class Sessions:
         number = next(self._worker_numbers)
         order.game = order.game[:100]
         local = bool(self.address.path)
-        plan = Plan(
+        plan = WorkerPlan(
             order=order,
             session=session.token,
             address=Address(path=f"{self._folder}/{number}")

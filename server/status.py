@@ -15,7 +15,7 @@ _RATE_WINDOW_S = 3
 _MAX_LISTED_WORKERS = 2048  # Keeps a report within the header's limit.
 
 
-class Meter:
+class StatusReporter:
     def __init__(self, sessions: Sessions) -> None:
         self._sessions = sessions
         self._started = time.monotonic()

@@ -25,7 +25,13 @@ from envwire.protocol.errors import BusyError, ConnectError, Error
 from envwire.protocol.keys import Keys
 from envwire.server import worker_process
 from envwire.server.process_table import ProcessTable, is_running_child, signal_group
-from envwire.server.worker_process import COUNTER_BYTES, Common, Plan, counters_in, standbys_in
+from envwire.server.worker_process import (
+    COUNTER_BYTES,
+    WorkerContext,
+    WorkerPlan,
+    counters_in,
+    standbys_in,
+)
 from envwire.system import host, machine
 from envwire.workers import binding, mailbox, standby
 from envwire.workers.backends.catalog import Catalog, preload
@@ -58,7 +64,7 @@ class Template:
             given = theirs, {"catalog": catalog, "keys": keys, "counters": shared, "set_up": set_up}
             self.pid = host.start_child(_serve, given, [self._pipe])
 
-    def spawn(self, plan: Plan) -> tuple[int, Address, bool]:
+    def spawn(self, plan: WorkerPlan) -> tuple[int, Address, bool]:
         """Return the new worker's pid, its address, which is listening, and if it was a standby."""
         pid, address, resumed = self._ask("spawn", plan)
         self._workers.add(pid)
@@ -108,7 +114,7 @@ class Template:
 class _Forker:
     def __init__(self, pipe: Connection[Any, Any], common: dict[str, Any]) -> None:
         self._plans, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
-        self._pipe, self._common = pipe, Common(**common, plans=theirs)
+        self._pipe, self._common = pipe, WorkerContext(**common, plans=theirs)
         self._processes = processes = ProcessTable()
         self.end, self.exits = processes.end, processes.exits
         self.end_standbys = processes.end_standbys
@@ -144,7 +150,7 @@ class _Forker:
             traceback.print_exc()
             return Error(f"Cannot start a worker: {error!r:.200}. See the daemon's log.")
 
-    def spawn(self, plan: Plan) -> tuple[int, Address, bool]:
+    def spawn(self, plan: WorkerPlan) -> tuple[int, Address, bool]:
         self._preload(plan)
         with contextlib.ExitStack() as cleanup:
             server, address = _listen(plan)
@@ -160,7 +166,7 @@ class _Forker:
         self._processes.add(pid, plan.session, standbys_in(counters, plan.counter), older_files)
         return pid, address, bool(resumed)
 
-    def _preload(self, plan: Plan) -> None:
+    def _preload(self, plan: WorkerPlan) -> None:
         if game := plan.order.game:
             preload(game if self._common.catalog.serves_game(game) else "")
         if plan.order.mailbox:
@@ -170,7 +176,7 @@ class _Forker:
             reducer.warm_up()
             self._warm = True
 
-    def _resume(self, plan: Plan, sockets: list[socket.socket]) -> int | None:
+    def _resume(self, plan: WorkerPlan, sockets: list[socket.socket]) -> int | None:
         """Make the standby of the plan's checkpoint a worker, if there is one. Return its pid."""
         if (pid := self._processes.take_standby(plan.session, plan.order.checkpoint or 0)) is None:
             return None
@@ -194,7 +200,7 @@ def _serve(*arguments: Any) -> None:
     _Forker(*arguments).serve()
 
 
-def _listen(plan: Plan) -> tuple[socket.socket, Address]:
+def _listen(plan: WorkerPlan) -> tuple[socket.socket, Address]:
     if plan.ports is None:
         return binding.listen(plan.address)
     for port in plan.ports:

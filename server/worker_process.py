@@ -31,7 +31,7 @@ _MAX_PLAN_BYTES = 1 << 16
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Plan:
+class WorkerPlan:
     """One worker to start."""
 
     order: Order
@@ -44,7 +44,7 @@ class Plan:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Common:
+class WorkerContext:
     """What all workers of a server get."""
 
     catalog: Catalog
@@ -64,11 +64,11 @@ def standbys_in(shared: mmap.mmap, row: int) -> np.ndarray:
     return counters_in(shared)[row, 2:6].reshape(2, 2)
 
 
-def send_plan(to: socket.socket, plan: Plan, sockets: list[socket.socket]) -> None:
+def send_plan(to: socket.socket, plan: WorkerPlan, sockets: list[socket.socket]) -> None:
     socket.send_fds(to, [pickle.dumps(plan)], [each.fileno() for each in sockets])
 
 
-def receive_plan(plans: socket.socket) -> tuple[Plan, list[socket.socket]]:
+def receive_plan(plans: socket.socket) -> tuple[WorkerPlan, list[socket.socket]]:
     """Only the template holds the other end of `plans`."""
     message, descriptors, _, _ = socket.recv_fds(plans, _MAX_PLAN_BYTES, 2)
     sockets = [socket.socket(fileno=each) for each in descriptors]
@@ -78,7 +78,9 @@ def receive_plan(plans: socket.socket) -> tuple[Plan, list[socket.socket]]:
     return pickle.loads(message), sockets
 
 
-def run(common: Common, plan: Plan, server: socket.socket, *fd_server: socket.socket) -> None:
+def run(
+    common: WorkerContext, plan: WorkerPlan, server: socket.socket, *fd_server: socket.socket
+) -> None:
     """Be a worker that listens on these sockets. This also returns in each of its successors."""
     os.setpgid(0, 0)  # So that the template can end the children of our envs.
     inherited = None if IS_PORTABLE else linux_forking.resources()
@@ -103,7 +105,7 @@ def run(common: Common, plan: Plan, server: socket.socket, *fd_server: socket.so
         plan, sockets = receive_plan(common.plans)
 
 
-def _set_up(common: Common) -> None:
+def _set_up(common: WorkerContext) -> None:
     if common.set_up is not None:
         common.set_up()
     if "PYTHONBREAKPOINT" not in os.environ:
@@ -118,8 +120,8 @@ def _refuse_breakpoint(*_: Any, **__: Any) -> None:
 
 
 def _serve(
-    common: Common,
-    plan: Plan,
+    common: WorkerContext,
+    plan: WorkerPlan,
     sockets: list[socket.socket],
     standbys: Standbys | None,
     group: EnvGroup | None,

@@ -9,22 +9,22 @@ from envwire.protocol import messages as m
 from envwire.protocol.errors import SnapshotError, UsageError
 from envwire.steppath import cells as cell_form
 from envwire.workers.backends import actions
-from envwire.workers.backends.base import Backend, Together
+from envwire.workers.backends.base import Backend, BatchedBackend
 
 
 class Consoles:
     """`envs` are checked uint16 numbers. If a method raises, they may be anywhere on their way."""
 
-    def __init__(self, backends: list[Backend], together: Together, latest: rows.Rows) -> None:
-        self._backends, self._together, self._latest = backends, together, latest
+    def __init__(self, backends: list[Backend], batched: BatchedBackend, latest: rows.Rows) -> None:
+        self._backends, self._batched, self._latest = backends, batched, latest
 
     def restore(self, envs: np.ndarray, cells: np.ndarray, places: np.ndarray) -> None:
-        for position in self._together.restore(envs, cells, places):
+        for position in self._batched.restore(envs, cells, places):
             state = cell_form.read(cells[places[position]]).tobytes()
-            self._backends[envs[position]].restore_blindly(state, None)
+            self._backends[envs[position]].restore_without_observation(state, None)
 
     def clone(self, envs: np.ndarray, cells: np.ndarray, places: np.ndarray) -> None:
-        for position in self._together.clone(envs, cells, places):
+        for position in self._batched.clone(envs, cells, places):
             if not cell_form.write(cells[places[position]], self._backends[envs[position]].clone()):
                 raise SnapshotError("A state does not fit its cell. Use CloneState.")
 
@@ -47,7 +47,7 @@ class Consoles:
         for step, played in enumerate(trace):
             at, chosen = envs[playing], codes[playing, step]
             lives = fields["lives"][at]
-            if self._together.stepper(at, chosen)(len(at)) is not None:
+            if self._batched.stepper(at, chosen)(len(at)) is not None:
                 raise UsageError("A state whose game is over cannot play. Clear its `playing`.")
             played[playing], steps[playing] = latest.raw[at], step + 1
             ended = fields["terminated"][at, 0] | fields["truncated"][at, 0]

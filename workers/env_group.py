@@ -25,11 +25,11 @@ from envwire.protocol.errors import (
 )
 from envwire.steppath import tasks
 from envwire.system.processes import pickles
-from envwire.workers import portable
+from envwire.workers import sendable
 from envwire.workers.backends import actions
 from envwire.workers.backends.base import Backend
 from envwire.workers.backends.catalog import Catalog
-from envwire.workers.backends.formats import Schema
+from envwire.workers.backends.formats import GroupSchema
 from envwire.workers.branching import Consoles
 from envwire.workers.kept_files import keeping_files
 
@@ -65,12 +65,12 @@ class EnvGroup:
         self._bind(None)
 
     def _build(self, spec: m.EnvSpec, again: bool = False) -> Backend:
-        replaces_one = (again or self._generation) and spec.kind not in m.CONSOLE_KINDS
+        replaces_one = (again or self._generation) and spec.kind not in m.ATARI_KINDS
         with keeping_files() if replaces_one else contextlib.nullcontext():
             # A copy, because an env may write to its options and a frame is read-only.
             return self._catalog.build(copy.deepcopy(spec), self._request, self._generation, again)
 
-    def _schema(self) -> Schema:
+    def _schema(self) -> GroupSchema:
         descriptions = [backend.description for backend in self._backends]
         first, *others = (backend.format() for backend in self._backends)
         if any(other != first for other in others):
@@ -78,7 +78,7 @@ class EnvGroup:
             raise UsageError(f"{listed} differ in their spaces. Make one pool for each.")
         return first.schema(descriptions)
 
-    def _describe(self, schema: Schema) -> m.Opened:
+    def _describe(self, schema: GroupSchema) -> m.Opened:
         first, request = self._backends[0], self._request
         emulators = {backend.emulator for backend in self._backends}
         # The console, the pixel reduction, deltas and the mailbox are the parts that are compiled.
@@ -94,7 +94,7 @@ class EnvGroup:
             seats=first.seats or rows.SEATS,
             action_meta_size=schema.action_meta_size,
             seat_names=first.seat_names,
-            traits=portable.plain(first.traits()),
+            traits=sendable.plain(first.traits()),
             checkpoints=first.takes_checkpoints or None,
             emulator="ale" if "ale" in emulators else first.emulator,
             machine_code="console" in emulators or (reduces_or_diffs and reason is None),
@@ -108,7 +108,7 @@ class EnvGroup:
 
     def offer_mailbox(self) -> None:
         self.opened.machine_code = True
-        self.opened.mailbox, self.opened.branches = m.MAILBOX, bool(self.together) or None
+        self.opened.mailbox, self.opened.branches = m.MAILBOX, bool(self.batched) or None
 
     def task_form(self, frames: int | None) -> tasks.TaskForm:
         """Return what these envs' tasks look like. A console's step has so many `frames`."""
@@ -138,7 +138,7 @@ class EnvGroup:
         self._rows = rows.Rows(self.row, len(self._backends), memory)
         for env, backend in enumerate(self._backends):
             backend.bind(self._rows, env)
-        self.together = self._backends[0].together(self._backends)
+        self.batched = self._backends[0].batched(self._backends)
 
     def close(self) -> list[Exception]:
         """Return what the envs have raised: one must not keep the others open."""
@@ -181,9 +181,9 @@ class EnvGroup:
 
     def _step(self, request: m.Step) -> m.Result:
         envs, backends = request.envs, self._backends
-        if self.together is not None:
+        if self.batched is not None:
             arrays = np.array(envs, np.uint16), actions.checked_codes(request.actions, len(envs))
-            if (idle := self.together.stepper(*arrays)(len(envs))) is not None:
+            if (idle := self.batched.stepper(*arrays)(len(envs))) is not None:
                 self._need_reset([idle])
             return self._result(envs, [], [])
         chosen = self._action_reader.read(request.actions, len(envs))
@@ -271,7 +271,7 @@ class EnvGroup:
         backend = self._fit_for(env, state)
         was_new = backend.is_new
         try:
-            (backend.restore_blindly if blind else backend.restore)(state, seed)
+            (backend.restore_without_observation if blind else backend.restore)(state, seed)
         except NotDeterministicError:
             if was_new:
                 raise
@@ -316,7 +316,7 @@ class EnvGroup:
             self._started[env] = True
         return result
 
-    def use_cells(self, envs: list[int], cells: np.ndarray, restore: bool) -> m.Result:
+    def use_state_buffers(self, envs: list[int], cells: np.ndarray, restore: bool) -> m.Result:
         """Clone each env to the cell of its number, or restore it from there."""
         self._check_envs(envs)
         consoles = self._consoles()
@@ -330,9 +330,9 @@ class EnvGroup:
         return m.Result()
 
     def _consoles(self) -> Consoles:
-        if not (self.opened.branches and self._shared and self.together) or self._broken:
+        if not (self.opened.branches and self._shared and self.batched) or self._broken:
             raise UsageError("These envs cannot use cells now. Use CloneState and RestoreState.")
-        return Consoles(self._backends, self.together, self._rows)
+        return Consoles(self._backends, self.batched, self._rows)
 
     def _call(self, request: m.Call) -> m.Values:
         self._catalog.check_attribute(request.name)
@@ -342,7 +342,7 @@ class EnvGroup:
             answer = backend.call(request.name, request.args, request.kwargs)
             if self._sends_objects:
                 return answer if values.is_plain(answer) else pickles.dump(answer)
-            return portable.answer(answer)
+            return sendable.answer(answer)
 
         return _values(*self._query(request.envs, call))
 
@@ -408,7 +408,7 @@ class EnvGroup:
         backend = self._build(self._request.envs[env], again=True)
         backend.bind(self._rows, env)
         self._backends[env] = backend
-        self.together = backend.together(self._backends)
+        self.batched = backend.batched(self._backends)
         self._broken.discard(env)
         return backend
 
@@ -417,7 +417,7 @@ class EnvGroup:
         if any(infos) and self._sends_objects:
             result.infos = [pickles.dump_info(info or {}) for info in infos]
         elif any(infos):
-            result.infos = [portable.info(info or {}) for info in infos]
+            result.infos = [sendable.info(info or {}) for info in infos]
         if not self._shared:
             result.rows = self._rows.raw if len(envs) == len(self.all) else self._rows.raw[envs]
         return result

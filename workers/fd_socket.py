@@ -27,7 +27,7 @@ def listen_for_fds(address: Address) -> socket.socket:
 
 
 class Offer:
-    """Owns descriptors that came together."""
+    """Owns descriptors that came batched."""
 
     def __init__(self, descriptors: list[int]) -> None:
         self._descriptors = descriptors

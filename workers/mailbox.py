@@ -81,10 +81,10 @@ class WorkerMailbox:
 
     def _bind_steps(self) -> None:
         """Let consoles play straight from the run, if they can."""
-        self._together = together = self._group.together
+        self._batched = batched = self._group.batched
         self._step = None
-        if together is not None and self._form.frames:
-            self._step = together.stepper(self._run["env"], self._run["action0"])
+        if batched is not None and self._form.frames:
+            self._step = batched.stepper(self._run["env"], self._run["action0"])
 
     def attach(self, request: m.Attach, offer: Offer) -> None:
         history, ring = (np.frombuffer(offer.memory(each, 1), np.uint8) for each in range(2))
@@ -128,7 +128,7 @@ class WorkerMailbox:
         while counts := code.take(*self._addresses, handled):
             others, steps = divmod(counts, tasks.OTHERS_UNIT)
             notes, (stacking, attachment, tally) = None, self._destination
-            if self._group.together is not self._together:  # An env was built anew.
+            if self._group.batched is not self._batched:  # An env was built anew.
                 self._bind_steps()
             if self._step is not None and self._step(steps) is None:
                 self._counters[0] += steps
@@ -150,7 +150,7 @@ class WorkerMailbox:
         try:
             if kind in (tasks.CLONE, tasks.RESTORE):
                 envs = part["env"].tolist()
-                result = self._group.use_cells(envs, self._cells, kind == tasks.RESTORE)
+                result = self._group.use_state_buffers(envs, self._cells, kind == tasks.RESTORE)
             else:
                 result = self._handle(
                     (self._form.step if kind == tasks.STEP else self._form.reset)(part)

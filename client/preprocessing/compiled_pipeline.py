@@ -28,7 +28,7 @@ from envwire.native import library, sources
 from envwire.native.codegen import if_else, loop, ret, switch, when
 from envwire.native.memory import Array, Variables, View, memcpy
 from envwire.native.values import Bool, Int, Value, as_int, in_range, maximum, select, sign_extend
-from envwire.protocol.rows import Status
+from envwire.protocol.rows import AtariRowHeader
 from envwire.steppath import shared_code
 from envwire.steppath.stacking import Stacking
 from envwire.steppath.tasks import HEAD_BYTES, NOTHING, RESET, STEP, Task
@@ -164,7 +164,7 @@ def _absorb(
                 _stay_finished(state, slot)
                 continue
             after = after_step if case == STEPPING else _after_reset
-            oldest.replaced = after(state, slot, View(row, Status))
+            oldest.replaced = after(state, slot, View(row, AtariRowHeader))
             with loop(0, state.kept_count) as index:
                 kept = state.kept[index]
                 memcpy(kept.array.offset(slot * kept.size), row.offset(kept.in_row), kept.size)

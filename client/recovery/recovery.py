@@ -124,7 +124,9 @@ class Recovery:
     def count_queued_tasks(self) -> None:
         """Call this whenever a mailbox's queue is full."""
         for worker, history in self._histories.items():
-            if (mailbox := worker.mailbox) is not None and mailbox.view.runs >= m.MAILBOX_RUNS:
+            if (
+                mailbox := worker.mailbox
+            ) is not None and mailbox.view.runs >= m.MAILBOX_TASKS_PER_ENV:
                 self._count(worker, *mailbox.update_log(history.journal is not None))
 
     def note_restore(self, worker: WorkerHandle, pending: PendingRequest) -> None:
@@ -197,7 +199,7 @@ class Recovery:
     def _note_envs(self, worker: WorkerHandle, pending: PendingRequest, reply: Any) -> None:
         request, failed = pending.request, {each.env: each for each in reply.failures or ()}
         for env, failure in failed.items():
-            if type(reply) is m.Result and not faults.told(failure).harmless:
+            if type(reply) is m.Result and not faults.from_reply(failure).harmless:
                 self._running.discard(worker.slots[env])
         if type(request) in _REVIVES:
             for env, slot in zip(request.envs, pending.slots, strict=True):

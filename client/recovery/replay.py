@@ -70,5 +70,5 @@ class Replay:
             elif is_checkpoint:
                 self._unrestored[env] = failures[env].message
         for env, failure in failures.items() if type(reply) is m.Result else ():
-            if is_checkpoint or not faults.told(failure).harmless:
+            if is_checkpoint or not faults.from_reply(failure).harmless:
                 self._checks[env] = None

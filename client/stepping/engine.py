@@ -68,7 +68,7 @@ class Engine:
         if workers[0].open_request.mailbox:
             self.mailboxes = Mailboxes([len(w.envs) for w in workers], frames, self._tickets)
         spare_cores = host.usable_cores() - local
-        bell = self.mailboxes.bell if self.mailboxes else None
+        bell = self.mailboxes.wakeup_fd if self.mailboxes else None
         with host.batch_threads(spare_cores < 0):  # ZeroMQ's threads start here.
             self._poller = Poller(self._deliver, SPIN_S * (spare_cores > 0), bell)
         self.on_revoke: list[Callable[[], None]] = []  # See `Recovery`.
@@ -89,7 +89,7 @@ class Engine:
         schemas = [worker.schema for worker in self.workers]
         self.envs = [each for schema in schemas for each in schema.envs]
         self.names = [name for schema in schemas for name in schema.names]
-        traits = [(s.shown_space, s.action_space, s.reduced_row) for s in schemas]
+        traits = [(s.declared_observation_space, s.action_space, s.reduced_row) for s in schemas]
         if any(each != traits[0] for each in traits):
             raise UsageError(
                 f"{sorted(set(self.names))} differ in their spaces or screens. Make one pool for "
@@ -126,7 +126,7 @@ class Engine:
     def cells(self) -> list[np.ndarray] | None:
         """Return each env's cell, if all are consoles that can be cloned and restored by tasks."""
         usable = self.has_cells and self.may_post()
-        return self.mailboxes.cells if usable and self.mailboxes else None
+        return self.mailboxes.state_buffers if usable and self.mailboxes else None
 
     def start_cells(self, slots: list[int], restore: Build | None = None) -> Callable[[], bool]:
         """Have these envs cloned to their cells, or restored from there, as the request would.
@@ -246,7 +246,7 @@ class Engine:
 
     def _close_envs(self) -> list[str]:
         alive = [w for w in self.workers if w.lease and w.state in (STARTING, SERVING)]
-        used = [worker for worker in alive if worker.state is SERVING and not worker.has_consoles]
+        used = [worker for worker in alive if worker.state is SERVING and not worker.has_atari_envs]
         closing = {worker: PendingRequest(m.Close()) for worker in alive}
         for worker, pending in closing.items():
             worker.close()
@@ -288,7 +288,7 @@ class Engine:
     def _keep(self, worker: WorkerHandle, slots: list[int], reply: Any) -> None:
         results = self._uncollected
         if type(reply) is m.Error:
-            results.faults.update(dict.fromkeys(slots, faults.told(reply)))
+            results.faults.update(dict.fromkeys(slots, faults.from_reply(reply)))
             return
         if type(reply) is m.Result and reply.infos is not None:
             infos = (
@@ -298,7 +298,7 @@ class Engine:
         if (answers := answers_of(reply)) is not None:
             results.answers.update(zip(slots, answers, strict=False))
         for failure in reply.failures or ():
-            results.faults[worker.slots[failure.env]] = faults.told(failure)
+            results.faults[worker.slots[failure.env]] = faults.from_reply(failure)
 
     def _revoke_shared_memory(self) -> None:
         for retire in self.on_revoke:

@@ -185,7 +185,7 @@ class Episodes:
         seeds = list(seeds or [None] * len(slots))
         if np.count_nonzero(due := state.seed_due[at]):
             ours = state.seed[at]
-            if not self._engine.workers[0].has_consoles:  # Some envs take no more than an int32.
+            if not self._engine.workers[0].has_atari_envs:  # Some envs take no more than an int32.
                 ours = ours & np.uint64(2**31 - 1)
             choices = zip(seeds, due.tolist(), ours.tolist(), strict=True)
             seeds = [own if given is None and is_due else given for given, is_due, own in choices]

@@ -25,7 +25,7 @@ class RowCopier:
         self._own_rows = latest_rows.raw[worker.slots[0] : worker.slots[-1] + 1]
         self._reducers: list[tuple[Any, tuple[int, ...]]] = []
         self.forget_memory()
-        if request.observe == "screens" and request.envs[0].kind in m.CONSOLE_KINDS:
+        if request.observe == "screens" and request.envs[0].kind in m.ATARI_KINDS:
             reduction = Reduction(**request.reduction)
             self._obs_offset = worker.schema.row.fields["obs0"][1]  # type: ignore[index]
             self._frames = [latest_rows.fields["obs0"][slot, 0] for slot in worker.slots]

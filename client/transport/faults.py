@@ -26,7 +26,7 @@ class Fault:
 Faults = dict[int, Fault]  # By slot.
 
 
-def told(error: m.Error | m.Failure) -> Fault:
+def from_reply(error: m.Error | m.Failure) -> Fault:
     """Return the fault that a worker has told of."""
     known = ErrorCode.STEP_ERROR <= error.code <= max(ErrorCode)
     return Fault(error.code if known else ErrorCode.PROTOCOL, error.message, error.traceback)

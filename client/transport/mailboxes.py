@@ -32,15 +32,18 @@ class Mailboxes:
         self._frames, self.tickets = frames, tickets
         self.missing = set(range(len(sizes)))  # The numbers of the workers that have none now.
         self.delivered = np.zeros(len(tickets), np.bool_)  # Its worker has stacked its latest row.
-        self.cells: list[Any] = [None] * len(tickets)  # By slot.
+        self.state_buffers: list[Any] = [None] * len(tickets)  # By slot.
         self.latest: np.ndarray | None = None
         self._worker_of = np.repeat(np.arange(len(sizes)), sizes)
         self.views = (Mailbox * len(sizes))()
-        self.bell, self.tally_file = host.new_bell(), sealed_file("envwire-tally", mmap.PAGESIZE)
-        self._close_files = closer(self, self.bell, self.tally_file)
-        self._tally: Any = Tally.from_buffer(map_file(self.tally_file))
+        self.wakeup_fd, self.counter_file = (
+            host.new_wakeup_fd(),
+            sealed_file("envwire-tally", mmap.PAGESIZE),
+        )
+        self._close_files = closer(self, self.wakeup_fd, self.counter_file)
+        self._counter: Any = Tally.from_buffer(map_file(self.counter_file))
         self.dispatch = dispatch = Dispatch(mailboxes=self.views)
-        dispatch.tally = ctypes.cast(ctypes.addressof(self._tally), ctypes.POINTER(Tally))
+        dispatch.tally = ctypes.cast(ctypes.addressof(self._counter), ctypes.POINTER(Tally))
         for name, array in [("worker_of", self._worker_of), ("tickets", tickets)]:
             setattr(dispatch, name, array.ctypes.data_as(ctypes.POINTER(ctypes.c_int64)))
         dispatch.delivered = self.delivered.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
@@ -67,7 +70,7 @@ class Mailboxes:
         self.dispatch.head_bytes = min([row.itemsize, *(at for _, at in observation_bytes(row))])
 
     def close(self) -> None:
-        self._tally = None
+        self._counter = None
         self._close_files()
 
 
@@ -80,31 +83,33 @@ class ClientMailbox:
         self._tickets = owner.tickets[slots[0] : slots[-1] + 1]
         self.size = layout.memory_bytes(row_bytes, len(slots), form)
         self.view = owner.views[self._number]
-        self._bell = host.new_bell()
-        self._close_bell = closer(self, self._bell)
-        self.descriptors = [owner.tally_file, self._bell, owner.bell]
+        self._wakeup_fd = host.new_wakeup_fd()
+        self._close_wakeup_fd = closer(self, self._wakeup_fd)
+        self.descriptors = [owner.counter_file, self._wakeup_fd, owner.wakeup_fd]
         self.request = m.Share(mailbox=m.MAILBOX, frames=form.frames)
         self._log = bytearray()
         self._log_start = self._logged = self._counted = 0  # Numbers of tasks.
 
     def lay_out(self, memory: mmap.mmap) -> None:
         sizes = self._row_bytes, len(self._tickets), self.form
-        self._stages, self._queue, self._cells = layout.lay_out(
-            self.view, memory, *sizes, self._bell
+        self._stages, self._queue, self._state_buffers = layout.lay_out(
+            self.view, memory, *sizes, self._wakeup_fd
         )
         self._rows = np.ndarray((len(self._tickets), self._row_bytes), np.uint8, memory)
         self.view.first_slot, self.view.sent = self._first, 0
 
     def open(self) -> None:
-        self._owner.cells[self._first : self._first + len(self._cells)] = self._cells
+        self._owner.state_buffers[self._first : self._first + len(self._state_buffers)] = (
+            self._state_buffers
+        )
         self._owner.missing.discard(self._number)
 
     def close(self) -> None:
         self._owner.missing.add(self._number)
-        self._owner.cells[self._first : self._first + len(self._tickets)] = [None] * len(
+        self._owner.state_buffers[self._first : self._first + len(self._tickets)] = [None] * len(
             self._tickets
         )
-        self._close_bell()
+        self._close_wakeup_fd()
 
     def awaits(self, envs: list[int]) -> bool:
         return bool((self._tickets[envs] > 0).all())
@@ -112,7 +117,7 @@ class ClientMailbox:
     def is_writing(self) -> bool:
         return PLAYED in self._stages.tobytes()
 
-    def oldest_run(self) -> tuple[int, str] | None:
+    def oldest_task_batch(self) -> tuple[int, str] | None:
         """Return where the run begins that the worker should be at, and what to call it."""
         if not len(tickets := self._tickets[(self._tickets > 0) & (self._stages <= PLAYED)]):
             return None

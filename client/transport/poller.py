@@ -22,13 +22,13 @@ Deliver = Callable[[WorkerHandle, PendingRequest, Any], None]
 class Poller:
     """Gives `deliver` the replies of workers that are SERVING. Lists the FAILED in `failed`.
 
-    A wait also ends at the `bell` of the pool's mailboxes.
+    A wait also ends at the `wakeup_fd` of the pool's mailboxes.
     """
 
-    def __init__(self, deliver: Deliver, spin_s: float, bell: int | None) -> None:
+    def __init__(self, deliver: Deliver, spin_s: float, wakeup_fd: int | None) -> None:
         self.failed: dict[WorkerHandle, None] = {}
-        self._deliver, self._spin_s, self._bell = deliver, spin_s, bell
-        self._rung = [(bell, select.POLLIN)]
+        self._deliver, self._spin_s, self._wakeup_fd = deliver, spin_s, wakeup_fd
+        self._rung = [(wakeup_fd, select.POLLIN)]
         self._context = new_context()
         self._workers: dict[bytes, WorkerHandle] = {}
         self._inspect_at = 0.0
@@ -40,8 +40,8 @@ class Poller:
         self._wait = functools.partial(Spin(self._spin_s).wait, poll) if self._spin_s else poll
         for descriptor in (self._router.descriptor, self._router.loss_descriptor):
             self._waiter.watch(descriptor)
-        if self._bell is not None:
-            self._waiter.listen(self._bell)
+        if self._wakeup_fd is not None:
+            self._waiter.listen(self._wakeup_fd)
 
     def connect(self, worker: WorkerHandle) -> None:
         assert worker.lease is not None
@@ -62,8 +62,8 @@ class Poller:
         self._workers.clear()
 
     def pump(self) -> None:
-        """Handle a message, or wait for one or for the bell. After a tick of silence, inspect."""
-        if not (self._router.stirred and self._move()):
+        """Handle one message, or wait up to a tick. Check for failed workers when that is due."""
+        if not (self._router.may_have_input and self._move()):
             events = self._wait(TICK_S)
             if events != self._rung:
                 self._heed(events or [(self._router.loss_descriptor, 0)])
@@ -73,7 +73,7 @@ class Poller:
     def catch_up(self) -> None:
         """Handle what has arrived, without waiting."""
         self._heed(self._waiter.poll(0))
-        if self._router.stirred:
+        if self._router.may_have_input:
             self._drain()
         if time.monotonic() >= self._inspect_at:
             self._inspect()
@@ -87,8 +87,8 @@ class Poller:
 
     def _heed(self, events: list[tuple[int, int]]) -> None:
         for descriptor, _ in events:
-            if descriptor != self._bell:
-                self._router.stirred = True
+            if descriptor != self._wakeup_fd:
+                self._router.may_have_input = True
                 if descriptor == self._router.loss_descriptor:
                     self._inspect_at = 0.0
 

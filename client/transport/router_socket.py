@@ -61,8 +61,8 @@ class RouterSocket:
         router.maxmsgsize = limits.MAX_PAYLOAD_BYTES
         router.rcvtimeo = int(TICK_S * 1000)
         router.sndhwm, router.rcvhwm = 0, 64
-        self.descriptor: int = router.fileno()  # Tells of news only while not `stirred`.
-        self.stirred = True  # Whether it was used since a `receive` last found nothing.
+        self.descriptor: int = router.fileno()  # Tells of news only while not `may_have_input`.
+        self.may_have_input = True  # Whether it was used since a `receive` last found nothing.
         events = f"inproc://events-{next(_names)}"
         router.monitor(events, sum(_LOSSES) | zmq.EVENT_CONNECTED)
         self._monitor = context.socket(zmq.PAIR)
@@ -78,7 +78,7 @@ class RouterSocket:
 
     def connect(self, address: Address, keys: Keys | None) -> bytes:
         """Return the name under which the peer is reached. Failure shows later, in `lost`."""
-        router, endpoint, self.stirred = self._socket, str(address), True
+        router, endpoint, self.may_have_input = self._socket, str(address), True
         self.lost()  # Earlier events of this endpoint belong to an earlier connection.
         peer = b"p%d" % next(_names)
         router.ipv6 = ":" in address.host
@@ -103,13 +103,13 @@ class RouterSocket:
             peer = self._peers.pop(str(address), b"")
             self._lost.pop(peer, None)
             self._descriptors.pop(peer, None)
-        self.stirred = True
+        self.may_have_input = True
         with contextlib.suppress(zmq.ZMQError):
             self._socket.disconnect(str(address))
 
     def send(self, peer: bytes, frames: list[bytes]) -> None:
         """Never blocks. What is sent to a lost peer is dropped."""
-        router, self.stirred = self._socket, True
+        router, self.may_have_input = self._socket, True
         router.send(peer, _MORE)
         if len(frames) > 1:
             router.send(frames[0], _MORE)
@@ -118,8 +118,8 @@ class RouterSocket:
     def receive(self, wait: bool = True) -> tuple[bytes, list[Any]] | None:
         """Return the next message and its sender, waiting at most one tick."""
         router = self._socket
-        self.stirred = wait or bool(router.get(_EVENTS) & _READABLE)
-        if not self.stirred:
+        self.may_have_input = wait or bool(router.get(_EVENTS) & _READABLE)
+        if not self.may_have_input:
             return None
         try:
             peer = router.recv()

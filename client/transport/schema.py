@@ -11,7 +11,7 @@ import numpy as np
 from envwire.protocol import limits, ragged, rows, spaces
 from envwire.protocol import messages as m
 from envwire.protocol.errors import ProtocolError, printable
-from envwire.protocol.messages import CONSOLE_KINDS, SEAT_KINDS
+from envwire.protocol.messages import ATARI_KINDS, MULTI_AGENT_KINDS
 from envwire.protocol.reduction import MAX_SIDE
 
 
@@ -19,7 +19,9 @@ from envwire.protocol.reduction import MAX_SIDE
 class Schema:
     envs: list[m.Description]
     observation_space: spaces.Space  # Of a console: one reduced frame, or its RAM.
-    shown_space: spaces.Space  # The same with any parts of no fixed size, which rows hold as bytes.
+    declared_observation_space: (
+        spaces.Space
+    )  # The same with any parts of no fixed size, which rows hold as bytes.
     action_space: spaces.Space
     row: np.dtype[np.void]  # As the worker writes it.
     reduced_row: np.dtype[np.void]  # With pixels reduced: alike for all of a pool's workers.
@@ -45,27 +47,27 @@ def read_schema(request: m.Open, opened: m.Opened) -> Schema:
     if not (
         len(opened.envs) == len(request.envs)
         and 1 <= opened.seats == (rows.SEATS if seats is None else seats) <= limits.MAX_SEATS
-        and (kind == "callable" or (kind in SEAT_KINDS) == (seats is not None))
+        and (kind == "callable" or (kind in MULTI_AGENT_KINDS) == (seats is not None))
     ):
         raise ProtocolError("Opened does not describe the envs that were asked for.")
     action_space, traits = spaces.from_data(opened.action_space), opened.traits or {}
     if not isinstance(traits.get("metadata", {}), dict):
         raise ProtocolError("Opened describes bad metadata.")
-    if kind in CONSOLE_KINDS:
+    if kind in ATARI_KINDS:
         sizes = [_screen_size(each.console) for each in opened.envs]
         reduced = _as_reduced(request)
-        shown_space: spaces.Space = rows.console_observation(reduced, sizes)
-        observation_space = shown_space
-        row, reduced_row = (rows.console_row(each, sizes, seats) for each in (request, reduced))
+        declared_observation_space: spaces.Space = rows.atari_observation_space(reduced, sizes)
+        observation_space = declared_observation_space
+        row, reduced_row = (rows.atari_row(each, sizes, seats) for each in (request, reduced))
     else:
-        shown_space = spaces.from_data(opened.observation_space)
+        declared_observation_space = spaces.from_data(opened.observation_space)
         for name, space in {
-            "observation_random": shown_space,
+            "observation_random": declared_observation_space,
             "action_random": action_space,
         }.items():
             if name in traits:
                 spaces.set_random_states(space, traits[name])
-        observation_space = ragged.in_rows(shown_space)
+        observation_space = ragged.in_rows(declared_observation_space)
         row = reduced_row = rows.env_row(
             observation_space, action_space, opened.action_meta_size, len(opened.envs), seats
         )
@@ -74,7 +76,7 @@ def read_schema(request: m.Open, opened: m.Opened) -> Schema:
     return Schema(
         envs=opened.envs,
         observation_space=observation_space,
-        shown_space=shown_space,
+        declared_observation_space=declared_observation_space,
         action_space=action_space,
         metadata=traits.get("metadata", {}),
         row=row,
@@ -95,7 +97,7 @@ def _as_reduced(request: m.Open) -> m.Open:
     )
 
 
-def _screen_size(console: m.Console | None) -> list[int]:
+def _screen_size(console: m.AtariInfo | None) -> list[int]:
     if not (
         console is not None
         and len(console.screen_size) == 2

@@ -80,7 +80,7 @@ class WorkerHandle:
         self._timeout_s = timeout_s
         self._last_id = 0
         self._watched: tuple[int, float] = (-1, 0.0)  # A run of tasks, and since when it is due.
-        self.has_consoles = request.envs[0].kind in m.CONSOLE_KINDS
+        self.has_atari_envs = request.envs[0].kind in m.ATARI_KINDS
 
     # Transitions
 
@@ -124,7 +124,9 @@ class WorkerHandle:
         """Describe the next generation's worker."""
         request = self.open_request
         first = request.envs[0]
-        preloads = first.kind in m.SEAT_KINDS or (first.kind == "atari" and not request.emulator)
+        preloads = first.kind in m.MULTI_AGENT_KINDS or (
+            first.kind == "atari" and not request.emulator
+        )
         return m.Order(
             envs=len(self.envs),
             generation=self.generation + 1,
@@ -143,7 +145,7 @@ class WorkerHandle:
         assert self.lease is not None
         self.peer, self._post = peer, post
         self._deltas: Deltas | None = None
-        self.open_request.deltas = (self.has_consoles and bool(self.lease.address.host)) or None
+        self.open_request.deltas = (self.has_atari_envs and bool(self.lease.address.host)) or None
         self.forget_requests()
 
     def opened(self, schema: Schema) -> None:
@@ -243,14 +245,16 @@ class WorkerHandle:
             self.allowed_s = max(self._timeout_s, _OPEN_TIMEOUT_S)
         elif type(request) is m.Close:  # It has a limit of its own.
             self.allowed_s = math.inf
-        elif type(request) is m.RestoreState and not self.has_consoles:
+        elif type(request) is m.RestoreState and not self.has_atari_envs:
             steps = sum(map(steps_to_replay, request.states))
             self.allowed_s += min(steps * min(self._timeout_s, 0.1), _REPLAY_TIMEOUT_S)
         self.deadline = time.monotonic() + self.allowed_s
 
     def overdue(self, now: float) -> str | None:
         """Say what is late, if anything. A run's clock starts when this first finds it due."""
-        run = self.mailbox.oldest_run() if self.mailbox and self.state is not CLOSING else None
+        run = (
+            self.mailbox.oldest_task_batch() if self.mailbox and self.state is not CLOSING else None
+        )
         if run and not (self.unanswered and self.unanswered[0].tasks <= run[0]):
             if self.unanswered:
                 self.deadline = now + self.allowed_s

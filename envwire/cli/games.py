@@ -8,7 +8,7 @@ import typer
 
 from envwire.atari.games import roms
 from envwire.protocol import checks
-from envwire.workers.backends import names, seat_names
+from envwire.workers.backends import multi_agent_names, names
 
 _KINDS = ("atari", "multi-agent", "gymnasium", "all")
 
@@ -38,7 +38,7 @@ def _names(kind: str) -> list[str]:
     if kind == "atari":
         return list(roms.bundled_roms())
     if kind == "multi-agent":
-        return [*sorted(seat_names.GAMES), names.WEISS]
+        return [*sorted(multi_agent_names.GAMES), names.WEISS]
     if kind == "gymnasium":
         import gymnasium
 

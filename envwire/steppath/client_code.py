@@ -13,7 +13,7 @@ from envwire.native import library, sources
 from envwire.native.codegen import jump_if, loop, repeat, subroutine, when
 from envwire.native.memory import Array, Variables, View, fence, memcpy
 from envwire.native.values import Int, Value, as_int, select
-from envwire.protocol.messages import MAILBOX_RUNS
+from envwire.protocol.messages import MAILBOX_TASKS_PER_ENV
 from envwire.steppath.mailbox import DELIVERED, POSTED, UNDELIVERED, Dispatch
 from envwire.steppath.shared_code import ring_bell, task_at
 from envwire.steppath.tasks import NOTHING, Task
@@ -50,7 +50,7 @@ def _close_run(mailbox: View) -> Int:
     with when(mailbox.desk[0].asleep != 0):
         ring_bell(mailbox)
     mailbox.runs += 1
-    return as_int(mailbox.runs >= MAILBOX_RUNS)
+    return as_int(mailbox.runs >= MAILBOX_TASKS_PER_ENV)
 
 
 def _collect(dispatch: View, slots: Value, count: Value, spare: Value) -> Int:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from envwire.protocol.limits import CELL_BYTES
-from envwire.protocol.messages import MAILBOX_RUNS
+from envwire.protocol.messages import MAILBOX_TASKS_PER_ENV
 from envwire.steppath.tasks import TaskForm
 
 # An env's stage. At PLAYED its row is whole, and its history may be half written.
@@ -70,7 +70,7 @@ class Dispatch(ctypes.Structure):
 
 def memory_bytes(row_bytes: int, envs: int, form: TaskForm) -> int:
     cells = envs * CELL_BYTES if form.frames else 0
-    return _starts(row_bytes, envs)[-1] + MAILBOX_RUNS * envs * form.size + cells
+    return _starts(row_bytes, envs)[-1] + MAILBOX_TASKS_PER_ENV * envs * form.size + cells
 
 
 def lay_out(
@@ -83,7 +83,7 @@ def lay_out(
     mailbox.desk = ctypes.cast(desk.ctypes.data, POINTER(Desk))
     mailbox.stages = ctypes.cast(stages.ctypes.data, POINTER(c_uint8))
     mailbox.envs, mailbox.row_bytes, mailbox.task_bytes = envs, row_bytes, form.size
-    mailbox.capacity, mailbox.count, mailbox.runs = MAILBOX_RUNS * envs, 0, 0
+    mailbox.capacity, mailbox.count, mailbox.runs = MAILBOX_TASKS_PER_ENV * envs, 0, 0
     mailbox.bell, mailbox.write = bell, ctypes.cast(ctypes.CDLL(None).write, ctypes.c_void_p).value
     queue, cells = np.split(queue, [mailbox.capacity * form.size])
     return stages[:envs], queue.reshape(-1, form.size), cells.reshape(-1, CELL_BYTES)

@@ -11,7 +11,7 @@ from envwire.native import library, sources
 from envwire.native.codegen import jump_if, loop, repeat, ret, when
 from envwire.native.memory import Variables, View, atomic_add, fence, memcpy
 from envwire.native.values import Int, Value, as_int, in_range, minimum, select
-from envwire.protocol.rows import Status
+from envwire.protocol.rows import AtariRowHeader
 from envwire.steppath.mailbox import DELIVERED, PLAYED, UNDELIVERED, Mailbox, Tally
 from envwire.steppath.shared_code import push, ring_bell, stack, task_at
 from envwire.steppath.stacking import Stacking
@@ -63,7 +63,7 @@ def _finish(
             mailbox.rows.offset(task.env * mailbox.row_bytes),
             mailbox.first_slot + task.env,
         )
-        goes_on = (task.keep_history != 0) & (View(row, Status).terminated & 0xFF == 0)
+        goes_on = (task.keep_history != 0) & (View(row, AtariRowHeader).terminated & 0xFF == 0)
         oldest = select((task.type != RESET) | goes_on, task.oldest % stacking.depth, -1)
         push(stacking, slot, row, oldest)
         with when(in_range(task.batch, 0, stacking.batches) & (task.row < stacking.batch_rows)):

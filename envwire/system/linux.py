@@ -102,7 +102,7 @@ def limit_memory(more_bytes: int) -> None:
 # Waiting
 
 
-def new_bell() -> int:
+def new_wakeup_fd() -> int:
     """Return a descriptor that wakes whoever listens to it, when a u64 is written to it."""
     return _checked(_libc.eventfd(0, os.O_CLOEXEC | os.O_NONBLOCK))
 

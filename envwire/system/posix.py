@@ -84,7 +84,7 @@ def limit_memory(more_bytes: int) -> None:
 # Waiting
 
 
-def new_bell() -> int:
+def new_wakeup_fd() -> int:
     """A FIFO, which unlike a pipe needs only one descriptor for both ends."""
     with tempfile.TemporaryDirectory() as folder:
         os.mkfifo(path := os.path.join(folder, "bell"))

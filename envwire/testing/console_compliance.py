@@ -23,7 +23,7 @@ def _start(worker: Probe) -> int:
     return int(worker.field("frame_number"))
 
 
-def _console(worker: Probe) -> m.Console:
+def _console(worker: Probe) -> m.AtariInfo:
     console = worker.schema.envs[0].console
     assert console is not None
     return console

@@ -20,7 +20,7 @@ from envwire.protocol import codec, spaces
 from envwire.protocol import messages as m
 from envwire.protocol.addresses import parse_address
 from envwire.protocol.errors import Error, ErrorCode, UsageError
-from envwire.protocol.messages import CONSOLE_KINDS, SEAT_KINDS
+from envwire.protocol.messages import ATARI_KINDS, MULTI_AGENT_KINDS
 from envwire.protocol.rows import Rows
 from envwire.workers.backends import names
 
@@ -38,7 +38,7 @@ def connect_probe(
         spec = source.welcome.env if env is None else names.resolve(env)
         if spec is None:
             raise UsageError(f"{address} offers no env of its own. Set `env` in your test class.")
-        if spec.kind in SEAT_KINDS:
+        if spec.kind in MULTI_AGENT_KINDS:
             raise UsageError(f"{spec.name} has several seats. The suite takes envs of one agent.")
         spec = dataclasses.replace(spec, options=spec.options | options)
         game = spec.name if spec.kind == "atari" else ""
@@ -66,7 +66,7 @@ class Probe:
         self, connection: Connection, lease: WorkerLease, spec: m.EnvSpec, timeout_s: float
     ) -> None:
         self.connection, self.lease, self.spec, self.timeout_s = connection, lease, spec, timeout_s
-        self.is_atari = spec.kind in CONSOLE_KINDS
+        self.is_atari = spec.kind in ATARI_KINDS
         self.capabilities = connection.hello(timeout_s).capabilities
         self.last_id = 0
         self.shared: Rows | None = None

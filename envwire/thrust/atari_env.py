@@ -23,7 +23,7 @@ from envwire.protocol import messages as m
 from envwire.protocol.addresses import parse_address
 from envwire.protocol.errors import DeniedError, Error, UsageError, error_for, suggest
 from envwire.protocol.keys import load_keys
-from envwire.protocol.rows import Rows, console_row
+from envwire.protocol.rows import Rows, atari_row
 from envwire.workers.backends.catalog import Catalog
 from envwire.workers.env_group import EnvGroup
 
@@ -48,7 +48,7 @@ class _InProcessEnv:
         self._group = EnvGroup(request, Catalog(trusting=True), 0)
         (self.description,) = self._group.opened.envs
         assert self.description.console is not None
-        self.rows = Rows(console_row(request, [self.description.console.screen_size]), 1)
+        self.rows = Rows(atari_row(request, [self.description.console.screen_size]), 1)
 
     def ask(self, request: m.EnvRequest) -> Any:
         """Return the state that was asked for, or leave the result in `rows`."""

@@ -133,8 +133,8 @@ def test_page_gives_every_dtype_and_space():
 def test_page_gives_every_field_of_a_row_in_order():
     shown, seen = table("field"), set()
     everything = messages.Open(envs=[], extras=["ram", "screen"], conventions=["strengths"])
-    console = rows.console_row(everything, [[210, 160]])
-    seated = rows.console_row(messages.Open(envs=[], extras=["ram"]), [[210, 160]], seats=2)
+    console = rows.atari_row(everything, [[210, 160]])
+    seated = rows.atari_row(messages.Open(envs=[], extras=["ram"]), [[210, 160]], seats=2)
     plain = [rows.env_row(Discrete(2), Discrete(3), 4, 1, seats) for seats in (None, 2)]
     for row in (console, seated, *plain):
         assert list(row.names) == [name for name in shown if name in row.names]

@@ -18,7 +18,7 @@ from envwire.atari.games import roms
 from envwire.atari.pixels.reducer import make_reducer
 from envwire.protocol.reduction import Reduction
 from envwire.testing import server_process
-from envwire.workers.backends import seat_names
+from envwire.workers.backends import multi_agent_names
 
 seated = seat_tools.seated
 pytestmark = pytest.mark.filterwarnings("error::envwire.FaultWarning")
@@ -40,13 +40,13 @@ def ipc():
 
 def test_the_table_of_games_is_pettingzoos_own():
     theirs = {id for id in pettingzoo.aec_registry if "/" in id}
-    assert {seat_names.registry_id(game) for game in seat_names.GAMES} == theirs
+    assert {multi_agent_names.registry_id(game) for game in multi_agent_names.GAMES} == theirs
 
 
 @pytest.mark.parametrize("game", ["connect_four_v3", "tictactoe_v3", "raffle-v0"])
 def test_each_seat_gets_what_pettingzoo_hands_it_at_its_turn(seated, game):
     pool, random = seated(game, 1, shuffle_seats=True), np.random.default_rng(0)
-    env, waited = pettingzoo.make("aec", seat_names.registry_id(game)), 0
+    env, waited = pettingzoo.make("aec", multi_agent_names.registry_id(game)), 0
     for seed in range(8):
         env.reset(seed=seed)
         batch, earned, ended = pool.reset(seed=seed), np.zeros(pool.num_seats), {}
@@ -178,7 +178,9 @@ def test_snapshots_and_recovery_go_on_byte_for_byte_across_resets(seated, game, 
 )
 def test_atari_seats_get_pettingzoos_game_through_the_usual_preprocessing(seated, game, steps):
     pool, random = seated(game, 1, sticky_p=0.0), np.random.default_rng(0)
-    env = pettingzoo.make("aec", seat_names.registry_id(game), auto_rom_install_path=ROMS).unwrapped
+    env = pettingzoo.make(
+        "aec", multi_agent_names.registry_id(game), auto_rom_install_path=ROMS
+    ).unwrapped
     obs, _ = env.reset(seed=1)
     reduce = make_reducer(Reduction(), (210, 160), *palettes.of(pal=False))
 

@@ -84,7 +84,7 @@ MESSAGES = {
 }
 RECORDS = {
     m.EnvSpec: ["kind", "name", "options", "index"],
-    m.Console: ["screen_size", "actions", "action_meanings", "rgb_palette", "gray_palette"],
+    m.AtariInfo: ["screen_size", "actions", "action_meanings", "rgb_palette", "gray_palette"],
     m.Description: ["name", "identity", "console", "metadata"],
     m.Failure: ["env", "code", "message", "traceback"],
     m.Order: ["envs", "generation", "game", "reduces", "mailbox", "checkpoint"],

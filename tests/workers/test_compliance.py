@@ -15,7 +15,7 @@ import envwire
 from envwire.protocol.errors import SnapshotError
 from envwire.testing import ConsoleCompliance, WorkerCompliance, worker_process, worker_thread
 from envwire.testing.probe import connect_probe
-from envwire.workers.backends.console import ConsoleBackend
+from envwire.workers.backends.atari_backend import AtariBackend
 
 LOOPBACK = "tcp://127.0.0.1:0"
 pytestmark = pytest.mark.filterwarnings("ignore:.*without specifying any render mode")
@@ -204,7 +204,7 @@ def test_suite_fails_a_worker_that_breaks(rule):
 
 def test_suite_fails_a_console_that_is_harmed_by_a_state_it_refuses(envwire_worker, monkeypatch):
     rule, address = "foreign_state_fails_for_that_env_only_and_harms_none", envwire_worker()
-    restore = ConsoleBackend.restore
+    restore = AtariBackend.restore
 
     def restore_carelessly(self, state, seed):
         try:
@@ -214,5 +214,5 @@ def test_suite_fails_a_console_that_is_harmed_by_a_state_it_refuses(envwire_work
             raise
 
     assert keeps(rule, address)
-    monkeypatch.setattr(ConsoleBackend, "restore", restore_carelessly)
+    monkeypatch.setattr(AtariBackend, "restore", restore_carelessly)
     assert not keeps(rule, address)

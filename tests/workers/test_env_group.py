@@ -132,7 +132,7 @@ def test_the_operators_lists_cover_a_new_kind():
         [ladder(), ladder(height=5)],
         [ladder(), m.EnvSpec(kind="mock", name="mock")],
         [m.EnvSpec(kind="mock", name="mock"), m.EnvSpec(kind="gym", name="CartPole-v1")],
-        [m.EnvSpec(kind=m.SEATS, name="mock", options={"seats": seats}) for seats in (1, 2)],
+        [m.EnvSpec(kind=m.MULTI_AGENT, name="mock", options={"seats": seats}) for seats in (1, 2)],
     ],
 )
 def test_envs_of_different_formats_share_no_group(specs):

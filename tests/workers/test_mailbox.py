@@ -33,7 +33,7 @@ def worker(ipc):
     with connect_probe(ipc, "pong", {}, 60) as probe:
         opened = probe.open(share=False, observe="reduced", mailbox=m.MAILBOX)
         form = tasks.TaskForm(probe.schema.action_space, None, 4)
-        probe.files = [sealed_file("test", 8 * FRAME), host.new_bell(), host.new_bell()]
+        probe.files = [sealed_file("test", 8 * FRAME), host.new_wakeup_fd(), host.new_wakeup_fd()]
         sizes, probe.view = (opened.row_bytes, 2, form), mailbox.Mailbox()
         memory = offer_memory(probe.lease, mailbox.memory_bytes(*sizes), probe.files)
         probe.ask(m.Share(mailbox=m.MAILBOX, frames=4))

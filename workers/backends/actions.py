@@ -60,7 +60,7 @@ class CodesWithStrengths(ActionReader):
         return list(zip(codes, strengths, strict=True))
 
 
-class SeatCodes(ActionReader):
+class MultiAgentFrameCodes(ActionReader):
     """An action is an array of ALE codes, shaped (seats, frames)."""
 
     def __init__(self, seats: int) -> None:

@@ -9,7 +9,7 @@ from envwire.atari import emulators
 from envwire.atari.games import roms
 from envwire.protocol import checks
 from envwire.protocol.messages import EMULATORS, Open
-from envwire.workers.backends.console import ConsoleBackend
+from envwire.workers.backends.atari_backend import AtariBackend
 
 
 def preload(game: str) -> None:
@@ -22,7 +22,7 @@ def preload(game: str) -> None:
             translator_of(rom.game, rom.image).take_from_cache()
 
 
-def build(name: str, options: dict[str, Any], request: Open) -> ConsoleBackend:
+def build(name: str, options: dict[str, Any], request: Open) -> AtariBackend:
     """`name` is a bundled game, or the path of a ROM."""
     checks.keywords("An Atari game", options, ("mode", "difficulty"))
     chosen = {k: checks.integer(k, v, 0, 255) for k, v in options.items() if v is not None}
@@ -32,8 +32,8 @@ def build(name: str, options: dict[str, Any], request: Open) -> ConsoleBackend:
     emulator = emulators.open_emulator(rom, kind, **chosen)
     if kind == "console" and emulators.has_console():
         from envwire.atari.console.emulator import ConsoleEmulator
-        from envwire.workers.backends.native_console import NativeBackend
+        from envwire.workers.backends.console_backend import CompiledConsoleBackend
 
         if isinstance(emulator, ConsoleEmulator):
-            return NativeBackend(emulator, path.stem, f"rom:{rom.md5}", request)
-    return ConsoleBackend(emulator, path.stem, f"rom:{rom.md5}", request)
+            return CompiledConsoleBackend(emulator, path.stem, f"rom:{rom.md5}", request)
+    return AtariBackend(emulator, path.stem, f"rom:{rom.md5}", request)

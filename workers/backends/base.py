@@ -33,7 +33,7 @@ class CloneableEnv(gymnasium.Env[Any, Any], abc.ABC):
         """Continue from what `clone_state` returned. A client sends these bytes: no pickle."""
 
 
-class Together(abc.ABC):
+class BatchedBackend(abc.ABC):
     """Quicker ways to work on many of a worker's consoles. `envs` are their uint16 numbers."""
 
     @abc.abstractmethod
@@ -102,7 +102,7 @@ class Backend(abc.ABC):
     def publish(self) -> None:  # noqa: B027
         """Finish a step's row. A worker does this for all envs in one go, which is faster."""
 
-    def together(self, group: Sequence[Backend]) -> Together | None:
+    def batched(self, group: Sequence[Backend]) -> BatchedBackend | None:
         """Return quicker ways to work on any of these, if there are such."""
         return None
 
@@ -111,7 +111,7 @@ class Backend(abc.ABC):
         """Return a state from which any env of this identity continues alike."""
 
     def check_restore(self, states: list[bytes]) -> None:  # noqa: B027
-        """Raise SnapshotError if the states of one request cannot be restored together."""
+        """Raise SnapshotError if the states of one request cannot be restored batched."""
 
     def can_restore(self, state: bytes, permissions: Permissions) -> bool:
         """Say whether this instance can take a state. If not, a new one is built for it.
@@ -128,7 +128,7 @@ class Backend(abc.ABC):
         Refuse a foreign state with SnapshotError before anything changes: that breaks no env.
         """
 
-    def restore_blindly(self, state: bytes, seed: int | None) -> None:
+    def restore_without_observation(self, state: bytes, seed: int | None) -> None:
         """Like `restore`, but the row's observation is not wanted."""
         self.restore(state, seed)
 

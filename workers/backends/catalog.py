@@ -16,15 +16,15 @@ import gymnasium
 
 from envwire.atari import emulators
 from envwire.protocol.errors import UsageError, UsageTypeError
-from envwire.protocol.messages import SEAT_KINDS, SEATS, EnvSpec, Open
+from envwire.protocol.messages import MULTI_AGENT, MULTI_AGENT_KINDS, EnvSpec, Open
 from envwire.system.processes import pickles
-from envwire.workers.backends import atari, mock, names, seat_names, weiss
+from envwire.workers.backends import atari, mock, multi_agent_names, names, weiss
 from envwire.workers.backends.base import Backend
 from envwire.workers.backends.gym.backend import GymBackend
+from envwire.workers.backends.multi_agent import building
+from envwire.workers.backends.multi_agent.backend import MultiAgentBackend
+from envwire.workers.backends.multi_agent.weiss import MultiAgentWeiss
 from envwire.workers.backends.permissions import Permissions
-from envwire.workers.backends.seats import building
-from envwire.workers.backends.seats.backend import SeatBackend
-from envwire.workers.backends.seats.weiss import WeissSeats
 
 Builder = Callable[[EnvSpec, Open, Permissions], Backend]
 
@@ -34,17 +34,18 @@ def _weiss(spec: EnvSpec, request: Open, permissions: Permissions) -> Backend:
     return GymBackend(env, spec.name, request.illegal_action, permissions.may_set)
 
 
-def _weiss_seats(spec: EnvSpec, request: Open, permissions: Permissions) -> Backend:
+def _multi_agent_weiss(spec: EnvSpec, request: Open, permissions: Permissions) -> Backend:
     game, most_steps = weiss.weiss_game(spec.options)
-    return SeatBackend(WeissSeats(game), request.illegal_action, most_steps)
+    return MultiAgentBackend(MultiAgentWeiss(game), request.illegal_action, most_steps)
 
 
-# Envs that no library's registry knows, by the kind and name of their spec. A new back end goes
-# here: `make` sends a name that is no game as kind "gym", and `make_multi_agent` as kind SEATS.
-# A builder runs once the operator's lists have admitted the name and the options.
+# Builders for envs that neither Gymnasium's nor PettingZoo's registry knows, by the kind and name
+# of their EnvSpec. Add a new back end here. `make` sends any name that is not an Atari game as kind
+# "gym", and `make_multi_agent` as kind MULTI_AGENT. A builder is called only after the operator's
+# allow-lists have admitted the env and its options.
 BUILDERS: dict[tuple[str, str], Builder] = {
     ("gym", names.WEISS): _weiss,
-    (SEATS, names.WEISS): _weiss_seats,
+    (MULTI_AGENT, names.WEISS): _multi_agent_weiss,
 }
 
 
@@ -69,7 +70,7 @@ class Catalog(Permissions):
             spec = names.resolve(entry)
             if os.path.isabs(spec.name):
                 emulators.load_rom(Path(spec.name))
-            elif spec.kind in SEAT_KINDS:
+            elif spec.kind in MULTI_AGENT_KINDS:
                 building.find(spec.name)
             elif spec.kind == "gym" and not fnmatch.filter(
                 ["atari", *own_names, *gymnasium.registry, *building.registered()], spec.name
@@ -83,7 +84,7 @@ class Catalog(Permissions):
         name = self.admit(spec, [name for kind, name in BUILDERS if kind == spec.kind])
         if spec.kind == "atari":
             return atari.build(name, spec.options, request)
-        if spec.kind == "mock" or (spec.kind in SEAT_KINDS and name == "mock"):
+        if spec.kind == "mock" or (spec.kind in MULTI_AGENT_KINDS and name == "mock"):
             mock.check_script(spec.options)  # Its options are harmless, and need no permission.
         else:
             self.check_env_options(spec)
@@ -91,7 +92,7 @@ class Catalog(Permissions):
             return builder(spec, request, self)
         if spec.kind == "mock":
             return mock.MockBackend(spec, request, generation)
-        if spec.kind in SEAT_KINDS:
+        if spec.kind in MULTI_AGENT_KINDS:
             return building.from_name(spec, request, generation, self)
         return GymBackend(gym_env(name, spec.options), name, request.illegal_action, self.may_set)
 
@@ -111,7 +112,7 @@ class Catalog(Permissions):
 
 def preload(game: str) -> None:
     """Load the console, and a bundled game, so that processes forked later have them for free."""
-    if game in seat_names.GAMES:
+    if game in multi_agent_names.GAMES:
         building.preload(game)
     else:
         atari.preload(game)

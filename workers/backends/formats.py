@@ -14,7 +14,7 @@ from envwire.workers.backends import actions
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Schema:
+class GroupSchema:
     """What all envs of one worker have in common. The spaces are one seat's."""
 
     observation_space: spaces.Space
@@ -28,7 +28,7 @@ class Format(abc.ABC):
     """Envs can share a worker if their formats are equal."""
 
     @abc.abstractmethod
-    def schema(self, envs: list[Description]) -> Schema:
+    def schema(self, envs: list[Description]) -> GroupSchema:
         """Lay out the rows of these envs, which all have this format."""
 
 
@@ -41,11 +41,11 @@ class SpacesFormat(Format):
     action_meta_size: int = 0
     seats: int | None = None  # None for an env of one agent.
 
-    def schema(self, envs: list[Description]) -> Schema:
+    def schema(self, envs: list[Description]) -> GroupSchema:
         observation, action, seats = self.observation_space, self.action_space, self.seats
         if seats:
             ragged.refuse(observation, "A multi-agent pool")
-        return Schema(
+        return GroupSchema(
             observation_space=observation,
             action_space=action,
             row=rows.env_row(
@@ -57,22 +57,22 @@ class SpacesFormat(Format):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class ConsoleFormat(Format):
+class AtariFormat(Format):
     """Of consoles. The request says what they show, and their screens may differ in size."""
 
     request: Open = field(compare=False)
     seats: int | None = None
 
-    def schema(self, envs: list[Description]) -> Schema:
+    def schema(self, envs: list[Description]) -> GroupSchema:
         sizes = [env.console.screen_size for env in envs if env.console]
         reader: actions.ActionReader = actions.FrameCodes()
         if self.seats:
-            reader = actions.SeatCodes(self.seats)
+            reader = actions.MultiAgentFrameCodes(self.seats)
         elif STRENGTHS in (self.request.conventions or ()):
             reader = actions.CodesWithStrengths()
-        return Schema(
-            observation_space=rows.console_observation(self.request, sizes),
+        return GroupSchema(
+            observation_space=rows.atari_observation_space(self.request, sizes),
             action_space=gymnasium.spaces.Discrete(len(ACTION_MEANINGS)),
-            row=rows.console_row(self.request, sizes, self.seats),
+            row=rows.atari_row(self.request, sizes, self.seats),
             action_reader=reader,
         )

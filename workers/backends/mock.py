@@ -16,7 +16,7 @@ from envwire.protocol.errors import SnapshotError, UsageError, UsageTypeError
 from envwire.protocol.messages import EnvSpec, Open, Reset
 from envwire.protocol.reduction import MAX_SIDE
 from envwire.workers.backends import names
-from envwire.workers.backends.console import ConsoleBackend
+from envwire.workers.backends.atari_backend import AtariBackend
 
 _FAULTS = ("raise", "hang", "crash", "garbage")
 _MOMENTS = ("step", "reset", "clone", "restore")
@@ -120,7 +120,7 @@ class _MockGame:
         self._window = window[:count]
 
 
-class MockBackend(ConsoleBackend):
+class MockBackend(AtariBackend):
     """Counts steps within the episode, and resets, clones and restores since it was built."""
 
     def __init__(self, spec: EnvSpec, request: Open, generation: int) -> None:
@@ -129,11 +129,11 @@ class MockBackend(ConsoleBackend):
         self._mock = _MockGame(
             **{name: options[name] for name in names.MOCK_SCRIPT if name in options}
         )
-        self._faults = Faults(spec, generation)
+        self._faults = FaultScript(spec, generation)
         super().__init__(self._mock, "mock", self._mock.identity, request)
 
     def reset(self, request: Reset, position: int) -> None:
-        self._strike("reset")
+        self._trigger("reset")
         self._mock.counting = False
         super().reset(request, position)
 
@@ -141,23 +141,23 @@ class MockBackend(ConsoleBackend):
         return self._play(codes)  # It has no paddle, and its script goes by whole steps.
 
     def step(self, action: Any) -> None:
-        self._strike("step")
+        self._trigger("step")
         self._mock.counting = True
         super().step(action)
 
     def clone(self) -> bytes:
-        self._strike("clone")
+        self._trigger("clone")
         return super().clone()
 
     def restore(self, state: bytes, seed: int | None) -> None:
-        self._strike("restore")
+        self._trigger("restore")
         super().restore(state, seed)
 
-    def _strike(self, moment: str) -> None:
-        self._faults.strike(moment, self._mock.steps)
+    def _trigger(self, moment: str) -> None:
+        self._faults.trigger(moment, self._mock.steps)
 
 
-class Faults:
+class FaultScript:
     """The scripted faults of one env in one generation."""
 
     def __init__(self, spec: EnvSpec, generation: int) -> None:
@@ -169,7 +169,7 @@ class Faults:
         ]
         self._calls: Counter[str] = Counter()
 
-    def strike(self, moment: str, steps: int) -> None:
+    def trigger(self, moment: str, steps: int) -> None:
         """Carry out what is due at this moment, `steps` into the episode."""
         self._calls[moment] += 1
         count = steps + 1 if moment == "step" else self._calls[moment]

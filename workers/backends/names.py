@@ -11,8 +11,8 @@ from envwire.atari.games import roms
 from envwire.atari.games.roms import ROM_SUFFIXES, bundled_roms, fold, game_name, parse_id
 from envwire.protocol import checks
 from envwire.protocol.errors import UsageError, suggest
-from envwire.protocol.messages import SEATS, EnvSpec
-from envwire.workers.backends import seat_names
+from envwire.protocol.messages import MULTI_AGENT, EnvSpec
+from envwire.workers.backends import multi_agent_names
 
 MOCK_SCRIPT = ("episode_length", "rewards", "lives", "frames", "num_actions", "echo")
 MOCK_OPTIONS = (
@@ -42,7 +42,7 @@ def resolve(name: str | os.PathLike[str]) -> EnvSpec:
     registered = getattr(sys.modules.get("gymnasium"), "registry", {}).get(text.strip())
     if registered is not None and "ale_py" not in str(registered.entry_point):
         return EnvSpec(kind="gym", name=registered.id)
-    if spec := seat_names.unmistakable_game(text):
+    if spec := multi_agent_names.unmistakable_game(text):
         return spec
     if game := game_name(text):
         return EnvSpec(kind="atari", name=game)
@@ -57,16 +57,16 @@ def settings_of_id(env: object) -> dict[str, Any]:
     return roms.settings_of_id(str(env)) if is_game else {}
 
 
-def resolve_seats(name: str) -> EnvSpec:
+def resolve_multi_agent(name: str) -> EnvSpec:
     """Like `resolve`, for a multi-agent pool. An unknown name is an id of PettingZoo's registry."""
     if len(name) > 1000:
         raise UsageError(f"An env name has at most 1,000 characters, not {len(name):,}.")
     own = {fold(each): each for each in ("mock", WEISS)}.get(fold(name), name.strip())
-    return seat_names.game(name) or EnvSpec(kind=SEATS, name=own)
+    return multi_agent_names.game(name) or EnvSpec(kind=MULTI_AGENT, name=own)
 
 
-def unknown_seats(name: str, registered: list[str]) -> UsageError:
-    near = suggest(name, [*seat_names.GAMES, "mock", WEISS, *registered])
+def unknown_multi_agent_env(name: str, registered: list[str]) -> UsageError:
+    near = suggest(name, [*multi_agent_names.GAMES, "mock", WEISS, *registered])
     return UsageError(
         f"There is no multi-agent env named {name!r:.200}.{near} Give a PettingZoo game, such as "
         f"'connect_four_v3' or 'pong_v3', or {WEISS!r} or 'mock'."
@@ -74,7 +74,7 @@ def unknown_seats(name: str, registered: list[str]) -> UsageError:
 
 
 def unknown_env(name: str, registered: list[str]) -> UsageError:
-    if game := seat_names.game(name):
+    if game := multi_agent_names.game(name):
         return UsageError(
             f"There is no env named {name!r} for one agent. For PettingZoo's game, write "
             f"{game.name!r}; it is played with make_multi_agent() or `envwire train --self-play`."

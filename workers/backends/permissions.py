@@ -12,8 +12,8 @@ import gymnasium
 
 from envwire.atari.games import roms
 from envwire.protocol.errors import DeniedError
-from envwire.protocol.messages import SEAT_KINDS, EnvSpec
-from envwire.workers.backends import names, seat_names
+from envwire.protocol.messages import MULTI_AGENT_KINDS, EnvSpec
+from envwire.workers.backends import multi_agent_names, names
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -28,8 +28,8 @@ class Permissions:
 
     def serves_game(self, game: str) -> bool:
         """Say whether `game` is a bundled one that clients may ask for."""
-        if game in seat_names.GAMES:
-            return self._serves_seats(game)
+        if game in multi_agent_names.GAMES:
+            return self._serves_multi_agent(game)
         return game in roms.bundled_roms() and (
             self.trusting or any(e == "atari" or names.resolve(e).name == game for e in self.envs)
         )
@@ -64,8 +64,8 @@ class Permissions:
 
         `own_names` count as registered, though Gymnasium does not know them.
         """
-        if spec.kind in SEAT_KINDS:
-            if not self._serves_seats(spec.name):
+        if spec.kind in MULTI_AGENT_KINDS:
+            if not self._serves_multi_agent(spec.name):
                 raise self._not_served(spec)
             return spec.name
         bundled = spec.kind == "atari" and spec.name in roms.bundled_roms()
@@ -87,7 +87,7 @@ class Permissions:
             raise names.unknown_env(spec.name[:200], list(gymnasium.registry))
         raise self._not_served(spec)
 
-    def _serves_seats(self, name: str) -> bool:
+    def _serves_multi_agent(self, name: str) -> bool:
         """Multi-agent envs are listed by name: neither "atari" nor a pattern covers them."""
         listed = (names.resolve(entry) for entry in self.envs)
         return self.trusting or any(each.kind != "atari" and each.name == name for each in listed)

@@ -19,7 +19,7 @@ from envwire.atari.console.machine import LINE_CLOCKS, LINE_CYCLES, Machine
 from envwire.atari.games import actions
 from envwire.atari.games.game import Game
 from envwire.atari.pixels.layout import Canvas
-from envwire.protocol.rows import Status
+from envwire.protocol.rows import AtariRowHeader
 
 ROM_BYTES, BANK_BYTES, SLICE_BYTES = 0x4000, 0x1000, 0x400
 SELECT = actions.RESET + 1  # An action of ours: only the select switch is held.
@@ -161,7 +161,7 @@ class Env(Structure):
     _fields_ = (
         ("console", POINTER(Console)),
         ("episode", POINTER(Episode)),
-        ("status", POINTER(Status)),
+        ("status", POINTER(AtariRowHeader)),
         ("rams", c_void_p * 2),  # Each may be null.
         ("observation", c_void_p),  # Null, or room for one of these two:
         ("frame_bytes", c_int64),

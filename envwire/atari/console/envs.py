@@ -1,4 +1,4 @@
-"""Whole steps of an env, with its frame cap and its row, as `ConsoleBackend` defines them."""
+"""Whole steps of an env, with its frame cap and its row, as `AtariBackend` defines them."""
 
 from __future__ import annotations
 

@@ -67,7 +67,7 @@ class BareConsole(BareEmulator):
         self.backend = backend = atari.build(settings.game, {}, request)
         console = backend.description.console
         assert console is not None
-        self.rows = rows.Rows(rows.console_row(request, [console.screen_size]), 1, None)
+        self.rows = rows.Rows(rows.atari_row(request, [console.screen_size]), 1, None)
         backend.bind(self.rows, 0)
         backend.reset(Reset(envs=[0], seeds=[0]), 0)
         picks = np.roll(random_actions(len(console.actions), 1)[:, 0], seed)

@@ -8,7 +8,7 @@ from typing import Any
 
 from envwire.client.multi_agent.pool import MultiAgentPool
 from envwire.client.pool import Pool
-from envwire.protocol.messages import ATARI_SEATS, CONSOLE_KINDS, EnvSpec
+from envwire.protocol.messages import ATARI_KINDS, MULTI_AGENT_ATARI, EnvSpec
 from envwire.trainer.batches.consumer import Batches
 
 
@@ -24,11 +24,11 @@ class EnvFactory:
     known_seats: Callable[[str], int | None]  # None where only making the env can tell.
 
     def is_atari(self, env: str) -> bool:
-        return self.resolve(env).kind in CONSOLE_KINDS
+        return self.resolve(env).kind in ATARI_KINDS
 
     def is_multi_agent_atari(self, env: str) -> bool:
         spec = self.multi_agent_game(env)
-        return spec is not None and spec.kind == ATARI_SEATS
+        return spec is not None and spec.kind == MULTI_AGENT_ATARI
 
     def canonical_name(self, env: str) -> str:
         """One spelling for each env, which also holds in another working directory."""

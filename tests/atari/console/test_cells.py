@@ -18,10 +18,10 @@ PLACE = np.zeros(1, np.int64)
 def started(game):
     request = Open(envs=[], observe="reduced")
     backend = atari.build(game, {}, request)
-    own = rows.Rows(rows.console_row(request, [backend.description.console.screen_size]), 1)
+    own = rows.Rows(rows.atari_row(request, [backend.description.console.screen_size]), 1)
     backend.bind(own, 0)
     backend.reset(Reset(envs=[0], seeds=[0]), 0)
-    return backend, backend.together([backend]), own.raw
+    return backend, backend.batched([backend]), own.raw
 
 
 @pytest.mark.parametrize(
@@ -52,12 +52,12 @@ def test_a_cell_holds_pythons_state_and_goes_on_alike(game):
 
 
 def test_a_state_with_any_damaged_byte_is_left_to_python():
-    backend, together, _ = started("pong")
+    backend, batched, _ = started("pong")
     backend.step(bytes(4))
     memory = np.zeros((1, CELL_BYTES), np.uint8)
-    assert together.clone(FIRST, memory, PLACE) == []
+    assert batched.clone(FIRST, memory, PLACE) == []
     for at in [*range(8), *range(18, 8 + len(backend.clone()))]:  # The counts have no checksum.
         memory[0, at] ^= 4
-        assert together.restore(FIRST, memory, PLACE) == [0]
+        assert batched.restore(FIRST, memory, PLACE) == [0]
         memory[0, at] ^= 4
-    assert together.restore(FIRST, memory, PLACE) == []
+    assert batched.restore(FIRST, memory, PLACE) == []

@@ -15,7 +15,7 @@ from envwire.multi_agent import make_multi_agent
 from envwire.protocol import messages as m
 from envwire.protocol.addresses import parse_address
 from envwire.protocol.errors import ErrorCode
-from envwire.protocol.messages import SEAT_KINDS
+from envwire.protocol.messages import MULTI_AGENT_KINDS
 from envwire.workers.backends import names
 
 seated = seat_tools.seated
@@ -298,12 +298,12 @@ def test_refused_calls_change_nothing(seated):
     ],
 )
 def test_names_are_read_as_people_type_them(typed, name):
-    assert names.resolve_seats(typed).name == name
+    assert names.resolve_multi_agent(typed).name == name
 
 
 def test_names_of_one_agent_keep_their_meaning_and_make_points_to_the_other_maker():
     for name in ("pong", "VideoCheckers-v4", "Chess-v0", "ConnectFour-v3", "tictactoe"):
-        assert names.resolve(name).kind not in SEAT_KINDS
+        assert names.resolve(name).kind not in MULTI_AGENT_KINDS
     with pytest.raises(envwire.UsageError, match="make_multi_agent"):
         envwire.make("pong_v3")
     assert "'connect_four_v3'" in str(names.unknown_env("connect_four", []))

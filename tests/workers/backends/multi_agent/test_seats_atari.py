@@ -13,25 +13,25 @@ import pytest
 import envwire
 from envwire.protocol import messages as m
 from envwire.protocol.errors import ErrorCode
-from envwire.workers.backends import seat_names
+from envwire.workers.backends import multi_agent_names
 from envwire.workers.backends.catalog import Catalog
 from envwire.workers.env_group import EnvGroup
 
 EVERYTHING = bool(os.environ.get("ENVWIRE_ALL_GAMES"))
-GAMES = [game for game, family in seat_names.GAMES.items() if family == "atari"]
+GAMES = [game for game, family in multi_agent_names.GAMES.items() if family == "atari"]
 ONE = "combat_tank_v2"
 
 
 @functools.lru_cache(maxsize=1)
 def group_of(game):
-    return EnvGroup(m.Open(envs=[seat_names.game(game)] * 2), Catalog(envs=(game,)), 0)
+    return EnvGroup(m.Open(envs=[multi_agent_names.game(game)] * 2), Catalog(envs=(game,)), 0)
 
 
 @pytest.mark.parametrize("game", GAMES if EVERYTHING else [ONE])
 def test_a_seed_or_a_state_makes_two_consoles_alike_whatever_they_played_before(game):
     group, random = group_of(game), np.random.default_rng(0)
     opened, backends = group.opened, group._backends
-    assert opened.seats == seat_names.known_seats(game)
+    assert opened.seats == multi_agent_names.known_seats(game)
 
     def step(envs):
         codes = random.choice(opened.envs[0].console.actions, (1, opened.seats, 1))

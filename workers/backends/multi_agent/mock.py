@@ -12,8 +12,8 @@ from envwire.protocol.errors import SnapshotError, UsageError
 from envwire.protocol.messages import EnvSpec
 from envwire.workers.backends import names
 from envwire.workers.backends.base import CloneableEnv
-from envwire.workers.backends.mock import Faults, as_list
-from envwire.workers.backends.seats.backend import SeatEnv, Turn
+from envwire.workers.backends.mock import FaultScript, as_list
+from envwire.workers.backends.multi_agent.backend import MultiAgentEnv, Turn
 
 _DEFAULTS: dict[str, Any] = {
     "seats": 3,
@@ -29,7 +29,7 @@ _NEVER = 2**62
 _INDEX, _GAMES, _STEPS, _MOVER, _ACTIONS = range(5)  # Places in the state; an action per seat.
 
 
-class MockSeats(SeatEnv, CloneableEnv):
+class MultiAgentMock(MultiAgentEnv, CloneableEnv):
     """A seat sees its env's index, the games since the seed, the steps, itself and its action."""
 
     def __init__(self, spec: EnvSpec, generation: int) -> None:
@@ -55,11 +55,11 @@ class MockSeats(SeatEnv, CloneableEnv):
         self.action_space = gymnasium.spaces.Discrete(
             checks.integer("num_actions", script["num_actions"], 1, limits.MAX_MASKED_ACTIONS)
         )
-        self._index, self._faults = spec.index, Faults(spec, generation)
+        self._index, self._faults = spec.index, FaultScript(spec, generation)
         self._state = [spec.index, -1, 0, 0] + [-1] * seats
 
     def begin(self, seed: int | None, options: dict[str, Any] | None) -> Turn:
-        self._faults.strike("reset", 0)
+        self._faults.trigger("reset", 0)
         state, seats = self._state, range(len(self._drops))
         index, games = (state[_INDEX], state[_GAMES] + 1) if seed is None else (self._index, 0)
         self._state = [index, games, 0, 0] + [-1] * len(seats)
@@ -67,7 +67,7 @@ class MockSeats(SeatEnv, CloneableEnv):
 
     def play(self, actions: dict[int, Any]) -> Turn:
         state = self._state
-        self._faults.strike("step", state[_STEPS])
+        self._faults.trigger("step", state[_STEPS])
         played = [seat for seat, drop in enumerate(self._drops) if state[_STEPS] < drop]
         state[_STEPS] += 1
         for seat, action in actions.items():
@@ -89,11 +89,11 @@ class MockSeats(SeatEnv, CloneableEnv):
         )
 
     def clone_state(self) -> bytes:
-        self._faults.strike("clone", 0)
+        self._faults.trigger("clone", 0)
         return np.array(self._state, "<i8").tobytes()
 
     def restore_state(self, state: bytes) -> None:
-        self._faults.strike("restore", 0)
+        self._faults.trigger("restore", 0)
         if len(state) != 8 * len(self._state):
             raise SnapshotError("This is no state of this mock. Use what CloneState returned.")
         self._state = np.frombuffer(state, "<i8").tolist()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from envwire.protocol.messages import ATARI_SEATS, SEATS, EnvSpec
+from envwire.protocol.messages import MULTI_AGENT, MULTI_AGENT_ATARI, EnvSpec
 
 _FAMILIES = {
     "atari": """basketball_pong_v3 boxing_v2 combat_plane_v2 combat_tank_v2 double_dunk_v3
@@ -40,7 +40,7 @@ def game(name: str) -> EnvSpec | None:
     if parsed is None or known is None or parsed[1] not in (None, GAMES[known]):
         return None
     return EnvSpec(
-        kind=ATARI_SEATS if GAMES[known] == "atari" else SEATS,
+        kind=MULTI_AGENT_ATARI if GAMES[known] == "atari" else MULTI_AGENT,
         name=f"{_stem(known)}_v{parsed[3]}" if parsed[3] else known,
     )
 

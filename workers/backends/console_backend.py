@@ -17,12 +17,12 @@ from envwire.atari.pixels.layout import attach
 from envwire.atari.pixels.reducer import plan_for
 from envwire.protocol import messages as m
 from envwire.protocol.messages import Open
-from envwire.protocol.rows import Rows, Status, reduction_of
-from envwire.workers.backends.base import Backend, Together
-from envwire.workers.backends.console import ConsoleBackend
+from envwire.protocol.rows import AtariRowHeader, Rows, reduction_of
+from envwire.workers.backends.atari_backend import AtariBackend
+from envwire.workers.backends.base import Backend, BatchedBackend
 
 
-class NativeBackend(ConsoleBackend):
+class CompiledConsoleBackend(AtariBackend):
     def __init__(self, emulator: ConsoleEmulator, name: str, identity: str, request: Open) -> None:
         super().__init__(emulator, name, identity, request)
         self._driver = driver = emulator.driver
@@ -45,7 +45,7 @@ class NativeBackend(ConsoleBackend):
     def bind(self, rows: Rows, index: int) -> None:
         env, self._row = self._env, rows.of(index)
         self._raw = rows.raw[index]
-        env.status = self._raw.ctypes.data_as(ctypes.POINTER(Status))
+        env.status = self._raw.ctypes.data_as(ctypes.POINTER(AtariRowHeader))
         observation = self._row["obs0"].ctypes.data
         env.observation, env.rams[0] = (
             (observation, None) if self._observed else (None, observation)
@@ -63,12 +63,12 @@ class NativeBackend(ConsoleBackend):
     def publish(self) -> None:
         pass  # The step has.
 
-    def together(self, group: Sequence[Backend]) -> Together | None:
-        backends = [each for each in group if isinstance(each, NativeBackend)]
+    def batched(self, group: Sequence[Backend]) -> BatchedBackend | None:
+        backends = [each for each in group if isinstance(each, CompiledConsoleBackend)]
         singly = self._shows_screen or m.STRENGTHS in self._conventions
         return None if len(backends) < len(group) or singly else _Consoles(backends)
 
-    def restore_blindly(self, state: bytes, seed: int | None) -> None:
+    def restore_without_observation(self, state: bytes, seed: int | None) -> None:
         self._load(state)
         core.report(self._address, 0, self._episode.over, False)
 
@@ -89,8 +89,8 @@ class NativeBackend(ConsoleBackend):
             self._game.rgb_palette.take(shown, axis=0, out=self._row["screen"], mode="clip")
 
 
-class _Consoles(Together):
-    def __init__(self, backends: list[NativeBackend]) -> None:
+class _Consoles(BatchedBackend):
+    def __init__(self, backends: list[CompiledConsoleBackend]) -> None:
         self._count = len(backends)
         self._table = np.array([each._address for each in backends], np.uintp)
         self._translators = list({each._translator for each in backends})

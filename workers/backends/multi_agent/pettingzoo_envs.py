@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from envwire.protocol.errors import UsageError
-from envwire.workers.backends.seats.backend import SeatEnv, Turn
+from envwire.workers.backends.multi_agent.backend import MultiAgentEnv, Turn
 
 
-class _ZooEnv(SeatEnv):
+class _PettingZooAdapter(MultiAgentEnv):
     def __init__(self, env: Any, name: str, settings: dict[str, Any], turn_based: bool) -> None:
         agents = list(getattr(env, "possible_agents", ()))
         if not agents:
@@ -51,7 +51,7 @@ class _ZooEnv(SeatEnv):
         self._env.close()
 
 
-class ParallelSeats(_ZooEnv):
+class ParallelEnvAdapter(_PettingZooAdapter):
     def __init__(self, env: Any, name: str, settings: dict[str, Any]) -> None:
         super().__init__(env, name, settings, turn_based=False)
 
@@ -79,7 +79,7 @@ class ParallelSeats(_ZooEnv):
         return turn
 
 
-class TurnSeats(_ZooEnv):
+class AECEnvAdapter(_PettingZooAdapter):
     """A step is one move. The empty moves that PettingZoo wants of dead agents are made here."""
 
     def __init__(self, env: Any, name: str, settings: dict[str, Any]) -> None:

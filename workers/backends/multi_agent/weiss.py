@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from envwire.workers.backends import names
-from envwire.workers.backends.seats.backend import SeatEnv, Turn
+from envwire.workers.backends.multi_agent.backend import MultiAgentEnv, Turn
 from envwire.workers.backends.weiss import WeissEnv
 
 _BOTH = (0, 1)
 
 
-class WeissSeats(SeatEnv):
+class MultiAgentWeiss(MultiAgentEnv):
     """weiss-sim shows only the view of the seat to move, so the other keeps its last."""
 
     def __init__(self, game: WeissEnv) -> None:

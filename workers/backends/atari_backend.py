@@ -13,21 +13,21 @@ from envwire.atari.emulators import Emulator
 from envwire.atari.pixels.reducer import make_reducer
 from envwire.protocol import messages as m
 from envwire.protocol.errors import SnapshotError
-from envwire.protocol.messages import ACTION_MEANINGS, Console, Description, Open, Reset
+from envwire.protocol.messages import ACTION_MEANINGS, AtariInfo, Description, Open, Reset
 from envwire.protocol.reduction import Reduction
-from envwire.protocol.rows import CONSOLE_STATUS, RAM_BYTES, Rows
+from envwire.protocol.rows import ATARI_ROW_HEADER, RAM_BYTES, Rows
 from envwire.workers.backends.actions import PADDING
 from envwire.workers.backends.base import Backend
-from envwire.workers.backends.formats import ConsoleFormat
+from envwire.workers.backends.formats import AtariFormat
 
 _STATE = struct.Struct("<q?B")  # Frame number, game over, last action; then the game's own bytes.
 
 
-class ConsoleBackend(Backend):
+class AtariBackend(Backend):
     """Plays the frames it is sent. Stickiness, lives and stacking are the client's business."""
 
     def __init__(self, game: Emulator, name: str, identity: str, request: Open) -> None:
-        console = Console(
+        console = AtariInfo(
             screen_size=list(game.screen_shape),
             actions=list(game.minimal_actions),
             action_meanings=[ACTION_MEANINGS[code] for code in game.minimal_actions],
@@ -49,8 +49,8 @@ class ConsoleBackend(Backend):
     def running(self, value: bool) -> None:
         self._episode.running = value
 
-    def format(self) -> ConsoleFormat:
-        return ConsoleFormat(request=self._request, seats=self.seats)
+    def format(self) -> AtariFormat:
+        return AtariFormat(request=self._request, seats=self.seats)
 
     def bind(self, rows: Rows, index: int) -> None:
         game, observe = self._game, self._request.observe
@@ -189,7 +189,7 @@ class ConsoleBackend(Backend):
             else self._episode.frame,
             self._episode.action,
         )
-        CONSOLE_STATUS.pack_into(self._raw, 0, *status)
+        ATARI_ROW_HEADER.pack_into(self._raw, 0, *status)
         if self._reducer is not None:
             self._reducer(self._screens, self._obs)
         if self._request.extras:

@@ -32,7 +32,7 @@ class Turn:
     masks: dict[int, Any] = field(default_factory=dict)  # Of acting seats; else all is legal.
 
 
-class SeatEnv(gymnasium.Env[Any, Any], abc.ABC):
+class MultiAgentEnv(gymnasium.Env[Any, Any], abc.ABC):
     """A multi-agent env, with one seat's spaces.
 
     It is a Gymnasium env so that `GymBackend` seeds, logs, clones and replays it like any other.
@@ -64,12 +64,12 @@ class SeatEnv(gymnasium.Env[Any, Any], abc.ABC):
         """Play one action for each acting seat."""
 
 
-class SeatBackend(GymBackend):
+class MultiAgentBackend(GymBackend):
     """Actions are one array per leaf, behind a seat axis. Those of other seats are ignored."""
 
     def __init__(
         self,
-        env: SeatEnv,
+        env: MultiAgentEnv,
         illegal_action: str,
         most_steps: int | None = None,
         may_set: Callable[[str], bool] = lambda _: False,

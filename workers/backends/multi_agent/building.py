@@ -10,15 +10,15 @@ from typing import Any
 from envwire.atari.ale.multi_player import SeatEmulator, zoo_options
 from envwire.protocol import checks
 from envwire.protocol.errors import UsageError, UsageTypeError
-from envwire.protocol.messages import ATARI_SEATS, EnvSpec, Open
+from envwire.protocol.messages import MULTI_AGENT_ATARI, EnvSpec, Open
 from envwire.system.extras import remedy
-from envwire.workers.backends import names, seat_names
+from envwire.workers.backends import multi_agent_names, names
 from envwire.workers.backends.base import Backend
+from envwire.workers.backends.multi_agent import atari
+from envwire.workers.backends.multi_agent.backend import MultiAgentBackend
+from envwire.workers.backends.multi_agent.mock import MultiAgentMock
+from envwire.workers.backends.multi_agent.pettingzoo_envs import AECEnvAdapter, ParallelEnvAdapter
 from envwire.workers.backends.permissions import Permissions
-from envwire.workers.backends.seats import atari
-from envwire.workers.backends.seats.backend import SeatBackend
-from envwire.workers.backends.seats.mock import MockSeats
-from envwire.workers.backends.seats.zoo import ParallelSeats, TurnSeats
 
 
 def registered() -> list[str]:
@@ -29,13 +29,13 @@ def registered() -> list[str]:
 
 def from_name(spec: EnvSpec, request: Open, generation: int, permissions: Permissions) -> Backend:
     options = dict(spec.options)
-    if spec.kind == ATARI_SEATS:
-        if not seat_names.registry_id(spec.name).startswith("atari/"):
-            raise names.unknown_seats(spec.name, [])
+    if spec.kind == MULTI_AGENT_ATARI:
+        if not multi_agent_names.registry_id(spec.name).startswith("atari/"):
+            raise names.unknown_multi_agent_env(spec.name, [])
         env = _make(spec.name, zoo_options(options))
-        return atari.SeatConsoleBackend(SeatEmulator(env.unwrapped), spec.name, request)
+        return atari.MultiAgentAtariBackend(SeatEmulator(env.unwrapped), spec.name, request)
     if spec.name == "mock":
-        return SeatBackend(MockSeats(spec, generation), request.illegal_action)
+        return MultiAgentBackend(MultiAgentMock(spec, generation), request.illegal_action)
     if (most_steps := options.pop("max_episode_steps", None)) is not None:
         most_steps = checks.integer("max_episode_steps", most_steps, 1, 2**62)
     env = _make(spec.name, options)
@@ -51,15 +51,15 @@ def from_instance(
     most_steps: int | None = None,
 ) -> Backend:
     name = name or str(getattr(env, "metadata", {}).get("name") or type(env.unwrapped).__name__)
-    kind = TurnSeats if isinstance(env, _library().AECEnv) else ParallelSeats
+    kind = AECEnvAdapter if isinstance(env, _library().AECEnv) else ParallelEnvAdapter
     seated = kind(env, name, dict(options))
-    return SeatBackend(seated, request.illegal_action, most_steps, permissions.may_set)
+    return MultiAgentBackend(seated, request.illegal_action, most_steps, permissions.may_set)
 
 
 def find(name: str) -> tuple[str, Any]:
     """Return a game's interface, simultaneous if it has that, and its entry in the registry."""
     zoo = _library()
-    errors, id = zoo.env_registry.exceptions, seat_names.registry_id(name)
+    errors, id = zoo.env_registry.exceptions, multi_agent_names.registry_id(name)
     for api in ("parallel", "aec"):
         try:
             return api, zoo.spec(api, id)
@@ -67,7 +67,7 @@ def find(name: str) -> tuple[str, Any]:
             raise UsageError(f"PettingZoo has no {name!r}: {error}. Name that one.") from None
         except errors.PettingZooRegistryError:
             continue
-    raise names.unknown_seats(name, registered())
+    raise names.unknown_multi_agent_env(name, registered())
 
 
 def preload(name: str) -> None:

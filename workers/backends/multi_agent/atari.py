@@ -8,10 +8,10 @@ from typing import Any
 from envwire.atari.ale.multi_player import SeatEmulator
 from envwire.protocol.messages import Open
 from envwire.protocol.rows import Rows
-from envwire.workers.backends.console import ConsoleBackend
+from envwire.workers.backends.atari_backend import AtariBackend
 
 
-class SeatConsoleBackend(ConsoleBackend):
+class MultiAgentAtariBackend(AtariBackend):
     """A step's codes are shaped (seats, frames). A reset's prologue is played by all seats."""
 
     def __init__(self, game: SeatEmulator, name: str, request: Open) -> None:
