@@ -75,7 +75,7 @@ def memory_image(backend, row):
     structures = [backend._env, backend._episode, driver.board, driver.console, plan]
     spans = [(array.ctypes.data, array.nbytes) for array in arrays]
     spans += [(ctypes.addressof(each), ctypes.sizeof(each)) for each in structures]
-    spans.append((first := driver.console.pictures[0].pixels, driver.address - first))
+    spans.append((first := driver.console.frame_buffers[0].pixels, driver.address - first))
     size = mmap.PAGESIZE
     pages = {page for at, count in spans for page in range(at & -size, at + count, size)}
     copies = (struct.pack("<Q", page) + ctypes.string_at(page, size) for page in sorted(pages))
@@ -87,9 +87,9 @@ def memory_image(backend, row):
 def check(game, folder):
     ours, row = started(game, "console")
     theirs, their_row = started(game, "ale")
-    driver, dice, actions, expected = ours._driver, random.Random(0), b"", b""
+    driver, rng, actions, expected = ours._driver, random.Random(0), b"", b""
     while theirs.running and len(actions) < 4 * STEPS:
-        theirs.step(codes := bytes([dice.randrange(18)]) * 4)
+        theirs.step(codes := bytes([rng.randrange(18)]) * 4)
         theirs.publish()
         actions, expected = actions + codes, expected + their_row.tobytes()
     code = jit.compile_module(translation.writer(driver.game, driver.image), TRIPLE)

@@ -17,8 +17,8 @@ from envwire.atari.console.chips import bus, cartridge
 from envwire.atari.console.driver import new_board
 from envwire.atari.console.emulator import ConsoleEmulator
 from envwire.atari.console.translator import discovery, profile, translation
-from envwire.atari.games.cartridges import read_rom
 from envwire.atari.games.game import game_names
+from envwire.atari.games.rom_file import read_rom
 from envwire.atari.games.roms import bundled_roms
 from envwire.atari.verification import Comparison, DifferenceError
 from envwire.system import host
@@ -40,19 +40,17 @@ def search(rom, rounds):
 
     Return the states in the order of their finding, and the highest score.
     """
-    console, dice = ConsoleEmulator(rom), random.Random(0)
+    console, rng = ConsoleEmulator(rom), random.Random(0)
     console.driver.plug_in(board := new_board(rom.game, rom.image))
     translation.install(board, translation.compiled(rom.game, rom.image))
     console.restart(fresh=True)
     kept, best = [(console.clone(), 0)], (console.clone(), 0)
     seen, outcomes, ram = np.zeros((128, 256), bool), set(), np.zeros(128, np.uint8)
     for _ in range(rounds):
-        state, score = (
-            best if dice.random() < 0.4 else dice.choice(kept[-dice.choice([8, 10**9]) :])
-        )
+        state, score = best if rng.random() < 0.4 else rng.choice(kept[-rng.choice([8, 10**9]) :])
         console.restore(state)
         for _ in range(4):
-            codes = bytes([dice.choice(rom.game.actions)]) * dice.choice([4, 8, 32])
+            codes = bytes([rng.choice(rom.game.actions)]) * rng.choice([4, 8, 32])
             reward, _, over = console.driver.play(codes, observed=False)
             score += reward
             if over:
@@ -68,12 +66,12 @@ def search(rom, rounds):
 
 def play_from(comparison, states, steps):
     """The reference must be one that can restore."""
-    dice = random.Random(0)
+    rng = random.Random(0)
     for state in states:
         for emulator in (comparison.ale, *comparison.consoles.values()):
             emulator.restore(state)
         for _ in range(steps):
-            comparison.step(bytes([dice.randrange(18)]) * 4)
+            comparison.step(bytes([rng.randrange(18)]) * 4)
 
 
 def code_reached(board, visits):

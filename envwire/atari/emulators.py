@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from envwire.atari.games.cartridges import REMEDY, Rom, read_rom
+from envwire.atari.games.rom_file import REMEDY, Rom, read_rom
 from envwire.native.settings import fallback_reason
 from envwire.protocol.errors import UsageError
 

@@ -14,7 +14,7 @@ from envwire.atari.console.machine import RAM_BYTES
 from envwire.atari.console.translator import translation
 from envwire.atari.emulators import Emulator
 from envwire.atari.games.actions import NAMES
-from envwire.atari.games.cartridges import Rom
+from envwire.atari.games.rom_file import Rom
 
 FRAMES_PER_STEP = 4
 _RESET_FRAMES = 68
@@ -62,26 +62,26 @@ class Comparison:
             self.ale.screen(before)
             outcome = reward, frames, over = self.ale.play(bytes([code]), self._theirs)
             total, played, self.frames = total + reward, played + frames, self.frames + frames
-            self._follow("drawing", bytes([code]), outcome, self._theirs)
+            self._play_consoles("drawing", bytes([code]), outcome, self._theirs)
         shown = self._theirs[1]
         screens = np.stack([shown if over or len(codes) == 1 else before, shown])
-        self._follow("skipping", codes, (total, played, over), screens)
+        self._play_consoles("skipping", codes, (total, played, over), screens)
         return over
 
     def play_randomly(self, frames: int, seed: int) -> None:
         """Play at least so many frames, with all 18 actions."""
-        dice, age, action, until = random.Random(seed), 0, 0, self.frames + frames
+        rng, age, action, until = random.Random(seed), 0, 0, self.frames + frames
         self.restart()
         # Some modes are over as soon as they begin, and play no frames but those of their resets.
         while self.frames < until and self.resets < frames // _RESET_FRAMES + 2:
-            if dice.random() < 0.5:
-                action = dice.choice(dice.choice([self.ale.minimal_actions, range(len(NAMES))]))
+            if rng.random() < 0.5:
+                action = rng.choice(rng.choice([self.ale.minimal_actions, range(len(NAMES))]))
             age += 1
             if self.step(bytes([action]) * FRAMES_PER_STEP) or age == _LONGEST_GAME:
                 self.restart()
                 age = 0
 
-    def _follow(
+    def _play_consoles(
         self, way: str, codes: bytes, outcome: tuple[Any, ...], screens: np.ndarray
     ) -> None:
         for name, console in self.consoles.items():
@@ -104,7 +104,7 @@ class Comparison:
         pairs["lives"] = console.lives(), self.ale.lives()
         pairs["frame_number"] = console.frame_number(), self.ale.frame_number()
         for what, (ours, theirs) in pairs.items():
-            if _bytes_of(ours) != _bytes_of(theirs):
+            if _comparable(ours) != _comparable(theirs):
                 at = tuple(np.argwhere(np.atleast_1d(ours != theirs))[0].tolist())
                 ours, theirs = (np.atleast_1d(each)[at] for each in (ours, theirs))
                 place = {"RAM": f" at byte {at[0]}", "screen": f" at row and column {at[-2:]}"}
@@ -114,5 +114,5 @@ class Comparison:
                 )
 
 
-def _bytes_of(value: Any) -> Any:
+def _comparable(value: Any) -> Any:
     return value.tobytes() if isinstance(value, np.ndarray) else value

@@ -15,8 +15,8 @@ import typer
 
 from envwire.atari import emulators
 from envwire.atari.games import roms
-from envwire.atari.games.cartridges import Rom
 from envwire.atari.games.game import game_named
+from envwire.atari.games.rom_file import Rom
 from envwire.native import disk_cache
 from envwire.native.settings import fallback_reason
 from envwire.protocol import checks
@@ -33,13 +33,13 @@ Jobs = Annotated[int | None, typer.Option(help="Processes to use. Default: one f
 
 def compile(games: Games = None, jobs: Jobs = None) -> None:
     """Translate games to machine code now, so that they start at full speed. Takes seconds each."""
-    chosen = _roms(games)
+    chosen = _chosen_roms(games)
     if (folder := disk_cache.cache_folder()) is None:
         raise UsageError(
             "There is no cache to fill: its folder cannot be made, or others may write to it. Set "
             "XDG_CACHE_HOME to a folder of your own."
         )
-    if not all(_each(_compile, chosen, jobs, "Compiling")):
+    if not all(_map_in_processes(_compile, chosen, jobs, "Compiling")):
         raise UsageError(f"Cannot write to {folder}. Free some space, or set XDG_CACHE_HOME.")
     print(f"{_count(len(chosen))} in {folder}")
 
@@ -53,7 +53,7 @@ def verify(
     jobs: Jobs = None,
 ) -> None:
     """Play envwire's console and ALE side by side, and report the first difference in each game."""
-    chosen = _roms(games)
+    chosen = _chosen_roms(games)
     checks.integer("--frames", frames, 1, 10**9)
     versions = (f"{name} {machine.version_of(name)}" for name in ("envwire", "ale-py", "llvmlite"))
     print(f"{', '.join(versions)}, on {platform.machine()}; seed {seed}")
@@ -61,7 +61,7 @@ def verify(
     print("In the interpreter and the translation, each with and without skipped drawing.")
     work = functools.partial(_verify, frames, seed, mode, difficulty)
     equal = 0
-    for same, line in _each(work, chosen, jobs, "Playing"):
+    for same, line in _map_in_processes(work, chosen, jobs, "Playing"):
         equal += same
         print(line, flush=True)
     print(f"{equal} of {_count(len(chosen))} equal")
@@ -69,7 +69,7 @@ def verify(
         raise typer.Exit(1)
 
 
-def _roms(games: list[str] | None) -> list[Rom]:
+def _chosen_roms(games: list[str] | None) -> list[Rom]:
     bundled, found = roms.bundled_roms(), {}
     for given in ",".join(games or ()).split(",") if games else bundled:
         name, path = roms.game_name(given), checks.path("The ROM", given)
@@ -88,7 +88,9 @@ def _roms(games: list[str] | None) -> list[Rom]:
     return list(found.values())
 
 
-def _each(work: Callable[[Rom], T], chosen: list[Rom], jobs: int | None, doing: str) -> Iterator[T]:
+def _map_in_processes(
+    work: Callable[[Rom], T], chosen: list[Rom], jobs: int | None, doing: str
+) -> Iterator[T]:
     count = host.usable_cores() if jobs is None else checks.integer("--jobs", jobs, 1, 1024)
     screen, starting = (
         rich.console.Console(stderr=True),

@@ -409,7 +409,7 @@ def test_on_a_later_ale_the_reference_plays_and_says_why_it_has_no_snapshots(mon
 
 
 def test_a_game_that_only_ale_knows_runs_on_ale(monkeypatch):
-    monkeypatch.setattr("envwire.atari.games.cartridges.game_of", lambda md5: None)
+    monkeypatch.setattr("envwire.atari.games.rom_file.game_of", lambda md5: None)
     for game in ("pong", "air_raid"):
         reference, emulator = Reference(game), load(game)
         assert type(emulator) is PlainAle
@@ -450,12 +450,12 @@ def with_screen(state, **changes):
     [
         lambda state: setattr(state.machine, "mode", 99),
         lambda state: setattr(state.machine, "difficulty", 9),
-        lambda state: state._replace(chance=state.chance._replace(resets=2**40)),
-        lambda state: state._replace(chance=state.chance._replace(twister=b"short")),
-        lambda state: with_screen(state, reach=10**6),
+        lambda state: state._replace(rng_state=state.rng_state._replace(resets=2**40)),
+        lambda state: state._replace(rng_state=state.rng_state._replace(twister=b"short")),
+        lambda state: with_screen(state, covered=10**6),
         lambda state: with_screen(state, tail=b"\1"),
         lambda state: with_screen(state, action=18),  # ALE would exit the process.
-        lambda state: with_screen(state, origin=None),
+        lambda state: with_screen(state, frame_start=None),
     ],
 )
 def test_a_forged_small_state_is_refused_despite_a_good_checksum(pong, change):
@@ -475,8 +475,8 @@ def test_a_small_state_with_an_unknown_flag_is_refused():
 
 
 def test_ale_refuses_a_small_state_whose_screen_it_cannot_safely_draw():
-    origin, emulator = Machine(), load("pong", "ale")
-    origin.tia.positions[0], before = 255, emulator.clone()
+    frame_start, emulator = Machine(), load("pong", "ale")
+    frame_start.tia.positions[0], before = 255, emulator.clone()
     with pytest.raises(SnapshotError, match="out of range"):
-        emulator.restore(forge(lambda state: with_screen(state, origin=origin)))
+        emulator.restore(forge(lambda state: with_screen(state, frame_start=frame_start)))
     assert emulator.clone() == before

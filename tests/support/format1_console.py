@@ -9,7 +9,9 @@ def clone_in_format_1(emulator):
     if not isinstance(emulator, ConsoleEmulator):
         return emulator.clone()
     screens = emulator.driver.screens(in_pixels=True)
-    return format1.write(emulator.game, State(emulator.driver.machine, screens, emulator._chance))
+    return format1.write(
+        emulator.game, State(emulator.driver.machine, screens, emulator._rng_state)
+    )
 
 
 class Format1Console(ConsoleEmulator):

@@ -64,6 +64,6 @@ def symbol(name: str) -> int:
         raise unknown_build() from None
 
 
-def methods_of(name: str) -> int:
+def vtable_of(name: str) -> int:
     """Return what the first word of each instance of this class holds."""
     return symbol(f"_ZTVN3ale6stella{len(name)}{name}E") + 0x10

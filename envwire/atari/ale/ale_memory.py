@@ -31,7 +31,7 @@ from ale_py import ALEInterface
 from envwire.atari.ale import ale_layout
 from envwire.atari.ale.ale_layout import mangled, symbol, unknown_build
 from envwire.atari.console.states.ale_machine import BLANK_MASK
-from envwire.atari.console.states.format1 import masks_are_sound
+from envwire.atari.console.states.format1 import masks_are_valid
 from envwire.system import host, meters
 
 # Fields that ALE saves wrongly or not at all: game -> (owner, byte offset, length). The rules are
@@ -50,7 +50,7 @@ _OTHER_NOOP = 18  # The second player's.
 _loading = threading.Lock()
 
 
-class Internals:
+class AleInternals:
     """Views of the parts of a loaded ALE that its API hides. They last until it loads a ROM."""
 
     _MASK_TABLES = ("BallMask", *["MissleMask"] * 2, *["PlayerMask"] * 2, "Playfield")
@@ -71,7 +71,7 @@ class Internals:
 
         screen = ale.getScreen()
         if (
-            not masks_are_sound(self.mask_offsets())
+            not masks_are_valid(self.mask_offsets())
             or _read(self.tia.current, screen.size) != screen.tobytes()
         ):
             raise unknown_build()
@@ -124,7 +124,7 @@ def without_blend_tables() -> Iterator[None]:
     if not ale_layout.is_known_version():
         raise unknown_build()
     with _loading:
-        slots = _links_to("_ZN3ale13PhosphorBlend18makeAveragePaletteEv")
+        slots = _got_entries("_ZN3ale13PhosphorBlend18makeAveragePaletteEv")
         before = [slot.value for slot in slots]
         try:
             for slot in slots:  # Any function that does nothing will do.
@@ -136,7 +136,7 @@ def without_blend_tables() -> Iterator[None]:
 
 
 @functools.cache
-def _links_to(name: str) -> list[ctypes.c_size_t]:
+def _got_entries(name: str) -> list[ctypes.c_size_t]:
     """Return the writable words through which ALE calls one of its own functions."""
     found: list[ctypes.c_size_t] = []
     for span in meters.writable_mappings(ale_layout.LIBRARY):
@@ -146,7 +146,7 @@ def _links_to(name: str) -> list[ctypes.c_size_t]:
 
 
 def _is_instance(address: int, name: str) -> bool:
-    return _pointer_at(address) == ale_layout.methods_of(name)
+    return _pointer_at(address) == ale_layout.vtable_of(name)
 
 
 def _tia_table(name: str) -> int:

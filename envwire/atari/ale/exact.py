@@ -7,11 +7,11 @@ import struct
 import numpy as np
 from ale_py import ALEState
 
-from envwire.atari.ale.ale_memory import Internals, without_blend_tables
+from envwire.atari.ale.ale_memory import AleInternals, without_blend_tables
 from envwire.atari.ale.plain import PlainAle
-from envwire.atari.console.states import chance, format1, format2
+from envwire.atari.console.states import format1, format2, rng
 from envwire.atari.console.states.state import Screen, State, format_of
-from envwire.atari.games.cartridges import Rom
+from envwire.atari.games.rom_file import Rom
 
 _UINT = struct.Struct("<I")
 # In `ALEState.serialize()`: the length of the console's state, and of the text of its twister.
@@ -22,7 +22,7 @@ class ExactAle(PlainAle):
     def __init__(self, rom: Rom, mode: int | None = None, difficulty: int | None = None) -> None:
         assert rom.game is not None
         super().__init__(rom, mode, difficulty)
-        self._game, self._internals = rom.game, Internals(self.ale, rom.game.name)
+        self._game, self._internals = rom.game, AleInternals(self.ale, rom.game.name)
         self._tia, self._buffers = self._internals.tia, self._internals.buffers
         self._mode = self.ale.cloneState().getCurrentMode()
         self._resets, self._twister_is_stale = 0, False
@@ -35,9 +35,9 @@ class ExactAle(PlainAle):
         if fresh:
             return self.restore(self._fresh)
         if self._twister_is_stale:  # Only a reset draws from it, so a restore leaves it out.
-            draws = chance.draws_before(self._game, self._resets + 1)
-            twister = chance.packed(chance.wound(chance.seeded(chance.CONSOLE_SEED), draws))
-            self._load(format1.parse(self._game, self.clone())[0], chance.as_text(twister))
+            draws = rng.draws_before(self._game, self._resets + 1)
+            twister = rng.packed(rng.advanced(rng.seeded(rng.CONSOLE_SEED), draws))
+            self._load(format1.parse(self._game, self.clone())[0], rng.as_text(twister))
         self._resets += 1
         return self.ale.reset_game()
 
@@ -47,8 +47,8 @@ class ExactAle(PlainAle):
 
     def clone(self) -> bytes:
         tia = self._tia
-        state = self.ale.cloneState(include_rng=chance.matters_in(self._game, self._mode))
-        parts = format1.Parts(
+        state = self.ale.cloneState(include_rng=rng.uses_env_rng(self._game, self._mode))
+        parts = format1.AleParts(
             self._mode,
             state.getDifficulty(),
             self._resets,
@@ -65,37 +65,37 @@ class ExactAle(PlainAle):
     def restore(self, state: bytes) -> None:
         if format_of(self._game, state) == format1.VERSION:
             return self._load(format1.parse(self._game, state)[0])
-        machine, screens, drawn = format2.read(self._game, state)
+        machine, screens, rng_state = format2.read(self._game, state)
         # Check all of it, before the first replay changes anything.
-        origins = [self._origin_of(screen, drawn) for screen in screens]
-        parts = self._parts(State(machine, (Screen(b""), Screen(b"")), drawn))
-        shown, other = map(self._replay, origins, screens)
+        frame_starts = [self._frame_start_of(screen, rng_state) for screen in screens]
+        parts = self._parts(State(machine, (Screen(b""), Screen(b"")), rng_state))
+        shown, other = map(self._replay, frame_starts, screens)
         return self._load(parts._replace(screens=(shown, other)))
 
     def _load_rom(self) -> None:
         with without_blend_tables():
             super()._load_rom()
 
-    def _parts(self, state: State) -> format1.Parts:
+    def _parts(self, state: State) -> format1.AleParts:
         return format1.parse(self._game, format1.write(self._game, state))[0]
 
-    def _origin_of(self, screen: Screen, drawn: chance.Chance) -> format1.Parts | None:
+    def _frame_start_of(self, screen: Screen, rng_state: rng.RngState) -> format1.AleParts | None:
         blank = Screen(b""), Screen(b"")
-        if screen.origin is None:
+        if screen.frame_start is None:
             return None
-        return self._parts(State(screen.origin, blank, chance.Chance(drawn.resets)))
+        return self._parts(State(screen.frame_start, blank, rng.RngState(rng_state.resets)))
 
-    def _replay(self, origin: format1.Parts | None, screen: Screen) -> np.ndarray:
+    def _replay(self, frame_start: format1.AleParts | None, screen: Screen) -> np.ndarray:
         pixels = np.zeros(self.screen_shape, np.uint8)
-        if origin is not None:
-            self._load(origin)
+        if frame_start is not None:
+            self._load(frame_start)
             self._internals.play_uncounted(screen.action)
             self.screen(pixels)
-        tail = screen.tail.ljust(pixels.size - screen.reach, b"\0")
-        pixels.reshape(-1)[screen.reach :] = np.frombuffer(tail, np.uint8)
+        tail = screen.tail.ljust(pixels.size - screen.covered, b"\0")
+        pixels.reshape(-1)[screen.covered :] = np.frombuffer(tail, np.uint8)
         return pixels
 
-    def _load(self, parts: format1.Parts, twister: bytes = b"") -> None:
+    def _load(self, parts: format1.AleParts, twister: bytes = b"") -> None:
         tia, internals = self._tia, self._internals
         self.ale.restoreState(ALEState(_with_twister(parts.saved, twister)))
         self._mode, self._resets, self._twister_is_stale = parts.mode, parts.resets, not twister

@@ -8,9 +8,9 @@ from ale_py import ALEInterface, LoggerMode
 
 from envwire.atari.ale import ale_layout
 from envwire.atari.console import palettes
-from envwire.atari.console.states.chance import ENVIRONMENT_SEED
+from envwire.atari.console.states.rng import ENVIRONMENT_SEED
 from envwire.atari.games.actions import check_codes
-from envwire.atari.games.cartridges import Rom, checked_choice
+from envwire.atari.games.rom_file import Rom, checked_choice
 from envwire.protocol.errors import UsageError
 from envwire.system import host
 

@@ -26,7 +26,7 @@ SELECT = actions.RESET + 1  # An action of ours: only the select switch is held.
 ACTIONS = 64
 OPEN, GROUNDED = -1, -2  # What an analog input is wired to, if not to paddle 0 or 1.
 MAX_RULE_STEPS = 512
-NOTE_BYTES = 64  # See `chips.painter`.
+ROW_KEY_BYTES = 64  # See `chips.painter`.
 
 PADDLE_TURN = 23_000
 _STICK_BITS = {"UP": 1, "DOWN": 2, "LEFT": 4, "RIGHT": 8}
@@ -81,7 +81,7 @@ class Board(Structure):
     )
 
 
-class Picture(Structure):
+class FrameBuffer(Structure):
     """One of the two screens that frames are drawn on in turn.
 
     Its first `reach` pixels are what one frame draws, which `origin` plays under `action`. If it is
@@ -89,9 +89,9 @@ class Picture(Structure):
     """
 
     _fields_ = (
-        ("origin", Machine),
+        ("frame_start", Machine),
         ("action", c_uint32),
-        ("reach", c_uint32),
+        ("covered", c_uint32),
         ("stale", c_uint32),
         ("pixels", c_void_p),
     )
@@ -111,8 +111,8 @@ class Beam(Structure):
         ("bottom", c_int64),
         ("idle_until", c_int64),  # Up to this clock, there is nothing to catch up on.
         ("watched", c_uint32),  # Pairs of objects that may collide, as in `Tia.collisions`.
-        ("busy", c_uint8),  # Whether the end of a line may change something.
-        ("careful", c_uint8),  # Whether to leave stray pixels ahead, as ALE does.
+        ("line_end_pending", c_uint8),  # Whether the end of a line may change something.
+        ("with_overdraw", c_uint8),  # Whether to leave stray pixels ahead, as ALE does.
     )
 
 
@@ -124,17 +124,17 @@ class Console(Structure):
         # These last for a frame.
         ("controls", Controls),
         ("charge_cycles", c_int32 * 4),  # By analog input. OPEN and GROUNDED stand for themselves.
-        ("quick_until", c_int64),  # Translated code stops at this cycle. At 0, any code stops.
+        ("stop_cycle", c_int64),  # Translated code stops at this cycle. At 0, any code stops.
         ("bus", c_uint8),  # The byte last read or written.
-        ("parked", Machine),
+        ("saved_machine", Machine),
         # These are about the screens.
         ("current", c_uint32),
-        ("pictures", Picture * 2),
-        ("spare", c_void_p),  # A third screen.
+        ("frame_buffers", FrameBuffer * 2),
+        ("spare_screen", c_void_p),  # A third screen.
         ("canvas", Canvas),  # The two screens that are observed.
         # These are of its `Chance`.
         ("resets", c_uint64),
-        ("has_twister", c_bool),
+        ("has_env_rng", c_bool),
         # These bear on `play`.
         ("unpooled", c_bool),  # Only the last frame is observed.
         ("stop_below", c_int64),  # It stops once fewer lives are left, but some.

@@ -6,11 +6,11 @@ import functools
 
 import numpy as np
 
-from envwire.atari.console import cells, envs, frames
+from envwire.atari.console import envs, frames, state_buffers
 from envwire.atari.console.board import Console, Env, Steps
 from envwire.native import library, sources
 
-_CELLS = (np.ndarray, np.ndarray, np.ndarray, np.ndarray, int, np.ndarray)
+_BUFFER_ARGUMENTS = (np.ndarray, np.ndarray, np.ndarray, np.ndarray, int, np.ndarray)
 _EXPORTS: library.Exports = {
     frames.play: (Console, bytes, int, int),
     frames.hold: (Console, int, int, int),
@@ -20,8 +20,8 @@ _EXPORTS: library.Exports = {
     envs.step_all: (np.ndarray, int, Steps, int),
     envs.report: (Env, int, int, int),
     envs.publish: (Env, int, int, int),
-    cells.load_all: _CELLS,
-    cells.save_all: _CELLS,
+    state_buffers.load_all: _BUFFER_ARGUMENTS,
+    state_buffers.save_all: _BUFFER_ARGUMENTS,
 }
 
 

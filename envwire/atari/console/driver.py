@@ -11,14 +11,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from envwire.atari.console import core, scoring
-from envwire.atari.console.board import NOTE_BYTES, PADDLE_TURN, Board, Console, make_board
+from envwire.atari.console.board import PADDLE_TURN, ROW_KEY_BYTES, Board, Console, make_board
 from envwire.atari.console.chips import masks
 from envwire.atari.console.machine import OVER, SCREEN_BYTES, WIDTH, Machine
 from envwire.atari.console.states.state import Screen
 from envwire.atari.games.game import Game
 
-_NOTES = bytes(SCREEN_BYTES // WIDTH * NOTE_BYTES)
-_STRIDE = SCREEN_BYTES + len(_NOTES)
+_EMPTY_ROW_KEYS = bytes(SCREEN_BYTES // WIDTH * ROW_KEY_BYTES)
+_STRIDE = SCREEN_BYTES + len(_EMPTY_ROW_KEYS)
 
 
 def new_board(game: Game, image: bytes) -> Board:
@@ -43,8 +43,8 @@ class Driver:
             :, : game.height
         ]
         self._screens = {screen.ctypes.data: screen for screen in screens}
-        self._pictures = first, second = tuple(console.pictures)
-        first.pixels, second.pixels, console.spare = self._screens
+        self._frame_buffers = first, second = tuple(console.frame_buffers)
+        first.pixels, second.pixels, console.spare_screen = self._screens
         self._size = game.height * WIDTH
 
     def plug_in(self, board: Board) -> None:
@@ -53,7 +53,7 @@ class Driver:
     def play(self, codes: bytes, observed: bool) -> tuple[int, int, bool]:
         """Return the reward, the frames played, and whether the game is over."""
         core.play(self.address, bytes(codes), len(codes), observed)
-        return self.console.reward, self.console.played, bool(self.machine.tally[OVER])
+        return self.console.reward, self.console.played, bool(self.machine.rule_values[OVER])
 
     @contextlib.contextmanager
     def turning(self, strengths: np.ndarray | None) -> Iterator[None]:
@@ -92,22 +92,22 @@ class Driver:
         self.set_screens(screens)
 
     def set_screens(self, screens: tuple[Screen, Screen] = (Screen(b""), Screen(b""))) -> None:
-        for which, (tail, reach, action, origin) in enumerate(screens):
-            picture, start = self._pictures[which], which * _STRIDE
-            picture.reach, picture.action, picture.stale = reach, action, origin is not None
-            if origin is not None:
-                picture.origin = origin
-            if reach < self._size:
-                self._memory[start + reach : start + self._size] = tail.ljust(
-                    self._size - reach, b"\0"
+        for which, (tail, covered, action, frame_start) in enumerate(screens):
+            buffer, start = self._frame_buffers[which], which * _STRIDE
+            buffer.covered, buffer.action, buffer.stale = covered, action, frame_start is not None
+            if frame_start is not None:
+                buffer.frame_start = frame_start
+            if covered < self._size:
+                self._memory[start + covered : start + self._size] = tail.ljust(
+                    self._size - covered, b"\0"
                 )
-                self._memory[start + SCREEN_BYTES : start + _STRIDE] = _NOTES
+                self._memory[start + SCREEN_BYTES : start + _STRIDE] = _EMPTY_ROW_KEYS
                 self.console.canvas.first = None  # So that all of it counts as changed.
 
     def _screen(self, which: int, in_pixels: bool) -> Screen:
-        picture, start = self._pictures[which], which * _STRIDE
+        buffer, start = self._frame_buffers[which], which * _STRIDE
         if in_pixels:
             self.draw(which)
-        reach = 0 if in_pixels else picture.reach
-        tail = self._memory[start + reach : start + self._size]
-        return Screen(tail, reach, picture.action, picture.origin) if reach else Screen(tail)
+        covered = 0 if in_pixels else buffer.covered
+        tail = self._memory[start + covered : start + self._size]
+        return Screen(tail, covered, buffer.action, buffer.frame_start) if covered else Screen(tail)

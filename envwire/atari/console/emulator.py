@@ -10,11 +10,11 @@ from envwire.atari.console import palettes, resets
 from envwire.atari.console.driver import Driver
 from envwire.atari.console.machine import LIVES, RAM_BYTES, WIDTH
 from envwire.atari.console.states import format1, format2
-from envwire.atari.console.states.chance import Chance
+from envwire.atari.console.states.rng import RngState
 from envwire.atari.console.states.state import State, format_of
 from envwire.atari.games.actions import check_codes
-from envwire.atari.games.cartridges import Rom, checked_choice
 from envwire.atari.games.game import Game
+from envwire.atari.games.rom_file import Rom, checked_choice
 
 
 class ConsoleEmulator:
@@ -32,24 +32,24 @@ class ConsoleEmulator:
         self.screen_shape, self.minimal_actions = (game.height, WIDTH), game.actions
         self.rgb_palette, self.gray_palette = palettes.of(game.pal)
         self._ram = np.ctypeslib.as_array(self.driver.machine.memory)[:RAM_BYTES]
-        self._chance = Chance()
+        self._rng_state = RngState()
         loaded, self._fresh = _first_states(game, image, mode, difficulty or 0)
         self._load(loaded)
 
     @property
-    def _chance(self) -> Chance:
-        return Chance(self.driver.console.resets, *self._twister)
+    def _rng_state(self) -> RngState:
+        return RngState(self.driver.console.resets, *self._twister)
 
-    @_chance.setter
-    def _chance(self, chance: Chance) -> None:
-        console, self._twister = self.driver.console, (chance.twister, chance.frames)
-        console.resets, console.has_twister = chance.resets, any(self._twister)
+    @_rng_state.setter
+    def _rng_state(self, rng_state: RngState) -> None:
+        console, self._twister = self.driver.console, (rng_state.twister, rng_state.frames)
+        console.resets, console.has_env_rng = rng_state.resets, any(self._twister)
 
     def restart(self, fresh: bool) -> None:
         if fresh:
             self._load(self._fresh)
         else:
-            self._chance = resets.next_game(self.driver, self._chance)
+            self._rng_state = resets.next_game(self.driver, self._rng_state)
 
     def play(
         self, codes: bytes, screens: np.ndarray, strength: float = 1.0
@@ -67,13 +67,13 @@ class ConsoleEmulator:
         out[:] = self._ram
 
     def lives(self) -> int:
-        return int(self.driver.machine.tally[LIVES])
+        return int(self.driver.machine.rule_values[LIVES])
 
     def frame_number(self) -> int:
         return int(self.driver.machine.episode_frames)
 
     def clone(self) -> bytes:
-        state = State(self.driver.machine, self.driver.screens(), self._chance)
+        state = State(self.driver.machine, self.driver.screens(), self._rng_state)
         return format2.write(self.game, state)
 
     def restore(self, state: bytes) -> None:
@@ -82,7 +82,7 @@ class ConsoleEmulator:
 
     def _load(self, state: State) -> None:
         self.driver.load(state.machine, state.screens)
-        self._chance = state.chance
+        self._rng_state = state.rng_state
 
 
 @functools.lru_cache(256)
@@ -90,9 +90,9 @@ def _first_states(game: Game, image: bytes, mode: int, difficulty: int) -> tuple
     """Return the state after loading the ROM, and that after the first reset."""
     driver = Driver(game, image)
 
-    def copied(chance: Chance) -> State:
-        state = State(driver.machine, driver.screens(), chance)
+    def copied(rng_state: RngState) -> State:
+        state = State(driver.machine, driver.screens(), rng_state)
         return format2.read(game, format2.write(game, state))
 
-    chance = resets.power_on(driver, mode, difficulty)
-    return copied(chance), copied(resets.next_game(driver, chance))
+    rng_state = resets.power_on(driver, mode, difficulty)
+    return copied(rng_state), copied(resets.next_game(driver, rng_state))

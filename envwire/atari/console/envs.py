@@ -48,13 +48,13 @@ def step(env: View, codes: Value, count: Value) -> None:
     console, episode = env.console[0], env.episode[0]
     left, observed = episode.frame_cap - episode.frame, as_int(env.observation != 0)
     count = minimum(count, maximum(left, 1))
-    console.stop_below = console.machine.tally[LIVES] * env.stops_at_life
+    console.stop_below = console.machine.rule_values[LIVES] * env.stops_at_life
     frames.play(console, codes, count, observed)
     console.stop_below = 0
     played, capped = console.played, console.played >= left
     episode.frame += played
     episode.action = Array(codes, c_uint8)[select(played > 0, played, count) - 1]
-    episode.over = over = console.machine.tally[OVER] != 0
+    episode.over = over = console.machine.rule_values[OVER] != 0
     with when(capped & (observed != 0), likely=False):
         frames.show(console)
     publish(env, console.reward, as_int(over), as_int(capped))
@@ -71,7 +71,7 @@ def report(env: View, reward: Value, terminated: Value, truncated: Value) -> Non
         truncated,
     )
     status.check = crc32(machine.memory.address, RAM_BYTES, episode.frame)
-    status.lives, status.frame_number = machine.tally[LIVES], machine.episode_frames
+    status.lives, status.frame_number = machine.rule_values[LIVES], machine.episode_frames
     status.action = episode.action
     for each in range(2):
         with when(env.rams[each] != 0):

@@ -32,9 +32,9 @@ def interpret(console: View, instructions: Value) -> Int:
     """
     processor, cpu = _Interpreter(console), console.machine.cpu
     count = Variables(left=instructions)
-    console.quick_until = cpu.halted == 0
+    console.stop_cycle = cpu.halted == 0
     with repeat() as done:
-        jump_if((count.left <= 0) | (console.quick_until == 0), done)
+        jump_if((count.left <= 0) | (console.stop_cycle == 0), done)
         with when(console.visits.address != 0, likely=False):
             _count_visit(console, processor.pc, count.left == instructions)
         processor.step()
@@ -112,16 +112,18 @@ class _Interpreter(Processor):
                 self._now.bus = bus.read(self.console, pc, self.r.cycle, self._now.bus)
         return self._now.bus
 
-    def read(self, address: Int, among: range = ANYWHERE) -> Int:
+    def read(self, address: Int, possible: range = ANYWHERE) -> Int:
         self._now.bus = bus.read(self.console, address, self.r.cycle, self._now.bus)
         return self._now.bus
 
-    def write(self, address: Int, value: Int, among: range = ANYWHERE, again: bool = False) -> None:
+    def write(
+        self, address: Int, value: Int, possible: range = ANYWHERE, again: bool = False
+    ) -> None:
         self._now.bus = value
         self.r.cycle = bus.write(self.console, address, value, self.r.cycle, int(again))
 
     def jump(self, target: Int) -> None:
-        self._now.pc, self.console.quick_until = target, 0
+        self._now.pc, self.console.stop_cycle = target, 0
 
     def branch(self, taken: Bool, target: Int, cycles: Int) -> None:
         self._now.pc = select(taken, target, self._now.pc)

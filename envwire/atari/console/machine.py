@@ -15,22 +15,22 @@ from typing import Any, TypeAlias
 _Number: TypeAlias = Any  # As `native.values.Int`, which needs llvmlite.
 
 LINE_CYCLES, LINE_CLOCKS = 76, 228
-WIDTH, HIDDEN_CLOCKS = 160, 68  # A line's first clocks show nothing.
+WIDTH, HBLANK_CLOCKS = 160, 68  # A line's first clocks show nothing.
 RAM_BYTES = 128
-BLANK_PIXELS = 8  # What an HMOVE hides of a line.
+HMOVE_BLANK_PIXELS = 8  # What an HMOVE hides of a line.
 SCREEN_BYTES = 300 * WIDTH  # ALE draws more rows than it shows in a frame that a reset interrupts.
 PADDLE_MIN = 27_450
 
 PLAYER_0, PLAYER_1, MISSILE_0, MISSILE_1, BALL, PLAYFIELD = range(6)
 BACKGROUND_COLOR, PLAYFIELD_COLOR, PLAYER_COLOR = range(3)
-SCORE, PRIORITY = 2, 4  # Bits of `Tia.control`.
+SCORE, PRIORITY = 2, 4  # Bits of `Tia.ctrlpf`.
 # A player's shape is the low three bits of NUSIZ, with these two. A hidden first copy lasts a line.
-REFLECTED, HIDDEN = 8, 16
+REFLECTED, SKIP_FIRST_COPY = 8, 16
 BAR = 32  # A missile's or the ball's shape is this, plus four times those bits, plus its size.
 NO_SHAPE, SHAPES = 64, 128
 FRAME_ENDED, JAMMED = 1, 2  # Why a processor has halted.
 REWARD, LIVES, OVER, FIRST_COUNTER = range(4)  # Places in `Machine.tally`.
-TALLY_SIZE = 16
+RULE_VALUE_COUNT = 16
 NO_LINE = -1
 NEVER = 2**31 - 1
 
@@ -38,7 +38,7 @@ NEVER = 2**31 - 1
 def pixel_at(clock: _Number) -> tuple[_Number, _Number]:
     """Return the line that a clock lies in, and how many of its pixels have been shown by then."""
     line = clock // LINE_CLOCKS
-    x = clock - line * LINE_CLOCKS - HIDDEN_CLOCKS
+    x = clock - line * LINE_CLOCKS - HBLANK_CLOCKS
     return line, x & ~(x >> 63)  # Or 0, if it is negative.
 
 
@@ -47,9 +47,9 @@ def pixels_before(clock: _Number) -> _Number:
     return line * WIDTH + x
 
 
-def next_blank_line(drawn: _Number) -> _Number:
+def next_hmove_line(beam_clock: _Number) -> _Number:
     """Return the first line whose start an HMOVE can still hide."""
-    return (drawn + LINE_CLOCKS - HIDDEN_CLOCKS - BLANK_PIXELS) // LINE_CLOCKS
+    return (beam_clock + LINE_CLOCKS - HBLANK_CLOCKS - HMOVE_BLANK_PIXELS) // LINE_CLOCKS
 
 
 class Cpu(Structure):
@@ -57,7 +57,7 @@ class Cpu(Structure):
         ("pc", c_uint16),
         ("nz", c_uint16),  # The last result: Z if its low byte is 0, N if bit 7 or 8 is set.
         *((name, c_uint8) for name in ("a", "x", "y", "sp")),
-        *((name, c_uint8) for name in ("carry", "overflow", "decimal", "no_interrupts")),
+        *((name, c_uint8) for name in ("carry", "overflow", "decimal", "irq_disable")),
         ("halted", c_uint32),
     )
 
@@ -67,11 +67,11 @@ class Riot(Structure):
 
     _fields_ = (
         ("set_at", c_int32),
-        ("noticed_at", c_int32),  # When it was first read after it ran out,
-        ("noticed", c_uint8),  # if it has been.
+        ("expiry_read_at", c_int32),  # When it was first read after it ran out,
+        ("expiry_read", c_uint8),  # if it has been.
         ("ticks", c_uint8),
         ("shift", c_uint8),  # A tick is 2 ** shift cycles.
-        ("directions", c_uint8),
+        ("swacnt", c_uint8),
     )
 
 
@@ -81,20 +81,20 @@ class Tia(Structure):
     _fields_ = (
         # What is on the line: the players' graphics, 0 or 1 for the missiles and the ball, and
         # the three registers of the playfield. With `shapes` they index the tables of `masks`.
-        ("shown", c_uint8 * 8),
+        ("graphics", c_uint8 * 8),
         ("shapes", c_uint8 * 8),
         ("positions", c_uint8 * 8),
         ("motions", c_int8 * 8),
         ("colors", c_uint8 * 4),
-        ("sizes", c_uint8 * 2),  # NUSIZ
-        ("graphics", c_uint8 * 2),
-        ("old_graphics", c_uint8 * 2),
-        ("missiles", c_uint8 * 2),
-        ("locked", c_uint8 * 2),  # Whether a missile hides in its player.
-        ("delayed", c_uint8 * 3),  # Whether the players and the ball show their old value.
-        ("ball", c_uint8),
-        ("old_ball", c_uint8),
-        ("control", c_uint8),  # CTRLPF
+        ("nusiz", c_uint8 * 2),  # NUSIZ
+        ("grp", c_uint8 * 2),
+        ("old_grp", c_uint8 * 2),
+        ("enam", c_uint8 * 2),
+        ("resmp", c_uint8 * 2),  # Whether a missile hides in its player.
+        ("vdel", c_uint8 * 3),  # Whether the players and the ball show their old value.
+        ("enabl", c_uint8),
+        ("old_enabl", c_uint8),
+        ("ctrlpf", c_uint8),  # CTRLPF
         ("vsync", c_uint8),
         ("vblank", c_uint8),
         ("starfield", c_uint8),  # Whether missile 0 is in the fault that Cosmic Ark draws with,
@@ -104,11 +104,11 @@ class Tia(Structure):
         ("grayed", c_uint8),  # and the rest of it has been darkened for that.
         ("collisions", c_uint16),
         ("top", c_uint32),  # The clock at which the screen's first row begins.
-        ("drawn", c_uint32),  # The clock up to which pixels and collisions are made.
-        ("blank_line", c_int32),  # The line whose first 8 pixels HMOVE hides.
+        ("beam_clock", c_uint32),  # The clock up to which pixels and collisions are made.
+        ("hmove_line", c_int32),  # The line whose first 8 pixels HMOVE hides.
         ("last_lines", c_int32),  # How many the frame before had.
-        ("moved_at", c_int32),  # The clock of the last HMOVE.
-        ("sync_until", c_int32),  # The clock from which the end of VSYNC ends the frame.
+        ("hmove_clock", c_int32),  # The clock of the last HMOVE.
+        ("vsync_until", c_int32),  # The clock from which the end of VSYNC ends the frame.
         ("charging_since", c_int32),  # The cycle at which the paddles were last let charge.
     )
 
@@ -118,9 +118,9 @@ class Dpc(Structure):
 
     _fields_ = (
         ("phase", c_double),  # Of the music's oscillator,
-        ("sounded_at", c_int32),  # at this cycle.
+        ("music_cycle", c_int32),  # at this cycle.
         ("counters", c_uint16 * 8),
-        *((name, c_uint8 * 8) for name in ("tops", "bottoms", "flags", "musical")),
+        *((name, c_uint8 * 8) for name in ("tops", "bottoms", "flags", "music_mode")),
         ("random", c_uint32),
     )
 
@@ -131,7 +131,7 @@ class Machine(Structure):
         ("cpu", Cpu),
         ("riot", Riot),
         ("cycle", c_uint32),
-        ("began", c_uint32),  # The cycle at which the frame began, from which ALE counts.
+        ("start_cycle", c_uint32),  # The cycle at which the frame began, from which ALE counts.
         ("slices", c_uint8 * 4),  # Which kilobytes of the ROM are mapped in.
         ("memory", c_uint8 * (2 * RAM_BYTES)),  # The console's RAM, then the cartridge's.
         ("dpc", Dpc),
@@ -140,5 +140,8 @@ class Machine(Structure):
         ("episode_frames", c_int32),  # and since the reset.
         ("mode", c_uint32),
         ("difficulty", c_uint32),
-        ("tally", c_int32 * TALLY_SIZE),  # What the game's rules report, then their counters.
+        (
+            "rule_values",
+            c_int32 * RULE_VALUE_COUNT,
+        ),  # What the game's rules report, then their counters.
     )

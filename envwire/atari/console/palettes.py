@@ -11,7 +11,7 @@ import numpy as np
 from envwire.native.disk_cache import cached
 from envwire.system.folders import user_folder
 
-_WAIT = (0x85, 0x02)  # STA WSYNC
+_WSYNC = (0x85, 0x02)  # STA WSYNC
 
 
 @functools.cache
@@ -31,16 +31,16 @@ def _measure(pal: bool) -> bytes:
     ale = ALEInterface()
     with tempfile.TemporaryDirectory(dir=user_folder()) as folder:
         path = Path(folder) / "boxing.bin"  # ALE needs rules, and takes them by this name.
-        path.write_bytes(_test_card(lines=312 if pal else 262))
+        path.write_bytes(_color_bars_rom(lines=312 if pal else 262))
         ale.loadROM(path)
     indices, places = np.unique(ale.getScreen(), return_index=True)
     assert indices.tolist() == list(range(0, 256, 2))
     return bytes(ale.getScreenRGB().reshape(-1, 3)[places])
 
 
-def _test_card(lines: int) -> bytes:
+def _color_bars_rom(lines: int) -> bytes:
     """Return a ROM whose background takes the next color on each line."""
-    sync = (0xA9, 2, 0x85, 0, *_WAIT, *_WAIT, 0xA9, 0, 0x85, 0)
+    sync = (0xA9, 2, 0x85, 0, *_WSYNC, *_WSYNC, 0xA9, 0, 0x85, 0)
     # LDY #n; twice INX, INX, STX COLUBK and a wait; DEY; BNE.
-    stripes = (0xA0, lines // 2 - 1, *(0xE8, 0xE8, 0x86, 0x09, *_WAIT) * 2, 0x88, 0xD0, 0x100 - 15)
+    stripes = (0xA0, lines // 2 - 1, *(0xE8, 0xE8, 0x86, 0x09, *_WSYNC) * 2, 0x88, 0xD0, 0x100 - 15)
     return bytes((*sync, *stripes, 0x4C, 0x00, 0xF0)).ljust(0xFFC, b"\0") + b"\x00\xf0" * 2

@@ -23,8 +23,8 @@ from envwire.atari.console.machine import (
     Riot,
     Tia,
 )
-from envwire.atari.console.states import chance as dice
-from envwire.atari.console.states.chance import Chance
+from envwire.atari.console.states import rng
+from envwire.atari.console.states.rng import RngState
 from envwire.atari.console.states.state import set_counters
 from envwire.atari.games.actions import NOOP, RESET
 from envwire.atari.games.game import Game
@@ -35,32 +35,32 @@ _FIRST_SLICES = {"F8": 4, "F8SC": 4, "DPC": 4, "E0": 4}  # The other kinds begin
 _RESET_VECTOR = (0xFFC, 0xFFD)
 
 
-def power_on(driver: Driver, mode: int, difficulty: int) -> Chance:
+def power_on(driver: Driver, mode: int, difficulty: int) -> RngState:
     """Leave a new console where ALE's `loadROM` does, and choose what the next reset selects."""
     game, machine = driver.game, driver.machine
-    machine.memory[:RAM_BYTES] = dice.first_ram()
+    machine.memory[:RAM_BYTES] = rng.first_ram()
     machine.dpc.random, machine.difficulty = 1, game.first_difficulty
     board = driver.board
     driver.plug_in(_probing_board(game, driver.image))
-    _reset_chips(driver, dice.draws_of_reset(game, -2))
+    _reset_chips(driver, rng.draws_of_reset(game, -2))
     driver.hold(NOOP, _WARM_UP_FRAMES, scored=False)
     driver.plug_in(board)
     machine.mode, machine.difficulty = game.default_mode, 0
     set_counters(machine, game.rules, game.rules.start(machine.mode))
-    chance = next_game(driver, Chance(resets=-1))
+    rng_state = next_game(driver, RngState(resets=-1))
     machine.mode, machine.difficulty = mode, difficulty
-    if dice.matters_in(game, mode):
-        return chance._replace(twister=dice.seeded(dice.ENVIRONMENT_SEED), frames=machine.frames)
-    return chance
+    if rng.uses_env_rng(game, mode):
+        return rng_state._replace(twister=rng.seeded(rng.ENVIRONMENT_SEED), frames=machine.frames)
+    return rng_state
 
 
-def next_game(driver: Driver, chance: Chance) -> Chance:
+def next_game(driver: Driver, rng_state: RngState) -> RngState:
     """The RAM outlasts a reset, so the next game may depend on the last."""
     game, machine = driver.game, driver.machine
-    menu = _Menu(driver, chance.twister_after(machine.frames) if chance.twister else None)
+    menu = _Menu(driver, rng_state.env_rng_after(machine.frames) if rng_state.twister else None)
     machine.episode_frames = 0
     machine.paddles[:] = [(PADDLE_MIN + game.paddle_max) // 2] * 2
-    _reset_chips(driver, dice.draws_of_reset(game, chance.resets + 1))
+    _reset_chips(driver, rng.draws_of_reset(game, rng_state.resets + 1))
     driver.hold(NOOP, _WARM_UP_FRAMES)
     menu.soft_reset()
     set_counters(machine, game.rules, game.rules.start(machine.mode))
@@ -68,13 +68,13 @@ def next_game(driver: Driver, chance: Chance) -> Chance:
     menu.soft_reset()
     for action in game.opening:
         driver.hold(action, 1)
-    for which, picture in enumerate(driver.console.pictures):
-        if picture.action == SELECT:  # Plain ALE could not play that frame again.
+    for which, buffer in enumerate(driver.console.frame_buffers):
+        if buffer.action == SELECT:  # Plain ALE could not play that frame again.
             driver.draw(which)
-            picture.reach = 0
+            buffer.covered = 0
     if menu.twister is None:
-        return Chance(chance.resets + 1)
-    return Chance(chance.resets + 1, dice.packed(menu.twister), machine.frames)
+        return RngState(rng_state.resets + 1)
+    return RngState(rng_state.resets + 1, rng.packed(menu.twister), machine.frames)
 
 
 @functools.lru_cache(128)
@@ -88,12 +88,12 @@ def _probing_board(game: Game, image: bytes) -> Board:
 
 def _reset_chips(driver: Driver, draws: Sequence[int]) -> None:
     machine, old = driver.machine, driver.machine.tia
-    machine.cycle = machine.began = machine.dpc.sounded_at = 0
+    machine.cycle = machine.start_cycle = machine.dpc.music_cycle = 0
     machine.dpc.phase = 0.0
     machine.riot = Riot(ticks=25 + draws[0] % 75, shift=6)
     machine.memory[RAM_BYTES : RAM_BYTES + len(draws) - 1] = [draw & 0xFF for draw in draws[1:]]
     machine.tia = Tia(
-        half_drawn=old.half_drawn, grayed=old.grayed, blank_line=NO_LINE, sync_until=NEVER
+        half_drawn=old.half_drawn, grayed=old.grayed, hmove_line=NO_LINE, vsync_until=NEVER
     )
     for bar in (MISSILE_0, MISSILE_1, BALL):
         machine.tia.shapes[bar] = BAR
@@ -124,7 +124,7 @@ class _Menu:
 
     def act(self, action: int) -> None:
         self._driver.play(bytes([action]), observed=False)
-        for _ in range(dice.DRAWS_PER_FRAME):
+        for _ in range(rng.DRAWS_PER_FRAME):
             self.random_word()
 
     def random_word(self) -> int:

@@ -67,9 +67,9 @@ def apply_rules(console: View) -> None:
                 case "byte":
                     values[place] = machine.memory[step.first]
                 case "load":
-                    values[place] = machine.tally[step.first]
+                    values[place] = machine.rule_values[step.first]
                 case "store":
-                    machine.tally[step.first] = values[step.second]
+                    machine.rule_values[step.first] = values[step.second]
                 case "select":
                     values[place] = values[select(values[step.first] != 0, step.second, step.third)]
                 case _:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from envwire.atari.games.notation import NotationError
+from envwire.atari.games.formulas import GameTableError
 from envwire.protocol.errors import UsageError
 
 _MOVES = ("UP", "RIGHT", "LEFT", "DOWN", "UPRIGHT", "UPLEFT", "DOWNRIGHT", "DOWNLEFT")
@@ -27,6 +27,6 @@ def parse_actions(text: str) -> tuple[int, ...]:
     for word in text.split():
         name, _, times = word.partition("*")
         if name not in _CODES:
-            raise NotationError(f"There is no action {name!r}. Choose from {list(_CODES)}.")
+            raise GameTableError(f"There is no action {name!r}. Choose from {list(_CODES)}.")
         codes += [_CODES[name]] * int(times or 1)
     return tuple(codes)

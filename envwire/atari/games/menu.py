@@ -23,13 +23,13 @@ from typing import Any, Protocol
 
 from envwire.atari.games.actions import parse_actions
 from envwire.atari.games.expressions import Expression, evaluate
-from envwire.atari.games.notation import parse
+from envwire.atari.games.formulas import parse
 from envwire.protocol.errors import UsageError
 
 MAX_ROUNDS = 10_000  # Of one step. ALE would go on for ever.
 
 
-class Console(Protocol):
+class MenuControls(Protocol):
     """What a menu needs of a console. "A frame" is followed by the rules, unless said otherwise."""
 
     def memory(self) -> Sequence[int]:
@@ -71,7 +71,7 @@ def _parse_step(act: str = "", until: str = "", **others: Any) -> MenuStep:
     return MenuStep(act=parse_actions(act), until=parse(until) if until else None, **others)
 
 
-def select_mode(menu: Sequence[MenuStep], mode: int, console: Console) -> None:
+def select_mode(menu: Sequence[MenuStep], mode: int, console: MenuControls) -> None:
     """Go through a menu. A reset does so right after it has set the counters to their starts."""
     for step in menu:
         if step.until is None and step.until_changed is None:
@@ -95,7 +95,7 @@ def _is_done(step: MenuStep, mode: int, before: bytes, memory: Sequence[int]) ->
     return step.until is None or bool(evaluate(step.until, bytes(memory), {"mode": mode}))
 
 
-def _play_round(step: MenuStep, console: Console) -> None:
+def _play_round(step: MenuStep, console: MenuControls) -> None:
     if step.select:
         more = console.random_word() % (step.longer_by_up_to + 1) if step.longer_by_up_to else 0
         console.press_select(step.select + more)

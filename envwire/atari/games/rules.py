@@ -14,7 +14,7 @@ from envwire.atari.games.expressions import (
     variables_in,
     walk,
 )
-from envwire.atari.games.notation import OLD, NotationError, parse, truth
+from envwire.atari.games.formulas import OLD, GameTableError, parse, truth
 
 RULE_KEYS = {"score", "reward", "lives", "over", "let", "start", "report", "saved", "unsaved"}
 
@@ -24,7 +24,7 @@ class Assignment(NamedTuple):
     value: Expression
 
 
-class Field(NamedTuple):
+class SavedCounter(NamedTuple):
     """A counter's place in a stored state. A boolean says only whether the counter is not zero."""
 
     counter: str
@@ -44,9 +44,9 @@ class Rules:
     over: Expression  # 0 or 1.
 
     # In ALE's serialized state, 4 bytes each, just before it says whether a generator follows.
-    saved: tuple[Field, ...]
+    saved: tuple[SavedCounter, ...]
     # What format-1 snapshots add: int32s and one-byte booleans. These overrule `saved`.
-    unsaved: tuple[Field, ...]
+    unsaved: tuple[SavedCounter, ...]
 
     def start(self, mode: int) -> dict[str, int]:
         """Return the counters as a reset sets them."""
@@ -73,7 +73,7 @@ def parse_rules(table: Mapping[str, Any]) -> Rules:
     starts = {field.counter: "0" for field in saved + unsaved}
     for name, text in table.get("start", {}).items():
         if name not in starts:
-            raise NotationError(f"{name} has a start, but is no counter. Add it to `saved`.")
+            raise GameTableError(f"{name} has a start, but is no counter. Add it to `saved`.")
         starts[name] = text
     counters = {name: parse(text) for name, text in starts.items()}
 
@@ -84,7 +84,7 @@ def parse_rules(table: Mapping[str, Any]) -> Rules:
     _check_reads_only((reward, lives, over), set(counters))
     return Rules(
         counters=counters,
-        assignments=_in_order(formulas, list(counters)),
+        assignments=_in_dependency_order(formulas, list(counters)),
         reward=reward,
         lives=lives,
         over=over,
@@ -93,31 +93,35 @@ def parse_rules(table: Mapping[str, Any]) -> Rules:
     )
 
 
-def _fields(text: str) -> tuple[Field, ...]:
-    return tuple(Field(word.removesuffix(":bool"), word.endswith(":bool")) for word in text.split())
+def _fields(text: str) -> tuple[SavedCounter, ...]:
+    return tuple(
+        SavedCounter(word.removesuffix(":bool"), word.endswith(":bool")) for word in text.split()
+    )
 
 
 def _check_reads_only(trees: Iterable[Expression], names: set[str]) -> None:
     for tree in trees:
         if set(variables_in(tree)) - names or any(isinstance(node, Byte) for node in walk(tree)):
-            raise NotationError(f"A start or a report reads more than {sorted(names)}.")
+            raise GameTableError(f"A start or a report reads more than {sorted(names)}.")
 
 
-def _in_order(formulas: Mapping[str, Expression], counters: list[str]) -> tuple[Assignment, ...]:
+def _in_dependency_order(
+    formulas: Mapping[str, Expression], counters: list[str]
+) -> tuple[Assignment, ...]:
     """Put each formula that the counters need after those that it reads."""
     copies: dict[str, Expression] = {}  # Of the counters whose old values are read.
     ordered: dict[str, Expression] = {}
 
     def add(name: str, readers: tuple[str, ...]) -> None:
         if name in readers:
-            raise NotationError(f"{name} depends on itself. Did you mean old.{name}?")
+            raise GameTableError(f"{name} depends on itself. Did you mean old.{name}?")
         if name in formulas:
             for needed in variables_in(formulas[name]):
                 if needed not in ordered:
                     add(needed, (*readers, name))
             ordered[name] = formulas[name]
         elif name.removeprefix(OLD) not in counters:
-            raise NotationError(f"{name} is neither a formula nor a counter.")
+            raise GameTableError(f"{name} is neither a formula nor a counter.")
         elif name.startswith(OLD):
             copies[name] = Variable(name.removeprefix(OLD))
 

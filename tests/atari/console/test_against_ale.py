@@ -9,8 +9,8 @@ from helpers import ALL_GAMES
 from envwire.atari.ale.exact import ExactAle
 from envwire.atari.console.chips import bus
 from envwire.atari.console.states.state import counters_of
-from envwire.atari.games.cartridges import read_rom
 from envwire.atari.games.game import game_names
+from envwire.atari.games.rom_file import read_rom
 from envwire.atari.games.roms import bundled_roms
 from envwire.atari.verification import Comparison, DifferenceError
 
@@ -35,11 +35,11 @@ def test_interpreter_and_translation_play_as_ale_does(game, mode, difficulty):
     assert comparison.frames >= 1200
 
 
-def scramble(comparison, dice, count):
+def scramble(comparison, rng, count):
     """Put the same random bytes in every emulator's RAM, and change nothing else."""
     ale = comparison.ale.ale
-    for index in dice.sample(range(128), count):
-        ale.setRAM(index, value := dice.randrange(256))
+    for index in rng.sample(range(128), count):
+        ale.setRAM(index, value := rng.randrange(256))
         for console in comparison.consoles.values():
             console.driver.machine.memory[index] = value
     # setRAM also leaves its byte on the data bus, where a frame has left the RAM's last one.
@@ -48,19 +48,19 @@ def scramble(comparison, dice, count):
 
 @pytest.mark.parametrize("game", game_names())
 def test_every_game_starts_as_in_ale_and_has_its_rules_whatever_the_ram_holds(game):
-    rom, dice = rom_of(game), random.Random(game)
+    rom, rng = rom_of(game), random.Random(game)
     comparison = Comparison(rom)
     comparison.add("interpreter", None, ways=("skipping",))
     (console,) = comparison.consoles.values()
     for _ in range(40 if ALL_GAMES else 1):
         comparison.restart()
         for _ in range(4):
-            comparison.step(bytes([dice.randrange(18)]) * 3)
+            comparison.step(bytes([rng.randrange(18)]) * 3)
         for _ in range(6):
-            scramble(comparison, dice, 6)
+            scramble(comparison, rng, 6)
             before = counters_of(console.driver.machine, rom.game.rules)
             frames = comparison.frames
-            comparison.step(bytes([dice.randrange(18)]))
+            comparison.step(bytes([rng.randrange(18)]))
             if comparison.frames > frames:
                 expected = rom.game.rules.after_frame(before, bytes(console.driver.machine.memory))
                 assert counters_of(console.driver.machine, rom.game.rules) == expected
@@ -68,14 +68,14 @@ def test_every_game_starts_as_in_ale_and_has_its_rules_whatever_the_ram_holds(ga
 
 @pytest.mark.parametrize("game", game_names() if ALL_GAMES else ["superman", "tutankham"])
 def test_a_game_that_is_sent_astray_goes_the_same_way_as_in_ale(game):
-    comparison, dice = console_sweep.compared(rom_of(game)), random.Random(game)
+    comparison, rng = console_sweep.compared(rom_of(game)), random.Random(game)
     cpu, places = comparison.consoles["translation, skipping"].driver.machine.cpu, []
     for _ in range(60 if ALL_GAMES else 12):
         comparison.restart()
         for _ in range(10):
-            scramble(comparison, dice, dice.choice([1, 6, 20]))
+            scramble(comparison, rng, rng.choice([1, 6, 20]))
             places.append(cpu.pc)
-            comparison.step(bytes([dice.randrange(18)]) * dice.choice([1, 2, 4]))
+            comparison.step(bytes([rng.randrange(18)]) * rng.choice([1, 2, 4]))
     # Some games survive any RAM. The two of the sample begin frames outside their cartridge.
     assert ALL_GAMES or not all(map(bus.is_cartridge, places))
 

@@ -15,7 +15,7 @@ from envwire.atari.console.machine import Machine
 from envwire.atari.console.states import ale_machine, format1
 from envwire.atari.console.states.state import Screen
 from envwire.atari.console.translator import profile, translation
-from envwire.atari.games.cartridges import read_rom
+from envwire.atari.games.rom_file import read_rom
 from envwire.atari.games.roms import bundled_roms
 from envwire.native import jit
 
@@ -224,11 +224,11 @@ def test_no_bytes_of_a_machine_make_the_code_leave_its_memory(game):
     driver.plug_in(board := new_board(dataclasses.replace(rom.game, height=250), rom.image))
     translation.install(board, translation.compiled(rom.game, rom.image))
     sound, constants = np.frombuffer(bytes(driver.machine), np.uint8), bytes(board)
-    notes_end = [picture.pixels + 300 * (160 + 64) for picture in driver.console.pictures]
+    notes_end = [buffer.pixels + 300 * (160 + 64) for buffer in driver.console.frame_buffers]
     for _ in range(400 * ROUNDS):
         forged = np.where(rng.random(sound.size) < rng.random(), noise(rng, sound.size), sound)
         machine = Machine.from_buffer_copy(forged.astype(np.uint8).tobytes())
-        machine.tally[:], machine.cpu.halted = [0] * len(machine.tally), 0
+        machine.rule_values[:], machine.cpu.halted = [0] * len(machine.rule_values), 0
         machine.tia.half_drawn &= 1
         driver.load(machine, (Screen(b"", 100, 0, machine), Screen(b"")))
         driver.show()

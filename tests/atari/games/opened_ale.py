@@ -7,7 +7,7 @@ from ctypes import CFUNCTYPE, c_float, c_int, c_size_t, c_uint32, c_void_p
 from ale_py import ALEInterface, ALEState, LoggerMode
 
 from envwire.atari.ale.ale_layout import symbol
-from envwire.atari.ale.ale_memory import Internals, without_blend_tables
+from envwire.atari.ale.ale_memory import AleInternals, without_blend_tables
 from envwire.atari.games.expressions import RAM_BYTES, evaluate
 from envwire.atari.games.roms import bundled_roms
 
@@ -36,7 +36,7 @@ class OpenedAle:
         ale.setInt("random_seed", 1)
         with without_blend_tables():
             ale.loadROM(bundled_roms()[game.name])
-        self.internals = Internals(ale, game.name)
+        self.internals = AleInternals(ale, game.name)
         interface = id(ale) + ctypes.c_int32.from_address(id(ale) + object.__basicsize__).value
         self._events = pointer_at(pointer_at(interface))
         self._rules, self._environment = pointer_at(interface + 16), pointer_at(interface + 24)

@@ -13,7 +13,7 @@ from helpers import assert_same, play, random_actions, wait_until
 import envwire
 from envwire.atari.console.states import format2
 from envwire.atari.console.states.state import Screen
-from envwire.atari.games.cartridges import read_rom
+from envwire.atari.games.rom_file import read_rom
 from envwire.atari.games.roms import bundled_roms
 from envwire.client.planning import record_store
 from envwire.client.transport.worker_handle import WorkerHandle

@@ -5,7 +5,7 @@ from __future__ import annotations
 import zlib
 from typing import Any
 
-from envwire.atari.ale.multi_player import SeatEmulator
+from envwire.atari.ale.multi_agent import MultiAgentEmulator
 from envwire.protocol.messages import Open
 from envwire.protocol.rows import Rows
 from envwire.workers.backends.atari_backend import AtariBackend
@@ -14,7 +14,7 @@ from envwire.workers.backends.atari_backend import AtariBackend
 class MultiAgentAtariBackend(AtariBackend):
     """A step's codes are shaped (seats, frames). A reset's prologue is played by all seats."""
 
-    def __init__(self, game: SeatEmulator, name: str, request: Open) -> None:
+    def __init__(self, game: MultiAgentEmulator, name: str, request: Open) -> None:
         super().__init__(game, name, game.identity, request)
         self.description.metadata["turn_based"] = False
         self.seat_names, self._emulator = game.seat_names, game

@@ -7,7 +7,7 @@ import importlib
 import sys
 from typing import Any
 
-from envwire.atari.ale.multi_player import SeatEmulator, zoo_options
+from envwire.atari.ale.multi_agent import MultiAgentEmulator, pettingzoo_options
 from envwire.protocol import checks
 from envwire.protocol.errors import UsageError, UsageTypeError
 from envwire.protocol.messages import MULTI_AGENT_ATARI, EnvSpec, Open
@@ -32,8 +32,8 @@ def from_name(spec: EnvSpec, request: Open, generation: int, permissions: Permis
     if spec.kind == MULTI_AGENT_ATARI:
         if not multi_agent_names.registry_id(spec.name).startswith("atari/"):
             raise names.unknown_multi_agent_env(spec.name, [])
-        env = _make(spec.name, zoo_options(options))
-        return atari.MultiAgentAtariBackend(SeatEmulator(env.unwrapped), spec.name, request)
+        env = _make(spec.name, pettingzoo_options(options))
+        return atari.MultiAgentAtariBackend(MultiAgentEmulator(env.unwrapped), spec.name, request)
     if spec.name == "mock":
         return MultiAgentBackend(MultiAgentMock(spec, generation), request.illegal_action)
     if (most_steps := options.pop("max_episode_steps", None)) is not None:

@@ -6,11 +6,10 @@ frame that is not drawn, it sleeps until two objects overlap.
 
 from __future__ import annotations
 
-from envwire.atari.console.chips import collisions, masks, painter, strays
+from envwire.atari.console.chips import collisions, masks, overdraw, painter
 from envwire.atari.console.machine import (
     BAR,
-    HIDDEN,
-    HIDDEN_CLOCKS,
+    HBLANK_CLOCKS,
     LINE_CLOCKS,
     MISSILE_0,
     NEVER,
@@ -18,6 +17,7 @@ from envwire.atari.console.machine import (
     PLAYER_0,
     PLAYER_1,
     PLAYFIELD,
+    SKIP_FIRST_COPY,
     WIDTH,
 )
 from envwire.native.codegen import jump_if, repeat, ret, subroutine, when
@@ -27,37 +27,37 @@ from envwire.native.values import Bool, Int, Value, as_int, maximum, minimum, se
 _STAR_STEPS = bytes([18, 33, 0, 17])
 
 
-def resume(console: View, screen: Value, careful: Int) -> None:
+def resume(console: View, screen: Value, with_overdraw: Int) -> None:
     """Work out all of `Beam` from the machine."""
     beam = console.beam
-    beam.screen, beam.careful, beam.bottom = screen, careful, console.board[0].bottom
-    beam.idle_until, beam.busy, beam.watched = 0, 1, 0
+    beam.screen, beam.with_overdraw, beam.bottom = screen, with_overdraw, console.board[0].bottom
+    beam.idle_until, beam.line_end_pending, beam.watched = 0, 1, 0
     for each in range(PLAYFIELD + 1):
         masks.update(console, each, moved=True)
     painter.resume(console)
     watch_all(console, 0)
 
 
-def see(console: View, clock: Int) -> None:
+def sync(console: View, clock: Int) -> None:
     """Call this before a change to an object that takes effect at `clock`, and `changed` after."""
     with when(clock > console.beam.idle_until):
         catch_up(console, clock)
 
 
-def see_colors(console: View, clock: Int) -> None:
+def sync_colors(console: View, clock: Int) -> None:
     """Call this before a change to the colors."""
     with when(is_drawing(console)):
-        _see_colors(console, clock)
+        _sync_colors(console, clock)
 
 
 @subroutine
-def _see_colors(console: View, clock: Value) -> None:
-    visible_from = console.beam.line * LINE_CLOCKS + HIDDEN_CLOCKS
-    with when(maximum(clock, console.machine.tia.drawn) > visible_from):
-        ret(settle(console, clock))
+def _sync_colors(console: View, clock: Value) -> None:
+    visible_from = console.beam.line * LINE_CLOCKS + HBLANK_CLOCKS
+    with when(maximum(clock, console.machine.tia.beam_clock) > visible_from):
+        ret(catch_up_and_paint(console, clock))
 
 
-def changed(console: View, clock: Int, *objects: int, moved: bool = False) -> None:
+def objects_changed(console: View, clock: Int, *objects: int, moved: bool = False) -> None:
     for each in objects:
         masks.update(console, each, moved)
     with when(collisions.watch(console, *objects), likely=False):
@@ -75,17 +75,17 @@ def wake(console: View, clock: Int) -> None:
     """The beam is needed from this clock on."""
     tia, beam = console.machine.tia, console.beam
     with when(beam.idle_until == NEVER):
-        tia.drawn = beam.idle_until = maximum(tia.drawn, minimum(clock, beam.bottom))
+        tia.beam_clock = beam.idle_until = maximum(tia.beam_clock, minimum(clock, beam.bottom))
 
 
 def await_line_end(console: View, clock: Int) -> None:
     """Something that has changed at this clock changes again when the line ends."""
     wake(console, clock)
-    console.beam.busy = 1
+    console.beam.line_end_pending = 1
 
 
 @subroutine
-def settle(console: View, clock: Value) -> None:
+def catch_up_and_paint(console: View, clock: Value) -> None:
     """Catch up, and leave nothing unpainted."""
     catch_up(console, clock)
     with when(is_drawing(console)):
@@ -95,13 +95,13 @@ def settle(console: View, clock: Value) -> None:
 @subroutine
 def catch_up(console: View, clock: Value) -> None:
     beam, target = console.beam, minimum(clock, console.beam.bottom)
-    with when(target <= console.machine.tia.drawn, likely=False):
+    with when(target <= console.machine.tia.beam_clock, likely=False):
         ret()
-    with when(beam.busy != 0, likely=False):
+    with when(beam.line_end_pending != 0, likely=False):
         ret(_catch_up_by_lines(console, target))
     with when(beam.watched != 0, likely=False):
-        ret(_sweep(console, target))
-    _move_on(console, target)
+        ret(_latch_and_advance(console, target))
+    _advance(console, target)
 
 
 def is_drawing(console: View) -> Bool:
@@ -117,61 +117,64 @@ def _catch_up_by_lines(console: View, target: Value) -> None:
     tia, beam = console.machine.tia, console.beam
     with when(target < console.board[0].top):  # Only a reset leaves the beam above the screen.
         ret()
-    began = tia.drawn
+    began = tia.beam_clock
     # A line ends only once the beam goes beyond its last clock.
     next_line = Variables(at=(maximum(began - 1, tia.top) // LINE_CLOCKS + 1) * LINE_CLOCKS)
     with repeat() as done:
-        jump_if((next_line.at >= target) | (beam.busy == 0), done)
-        _sweep(console, next_line.at)
+        jump_if((next_line.at >= target) | (beam.line_end_pending == 0), done)
+        _latch_and_advance(console, next_line.at)
         _end_line(console)
         next_line.at += LINE_CLOCKS
-    _sweep(console, target)
-    with when(beam.careful != 0):
+    _latch_and_advance(console, target)
+    with when(beam.with_overdraw != 0):
         painter.flush(console)
-        strays.leave(console, began, target)
+        overdraw.paint_ahead(console, began, target)
 
 
 def _end_line(console: View) -> None:
     tia, beam = console.machine.tia, console.beam
-    with when(tia.shapes[PLAYFIELD] != tia.control & 1):
-        tia.shapes[PLAYFIELD] = tia.control & 1
-        changed(console, tia.drawn, PLAYFIELD)
+    with when(tia.shapes[PLAYFIELD] != tia.ctrlpf & 1):
+        tia.shapes[PLAYFIELD] = tia.ctrlpf & 1
+        objects_changed(console, tia.beam_clock, PLAYFIELD)
     for player in (PLAYER_0, PLAYER_1):
-        with when(tia.shapes[player] & HIDDEN != 0):
-            tia.shapes[player] &= ~HIDDEN
-            changed(console, tia.drawn, player, moved=True)
+        with when(tia.shapes[player] & SKIP_FIRST_COPY != 0):
+            tia.shapes[player] &= ~SKIP_FIRST_COPY
+            objects_changed(console, tia.beam_clock, player, moved=True)
     with when(tia.starfield != 0):
         tia.star_phase = phase = tia.star_phase + 1 & 3
         step = constant_array("star_steps", _STAR_STEPS)[phase]
         tia.positions[MISSILE_0] = (tia.positions[MISSILE_0] + WIDTH - step) % WIDTH
-        shape = missile_shape(tia.sizes[0]) | as_int(phase == 1)
+        shape = missile_shape(tia.nusiz[0]) | as_int(phase == 1)
         tia.shapes[MISSILE_0] = select(phase == 2, NO_SHAPE, shape)
-        changed(console, tia.drawn, MISSILE_0, moved=True)
-    beam.busy = tia.starfield | beam.careful
+        objects_changed(console, tia.beam_clock, MISSILE_0, moved=True)
+    beam.line_end_pending = tia.starfield | beam.with_overdraw
 
 
 @subroutine
-def _sweep(console: View, target: Value) -> None:
+def _latch_and_advance(console: View, target: Value) -> None:
     """Move the beam on, while nothing changes."""
     with when(console.beam.watched != 0):
         collisions.latch(console, target)
-    _move_on(console, target)
+    _advance(console, target)
 
 
-def _move_on(console: View, target: Int) -> None:
+def _advance(console: View, target: Int) -> None:
     """This ends a routine. Its usual way makes no call, and so has no registers to save."""
     tia, beam = console.machine.tia, console.beam
     with when(~is_drawing(console)):
-        tia.drawn, beam.idle_until = target, select(beam.watched | beam.busy == 0, NEVER, target)
+        tia.beam_clock, beam.idle_until = (
+            target,
+            select(beam.watched | beam.line_end_pending == 0, NEVER, target),
+        )
         ret()
     painter.collect(console)
     with when(target >= (beam.line + 1) * LINE_CLOCKS):
-        ret(_leave_lines(console, target))
+        ret(_finish_lines(console, target))
     _arrive(console, target)
 
 
 @subroutine
-def _leave_lines(console: View, target: Value) -> None:
+def _finish_lines(console: View, target: Value) -> None:
     with repeat() as done:
         painter.finish_line(console)
         jump_if(target < (console.beam.line + 1) * LINE_CLOCKS, done)
@@ -181,7 +184,7 @@ def _leave_lines(console: View, target: Value) -> None:
 def _arrive(console: View, target: Int) -> None:
     beam = console.beam
     line_start = beam.line * LINE_CLOCKS  # On that very clock, the line before has yet to end.
-    console.machine.tia.drawn = target
+    console.machine.tia.beam_clock = target
     beam.idle_until = select(
-        target > line_start, maximum(line_start + HIDDEN_CLOCKS, target), target
+        target > line_start, maximum(line_start + HBLANK_CLOCKS, target), target
     )

@@ -38,17 +38,17 @@ def read(console: View, address: Value, cycle: Value) -> Int:
     with when((board.has_ram != 0) & in_range(at, RAM_BYTES, 2 * RAM_BYTES)):
         ret(console.machine.memory[at])
     with when((board.has_dpc != 0) & ~is_plain(board, address)):
-        dpc.tick(console.machine.dpc)
+        dpc.clock_random(console.machine.dpc)
         with when(at < dpc.READABLE):
             ret(dpc.read(console, at, cycle))
-    _touch(console, at)
+    _switch_bank(console, at)
     return read_rom(console, address)
 
 
 @subroutine
 def read_dpc(console: View, cycle: Value, *, at: int) -> Int:
     """`read`, for one known register of that chip."""
-    dpc.tick(console.machine.dpc)
+    dpc.clock_random(console.machine.dpc)
     return dpc.read(console, at, cycle)
 
 
@@ -58,17 +58,17 @@ def write(console: View, address: Value, value: Value) -> None:
     with when((board.has_ram != 0) & (at < RAM_BYTES)):
         console.machine.memory[RAM_BYTES + at] = value
     with when(board.has_dpc != 0):
-        dpc.tick(console.machine.dpc)
+        dpc.clock_random(console.machine.dpc)
         with when(in_range(at, dpc.READABLE, 2 * dpc.READABLE)):
             dpc.write(console.machine.dpc, at, value)
-    _touch(console, at)
+    _switch_bank(console, at)
 
 
-def _touch(console: View, at: Int) -> None:
+def _switch_bank(console: View, at: Int) -> None:
     board, slices = console.board[0], console.machine.slices
     hotspot = at - board.first_hotspot
     with when(in_range(hotspot, 0, board.hotspots)):
-        console.quick_until = 0
+        console.stop_cycle = 0
         with if_else(board.sliced != 0) as (one_slice, whole_bank):
             with one_slice:
                 slices[hotspot >> 3] = hotspot & 7

@@ -46,10 +46,10 @@ def watch(console: View, *changed: int) -> Bool:
 def latch(console: View, target: Int) -> None:
     """The beam is about to move to this clock. Keep watching only pairs that it may yet meet."""
     tia, beam = console.machine.tia, console.beam
-    (first_line, left), (last_line, right) = pixel_at(tia.drawn), pixel_at(target)
+    (first_line, left), (last_line, right) = pixel_at(tia.beam_clock), pixel_at(target)
     lines = last_line - first_line
-    swept = masks.before(select(lines == 0, right, WIDTH)) & ~masks.before(left)
-    swept |= masks.before(select(lines == 0, 0, select(lines == 1, right, WIDTH)))
+    swept = masks.left_of(select(lines == 0, right, WIDTH)) & ~masks.left_of(left)
+    swept |= masks.left_of(select(lines == 0, 0, select(lines == 1, right, WIDTH)))
     objects = constant_array("pairs", bytes(each for pair in PAIRS for each in pair))
     pairs = Variables(left=select(tia.vblank & 2 == 0, beam.watched, 0), met=0, missed=0)
     with repeat() as done:

@@ -13,18 +13,18 @@ CARRY, OVERFLOW = 8, 9
 
 @subroutine
 def add(a: Value, operand: Value, carry: Value) -> Int:
-    total = _number(a) + _number(operand) + carry
-    return _outcome(a, operand, _digits(total & 0xFF), total > 99)
+    total = _from_bcd(a) + _from_bcd(operand) + carry
+    return _pack_result(a, operand, _to_bcd(total & 0xFF), total > 99)
 
 
 @subroutine
 def subtract(a: Value, operand: Value, carry: Value) -> Int:
     borrow = 1 - carry
-    difference = _number(a) - _number(operand) - borrow
+    difference = _from_bcd(a) - _from_bcd(operand) - borrow
     difference = select(difference < 0, difference + 100, difference)
     # If that is still negative, ALE reads the table that lies before the one it means.
-    result = select(difference < 0, _number(difference & 0xFF), _digits(difference & 0xFF))
-    return _outcome(a, operand, result, a >= operand + borrow)
+    result = select(difference < 0, _from_bcd(difference & 0xFF), _to_bcd(difference & 0xFF))
+    return _pack_result(a, operand, result, a >= operand + borrow)
 
 
 @subroutine
@@ -36,13 +36,13 @@ def adjust_rotation(masked: Value, rotated: Value) -> Int:
     return high | low | as_int(high_digit >= 5) << CARRY | ((masked ^ rotated) >> 6 & 1) << OVERFLOW
 
 
-def _outcome(a: Value, operand: Value, result: Value, carry: Bool) -> Int:
+def _pack_result(a: Value, operand: Value, result: Value, carry: Bool) -> Int:
     return result | as_int(carry) << CARRY | ((result ^ a) & (result ^ operand)) >> 7 << OVERFLOW
 
 
-def _number(digits: Value) -> Value:
+def _from_bcd(digits: Value) -> Value:
     return digits - 6 * (digits >> 4)
 
 
-def _digits(value: Value) -> Value:
+def _to_bcd(value: Value) -> Value:
     return value // 10 % 10 << 4 | value % 10

@@ -9,11 +9,11 @@ from envwire.native.values import DOUBLE, Int, as_int, select, sign_extend
 READABLE = 0x40  # So many addresses are read, and as many after them written.
 FIRST_VOICE = 5
 _LAST_GRAPHICS_BYTE = 0x27FF
-_LOUDNESS = (4, 5, 6)  # By voice.
+_AMPLITUDES = (4, 5, 6)  # By voice.
 _OSCILLATOR_HZ, _PROCESSOR_HZ = 15_750.0, 1_193_191.66666667
 
 
-def tick(dpc: View) -> None:
+def clock_random(dpc: View) -> None:
     """Shift the random number on, as every access does."""
     bits = dpc.random
     dpc.random = (bits << 1 | ~(bits >> 7 ^ bits >> 5 ^ bits >> 4 ^ bits >> 3) & 1) & 0xFF
@@ -30,8 +30,8 @@ def read(console: View, at: Int, cycle: Int) -> Int:
     for function in switch(at >> 3, choices):
         found.byte = choices[function]
     with when(at >> 2 == 1):
-        found.byte = _sound(dpc, cycle)
-    with when(dpc.musical[index] == 0):
+        found.byte = _music_amplitude(dpc, cycle)
+    with when(dpc.music_mode[index] == 0):
         dpc.counters[index] = dpc.counters[index] - 1 & 0x7FF
     return found.byte
 
@@ -46,27 +46,29 @@ def write(dpc: View, at: Int, value: Int) -> None:
             case 1:
                 dpc.bottoms[index] = value
             case 2:
-                low = select(dpc.musical[index] != 0, dpc.tops[index], value)
+                low = select(dpc.music_mode[index] != 0, dpc.tops[index], value)
                 dpc.counters[index] = counter & 0x700 | low
             case 3:
                 dpc.counters[index] = (value & 7) << 8 | counter & 0xFF
-                dpc.musical[index] = as_int((index >= FIRST_VOICE) & (value & 0x10 != 0))
+                dpc.music_mode[index] = as_int((index >= FIRST_VOICE) & (value & 0x10 != 0))
             case _:
                 dpc.random = 1
 
 
-def _sound(dpc: View, cycle: Int) -> Int:
+def _music_amplitude(dpc: View, cycle: Int) -> Int:
     """Run the three voices up to this cycle, and return how loud they are together."""
-    cycles = sign_extend(cycle - dpc.sounded_at, 32).to_float(DOUBLE)
+    cycles = sign_extend(cycle - dpc.music_cycle, 32).to_float(DOUBLE)
     phase = cycles * _OSCILLATOR_HZ / _PROCESSOR_HZ + dpc.phase
     beats = phase.to_int()
-    dpc.sounded_at, dpc.phase = cycle, phase - beats.to_float(DOUBLE)
-    with loop(FIRST_VOICE, 8) as voice, when((beats > 0) & (dpc.musical[voice] != 0)):
+    dpc.music_cycle, dpc.phase = cycle, phase - beats.to_float(DOUBLE)
+    with loop(FIRST_VOICE, 8) as voice, when((beats > 0) & (dpc.music_mode[voice] != 0)):
         top, counter = dpc.tops[voice], dpc.counters[voice]
         low = (counter & 0xFF) - beats % (top + 1)
         low = select(top == 0, 0, select(low < 0, low + top + 1, low))
         inside = select(low <= top, 0xFF, dpc.flags[voice])
         dpc.flags[voice] = select(low <= dpc.bottoms[voice], 0, inside)
         dpc.counters[voice] = counter & 0x700 | low
-    voices = enumerate(_LOUDNESS, FIRST_VOICE)
-    return sum(select((dpc.musical[v] != 0) & (dpc.flags[v] != 0), level, 0) for v, level in voices)
+    voices = enumerate(_AMPLITUDES, FIRST_VOICE)
+    return sum(
+        select((dpc.music_mode[v] != 0) & (dpc.flags[v] != 0), level, 0) for v, level in voices
+    )

@@ -43,11 +43,13 @@ class Processor(abc.ABC):
         """Return the byte at `pc`, and move past it."""
 
     @abc.abstractmethod
-    def read(self, address: Int, among: range = ANYWHERE) -> Int:
+    def read(self, address: Int, possible: range = ANYWHERE) -> Int:
         """`among` holds every value that the address can have."""
 
     @abc.abstractmethod
-    def write(self, address: Int, value: Int, among: range = ANYWHERE, again: bool = False) -> None:
+    def write(
+        self, address: Int, value: Int, possible: range = ANYWHERE, again: bool = False
+    ) -> None:
         """`again` says that the access before this one was a write too."""
 
     @abc.abstractmethod
@@ -107,13 +109,13 @@ class Processor(abc.ABC):
     def flags(self) -> Int:
         cpu, zero = self.cpu, self.r.nz & 0xFF == 0
         high = as_int(self.negative) << 7 | (cpu.overflow & 1) << 6 | 0x30
-        low = (cpu.decimal & 1) << 3 | (cpu.no_interrupts & 1) << 2 | as_int(zero) << 1
+        low = (cpu.decimal & 1) << 3 | (cpu.irq_disable & 1) << 2 | as_int(zero) << 1
         return high | low | self.r.carry
 
     @flags.setter
     def flags(self, byte: Int) -> None:
         cpu = self.cpu
-        cpu.overflow, cpu.decimal, cpu.no_interrupts = byte >> 6 & 1, byte >> 3 & 1, byte >> 2 & 1
+        cpu.overflow, cpu.decimal, cpu.irq_disable = byte >> 6 & 1, byte >> 3 & 1, byte >> 2 & 1
         self.r.nz, self.r.carry = (byte & 0x80) << 1 | ~byte & 2, byte & 1
 
     def load(self, value: Int, *registers: str) -> Int:
@@ -222,13 +224,13 @@ def _return(p: Processor) -> None:
 
 
 def _jam(p: Processor) -> None:
-    p.cpu.halted, p.console.quick_until = JAMMED, 0
+    p.cpu.halted, p.console.stop_cycle = JAMMED, 0
 
 
 def _break(p: Processor) -> None:
     p.fetch()
     p.push(p.pc >> 8, p.pc & 0xFF, p.flags)
-    p.cpu.no_interrupts = 1
+    p.cpu.irq_disable = 1
     p.jump(p.read(_BREAK_VECTOR) | p.read(_BREAK_VECTOR + 1) << 8)
 
 
@@ -306,8 +308,8 @@ OTHERS: dict[str, Callable[[Processor], object]] = {
     "CLV": lambda p: setattr(p.cpu, "overflow", 0),
     "CLD": lambda p: setattr(p.cpu, "decimal", 0),
     "SED": lambda p: setattr(p.cpu, "decimal", 1),
-    "CLI": lambda p: setattr(p.cpu, "no_interrupts", 0),
-    "SEI": lambda p: setattr(p.cpu, "no_interrupts", 1),
+    "CLI": lambda p: setattr(p.cpu, "irq_disable", 0),
+    "SEI": lambda p: setattr(p.cpu, "irq_disable", 1),
     "PHA": lambda p: p.push(p.r.a),
     "PHP": lambda p: p.push(p.flags),
     "PLA": lambda p: p.load(p.pull(1)[0], "a"),

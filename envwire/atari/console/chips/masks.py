@@ -11,7 +11,7 @@ from ctypes import c_uint64
 
 import numpy as np
 
-from envwire.atari.console.machine import BAR, HIDDEN, PLAYFIELD, REFLECTED, SHAPES, WIDTH
+from envwire.atari.console.machine import BAR, PLAYFIELD, REFLECTED, SHAPES, SKIP_FIRST_COPY, WIDTH
 from envwire.native.memory import Array, View, constant_array
 from envwire.native.values import Int, Value, bitwise_or
 
@@ -31,7 +31,7 @@ def patterns() -> np.ndarray:
     table = np.frombuffer(memory, np.uint64).reshape(SHAPES, 8, 256, -1)
     for shape in range(BAR):
         mode, stretch = shape & 7, STRETCH[shape & 7]
-        starts = [start + (stretch > 1) for start in COPIES[mode][bool(shape & HIDDEN) :]]
+        starts = [start + (stretch > 1) for start in COPIES[mode][bool(shape & SKIP_FIRST_COPY) :]]
         for bit in range(8):
             place = bit if shape & REFLECTED else 7 - bit
             pattern = _pattern([start + place * stretch for start in starts], stretch)
@@ -58,7 +58,7 @@ def update(console: View, which: int, moved: bool = False) -> None:
     if which == PLAYFIELD:
         table = constant_array("playfields", _playfields(), c_uint64)
         first = (tia.shapes[PLAYFIELD] & 1) * 3 * 256
-        rows = (first + part * 256 + tia.shown[PLAYFIELD + part] for part in range(3))
+        rows = (first + part * 256 + tia.graphics[PLAYFIELD + part] for part in range(3))
         beam.masks.store_vector(
             4 * which, bitwise_or(table.load_vector(4 * row, 4) for row in rows)
         )
@@ -67,15 +67,15 @@ def update(console: View, which: int, moved: bool = False) -> None:
         skipped = WIDTH - tia.positions[which] & 0xFF
         row = (tia.shapes[which] % SHAPES * 8 + (skipped & 7)) * 256
         beam.patterns_of[which] = beam.patterns.offset(row * _PATTERN_BYTES + (skipped >> 3))
-    beam.masks.store_vector(4 * which, showing(console, which, tia.shown[which]))
+    beam.masks.store_vector(4 * which, mask_of(console, which, tia.graphics[which]))
 
 
-def showing(console: View, which: int, shown: Int) -> Value:
-    pattern = console.beam.patterns_of[which].offset(shown * _PATTERN_BYTES)
+def mask_of(console: View, which: int, graphics: Int) -> Value:
+    pattern = console.beam.patterns_of[which].offset(graphics * _PATTERN_BYTES)
     return Array(pattern, c_uint64).load_vector(0, 4)
 
 
-def before(x: Int) -> Value:
+def left_of(x: Int) -> Value:
     """Return the mask of the pixels left of `x`, which is from 0 to 160."""
     return constant_array("before", _prefixes(), c_uint64).load_vector(4 * x, 4)
 
@@ -88,18 +88,18 @@ def _prefixes() -> bytes:
 @functools.cache
 def _playfields() -> bytes:
     """By whether the right half is mirrored, by register, and by its value."""
-    cells = (  # For each bit of a register: which cell of four pixels it fills.
+    blocks = (  # For each bit of a register: which block of four pixels it fills.
         {bit: bit - 4 for bit in range(4, 8)},
         {bit: 11 - bit for bit in range(8)},
         {bit: 12 + bit for bit in range(8)},
     )
     return b"".join(
         sum(
-            15 << 4 * cell | 15 << 4 * (39 - cell if mirrored else 20 + cell)
-            for bit, cell in register.items()
+            15 << 4 * block | 15 << 4 * (39 - block if mirrored else 20 + block)
+            for bit, block in register.items()
             if value >> bit & 1
         ).to_bytes(_MASK_BYTES, "little")
         for mirrored in (False, True)
-        for register in cells
+        for register in blocks
         for value in range(256)
     )

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from ctypes import c_uint32, c_uint64
 
-from envwire.atari.console.board import NOTE_BYTES
+from envwire.atari.console.board import ROW_KEY_BYTES
 from envwire.atari.console.chips import masks
 from envwire.atari.console.machine import (
     BALL,
-    BLANK_PIXELS,
-    HIDDEN_CLOCKS,
+    HBLANK_CLOCKS,
+    HMOVE_BLANK_PIXELS,
     LINE_CLOCKS,
     MISSILE_0,
     MISSILE_1,
@@ -37,18 +37,18 @@ _SPARE_LANE = 3  # Of a mask. In a note it holds the colors, and is never 0.
 
 def resume(console: View) -> None:
     tia, beam = console.machine.tia, console.beam
-    beam.line, beam.painted = pixel_at(tia.drawn)
+    beam.line, beam.painted = pixel_at(tia.beam_clock)
     beam.row = beam.line - tia.top // LINE_CLOCKS
 
 
-def forget(console: View) -> None:
+def clear_row_keys(console: View) -> None:
     """Drop the notes of a screen whose pixels are changed in another way."""
-    memset(console.beam.screen.at(SCREEN_BYTES), 0, SCREEN_BYTES // WIDTH * NOTE_BYTES)
+    memset(console.beam.screen.at(SCREEN_BYTES), 0, SCREEN_BYTES // WIDTH * ROW_KEY_BYTES)
 
 
 def collect(console: View) -> None:
     """Take the rest of the line to be what the objects now show."""
-    beam, old = console.beam, masks.before(_x(console))
+    beam, old = console.beam, masks.left_of(_beam_x(console))
     for index, plane in enumerate(_planes(console)):
         beam.planes.store_vector(
             4 * index, beam.planes.load_vector(4 * index, 4) & old | plane & ~old
@@ -58,18 +58,20 @@ def collect(console: View) -> None:
 
 def flush(console: View) -> None:
     """Paint what there is of this line, because a color is about to change."""
-    with when((x := _x(console)) > console.beam.painted):
+    with when((x := _beam_x(console)) > console.beam.painted):
         _paint(console, x)
 
 
-def _x(console: View) -> Int:
-    return maximum(console.machine.tia.drawn - console.beam.line * LINE_CLOCKS - HIDDEN_CLOCKS, 0)
+def _beam_x(console: View) -> Int:
+    return maximum(
+        console.machine.tia.beam_clock - console.beam.line * LINE_CLOCKS - HBLANK_CLOCKS, 0
+    )
 
 
 def _planes(console: View) -> tuple[Value, Value]:
     """Return the high and the low bit of each pixel's index."""
     tia, objects = console.machine.tia, masks.current(console)
-    playfield, control = objects[PLAYFIELD], tia.control
+    playfield, control = objects[PLAYFIELD], tia.ctrlpf
     field = playfield | objects[BALL]
     layers = Variables(
         first=objects[PLAYER_0] | objects[MISSILE_0],
@@ -79,18 +81,18 @@ def _planes(console: View) -> tuple[Value, Value]:
     with when(control & (SCORE | PRIORITY) != 0):
         layers.above = field
         with when(control & SCORE != 0):
-            alone = bitwise_or(tia.shown[each] for each in range(PLAYFIELD)) == 0
+            alone = bitwise_or(tia.graphics[each] for each in range(PLAYFIELD)) == 0
             with when((control & PRIORITY == 0) | alone):
-                layers.first |= playfield & masks.before(WIDTH // 2)
-                layers.second |= playfield & ~masks.before(WIDTH // 2)
+                layers.first |= playfield & masks.left_of(WIDTH // 2)
+                layers.second |= playfield & ~masks.left_of(WIDTH // 2)
                 layers.above = splat(0, 4, 64)
     first, second, above = layers.first, layers.second, layers.above
     return (first | second) & ~above, above | ~first & (second | field)
 
 
 def finish_line(console: View) -> None:
-    tia, beam, note = console.machine.tia, console.beam, _note(console)
-    dimmed = tia.color_loss << 8 | tia.vblank & 2 | 1 | as_int(beam.line == tia.blank_line) << 2
+    tia, beam, key = console.machine.tia, console.beam, _row_key(console)
+    dimmed = tia.color_loss << 8 | tia.vblank & 2 | 1 | as_int(beam.line == tia.hmove_line) << 2
     colors = Array(tia.colors.address, c_uint32)[0] << 32 | dimmed
     high, low = (
         beam.planes.load_vector(0, 4).with_lane(_SPARE_LANE, colors),
@@ -99,11 +101,11 @@ def finish_line(console: View) -> None:
     with if_else(beam.painted == 0) as (whole, in_pieces):
         with (
             whole,
-            when(as_int(high ^ note.load_vector(0, 4) | low ^ note.load_vector(4, 4) != 0) != 0),
+            when(as_int(high ^ key.load_vector(0, 4) | low ^ key.load_vector(4, 4) != 0) != 0),
         ):
             _paint(console, WIDTH)
-            note.store_vector(0, high)
-            note.store_vector(4, low)
+            key.store_vector(0, high)
+            key.store_vector(4, low)
         with in_pieces:
             _paint(console, WIDTH)
     beam.line += 1
@@ -112,8 +114,8 @@ def finish_line(console: View) -> None:
     beam.planes.store_vector(0, beam.next_planes.load_vector(0, 8))
 
 
-def _note(console: View) -> Array:
-    return Array(console.beam.screen.at(SCREEN_BYTES + console.beam.row * NOTE_BYTES), c_uint64)
+def _row_key(console: View) -> Array:
+    return Array(console.beam.screen.at(SCREEN_BYTES + console.beam.row * ROW_KEY_BYTES), c_uint64)
 
 
 @subroutine
@@ -123,7 +125,7 @@ def _paint(console: View, stop: Value) -> None:
     start, bits = beam.painted, Array(beam.planes.address, c_uint32)
     lit, loss = select(tia.vblank & 2 == 0, 0xFF, 0), tia.color_loss
     colors = [splat((tia.colors[each] | loss) & lit, _CHUNK, 8) for each in range(4)]
-    black_until = select(beam.line == tia.blank_line, BLANK_PIXELS, 0)
+    black_until = select(beam.line == tia.hmove_line, HMOVE_BLANK_PIXELS, 0)
     edge = constant_array("edge", bytes(WIDTH) + b"\xff" * WIDTH)
     row, changes = Array(beam.screen.at(beam.row * WIDTH), edge.kind), Variables(words=0)
     with loop(start & -_CHUNK, stop, _CHUNK) as x:
@@ -137,4 +139,4 @@ def _paint(console: View, stop: Value) -> None:
         row.store_vector(x, old ^ difference)
         changes.words |= as_int(difference.bitcast(8 * WORD) != 0) << x // WORD
     console.canvas.changed[beam.row] |= changes.words
-    beam.painted, _note(console)[_SPARE_LANE] = stop, 0
+    beam.painted, _row_key(console)[_SPARE_LANE] = stop, 0

@@ -12,10 +12,10 @@ TIMER, TIMER_FLAG = 4, 5  # Both are there again two addresses on.
 def read(console: View, register: int, cycle: Int) -> Int:
     riot, controls = console.machine.riot, console.controls
     if register < TIMER:
-        return (controls.sticks, riot.directions, controls.switches, 0)[register]
+        return (controls.sticks, riot.swacnt, controls.switches, 0)[register]
     timer = Variables(left=riot.ticks - 1 - (_elapsed(riot, cycle) >> (riot.shift & 15)))
     if register & 1:
-        return as_int((sign_extend(timer.left, 32) < 0) & (riot.noticed == 0)) << 7
+        return as_int((sign_extend(timer.left, 32) < 0) & (riot.expiry_read == 0)) << 7
     with when(timer.left < 0, likely=False):
         timer.left = _read_expired(console, cycle)
     return timer.left
@@ -36,10 +36,10 @@ def read_any(console: View, address: Value, cycle: Value) -> None:
 def write(console: View, address: Value, value: Value, cycle: Value) -> None:
     riot = console.machine.riot
     with when(address & 7 == 1):
-        riot.directions = value
+        riot.swacnt = value
     with when(address & 0x14 == 0x14):
         riot.shift = constant_array("timer_shifts", bytes([0, 3, 6, 10]))[address & 3]
-        riot.ticks, riot.set_at, riot.noticed = value, cycle, 0
+        riot.ticks, riot.set_at, riot.expiry_read = value, cycle, 0
 
 
 def _elapsed(riot: View, cycle: Int) -> Int:
@@ -57,8 +57,8 @@ def _read_expired(console: View, cycle: Value) -> Int:
     ):  # It was set so long ago that the count has wrapped.
         ret(in_ticks - 1 & 0xFF)
     in_cycles = sign_extend((riot.ticks << shift) - elapsed - 1, 32)
-    with when(riot.noticed == 0):
+    with when(riot.expiry_read == 0):
         with when(in_cycles > -2):
             ret(in_cycles & 0xFF)
-        riot.noticed, riot.noticed_at = 1, cycle
-    return in_ticks - (riot.noticed_at - riot.set_at - (riot.ticks << shift)) & 0xFF
+        riot.expiry_read, riot.expiry_read_at = 1, cycle
+    return in_ticks - (riot.expiry_read_at - riot.set_at - (riot.ticks << shift)) & 0xFF

@@ -14,8 +14,7 @@ from envwire.atari.console.machine import (
     BALL,
     BAR,
     FRAME_ENDED,
-    HIDDEN,
-    HIDDEN_CLOCKS,
+    HBLANK_CLOCKS,
     LINE_CLOCKS,
     LINE_CYCLES,
     MISSILE_0,
@@ -27,8 +26,9 @@ from envwire.atari.console.machine import (
     PLAYFIELD,
     PLAYFIELD_COLOR,
     REFLECTED,
+    SKIP_FIRST_COPY,
     WIDTH,
-    next_blank_line,
+    next_hmove_line,
 )
 from envwire.native.codegen import if_else, ret, subroutine, switch, when
 from envwire.native.memory import Array, View, constant_array
@@ -39,7 +39,7 @@ _PLAYFIELD_REGISTERS = range(0x0D, 0x10)
 # How many clocks after a write the beam sees it.
 _DELAYS = dict.fromkeys((0x01, 0x0B, 0x0C, 0x1B, 0x1C), 1) | dict.fromkeys((4, 5, 0x12, 0x13), 8)
 # Where ALE puts an object that is reset so many cycles after an HMOVE, at such a cycle of the line.
-_ODD_POSITIONS = {
+_RESET_QUIRKS = {
     MISSILE_0: {(20, 23): 8},
     MISSILE_1: {(3, 6): 3},
     BALL: {(18, 20): 10, (18, 23): 10, (3, 6): 3, (7, 10): 6, (6, 9): 5},
@@ -47,17 +47,30 @@ _ODD_POSITIONS = {
 _LAST_BLANKING_CYCLE = 20
 _LAST_STILL_CYCLE = 12  # After it, an HMOVE may move even an object whose motion is 0.
 # The registers whose code is too long to be written out for each use.
-_LONG = {0x00, 0x01, 0x04, 0x05, 0x0A, 0x0B, 0x0C, *range(0x10, 0x15), 0x28, 0x29, HMOVE, 0x2C}
+_OUT_OF_LINE = {
+    0x00,
+    0x01,
+    0x04,
+    0x05,
+    0x0A,
+    0x0B,
+    0x0C,
+    *range(0x10, 0x15),
+    0x28,
+    0x29,
+    HMOVE,
+    0x2C,
+}
 
 
-class Write:
+class RegisterWrite:
     """A byte on its way to a register."""
 
     def __init__(
-        self, console: View, register: int, value: Int, cycle: Int, in_line: int | None = None
+        self, console: View, register: int, value: Int, cycle: Int, line_cycle: int | None = None
     ) -> None:
         """`in_line` is the cycle within its line, if that is known beforehand."""
-        self.in_line = in_line
+        self.line_cycle = line_cycle
         self.console, self.tia = console, console.machine.tia
         self.value, self.cycle, self.clock = value, cycle, cycle * 3
         self._register = register
@@ -69,22 +82,22 @@ class Write:
     @contextlib.contextmanager
     def moving(self, *objects: int) -> Iterator[None]:
         """Change the place or the shape of objects in here."""
-        beam.see(self.console, self.seen_at)
+        beam.sync(self.console, self.seen_at)
         yield
-        beam.changed(self.console, self.seen_at, *objects, moved=True)
+        beam.objects_changed(self.console, self.seen_at, *objects, moved=True)
 
-    def show(self, values: dict[int, Int]) -> None:
-        """Change places in `Tia.shown`."""
+    def set_graphics(self, values: dict[int, Int]) -> None:
+        """Change places in `Tia.graphics`."""
         for at, value in values.items():
-            with when(self.tia.shown[at] != value):
-                _show(self.console, value, self.seen_at, at=at)
+            with when(self.tia.graphics[at] != value):
+                _set_graphics(self.console, value, self.seen_at, at=at)
 
 
 @subroutine
-def _show(console: View, value: Value, clock: Value, *, at: int) -> None:
-    beam.see(console, clock)
-    console.machine.tia.shown[at] = value
-    beam.changed(console, clock, min(at, PLAYFIELD))
+def _set_graphics(console: View, value: Value, clock: Value, *, at: int) -> None:
+    beam.sync(console, clock)
+    console.machine.tia.graphics[at] = value
+    beam.objects_changed(console, clock, min(at, PLAYFIELD))
 
 
 def read(console: View, register: int, cycle: Int, last_byte: Int) -> Int:
@@ -95,13 +108,13 @@ def read(console: View, register: int, cycle: Int, last_byte: Int) -> Int:
 def _high_bits(console: View, register: int, cycle: Int) -> Int:
     machine, tia = console.machine, console.machine.tia
     if register < 8:
-        beam.see(console, cycle * 3)
+        beam.sync(console, cycle * 3)
         if register == 6:
             return tia.collisions >> 5 & 0x80
         pair = tia.collisions >> 2 * register - (register == 7)
         return (pair & 1) << 7 | (pair & 2) << 5
     if register < 12:
-        needed, began = console.charge_cycles[register - 8], machine.began
+        needed, began = console.charge_cycles[register - 8], machine.start_cycle
         charged = cycle - began > tia.charging_since - began + needed & 0xFFFFFFFF
         return as_int(select(needed < 0, needed == GROUNDED, charged & (tia.vblank < 0x80))) << 7
     return console.controls.buttons[register - 12] if register < 14 else 0
@@ -109,20 +122,20 @@ def _high_bits(console: View, register: int, cycle: Int) -> Int:
 
 def write(console: View, value: Int, cycle: Int, *, register: int) -> None:
     """Write to one of `REGISTERS`, before the board's cutoff."""
-    if register in _LONG:
+    if register in _OUT_OF_LINE:
         write_out_of_line(console, value, cycle, register=register)
     else:
-        REGISTERS[register](Write(console, register, value, cycle))
+        REGISTERS[register](RegisterWrite(console, register, value, cycle))
 
 
 @subroutine
 def write_out_of_line(console: View, value: Value, cycle: Value, *, register: int) -> None:
-    REGISTERS[register](Write(console, register, value, cycle))
+    REGISTERS[register](RegisterWrite(console, register, value, cycle))
 
 
-def move_early(console: View, cycle: Int, in_line: int) -> None:
+def write_hmove_at(console: View, cycle: Int, line_cycle: int) -> None:
     """Write to HMOVE at a known cycle of the line, as nearly all programs do right after WSYNC."""
-    _move(Write(console, HMOVE, 0, cycle, in_line))
+    _write_hmove(RegisterWrite(console, HMOVE, 0, cycle, line_cycle))
 
 
 def next_line(cycle: Int) -> Int:
@@ -170,92 +183,100 @@ def _delay(register: int, cycle: Int) -> Int:
 
 
 def _end_frame(console: View) -> None:
-    console.machine.cpu.halted, console.quick_until = FRAME_ENDED, 0
+    console.machine.cpu.halted, console.stop_cycle = FRAME_ENDED, 0
 
 
-def _sync(w: Write) -> None:
-    began = w.console.machine.began * 3  # ALE's clock starts here, and its numbers wrap.
+def _write_vsync(w: RegisterWrite) -> None:
+    began = w.console.machine.start_cycle * 3  # ALE's clock starts here, and its numbers wrap.
     w.tia.vsync = w.value
     with if_else(w.value & 2 != 0) as (starting, ending):
         with starting:
-            w.tia.sync_until = w.clock + LINE_CLOCKS
-        with ending, when(w.clock - began >= sign_extend(w.tia.sync_until - began, 32)):
+            w.tia.vsync_until = w.clock + LINE_CLOCKS
+        with ending, when(w.clock - began >= sign_extend(w.tia.vsync_until - began, 32)):
             beam.catch_up(w.console, w.clock)
-            w.tia.sync_until = NEVER + began
+            w.tia.vsync_until = NEVER + began
             _end_frame(w.console)
 
 
-def _blank(w: Write) -> None:
+def _write_vblank(w: RegisterWrite) -> None:
     old = w.tia.vblank
     with when((old ^ w.value) & 2 != 0):
-        beam.see(w.console, w.seen_at)
-        beam.see_colors(w.console, w.seen_at)
+        beam.sync(w.console, w.seen_at)
+        beam.sync_colors(w.console, w.seen_at)
         beam.watch_all(w.console, w.seen_at)
     with when(old & ~w.value & 0x80 != 0):
         w.tia.charging_since = w.cycle
     w.tia.vblank = w.value
 
 
-def _size(player: int, w: Write) -> None:
+def _write_nusiz(player: int, w: RegisterWrite) -> None:
     tia, missile = w.tia, MISSILE_0 + player
-    with when(tia.sizes[player] ^ w.value | w.console.beam.busy != 0), w.moving(player, missile):
-        tia.sizes[player] = w.value
+    with (
+        when(tia.nusiz[player] ^ w.value | w.console.beam.line_end_pending != 0),
+        w.moving(player, missile),
+    ):
+        tia.nusiz[player] = w.value
         tia.shapes[player] = tia.shapes[player] & REFLECTED | w.value & 7
         tia.shapes[missile] = beam.missile_shape(w.value)
 
 
-def _color(which: int, w: Write) -> None:
+def _write_color(which: int, w: RegisterWrite) -> None:
     color = w.value & 0xFE
     with when(w.tia.colors[which] != color):
-        beam.see_colors(w.console, w.seen_at)
+        beam.sync_colors(w.console, w.seen_at)
     w.tia.colors[which] = color
 
 
-def _control(w: Write) -> None:
+def _write_ctrlpf(w: RegisterWrite) -> None:
     tia, mirrored = w.tia, w.value & 1
-    with when(tia.control ^ w.value | w.console.beam.busy != 0), w.moving(BALL, PLAYFIELD):
-        tia.control, tia.shapes[BALL] = w.value, BAR | w.value >> 4 & 3
-        with when(w.clock % LINE_CLOCKS < HIDDEN_CLOCKS + WIDTH // 2 - 1):
+    with (
+        when(tia.ctrlpf ^ w.value | w.console.beam.line_end_pending != 0),
+        w.moving(BALL, PLAYFIELD),
+    ):
+        tia.ctrlpf, tia.shapes[BALL] = w.value, BAR | w.value >> 4 & 3
+        with when(w.clock % LINE_CLOCKS < HBLANK_CLOCKS + WIDTH // 2 - 1):
             tia.shapes[PLAYFIELD] = mirrored
         with when(tia.shapes[PLAYFIELD] != mirrored):
             beam.await_line_end(w.console, w.seen_at)
 
 
-def _reflect(player: int, w: Write) -> None:
+def _write_refp(player: int, w: RegisterWrite) -> None:
     with when((w.tia.shapes[player] ^ w.value) & REFLECTED != 0), w.moving(player):
         w.tia.shapes[player] ^= REFLECTED
 
 
-def _playfield(part: int, w: Write) -> None:
-    w.show({PLAYFIELD + part: w.value if part else w.value & 0xF0})
+def _write_pf(part: int, w: RegisterWrite) -> None:
+    w.set_graphics({PLAYFIELD + part: w.value if part else w.value & 0xF0})
 
 
-def _position(w: Write, lag: int) -> Int:
-    x = w.clock % LINE_CLOCKS - HIDDEN_CLOCKS
+def _reset_position(w: RegisterWrite, lag: int) -> Int:
+    x = w.clock % LINE_CLOCKS - HBLANK_CLOCKS
     return select(x < 0, lag - 2, (x + lag) % WIDTH)
 
 
-def _reset_player(player: int, w: Write) -> None:
+def _write_resp(player: int, w: RegisterWrite) -> None:
     """What it does depends on whether a copy of the player is about to be drawn, or being drawn."""
-    tia, position = w.tia, _position(w, 5)
+    tia, position = w.tia, _reset_position(w, 5)
     about_to, under_way = 1, 2
     phases = bytearray(8 * WIDTH)
     for mode, (copies, stretch) in enumerate(zip(masks.COPIES, masks.STRETCH, strict=True)):
         for at in (mode * WIDTH + start for start in copies):
             phases[at : at + 4 + 8 * stretch] = [about_to] * 4 + [under_way] * 8 * stretch
     distance = (position + 2 * WIDTH - tia.positions[player]) % WIDTH
-    phase = constant_array("phases", bytes(phases))[(tia.sizes[player] & 7) * WIDTH + distance]
+    phase = constant_array("phases", bytes(phases))[(tia.nusiz[player] & 7) * WIDTH + distance]
     with when(phase == under_way):
         beam.catch_up(w.console, w.clock + 11)
     with w.moving(player):
         tia.positions[player] = position
-        tia.shapes[player] = tia.shapes[player] & ~HIDDEN | select(phase == about_to, 0, HIDDEN)
+        tia.shapes[player] = tia.shapes[player] & ~SKIP_FIRST_COPY | select(
+            phase == about_to, 0, SKIP_FIRST_COPY
+        )
     beam.await_line_end(w.console, w.seen_at)
 
 
-def _reset_bar(bar: int, w: Write) -> None:
-    position, since = _position(w, 4), sign_extend(w.clock - w.tia.moved_at, 32)
-    for (cycles, cycle), odd in _ODD_POSITIONS[bar].items():
+def _write_resm_or_resbl(bar: int, w: RegisterWrite) -> None:
+    position, since = _reset_position(w, 4), sign_extend(w.clock - w.tia.hmove_clock, 32)
+    for (cycles, cycle), odd in _RESET_QUIRKS[bar].items():
         position = select((since == 3 * cycles) & (w.cycle % LINE_CYCLES == cycle), odd, position)
     with w.moving(bar):
         _place(w.tia, bar, position)
@@ -264,41 +285,41 @@ def _reset_bar(bar: int, w: Write) -> None:
 def _place(tia: View, which: int, position: Int) -> None:
     tia.positions[which] = position
     if which == MISSILE_0:  # The starfield may have changed its shape.
-        tia.shapes[which] = beam.missile_shape(tia.sizes[0])
+        tia.shapes[which] = beam.missile_shape(tia.nusiz[0])
 
 
-def _player_shown(tia: View, player: int) -> Int:
-    return select(tia.delayed[player] != 0, tia.old_graphics[player], tia.graphics[player])
+def _player_graphics(tia: View, player: int) -> Int:
+    return select(tia.vdel[player] != 0, tia.old_grp[player], tia.grp[player])
 
 
-def _ball_shown(tia: View) -> Int:
-    return select(tia.delayed[2] != 0, tia.old_ball, tia.ball)
+def _ball_graphics(tia: View) -> Int:
+    return select(tia.vdel[2] != 0, tia.old_enabl, tia.enabl)
 
 
-def _graphics(player: int, w: Write) -> None:
+def _write_grp(player: int, w: RegisterWrite) -> None:
     tia, other = w.tia, 1 - player
-    tia.graphics[player], tia.old_graphics[other] = w.value, tia.graphics[other]
-    shown = {each: _player_shown(tia, each) for each in (PLAYER_0, PLAYER_1)}
+    tia.grp[player], tia.old_grp[other] = w.value, tia.grp[other]
+    shown = {each: _player_graphics(tia, each) for each in (PLAYER_0, PLAYER_1)}
     if player == PLAYER_1:
-        tia.old_ball = tia.ball
-        shown[BALL] = _ball_shown(tia)
-    w.show(shown)
+        tia.old_enabl = tia.enabl
+        shown[BALL] = _ball_graphics(tia)
+    w.set_graphics(shown)
 
 
-def _enable_missile(player: int, w: Write) -> None:
-    w.tia.missiles[player] = on = w.value >> 1 & 1
-    w.show({MISSILE_0 + player: on & ~w.tia.locked[player]})
+def _write_enam(player: int, w: RegisterWrite) -> None:
+    w.tia.enam[player] = on = w.value >> 1 & 1
+    w.set_graphics({MISSILE_0 + player: on & ~w.tia.resmp[player]})
 
 
-def _enable_ball(w: Write) -> None:
-    w.tia.ball = w.value >> 1 & 1
-    w.show({BALL: _ball_shown(w.tia)})
+def _write_enabl(w: RegisterWrite) -> None:
+    w.tia.enabl = w.value >> 1 & 1
+    w.set_graphics({BALL: _ball_graphics(w.tia)})
 
 
-def _set_motion(which: int, w: Write) -> None:
+def _write_motion(which: int, w: RegisterWrite) -> None:
     tia, motion = w.tia, sign_extend(w.value, 8) >> 4
     if which == MISSILE_0:
-        on_cue = sign_extend(w.clock - tia.moved_at, 32) == 21 * 3
+        on_cue = sign_extend(w.clock - tia.hmove_clock, 32) == 21 * 3
         with when(on_cue & (tia.motions[which] == 7) & (motion == 6), likely=False):
             _start_starfield(w.console, w.seen_at)
     tia.motions[which] = motion
@@ -306,60 +327,62 @@ def _set_motion(which: int, w: Write) -> None:
 
 @subroutine
 def _start_starfield(console: View, clock: Value) -> None:
-    beam.see(console, clock)
+    beam.sync(console, clock)
     console.machine.tia.starfield, console.machine.tia.star_phase = 1, 0
     beam.await_line_end(console, clock)
 
 
-def _delay_object(which: int, w: Write) -> None:
-    w.tia.delayed[which] = w.value & 1
-    w.show({BALL: _ball_shown(w.tia)} if which == 2 else {which: _player_shown(w.tia, which)})
+def _write_vdel(which: int, w: RegisterWrite) -> None:
+    w.tia.vdel[which] = w.value & 1
+    w.set_graphics(
+        {BALL: _ball_graphics(w.tia)} if which == 2 else {which: _player_graphics(w.tia, which)}
+    )
 
 
-def _lock_missile(player: int, w: Write) -> None:
+def _write_resmp(player: int, w: RegisterWrite) -> None:
     tia, locked = w.tia, w.value >> 1 & 1
-    with when(tia.locked[player] != locked), w.moving(MISSILE_0 + player):
+    with when(tia.resmp[player] != locked), w.moving(MISSILE_0 + player):
         with when(locked == 0):
-            middle = 4 * constant_array("stretch", bytes(masks.STRETCH))[tia.sizes[player] & 7]
+            middle = 4 * constant_array("stretch", bytes(masks.STRETCH))[tia.nusiz[player] & 7]
             _place(tia, MISSILE_0 + player, (tia.positions[player] + middle) % WIDTH)
-        tia.locked[player] = locked
-        tia.shown[MISSILE_0 + player] = tia.missiles[player] & ~locked
+        tia.resmp[player] = locked
+        tia.graphics[MISSILE_0 + player] = tia.enam[player] & ~locked
 
 
-def _move(w: Write) -> None:
+def _write_hmove(w: RegisterWrite) -> None:
     console, tia, board = w.console, w.tia, w.console.board[0]
-    cycle = w.cycle % LINE_CYCLES if w.in_line is None else w.in_line
-    beam.see_colors(console, w.seen_at)
-    any_motion = Array(tia.motions.address, c_uint64)[0] | console.beam.busy
+    cycle = w.cycle % LINE_CYCLES if w.line_cycle is None else w.line_cycle
+    beam.sync_colors(console, w.seen_at)
+    any_motion = Array(tia.motions.address, c_uint64)[0] | console.beam.line_end_pending
     with when((any_motion != 0) | (cycle > _LAST_STILL_CYCLE)):
         _move_objects(console, cycle, w.seen_at)
-    tia.moved_at = w.clock
+    tia.hmove_clock = w.clock
     early = (cycle <= _LAST_BLANKING_CYCLE) | (cycle == LINE_CYCLES - 1)
     with when(early & (board.hmove_blanks != 0)):
-        drawn = select(w.clock < board.top, tia.drawn, minimum(w.clock, console.beam.bottom))
-        tia.blank_line = next_blank_line(drawn)
+        drawn = select(w.clock < board.top, tia.beam_clock, minimum(w.clock, console.beam.bottom))
+        tia.hmove_line = next_hmove_line(drawn)
 
 
 @subroutine
 def _move_objects(console: View, cycle: Value, clock: Value) -> None:
     tia = console.machine.tia
     moves = bytes(
-        _distance(c, sign_extend(m, 4)) & 0xFF for c in range(LINE_CYCLES) for m in range(16)
+        _hmove_distance(c, sign_extend(m, 4)) & 0xFF for c in range(LINE_CYCLES) for m in range(16)
     )
     distances = Array(constant_array("moves", moves).at(cycle * 16), c_int8)
-    beam.see(console, clock)
+    beam.sync(console, clock)
     for each in range(PLAYFIELD):
         distance = distances[tia.motions[each] & 15]
-        with when(distance | console.beam.busy != 0):
+        with when(distance | console.beam.line_end_pending != 0):
             x = tia.positions[each] + distance
             _place(tia, each, x + select(x < 0, WIDTH, select(x >= WIDTH, -WIDTH, 0)))
             if each in (PLAYER_0, PLAYER_1):
-                tia.shapes[each] &= ~HIDDEN
-            beam.changed(console, clock, each, moved=True)
+                tia.shapes[each] &= ~SKIP_FIRST_COPY
+            beam.objects_changed(console, clock, each, moved=True)
     tia.starfield = 0
 
 
-def _distance(cycle: int, motion: int) -> int:
+def _hmove_distance(cycle: int, motion: int) -> int:
     """How far right an HMOVE takes an object. A late one misses some of the chip's extra ticks."""
     missed = (3 * cycle + 1) // 4
     if cycle <= _LAST_BLANKING_CYCLE:
@@ -367,38 +390,42 @@ def _distance(cycle: int, motion: int) -> int:
     return -motion if cycle == LINE_CYCLES - 1 else min(0, 47 - missed - motion)
 
 
-def _clear_motions(w: Write) -> None:
+def _write_hmclr(w: RegisterWrite) -> None:
     Array(w.tia.motions.address, c_uint64)[0] = 0
 
 
-def _clear_collisions(w: Write) -> None:
-    beam.see(w.console, w.seen_at)
+def _write_cxclr(w: RegisterWrite) -> None:
+    beam.sync(w.console, w.seen_at)
     w.tia.collisions = 0
     beam.watch_all(w.console, w.seen_at)
 
 
-def _each(first: int, write: Callable[[int, Write], None], *which: int) -> dict[int, _Register]:
+def _consecutive(
+    first: int, write: Callable[[int, RegisterWrite], None], *which: int
+) -> dict[int, _Handler]:
     return {first + offset: partial(write, each) for offset, each in enumerate(which)}
 
 
-_Register = Callable[[Write], None]
-REGISTERS: dict[int, _Register] = {
-    VSYNC: _sync,
-    0x01: _blank,  # VBLANK
-    **_each(0x04, _size, 0, 1),  # NUSIZ
-    **_each(0x06, _color, PLAYER_COLOR, PLAYER_COLOR + 1, PLAYFIELD_COLOR, BACKGROUND_COLOR),
-    0x0A: _control,  # CTRLPF
-    **_each(0x0B, _reflect, 0, 1),  # REFP
-    **_each(0x0D, _playfield, 0, 1, 2),  # PF
-    **_each(0x10, _reset_player, 0, 1),  # RESP
-    **_each(0x12, _reset_bar, MISSILE_0, MISSILE_1, BALL),  # RESM, RESBL
-    **_each(0x1B, _graphics, 0, 1),  # GRP
-    **_each(0x1D, _enable_missile, 0, 1),  # ENAM
-    0x1F: _enable_ball,  # ENABL
-    **_each(0x20, _set_motion, *range(PLAYFIELD)),  # HMP, HMM, HMBL
-    **_each(0x25, _delay_object, 0, 1, 2),  # VDELP, VDELBL
-    **_each(0x28, _lock_missile, 0, 1),  # RESMP
-    HMOVE: _move,
-    0x2B: _clear_motions,  # HMCLR
-    0x2C: _clear_collisions,  # CXCLR
+_Handler = Callable[[RegisterWrite], None]
+REGISTERS: dict[int, _Handler] = {
+    VSYNC: _write_vsync,
+    0x01: _write_vblank,  # VBLANK
+    **_consecutive(0x04, _write_nusiz, 0, 1),  # NUSIZ
+    **_consecutive(
+        0x06, _write_color, PLAYER_COLOR, PLAYER_COLOR + 1, PLAYFIELD_COLOR, BACKGROUND_COLOR
+    ),
+    0x0A: _write_ctrlpf,  # CTRLPF
+    **_consecutive(0x0B, _write_refp, 0, 1),  # REFP
+    **_consecutive(0x0D, _write_pf, 0, 1, 2),  # PF
+    **_consecutive(0x10, _write_resp, 0, 1),  # RESP
+    **_consecutive(0x12, _write_resm_or_resbl, MISSILE_0, MISSILE_1, BALL),  # RESM, RESBL
+    **_consecutive(0x1B, _write_grp, 0, 1),  # GRP
+    **_consecutive(0x1D, _write_enam, 0, 1),  # ENAM
+    0x1F: _write_enabl,  # ENABL
+    **_consecutive(0x20, _write_motion, *range(PLAYFIELD)),  # HMP, HMM, HMBL
+    **_consecutive(0x25, _write_vdel, 0, 1, 2),  # VDELP, VDELBL
+    **_consecutive(0x28, _write_resmp, 0, 1),  # RESMP
+    HMOVE: _write_hmove,
+    0x2B: _write_hmclr,  # HMCLR
+    0x2C: _write_cxclr,  # CXCLR
 }

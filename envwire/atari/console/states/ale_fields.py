@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from envwire.atari.console.machine import LINE_CLOCKS, RAM_BYTES, WIDTH
-from envwire.atari.console.states import chance
+from envwire.atari.console.states import rng
 from envwire.atari.console.states.state import out_of_range
 from envwire.atari.games.game import Game
 
@@ -26,15 +26,13 @@ _CHIPS = ("System", "M6502Low", "M6532", "TIA", "TIASound")
 
 # A word is a number, or with "?" a boolean. "name*3" stands for name0, name1 and name2.
 _ENVIRONMENT = "paddle*2 frames episode_frames mode difficulty console_bytes"
-_CPU = (
-    "a x y sp opcode pc negative? overflow? broke? decimal? no_interrupts? nonzero? carry? halted"
-)
-_RIOT = "ticks shift set_at noticed_at noticed? directions other_directions"
+_CPU = "a x y sp opcode pc negative? overflow? brk? decimal? irq_disable? nonzero? carry? halted"
+_RIOT = "ticks shift set_at expiry_read_at expiry_read? swacnt swbcnt"
 _TIA = """
-    began top bottom drawn line_left last_lines lines sync_until enabled vsync vblank size*2
-    color2 color3 color1 color0 control order reflected?*2 playfield graphics*2 old_graphics*2
-    missile?*2 ball? old_ball? motion*5 delayed?*3 locked?*2 collisions position*5 shown*2
-    moved_at blanking? starfield? star_phase grounded? charging_since
+    began top bottom beam_clock line_left last_lines lines vsync_until enabled vsync vblank nusiz*2
+    color2 color3 color1 color0 ctrlpf order reflected?*2 playfield grp*2 old_grp*2
+    enam?*2 enabl? old_enabl? motion*5 vdel?*3 resmp?*2 collisions position*5 shown*2
+    hmove_clock blanking? starfield? star_phase grounded? charging_since
 """
 _RANGES = {
     "cycle": range(2**31 // 3 - 2**20),
@@ -59,7 +57,7 @@ class _Field(NamedTuple):
 def pack(game: Game, fields: Mapping[str, int], twister: bytes) -> bytes:
     """`twister` is the environment's, or empty. A field that is not given is 0."""
     parts = [part if isinstance(part, bytes) else _packed(part, fields) for part in _layout(game)]
-    ending = _INT.pack(TRUE) + _counted(chance.as_text(twister)) if twister else _INT.pack(FALSE)
+    ending = _INT.pack(TRUE) + _counted(rng.as_text(twister)) if twister else _INT.pack(FALSE)
     console = b"".join(parts)[_BEFORE_CONSOLE:] + ending
     paddle_range = struct.pack("<2i", fields["paddle_min"], fields["paddle_max"])
     return b"".join(parts)[: _BEFORE_CONSOLE - _INT.size] + _counted(console) + paddle_range
@@ -91,11 +89,11 @@ def _twister(ending: bytes) -> bytes:
     words = text.split(b" ")
     if not (
         ending == _INT.pack(TRUE) + _counted(text)
-        and len(words) == chance.WORDS + 1
+        and len(words) == rng.WORDS + 1
         and all(word.isdigit() and len(word) <= 10 and int(word) < 2**32 for word in words)
     ):
         raise out_of_range()
-    return chance.TWISTER.pack(*map(int, words))
+    return rng.TWISTER.pack(*map(int, words))
 
 
 def _packed(field: _Field, fields: Mapping[str, int]) -> bytes:
@@ -136,8 +134,8 @@ def _cartridge(kind: str) -> Iterator[_Field]:
     if kind == "DPC":
         for name in ("tops", "bottoms", "counter", "flags"):
             yield from _array(name, 8)
-        yield from _array("musical?", 3)
-        yield from _fields("random sounded_at phase")
+        yield from _array("music_mode?", 3)
+        yield from _fields("random music_cycle phase")
 
 
 def _array(name: str, count: int) -> Iterator[_Field]:

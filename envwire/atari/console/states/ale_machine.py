@@ -25,29 +25,29 @@ _PLAYFIELD_ENABLED = 32
 
 
 def fields_of(game: Game, machine: Machine) -> Fields:
-    cpu, tia, began = machine.cpu, machine.tia, machine.began
+    cpu, tia, began = machine.cpu, machine.tia, machine.start_cycle
     fields = {
         name: (getattr(owner, key) if isinstance(key, str) else owner[key]) - began * per_cycle
         for name, owner, key, per_cycle in _copied(machine)
     }
-    playfield = tia.shown[m.PLAYFIELD] >> 4 | tia.shown[m.PLAYFIELD + 1] << 4
-    playfield |= tia.shown[m.PLAYFIELD + 2] << 12
-    enabled = sum(bit for each, bit in _ENABLED_BITS.items() if tia.shown[each])
+    playfield = tia.graphics[m.PLAYFIELD] >> 4 | tia.graphics[m.PLAYFIELD + 1] << 4
+    playfield |= tia.graphics[m.PLAYFIELD + 2] << 12
+    enabled = sum(bit for each, bit in _ENABLED_BITS.items() if tia.graphics[each])
     top = game.first_line * LINE_CLOCKS - 3 * began
     fields |= {
         "negative": cpu.nz & 0x180,
         "nonzero": cpu.nz & 0xFF,
-        "broke": 1,
+        "brk": 1,
         "began": -3 * began,
         "top": top,
         "bottom": top + game.height * LINE_CLOCKS,
-        "line_left": LINE_CLOCKS if tia.drawn == tia.top else -tia.drawn % LINE_CLOCKS,
-        "cursor": m.pixels_before(tia.drawn) - m.pixels_before(tia.top),
+        "line_left": LINE_CLOCKS if tia.beam_clock == tia.top else -tia.beam_clock % LINE_CLOCKS,
+        "cursor": m.pixels_before(tia.beam_clock) - m.pixels_before(tia.top),
         "lines": machine.cycle // LINE_CYCLES,
         "enabled": enabled | _PLAYFIELD_ENABLED * bool(playfield),
-        "order": (tia.control & (m.SCORE | m.PRIORITY)) << 5,
+        "order": (tia.ctrlpf & (m.SCORE | m.PRIORITY)) << 5,
         "playfield": playfield,
-        "blanking": tia.blank_line >= m.next_blank_line(tia.drawn),
+        "blanking": tia.hmove_line >= m.next_hmove_line(tia.beam_clock),
         "grounded": tia.vblank & 0x80,
         "bank": machine.slices[0] // 4,
         "phase": int(machine.dpc.phase * 1e8) if 0 <= machine.dpc.phase < 1 else 0,
@@ -61,7 +61,7 @@ def fields_of(game: Game, machine: Machine) -> Fields:
         fields[f"motion{each}"] = tia.motions[each] & 15
     for player in (m.PLAYER_0, m.PLAYER_1):
         fields[f"reflected{player}"] = reflected = tia.shapes[player] & m.REFLECTED
-        fields[f"shown{player}"] = _reversed_if(reflected, tia.shown[player])
+        fields[f"shown{player}"] = _reversed_if(reflected, tia.graphics[player])
     for index, each in enumerate(_MASK_ORDER):
         fields[f"mask{index}"] = _mask_offset(each, tia.shapes[each], tia.positions[each])
     return fields
@@ -69,31 +69,31 @@ def fields_of(game: Game, machine: Machine) -> Fields:
 
 def machine_of(game: Game, fields: Mapping[str, int]) -> Machine:
     """The game's counters are left at 0."""
-    machine = Machine(began=fields["began"] // -3)
+    machine = Machine(start_cycle=fields["began"] // -3)
     for name, owner, key, per_cycle in _copied(machine):
         if name in fields:
             assign = setattr if isinstance(key, str) else type(owner).__setitem__
-            assign(owner, key, fields[name] + machine.began * per_cycle)
+            assign(owner, key, fields[name] + machine.start_cycle * per_cycle)
     machine.cpu.nz = fields["negative"] << 8 | fields["nonzero"]
     if game.cartridge != "E0":
         machine.slices[:] = range(4 * fields.get("bank", 0), 4 * fields.get("bank", 0) + 4)
     machine.dpc.random |= game.cartridge != "DPC"
 
     tia, playfield = machine.tia, fields["playfield"]
-    tia.top = max(m.pixels_before(tia.drawn) - fields["cursor"], 0) // WIDTH * LINE_CLOCKS
-    tia.blank_line = m.next_blank_line(tia.drawn) if fields["blanking"] else m.NO_LINE
+    tia.top = max(m.pixels_before(tia.beam_clock) - fields["cursor"], 0) // WIDTH * LINE_CLOCKS
+    tia.hmove_line = m.next_hmove_line(tia.beam_clock) if fields["blanking"] else m.NO_LINE
     tia.color_loss = fields["color0"] & 1
     tia.colors[:] = [fields[f"color{each}"] & 0xFE for each in range(4)]
-    tia.shown[m.PLAYFIELD :] = playfield << 4, playfield >> 4, playfield >> 12
+    tia.graphics[m.PLAYFIELD :] = playfield << 4, playfield >> 4, playfield >> 12
     tia.shapes[m.PLAYFIELD] = bool(fields["mask5"])
     for index, each in enumerate(_MASK_ORDER):
         tia.motions[each] = (fields[f"motion{each}"] ^ 8) - 8
-        tia.shown[each] = bool(fields["enabled"] & _ENABLED_BITS[each])
+        tia.graphics[each] = bool(fields["enabled"] & _ENABLED_BITS[each])
         tia.shapes[each] = _shape(each, fields[f"mask{index}"])
     for player in (m.PLAYER_0, m.PLAYER_1):
         reflected = fields[f"reflected{player}"]
         tia.shapes[player] |= m.REFLECTED * reflected
-        tia.shown[player] = _reversed_if(reflected, fields[f"shown{player}"] & 0xFF)
+        tia.graphics[player] = _reversed_if(reflected, fields[f"shown{player}"] & 0xFF)
     return machine
 
 
@@ -102,16 +102,16 @@ def _copied(machine: Machine) -> Iterator[tuple[str, Any, Any, int]]:
     cpu, riot, tia, dpc = machine.cpu, machine.riot, machine.tia, machine.dpc
     for owner, per_cycle, names in (
         (machine, 0, "frames episode_frames mode difficulty"),
-        (cpu, 0, "a x y sp pc overflow decimal no_interrupts carry halted"),
-        (riot, 0, "ticks shift noticed directions"),
-        (tia, 0, "last_lines vsync vblank control ball old_ball collisions starfield star_phase"),
+        (cpu, 0, "a x y sp pc overflow decimal irq_disable carry halted"),
+        (riot, 0, "ticks shift expiry_read swacnt"),
+        (tia, 0, "last_lines vsync vblank ctrlpf enabl old_enabl collisions starfield star_phase"),
         (tia, 0, "half_drawn grayed"),
         (dpc, 0, "random"),
         (machine, 1, "cycle"),
-        (riot, 1, "set_at noticed_at"),
+        (riot, 1, "set_at expiry_read_at"),
         (tia, 1, "charging_since"),
-        (dpc, 1, "sounded_at"),
-        (tia, 3, "drawn sync_until moved_at"),
+        (dpc, 1, "music_cycle"),
+        (tia, 3, "beam_clock vsync_until hmove_clock"),
     ):
         yield from ((name, owner, name, per_cycle) for name in names.split())
     for name, array, places in (
@@ -119,14 +119,14 @@ def _copied(machine: Machine) -> Iterator[tuple[str, Any, Any, int]]:
         ("ram", machine.memory, range(RAM_BYTES)),
         ("extra_ram", machine.memory, range(RAM_BYTES, 2 * RAM_BYTES)),
         ("slice", machine.slices, range(4)),
-        ("size", tia.sizes, range(2)),
-        ("missile", tia.missiles, range(2)),
+        ("nusiz", tia.nusiz, range(2)),
+        ("enam", tia.enam, range(2)),
         ("position", tia.positions, range(m.PLAYFIELD)),
-        *((name, getattr(tia, name), range(2)) for name in ("graphics", "old_graphics", "locked")),
-        ("delayed", tia.delayed, range(3)),
+        *((name, getattr(tia, name), range(2)) for name in ("grp", "old_grp", "resmp")),
+        ("vdel", tia.vdel, range(3)),
         ("counter", dpc.counters, range(8)),
         *((name, getattr(dpc, name), range(8)) for name in ("tops", "bottoms", "flags")),
-        ("musical", dpc.musical, range(5, 8)),
+        ("music_mode", dpc.music_mode, range(5, 8)),
     ):
         yield from ((f"{name}{index}", array, place, 0) for index, place in enumerate(places))
 
@@ -134,7 +134,7 @@ def _copied(machine: Machine) -> Iterator[tuple[str, Any, Any, int]]:
 def _mask_offset(which: int, shape: int, position: int) -> int:
     if shape == m.NO_SHAPE:
         return BLANK_MASK
-    row = shape & 7 | (shape & m.HIDDEN) >> 1 if which <= m.PLAYER_1 else shape - m.BAR
+    row = shape & 7 | (shape & m.SKIP_FIRST_COPY) >> 1 if which <= m.PLAYER_1 else shape - m.BAR
     return (position % 4 * _MASK_SHAPES[which] + row) * _MASK_ROW + WIDTH - (position & -4)
 
 
@@ -142,7 +142,7 @@ def _shape(which: int, offset: int) -> int:
     if offset == BLANK_MASK:
         return m.NO_SHAPE
     row = offset // _MASK_ROW % _MASK_SHAPES[which]
-    return row & 7 | row << 1 & m.HIDDEN if which <= m.PLAYER_1 else m.BAR + row
+    return row & 7 | row << 1 & m.SKIP_FIRST_COPY if which <= m.PLAYER_1 else m.BAR + row
 
 
 def _reversed_if(reflected: int, byte: int) -> int:

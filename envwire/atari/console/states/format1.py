@@ -30,7 +30,7 @@ from typing import NamedTuple
 import numpy as np
 
 from envwire.atari.console.machine import LINE_CLOCKS, SCREEN_BYTES, WIDTH
-from envwire.atari.console.states import ale_fields, ale_machine, chance
+from envwire.atari.console.states import ale_fields, ale_machine, rng
 from envwire.atari.console.states import state as stored_state
 from envwire.atari.console.states.state import PREFIX, Screen, State, damaged, out_of_range
 from envwire.atari.games.game import Game
@@ -41,7 +41,7 @@ _HEADER = struct.Struct(PREFIX.format + "IIQ??I6iI")
 _UINT = struct.Struct("<I")
 
 
-class Parts(NamedTuple):
+class AleParts(NamedTuple):
     """A state as ALE holds it."""
 
     mode: int
@@ -56,7 +56,7 @@ class Parts(NamedTuple):
     screens: tuple[np.ndarray, np.ndarray]
 
 
-def join(game: Game, parts: Parts) -> bytes:
+def join(game: Game, parts: AleParts) -> bytes:
     digest, (current, other) = bytes.fromhex(game.md5), parts.screens
     header = _HEADER.pack(VERSION, digest, *parts[:6], *parts.masks, len(parts.saved))
     front = header + parts.saved + parts.unsaved
@@ -64,7 +64,7 @@ def join(game: Game, parts: Parts) -> bytes:
     return b"".join((front, pixels.data, _checksum(front, pixels)))
 
 
-def parse(game: Game, stored: bytes) -> tuple[Parts, State]:
+def parse(game: Game, stored: bytes) -> tuple[AleParts, State]:
     """Return a sound state in the terms of both emulators."""
     if len(stored) < _HEADER.size:
         raise damaged(f"it has only {len(stored)} bytes")
@@ -78,25 +78,25 @@ def parse(game: Game, stored: bytes) -> tuple[Parts, State]:
         raise damaged("its checksum is wrong")
     saved, unsaved = stored[_HEADER.size : unsaved_at], stored[unsaved_at:pixels_at]
     screens = pixels[0], pixels[0] ^ pixels[1]
-    parts = Parts._make((*header[:6], tuple(header[6:]), saved, unsaved, screens))
+    parts = AleParts._make((*header[:6], tuple(header[6:]), saved, unsaved, screens))
     return parts, _state_of(game, parts)
 
 
 def write(game: Game, state: State) -> bytes:
     """The state's screens must be all tail."""
-    machine, screens, drawn = state
+    machine, screens, rng_state = state
     counters = stored_state.counters_of(machine, game.rules)
     fields = ale_machine.fields_of(game, machine)
     fields |= {f"rules.{name}": value for name, value in counters.items()}
-    twister = drawn.twister and chance.packed(drawn.twister_after(machine.frames))
+    twister = rng_state.twister and rng.packed(rng_state.env_rng_after(machine.frames))
     unsaved = [(bool if f.is_bool else int)(counters[f.counter]) for f in game.rules.unsaved]
     current, other = (
         np.frombuffer(screen.tail.ljust(game.height * WIDTH, b"\0"), np.uint8) for screen in screens
     )
-    parts = Parts(
+    parts = AleParts(
         machine.mode,
         machine.difficulty,
-        drawn.resets,
+        rng_state.resets,
         bool(fields["half_drawn"]),
         bool(fields["grayed"]),
         fields["cursor"] % 2**32,
@@ -108,7 +108,7 @@ def write(game: Game, state: State) -> bytes:
     return join(game, parts)
 
 
-def _state_of(game: Game, parts: Parts) -> State:
+def _state_of(game: Game, parts: AleParts) -> State:
     fields, twister = ale_fields.unpack(game, parts.saved)
     if not _stays_on_screen(game, fields, parts) or parts[:2] != (
         fields["mode"],
@@ -124,15 +124,15 @@ def _state_of(game: Game, parts: Parts) -> State:
     counters = {field.counter: fields[f"rules.{field.counter}"] for field in game.rules.saved}
     counters |= zip((field.counter for field in game.rules.unsaved), unsaved, strict=True)
     stored_state.set_counters(machine, game.rules, counters)
-    drawn = chance.Chance(parts.resets, twister, machine.frames if twister else 0)
-    stored_state.check_choices(game, machine, drawn)
+    rng_state = rng.RngState(parts.resets, twister, machine.frames if twister else 0)
+    stored_state.check_choices(game, machine, rng_state)
     current, other = (Screen(screen.tobytes()) for screen in parts.screens)
-    return State(machine, (current, other), drawn)
+    return State(machine, (current, other), rng_state)
 
 
-def _stays_on_screen(game: Game, fields: ale_fields.Fields, parts: Parts) -> bool:
+def _stays_on_screen(game: Game, fields: ale_fields.Fields, parts: AleParts) -> bool:
     """Say whether ALE would draw only inside its buffer, with masks from inside its tables."""
-    began, top, bottom, drawn = (fields[name] for name in ("began", "top", "bottom", "drawn"))
+    began, top, bottom, drawn = (fields[name] for name in ("began", "top", "bottom", "beam_clock"))
     pixels_left = ((bottom - drawn) // LINE_CLOCKS + 2) * WIDTH
     cursors = range(SCREEN_BYTES + 1)
     if parts.half_drawn:
@@ -141,11 +141,11 @@ def _stays_on_screen(game: Game, fields: ale_fields.Fields, parts: Parts) -> boo
         (top - began, bottom - top) == (game.first_line * LINE_CLOCKS, game.height * LINE_CLOCKS)
         and began <= drawn <= bottom
         and parts.cursor in cursors
-        and masks_are_sound(parts.masks)
+        and masks_are_valid(parts.masks)
     )
 
 
-def masks_are_sound(offsets: tuple[int, ...]) -> bool:
+def masks_are_valid(offsets: tuple[int, ...]) -> bool:
     pairs = zip(offsets, ale_machine.LAST_MASKS, strict=True)
     return all(ale_machine.BLANK_MASK <= offset <= last for offset, last in pairs)
 

@@ -24,7 +24,7 @@ import struct
 import zlib
 
 from envwire.atari.console.machine import WIDTH, Machine
-from envwire.atari.console.states.chance import Chance
+from envwire.atari.console.states.rng import RngState
 from envwire.atari.console.states.state import (
     PREFIX,
     Screen,
@@ -40,23 +40,27 @@ VERSION = 2
 
 _HEADER = struct.Struct(PREFIX.format + "QiHH6I")
 _MACHINE_BYTES, _CHECKSUM_BYTES = ctypes.sizeof(Machine), 4
-_ORIGINS_AT = _HEADER.size + _MACHINE_BYTES
+_FRAME_STARTS_AT = _HEADER.size + _MACHINE_BYTES
 _ACTIONS = {*range(len(NAMES)), RESET}
 
 
 def write(game: Game, state: State) -> bytes:
-    machine, (shown, other), chance = state
+    machine, (shown, other), rng_state = state
     tails = shown.tail.rstrip(b"\0"), other.tail.rstrip(b"\0")
-    tight = bool(chance.twister)  # That takes time, but the state then still fits a cell.
+    compressed_starts = bool(
+        rng_state.twister
+    )  # That takes time, but the state then still fits a cell.
     header = _HEADER.pack(
         *(VERSION, bytes.fromhex(game.md5)),
-        *(chance.resets, chance.frames, len(chance.twister), tight),
-        *(shown.reach, shown.action, len(tails[0]), other.reach, other.action, len(tails[1])),
+        *(rng_state.resets, rng_state.frames, len(rng_state.twister), compressed_starts),
+        *(shown.covered, shown.action, len(tails[0]), other.covered, other.action, len(tails[1])),
     )
-    origins = b"".join(screen.origin for screen in (shown, other) if screen.origin is not None)
-    plain, rest = (b"", origins) if tight else (origins, b"")
+    frame_starts = b"".join(
+        screen.frame_start for screen in (shown, other) if screen.frame_start is not None
+    )
+    plain, rest = (b"", frame_starts) if compressed_starts else (frame_starts, b"")
     rest += b"".join(tails)
-    body = b"".join((header, machine, plain, chance.twister, rest and zlib.compress(rest)))
+    body = b"".join((header, machine, plain, rng_state.twister, rest and zlib.compress(rest)))
     return body + zlib.crc32(body).to_bytes(_CHECKSUM_BYTES, "little")
 
 
@@ -64,30 +68,32 @@ def read(game: Game, stored: bytes) -> State:
     body, checksum = stored[:-_CHECKSUM_BYTES], stored[-_CHECKSUM_BYTES:]
     if len(body) < _HEADER.size or zlib.crc32(body) != int.from_bytes(checksum, "little"):
         raise damaged("its checksum is wrong")
-    _, _, resets, frames, twister_bytes, tight, *numbers = _HEADER.unpack_from(body)
+    _, _, resets, frames, twister_bytes, compressed_starts, *numbers = _HEADER.unpack_from(body)
     shown, other = numbers[:3], numbers[3:]  # Each is a reach, an action and a tail's length.
     other_at = _MACHINE_BYTES * (shown[0] > 0)
-    origin_bytes = other_at + _MACHINE_BYTES * (other[0] > 0)
-    twister_at = _ORIGINS_AT + (0 if tight else origin_bytes)
-    if tight > 1 or len(body) < (compressed_at := twister_at + twister_bytes):
+    start_bytes = other_at + _MACHINE_BYTES * (other[0] > 0)
+    twister_at = _FRAME_STARTS_AT + (0 if compressed_starts else start_bytes)
+    if compressed_starts > 1 or len(body) < (compressed_at := twister_at + twister_bytes):
         raise out_of_range()
-    for reach, action, tail_bytes in (shown, other):
-        if reach + tail_bytes > game.height * WIDTH or action not in _ACTIONS:
+    for covered, action, tail_bytes in (shown, other):
+        if covered + tail_bytes > game.height * WIDTH or action not in _ACTIONS:
             raise out_of_range()
-    parts = body[_ORIGINS_AT:twister_at]  # These are to be the origins, and then the tails.
-    parts += _inflate(body[compressed_at:], origin_bytes + shown[2] + other[2] - len(parts))
-    machine, tails = Machine.from_buffer_copy(body, _HEADER.size), parts[origin_bytes:]
+    parts = body[_FRAME_STARTS_AT:twister_at]  # These are to be the origins, and then the tails.
+    parts += _inflate(body[compressed_at:], start_bytes + shown[2] + other[2] - len(parts))
+    machine, tails = Machine.from_buffer_copy(body, _HEADER.size), parts[start_bytes:]
     screens = (
         _screen(tails[: shown[2]], shown[0], shown[1], parts, 0),
         _screen(tails[shown[2] :], other[0], other[1], parts, other_at),
     )
-    chance = Chance(resets, body[twister_at:compressed_at], frames)
-    check_choices(game, machine, chance)
-    return State(machine, screens, chance)
+    rng_state = RngState(resets, body[twister_at:compressed_at], frames)
+    check_choices(game, machine, rng_state)
+    return State(machine, screens, rng_state)
 
 
-def _screen(tail: bytes, reach: int, action: int, origins: bytes, at: int) -> Screen:
-    return Screen(tail, reach, action, Machine.from_buffer_copy(origins, at) if reach else None)
+def _screen(tail: bytes, covered: int, action: int, frame_starts: bytes, at: int) -> Screen:
+    return Screen(
+        tail, covered, action, Machine.from_buffer_copy(frame_starts, at) if covered else None
+    )
 
 
 def _inflate(compressed: bytes, size: int) -> bytes:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from envwire.atari.console.machine import FIRST_COUNTER, LIVES, OVER, REWARD, Machine
-from envwire.atari.console.states.chance import Chance
+from envwire.atari.console.states.rng import RngState
 from envwire.atari.games.expressions import evaluate
 from envwire.atari.games.game import Game
 from envwire.atari.games.rules import Rules
@@ -24,15 +24,15 @@ class Screen(NamedTuple):
     """
 
     tail: bytes
-    reach: int = 0
+    covered: int = 0
     action: int = 0
-    origin: Machine | None = None
+    frame_start: Machine | None = None
 
 
 class State(NamedTuple):
     machine: Machine
     screens: tuple[Screen, Screen]  # The one that is shown, and the one that is drawn on next.
-    chance: Chance
+    rng_state: RngState
 
 
 def format_of(game: Game, stored: bytes) -> int:
@@ -53,11 +53,11 @@ def format_of(game: Game, stored: bytes) -> int:
     return int(version)
 
 
-def check_choices(game: Game, machine: Machine, chance: Chance) -> None:
+def check_choices(game: Game, machine: Machine, rng_state: RngState) -> None:
     if not (
         machine.mode in game.modes
         and machine.difficulty in (0, *game.difficulties)
-        and chance.is_sound(game)
+        and rng_state.is_valid(game)
     ):
         raise out_of_range()
 
@@ -73,11 +73,11 @@ def damaged(reason: str) -> SnapshotError:
 
 
 def counters_of(machine: Machine, rules: Rules) -> dict[str, int]:
-    return dict(zip(rules.counters, machine.tally[FIRST_COUNTER:], strict=False))
+    return dict(zip(rules.counters, machine.rule_values[FIRST_COUNTER:], strict=False))
 
 
 def set_counters(machine: Machine, rules: Rules, counters: Mapping[str, int]) -> None:
     for place, name in enumerate(rules.counters, FIRST_COUNTER):
-        machine.tally[place] = counters[name]
+        machine.rule_values[place] = counters[name]
     for place, report in ((REWARD, rules.reward), (LIVES, rules.lives), (OVER, rules.over)):
-        machine.tally[place] = evaluate(report, (), counters)
+        machine.rule_values[place] = evaluate(report, (), counters)

@@ -15,13 +15,13 @@ from envwire.native.memory import Variables, View, constant_array
 from envwire.native.values import Bool, Int
 
 
-class KnownBus(Processor):
+class StaticBusProcessor(Processor):
     """A processor that knows its board, and which slices are mapped in."""
 
     hot = False  # Whether this instruction deserves its own copy of a register's code.
     may_stop = False  # Whether it may have ended the frame or switched banks.
     may_wait = False  # Whether it may have waited for the next line.
-    in_line: int | None = None  # Its last cycle within the line, if it follows a WSYNC.
+    line_cycle: int | None = None  # Its last cycle within the line, if it follows a WSYNC.
     last_byte: Int = 0
 
     def __init__(self, console: View, board: Board, region: Region) -> None:
@@ -36,27 +36,29 @@ class KnownBus(Processor):
         yield
         self._stack_is_in_ram = False
 
-    def read(self, address: Int, among: range = ANYWHERE) -> Int:
+    def read(self, address: Int, possible: range = ANYWHERE) -> Int:
         if isinstance(address, int):
             self.last_byte = self._read_known(address)
         else:
-            self.last_byte = self._read_among(address, among)
+            self.last_byte = self._read_dynamic(address, possible)
         return self.last_byte
 
-    def write(self, address: Int, value: Int, among: range = ANYWHERE, again: bool = False) -> None:
+    def write(
+        self, address: Int, value: Int, possible: range = ANYWHERE, again: bool = False
+    ) -> None:
         self.last_byte = value
         if isinstance(address, int):
             return self._write_known(address, value)
         memory, r = self.console.machine.memory, self.r
-        if among == STACK and self._stack_is_in_ram:
+        if possible == STACK and self._stack_is_in_ram:
             memory[address % RAM_BYTES] = value
             return None
         self.may_stop = self.may_wait = True
-        with if_else(_is_ram(address, among)) as (in_ram, elsewhere):
+        with if_else(_is_ram(address, possible)) as (in_ram, elsewhere):
             with in_ram:
                 memory[address % RAM_BYTES] = value
             with elsewhere:
-                if among.stop <= STACK.stop:
+                if possible.stop <= STACK.stop:
                     r.cycle = tia.write_lazily(self.console, address, value, r.cycle)
                 else:
                     r.cycle = bus.write(self.console, address, value, r.cycle, int(again))
@@ -92,28 +94,28 @@ class KnownBus(Processor):
             riot.write(console, address, value, r.cycle)
         elif register == tia.WSYNC:
             r.cycle, self.may_wait = tia.next_line(r.cycle), True
-        elif register == tia.HMOVE and self.hot and self.in_line is not None:
-            tia.move_early(console, r.cycle, self.in_line)
+        elif register == tia.HMOVE and self.hot and self.line_cycle is not None:
+            tia.write_hmove_at(console, r.cycle, self.line_cycle)
         elif register in tia.REGISTERS:
             self.may_stop |= register == tia.VSYNC
             write = tia.write if self.hot else tia.write_out_of_line
             write(console, value, r.cycle, register=register)
 
-    def _read_among(self, address: Int, among: range) -> Int:
+    def _read_dynamic(self, address: Int, possible: range) -> Int:
         board, memory, found = self.board, self.console.machine.memory, self._found
-        if among == STACK and self._stack_is_in_ram:
+        if possible == STACK and self._stack_is_in_ram:
             return memory[address % RAM_BYTES]
-        first, last = (self.region.rom_offset(board, end) for end in (among[0], among[-1]))
-        if first is not None and last == first + len(among) - 1:
-            return constant_array("rom", self._image)[address + (first - among.start)]
-        in_ram = among != ANYWHERE and not bus.is_cartridge(among.start)
-        self.may_stop |= board.hotspots > 0 and among.stop > cartridge.SELECTED
-        usual = _is_ram(address, among) if in_ram else cartridge.is_plain(board, address)
+        first, last = (self.region.rom_offset(board, end) for end in (possible[0], possible[-1]))
+        if first is not None and last == first + len(possible) - 1:
+            return constant_array("rom", self._image)[address + (first - possible.start)]
+        in_ram = possible != ANYWHERE and not bus.is_cartridge(possible.start)
+        self.may_stop |= board.hotspots > 0 and possible.stop > cartridge.SELECTED
+        usual = _is_ram(address, possible) if in_ram else cartridge.is_plain(board, address)
         with if_else(usual, likely=True) as (directly, through_bus):
             with directly:
                 found.byte = memory[address % RAM_BYTES] if in_ram else self._read_rom(address)
             with through_bus:
-                read = bus.read if among.stop > STACK.stop else tia.read_lazily
+                read = bus.read if possible.stop > STACK.stop else tia.read_lazily
                 found.byte = read(self.console, address, self.r.cycle, self.last_byte)
         return found.byte
 
@@ -124,5 +126,5 @@ class KnownBus(Processor):
         return constant_array("rom", self._image)[first // 4 * BANK_BYTES + address % BANK_BYTES]
 
 
-def _is_ram(address: Int, among: range) -> Bool:
-    return address & RAM_BYTES != 0 if among.stop <= STACK.stop else bus.is_ram(address)
+def _is_ram(address: Int, possible: range) -> Bool:
+    return address & RAM_BYTES != 0 if possible.stop <= STACK.stop else bus.is_ram(address)

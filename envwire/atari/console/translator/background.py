@@ -27,7 +27,7 @@ from envwire.system import host
 
 log = logging.getLogger("envwire.worker")
 
-_PATIENCE_S = 0.5  # A run that is over by then has no use for a translation.
+_START_DELAY_S = 0.5  # A run that is over by then has no use for a translation.
 _POLL_S = 0.05
 _SLOT_BYTES, _LENGTH_BYTES = 1 << 24, 8  # A slot holds the code's length, then the code.
 _FAILED = b"\0"  # In place of the code.
@@ -37,7 +37,7 @@ _shared = host.memory_file("envwire-translations")
 class Translator:
     """Sees to it that a game's board gets its translation."""
 
-    _helping = False  # A process runs one helper at a time.
+    _helper_running = False  # A process runs one helper at a time.
 
     def __init__(self, game: Game, image: bytes) -> None:
         self._game, self._image, self._board = game, image, board_of(game, image)
@@ -55,7 +55,7 @@ class Translator:
     def poll(self) -> None:
         """Call this between steps, while `waiting`."""
         now = time.monotonic()
-        self._due = self._due or now + _PATIENCE_S
+        self._due = self._due or now + _START_DELAY_S
         if now < self._due:
             return
         self._due = now + _POLL_S
@@ -64,27 +64,27 @@ class Translator:
             self.waiting = False
             if code != _FAILED:
                 translation.install(self._board, code)
-        elif not Translator._helping and _lock(self._slot):
+        elif not Translator._helper_running and _lock(self._slot):
             self._start()
 
     def _start(self) -> None:
         """The first bytes of the file are seats: one helper runs on each core at most."""
         self.take_from_cache()
-        seat = next(filter(_lock, range(host.usable_cores())), None) if self.waiting else None
-        if seat is None:
+        core = next(filter(_lock, range(host.usable_cores())), None) if self.waiting else None
+        if core is None:
             _unlock(self._slot)
         else:  # A thread sees the helper out, since this worker may get no further step.
-            Translator._helping = True
-            threading.Thread(target=self._attend, args=[seat], daemon=True).start()
+            Translator._helper_running = True
+            threading.Thread(target=self._supervise, args=[core], daemon=True).start()
 
-    def _attend(self, seat: int) -> None:
+    def _supervise(self, core: int) -> None:
         self._outcome = code = self._run_helper()
         with contextlib.suppress(OSError):  # As under `ulimit -f`. The others then try themselves.
             if os.pwrite(_shared, code, self._slot + _LENGTH_BYTES) == len(code):
                 os.pwrite(_shared, len(code).to_bytes(_LENGTH_BYTES, "little"), self._slot)
-        _unlock(seat)
+        _unlock(core)
         _unlock(self._slot)
-        Translator._helping = False
+        Translator._helper_running = False
 
     def _run_helper(self) -> bytes:
         name, version = self._game.name, translation.cache_name(self._game)
@@ -129,7 +129,7 @@ def _unlock(offset: int) -> None:
     fcntl.lockf(_shared, fcntl.LOCK_UN, 1, offset)
 
 
-def _help(name: str, cache_name: str, parent: str, out: str) -> None:
+def _helper_main(name: str, cache_name: str, parent: str, out: str) -> None:
     host.signal_at_parents_death(signal.SIGKILL)
     if cache_name != translation.cache_name(game := game_named(name)):
         sys.exit("envwire was changed since this server started. Restart it for full speed.")
@@ -142,4 +142,4 @@ def _help(name: str, cache_name: str, parent: str, out: str) -> None:
 
 
 if __name__ == "__main__":
-    _help(*sys.argv[1:])
+    _helper_main(*sys.argv[1:])

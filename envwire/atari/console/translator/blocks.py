@@ -14,7 +14,7 @@ from envwire.atari.console.chips import bus, cartridge, riot, tia
 from envwire.atari.console.chips.instructions import MODIFIES, OTHERS, READS, WRITES
 from envwire.atari.console.chips.opcodes import BRANCHES, JUMPS, Access, Mode
 from envwire.atari.console.machine import LINE_CYCLES
-from envwire.atari.console.translator.accesses import KnownBus
+from envwire.atari.console.translator.accesses import StaticBusProcessor
 from envwire.atari.console.translator.discovery import Instruction, Region
 from envwire.native.codegen import (
     Label,
@@ -46,7 +46,7 @@ def write(module: Any, board: Board, regions: list[Region], hot: int) -> None:
 
     @subroutine
     def run_region(console: View, *, number: int) -> None:
-        _Writer(console, board, regions[number], hot).write_all()
+        _RegionWriter(console, board, regions[number], hot).write_all()
 
     numbers = {
         region.slices[window] * 4 + window: number  # type: ignore[operator]
@@ -58,16 +58,16 @@ def write(module: Any, board: Board, regions: list[Region], hot: int) -> None:
         machine = console.machine
         with repeat() as done:
             jump_if(machine.cpu.halted != 0, done)
-            console.quick_until = board.cutoff - _UNCHECKED_CYCLES
+            console.stop_cycle = board.cutoff - _UNCHECKED_CYCLES
             window = cartridge.window_of(machine.cpu.pc)
             for key in switch(machine.slices[window] * 4 + window, numbers):
                 run_region(console, number=numbers[key])
-            jump_if(console.quick_until != 0, done)  # Else it stopped for another region.
+            jump_if(console.stop_cycle != 0, done)  # Else it stopped for another region.
 
     export(module, run, Console)
 
 
-class _Writer(KnownBus):
+class _RegionWriter(StaticBusProcessor):
     def __init__(self, console: View, board: Board, region: Region, hot: int) -> None:
         super().__init__(console, board, region)
         self._hot_from = hot
@@ -90,15 +90,15 @@ class _Writer(KnownBus):
 
     def write_all(self) -> None:
         place_label(self._dispatch)
-        jump_if(self._is_late(), self._exit, likely=False)
+        jump_if(self._must_stop(), self._exit, likely=False)
         entries = {at: self._labels[at] for at in sorted(self.region.entries)}
         jump_to_case(self._out.pc, entries, self._exit)
         for before, instruction in zip([None, *self._ordered], self._ordered, strict=False):
-            self._before = None if instruction.address in self._labels else before
+            self._previous = None if instruction.address in self._labels else before
             self._write_instruction(instruction)
         if self._return is not None:  # All share one, for it is long.
             place_label(self._return[0])
-            self._carry_out(self._return[1])
+            self._write_operation(self._return[1])
         place_label(self._exit)
         self.cpu.pc = self._out.pc
         self.save()
@@ -112,20 +112,20 @@ class _Writer(KnownBus):
     def jump(self, target: Int) -> None:
         if isinstance(target, int) and target in self._labels:
             if self.may_stop:
-                self._leave_if(self._is_late(), target)
-            self._note_time(target)
+                self._exit_if(self._must_stop(), target)
+            self._pass_on_cycles(target)
             return jump(self._labels[target])
         self._out.pc, self.console.bus = target, self.last_byte
         if self.board.sliced:  # The target may well be in another region.
             window = cartridge.window_of(target)
             with when(window != self.region.windows[0]):
-                self.console.quick_until = 0
+                self.console.stop_cycle = 0
         return jump(self._dispatch)
 
     def branch(self, taken: Bool, target: Int, cycles: Int) -> None:
         with when(taken):
-            if self._before is not None and self._before.address == target:
-                self._skip_wait(self._before, self._this.opcode.cycles + cycles)
+            if self._previous is not None and self._previous.address == target:
+                self._skip_wait(self._previous, self._this.opcode.cycles + cycles)
             self.r.cycle += cycles
             self.jump(target)
 
@@ -135,27 +135,27 @@ class _Writer(KnownBus):
             place_label(self._labels[address])
         self._spent = self._unchecked[address]
         if address in self._loops or self._spent + _LONGEST_INSTRUCTION > _UNCHECKED_CYCLES:
-            self._leave_if(self._is_late(), address)
+            self._exit_if(self._must_stop(), address)
             self._spent = 0
         if name in _STACK_IN_RAM:
-            self._leave_if(~in_range(self.cpu.sp, *_STACK_IN_RAM[name]), address)
+            self._exit_if(~in_range(self.cpu.sp, *_STACK_IN_RAM[name]), address)
         if name == "RTS":
             self._return = self._return or (new_label(), this)
             return jump(self._return[0])
-        self._carry_out(this)
+        self._write_operation(this)
         if name in JUMPS:
             return None
         if this.following in self._labels or this.following not in self.region.instructions:
             return self.jump(this.following)
         if self.may_stop:
-            self._leave_if(self._is_late(), this.following)
-        return self._note_time(this.following)
+            self._exit_if(self._must_stop(), this.following)
+        return self._pass_on_cycles(this.following)
 
-    def _carry_out(self, this: Instruction) -> None:
+    def _write_operation(self, this: Instruction) -> None:
         name, mode, access, cycles, _ = this.opcode
         self._this, self._fetched, self.hot = this, 0, this.visits >= self._hot_from
         self.may_stop = self.may_wait = False
-        self.in_line = cycles if self._before and self._before.writes_to(tia.WSYNC) else None
+        self.line_cycle = cycles if self._previous and self._previous.writes_to(tia.WSYNC) else None
         self.fetch()
         self.r.cycle += cycles
         if name in _STACK_IN_RAM:
@@ -168,13 +168,13 @@ class _Writer(KnownBus):
         elif mode == Mode.ACCUMULATOR:
             self.r.a = MODIFIES[name](self, self.r.a)
         else:
-            address, among = self.locate(mode, access == Access.READ)
+            address, possible = self.locate(mode, access == Access.READ)
             if access == Access.READ:
-                READS[name](self, self.read(address, among))
+                READS[name](self, self.read(address, possible))
             elif access == Access.WRITE:
-                self.write(address, WRITES[name](self, address), among)
+                self.write(address, WRITES[name](self, address), possible)
             else:
-                self.write(address, MODIFIES[name](self, self.read(address, among)), among)
+                self.write(address, MODIFIES[name](self, self.read(address, possible)), possible)
 
     def _skip_wait(self, load: Instruction, branch_cycles: Int) -> None:
         """Leave out the rounds of a loop that only watches the timer run down."""
@@ -185,17 +185,17 @@ class _Writer(KnownBus):
         if (floor := _WAITS.get((address & 5, branch))) is not None:
             period, cycle = load.opcode.cycles + branch_cycles, self.r.cycle
             left = riot.cycles_above(self.console.machine.riot, floor, cycle)
-            spare = maximum(minimum(left - 1, self.console.quick_until - cycle), 0)
+            spare = maximum(minimum(left - 1, self.console.stop_cycle - cycle), 0)
             self.r.cycle += spare // period * period
 
-    def _note_time(self, target: int) -> None:
+    def _pass_on_cycles(self, target: int) -> None:
         cycles = self._this.opcode.cycles + 1 + (self._this.opcode.name in BRANCHES)
         spent = self._spent + cycles + LINE_CYCLES * self.may_wait
         self._unchecked[target] = max(self._unchecked[target], spent)
 
-    def _is_late(self) -> Bool:
-        return self.r.cycle >= self.console.quick_until
+    def _must_stop(self) -> Bool:
+        return self.r.cycle >= self.console.stop_cycle
 
-    def _leave_if(self, truth: Bool, address: int) -> None:
+    def _exit_if(self, truth: Bool, address: int) -> None:
         self._out.pc = address
         jump_if(truth, self._exit, likely=False)

@@ -32,12 +32,12 @@ def watching(driver: Driver) -> Iterator[np.ndarray]:
 
 def of_random_play(game: Game, image: bytes) -> np.ndarray:
     """The result is the same every time, and so the translation depends on the ROM alone."""
-    driver, dice = Driver(game, image), random.Random(0)
+    driver, rng = Driver(game, image), random.Random(0)
     driver.plug_in(new_board(game, image))  # One without a translation.
-    chance = resets.power_on(driver, game.default_mode, 0)
+    rng_state = resets.power_on(driver, game.default_mode, 0)
     with watching(driver) as visits:
         for step in range(FRAMES // _FRAMES_PER_ACTION):
-            if step == 0 or driver.machine.tally[OVER]:
-                chance = resets.next_game(driver, chance)
-            driver.play(bytes([dice.choice(game.actions)]) * _FRAMES_PER_ACTION, observed=False)
+            if step == 0 or driver.machine.rule_values[OVER]:
+                rng_state = resets.next_game(driver, rng_state)
+            driver.play(bytes([rng.choice(game.actions)]) * _FRAMES_PER_ACTION, observed=False)
     return visits

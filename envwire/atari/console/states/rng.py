@@ -27,24 +27,24 @@ _BLOCK = 1 << 16
 _RESETS_WHILE_LOADING = 2  # Before the one that `loadROM` ends with, which is number 0.
 
 
-class Chance(NamedTuple):
+class RngState(NamedTuple):
     resets: int = 0  # Since the ROM was loaded.
     twister: bytes = b""  # The environment's, in the modes where it matters,
     frames: int = 0  # as it was when so many frames had been played.
 
-    def is_sound(self, game: Game) -> bool:
+    def is_valid(self, game: Game) -> bool:
         return draws_before(game, self.resets) <= _MAX_DRAWS and (
             not self.twister
             or (len(self.twister) == TWISTER.size and TWISTER.unpack(self.twister)[-1] <= WORDS)
         )
 
-    def twister_after(self, frames: int) -> np.random.MT19937:
+    def env_rng_after(self, frames: int) -> np.random.MT19937:
         """Return the environment's, as it is once so many frames have been played in all."""
         draws = DRAWS_PER_FRAME * ((frames - self.frames) % 2**32)
-        return wound(self.twister or seeded(ENVIRONMENT_SEED), min(draws, _MAX_DRAWS))
+        return advanced(self.twister or seeded(ENVIRONMENT_SEED), min(draws, _MAX_DRAWS))
 
 
-def matters_in(game: Game, mode: int) -> bool:
+def uses_env_rng(game: Game, mode: int) -> bool:
     """Say whether the environment's twister does."""
     return mode != game.default_mode and any(step.longer_by_up_to for step in game.menu)
 
@@ -70,7 +70,7 @@ def seeded(seed: int) -> bytes:
     return TWISTER.pack(*words, position)
 
 
-def wound(twister: bytes, draws: int) -> np.random.MT19937:
+def advanced(twister: bytes, draws: int) -> np.random.MT19937:
     *words, position = TWISTER.unpack(twister)
     made = np.random.MT19937(0)
     key = np.array(words, np.uint32)
@@ -95,4 +95,4 @@ def _console_draw(index: int) -> int:
 
 @functools.lru_cache(8)
 def _console_block(number: int) -> np.ndarray:
-    return wound(seeded(CONSOLE_SEED), number * _BLOCK).random_raw(_BLOCK).astype(np.uint32)
+    return advanced(seeded(CONSOLE_SEED), number * _BLOCK).random_raw(_BLOCK).astype(np.uint32)

@@ -64,15 +64,15 @@ _RIGHT_SIDES = {"/": range(1, 2**31), "%": range(1, 2**31), "<<": range(32), ">>
 _Scope = Mapping[str, Expression]  # What the names of the enclosing `for`s stand for.
 
 
-class NotationError(ValueError):
+class GameTableError(ValueError):
     """A game's description is not well formed."""
 
 
 def parse(formula: str) -> Expression:
     try:
         return _lower(ast.parse(formula, mode="eval").body, {})
-    except (SyntaxError, NotationError) as error:
-        raise NotationError(f"Cannot read the formula {formula!r}: {error}") from None
+    except (SyntaxError, GameTableError) as error:
+        raise GameTableError(f"Cannot read the formula {formula!r}: {error}") from None
 
 
 def truth(tree: Expression) -> Expression:
@@ -144,7 +144,7 @@ def _comparison(left: ast.expr, operator: ast.cmpop, right: ast.expr, scope: _Sc
     if isinstance(operator, ast.NotIn):
         return _all([Binary("!=", value, item) for item in _series(right, scope)])
     if type(operator) not in _SYMBOLS:
-        raise NotationError("`is` is not in the notation.")
+        raise GameTableError("`is` is not in the notation.")
     return Binary(_SYMBOLS[type(operator)], value, _lower(right, scope))
 
 
@@ -168,7 +168,7 @@ def _call(function: str, arguments: list[Expression]) -> Expression:
             return _all(arguments)
         case "any", [_, *_]:
             return _any(arguments)
-    raise NotationError(f"There is no function {function} of {len(arguments)} arguments.")
+    raise GameTableError(f"There is no function {function} of {len(arguments)} arguments.")
 
 
 def _all(terms: list[Expression]) -> Expression:
@@ -193,7 +193,7 @@ def _two_digits(argument: Expression) -> tuple[Expression, Expression]:
 
 def _byte(memory: str, address: int) -> Byte:
     if not 0 <= address < RAM_BYTES:
-        raise NotationError(f"{memory} has no address {address}. They go from 0 to 127.")
+        raise GameTableError(f"{memory} has no address {address}. They go from 0 to 127.")
     return Byte(_MEMORIES[memory][address])
 
 
@@ -203,8 +203,8 @@ def _integer(node: ast.expr) -> int:
             return value
         case ast.UnaryOp(ast.USub(), operand):
             return -_integer(operand)
-    raise NotationError(f"`{ast.unparse(node)}` is not a 32-bit integer constant.")
+    raise GameTableError(f"`{ast.unparse(node)}` is not a 32-bit integer constant.")
 
 
-def _not_allowed(node: ast.expr) -> NotationError:
-    return NotationError(f"`{ast.unparse(node)}` is not in the notation.")
+def _not_allowed(node: ast.expr) -> GameTableError:
+    return GameTableError(f"`{ast.unparse(node)}` is not in the notation.")

@@ -17,14 +17,14 @@ from typing import Any
 
 import numpy as np
 
-from envwire.atari.ale.ale_state import StateCheck
+from envwire.atari.ale.state_check import StateCheck
 from envwire.atari.games import roms
 from envwire.protocol.errors import SnapshotError, UsageTypeError
 from envwire.protocol.rows import RAM_BYTES
 
 _FORMAT = 1
-_HEAD = struct.Struct("<H8sI")  # Format, which game and mode, CRC of the rest.
-_OURS = {"obs_type", "seed", "full_action_space", "max_cycles", "render_mode"}
+_HEADER = struct.Struct("<H8sI")  # Format, which game and mode, CRC of the rest.
+_RESERVED_OPTIONS = {"obs_type", "seed", "full_action_space", "max_cycles", "render_mode"}
 _GRAY = (0.2989, 0.587, 0.114)
 # ALE's state: four paddles, two frame numbers, mode and difficulty, the size of the rest; the
 # console up to its cycles; its chips; the random generator as text; the game's own numbers.
@@ -35,9 +35,9 @@ _STATE = re.compile(
 _NO_GENERATOR = struct.pack("<3I", 0xBAD1BAD2, 0, 0)
 
 
-def zoo_options(options: dict[str, Any]) -> dict[str, Any]:
+def pettingzoo_options(options: dict[str, Any]) -> dict[str, Any]:
     """Return the keywords for PettingZoo's env."""
-    for name in _OURS & options.keys():
+    for name in _RESERVED_OPTIONS & options.keys():
         raise UsageTypeError(f"{name} is not for the game to decide. Use the pool's own settings.")
     folder = next(iter(roms.bundled_roms().values())).parent
     # As for one player, a seed moves the sticky actions and no-ops, never the emulator. Its 0
@@ -45,7 +45,7 @@ def zoo_options(options: dict[str, Any]) -> dict[str, Any]:
     return {"auto_rom_install_path": str(folder), "seed": 1, "obs_type": "ram"} | options
 
 
-class SeatEmulator:
+class MultiAgentEmulator:
     """A `Game` for several players.
 
     A state is a header, then whether each seat is alive, the RAM, the screen and ALE's own part.
@@ -63,7 +63,7 @@ class SeatEmulator:
         self.minimal_actions = tuple(ale.getMinimalActionSet().tolist())
         rom = hashlib.md5(Path(env.rom_path).read_bytes(), usedforsecurity=False).hexdigest()
         self.identity = f"rom:{rom}:mode {env.mode}:{len(self.seat_names)} seats"
-        self._mark = hashlib.sha256(self.identity.encode()).digest()[:8]
+        self._identity_hash = hashlib.sha256(self.identity.encode()).digest()[:8]
 
         # ALE gives a PAL cartridge 250 rows or more. An odd index is the gray of the one before.
         symbol = "_ZN3ale10PALPaletteE" if height >= 250 else "_ZN3ale11NTSCPaletteE"
@@ -73,20 +73,20 @@ class SeatEmulator:
         self.rgb_palette[1::2] = self.gray_palette[1::2, None]
 
         seats = len(self.seat_names)
-        self._shown = np.zeros(seats + RAM_BYTES + height * width, np.uint8)
-        alive, self._ram, screen = np.split(self._shown, [seats, seats + RAM_BYTES])
+        self._visible = np.zeros(seats + RAM_BYTES + height * width, np.uint8)
+        alive, self._ram, screen = np.split(self._visible, [seats, seats + RAM_BYTES])
         self.alive, self._screen = alive.view(np.bool_), screen.reshape(height, width)
         self._codes, self._rewards = np.zeros((2, seats), np.intc)
         self._lives = np.zeros(max(seats, len(ale.allLives())), np.intc)
         self._env, self._loaded = env, env.clone_full_state()
-        self._check = StateCheck(_as_of_ale_py(self._loaded.tobytes()))
+        self._check = StateCheck(_in_ale_py_layout(self._loaded.tobytes()))
 
     def restart(self, fresh: bool) -> None:
         if fresh:
             self._env.restore_full_state(self._loaded)
         self._ale.reset_game()
         self.alive[:] = True
-        self._look()
+        self._refresh()
 
     def play(self, codes: Any, screens: np.ndarray, strength: float = 1.0) -> tuple[Any, int, bool]:
         """Play `codes`, (frames, seats) or bytes for all seats alike. Rewards are by seat."""
@@ -104,12 +104,12 @@ class SeatEmulator:
                 break
             if frames == len(codes) - 1:
                 self._ale.getScreen(screens[0].reshape(-1))
-        self._look()
+        self._refresh()
         over = not alive.any()
         screens[0 if over or frames == 1 else 1 :] = self._screen
         return total, frames, over
 
-    def _look(self) -> None:
+    def _refresh(self) -> None:
         self._library.getScreen(self._ale.obj, self._screen.ctypes.data)
         self._library.getRAM(self._ale.obj, self._ram.ctypes.data)
 
@@ -126,24 +126,24 @@ class SeatEmulator:
         return int(self._ale.getEpisodeFrameNumber())
 
     def clone(self) -> bytes:
-        body: bytes = self._shown.tobytes() + self._env.clone_full_state().tobytes()
-        return _HEAD.pack(_FORMAT, self._mark, zlib.crc32(body)) + body
+        body: bytes = self._visible.tobytes() + self._env.clone_full_state().tobytes()
+        return _HEADER.pack(_FORMAT, self._identity_hash, zlib.crc32(body)) + body
 
     def restore(self, state: bytes) -> None:
-        body = np.frombuffer(state[_HEAD.size :], np.uint8).copy()
-        shown, saved = np.split(body, [len(self._shown)])
+        body = np.frombuffer(state[_HEADER.size :], np.uint8).copy()
+        shown, saved = np.split(body, [len(self._visible)])
         if not (
-            state.startswith(_HEAD.pack(_FORMAT, self._mark, zlib.crc32(body.data)))
+            state.startswith(_HEADER.pack(_FORMAT, self._identity_hash, zlib.crc32(body.data)))
             and saved[24:32].tobytes() == self._loaded[24:32].tobytes()  # Mode and difficulty.
-            and self._check.passes(_as_of_ale_py(saved.tobytes()))
+            and self._check.passes(_in_ale_py_layout(saved.tobytes()))
         ):
             raise SnapshotError("This is no state of this game. Use what CloneState returned.")
         self._env.restore_full_state(saved)
-        self._shown[:] = shown
+        self._visible[:] = shown
         self.alive[:] = shown[: len(self.alive)] != 0
 
 
-def _as_of_ale_py(state: bytes) -> bytes:
+def _in_ale_py_layout(state: bytes) -> bytes:
     """Lay a state out as ale-py would, for `StateCheck`; or return nothing if its sizes lie."""
     if not (parsed := _STATE.fullmatch(state)):
         return b""

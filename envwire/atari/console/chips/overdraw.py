@@ -8,8 +8,8 @@ from __future__ import annotations
 from envwire.atari.console.chips import masks
 from envwire.atari.console.machine import (
     BALL,
-    BLANK_PIXELS,
-    HIDDEN_CLOCKS,
+    HBLANK_CLOCKS,
+    HMOVE_BLANK_PIXELS,
     LINE_CLOCKS,
     LINE_CYCLES,
     MISSILE_0,
@@ -33,17 +33,17 @@ _ALWAYS_IN_FOURS = [
 _IN_FOURS_UNLESS_SCORING = [{PLAYFIELD, each} for each in (PLAYER_0, PLAYER_1, BALL)]
 
 
-def leave(console: View, began: Int, target: Int) -> None:
+def paint_ahead(console: View, previous: Int, target: Int) -> None:
     """The beam has just gone from the one clock to the other."""
     tia, line = console.machine.tia, target // LINE_CLOCKS
     row = (line - tia.top // LINE_CLOCKS) * WIDTH
-    left, right = (clock - line * LINE_CLOCKS - HIDDEN_CLOCKS for clock in (began, target))
+    left, right = (clock - line * LINE_CLOCKS - HBLANK_CLOCKS for clock in (previous, target))
     four = right & -4
     unfinished = (right > 0) & (four != right) & (left <= four) & (tia.vblank & 2 == 0)
     with when(unfinished), when(_paints_in_fours(console, four)), loop(right, four + 4) as x:
         console.beam.screen[row + x] = console.beam.screen[row + four]
-    with when((line == tia.blank_line) & in_range(right, 1 - HIDDEN_CLOCKS, BLANK_PIXELS)):
-        memset(console.beam.screen.at(row), 0, BLANK_PIXELS + maximum(0 - right, 0))
+    with when((line == tia.hmove_line) & in_range(right, 1 - HBLANK_CLOCKS, HMOVE_BLANK_PIXELS)):
+        memset(console.beam.screen.at(row), 0, HMOVE_BLANK_PIXELS + maximum(0 - right, 0))
 
 
 def gray_out(console: View) -> None:
@@ -57,8 +57,8 @@ def gray_out(console: View) -> None:
 
 def _paints_in_fours(console: View, x: Int) -> Int:
     tia = console.machine.tia
-    on = [tia.shown[each] != 0 for each in range(PLAYFIELD)]
-    on.append(bitwise_or(tia.shown[PLAYFIELD + part] for part in range(3)) != 0)
+    on = [tia.graphics[each] != 0 for each in range(PLAYFIELD)]
+    on.append(bitwise_or(tia.graphics[PLAYFIELD + part] for part in range(3)) != 0)
     table = bytearray(64)
     for level, sets in ((2, _ALWAYS_IN_FOURS), (1, _IN_FOURS_UNLESS_SCORING)):
         for objects in sets:
@@ -67,8 +67,8 @@ def _paints_in_fours(console: View, x: Int) -> Int:
         bitwise_or(as_int(o) << i for i, o in enumerate(on))
     ]
     extents = bitwise_or(
-        masks.showing(console, each, select(on[each], 0xFF if each <= PLAYER_1 else 1, 0))
+        masks.mask_of(console, each, select(on[each], 0xFF if each <= PLAYER_1 else 1, 0))
         for each in range(PLAYFIELD)
     )
-    covered = extents & masks.before(x + 4) & ~masks.before(x)
-    return (level > as_int(tia.control & SCORE != 0)) & (as_int(covered != 0) == 0)
+    covered = extents & masks.left_of(x + 4) & ~masks.left_of(x)
+    return (level > as_int(tia.ctrlpf & SCORE != 0)) & (as_int(covered != 0) == 0)

@@ -6,8 +6,8 @@ import pytest
 
 from envwire.atari.games.actions import parse_actions
 from envwire.atari.games.expressions import evaluate
+from envwire.atari.games.formulas import GameTableError, parse
 from envwire.atari.games.menu import MAX_ROUNDS, parse_menu, select_mode
-from envwire.atari.games.notation import NotationError, parse
 from envwire.atari.games.rules import parse_rules
 from envwire.protocol.errors import UsageError
 
@@ -50,7 +50,7 @@ def test_formula_has_its_value(formula, value):
     ],
 )
 def test_formula_outside_the_notation_is_refused(formula):
-    with pytest.raises(NotationError, match="Cannot read the formula"):
+    with pytest.raises(GameTableError, match="Cannot read the formula"):
         parse(formula)
 
 
@@ -65,12 +65,12 @@ def test_formula_outside_the_notation_is_refused(formula):
     ],
 )
 def test_rules_that_do_not_fit_together_are_refused(change, message):
-    with pytest.raises(NotationError, match=message):
+    with pytest.raises(GameTableError, match=message):
         parse_rules({"score": "1", "over": "0"} | change)
 
 
 def test_unknown_action_is_refused():
-    with pytest.raises(NotationError, match="no action 'JUMP'"):
+    with pytest.raises(GameTableError, match="no action 'JUMP'"):
         parse_actions("NOOP*2 JUMP")
 
 
