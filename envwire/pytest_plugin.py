@@ -1,6 +1,6 @@
-"""Fixtures that pytest finds by itself once envwire is installed. See docs/testing.md.
+"""pytest fixtures, which pytest discovers once envwire is installed. See docs/testing.md.
 
-Every pytest run loads this module, so all else is imported by the fixture that needs it.
+Every pytest session loads this module, so each fixture imports what it needs only when it is used.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @pytest.fixture(scope="session")
 def envwire_server() -> Iterator[str]:
-    """The address of one daemon for the whole run. It serves the Atari games and the mock."""
+    """The address of one daemon for the whole session. It serves Atari games and the mock."""
     from envwire.testing import server_process
 
     with server_process() as daemon:
@@ -26,7 +26,10 @@ def envwire_server() -> Iterator[str]:
 
 @pytest.fixture
 def envwire_make(request: pytest.FixtureRequest) -> Iterator[Callable[..., Pool]]:
-    """`envwire.make` on `envwire_server` unless given an address. Pools close after the test."""
+    """`envwire.make`, with `envwire_server` as the default `address`.
+
+    The pools that it makes are closed after the test.
+    """
     from envwire.factory import make
 
     with contextlib.ExitStack() as pools:
@@ -41,7 +44,11 @@ def envwire_make(request: pytest.FixtureRequest) -> Iterator[Callable[..., Pool]
 
 @pytest.fixture
 def envwire_worker() -> Iterator[Callable[..., str]]:
-    """`envwire_worker(env="mock", process=False, bind=None)`: the address of a new worker."""
+    """A function `(env="mock", *, process=False, bind=None)` that starts a worker.
+
+    The function returns the worker's address. The worker runs in a thread unless `process` is set,
+    and stops after the test.
+    """
     from envwire.testing import worker_process, worker_thread
 
     with contextlib.ExitStack() as workers:

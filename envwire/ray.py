@@ -1,6 +1,7 @@
-"""One pool over the nodes of a Ray cluster.
+"""Runs one pool across the nodes of a Ray cluster.
 
-Ray places and restarts one server on each node. Steps go straight to the workers over ZeroMQ.
+Ray only places and restarts one server on each node. Steps go directly between the pool and its
+workers over ZeroMQ.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ import contextlib
 import dataclasses
 import math
 import time
+from collections.abc import Sequence
 from typing import Any, cast
 
 import zmq
@@ -18,6 +20,7 @@ from envwire.client.build import ServerProvider
 from envwire.client.pool import Pool
 from envwire.client.state.settings import PoolSettings
 from envwire.client.transport.servers import ServerConnection
+from envwire.env_specs import EnvName
 from envwire.protocol import checks
 from envwire.protocol import messages as m
 from envwire.protocol.addresses import Address
@@ -29,17 +32,36 @@ from envwire.system.extras import require
 __all__ = ["make"]
 
 _START_TIMEOUT_S = 120.0
-_ANSWER_S = 1.0  # During a recovery, which asks again.
-_RELEASE_S = 3.0
+_RETRY_TIMEOUT_S = 1.0  # For locating a server during a recovery, which retries by itself.
+_RELEASE_TIMEOUT_S = 3.0  # For Ray to count a stopped actor's CPUs as free.
 
 
 def make(
-    env: Any, num_envs: int | None = None, *, cpus_per_node: int | None = None, **options: Any
+    env: EnvName | Sequence[EnvName],
+    num_envs: int | None = None,
+    *,
+    cpus_per_node: int | None = None,
+    **options: Any,
 ) -> Pool:
-    """Return a pool that spans the cluster that `ray.init` has joined.
+    """Make a pool whose workers run across the Ray cluster that `ray.init` has joined.
 
-    It reserves the free CPUs of each node, but at most `cpus_per_node`, and no more in all than
-    there are envs. The other arguments are those of `envwire.make`, without addresses and keys.
+    One actor on each node runs a server for this pool alone, and reserves the node's free CPUs. In
+    total the actors reserve no more CPUs than there are envs. Closing the pool frees them. [Many
+    machines](clusters.md#ray) has an example.
+
+    Args:
+        env: As for `envwire.make`. A callable's module, or a ROM's path, must exist on every node.
+        num_envs: The number of envs in the whole pool.
+        cpus_per_node: The most CPUs to reserve on one node. By default there is no such limit.
+        **options: Keywords for `envwire.make`, except `address`, `key` and `server_key`.
+
+    Returns:
+        The pool. Its envs are divided among the nodes in proportion to the reserved CPUs.
+
+    Raises:
+        UsageError: Ray is not initialized, or an argument is invalid.
+        BusyError: No node has a free CPU.
+        ConnectError: Ray could not start a server.
     """
     require("ray", "envwire.ray", "ray")
     import ray
@@ -54,13 +76,15 @@ def make(
 
 
 class _Cluster(ServerProvider):
+    """Passed to `envwire.make` as its `address`. Starts and connects to a server on each node."""
+
     def __init__(self, cpus_per_node: int | None) -> None:
         self._cpus_per_node = cpus_per_node
 
     def start(
         self, factories: dict[str, bytes], settings: PoolSettings, cleanup: contextlib.ExitStack
     ) -> list[ServerConnection]:
-        plan = reservations(_free_cpus(), settings.num_envs, self._cpus_per_node)
+        plan = plan_cpus(_free_cpus(), settings.num_envs, self._cpus_per_node)
         if not plan:
             raise BusyError(
                 "No node of the Ray cluster has a free CPU. Add nodes, or close the pools and "
@@ -68,7 +92,7 @@ class _Cluster(ServerProvider):
             )
         public, secret = zmq.curve_keypair()
         actors = []
-        for node, cpus in plan.items():  # All start at once, before any is waited for.
+        for node, cpus in plan.items():  # Start all actors before waiting for any.
             actors.append(_Actor(node, cpus, factories, Keys(public, secret, ())))
             cleanup.callback(actors[-1].stop)
         servers: list[ServerConnection] = []
@@ -78,8 +102,12 @@ class _Cluster(ServerProvider):
         return servers
 
 
-def reservations(free: dict[str, int], envs: int, most: int | None) -> dict[str, int]:
-    """Deal out one CPU for each env, a node at a time, until envs or CPUs run out."""
+def plan_cpus(free: dict[str, int], envs: int, most: int | None) -> dict[str, int]:
+    """Decide how many CPUs to reserve on each node, given the `free` CPUs of each.
+
+    CPUs are taken round-robin, starting with the node that has most free, until there is one per
+    env or none is left. No node gives more than `most`.
+    """
     room = {node: min(free[node], most or envs) for node in sorted(free, key=lambda n: -free[n])}
     plan: dict[str, int] = {}
     for taken in range(1, max(room.values(), default=0) + 1):
@@ -90,7 +118,7 @@ def reservations(free: dict[str, int], envs: int, most: int | None) -> dict[str,
 
 
 def _free_cpus() -> dict[str, int]:
-    # A developer API of Ray's. Its public calls give only totals, or need the dashboard.
+    # This is a developer API. Ray's public calls give only totals, or need the dashboard.
     from ray._private.state import available_resources_per_node
 
     found = available_resources_per_node()  # type: ignore[no-untyped-call]
@@ -98,7 +126,10 @@ def _free_cpus() -> dict[str, int]:
 
 
 def _session() -> tuple[str, str] | None:
-    """Name the span from `ray.init` to `ray.shutdown`, outside which an actor's handle is void."""
+    """Identify the current Ray session, which lasts from `ray.init` to `ray.shutdown`.
+
+    An actor's handle is valid only within the session that created it.
+    """
     import ray
 
     if not ray.is_initialized():
@@ -108,7 +139,10 @@ def _session() -> tuple[str, str] | None:
 
 
 class EnvwireServer:
-    """The actor. Its server ends with it, and the server's secret key never leaves the node."""
+    """The Ray actor that runs one node's server. The server ends when the actor does.
+
+    The actor generates the server's key pair, so the secret key never leaves the node.
+    """
 
     def __init__(self, factories: dict[str, bytes], client_key: bytes) -> None:
         import ray
@@ -118,11 +152,12 @@ class EnvwireServer:
         self._server = PrivateServer(factories, bind, Keys(self._public, secret, (client_key,)))
 
     def locate(self) -> tuple[Address, bytes]:
+        """Return the server's address and public key."""
         return self._server.address(), self._public
 
 
 class _Actor:
-    """The pool's handle on one `EnvwireServer`."""
+    """The client's handle on one `EnvwireServer` actor, with the keys for connecting to it."""
 
     def __init__(self, node: str, cpus: int, factories: dict[str, bytes], keys: Keys) -> None:
         import ray
@@ -136,26 +171,29 @@ class _Actor:
                 num_cpus=cpus,
                 max_restarts=-1,
                 max_task_retries=-1,
-                # Soft: once its node is gone, any other with room will do.
+                # With `soft`, Ray may restart the actor elsewhere if this node is lost.
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=True),
             )
             .remote(factories, keys.public)
         )
-        self._asked = self._handle.locate.remote()
+        self._pending_locate = self._handle.locate.remote()
         self._timeout_s = _START_TIMEOUT_S
 
     def address(self) -> Address:
-        """Return where the server listens, and have `keys` trust it."""
+        """Ask the actor for its server's address, and trust that server's key in `keys`.
+
+        Both change when Ray restarts the actor.
+        """
         import ray
 
-        timeout_s, self._timeout_s = self._timeout_s, _ANSWER_S
+        timeout_s, self._timeout_s = self._timeout_s, _RETRY_TIMEOUT_S
         if _session() != self._session:
             raise Error("The pool's servers ended with ray.shutdown(). Make a new pool.")
-        asked, self._asked = self._asked or self._handle.locate.remote(), None
+        pending, self._pending_locate = self._pending_locate or self._handle.locate.remote(), None
         try:
-            found: tuple[Address, bytes] = ray.get(asked, timeout=timeout_s)
+            found: tuple[Address, bytes] = ray.get(pending, timeout=timeout_s)
         except ray.exceptions.GetTimeoutError:
-            self._asked = asked
+            self._pending_locate = pending
             raise ConnectError(
                 f"Ray has no running server with {self.cpus} CPUs for this pool. See `ray status`, "
                 "and add nodes or lower cpus_per_node."
@@ -168,25 +206,32 @@ class _Actor:
         return found[0]
 
     def stop(self) -> None:
+        """Kill the actor, and wait briefly until Ray counts its CPUs as free."""
         import ray
 
         handle, self._handle = self._handle, None
         if handle is None or _session() != self._session:
             return
-        before, deadline = _free_cpus(), time.monotonic() + _RELEASE_S
+        before, deadline = _free_cpus(), time.monotonic() + _RELEASE_TIMEOUT_S
         ray.kill(handle)
-        # Ray's count lags, and the next pool would go by it.
+        # Ray's count of free CPUs lags. Wait for it, or the next pool would reserve too few.
         while self._node in before and _free_cpus() == before and time.monotonic() < deadline:
             time.sleep(0.02)
 
 
 class _ActorServer(ServerConnection):
+    """A connection to an actor's server. It locates the server again at each reconnect."""
+
     def __init__(self, actor: _Actor, cpus_of_pool: int, timeout_s: float) -> None:
         self._actor, self._cpus_of_pool = actor, cpus_of_pool
         super().__init__(actor, None, timeout_s)
 
     def grace_s(self) -> float:
-        """Wait for as long as the cluster is large enough for Ray to restart the actor."""
+        """Return how long to wait for a lost server before its envs move elsewhere.
+
+        While the cluster still has as many CPUs as the pool reserved, Ray can restart the actor, so
+        only the pool's `reconnect_timeout_s` limits the wait. Otherwise waiting is pointless.
+        """
         import ray
 
         resources = ray.cluster_resources() if ray.is_initialized() else {}
@@ -196,4 +241,5 @@ class _ActorServer(ServerConnection):
         return self._actor.address(), self._actor.keys
 
     def _greet(self) -> m.Welcome:
+        """Report the reserved CPUs as the server's cores, in place of the whole node's."""
         return dataclasses.replace(super()._greet(), cores=self._actor.cpus)

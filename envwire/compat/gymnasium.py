@@ -1,6 +1,7 @@
-"""A single `gymnasium.Env`, and the ids for `gymnasium.make` and `gymnasium.make_vec`.
+"""A single `gymnasium.Env` in a worker, and envwire's ids for Gymnasium's registry.
 
-Importing this module registers the ids.
+Importing this module registers the ids, such as `envwire/Pong-v5`. For these, `gymnasium.make`
+returns a single env and `gymnasium.make_vec` returns a pool.
 """
 
 from __future__ import annotations
@@ -17,7 +18,28 @@ __all__ = ["make_env"]
 
 
 def make_env(env: EnvName | None = None, **options: Any) -> SingleEnv:
-    """Return one env in a worker of its own. The arguments are those of `envwire.make`."""
+    """Make one env that runs in a worker process, as a plain `gymnasium.Env`.
+
+    Args:
+        env: An Atari game, a ROM's path, a Gymnasium id, `"mock"`, or a callable that returns an
+            env. It may be left out if `address` is that of an `envwire worker`.
+        **options: Keywords for `envwire.make`, except `num_envs`, `autoreset_mode`, `batch_size`
+            and `copy`.
+
+    Returns:
+        An env whose observations and actions have no batch axis. It never resets by itself. Its
+        `pool` attribute is the underlying pool of one, which offers snapshots.
+
+    Raises:
+        UsageError: The env is unknown, or an option is invalid.
+
+    Examples:
+        >>> import envwire
+        >>> with envwire.make_env("breakout") as env:
+        ...     obs, info = env.reset(seed=0)
+        >>> obs.shape, info["lives"]
+        ((4, 84, 84), 5)
+    """
     with adapted_pool(env, options, num_envs=1) as pool:
         return SingleEnv(pool)
 
@@ -33,6 +55,7 @@ def _register(name: str, env: str | None, **traits: Any) -> None:
 
 
 def _register_all() -> None:
+    """Register Gymnasium's own envs, each game, and `Env-v0`, which takes any `env=`."""
     for spec in list(gymnasium.registry.values()):
         if spec.namespace is None and str(spec.entry_point).startswith("gymnasium."):
             _register(spec.id, spec.id, reward_threshold=spec.reward_threshold)

@@ -1,4 +1,4 @@
-"""What the adapters' makers share."""
+"""Helpers that the constructors in `envwire.compat` share."""
 
 from __future__ import annotations
 
@@ -16,7 +16,11 @@ from envwire.protocol.errors import UsageTypeError
 
 @contextlib.contextmanager
 def adapted_pool(env: Any, options: dict[str, Any], **fixed: Any) -> Iterator[Pool]:
-    """Yield a pool to wrap, and close it if that fails. `fixed` are the adapter's own keywords."""
+    """Make a pool for an adapter to wrap, and close the pool if the block raises.
+
+    `options` are the user's keywords for `envwire.make`. `fixed` are the keywords that the adapter
+    sets itself, which the user may not pass. When the block ends normally, the pool stays open.
+    """
     fixed = {"autoreset_mode": "Disabled", "batch_size": None, "copy": True} | fixed
     for name in sorted(options.keys() & fixed.keys()):
         raise UsageTypeError(f"This adapter sets {name} itself. Leave it out, or use envwire.make.")
@@ -26,20 +30,28 @@ def adapted_pool(env: Any, options: dict[str, Any], **fixed: Any) -> Iterator[Po
 
 
 def game_ids() -> dict[str, str]:
-    """Map ids as ALE and EnvPool spell them, such as MsPacman-v5, to the games."""
+    """Map each game's id as ALE and EnvPool spell it ("MsPacman-v5") to its name ("ms_pacman")."""
     return {
         "".join(map(str.capitalize, game.split("_"))) + "-v5": game for game in roms.bundled_roms()
     }
 
 
 def renamed_keywords(what: str, given: dict[str, Any], ours: dict[str, str]) -> dict[str, Any]:
-    """Rename another library's keywords to ours, and refuse those that have no match."""
+    """Rename another library's keywords to envwire's, by the mapping `ours`.
+
+    A keyword that is not in the mapping is refused, with `what` as the argument's name in the
+    error.
+    """
     checks.keywords(what, given, ours)
     return {ours[name]: value for name, value in given.items()}
 
 
 def with_seeded_actions(factory: Callable[[], Any], seed: int | None) -> Any:
-    """Workers unpickle this, so its module must import no heavy library."""
+    """Call `factory` to make an env, and seed the env's action space.
+
+    Only `compat.sb3` uses this function. It lives here because workers unpickle it, and importing
+    `compat.sb3` would load torch into each of them.
+    """
     made = factory()
     if seed is not None:
         made.action_space.seed(seed)
@@ -47,6 +59,9 @@ def with_seeded_actions(factory: Callable[[], Any], seed: int | None) -> Any:
 
 
 def envs_per_worker_for(num_threads: Any, count: int) -> int | str:
-    """Start a worker where EnvPool or ALE would start a thread."""
+    """Return the `envs_per_worker` that starts one worker for each of `num_threads`.
+
+    As in EnvPool and ALE, 0 threads means one per core.
+    """
     workers = checks.integer("num_threads", num_threads, 0, 2**31 - 1)
     return min(math.ceil(count / workers), limits.MAX_ENVS_PER_WORKER) if workers else "auto"

@@ -1,4 +1,4 @@
-"""Stands in for Stable-Baselines3's `make_vec_env`, `make_atari_env` and `SubprocVecEnv`."""
+"""Replacements for Stable-Baselines3's `make_vec_env`, `make_atari_env` and `SubprocVecEnv`."""
 
 from __future__ import annotations
 
@@ -30,6 +30,7 @@ __all__ = ["VecEnv", "make_atari_env", "make_vec_env"]
 Keywords = dict[str, Any] | None
 Folder = str | os.PathLike[str] | None
 
+# The keywords of SB3's `AtariWrapper` and of ALE's `AtariEnv`, each with its name in envwire.
 _ATARI_WRAPPER = {
     "noop_max": "noop_max",
     "frame_skip": "frame_skip",
@@ -46,7 +47,20 @@ _ALE = {
 
 
 class VecEnv(PoolVecEnv):
-    """Takes a list of callables, as `SubprocVecEnv` does, or anything that `envwire.make` takes."""
+    """A Stable-Baselines3 `VecEnv` that runs its envs in a pool, in place of `SubprocVecEnv`.
+
+    The `pool` attribute is the underlying pool.
+
+    Args:
+        env: A list of callables that each return an env, as for `SubprocVecEnv`, or any `env` that
+            `envwire.make` accepts.
+        num_envs: The number of envs. By default 1, or the length of the list.
+        **options: Keywords for `envwire.make`, except `autoreset_mode`, `batch_size`, `copy` and
+            `layout`.
+
+    Raises:
+        UsageError: The env is unknown, or an option is invalid.
+    """
 
     def __init__(
         self, env: EnvName | Sequence[EnvName] | None, num_envs: int | None = None, **options: Any
@@ -69,10 +83,45 @@ def make_vec_env(
     wrapper_kwargs: Keywords = None,
     **options: Any,
 ) -> PoolVecEnv:
-    """As its namesake, but `vec_env_*` have no effect. `options` go to `envwire.make`."""
+    """Make a monitored `VecEnv`, like Stable-Baselines3's function of this name.
+
+    A callable `env_id`, `wrapper_class` and `monitor_kwargs` send code to the workers, so they
+    cannot be used with a daemon's `address`.
+
+    Args:
+        env_id: A Gymnasium id, or a callable that returns an env. An Atari game comes preprocessed,
+            as from `envwire.make`.
+        n_envs: The number of envs.
+        seed: Env `i` gets `seed + i` at the first reset. This also seeds the action space.
+        start_index: The rank of the first env. Ranks name the monitor files, and are added to the
+            action space's seed.
+        monitor_dir: A folder for SB3's `monitor.csv` files, one per env.
+        wrapper_class: A wrapper to put around each env.
+        env_kwargs: Keywords for the env's constructor.
+        vec_env_cls: Ignored, because the envs always run in a pool.
+        vec_env_kwargs: Ignored.
+        monitor_kwargs: Keywords for each env's `Monitor`.
+        wrapper_kwargs: Keywords for `wrapper_class`.
+        **options: Keywords for `envwire.make`, such as `envs_per_worker`.
+
+    Returns:
+        The envs, with the methods of `VecEnv`.
+
+    Raises:
+        UsageError: The env is unknown, an argument is invalid, or `monitor_dir` is not writable.
+
+    Examples:
+        >>> from envwire.compat.sb3 import make_vec_env
+        >>> env = make_vec_env("CartPole-v1", n_envs=2, seed=0)
+        >>> env.reset().shape
+        (2, 4)
+        >>> env.close()
+    """
     wrapped, first_seed = bool(wrapper_class or monitor_kwargs), _first_seed(seed, start_index)
 
     def start(keywords: dict[str, Any]) -> Any:
+        # Send only the env's id where possible, because a daemon accepts no callable. An env
+        # keyword that `envwire.make` would take for its own needs a callable too.
         clash = keywords.keys() & inspect.signature(make).parameters.keys()
         if not (wrapped or clash or callable(env_id)):
             return with_seeded_actions(
@@ -80,7 +129,7 @@ def make_vec_env(
             )
         factory = functools.partial(_factory(env_id), **keywords)
 
-        def of_rank(rank: int) -> Callable[[], gymnasium.Env[Any, Any]]:
+        def factory_of_rank(rank: int) -> Callable[[], gymnasium.Env[Any, Any]]:
             own = (
                 factory
                 if seed is None
@@ -95,18 +144,22 @@ def make_vec_env(
         ranks = range(
             start_index, start_index + checks.integer("n_envs", n_envs, 1, limits.MAX_ENVS_PER_POOL)
         )
-        return VecEnv(of_rank(0) if seed is None else [*map(of_rank, ranks)], n_envs, **options)
+        return VecEnv(
+            factory_of_rank(0) if seed is None else [*map(factory_of_rank, ranks)],
+            n_envs,
+            **options,
+        )
 
     given = env_kwargs or {}
     if callable(env_id) or "render_mode" in given | options:
         vec_env = start(given)
     else:
-        try:
+        try:  # As SB3 does, ask for rendering by default.
             vec_env = start(given | {"render_mode": "rgb_array"})
         except (UsageError, DeniedError):  # Not every env or daemon takes that option.
             vec_env = start(given)
     extra_keys = tuple((monitor_kwargs or {}).get("info_keywords", ()))
-    return _seeded_and_logged(vec_env, seed, monitor_dir, start_index, extra_keys)
+    return _seed_and_add_logs(vec_env, seed, monitor_dir, start_index, extra_keys)
 
 
 def make_atari_env(
@@ -122,7 +175,42 @@ def make_atari_env(
     monitor_kwargs: Keywords = None,
     **options: Any,
 ) -> PoolVecEnv:
-    """As its namesake: the preset "sb3", in single frames shaped (height, width, 1)."""
+    """Make a `VecEnv` of Atari games, like Stable-Baselines3's function of this name.
+
+    The games use the preset `"sb3"`, which reproduces `AtariWrapper`.
+
+    Args:
+        env_id: A game's name or id, such as `"BreakoutNoFrameskip-v4"`.
+        n_envs: The number of envs.
+        seed: Env `i` gets `seed + i` at the first reset. This also seeds the action space.
+        start_index: The rank of the first env. Ranks name the monitor files, and are added to the
+            action space's seed.
+        monitor_dir: A folder for SB3's `monitor.csv` files, one per env.
+        wrapper_kwargs: Keywords of `AtariWrapper`: `noop_max`, `frame_skip`, `screen_size`,
+            `terminal_on_life_loss`, `clip_reward` and `action_repeat_probability`.
+        env_kwargs: Keywords of ALE's env: `mode`, `difficulty`, `full_action_space`,
+            `repeat_action_probability`, `max_num_frames_per_episode`, `render_mode`, and
+            `frameskip`, which must be 1.
+        vec_env_cls: Ignored, because the envs always run in a pool.
+        vec_env_kwargs: Ignored.
+        monitor_kwargs: Must be empty.
+        **options: Keywords for `envwire.make`. `frame_stack=4` does the work of `VecFrameStack`.
+
+    Returns:
+        The envs, with the methods of `VecEnv`. Observations are uint8, and by default shaped
+        `(n_envs, 84, 84, 1)`.
+
+    Raises:
+        UsageError: The game is unknown, its id asks for RAM observations, an argument is invalid,
+            or `monitor_dir` is not writable.
+
+    Examples:
+        >>> from envwire.compat.sb3 import make_atari_env
+        >>> env = make_atari_env("BreakoutNoFrameskip-v4", n_envs=2, frame_stack=4)
+        >>> env.reset().shape
+        (2, 84, 84, 4)
+        >>> env.close()
+    """
     checks.keywords("monitor_kwargs for Atari", monitor_kwargs or {}, [])
     ale = dict(env_kwargs or {})
     if ale.pop("frameskip", 1) != 1:
@@ -140,10 +228,11 @@ def make_atari_env(
     with adapted_pool(env_id, chosen, num_envs=n_envs, layout=None, obs_type="pixels") as pool:
         vec_env = PoolVecEnv(pool, channels_last=True)
         vec_env.action_space.seed(_first_seed(seed, start_index))
-    return _seeded_and_logged(vec_env, seed, monitor_dir, start_index, ())
+    return _seed_and_add_logs(vec_env, seed, monitor_dir, start_index, ())
 
 
 def _factory(env_id: EnvName) -> Callable[..., gymnasium.Env[Any, Any]]:
+    """Return a callable that makes the env, and works in a worker that lacks its registration."""
     if callable(env_id):
         return env_id
     name = os.fspath(env_id)
@@ -162,15 +251,21 @@ def _monitored(
     wrapper_class: Callable[..., gymnasium.Env[Any, Any]] | None,
     wrapper_kwargs: dict[str, Any],
 ) -> gymnasium.Env[Any, Any]:
-    """Only a Monitor beneath the wrapper sees the env's own rewards and endings."""
+    """Make an env in a `Monitor`, and put `wrapper_class` around both.
+
+    The `Monitor` goes inside, so that it records the env's own rewards and episode ends.
+    """
     env = Monitor(factory(), **monitor_kwargs)
     return env if wrapper_class is None else wrapper_class(env, **wrapper_kwargs)
 
 
-def _seeded_and_logged(
+def _seed_and_add_logs(
     vec_env: PoolVecEnv, seed: int | None, folder: Folder, first: int, extra_keys: tuple[str, ...]
 ) -> PoolVecEnv:
-    """The files are written here, since a worker may be on another host, or be replaced."""
+    """Seed the envs, and open a monitor file for each if `folder` is given.
+
+    The client writes these files, because a worker may be on another host or may be replaced.
+    """
     vec_env.seed(seed)
     if folder is None:
         return vec_env

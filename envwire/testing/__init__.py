@@ -1,4 +1,8 @@
-"""Workers, daemons and a compliance suite for your tests. docs/testing.md shows how to use them."""
+"""Daemons, workers and protocol compliance suites for your own tests. See docs/testing.md.
+
+`processes` starts the daemons and workers. `compliance` and `console_compliance` hold the suites,
+which talk to a worker through `probe`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The rules of docs/protocol.md that every worker keeps, as tests to inherit."""
+"""A pytest suite that checks a worker against the rules of docs/protocol.md."""
 
 from __future__ import annotations
 
@@ -18,22 +18,44 @@ from envwire.testing.probe import ENVS, FRAMES, GENERATION, Probe, connect_probe
 
 
 class WorkerCompliance:
-    """Subclass this as `Test...`, with a fixture `worker_address`: a worker's, or a server's.
+    """A pytest suite that checks a worker against the wire protocol.
 
-    The env must depend only on its seed and its actions.
+    Subclass it under a name that begins with `Test`, and define a fixture `worker_address` that
+    gives the address of a worker or of a server. With a server, set `env` too: each test then
+    launches a new worker. Each test's name states the rule that it checks. [Checking a
+    worker](testing.md#checking-a-worker) has an example.
+
+    The worker must be able to host two single-agent envs at once, whose episodes depend only on the
+    seed and the actions. Tests of a capability that the worker does not offer are skipped.
     """
 
-    env: ClassVar[str | None] = None  # None: the one that the worker offers.
-    options: ClassVar[dict[str, Any]] = {}
-    timeout_s: ClassVar[float] = 60.0
+    env: ClassVar[str | None] = None  # The env's name. By default, the env that the worker offers.
+    options: ClassVar[dict[str, Any]] = {}  # Options for the env.
+    timeout_s: ClassVar[float] = 60.0  # How long to wait for each reply.
 
     @pytest.fixture
     def unopened(self, worker_address: str) -> Iterator[Probe]:
+        """Connect to the worker, without opening any env.
+
+        Args:
+            worker_address: The fixture that you define.
+
+        Yields:
+            A probe: the low-level client through which the tests talk to the worker.
+        """
         with connect_probe(worker_address, self.env, self.options, self.timeout_s) as probe:
             yield probe
 
     @pytest.fixture
     def worker(self, unopened: Probe) -> Probe:
+        """Open two envs in the worker.
+
+        Args:
+            unopened: The fixture of that name.
+
+        Returns:
+            The same probe.
+        """
         unopened.open()
         return unopened
 
@@ -98,20 +120,21 @@ class WorkerCompliance:
             owner.ask(m.Ping())
 
     def test_close_is_answered(self, worker: Probe) -> None:
-        # On a plain socket: ours does not reconnect, and can lose a reply whose sender exits.
+        # Use a plain ZeroMQ socket. The probe's socket is set not to reconnect, and such a socket
+        # can drop a reply if the sender exits right after sending it.
         with zmq.Context() as context, context.socket(zmq.DEALER) as dealer:
             dealer.linger, dealer.ipv6 = 0, ":" in worker.lease.address.host
             dealer.connect(str(worker.lease.address))
             dealer.send_multipart(worker.encode(m.Close()))
             assert dealer.poll(int(1000 * worker.timeout_s)), "no answer"
             assert type(codec.decode(dealer.recv_multipart()).message) is m.Done
-        if worker.lease.number:  # Only a launched worker has one.
-            worker.timeout_s = 0.01  # It is gone now, and will not answer again.
+        if worker.lease.number:  # Only a worker that a server launched has a number.
+            worker.timeout_s = 0.01  # It has exited, so the fixture's Close gets no reply.
 
     # Opening
 
     def test_fields_follow_from_the_spaces(self, unopened: Probe) -> None:
-        opened = unopened.open()  # Which lays out the row by the protocol's rules, and compares.
+        opened = unopened.open()  # `open` checks the row's fields against the spaces.
         assert opened.envs[0].identity == opened.envs[1].identity != ""
 
     def test_env_request_before_open_is_refused(self, unopened: Probe) -> None:
@@ -210,7 +233,7 @@ class WorkerCompliance:
     def test_refuse_turns_down_exactly_what_the_mask_forbids(self, unopened: Probe) -> None:
         worker = unopened
         worker.open(illegal_action="refuse")
-        with worker.expect_unchanged():  # Which plays legal actions.
+        with worker.expect_unchanged():  # This also shows that legal actions are accepted.
             mask = worker.field("mask", 1)[0] if "mask" in worker.rows.fields else np.ones(0, bool)
             for forbidden in np.flatnonzero(~mask)[:3]:
                 step = worker.step_request()
@@ -259,7 +282,7 @@ class WorkerCompliance:
     def test_rollout_equals_single_steps_up_to_the_episodes_end(self, unopened: Probe) -> None:
         self._require(unopened, "rollout")
         steps, expected = self._play_to_the_end(unopened)
-        steps.append(steps[-1])  # One too many.
+        steps.append(steps[-1])  # A step past the episode's end, which must not be played.
         unopened.reset(4)
         leaves = [np.stack(leaf, 1) for leaf in zip(*(s.actions for s in steps), strict=True)]
         (trace,) = unopened.ask(m.Rollout(envs=[0], actions=leaves)).trace
@@ -289,6 +312,10 @@ class WorkerCompliance:
         return [*played, worker.row(env), *worker.play(env=env)]
 
     def _play_to_the_end(self, worker: Probe) -> tuple[list[m.Step], list[bytes]]:
+        """Open the envs, and play one whole episode of env 0 from seed 4.
+
+        Return the steps that were sent, and the row after each.
+        """
         worker.open(max_episode_frames=10 * FRAMES if worker.is_atari else None)
         worker.reset(4)
         steps: list[m.Step] = []

@@ -1,4 +1,4 @@
-"""The further rules for workers that host consoles: Atari games and the mock."""
+"""A pytest suite with the additional protocol rules for Atari envs: the games and their mock."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from envwire.testing.probe import FRAMES, Probe
 
 
 def _step(*codes: int) -> m.Step:
+    """Build a `Step` of env 0 that plays one frame for each ALE action code."""
     return m.Step(envs=[0], actions=[np.array([codes], np.uint8)])
 
 
@@ -30,7 +31,10 @@ def _console(worker: Probe) -> m.AtariInfo:
 
 
 class ConsoleCompliance(WorkerCompliance):
-    """Used like `WorkerCompliance`. A game must last 100 frames."""
+    """`WorkerCompliance`, plus the rules for a worker that hosts Atari envs.
+
+    Subclass it in the same way. The game must last at least 100 frames.
+    """
 
     def test_action_meanings_name_the_minimal_set(self, worker: Probe) -> None:
         console = _console(worker)

@@ -1,4 +1,4 @@
-"""A client for one worker that sends exactly what it is told to, and checks every reply."""
+"""A low-level client for testing one worker. It sends raw requests, and checks every reply."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ from envwire.protocol.messages import ATARI_KINDS, MULTI_AGENT_KINDS
 from envwire.protocol.rows import Rows
 from envwire.workers.backends import names
 
-ENVS = (0, 1)
-FRAMES = 4  # Of a console's step.
+ENVS = (0, 1)  # A probe always opens two envs.
+FRAMES = 4  # The frames in one step of an Atari env.
 GENERATION = 3  # Not 0, which a worker that ignores generations would echo by accident.
 
 
@@ -33,7 +33,11 @@ GENERATION = 3  # Not 0, which a worker that ignores generations would echo by a
 def connect_probe(
     address: str, env: str | None, options: dict[str, Any], timeout_s: float
 ) -> Iterator[Probe]:
-    """Yield a probe of the worker at `address`, or of a new one from the server there."""
+    """Yield a probe of the worker at `address`.
+
+    If `address` is a server's, the server launches a new worker. The worker is sent `Close` at the
+    end.
+    """
     with contextlib.closing(ServerConnection(parse_address(address), None, timeout_s)) as source:
         spec = source.welcome.env if env is None else names.resolve(env)
         if spec is None:
@@ -48,19 +52,23 @@ def connect_probe(
             try:
                 yield probe
             finally:
-                with contextlib.suppress(Error, AssertionError):  # Keep the test's own failure.
+                with contextlib.suppress(Error, AssertionError):  # Do not hide a test's failure.
                     probe.send(m.Close())
 
 
 class _Row(bytes):
-    """Has a short repr: in CI, pytest takes many minutes to show how two screens differ."""
+    """A row's bytes with a short repr, since pytest takes minutes to diff two screens."""
 
     def __repr__(self) -> str:
         return f"<row of {len(self)} bytes, CRC {zlib.crc32(self):08x}>"
 
 
 class Probe:
-    """After `open`, `rows` holds each env's latest row, whichever way it came."""
+    """A connection to one worker with two envs. Methods raise `AssertionError` on a wrong reply.
+
+    After `open`, `rows` holds each env's latest row (its fixed-size result record), whether the row
+    came in a reply or through shared memory.
+    """
 
     def __init__(
         self, connection: Connection, lease: WorkerLease, spec: m.EnvSpec, timeout_s: float
@@ -72,30 +80,35 @@ class Probe:
         self.shared: Rows | None = None
 
     def encode(self, request: Any, **envelope: Any) -> list[bytes]:
-        """Encode `request` as the next one, but for the id, token or generation given."""
+        """Encode `request` with the next id. `envelope` overrides `id`, `token` or `generation`."""
         self.last_id += 1
         ours = {"id": self.last_id, "token": self.lease.token, "generation": GENERATION}
         fields: dict[str, Any] = ours | envelope
         return codec.encode(request, **fields)
 
     def exchange(self, frames: list[bytes]) -> codec.Envelope:
+        """Send raw ZeroMQ frames, and return the decoded reply."""
         return self.connection.exchange(frames, self.timeout_s)
 
     def send(self, request: Any, **envelope: Any) -> Any:
-        """Return the reply, which may be an Error."""
+        """Send `request`, and return the reply, which may be an `Error`."""
         frames = self.encode(request, **envelope)
         sent, reply = codec.decode(frames), self.exchange(frames)
         assert (reply.id, reply.generation) == (sent.id, sent.generation), "replies echo both"
         return reply.message
 
     def refusal(self, request: Any, **envelope: Any) -> ErrorCode:
+        """Send a request that the worker must refuse, and return the error code."""
         reply = self.send(request, **envelope)
         assert type(reply) is m.Error, f"{request} was not refused"
         assert reply.message, "an Error says what is wrong"
         return ErrorCode(reply.code)
 
     def ask(self, request: Any, may_fail: bool = False) -> Any:
-        """Return the reply to a request that must be granted."""
+        """Send a request that the worker must accept, update `rows`, and return the reply.
+
+        Only with `may_fail` may the reply list failures of single envs.
+        """
         reply = self.send(request)
         assert type(reply) is m.REPLY_TO[type(request)], f"{request} was answered by {reply}"
         assert may_fail or not getattr(reply, "failures", None)
@@ -115,6 +128,7 @@ class Probe:
         return m.Open(envs=[dataclasses.replace(self.spec, index=env) for env in ENVS], **fields)
 
     def open(self, share: bool = True, **fields: Any) -> m.Opened:
+        """Open two envs. With `share`, use shared memory for the rows if the worker offers it."""
         request = self.open_request(**fields)
         opened: m.Opened = self.ask(request)
         self.schema = read_schema(request, opened)
@@ -130,7 +144,10 @@ class Probe:
 
     @contextlib.contextmanager
     def second_connection(self, same_session: bool) -> Iterator[Probe]:
-        """Yield a probe of the same worker on a connection of its own."""
+        """Yield another probe of this worker, on a new connection.
+
+        The new probe has this session's token if `same_session` is set, and otherwise a random one.
+        """
         other = copy.copy(self)
         if not same_session:
             other.lease = dataclasses.replace(self.lease, token=secrets.token_bytes(16))
@@ -142,7 +159,7 @@ class Probe:
         self.ask(m.Reset(envs=list(envs), seeds=[seed] * len(envs), **fields))
 
     def step_request(self, envs: Sequence[int] = ENVS, turn: int = 0) -> m.Step:
-        """Return a step of legal actions that depend only on `turn` and on each env's row."""
+        """Build a `Step` with legal actions, which depend only on `turn` and the envs' rows."""
         actions = [self._action(env, turn) for env in envs]
         leaves = [np.array(leaf) for leaf in zip(*actions, strict=True)]
         return m.Step(envs=list(envs), actions=leaves)
@@ -158,6 +175,7 @@ class Probe:
         return spaces.split(space, space.sample())
 
     def field(self, name: str, env: int = 0) -> Any:
+        """Return a copy of one field of an env's latest row."""
         return self.rows.fields[name][env].copy()
 
     def row(self, env: int = 0) -> bytes:
@@ -167,7 +185,10 @@ class Probe:
         return bool(self.field("terminated", env).any() or self.field("truncated", env).any())
 
     def play(self, turns: int = 6, env: int = 0) -> list[bytes]:
-        """Step one env, or reset it without a seed where it has ended. Return each row."""
+        """Step one env `turns` times, and return its row after each turn.
+
+        If the episode has ended, the turn is an unseeded reset instead.
+        """
         played = []
         for turn in range(turns):
             if self.ended(env):
@@ -179,7 +200,11 @@ class Probe:
 
     @contextlib.contextmanager
     def expect_unchanged(self, env: int = 0) -> Iterator[None]:
-        """Start both envs afresh, and check that the block leaves `env` alone."""
+        """Reset both envs, and assert that the block does not affect `env`.
+
+        After the block, the env must play exactly as it did after an earlier reset with the same
+        seed.
+        """
         self.reset(5)
         expected = self.play(env=env)
         self.reset(5)

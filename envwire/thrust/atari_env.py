@@ -1,4 +1,8 @@
-"""One game, a frame at a time, in this process or on a daemon. Both have the same states."""
+"""The Atari env behind the thrust-rl worker, played one frame at a time.
+
+The emulator runs in this process or on a daemon. A state saved by either can be restored by the
+other.
+"""
 
 from __future__ import annotations
 
@@ -32,18 +36,24 @@ _MAX_ROM_BYTES = 1 << 20
 
 
 class MissingRomError(UsageError):
+    """The ROM is unavailable. thrust-rl recognizes this by the word "rom" in the message."""
+
     def __init__(self, game: str, cause: object) -> None:
         super().__init__(f"Cannot load the rom of {game!r:.80}. {cause}")
 
 
 class Frame(NamedTuple):
-    screen: np.ndarray  # uint8 RGB, valid until the game's next call.
+    """The result of a reset, a step or a restore."""
+
+    screen: np.ndarray  # uint8 RGB. The env's next call overwrites it.
     reward: float
     terminated: bool
     lives: int
 
 
 class _InProcessEnv:
+    """Runs one env in this process, by calling a worker's `EnvGroup` directly."""
+
     def __init__(self, request: m.Open) -> None:
         self._group = EnvGroup(request, Catalog(trusting=True), 0)
         (self.description,) = self._group.opened.envs
@@ -51,7 +61,7 @@ class _InProcessEnv:
         self.rows = Rows(atari_row(request, [self.description.console.screen_size]), 1)
 
     def ask(self, request: m.EnvRequest) -> Any:
-        """Return the state that was asked for, or leave the result in `rows`."""
+        """Apply `request`. `CloneState` returns the state; the others update `rows`."""
         reply = self._group.handle(request)
         for failure in reply.failures or ():
             raise error_for(failure.code, failure.message, failure.traceback)
@@ -61,7 +71,10 @@ class _InProcessEnv:
 
 
 class _DaemonEnv:
-    """The same through a pool's engine, which replaces a worker that dies."""
+    """Runs one env on the daemon at ENVWIRE_ADDRESS, with the interface of `_InProcessEnv`.
+
+    Requests go through a pool's engine, which recovers the env if its worker dies.
+    """
 
     def __init__(
         self, request: m.Open, environ: Mapping[str, str], cleanup: contextlib.ExitStack
@@ -93,7 +106,10 @@ class _DaemonEnv:
 
 
 class ThrustEnv:
-    """It stands at the start of a game until the first reset, so that any call may come first."""
+    """The four operations of thrust-rl's protocol: reset, step, clone and restore.
+
+    The constructor resets the game, so that the client may begin with any of them.
+    """
 
     def __init__(self, env: _InProcessEnv | _DaemonEnv) -> None:
         console = env.description.console
@@ -113,9 +129,13 @@ class ThrustEnv:
         return self._frame_after(m.Reset(envs=[0], seeds=[seed]))
 
     def step(self, action: int) -> Frame:
-        """The client draws from six actions in any game. Its own worker then plays the first."""
+        """Play one frame with this index into the game's minimal action set.
+
+        thrust-rl draws from six actions in every game. As in its own worker, an index outside the
+        set plays action 0.
+        """
         request = self._steps[action if 0 <= action < len(self._steps) else 0]
-        # Like ALE, a game that is over stands still.
+        # As in ALE, stepping a finished game changes nothing.
         return self._frame_after(None if self._row["terminated"][0] else request)
 
     def clone(self) -> bytes:
@@ -125,6 +145,7 @@ class ThrustEnv:
         return self._frame_after(m.RestoreState(envs=[0], states=[np.frombuffer(state, np.uint8)]))
 
     def _frame_after(self, request: m.EnvRequest | None) -> Frame:
+        """Apply `request`, if there is one, and return the resulting frame."""
         row, reward = self._row, 0.0
         if request is not None:
             self._env.ask(request)
@@ -133,13 +154,15 @@ class ThrustEnv:
 
 
 def open_env(name: str, environ: Mapping[str, str], cleanup: contextlib.ExitStack) -> ThrustEnv:
+    """Open the game `name`, on the daemon at ENVWIRE_ADDRESS if `environ` has that variable."""
     try:
         rom = _find_rom(name, environ.get("ALE_ROM_PATH", "").strip())
         with rom.open("rb") as file:
             image = file.read(_MAX_ROM_BYTES)
     except (OSError, Error) as error:
         raise MissingRomError(name, error) from None
-    # A daemon opens no path of ours, but it has the bundled games under their names.
+    # A daemon never opens a path that a client sends, but it knows ale-py's games by name. So use
+    # the name if the ROM is identical to one of those.
     identical = (
         game
         for game, path in roms.bundled_roms().items()
@@ -165,7 +188,11 @@ def open_env(name: str, environ: Mapping[str, str], cleanup: contextlib.ExitStac
 
 
 def _find_rom(name: str, place: str) -> Path:
-    """`place` is ALE_ROM_PATH: nothing, a ROM that is taken whatever the name, or a folder."""
+    """Return the ROM's path.
+
+    `place` is the value of ALE_ROM_PATH. If it is empty, the game is one of ale-py's. If it is a
+    folder, the game is looked up there. If it is a file, that file is used whatever `name` says.
+    """
     path = checks.path("ALE_ROM_PATH", place).absolute()
     if place and not path.is_dir():
         if not path.is_file():

@@ -78,7 +78,7 @@ def test_no_cluster_is_started_unasked(found):
     ],
 )
 def test_no_more_cpus_are_reserved_than_there_are_envs(envs, most, expected):
-    assert envwire.ray.reservations({"head": 0, "small": 2, "big": 8}, envs, most) == expected
+    assert envwire.ray.plan_cpus({"head": 0, "small": 2, "big": 8}, envs, most) == expected
 
 
 def test_without_ray_the_extra_is_named(monkeypatch):

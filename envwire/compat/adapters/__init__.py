@@ -1,1 +1,5 @@
-"""The classes that the makers in `envwire.compat` return, one module per library. Not public."""
+"""The classes that wrap a pool in another library's interface, one module per library.
+
+Users get them from the constructors in `envwire.compat`, and do not import them. `pending` and
+`unbatching` are helpers that several adapters share.
+"""

@@ -1,4 +1,4 @@
-"""A pool of one as a plain `gymnasium.Env`."""
+"""Wraps a pool of one env as a plain `gymnasium.Env`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from envwire.protocol.errors import UsageTypeError
 
 
 class SingleEnv(gymnasium.Env[Any, Any]):
-    """One env in a worker. `pool` has its snapshots and attributes, and never resets by itself."""
+    """One env in a worker process. `pool` is the underlying pool, which has autoreset disabled."""
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
@@ -24,13 +24,18 @@ class SingleEnv(gymnasium.Env[Any, Any]):
         self.metadata = {
             key: value for key, value in pool.metadata.items() if key != "autoreset_mode"
         }
-        # Its other modes would open a window in the worker, or need a daemon's leave.
+        # List only the active mode. Gymnasium's checker tries each listed mode, and the others
+        # would open a window in the worker or need a daemon's permission.
         self.metadata["render_modes"] = [pool.render_mode] if pool.render_mode else []
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, Info]:
-        """Without a seed or options this is an autoreset: after a lost life a game may go on."""
+        """Start an episode, and return its first observation and info.
+
+        A call without a seed or options acts as an autoreset: under `life_loss="continue"`, it
+        continues the game after a lost life.
+        """
         with unbatched_infos(self.pool):
             if seed is None and not options:
                 obs, info = self.pool.reset_done([True])

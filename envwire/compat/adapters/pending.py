@@ -1,4 +1,4 @@
-"""The results that envs owe, for interfaces that also return resets through `recv`."""
+"""Tracks the results that `recv` has yet to return, for the EnvPool and ALE adapters."""
 
 from __future__ import annotations
 
@@ -10,32 +10,42 @@ import numpy as np
 
 from envwire.protocol.errors import UsageError
 
-Columns = dict[Any, np.ndarray]  # Results by name, with a row for each env of "env_id".
+# A batch of results, as named arrays. Row i of each array belongs to env `columns["env_id"][i]`.
+Columns = dict[Any, np.ndarray]
 
 
 class PendingResults:
-    """A pool resets only synchronously, so the results of such resets wait here."""
+    """The envs that were sent a step or a reset, and whose results were not yet received.
+
+    EnvPool and ALE return the result of a reset through `recv`, like that of a step. A pool returns
+    it at once, so the adapter stores it here until `recv` asks for it.
+    """
 
     def __init__(self, count: int, batch_size: int) -> None:
         self._batch_size, self.is_async = batch_size, batch_size < count
-        self._sent: dict[int, None] = {}  # Oldest first.
-        self._held: dict[int, Columns] = {}
+        self._sent: dict[int, None] = {}  # The envs that owe a result, as an ordered set.
+        self._ready: dict[int, Columns] = {}  # By env: a result that is waiting for `take`.
 
     def check_idle(self, envs: np.ndarray) -> None:
+        """Raise if one of `envs` still owes a result."""
         if busy := self._sent.keys() & envs.tolist():
             raise UsageError(f"Env {min(busy)} is stepping. recv() it first.")
 
-    def add(self, envs: np.ndarray) -> None:
+    def expect(self, envs: np.ndarray) -> None:
+        """Record that each of `envs` now owes a result."""
         self._sent.update(dict.fromkeys(envs.tolist()))
 
-    def hold(self, columns: Columns) -> None:
+    def store(self, columns: Columns) -> None:
+        """Keep results that have already arrived, until `take` returns them."""
         for row, env in enumerate(columns["env_id"].tolist()):
-            self._held[env] = {key: column[row] for key, column in columns.items()}
+            self._ready[env] = {key: column[row] for key, column in columns.items()}
 
     def take(self, collect: Callable[[np.ndarray | None], Columns]) -> Columns:
-        """Return the first batch to finish; in sync mode, all that were sent.
+        """Return the results for one `recv`.
 
-        `collect` receives these envs from the pool, or for None the first batch.
+        In async mode these are the first `batch_size` results, stored ones first. In sync mode they
+        are all pending results, in the order of sending. `collect(envs)` must receive those envs'
+        results from the pool, and `collect(None)` whichever batch is ready first.
         """
         wanted = self._batch_size if self.is_async else max(len(self._sent), 1)
         if len(self._sent) < wanted:
@@ -45,13 +55,13 @@ class PendingResults:
             )
         order = list(self._sent)
         if self.is_async:
-            order = list(itertools.islice(self._held | self._sent, wanted))
-        if not self._held:
+            order = list(itertools.islice(self._ready | self._sent, wanted))
+        if not self._ready:
             columns = collect(None if self.is_async else np.array(order))
         else:
-            if stepping := [env for env in order if env not in self._held]:
-                self.hold(collect(np.array(stepping)))
-            rows = [self._held.pop(env) for env in order]
+            if stepping := [env for env in order if env not in self._ready]:
+                self.store(collect(np.array(stepping)))
+            rows = [self._ready.pop(env) for env in order]
             columns = {key: np.stack([row[key] for row in rows]) for key in rows[0]}
         for env in columns["env_id"].tolist():
             del self._sent[env]

@@ -1,4 +1,4 @@
-"""One env of a multi-agent pool behind PettingZoo's parallel interface."""
+"""Wraps a multi-agent pool of one env in PettingZoo's parallel interface."""
 
 from __future__ import annotations
 
@@ -19,9 +19,10 @@ ByAgent = dict[str, Any]
 
 
 class ParallelView(ParallelEnv):  # type: ignore[misc]
-    """In a turn-based game a step is one move, and `infos` say who is `active_agent`.
+    """A `ParallelEnv` whose agents are the seats of the one env in `pool`.
 
-    Only that agent needs an action. The view owns `pool`, whose rows are its seats.
+    In a turn-based game, a step is one move. Each agent's info then names the `active_agent`, and
+    only that agent needs an action. Closing this env closes the pool.
     """
 
     def __init__(self, pool: MultiAgentPool) -> None:
@@ -41,7 +42,8 @@ class ParallelView(ParallelEnv):  # type: ignore[misc]
             for space in (pool.single_observation_space, pool.single_action_space)
         )
         self._acting: list[str] = []
-        self._ignored = copy.deepcopy(pool.single_action_space).sample()
+        # The pool needs an action for every seat, and ignores those of seats that are not acting.
+        self._filler_action = copy.deepcopy(pool.single_action_space).sample()
 
     def observation_space(self, agent: str) -> spaces.Space:
         return self.observation_spaces[agent]
@@ -53,7 +55,7 @@ class ParallelView(ParallelEnv):  # type: ignore[misc]
         self, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[ByAgent, ByAgent]:
         if self._is_atari:
-            options = None  # PettingZoo's Atari games take any, and ignore them.
+            options = None  # PettingZoo's Atari games accept any options, and ignore them.
         self.agents = []
         obs, *_, infos = self._split(self.pool.reset(seed=seed, options=options))
         return obs, infos
@@ -68,7 +70,9 @@ class ParallelView(ParallelEnv):  # type: ignore[misc]
         for agent in set(self._acting) - actions.keys():
             raise UsageError(f"{agent} has no action. Give one to each of {self._acting}.")
         space = self.pool.single_action_space
-        chosen = [actions[a] if a in self._acting else self._ignored for a in self.possible_agents]
+        chosen = [
+            actions[a] if a in self._acting else self._filler_action for a in self.possible_agents
+        ]
         try:
             parts = zip(*(spaces.split(space, action) for action in chosen), strict=True)
             batched = spaces.join(space, map(np.stack, parts))
@@ -77,14 +81,20 @@ class ParallelView(ParallelEnv):  # type: ignore[misc]
         return self._split(self.pool.step(batched))
 
     def _split(self, batch: AgentBatch) -> tuple[ByAgent, ...]:
+        """Convert a batch to PettingZoo's five dicts by agent, and update `agents`.
+
+        An agent appears in the dicts up to and including the step in which it leaves the game.
+        """
         space, named = self.pool.single_observation_space, list(enumerate(self.possible_agents))
-        told = [(seat, agent) for seat, agent in named if batch.alive[seat] or agent in self.agents]
+        reported = [
+            (seat, agent) for seat, agent in named if batch.alive[seat] or agent in self.agents
+        ]
         self.agents = [agent for seat, agent in named if batch.alive[seat]]
         self._acting = [agent for seat, agent in named if batch.acting[seat]]
         leaves = spaces.split(space, batch.obs)
-        obs = {a: spaces.join(space, (leaf[seat] for leaf in leaves)) for seat, a in told}
-        infos = {agent: batch.infos.get(seat, {}) for seat, agent in told}
-        for seat, agent in told:
+        obs = {a: spaces.join(space, (leaf[seat] for leaf in leaves)) for seat, a in reported}
+        infos = {agent: batch.infos.get(seat, {}) for seat, agent in reported}
+        for seat, agent in reported:
             if self.pool.turn_based:
                 infos[agent]["active_agent"] = self._acting[0] if self._acting else None
                 if batch.legal_mask is not None:
@@ -92,7 +102,7 @@ class ParallelView(ParallelEnv):  # type: ignore[misc]
             if batch.error_code[seat]:
                 infos[agent]["error_code"] = int(batch.error_code[seat])
         rewards, terminated, truncated = (
-            {agent: values[seat].item() for seat, agent in told}
+            {agent: values[seat].item() for seat, agent in reported}
             for values in (batch.reward, batch.terminated, batch.truncated)
         )
         return obs, rewards, terminated, truncated, infos

@@ -1,4 +1,4 @@
-"""A pool as a batched TorchRL env."""
+"""Wraps a pool as a batched TorchRL env."""
 
 from __future__ import annotations
 
@@ -24,10 +24,11 @@ _ATARI_INFO = {"lives": torch.int64, "raw_reward": torch.float32, "game_over": t
 
 
 class PoolEnv(EnvBase):  # type: ignore[misc]
-    """Takes a pool without autoreset. The batch size is (num_envs,).
+    """A TorchRL env of batch size `(num_envs,)`, over a pool with autoreset disabled.
 
-    Keys and encodings are those of TorchRL's `GymEnv`: a Dict's entries lie at the top level, any
-    other space under "observation" or "action", and `Discrete` is one-hot unless `categorical`.
+    Keys and encodings are those of TorchRL's `GymEnv`. The entries of a `Dict` space are top-level
+    keys, and any other space is under "observation" or "action". `Discrete` is one-hot unless
+    `categorical` is set.
     """
 
     def __init__(self, pool: Pool, device: Any, categorical: bool) -> None:
@@ -36,22 +37,30 @@ class PoolEnv(EnvBase):  # type: ignore[misc]
         self.pool, self._categorical = pool, categorical
         self._seeds: list[int | None] | None = None
 
-        observed = self._keyed(pool.single_observation_space, "observation")
+        observed = self._composite_spec(pool.single_observation_space, "observation")
         self._info_keys = list(_ATARI_INFO) if plays_atari(pool.config) else []
         for key in self._info_keys:
-            observed[key] = _scalar(_ATARI_INFO[key])
+            observed[key] = _scalar_spec(_ATARI_INFO[key])
         self._masked = pool.config["layout"]["legal"] == "mask"
         if self._masked:
             count = int(pool.single_action_space.n)  # type: ignore[attr-defined]
             observed["action_mask"] = specs.Binary(count, dtype=torch.bool)
         self.observation_spec = self._batched(observed)
-        self.full_action_spec = self._batched(self._keyed(pool.single_action_space, "action"))
-        self.reward_spec = self._batched(_scalar(torch.float32))
-        self.done_spec = self._batched(specs.Composite({k: _scalar(torch.bool) for k in _FLAGS}))
+        self.full_action_spec = self._batched(
+            self._composite_spec(pool.single_action_space, "action")
+        )
+        self.reward_spec = self._batched(_scalar_spec(torch.float32))
+        self.done_spec = self._batched(
+            specs.Composite({k: _scalar_spec(torch.bool) for k in _FLAGS})
+        )
         self.is_closed = False
 
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
-        """A reset by mask is an autoreset: after a lost life a game may go on."""
+        """Reset all envs, or those in the tensordict's "_reset" mask.
+
+        A masked reset without seeds or options acts as an autoreset: under `life_loss="continue"`,
+        it continues the game after a lost life.
+        """
         asked = None if tensordict is None else tensordict.get("_reset", None)
         options = dict(kwargs.get("options") or {})
         if asked is not None:
@@ -61,24 +70,24 @@ class PoolEnv(EnvBase):  # type: ignore[misc]
             obs, info = self.pool.reset_done(options["reset_mask"])
         else:
             obs, info = self.pool.reset(seed=seeds, options=options)
-        if self._seeds is not None:  # The envs that were left out get their seeds later.
-            used = info["_error_code"].tolist()
+        if self._seeds is not None:  # Keep the seeds of the envs that this reset left out.
+            used = info["_error_code"].tolist()  # This mask marks the envs that were reset.
             left = [None if done else seed for seed, done in zip(self._seeds, used, strict=True)]
             self._seeds = left if any(seed is not None for seed in left) else None
-        return self._packed(obs, info, {})
+        return self._to_tensordict(obs, info, {})
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         space = self.pool.single_action_space
-        actions = self._decoded(space, tensordict if _spreads(space) else tensordict["action"])
+        actions = self._decode(space, tensordict if _is_dict(space) else tensordict["action"])
         obs, reward, terminated, truncated, info = self.pool.step(actions)
         flags = zip(_FLAGS, (terminated | truncated, terminated, truncated), strict=True)
-        return self._packed(obs, info, {"reward": reward.astype(np.float32), **dict(flags)})
+        return self._to_tensordict(obs, info, {"reward": reward.astype(np.float32), **dict(flags)})
 
     def _set_seed(self, seed: int | None) -> None:
         self._seeds = None if seed is None else selection.seeds_for(seed, self.pool.num_envs)
 
     def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
-        """Give env i `seed + i` at its next reset, and return the first seed that is left."""
+        """Give env i the seed `seed + i` at its next reset. Return the first unused seed."""
         self._set_seed(seed)
         return seed if seed is None or static_seed else seed + self.pool.num_envs
 
@@ -86,10 +95,12 @@ class PoolEnv(EnvBase):  # type: ignore[misc]
         self.pool.close()
         super().close(raise_if_closed=raise_if_closed)
 
-    def _packed(self, obs: Any, info: Info, scalars: dict[str, np.ndarray]) -> TensorDictBase:
+    def _to_tensordict(
+        self, obs: Any, info: Info, scalars: dict[str, np.ndarray]
+    ) -> TensorDictBase:
         space = self.pool.single_observation_space
-        encoded = self._encoded(space, obs)
-        entries = encoded if _spreads(space) else {"observation": encoded}
+        encoded = self._encode(space, obs)
+        entries = encoded if _is_dict(space) else {"observation": encoded}
         for key, values in scalars.items():
             entries[key] = torch.from_numpy(values[:, None])
         for key in self._info_keys:
@@ -101,10 +112,12 @@ class PoolEnv(EnvBase):  # type: ignore[misc]
     def _batched(self, spec: Any) -> Any:
         return spec.expand(*self.batch_size, *spec.shape).to(self.device)
 
-    # Spaces. TorchRL counts categories from 0, whatever a space's `start` is.
+    # Conversions between Gymnasium's spaces and TorchRL's specs. TorchRL counts categories from 0,
+    # so a space's `start` is subtracted from observations and added to actions.
 
-    def _keyed(self, space: gymnasium.Space[Any], key: str) -> Any:
-        return self._spec(space) if _spreads(space) else specs.Composite({key: self._spec(space)})
+    def _composite_spec(self, space: gymnasium.Space[Any], key: str) -> Any:
+        """Return the spec of `space`, nested under `key` unless the space is a `Dict`."""
+        return self._spec(space) if _is_dict(space) else specs.Composite({key: self._spec(space)})
 
     def _spec(self, space: gymnasium.Space[Any]) -> Any:
         if children := _children(space):
@@ -123,9 +136,10 @@ class PoolEnv(EnvBase):  # type: ignore[misc]
         low, high = torch.tensor(space.low), torch.tensor(space.high)
         return specs.Bounded(low, high, space.shape, dtype=dtype)
 
-    def _encoded(self, space: gymnasium.Space[Any], batch: Any) -> Any:
+    def _encode(self, space: gymnasium.Space[Any], batch: Any) -> Any:
+        """Convert a batch of observations from numpy to tensors that match `_spec(space)`."""
         if children := _children(space):
-            return {str(key): self._encoded(child, batch[key]) for key, child in children}
+            return {str(key): self._encode(child, batch[key]) for key, child in children}
         if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
             return torch.from_numpy(batch)
         indices = torch.from_numpy((batch - space.start).astype(np.int64))
@@ -133,9 +147,10 @@ class PoolEnv(EnvBase):  # type: ignore[misc]
             return torch.nn.functional.one_hot(indices, int(space.n))
         return indices
 
-    def _decoded(self, space: gymnasium.Space[Any], batch: Any) -> Any:
+    def _decode(self, space: gymnasium.Space[Any], batch: Any) -> Any:
+        """Convert a batch of actions from tensors to the arrays that the pool takes."""
         if children := _children(space):
-            parts = {key: self._decoded(child, batch[str(key)]) for key, child in children}
+            parts = {key: self._decode(child, batch[str(key)]) for key, child in children}
             return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
         values = batch.numpy(force=True)
         if isinstance(space, spaces.Discrete) and not self._categorical:
@@ -148,7 +163,7 @@ class PoolEnv(EnvBase):  # type: ignore[misc]
         return values + space.start if hasattr(space, "start") else values
 
 
-def _spreads(space: gymnasium.Space[Any]) -> bool:
+def _is_dict(space: gymnasium.Space[Any]) -> bool:
     return isinstance(space, spaces.Dict)
 
 
@@ -158,7 +173,7 @@ def _children(space: gymnasium.Space[Any]) -> list[tuple[Any, gymnasium.Space[An
     return list(enumerate(space)) if isinstance(space, spaces.Tuple) else []
 
 
-def _scalar(dtype: torch.dtype) -> Any:
+def _scalar_spec(dtype: torch.dtype) -> Any:
     if dtype == torch.bool:
         return specs.Categorical(2, shape=(1,), dtype=dtype)
     return specs.Unbounded((1,), dtype=dtype)

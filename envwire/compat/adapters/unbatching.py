@@ -1,4 +1,4 @@
-"""Takes single envs' results out of a pool's batches."""
+"""Extracts single envs' observations and infos from a pool's batched results."""
 
 from __future__ import annotations
 
@@ -16,13 +16,17 @@ from envwire.protocol import spaces
 
 
 def observation_at(space: gymnasium.Space[Any], batch: Any, row: int) -> Any:
-    """Return one row of a batch, in arrays of its own."""
+    """Return a copy of the observation in one row of a batch."""
     return spaces.join(space, (copy.deepcopy(leaf[row]) for leaf in spaces.split(space, batch)))
 
 
 @contextlib.contextmanager
 def unbatched_infos(pool: Pool) -> Iterator[None]:
-    """Within the block, the pool passes on each env's own info dict without batching it."""
+    """Within the block, the pool passes on each env's own info dict without batching it.
+
+    Gymnasium's batching changes the types of values, and cannot hold every key. `split_infos`
+    merges the untouched dicts back in.
+    """
     pool._output.keeps_infos_apart = True
     try:
         yield
@@ -31,7 +35,11 @@ def unbatched_infos(pool: Pool) -> Iterator[None]:
 
 
 def split_infos(info: Info, count: int) -> list[Info]:
-    """Undo Gymnasium's batching. What has no mask, as packed ids have none, is left out."""
+    """Split a batched info into one dict per env.
+
+    In Gymnasium's batched format, `info["_key"]` is a mask of the envs that have `key`. Entries
+    without such a mask, such as packed legal action ids, are left out.
+    """
     infos: list[Info] = [{} for _ in range(count)]
     for key, batch in info.items():
         if (mask := info.get(f"_{key}")) is None:
