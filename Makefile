@@ -25,7 +25,7 @@ MISSING_PACKAGES = $(sort $(foreach tool,$(MISSING_TOOLS),$(lastword $(subst :, 
 # The tests start hundreds of interpreters, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check test quick lint docs wheel-check git-check compat bench sweep chaos kills soak \
+.PHONY: demo check test quick lint docs wheel-check install-check compat bench sweep chaos kills soak \
 	fuzz arm-check portable versions gpu-checks gpu-kit clean tools missing-packages
 
 demo: $(VENV)/core.done  ## Play Pong through the pool.
@@ -58,8 +58,8 @@ docs: $(VENV)/docs.done  ## Build the manual as a site, in build/site.
 wheel-check: | $(BIN)/pip  ## Build the wheel, and use it in a fresh environment.
 	$(BIN)/python scripts/check_install.py wheel
 
-git-check: | $(BIN)/pip  ## Install the last commit from a git URL, and use it likewise.
-	$(BIN)/python scripts/check_install.py git
+install-check: | $(BIN)/uv  ## Do the same with an sdist, a git URL and a zip of the repository.
+	$(BIN)/python scripts/check_install.py sdist git zip unzipped
 
 compat: $(VENV)/dev.done  ## Check that the releases' files open, and the released examples run.
 	$(BIN)/pytest -q -n 2 --dist loadfile -m released_files $(PYTEST_FLAGS)
@@ -81,8 +81,7 @@ portable: $(VENV)/dev.done  ## Run the core tests on the POSIX twin, as macOS wo
 	$(BIN)/envwire compile $(TESTED_GAMES)
 	ENVWIRE_PORTABLE=1 $(BIN)/pytest -n 2 --dist loadfile $(CORE_TESTS) $(PYTEST_FLAGS)
 
-versions: | $(BIN)/pip  ## Run them on the lowest dependencies, and on the newest Python.
-	$(BIN)/pip install --quiet uv
+versions: | $(BIN)/uv  ## Run the core tests on the lowest dependencies, and on the newest Python.
 	$(BIN)/python scripts/check_versions.py $(CORE_TESTS)
 
 chaos: $(VENV)/core.done  ## Kill and stop 1,000 workers during one run.
@@ -116,6 +115,9 @@ clean:
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
+
+$(BIN)/uv: | $(BIN)/pip
+	$(BIN)/pip install --quiet uv
 
 $(VENV)/core.done: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
