@@ -48,7 +48,7 @@ quick: $(VENV)/dev.done  ## Run a part of the tests, in under a minute.
 lint: $(VENV)/dev.done  ## Check style, types and the import rules.
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --python-executable $(BIN)/python
 	$(BIN)/lint-imports --no-cache --no-logo
 
 # The variable hides the theme's notice about its successor, which is no finding of the build.
