@@ -1,17 +1,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+UV := uv>=0.14
 NODE_MODULES := examples/javascript/node_modules
 QUICK_TESTS := tests/protocol tests/native tests/atari/pixels tests/workers/test_env_group.py \
 	tests/client/preprocessing tests/client/state tests/client/stepping tests/client/transport \
 	tests/client/multi_agent tests/client/test_*.py tests/compatibility tests/trainer/ppo/*_maths.py
-# These need no extra, and nothing of Linux.
+# The core tests need no extra, and no feature of Linux.
 CORE_TESTS := tests/protocol tests/native tests/atari/pixels tests/workers/test_env_group.py \
 	tests/client/preprocessing tests/client/state tests/client/stepping tests/client/planning \
 	tests/client/test_same_bytes.py tests/client/recovery/test_recovery.py \
 	tests/api/cli/test_usage.py tests/api/compat/test_ale_adapter.py \
 	tests/compatibility/test_fingerprints.py
-# Compiled ahead, or each short test of these games would start a translator and abandon it.
+# These games are compiled before the tests. Otherwise each short test would start compiling its
+# game in the background, and end before the result is cached.
 TESTED_GAMES := pong breakout seaquest
 # Each command that the tests run, and its Debian package. The tests with two hosts or a small
 # /dev/shm make namespaces, the JavaScript client needs Node.js, and torch.compile needs g++.
@@ -22,7 +24,7 @@ MISSING_TOOLS = $(strip $(foreach tool,$(SYSTEM_TOOLS),\
 	$(if $(shell command -v $(call command_of,$(tool)) 2>/dev/null),,$(tool))))
 MISSING_COMMANDS = $(foreach tool,$(MISSING_TOOLS),$(call command_of,$(tool)))
 MISSING_PACKAGES = $(sort $(foreach tool,$(MISSING_TOOLS),$(lastword $(subst :, ,$(tool)))))
-# The tests start hundreds of interpreters, and each would compile all that it imports.
+# The tests start hundreds of interpreters. Without cached bytecode, each would compile its imports.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo check test quick lint docs wheel-check install-check compat bench sweep chaos kills soak \
@@ -37,7 +39,8 @@ check: tools  ## Run the tests, lint and wheel-check side by side.
 	nice -n 5 $(MAKE) --keep-going --output-sync lint wheel-check & \
 	$(MAKE) test; tested=$$?; wait $$! && exit $$tested
 
-# conftest.py orders the files. torch's idle threads would spin on the other worker's core.
+# conftest.py puts the longest files first, so xdist must not reorder them. Without the wait policy,
+# torch's idle threads would spin on the core that the other test process needs.
 test: tools $(VENV)/dev.done $(NODE_MODULES)  ## Run the tests.
 	$(BIN)/envwire compile $(TESTED_GAMES)
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
@@ -51,7 +54,7 @@ lint: $(VENV)/dev.done  ## Check style, types and the import rules.
 	$(BIN)/mypy --python-executable $(BIN)/python
 	$(BIN)/lint-imports --no-cache --no-logo
 
-# The variable hides the theme's notice about its successor, which is no finding of the build.
+# The variable hides the theme's general notice about MkDocs 2, which is not a warning of our build.
 docs: $(VENV)/docs.done  ## Build the manual as a site, in build/site.
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
@@ -77,7 +80,7 @@ sweep: $(VENV)/dev.done  ## Check the console, snapshots and pixels in all 104 g
 arm-check: $(VENV)/core.done  ## Run the console's ARM64 code under qemu-user.
 	$(BIN)/python scripts/check_arm.py
 
-portable: $(VENV)/dev.done  ## Run the core tests on the POSIX twin, as macOS would.
+portable: $(VENV)/dev.done  ## Run the core tests on the POSIX back end, as macOS would.
 	$(BIN)/envwire compile $(TESTED_GAMES)
 	ENVWIRE_PORTABLE=1 $(BIN)/pytest -n 2 --dist loadfile $(CORE_TESTS) $(PYTEST_FLAGS)
 
@@ -117,7 +120,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(BIN)/uv: | $(BIN)/pip
-	$(BIN)/pip install --quiet uv
+	$(BIN)/pip install --quiet '$(UV)'
 
 $(VENV)/core.done: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
@@ -127,9 +130,13 @@ $(VENV)/docs.done: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[docs]'
 	touch $@ $(VENV)/core.done
 
-# Compiling all of torch ahead takes minutes, and the tests import little of it.
+# uv installs the 160 packages much faster than pip. pip installs torch first, because only pip
+# follows a pip configuration that selects a CPU build, and uv keeps the torch that it finds.
+# Neither compiles bytecode ahead: that takes minutes, and the tests import few of the modules.
 $(VENV)/dev.done: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --no-deps --constraint constraints.txt torch '$(UV)'
+	UV_HTTP_TIMEOUT=180 $(BIN)/uv pip install --quiet --system-certs --python $(VENV) \
+		--constraint constraints.txt --editable '.[dev]'
 	touch $@ $(VENV)/core.done $(VENV)/docs.done
 
 $(NODE_MODULES): examples/javascript/package-lock.json
