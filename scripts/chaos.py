@@ -29,13 +29,13 @@ def normalized():
     return NormalizeReward(NormalizeObservation(gymnasium.make("CartPole-v1")))
 
 
-# A deep stack makes a write take long enough to be hit.
+# A deep frame stack makes a worker's write last long enough for a signal to land in it.
 BREAKOUT = {"env": "breakout", "noop_max": 5, "life_loss": "continue", "frame_stack": 64}
 CASES = {"Breakout": BREAKOUT, "CartPole": {"env": normalized}}
 ENVS = 4
-MAX_IN_A_ROW = 2  # Strikes within one step. Ones that outrun recovery would stop all play.
-STOP_SHARE = 0.1  # A stop costs a whole timeout, so they are the rarer kind.
-AIMED_SHARE = 0.5
+MAX_FAULTS_PER_STEP = 2  # If faults came faster than recoveries, no step would ever finish.
+STOP_SHARE = 0.1  # Faults that are SIGSTOP, not SIGKILL. Few, as each costs a whole timeout.
+AIMED_SHARE = 0.5  # Faults that first wait until the worker is writing frames.
 
 
 def play(pool, keep_going):
@@ -64,63 +64,67 @@ def play(pool, keep_going):
     return f"{digest:08x}", step
 
 
-def strike(pool, faults, struck, stepped, done):
-    chance, in_a_row = random.Random(0), 0
-    while len(struck) < faults and not done.wait(chance.expovariate(1 / 0.15)):
+def inject_faults(pool, faults, signalled, stepped, done):
+    """Signal random workers until `faults` processes are in `signalled`, or `done` is set."""
+    rng, in_this_step = random.Random(0), 0
+    while len(signalled) < faults and not done.wait(rng.expovariate(1 / 0.15)):
         if stepped.is_set():
             stepped.clear()
-            in_a_row = 0
-        worker = chance.choice(workers_of(pool, journals=False))
+            in_this_step = 0
+        worker = rng.choice(workers_of(pool, journals=False))
         pid = worker.pid  # 0 while the worker is being replaced.
-        if pid and pid not in struck and in_a_row < MAX_IN_A_ROW:
-            kind = signal.SIGSTOP if chance.random() < STOP_SHARE else signal.SIGKILL
-            give_up = time.monotonic() + 0.2 * (chance.random() < AIMED_SHARE)
-            while time.monotonic() < give_up and not worker.is_writing():
+        if pid and pid not in signalled and in_this_step < MAX_FAULTS_PER_STEP:
+            kind = signal.SIGSTOP if rng.random() < STOP_SHARE else signal.SIGKILL
+            deadline = time.monotonic() + 0.2 * (rng.random() < AIMED_SHARE)
+            while time.monotonic() < deadline and not worker.is_writing():
                 os.sched_yield()
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, kind)
-                struck[pid] = kind, worker
-                in_a_row += 1
+                signalled[pid] = kind, worker
+                in_this_step += 1
 
 
 def run(faults, timeout_s=1.0, case="Breakout"):
-    """Return the two hashes, the steps played, the strikes and the recoveries counted.
+    """Play once with faults, and once without.
 
-    A strike is a signal, and whether it landed in a write.
+    Return the two trajectories' hashes, the number of steps, the faults and the number of
+    recoveries. Each fault is a pair: the signal, and whether it landed in a write.
     """
-    struck, stepped, done = {}, threading.Event(), threading.Event()
+    signalled, stepped, done = {}, threading.Event(), threading.Event()
 
     def keep_going(step):
         stepped.set()
-        return striker.is_alive() or step % 10
+        return injector.is_alive() or step % 10
 
     options = {"num_envs": ENVS, "seed": 0, "envs_per_worker": 2, **CASES[case]}
     with envwire.make(step_timeout_s=timeout_s, **options) as pool:
-        striker = threading.Thread(target=strike, args=(pool, faults, struck, stepped, done))
-        striker.start()
+        injector = threading.Thread(
+            target=inject_faults, args=(pool, faults, signalled, stepped, done)
+        )
+        injector.start()
         try:
             with warnings.catch_warnings(action="ignore", category=envwire.FaultWarning):
                 disturbed, steps = play(pool, keep_going)
         finally:
             done.set()
-            striker.join()
+            injector.join()
         recoveries = pool.counters()["recoveries"]
     with envwire.make(on_fault="raise", **options) as pool:
-        calm, _ = play(pool, lambda step: step < steps)
-    strikes = [(kind, worker.is_writing()) for kind, worker in struck.values()]
-    return disturbed, calm, steps, strikes, recoveries
+        undisturbed, _ = play(pool, lambda step: step < steps)
+    injected = [(kind, worker.is_writing()) for kind, worker in signalled.values()]
+    return disturbed, undisturbed, steps, injected, recoveries
 
 
 def report(case, faults):
-    disturbed, calm, steps, strikes, recoveries = run(faults, case=case)
-    signals, in_writes = zip(*strikes, strict=True)
+    disturbed, undisturbed, steps, injected, recoveries = run(faults, case=case)
+    signals, in_writes = zip(*injected, strict=True)
     print(
         f"{case}: {signals.count(signal.SIGKILL)} kills and {signals.count(signal.SIGSTOP)} stops"
     )
     print(f"{sum(in_writes)} of them landed in the middle of a write")
     print(f"{recoveries} recoveries in {steps} steps of {ENVS} envs")
-    print(f"disturbed   {disturbed}\nundisturbed {calm}")
-    return disturbed == calm
+    print(f"disturbed   {disturbed}\nundisturbed {undisturbed}")
+    return disturbed == undisturbed
 
 
 if __name__ == "__main__":

@@ -52,7 +52,8 @@ int main(int translated, char **unused) {
 """
 
 
-def started(game, emulator):
+def start_backend(game, emulator):
+    """Return a back end that has been reset, and the array to which it writes its row."""
     request = Open(envs=[], observe="reduced", extras=["ram"], emulator=emulator)
     backend = atari.build(game, {}, request)
     table = rows.Rows(rows.atari_row(request, [backend.description.console.screen_size]), 1, None)
@@ -68,7 +69,11 @@ def arrays_of_plan(backend):
 
 
 def memory_image(backend, row):
-    """Return all pages that a step uses, then where the program finds its way in."""
+    """Return the start of the C program's input.
+
+    That is the page size, each page that a step uses after its address, and a zero. Then come the
+    addresses of the env, of the pointer to the translated code and of the row, and the row's size.
+    """
     driver = backend._driver
     plan = driver.console.canvas.plan[0]
     arrays = [row, backend._reduced, masks.patterns(), *arrays_of_plan(backend)]
@@ -80,13 +85,14 @@ def memory_image(backend, row):
     pages = {page for at, count in spans for page in range(at & -size, at + count, size)}
     copies = (struct.pack("<Q", page) + ctypes.string_at(page, size) for page in sorted(pages))
     slot = ctypes.addressof(driver.board) + Board.translation.offset
-    places = struct.pack("<5Q", 0, backend._address, slot, row.ctypes.data, row.nbytes)
-    return b"".join((struct.pack("<Q", size), *copies, places))
+    addresses = struct.pack("<5Q", 0, backend._address, slot, row.ctypes.data, row.nbytes)
+    return b"".join((struct.pack("<Q", size), *copies, addresses))
 
 
 def check(game, folder):
-    ours, row = started(game, "console")
-    theirs, their_row = started(game, "ale")
+    """Yield whether the rows equal ALE's: first for the interpreter, then for the translation."""
+    ours, row = start_backend(game, "console")
+    theirs, their_row = start_backend(game, "ale")
     driver, rng, actions, expected = ours._driver, random.Random(0), b"", b""
     while theirs.running and len(actions) < 4 * STEPS:
         theirs.step(codes := bytes([rng.randrange(18)]) * 4)
@@ -105,11 +111,11 @@ def check(game, folder):
         "player",
     ]
     subprocess.run(link, cwd=folder, check=True)
-    given = memory_image(ours, row) + actions
+    stdin_bytes = memory_image(ours, row) + actions
     for runner, flags in (("interpreter", []), ("translation", ["translated"])):
         command = ["qemu-aarch64", folder / "player", *flags]
         same = (
-            subprocess.run(command, input=given, stdout=subprocess.PIPE, check=True).stdout
+            subprocess.run(command, input=stdin_bytes, stdout=subprocess.PIPE, check=True).stdout
             == expected
         )
         print(f"{game}, {runner}: {len(actions) // 4} steps {'equal' if same else 'DIFFER'}")

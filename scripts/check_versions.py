@@ -1,4 +1,4 @@
-"""Run the core tests on the lowest declared versions, and on the newest Python that is admitted.
+"""Run the core tests on the lowest declared versions, and on the newest supported Python.
 
 uv finds that Python on the PATH, or fetches it.
 """

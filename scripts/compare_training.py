@@ -1,8 +1,9 @@
 """Time the trainer on the CPU, in interleaved slices.
 
-`sb3` sets our PPO beside Stable-Baselines3's, at CleanRL's settings. `overlap` gives the learner
-nothing to do but sleep for as long as a collection takes, and trains with and without --overlap.
-`precision` trains in float32 and in bfloat16.
+- `sb3` compares our PPO with Stable-Baselines3's, at CleanRL's settings.
+- `overlap` trains with and without --overlap. The update is replaced by a sleep as long as the
+  collection of a rollout, as if another device did the learning.
+- `precision` trains in float32 and in bfloat16.
 """
 
 import argparse
@@ -66,7 +67,7 @@ def learn(model):
 
 
 def beside_sb3(env, cleanup):
-    plan, sides = plan_for(env, "cleanrl", precision="float32"), {}  # As SB3 computes.
+    plan, sides = plan_for(env, "cleanrl", precision="float32"), {}  # SB3's precision.
     for kind in ("DummyVecEnv", "SubprocVecEnv"):
         cleanup.callback((model := sb3_ppo(plan, kind)).env.close)
         sides[kind] = partial(learn, model)
@@ -87,7 +88,7 @@ def with_a_sleeping_learner(env, cleanup):
         learner._learn = sleep
         if not overlap:
             pause += [timed(partial(iterate, learner), 0).seconds for _ in range(15)]
-        sides[name] = partial(until_at_rest, learner)
+        sides[name] = partial(iterate_several, learner)
     return sides
 
 
@@ -99,8 +100,11 @@ def in_each_precision(env, cleanup):
     }
 
 
-def until_at_rest(learner, iterations=6):
-    """Each iteration of a learner that is ahead collects one rollout and learns from another."""
+def iterate_several(learner, iterations=6):
+    """Run several iterations as one timed slice, and return their steps.
+
+    With overlap, an iteration learns from one rollout while the next is collected.
+    """
     return sum(iterate(learner) for _ in range(iterations))
 
 

@@ -1,4 +1,4 @@
-"""Hold the console to ALE in all games: long random play, every mode, and deep states.
+"""Compare the console with ALE in all games: in long random play, every mode, and late states.
 
     python scripts/console_sweep.py [GAME...]
 
@@ -36,9 +36,10 @@ def compared(rom, mode=None, difficulty=None, reference=None):
 
 
 def search(rom, rounds):
-    """Return to states that had a new score, lives or byte of RAM, and play on, as Go-Explore does.
+    """Search for states that random play would not reach, as Go-Explore does.
 
-    Return the states in the order of their finding, and the highest score.
+    Each round restores a kept state and plays on from it. A state is kept if its score and lives,
+    or the value of a RAM byte, are new. Return the states in the order found, and the top score.
     """
     console, rng = ConsoleEmulator(rom), random.Random(0)
     console.driver.plug_in(board := new_board(rom.game, rom.image))
@@ -65,7 +66,7 @@ def search(rom, rounds):
 
 
 def play_from(comparison, states, steps):
-    """The reference must be one that can restore."""
+    """Compare random play from each of `states`. The comparison's ALE must be an ExactAle."""
     rng = random.Random(0)
     for state in states:
         for emulator in (comparison.ale, *comparison.consoles.values()):
@@ -75,7 +76,7 @@ def play_from(comparison, states, steps):
 
 
 def code_reached(board, visits):
-    """Count the instructions that ran, and those that can be reached from them by their bytes."""
+    """Return how many instructions ran, and how many a disassembly finds by starting from them."""
     ran = {
         cartridge.rom_offset(mapped, address, board.bank_bit)
         for mapped, address in np.argwhere(visits).tolist()
@@ -87,6 +88,7 @@ def code_reached(board, visits):
 
 
 def sweep(name):
+    """Check one game. Return whether the emulators agreed, and a line for the report."""
     rom = read_rom(bundled_roms()[name])
     game, visits, frames = rom.game, 0, 0
 

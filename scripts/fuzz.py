@@ -26,7 +26,7 @@ SNAPSHOT_HEAD = struct.Struct("<8sHII")
 
 
 def frames_of(data):
-    """Read an input as `values.to_blob` lays out two frames."""
+    """Split an input into frames: a 4-byte length, the first frame, and optionally a second."""
     end = 4 + int.from_bytes(data[:4], "little")
     return [data[4:end], data[end:]] if data[end:] else [data[4:]]
 
@@ -39,9 +39,10 @@ def try_codec(data):
 
 
 def try_snapshot(data):
-    body = zlib.compress(data, 0)  # Sealed anew, or hardly an input would pass the checksum.
-    sealed = SNAPSHOT_HEAD.pack(b"ENVWSNAP", 1, len(data), len(body)) + body
-    for candidate in (data, sealed + struct.pack("<I", zlib.crc32(sealed))):
+    # Also try the input with a valid header and checksum, or it would hardly ever reach the parser.
+    body = zlib.compress(data, 0)
+    wrapped = SNAPSHOT_HEAD.pack(b"ENVWSNAP", 1, len(data), len(body)) + body
+    for candidate in (data, wrapped + struct.pack("<I", zlib.crc32(wrapped))):
         with contextlib.suppress(SnapshotError):
             Snapshot.from_bytes(candidate)
 
@@ -53,7 +54,7 @@ def daemon_trial(address):
     connection = Connection(parse_address(address))
 
     def try_daemon(data):
-        try_codec(data)  # Its coverage steers the inputs.
+        try_codec(data)  # The fuzzer cannot see the daemon's coverage, so this call guides it.
         reply = connection.exchange(frames_of(data), 60).message
         assert "Its log says why" not in getattr(reply, "message", "")
         if isinstance(reply, m.Launched):
@@ -114,8 +115,8 @@ def main():
                 child = [*sys.argv, "--child", target, corpus, daemon.address]
                 if subprocess.run([sys.executable, *child], check=False).returncode:
                     sys.exit(1)
-        seeds("snapshot", daemon.address)  # Makes a pool.
-    print("Every input was decoded or refused, and the daemon serves on.")
+        seeds("snapshot", daemon.address)  # Makes a pool, to show that the daemon still works.
+    print("Every input was decoded or refused, and the daemon still serves.")
 
 
 if __name__ == "__main__":

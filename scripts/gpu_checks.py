@@ -21,9 +21,9 @@ from envwire.system import host
 
 ROOT = Path(__file__).resolve().parents[1]
 BUDGET_S, TARGET_SCORE = 570, 18
-# By name: the seconds in which Pong should reach that score, and the game's settings.
+# For each training run: the seconds in which Pong should reach TARGET_SCORE, and its flags.
 RUNS = {"plain": (60, ["-o", "preset=envpool"]), "sticky": (180, [])}
-VARIANTS = {  # What --profile times, to tell what pays on this GPU.
+VARIANTS = {  # `--only profile` times these, to show which optimizations help on this GPU.
     "usual": [],
     "no-overlap": ["--no-overlap"],
     "no-graphs": ["--no-graphs"],
@@ -44,10 +44,10 @@ class Checks:
         if rehearse:
             self.flags += ["--device=cpu", "--num-envs=2", "--rollout-steps=4", "--total-steps=32"]
 
-    def python(self, limit_s, *words, enough=lambda: False):
-        """Say whether a command succeeds in its share of the time. Its output goes to log.txt.
+    def python(self, limit_s, *words, should_stop=lambda: False):
+        """Run Python with the arguments `words`, and return whether it succeeded within `limit_s`.
 
-        It is asked to stop once there is `enough`.
+        The output goes to log.txt. The process gets SIGTERM once `should_stop()` returns True.
         """
         deadline = min(time.monotonic() + limit_s * (5 if self.rehearse else 1), self.deadline)
         command = [sys.executable, *map(str, words)]
@@ -60,22 +60,22 @@ class Checks:
         try:
             while process.poll() is None and time.monotonic() < deadline:
                 time.sleep(0.2)
-                if enough():
+                if should_stop():
                     process.terminate()
-                    enough = bool
+                    should_stop = bool  # Always False from now on, so the signal is sent once.
         finally:
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGKILL)
         return process.wait() == 0
 
     def train(self, name, seconds, *flags):
-        """Return the rows of a run's log, whose `clock` counts from the start of the command."""
+        """Train on Pong, and return the log's rows. `clock` is the seconds since the launch."""
         from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
         with tempfile.TemporaryDirectory() as folder:
             began, limits = time.time(), ("--out", folder, "--time-limit-s", seconds)
             command = ["-m", "envwire", "train", "pong", *self.flags, *flags, *limits]
-            finished = self.python(seconds + 45, *command, enough=lambda: has_won(folder))
+            finished = self.python(seconds + 45, *command, should_stop=lambda: has_won(folder))
             if name and Path(folder, "curve.png").exists():
                 shutil.copy(Path(folder, "curve.png"), self.out / f"{name}.png")
             log, rows = EventAccumulator(folder, {"scalars": 0}).Reload(), {}
@@ -131,7 +131,7 @@ def has_won(folder):
 
 
 def speed_of(rows):
-    """Return the rate by the clock, so with logs and checkpoints, and the shares of that time."""
+    """Return steps per second of wall time, logging and saving included, and each phase's share."""
     if len(rows) < 2:
         return {}
     first, last = rows[0], rows[-1]
@@ -149,7 +149,7 @@ def same_learning(ours, theirs):
 
 
 def missed(report):
-    """Name what failed, of the parts that ran."""
+    """Return the targets that were missed, among the parts that ran."""
     claims = {
         "tests_passed": "the GPU tests pass",
         "benchmarked": "the benchmark runs",

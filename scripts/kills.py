@@ -1,6 +1,7 @@
 """`kill -9` a trainer, its private server or both, and check that nothing is left.
 
-Every second round a worker is stopped at the time. Exits with 1 at the first leftover.
+In every second round, a worker is first stopped with SIGSTOP. Exits with 1 as soon as a process or
+a file is left behind.
 """
 
 import argparse
@@ -14,7 +15,7 @@ import time
 from pathlib import Path
 
 VICTIMS = ("trainer", "server", "both")
-PATIENCE_S = 30
+TIMEOUT_S = 30
 TRAINER = """
 import select, sys, warnings
 import envwire
@@ -40,7 +41,7 @@ def is_running(pid):
 
 
 def one_round(game, victim, stop_a_worker, runtime):
-    """Return the seconds until the last process had gone."""
+    """Start a trainer, kill the victim, and return the seconds until all processes had ended."""
     with subprocess.Popen(
         [sys.executable, "-P", "-c", TRAINER, game],
         stdin=subprocess.PIPE,
@@ -50,10 +51,10 @@ def one_round(game, victim, stop_a_worker, runtime):
         workers = [int(pid) for pid in trainer.stdout.readline().split()]
         template = int(stat_of(workers[0])[1])
         server = int(stat_of(template)[1])
-        family = [server, template, *workers]
+        pids = [server, template, *workers]
         if len(folders := list(Path(runtime).glob("envwire-*/run-*"))) != 1:
             sys.exit(f"A new start left stale socket folders: {folders}")
-        for pid in (trainer.pid, *family):
+        for pid in (trainer.pid, *pids):
             if "/dev/shm/" in Path(f"/proc/{pid}/maps").read_text():
                 sys.exit(f"Process {pid} uses named shared memory, which would outlive it.")
 
@@ -65,8 +66,8 @@ def one_round(game, victim, stop_a_worker, runtime):
         if victim != "server":
             trainer.kill()
         killed = time.monotonic()
-        while left := [pid for pid in family if is_running(pid)]:
-            if time.monotonic() > killed + PATIENCE_S:
+        while left := [pid for pid in pids if is_running(pid)]:
+            if time.monotonic() > killed + TIMEOUT_S:
                 for pid in left:
                     os.kill(pid, signal.SIGKILL)
                 trainer.kill()

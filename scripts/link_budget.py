@@ -16,13 +16,13 @@ from envwire.server.keygen import write_key_pair
 from envwire.testing import server_process
 
 ENVS, OPTIONS = 32, {"seed": 0, "envs_per_worker": 16}
-WARM_STEPS, STEPS = 40, 288  # Three intervals between the checkpoints that recovery takes.
+WARM_STEPS, STEPS = 40, 288  # STEPS spans three recovery checkpoints.
 LINKS_GBIT = (1, 10, 100)
 PAYLOAD_SHARE = 0.9  # Of a link's bits, after the headers of Ethernet, IP and TCP.
 
 
 def measure(game, **connection):
-    """Return bytes, and seconds of the calling thread, ZeroMQ's and the workers, per env step."""
+    """Return per env step: TCP bytes, and the CPU seconds of the caller, ZeroMQ and workers."""
     with envwire.make(game, ENVS, **OPTIONS, **connection) as pool:
         workers, readings = sorted(set(pool.worker_pids)), []
         rng = np.random.default_rng(0)

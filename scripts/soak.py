@@ -1,6 +1,6 @@
 """Check that memory and descriptors stay flat over many steps and many connect/close cycles.
 
-Each process is measured after the first fifth of a run and at its end. Exits with 1 on growth.
+Each process is measured after the first fifth of the work, and at the end. Exits with 1 on growth.
 """
 
 import argparse
@@ -14,17 +14,20 @@ from pathlib import Path
 import envwire
 from envwire.testing import server_process
 
-MAX_GROWTH_MIB = 4  # The allocator and the recovery log rise and fall by less than this.
+MAX_GROWTH_MIB = 4  # The allocator and the recovery journal rise and fall by less than this.
 
 
 def usage(pid):
-    """Return resident MiB and open descriptors. The least of a few looks skips passing ones."""
-    looks = []
+    """Return a process's resident MiB and its number of open descriptors.
+
+    The number is the lowest of several samples, which ignores descriptors that are open briefly.
+    """
+    samples = []
     for _ in range(5):
         time.sleep(0.04)
-        looks.append(len(os.listdir(f"/proc/{pid}/fd")))
+        samples.append(len(os.listdir(f"/proc/{pid}/fd")))
     pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
-    return pages * os.sysconf("SC_PAGESIZE") / 2**20, min(looks)
+    return pages * os.sysconf("SC_PAGESIZE") / 2**20, min(samples)
 
 
 def child_of(parent):
