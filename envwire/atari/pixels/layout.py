@@ -1,4 +1,4 @@
-"""What the compiled pixel reduction is given: a plan, and a canvas for each env."""
+"""The C structures of the compiled pixel kernel: a packed plan, and a canvas for each env."""
 
 from __future__ import annotations
 
@@ -9,52 +9,59 @@ import numpy as np
 
 from envwire.atari.pixels.plan import Plan
 
-WORD = 8  # Changes are noted in words of so many pixels.
-SIDE = 64 * WORD  # At one bit per word, a row's changes fit 64 bits.
-LANES = 4  # Outputs that are summed at once. Wider floats make some Xeons lower their clock.
-BAND_STEP = 2  # Pixels that are summed in one round. Zeros pad the weights.
-SLACK = 32  # So many bytes after a screen may be read.
+WORD = 8  # Changes are tracked per "word": a group of this many adjacent pixels.
+SIDE = 64 * WORD  # The largest width or height. At one bit per word, a row's mask has 64 bits.
+LANES = 4  # Output pixels per SIMD vector. Wider float vectors make some Xeons lower their clock.
+BAND_STEP = 2  # The horizontal loop is unrolled this many times. Its weights are padded with zeros.
+SLACK = 32  # Bytes per vector load when comparing rows, and so the padding needed after a screen.
 
 
 class Tile(Structure):
-    """`LANES` neighbouring columns of the frame, and the window of the screen that they show."""
+    """`LANES` adjacent columns of the frame, and the screen columns that they depend on."""
 
     _fields_ = (
-        ("words", c_uint64),  # Those that the window reaches.
-        *((name, c_int32) for name in ("column", "left", "width")),
-        ("weights", c_int32),  # Where in `bands` they begin: one for each pixel and lane.
+        ("words", c_uint64),  # A mask of the words of a screen row that the tile depends on.
+        ("column", c_int32),  # The tile's first column in the frame.
+        *((name, c_int32) for name in ("left", "width")),  # Its range of screen columns.
+        ("weights", c_int32),  # The index in `PackedPlan.bands` of the tile's first weight.
     )
 
 
 class PackedPlan(Structure):
+    """A `Plan` in the form that the kernel reads."""
+
     _fields_ = (
-        *((name, c_int32) for name in ("height", "width", "rows", "columns", "channels")),
+        *((name, c_int32) for name in ("height", "width")),  # Of a screen.
+        *((name, c_int32) for name in ("rows", "columns", "channels")),  # Of the frame.
         *((name, c_int32) for name in ("taps", "tile_count", "shift_before", "shift_after")),
         *((name, c_int32) for name in ("fraction_bits", "half")),
         *((name, c_uint8) for name in ("integer", "rounds", "floats")),
         *((name, c_float) for name in ("bias", "gain")),
         ("tiles", Tile * (SIDE // LANES)),
-        ("first_sources", c_int32 * SIDE),  # By row of the frame.
-        ("row_weights", POINTER(c_float)),  # By row, then by tap.
-        ("bands", POINTER(c_float)),
+        ("first_sources", c_int32 * SIDE),  # For each frame row, the first screen row it uses.
+        ("row_weights", POINTER(c_float)),  # Vertical weights, shaped (rows, taps).
+        ("bands", POINTER(c_float)),  # Horizontal weights: (tile.width, LANES) for each tile.
         ("pooled", POINTER(c_float)),
     )
 
 
 class Canvas(Structure):
-    """Two screens, and the frame that was last made of them."""
+    """One env's last two screens, its frame, and which pixels have changed since that frame."""
 
     _fields_ = (
         ("first", c_void_p),
         ("second", c_void_p),
         ("plan", POINTER(PackedPlan)),
         ("frame", c_void_p),
-        ("changed", c_uint64 * SIDE),  # By row: the words that differ since then, in either screen.
+        ("changed", c_uint64 * SIDE),  # Per row, a mask of the words changed in either screen.
     )
 
 
 def attach(canvas: Canvas, plan: Plan) -> np.ndarray:
-    """Give a canvas a plan and a frame. The frame is returned, and must be kept."""
+    """Give a canvas a plan and a new frame, and mark all of its pixels as changed.
+
+    Returns the frame. The canvas only holds its address, so the caller must keep it alive.
+    """
     frame = np.zeros(plan.shape, plan.dtype)
     canvas.plan, canvas.frame = pointer(_pack(plan)), frame.ctypes.data
     np.ctypeslib.as_array(canvas.changed)[:] = 2**64 - 1

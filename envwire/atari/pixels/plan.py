@@ -1,8 +1,14 @@
-"""The tables that fix the arithmetic of a pixel reduction, shared by numpy and the kernel.
+"""The tables that define a pixel reduction. The numpy code and the compiled kernel share them.
 
-Every reduction is the same four steps: look up each pair of palette indices, take weighted sums
-along the rows, take weighted sums down the columns, finish. Options change only the tables.
-Sums are float32 and run in tap order, because that is what decides OpenCV's last bit.
+Every reduction has the same four steps, and the options only change the tables:
+
+1. Look up the pooled color of each pair of palette indices, one from each screen.
+2. Resize horizontally, by weighted sums along each row.
+3. Resize vertically, by weighted sums down each column.
+4. Scale and round the sums to the output's dtype.
+
+A "tap" is one term of such a sum. To match OpenCV to the last bit, sums are float32 and add
+their taps in order.
 """
 
 from __future__ import annotations
@@ -15,17 +21,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
-# One output pixel along one axis: its first source pixel, and the weights from there on.
+# A window is the source pixels of one output pixel along one axis: the first one's index, and a
+# weight for each. The `_*_window` functions take the output's index and the axis's two lengths.
 _Window = tuple[int, list[float]]
 
-_SLIVER = 1e-3  # OpenCV ignores a source pixel that a cell overlaps by no more than this.
+_MIN_OVERLAP = 1e-3  # OpenCV ignores a source pixel that overlaps an output by no more.
 _FIXED_ONE = 2048  # OpenCV interpolates bytes with 11-bit weights.
-_PILLOW_BITS = 22
+_PILLOW_BITS = 22  # The fraction bits of Pillow's fixed-point weights.
 
 
 @dataclass(frozen=True, slots=True)
 class Taps:
-    """Output i along an axis is the sum over k of `weights[k, i] * source[sources[k, i]]`."""
+    """The resampling filter of one axis.
+
+    Output pixel i is the sum over k of `weights[k, i] * source[sources[k, i]]`.
+    """
 
     sources: np.ndarray  # (taps, outputs): consecutive in k, ascending in i, all in bounds.
     weights: np.ndarray  # float32 (taps, outputs), padded with zeros.
@@ -33,22 +43,22 @@ class Taps:
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Plan:
-    """One reduction of one screen shape under one palette. Shared, so never written to."""
+    """The tables for one reduction, screen shape and palette. Envs share it: never modify it."""
 
     screen_shape: tuple[int, int]
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # Of the frame.
     dtype: np.dtype
     pooled: np.ndarray  # float32 (channels, 65536): the color of `first << 8 | second`.
-    rows: Taps
-    columns: Taps
-    # If set, the sums down the columns are integers with terms `weight * (x >> a) >> b`, and
-    # `(sum + bias) * gain` in float32 brings them back to gray levels.
+    rows: Taps  # For the vertical pass: which screen rows make each row of the frame.
+    columns: Taps  # For the horizontal pass.
+    # If set to (a, b), the vertical pass adds integer terms `weight * (x >> a) >> b`. Then
+    # `(sum + bias) * gain`, in float32, converts each sum back to a gray level.
     shifts: tuple[int, int] | None
-    # If not 0, both sums are of integers, and each is rounded half up to lose so many bits.
+    # If not 0, both passes use fixed point with this many fraction bits, and round ties up.
     fraction_bits: int
     bias: float
     gain: float
-    rounds: bool  # To whole gray levels, half to even.
+    rounds: bool  # Whether the result is rounded to whole gray levels, with ties to even.
 
 
 @functools.lru_cache(maxsize=32)
@@ -62,13 +72,16 @@ def make_plan(
     rgb_palette: bytes,
     gray_palette: bytes,
 ) -> Plan:
-    """Return the tables for options that the caller has validated. The top `height` rows count."""
+    """Build a plan from the validated fields of a `Reduction`.
+
+    Only the top `height` rows of the screen are resized, to a frame of the given `shape`.
+    """
     width, (out_height, out_width) = screen_shape[1], shape[:2]
     scales = _scale(height, out_height), _scale(width, out_width)
     on_bytes = resize != "bilinear" and color != "luma"
     shifts, bias, gain = None, 0.0, 1.0
 
-    # INTER_AREA is three algorithms, and both axes together choose among them.
+    # OpenCV's INTER_AREA picks one of three algorithms, from the scales of both axes together.
     window: Callable[[int, int, int], _Window]
     if resize == "bilinear":
         window = _bilinear_window
@@ -81,7 +94,7 @@ def make_plan(
         window = _stretch_window
     elif on_bytes and all(scale.is_integer() for scale in scales):
         window, shifts = _box_window, (0, 0)
-        bias = 0.5 if scales == (2, 2) else 0.0  # Only halving rounds its ties up.
+        bias = 0.5 if scales == (2, 2) else 0.0  # OpenCV rounds ties up only when it halves.
         gain = float(np.float32(1) / np.float32(scales[0] * scales[1]))
     else:
         window = _overlap_window
@@ -103,6 +116,7 @@ def make_plan(
 
 @functools.lru_cache(maxsize=8)
 def _pooled_colors(color: str, rgb_palette: bytes, gray_palette: bytes) -> np.ndarray:
+    """Return `Plan.pooled`: for each pair of palette indices, the maximum of their colors."""
     if color == "ale":
         planes = np.frombuffer(gray_palette, np.uint8).reshape(1, 256)
     else:
@@ -117,7 +131,7 @@ def _pooled_colors(color: str, rgb_palette: bytes, gray_palette: bytes) -> np.nd
 
 
 def _taps(window: Callable[[int, int, int], _Window], source: int, target: int) -> Taps:
-    """Pad an axis's windows to one length. A zero weight leaves a float32 sum as it was."""
+    """Collect the windows of an axis, padded to one length with zero weights (which are exact)."""
     windows = [window(index, source, target) for index in range(target)]
     length = max(len(values) for _, values in windows)
     starts = np.array([min(first, source - length) for first, _ in windows], np.intp)
@@ -129,31 +143,33 @@ def _taps(window: Callable[[int, int, int], _Window], source: int, target: int) 
 
 
 def _scale(source: int, target: int) -> float:
-    # OpenCV inverts the inverse, which can miss a whole ratio by one bit and change the algorithm.
+    # Not `source / target`. OpenCV's formula can miss a whole ratio by one bit, and OpenCV then
+    # picks another algorithm, so we must too.
     return 1 / (target / source)
 
 
 def _box_window(index: int, source: int, target: int) -> _Window:
+    """INTER_AREA at a whole ratio: add up a block of pixels. `Plan.gain` divides the sum."""
     ratio = source // target
     return index * ratio, [1.0] * ratio
 
 
 def _overlap_window(index: int, source: int, target: int) -> _Window:
-    """Weigh each source pixel by the share of the output's cell that it covers."""
+    """INTER_AREA at other ratios: weigh each source pixel by its share of the output pixel."""
     scale = _scale(source, target)
     left = index * scale
     right = left + scale
-    cell = min(scale, source - left)
+    extent = min(scale, source - left)
     overlaps = {
         pixel: min(pixel + 1, right) - max(pixel, left)
         for pixel in range(math.floor(left), min(math.ceil(right), source))
     }
-    kept = [pixel for pixel, overlap in overlaps.items() if overlap > _SLIVER]
-    return kept[0], [overlaps[pixel] / cell for pixel in kept]
+    kept = [pixel for pixel, overlap in overlaps.items() if overlap > _MIN_OVERLAP]
+    return kept[0], [overlaps[pixel] / extent for pixel in kept]
 
 
 def _stretch_window(index: int, source: int, target: int) -> _Window:
-    """Blend two neighbours, as INTER_AREA does on both axes once either of them grows."""
+    """INTER_AREA if either axis is enlarged: blend two neighbours, on both axes."""
     first = math.floor(index * _scale(source, target))
     spill = np.float32(index + 1 - (first + 1) * (target / source))
     share = spill % np.float32(1) if spill > 0 else np.float32(0)
@@ -163,11 +179,13 @@ def _stretch_window(index: int, source: int, target: int) -> _Window:
 
 
 def _fixed_stretch_window(index: int, source: int, target: int) -> _Window:
+    """The same blend with fixed-point weights, which OpenCV uses for uint8 images."""
     first, weights = _stretch_window(index, source, target)
     return first, [round(weight * _FIXED_ONE) for weight in weights]
 
 
 def _bilinear_window(index: int, source: int, target: int) -> _Window:
+    """Plain bilinear sampling at the output pixel's centre, without antialiasing."""
     position = min(max((index + 0.5) * source / target - 0.5, 0.0), source - 1)
     first = math.floor(position)
     share = position - first
@@ -175,9 +193,9 @@ def _bilinear_window(index: int, source: int, target: int) -> _Window:
 
 
 def _triangle_window(index: int, source: int, target: int) -> _Window:
-    """Weigh by the distance from the output's centre, over a reach that grows as it shrinks."""
+    """Pillow's BILINEAR: a fixed-point triangle filter, which widens as the image shrinks."""
     centre, reach = (index + 0.5) * (source / target), max(source / target, 1.0)
     pixels = range(max(int(centre - reach + 0.5), 0), min(int(centre + reach + 0.5), source))
     heights = [max(1 - abs((pixel - centre + 0.5) * (1 / reach)), 0.0) for pixel in pixels]
-    total = functools.reduce(operator.add, heights)  # `sum` rounds otherwise from Python 3.12 on.
+    total = functools.reduce(operator.add, heights)  # `sum` rounds differently since Python 3.12.
     return pixels.start, [int(0.5 + height / total * 2**_PILLOW_BITS) for height in heights]

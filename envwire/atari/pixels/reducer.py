@@ -1,7 +1,7 @@
-"""The Atari pixel reduction: the maximum of two frames, turned gray and resized.
+"""The Atari pixel reduction: the maximum of two screens, converted to gray or RGB and resized.
 
-The numpy code here is the definition. `kernel` is its compiled twin and gives the same
-bytes; both take their numbers from `plan`.
+The numpy code here is the reference implementation. The compiled kernel in `kernel` gives the
+same bytes, and both take their tables from `plan`.
 """
 
 from __future__ import annotations
@@ -31,22 +31,27 @@ def make_reducer(
     *,
     compiled: bool | None = None,
 ) -> Reducer:
-    """Return `reducer(screens, out)` for one env. The palettes are uint8 (256, 3) and (256,).
+    """Return a function `reducer(screens, out)` that preprocesses the screens of one env.
 
-    `screens` is C-contiguous uint8 (2, height, width) and is only read. `out` has the reduction's
-    shape and dtype and is written whole. The reducer keeps neither. It remembers its last call in
-    order to redo only what changed, so sharing it between envs is slow, and between threads wrong.
+    `screens` is C-contiguous uint8, shaped (2, height, width), and is only read. `out` has the
+    reduction's shape and dtype, and is overwritten. The reducer keeps no reference to either. It
+    does remember the last screens, to recompute only what has changed. So sharing a reducer
+    between envs is slow, and sharing one between threads gives wrong results.
 
-    `compiled=None` uses machine code if this process can run it, and numpy otherwise.
+    Args:
+        reduction: The frame's size, color, resize method and dtype.
+        screen_shape: The (height, width) of a screen.
+        rgb_palette: The color of each palette index, as uint8 (256, 3).
+        gray_palette: ALE's gray level of each palette index, as uint8 (256,).
+        compiled: True for the kernel, False for numpy. None takes the kernel if it can run.
+
+    Raises:
+        UsageError: An argument is invalid, or `compiled` is True but machine code cannot run.
     """
     plan = plan_for(reduction, screen_shape, rgb_palette, gray_palette)
     update = _choose_updater(compiled)(plan)
-    screens_shape, shape, dtype, byte = (
-        (2, *plan.screen_shape),
-        plan.shape,
-        plan.dtype,
-        np.dtype("u1"),
-    )
+    screens_shape, shape, dtype = (2, *plan.screen_shape), plan.shape, plan.dtype
+    byte = np.dtype(np.uint8)
 
     def reducer(screens: np.ndarray, out: np.ndarray) -> None:
         # The kernel checks no bounds, so these checks are what keeps it inside `screens`.
@@ -74,6 +79,7 @@ def plan_for(
     rgb_palette: np.ndarray,
     gray_palette: np.ndarray,
 ) -> Plan:
+    """Validate the arguments of `make_reducer`, and return their (cached) plan."""
     screen_shape = checked_sides("The screen shape", screen_shape)
     return make_plan(
         screen_shape,
@@ -90,7 +96,7 @@ def plan_for(
 def warm_up() -> None:
     """Load the kernel and run it once, so that processes forked afterwards share it.
 
-    One kernel serves every reduction, and it starts no threads.
+    One kernel serves every reduction. It starts no threads, so forking remains safe.
     """
     gray = np.arange(256, dtype=np.uint8)
     reducer = make_reducer(Reduction(), (210, 160), np.stack([gray] * 3, axis=1), gray)
@@ -98,15 +104,15 @@ def warm_up() -> None:
 
 
 class _NumpyUpdater:
-    """Keep one env's frame up to date, by redoing the rows in which its screens changed."""
+    """Holds one env's frame. A call recomputes the rows that the new screens have changed."""
 
     def __init__(self, plan: Plan) -> None:
         (height, width), (out_height, out_width) = plan.screen_shape, plan.shape[:2]
         channels = len(plan.pooled)
         self._plan = plan
-        self._word = np.uint8 if width % 8 else np.uint64
+        self._word = np.uint8 if width % 8 else np.uint64  # Compares 8 pixels at once.
         self._previous = np.zeros((2, height, width), np.uint8).view(self._word)
-        self._narrowed = np.zeros((channels, height, out_width), np.float32)
+        self._row_sums = np.zeros((channels, height, out_width), np.float32)
         self._frame = np.zeros(plan.shape, plan.dtype)
         self._planes = self._frame.reshape(out_height, out_width, channels).transpose(2, 0, 1)
         self._stale = True
@@ -125,43 +131,45 @@ class _NumpyUpdater:
         self._stale = True  # A KeyboardInterrupt below must not leave half a frame behind.
         self._previous[...] = words
         for rows in _batches(changed, self._source_row_bytes):
-            self._narrowed[:, rows] = self._sum_along_rows(screens.take(rows, axis=1))
+            self._row_sums[:, rows] = self._sum_along_rows(screens.take(rows, axis=1))
         reached = changed[self._plan.rows.sources].any(axis=0)
         for rows in _batches(reached, self._frame_row_bytes):
-            self._planes[:, rows] = self._finish(self._sum_down_columns(rows))
+            self._planes[:, rows] = self._scale_and_round(self._sum_down_columns(rows))
         self._stale = False
         return self._frame
 
     def _sum_along_rows(self, screens: np.ndarray) -> np.ndarray:
+        """Look up the pooled colors and resize horizontally, to (channels, rows, frame width)."""
         plan = self._plan
         pairs = screens[0].astype(np.uint16)
         pairs <<= 8
         pairs |= screens[1]
-        # No index wraps, but this mode is twice as fast as the one that checks.
+        # No index is out of range, but "wrap" is twice as fast as the default mode.
         colors = plan.pooled.take(pairs, axis=1, mode="wrap")
         terms = colors[:, :, plan.columns.sources]
         if plan.fraction_bits:
             integers = terms.astype(np.int32) * plan.columns.weights.astype(np.int32)
-            return self._whole_part(integers.sum(axis=2))
+            return self._round_fixed_point(integers.sum(axis=2))
         terms *= plan.columns.weights
         return _add_in_order(terms.transpose(2, 0, 1, 3))
 
     def _sum_down_columns(self, rows: np.ndarray) -> np.ndarray:
+        """Resize vertically, for these rows of the frame."""
         plan = self._plan
-        terms = self._narrowed.take(plan.rows.sources.take(rows, axis=1), axis=1)
+        terms = self._row_sums.take(plan.rows.sources.take(rows, axis=1), axis=1)
         weights = plan.rows.weights.take(rows, axis=1)[:, :, None]
         if plan.shifts is None:
             terms *= weights
             return _add_in_order(terms.swapaxes(0, 1))
         before, after = plan.shifts
         integers = (terms.astype(np.int32) >> before) * weights.astype(np.int32) >> after
-        return self._whole_part(_add_in_order(integers.swapaxes(0, 1)))
+        return self._round_fixed_point(_add_in_order(integers.swapaxes(0, 1)))
 
-    def _whole_part(self, sums: np.ndarray) -> np.ndarray:
+    def _round_fixed_point(self, sums: np.ndarray) -> np.ndarray:
         bits = self._plan.fraction_bits
         return np.asarray(sums + (1 << bits >> 1) >> bits, np.float32)
 
-    def _finish(self, total: np.ndarray) -> np.ndarray:
+    def _scale_and_round(self, total: np.ndarray) -> np.ndarray:
         plan = self._plan
         if plan.shifts:
             total += plan.bias
@@ -176,12 +184,13 @@ class _NumpyUpdater:
 
 
 def _batches(mask: np.ndarray, row_bytes: int) -> list[np.ndarray]:
+    """Split the indices of a mask's true rows into batches of at most `_BATCH_BYTES`."""
     rows, count = mask.nonzero()[0], max(1, _BATCH_BYTES // row_bytes)
     return [rows[start : start + count] for start in range(0, len(rows), count)]
 
 
 def _add_in_order(terms: np.ndarray) -> np.ndarray:
-    """Sum along the first axis, in place. `np.sum` promises no order, and so no last bit."""
+    """Sum along the first axis, in place and in order. `np.sum` may round differently."""
     total: np.ndarray = terms[0]
     for tap in range(1, len(terms)):
         total += terms[tap]
