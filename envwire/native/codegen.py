@@ -1,7 +1,10 @@
-"""Functions and control flow of generated code, in Python's own notation.
+"""Functions and control flow for generated code.
 
-Python's `if` and `for` run while the code is written. `when`, `if_else`, `loop` and `switch` run in
-the code. Importing this module imports llvmlite.
+Python's own `if` and `for` run at compile time, and so decide which code is emitted. `when`,
+`if_else`, `loop`, `repeat` and `switch` emit branches that are taken at run time. The `likely`
+argument of a branch is a hint for code layout, and never changes a result.
+
+Importing this module imports llvmlite.
 """
 
 # mypy: disable-error-code="import-untyped"
@@ -24,90 +27,101 @@ Body = Callable[..., "Int | None"]
 
 
 def export(module: Any, body: Body, *arguments: Any) -> None:
-    """Write a C function with the name of `body`, which returns a word.
+    """Emit a C function that has the name of the code generator `body`, and returns an int64.
 
-    Each argument is `int`, `c_void_p`, or a ctypes structure that is passed by its address.
+    `arguments` are its parameters' types: `int`, `c_void_p`, or a ctypes structure. A structure is
+    passed by address, and reaches `body` as a `View`.
     """
     _define(module, body.__name__, body, arguments)
 
 
 def subroutine(body: Body) -> Callable[..., Value]:
-    """Make calls of `body` into calls in the code. Without this, each use is written out.
+    """Decorate a code generator, so that it is emitted once as a function and then called.
 
-    It is written once for each choice of its keyword arguments, which the code does not pass.
+    An undecorated generator is inlined wherever it is used. Positional arguments are passed at run
+    time. Keyword arguments are compile-time constants: each set of them gets its own function.
     """
 
     @functools.wraps(body)
-    def write_call(*arguments: Int | View, **fixed: object) -> Value:
+    def emit_call(*arguments: Int | View, **constants: object) -> Value:
         builder = current_builder.get()
-        name = ".".join([body.__module__, body.__name__, *map(str, fixed.values())])
+        name = ".".join([body.__module__, body.__name__, *map(str, constants.values())])
         if (function := builder.module.globals.get(name)) is None:
             kinds = [_kind_of(argument) for argument in arguments]
-            function = _define(builder.module, name, functools.partial(body, **fixed), kinds)
+            function = _define(builder.module, name, functools.partial(body, **constants), kinds)
             function.linkage = "internal"
             function.attributes.add("noinline")
-        return Value(builder.call(function, [_passed(argument) for argument in arguments]))
+        return Value(builder.call(function, [_as_argument(argument) for argument in arguments]))
 
-    return write_call
+    return emit_call
 
 
 def call(address: Value, *arguments: Int | View) -> Value:
-    """Call what another module has exported."""
-    builder, passed = current_builder.get(), [_passed(argument) for argument in arguments]
+    """Emit a call through a pointer to a C function that takes and returns words or pointers."""
+    builder, passed = current_builder.get(), [_as_argument(argument) for argument in arguments]
     kind = ir.FunctionType(WORD, [argument.type for argument in passed]).as_pointer()
     return Value(builder.call(builder.inttoptr(builder.ptrtoint(address.raw, WORD), kind), passed))
 
 
 def ret(value: Int = 0) -> None:
-    """Return from the function."""
+    """Return `value` from the generated function."""
     current_builder.get().ret(raw(value))
 
 
 def new_label() -> Label:
+    """Return a jump target. `place_label` later fixes its position in the code."""
     return current_builder.get().append_basic_block()
 
 
 def place_label(target: Label) -> None:
-    """Go on writing at a label. The code before falls through to it."""
+    """Put the label at the current position. The code before it falls through to it."""
     jump(target)
     current_builder.get().position_at_end(target)
 
 
 def jump(target: Label) -> None:
+    """Jump to a label. Emits nothing directly after a `ret` or another jump."""
     if not (builder := current_builder.get()).block.is_terminated:
         builder.branch(target)
 
 
-def jump_if(truth: Bool, target: Label, likely: bool | None = None) -> None:
-    _branch(truth, target, onward := new_label(), likely)
-    place_label(onward)
+def jump_if(condition: Bool, target: Label, likely: bool | None = None) -> None:
+    _branch(condition, target, otherwise := new_label(), likely)
+    place_label(otherwise)
 
 
 def jump_to_case(value: Int, targets: Mapping[int, Label], otherwise: Label) -> None:
+    """Jump to `targets[value]`, or to `otherwise` if there is no such key."""
     table = current_builder.get().switch(raw(value), otherwise)
     for case, target in targets.items():
         table.add_case(case, target)
 
 
 @contextlib.contextmanager
-def when(truth: Bool, likely: bool | None = None) -> Iterator[None]:
-    _branch(truth, then := new_label(), after := new_label(), likely)
+def when(condition: Bool, likely: bool | None = None) -> Iterator[None]:
+    """Run the `with` block only if the condition holds at run time."""
+    _branch(condition, then := new_label(), after := new_label(), likely)
     place_label(then)
     yield
     place_label(after)
 
 
 @contextlib.contextmanager
-def if_else(truth: Bool, likely: bool | None = None) -> Iterator[tuple[Any, Any]]:
-    """Yield two contexts: for where it holds, and for where it does not."""
-    _branch(truth, then := new_label(), otherwise := new_label(), likely)
+def if_else(condition: Bool, likely: bool | None = None) -> Iterator[tuple[Any, Any]]:
+    """Yield two context managers, for the true and the false branch. Enter each of them once.
+
+    with if_else(x > 0) as (positive, other):
+        with positive: ...
+        with other: ...
+    """
+    _branch(condition, then := new_label(), otherwise := new_label(), likely)
     yield _arm(then, after := new_label()), _arm(otherwise, after)
     place_label(after)
 
 
 @contextlib.contextmanager
 def loop(start: Int, stop: Int, step: int = 1) -> Iterator[Value]:
-    """Count like `range`."""
+    """Run the `with` block for each value of `range(start, stop, step)`. `step` is positive."""
     counter, body, after = Variables(at=start), new_label(), new_label()
     _branch(start < stop, body, after)
     place_label(body)
@@ -119,7 +133,7 @@ def loop(start: Int, stop: Int, step: int = 1) -> Iterator[Value]:
 
 @contextlib.contextmanager
 def repeat() -> Iterator[Label]:
-    """Run the body again and again, until it jumps to the label that this yields."""
+    """Emit `while True`. Yields the label after the loop: jump to that label to break out."""
     place_label(top := new_label())
     yield (after := new_label())
     jump(top)
@@ -127,7 +141,11 @@ def repeat() -> Iterator[Label]:
 
 
 def switch(value: Int, cases: Iterable[int]) -> Iterator[int]:
-    """Yield each case: what is written meanwhile runs if `value` equals it."""
+    """Emit a `switch` statement, as in `for case in switch(value, (1, 2)): ...`.
+
+    The body of the `for` is emitted once per case, and runs if `value == case`. Cases do not fall
+    through, and any other value skips them all.
+    """
     arms = {case: new_label() for case in cases}
     jump_to_case(value, arms, after := new_label())
     for case, arm in arms.items():
@@ -138,24 +156,26 @@ def switch(value: Int, cases: Iterable[int]) -> Iterator[int]:
 
 @contextlib.contextmanager
 def _arm(start: Label, after: Label) -> Iterator[None]:
+    """Emit the `with` block at the label `start`, followed by a jump to `after`."""
     place_label(start)
     yield
     jump(after)
 
 
-def _branch(truth: Bool, yes: Label, no: Label, likely: bool | None = None) -> None:
-    branch = current_builder.get().cbranch(raw(truth, BIT), yes, no)
+def _branch(condition: Bool, yes: Label, no: Label, likely: bool | None = None) -> None:
+    branch = current_builder.get().cbranch(raw(condition, BIT), yes, no)
     if likely is not None:
         branch.set_weights([99, 1] if likely else [1, 99])
 
 
 def _define(module: Any, name: str, body: Body, kinds: Sequence[Any]) -> Any:
+    """Emit a function by calling `body` with symbolic arguments of the types `kinds`."""
     signature = ir.FunctionType(WORD, [WORD if kind is int else POINTER for kind in kinds])
     function = ir.Function(module, signature, name)
     function.attributes.add("nounwind")
     outer = current_builder.set(builder := ir.IRBuilder(function.append_basic_block()))
     try:
-        place_label(new_label())  # The first block is for variables.
+        place_label(new_label())  # The entry block is reserved for stack allocations.
         arguments = [
             Value(argument) if kind in (int, ctypes.c_void_p) else View(Value(argument), kind)
             for argument, kind in zip(function.args, kinds, strict=True)
@@ -174,5 +194,5 @@ def _kind_of(argument: Int | View) -> Any:
     return int if raw(argument).type == WORD else ctypes.c_void_p
 
 
-def _passed(argument: Int | View) -> Any:
+def _as_argument(argument: Int | View) -> Any:
     return raw(argument.address if isinstance(argument, View) else argument)

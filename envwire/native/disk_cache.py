@@ -1,4 +1,8 @@
-"""Keeps compiled code between runs. Whatever goes wrong with it costs only time."""
+"""A cache of compiled code on disk, in $XDG_CACHE_HOME/envwire or ~/.cache/envwire.
+
+Each file holds a SHA-256 digest followed by the content. A missing, damaged or unwritable cache
+is never an error: the code is then compiled again.
+"""
 
 from __future__ import annotations
 
@@ -10,12 +14,12 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-_PATIENCE_S = 30.0  # For another process that is compiling, and may have been stopped.
+_LOCK_TIMEOUT_S = 30.0  # The process that holds the lock may have been suspended.
 _MAX_UNUSED_S = 30 * 24 * 3600
 
 
 def cached(name: str, make: Callable[[], bytes]) -> bytes:
-    """Return what `make` has returned under this name, or call it."""
+    """Return the content stored under `name`. On a miss, call `make` and store its result."""
     if (folder := cache_folder()) is None:
         return make()
     if (content := _read(folder / name)) is None:
@@ -27,32 +31,38 @@ def cached(name: str, make: Callable[[], bytes]) -> bytes:
 
 
 def stored(name: str) -> bytes | None:
+    """Return the content stored under `name`, or None."""
     folder = cache_folder()
     return None if folder is None else _read(folder / name)
 
 
 def cache_folder() -> Path | None:
-    """Return the folder, if it can be made and is ours alone: we run what is in it."""
+    """Create and return the cache folder, or return None if there is no safe one.
+
+    We execute what the folder holds, so it must belong to this user and be writable by no other.
+    """
     try:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "envwire"
         folder.mkdir(0o700, parents=True, exist_ok=True)
         found = folder.stat()
-    except (OSError, RuntimeError):  # RuntimeError: there is no home.
+    except (OSError, RuntimeError):  # RuntimeError: the user has no home folder.
         return None
     return folder if found.st_uid == os.getuid() and not found.st_mode & 0o022 else None
 
 
 def _read(path: Path) -> bytes | None:
+    """Return a file's content, or None if the file is missing or does not match its digest."""
     try:
-        stored = path.read_bytes()
+        data = path.read_bytes()
     except OSError:
         return None
     with contextlib.suppress(OSError):
         os.utime(path)  # Marks the file as used, for `_prune`.
-    return stored[32:] if hashlib.sha256(stored[32:]).digest() == stored[:32] else None
+    return data[32:] if hashlib.sha256(data[32:]).digest() == data[:32] else None
 
 
 def _write(path: Path, content: bytes) -> None:
+    """Write a file atomically, ignoring errors."""
     with contextlib.suppress(OSError), tempfile.NamedTemporaryFile(dir=path.parent) as file:
         file.write(hashlib.sha256(content).digest() + content)
         file.flush()
@@ -60,9 +70,9 @@ def _write(path: Path, content: bytes) -> None:
 
 
 def _prune(folder: Path) -> None:
-    """Delete old versions' code, and the locks and temporary files of killed processes.
+    """Delete the files that have gone unused for 30 days: old code, stale locks, temporary files.
 
-    Only age tells what is stale, because other installs and hosts may share the folder.
+    We go by age alone, because other installations and hosts may share the folder.
     """
     oldest = time.time() - _MAX_UNUSED_S
     for path in folder.glob("*"):
@@ -73,16 +83,16 @@ def _prune(folder: Path) -> None:
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    """Let one of many processes that start together compile for all.
+    """Hold a file lock, so that of many processes that start together only one compiles.
 
     The lock only saves work, so a process that cannot get it goes on without it.
     """
-    import filelock  # Takes 25 ms, which a start with a warm cache need not pay.
+    import filelock  # Imported late: it takes 25 ms, and a warm cache needs no lock.
 
     with contextlib.ExitStack() as stack:
         # NotImplementedError: the file system has no locks. A timeout is an OSError.
         with contextlib.suppress(OSError, NotImplementedError):
-            stack.enter_context(filelock.FileLock(path, timeout=_PATIENCE_S, mode=0o600))
+            stack.enter_context(filelock.FileLock(path, timeout=_LOCK_TIMEOUT_S, mode=0o600))
         yield
-    with contextlib.suppress(OSError):  # Whoever still waits for the lock will find the code.
+    with contextlib.suppress(OSError):  # A process that still waits for it will find the result.
         path.unlink()

@@ -1,4 +1,8 @@
-"""Memory as generated code sees it: ctypes structures and arrays that load and store."""
+"""Memory access for generated code. ctypes types describe the layout.
+
+The same ctypes structure thus serves Python and generated code. Loading an integer of any size
+widens it to 64 bits, and storing one truncates it to the size of its field.
+"""
 
 # mypy: disable-error-code="import-untyped"
 
@@ -10,6 +14,8 @@ from typing import Any
 
 from llvmlite import ir
 
+from envwire.native.debugging import emit_bounds_check
+from envwire.native.settings import is_set
 from envwire.native.values import (
     BIT,
     BYTE,
@@ -23,11 +29,15 @@ from envwire.native.values import (
     raw,
 )
 
-_NOT_INTEGERS = {ctypes.c_float: FLOAT, ctypes.c_double: DOUBLE, ctypes.c_void_p: POINTER}
+_NON_INTEGER_TYPES = {ctypes.c_float: FLOAT, ctypes.c_double: DOUBLE, ctypes.c_void_p: POINTER}
 
 
 class View:
-    """A ctypes structure at an address. Its attributes are its fields."""
+    """A ctypes structure of the type `kind` at `address`.
+
+    Reading an attribute emits a load of that field, and assigning to it emits a store. A field that
+    is a structure reads as a `View`, and one that is an array or a typed pointer as an `Array`.
+    """
 
     __slots__ = ("address", "kind")
     address: Value
@@ -47,67 +57,84 @@ class View:
 
 
 class Array:
-    """Items of a ctypes type at an address. Nothing checks an index."""
+    """Items of the ctypes type `kind` at `address`. Indexing emits a load or a store.
 
-    def __init__(self, address: Value, kind: Any) -> None:
-        self.address, self.kind = address, kind
+    Indices are only checked under ENVWIRE_CHECK_BOUNDS, and only if `length` is known.
+    """
+
+    def __init__(self, address: Value, kind: Any, length: int | None = None) -> None:
+        self.address, self.kind, self._length = address, kind, length
 
     def __getitem__(self, index: Int) -> Any:
-        return _load(self.at(index), self.kind)
+        return _load(self._checked_at(index), self.kind)
 
     def __setitem__(self, index: Int, value: Any) -> None:
-        _store(self.at(index), self.kind, value)
+        _store(self._checked_at(index), self.kind, value)
 
     def at(self, index: Int) -> Value:
+        """Return the address of an item. This is no access, so the index is never checked."""
         return self.address.offset(index * ctypes.sizeof(self.kind))
 
     def load_vector(self, index: Int, lanes: int) -> Value:
-        kind = ir.VectorType(_scalar(self.kind), lanes)
-        return Value(current_builder.get().load(self.at(index).raw, typ=kind, align=1))
+        """Load `lanes` consecutive items as a vector. They need no alignment."""
+        kind = ir.VectorType(_llvm_type(self.kind), lanes)
+        return Value(
+            current_builder.get().load(self._checked_at(index, lanes).raw, typ=kind, align=1)
+        )
 
     def store_vector(self, index: Int, vector: Value) -> None:
-        current_builder.get().store(vector.raw, self.at(index).raw, align=1)
+        address = self._checked_at(index, vector.raw.type.count)
+        current_builder.get().store(vector.raw, address.raw, align=1)
+
+    def _checked_at(self, index: Int, count: int = 1) -> Value:
+        if self._length is not None and is_set("ENVWIRE_CHECK_BOUNDS"):
+            emit_bounds_check(index, self._length - count)
+        return self.at(index)
 
 
 class Variables:
-    """Local variables, as attributes. LLVM keeps them in registers."""
+    """Mutable local variables: `local = Variables(total=0)`, and then `local.total += x`.
 
-    def __init__(self, **firsts: Int) -> None:
-        places = {name: _allocate(raw(first).type) for name, first in firsts.items()}
-        vars(self).update(_places=places, _latest={})
-        for name, first in firsts.items():
-            setattr(self, name, first)
+    Use these for any value that is assigned in a run-time loop or branch and read outside it. Each
+    keeps the type of its initial value. LLVM moves them from the stack to registers.
+    """
+
+    def __init__(self, **initial: Int) -> None:
+        allocas = {name: _allocate(raw(value).type) for name, value in initial.items()}
+        vars(self).update(_allocas=allocas, _latest={})
+        for name, value in initial.items():
+            setattr(self, name, value)
 
     def __getattr__(self, name: str) -> Any:
         builder = current_builder.get()
         block, value = self._latest.get(name, (None, None))
-        if block is not builder.block:  # Within a block we know the value, and emit less.
-            place = self._places[name]
-            value = Value(builder.load(place, typ=place.allocated_type))
+        if block is not builder.block:  # Within one basic block, reuse the known value.
+            alloca = self._allocas[name]
+            value = Value(builder.load(alloca, typ=alloca.allocated_type))
             self._latest[name] = builder.block, value
         return value
 
     def __setattr__(self, name: str, value: Int) -> None:
-        builder, place = current_builder.get(), self._places[name]
-        builder.store(raw(value, place.allocated_type), place)
+        builder, alloca = current_builder.get(), self._allocas[name]
+        builder.store(raw(value, alloca.allocated_type), alloca)
         self._latest[name] = builder.block, value
 
 
 def stack_array(kind: Any, count: int) -> Array:
-    """Return an array on the stack, which starts with any content."""
+    """Return an uninitialized array of `count` items on the function's stack."""
     memory = _allocate(ir.ArrayType(BYTE, count * ctypes.sizeof(kind)))
     memory.align, memory.type = 32, POINTER
-    return Array(Value(memory), kind)
+    return Array(Value(memory), kind, count)
 
 
 def constant_array(name: str, content: bytes, kind: Any = ctypes.c_uint8) -> Array:
-    """Return an array that is part of the code."""
+    """Return a read-only array that is stored with the code, once for each `name`."""
     module, layout = current_builder.get().module, ir.ArrayType(BYTE, len(content))
     if name not in module.globals:
-        made = ir.GlobalVariable(module, layout, name)
-        made.initializer, made.global_constant = layout(bytearray(content)), True
-        made.linkage, made.align, made.type = "private", 32, POINTER
-    return Array(Value(module.globals[name]), kind)
+        variable = ir.GlobalVariable(module, layout, name)
+        variable.initializer, variable.global_constant = layout(bytearray(content)), True
+        variable.linkage, variable.align, variable.type = "private", 32, POINTER
+    return Array(Value(module.globals[name]), kind, len(content) // ctypes.sizeof(kind))
 
 
 def memcpy(target: Value, source: Value, count: Int) -> None:
@@ -123,12 +150,12 @@ def memset(target: Value, byte: int, count: Int) -> None:
 
 
 def fence(reads_only: bool = False) -> None:
-    """Let no other process see an access after this before those ahead of it."""
+    """Emit a memory barrier: a full one, or with `reads_only` an acquire barrier."""
     current_builder.get().fence("acquire" if reads_only else "seq_cst")
 
 
 def atomic_add(address: Value, amount: Int) -> Value:
-    """Add to a word, and return what it was. This is a fence too."""
+    """Atomically add to the int64 at `address`, as a full barrier. Return the old value."""
     builder = current_builder.get()
     fence()
     before = Value(builder.atomic_rmw("add", address.raw, raw(amount), "seq_cst"))
@@ -137,6 +164,7 @@ def atomic_add(address: Value, amount: Int) -> Value:
 
 
 def _allocate(kind: Any) -> Any:
+    """Reserve stack space in the entry block, from where LLVM can promote it to a register."""
     start = ir.IRBuilder()
     start.position_before(current_builder.get().function.entry_basic_block.terminator)
     return start.alloca(kind)
@@ -144,25 +172,26 @@ def _allocate(kind: Any) -> Any:
 
 @functools.cache
 def _fields(structure: Any) -> dict[str, tuple[int, Any]]:
+    """Return the offset and the type of each field of a ctypes structure."""
     return {name: (getattr(structure, name).offset, kind) for name, kind in structure._fields_}
 
 
-def _scalar(kind: Any) -> Any:
+def _llvm_type(kind: Any) -> Any:
     if issubclass(kind, ctypes._Pointer):
         return POINTER
-    return _NOT_INTEGERS.get(kind) or ir.IntType(8 * ctypes.sizeof(kind))
+    return _NON_INTEGER_TYPES.get(kind) or ir.IntType(8 * ctypes.sizeof(kind))
 
 
 def _load(address: Value, kind: Any) -> Any:
     if issubclass(kind, ctypes.Structure):
         return View(address, kind)
     if issubclass(kind, ctypes.Array):
-        return Array(address, kind._type_)
+        return Array(address, kind._type_, kind._length_)
     builder = current_builder.get()
     if issubclass(kind, ctypes._Pointer):
         return Array(_load(address, ctypes.c_void_p), kind._type_)
-    loaded = builder.load(address.raw, typ=_scalar(kind), align=1)
-    if kind in _NOT_INTEGERS:
+    loaded = builder.load(address.raw, typ=_llvm_type(kind), align=1)
+    if kind in _NON_INTEGER_TYPES:
         return Value(loaded)
     return Value((builder.sext if kind(-1).value < 0 else builder.zext)(loaded, WORD))
 
@@ -170,7 +199,7 @@ def _load(address: Value, kind: Any) -> Any:
 def _store(address: Value, kind: Any, value: Any) -> None:
     if isinstance(value, View):
         return memcpy(address, value.address, ctypes.sizeof(kind))
-    builder, scalar = current_builder.get(), _scalar(kind)
+    builder, scalar = current_builder.get(), _llvm_type(kind)
     stored = raw(value, scalar)
     if stored.type != scalar:
         stored = (builder.zext if stored.type == BIT else builder.trunc)(stored, scalar)

@@ -1,7 +1,8 @@
-"""Decides whether this process can run machine code. Importing it does not import llvmlite.
+"""Decides whether this process can run machine code. Importing this does not import llvmlite.
 
-Callers fall back to numpy, ZeroMQ or ALE only for a reason that `fallback_reason` gives. An
-exception from our own code generators is a bug, and is raised.
+Importing a compiled module loads llvmlite and may compile, so callers import one inside a
+function, after `fallback_reason()` has returned None. They fall back to numpy, ZeroMQ or ALE only
+for the reasons given here. An exception from a code generator is a bug, and is never caught.
 """
 
 # mypy: disable-error-code="import-untyped"
@@ -15,9 +16,14 @@ import os
 SWITCHED_OFF = "ENVWIRE_NO_COMPILE is set"
 
 
+def is_set(variable: str) -> bool:
+    """Return whether an environment variable is switched on: present, and not empty or "0"."""
+    return os.environ.get(variable, "") not in ("", "0")
+
+
 def fallback_reason() -> str | None:
     """Return why this process cannot run machine code, or None if it can."""
-    if os.environ.get("ENVWIRE_NO_COMPILE", "") not in ("", "0"):
+    if is_set("ENVWIRE_NO_COMPILE"):
         return SWITCHED_OFF
     if (cause := _llvmlite_import_error()) is not None:
         return f"llvmlite cannot be loaded ({cause})"
@@ -33,7 +39,7 @@ def fallback_reason() -> str | None:
     return None
 
 
-@functools.cache  # Python repeats a failed import in full.
+@functools.cache  # Python does not cache a failed import, and retrying one is slow.
 def _llvmlite_import_error() -> str | None:
     try:
         importlib.import_module("llvmlite.binding")

@@ -1,4 +1,7 @@
-"""Digests the source files that generated code can depend on, for its cache key."""
+"""Hashes the source files that generated code depends on, as a part of its cache key.
+
+An edit to any of these files thus causes a recompile, with no version number to maintain.
+"""
 
 from __future__ import annotations
 
@@ -8,23 +11,23 @@ import importlib.util
 import re
 from pathlib import Path
 
-# Captures the subpackage in an import statement. The lookbehind checks for "from" or "import": a
-# pattern that starts with a literal is much faster.
+# Captures X in "from envwire.X", "import envwire.X" and "from envwire import X". The keyword is
+# checked by a lookbehind, because a pattern that starts with a literal is much faster.
 _IMPORT = re.compile(rb"envwire(?<=(?:from|port) envwire)(?:\.| import )(\w+)")
 
 
 def fingerprint(module: str) -> bytes:
-    """Digest every file that can affect the code which a module of envwire generates.
+    """Return a digest of every file that can affect the code that `module` generates.
 
-    Call this while the module is imported: a later upgrade would change the files, but not the
-    generator that is in memory.
+    Call this at the module's import time, as `fingerprint(__name__)`. Later, an upgrade may have
+    replaced the files on disk while the old generator is still the one in memory.
     """
     digests = (_read(package)[0] for package in sorted(packages_reached(module)))
     return hashlib.sha256(b"".join(digests)).digest()
 
 
 def packages_reached(module: str) -> set[str]:
-    """Return the module's top-level subpackage, and all that it imports, directly or not."""
+    """Return the subpackage that holds `module`, and all that this imports, transitively."""
     reached: set[str] = set()
     pending = {module.split(".")[1]}
     while pending:

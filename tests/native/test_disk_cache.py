@@ -39,7 +39,7 @@ def test_a_folder_that_others_can_write_is_not_read(folder):
 
 def test_a_stopped_compiler_is_not_waited_for_for_ever(folder, monkeypatch):
     cached("a", lambda: b"first")
-    monkeypatch.setattr(disk_cache, "_PATIENCE_S", 0.1)
+    monkeypatch.setattr(disk_cache, "_LOCK_TIMEOUT_S", 0.1)
     held = os.open(folder / "b.lock", os.O_RDONLY | os.O_CREAT)
     fcntl.flock(held, fcntl.LOCK_EX)
     assert (cached("a", bytes), cached("b", lambda: b"second")) == (b"first", b"second")

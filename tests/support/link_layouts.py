@@ -24,17 +24,16 @@ APPLE_SILICON = ("arm64-apple-darwin24.0.0", "apple-m1", "")
 
 def load_modules():
     """Return each module's object file and writer, by its name in the cache."""
-    found, load = {}, jit.load
+    found, object_file = {}, jit.object_file
 
     def note(name, version, write):
-        code = jit.cached(jit.cache_name(name, version), lambda: jit.compile_module(write))
-        found[name] = code, write
-        return load(name, version, write)
+        found[name] = object_file(name, version, write), write
+        return found[name][0]
 
-    jit.load = note
+    jit.object_file = note
     for name in MODULES:
         importlib.import_module(f"envwire.{name}")
-    jit.load = load
+    jit.object_file = object_file
     assert len(found) == len(MODULES)
     return found
 

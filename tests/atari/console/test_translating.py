@@ -13,6 +13,7 @@ from helpers import assert_same, play, random_actions
 from envwire.atari.console.translator import translation
 from envwire.atari.games.game import game_named
 from envwire.atari.games.roms import bundled_roms
+from envwire.native import disk_cache
 
 GAME = "basic_math"  # The smallest.
 NO_PYTHON = "sys.executable = '/bin/false'"
@@ -56,7 +57,7 @@ def children(pid):
 def cache(tmp_path):
     """A cache that lacks only the games."""
     (folder := tmp_path / "envwire").mkdir(0o700)
-    usual = translation.disk_cache.cache_folder()
+    usual = disk_cache.cache_folder()
     for path in (*usual.glob("console-*"), *usual.glob("colors-*")):
         (folder / path.name).write_bytes(path.read_bytes())
     return tmp_path
@@ -118,7 +119,7 @@ def test_verify_fails_on_a_difference(cache):
         "from envwire.atari.console import board; board.PADDLE_TURN += 9000;"
         "from envwire.cli.app import main; main()"
     )
-    done = run(translation.disk_cache.cache_folder().parent, "-c", script, "verify", "breakout")
+    done = run(disk_cache.cache_folder().parent, "-c", script, "verify", "breakout")
     assert "DIFFERENT. After frame" in done.stdout
     assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "0 of 1 game equal")
 

@@ -8,7 +8,7 @@ from envwire.atari.console.board import Board
 from envwire.atari.console.driver import board_of
 from envwire.atari.console.translator import blocks, discovery, profile
 from envwire.atari.games.game import Game
-from envwire.native import disk_cache, jit, sources
+from envwire.native import jit, sources
 
 _VERSION = sources.fingerprint(__name__)
 _HOT_PER_FRAME = 4
@@ -20,7 +20,7 @@ def cache_name(game: Game) -> str:
 
 def compiled(game: Game, image: bytes) -> bytes:
     """Return the game's translation, from the cache if it is there. Compiling takes seconds."""
-    return disk_cache.cached(cache_name(game), lambda: jit.compile_module(writer(game, image)))
+    return jit.object_file(game.name, _VERSION, lambda module: writer(game, image)(module))
 
 
 def writer(game: Game, image: bytes) -> jit.Writer:
