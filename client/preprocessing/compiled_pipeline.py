@@ -1,7 +1,14 @@
-"""The compiled pipeline. Importing this module loads it.
+"""The preprocessing of a step or an automatic reset, as machine code. Importing this loads it.
 
-Each function names the numpy that defines it. `slots` and `rows` are arrays of int64: envs, and
-where each goes in `batch`, which is negative if there is none.
+The numpy code in this package and in `Episodes` is the reference. Each code generator here names
+the method that it must match. The generators share these arguments:
+
+- `state`: the pool's `PipelineStruct`, which points at its per-env arrays and holds its settings.
+- `slots`, `count`: an int64 array of the indices of the envs to work on, and its length.
+- `batch`: the index of the output batch in the pool's ring of batches, or negative for none.
+- `rows`: an int64 array with the row of that batch for each env in `slots`.
+- `stacking`: where the frame stacks are. An env's "history" is its circular buffer of frames.
+- `row` (singular): the record in which a worker reports one env's result.
 """
 
 from __future__ import annotations
@@ -47,7 +54,12 @@ def _prepare(
     float_bytes: Int,
     by_row: bool = False,
 ) -> Int:
-    """Write tasks, as `Episodes.begin` sends requests. Return 0 at once if one needs a seed."""
+    """Write each env's next task for its worker: a step, or a reset if its episode has ended.
+
+    Matches `Episodes.begin`, which sends messages instead. `actions` has `action_bytes` per env, in
+    the order of `slots`, or of `rows` if `by_row`. `float_bytes` is the width of float actions.
+    Returns 1, or 0 with nothing changed if a reset needs a seed, which only the numpy path sends.
+    """
     with loop(0, count) as position:
         slot = Array(slots, c_int64)[position]
         with when((state.phase[slot] == DONE) & (state.seed_due[slot] != 0), likely=False):
@@ -55,27 +67,21 @@ def _prepare(
     with loop(0, count) as position:
         slot = Array(slots, c_int64)[position]
         task = View(state.tasks.offset(slot * state.task_bytes), Task)
-        task.batch, task.row, task.float_bytes = (
-            batch,
-            Array(rows, c_int64)[position],
-            float_bytes,
-        )
-        action, room = (
-            actions.offset((task.row if by_row else position) * action_bytes),
-            task.address.offset(HEAD_BYTES),
-        )
+        task.batch, task.row, task.float_bytes = batch, Array(rows, c_int64)[position], float_bytes
+        action = actions.offset((task.row if by_row else position) * action_bytes)
+        payload = task.address.offset(HEAD_BYTES)
         steps, resets = state.phase[slot] != DONE, state.autoresets != 0
         task.type = select(steps, STEP, select(resets, RESET, NOTHING))
         state.doing[slot] = select(steps, STEPPING, select(resets, RESETTING, WAITING))
-        with if_else(state.is_atari != 0) as (console, other):
-            with console:
+        with if_else(state.is_atari != 0) as (atari, other):
+            with atari:
                 task.oldest = state.pushes[slot] % state.depth
                 with when(steps, likely=True):
-                    encode(state, slot, Array(action, c_int64)[0], Array(room, c_uint8))
+                    encode(state, slot, Array(action, c_int64)[0], Array(payload, c_uint8))
                 with when(~steps & resets):
-                    _prepare_reset(state, slot, task, room)
+                    _prepare_reset(state, slot, task, payload)
             with other:
-                memcpy(room, action, action_bytes)
+                memcpy(payload, action, action_bytes)
     return 1
 
 
@@ -89,30 +95,37 @@ def _prepare_choices(
     first: Value,
     choices: Value,
 ) -> Int:
-    """Likewise for discrete actions in the order of rows. Return 0 also if `Pool` would refuse."""
+    """Validate discrete int64 actions, given in the order of `rows`, and then do as `_prepare`.
+
+    Returns 0 with nothing changed if an env is busy or was never reset, or if an action is not in
+    `range(first, first + choices)`. The numpy path then raises the error.
+    """
     with loop(0, count) as position:
         slot, action = Array(slots, c_int64)[position], Array(actions, c_int64)[position]
-        at_rest = (state.doing[slot] == IDLE) & (state.phase[slot] != UNSTARTED)
-        with when(~(in_range(action - first, 0, choices) & at_rest), likely=False):
+        ready = (state.doing[slot] == IDLE) & (state.phase[slot] != UNSTARTED)
+        with when(~(in_range(action - first, 0, choices) & ready), likely=False):
             ret(0)
     return _prepare(state, slots, rows, count, batch, actions, 8, 0, by_row=True)
 
 
 def _set_aside(state: View, stacking: View, spare: Value, slots: Value, count: Value) -> None:
-    """Copy what these envs' next tasks will replace in their history. See `SpareHistory`."""
+    """Back up to `spare` the frames that the next tasks will overwrite. See `SpareHistory`.
+
+    An Atari step overwrites only the oldest frame of the history. Anything else overwrites all.
+    """
     with loop(0, count) as position, loop(0, stacking.leaf_count) as index:
         slot, leaf = Array(slots, c_int64)[position], stacking.leaves[index]
         size, part = leaf.frame_bytes, Variables(first=0, frames=stacking.depth)
         with when((state.is_atari != 0) & (state.phase[slot] != DONE)):
             part.first, part.frames = state.pushes[slot] % state.depth, 1
-        with when(state.doing[slot] == IDLE, likely=True):  # Or the call is about to be refused.
+        with when(state.doing[slot] == IDLE, likely=True):  # A busy env's step will be refused.
             at = leaf.in_history + slot * stacking.depth * size
             frames = stacking.history.offset(at + part.first * size)
             memcpy(spare.offset(at), frames, part.frames * size)
 
 
 def _draw(stream: Value, ordinal: Int) -> Value:
-    """As `rng.peek`, counted from 1."""
+    """Return the `ordinal`-th next number of a random stream, from 1 on. Matches `rng.peek`."""
     mixed: Value = stream + ordinal * _GAMMA
     for shift, factor in rng.ROUNDS:
         mixed = (mixed ^ mixed.logical_shift_right(shift)) * sign_extend(factor, 64)
@@ -120,45 +133,53 @@ def _draw(stream: Value, ordinal: Int) -> Value:
 
 
 def encode(state: View, slot: Value, action: Value, codes: Array) -> None:
-    """As `StickyActions.encode`."""
-    chosen = _set_of(state, slot).codes[action & 31]
+    """Write the ALE action code of each frame of a step. Matches `StickyActions.encode`."""
+    chosen = _action_set_of(state, slot).codes[action & 31]
     sticks = Variables(still=as_int(state.sticky_below != 0))
     with loop(0, state.frame_skip) as frame:
         with when((sticks.still != 0) & (frame < state.sticky_draws)):
             draw = _draw(state.stream[slot], frame + 1)
+            # Flipping both sign bits makes the signed comparison an unsigned one.
             sticks.still = as_int((draw ^ _SIGN) <= (state.sticky_below ^ _SIGN))
         codes[frame] = select(sticks.still != 0, state.previous_action[slot], chosen)
 
 
 def _prepare_reset(state: View, slot: Value, task: View, presses: Value) -> None:
-    """As `StickyActions.prepare_reset`."""
-    same_game, own, task.noops = state.resumable[slot] != 0, _set_of(state, slot), 0
+    """Set the no-ops and button presses of a reset. Matches `StickyActions.prepare_reset`."""
+    same_game, action_set, task.noops = state.resumable[slot] != 0, _action_set_of(state, slot), 0
     with when(state.noop_choices != 0):
         task.noops = _draw(state.stream[slot], 1) % state.noop_choices + state.noop_min
         state.stream[slot] += _GAMMA
     drawn = select(state.planned_noops[slot] < 0, task.noops, state.planned_noops[slot])
     idles = state.idles_after_life != 0
-    task.noops = select(idles & same_game, state.frame_skip, maximum(drawn - own.noops_saved, 0))
-    task.pool_prologue = idles & (same_game | (own.press_count * state.pools_presses != 0))
+    task.noops = select(
+        idles & same_game, state.frame_skip, maximum(drawn - action_set.noops_saved, 0)
+    )
+    task.pool_prologue = idles & (same_game | (action_set.press_count * state.pools_presses != 0))
     task.keep_game, task.keep_history = same_game, same_game & (state.keeps_history != 0)
-    task.presses, task.presses_first = own.press_count, state.presses_first
-    memcpy(presses, own.presses.address, own.press_count)
+    task.presses, task.presses_first = action_set.press_count, state.presses_first
+    memcpy(presses, action_set.presses.address, action_set.press_count)
 
 
-def _set_of(state: View, slot: Value) -> View:
-    own: View = state.sets[state.action_set[slot]]
-    return own
+def _action_set_of(state: View, slot: Value) -> View:
+    """Return the env's action set, as a view of a `PackedSet`."""
+    action_set: View = state.sets[state.action_set[slot]]
+    return action_set
 
 
 def _absorb(
     state: View, stacking: View, slots: Value, rows: Value, count: Value, batch: Value
 ) -> Int:
-    """Do as `Episodes.absorb` does, and fill the batch. Say if a game or fault is to tell."""
-    news = Variables(found=0)
+    """Update the envs' state from their workers' results, and write their stacks to the batch.
+
+    Matches `Episodes.absorb`. An env is `delivered` if its worker has already stacked its frames.
+    Returns nonzero if a game has ended or an env has an error code, which `info` must then report.
+    """
+    report = Variables(needed=0)
     with loop(0, count) as position:
         slot = Array(slots, c_int64)[position]
         row, doing = state.rows.offset(slot * state.row_bytes), state.doing[slot]
-        is_atari, oldest = state.is_atari != 0, Variables(replaced=0, then=0)
+        is_atari, oldest = state.is_atari != 0, Variables(replaced=0, now=0)
         for case in switch(doing, (STEPPING, RESETTING, WAITING)):
             if case == WAITING:
                 _stay_finished(state, slot)
@@ -171,23 +192,26 @@ def _absorb(
             with when(state.delivered[slot] == 0):
                 shared_code.push(stacking, slot, row, oldest.replaced)
         with when(is_atari):
-            oldest.then = state.pushes[slot] % state.depth
-            news.found |= state.ended[slot]
-        news.found |= state.error_code[slot]
+            oldest.now = state.pushes[slot] % state.depth
+            report.needed |= state.ended[slot]
+        report.needed |= state.error_code[slot]
         with when((state.delivered[slot] == 0) & (batch >= 0)):
-            shared_code.stack(stacking, slot, oldest.then, batch, Array(rows, c_int64)[position])
+            shared_code.stack(stacking, slot, oldest.now, batch, Array(rows, c_int64)[position])
         state.delivered[slot], state.doing[slot] = 0, IDLE
-    return news.found
+    return report.needed
 
 
 def after_step(state: View, slot: Value, row: View) -> Int:
-    """As `Episodes._absorb_step`. Return the frame of the history that the step replaces."""
+    """Record a step's result. Matches `Episodes._absorb_step`.
+
+    Returns the index of the frame in the env's history that the new observation replaces.
+    """
     over, truncated, frame = _flag(row.terminated), _flag(row.truncated), Variables(replaced=0)
     state.reward[slot], state.terminated[slot], state.truncated[slot] = row.reward, over, truncated
     with when(state.is_atari != 0):
         state.stream[slot] += state.sticky_draws * _GAMMA
         state.previous_action[slot] = code = row.action & 0xFF
-        state.executed_action[slot] = _set_of(state, slot).actions[code % CODES]
+        state.executed_action[slot] = _action_set_of(state, slot).actions[code % CODES]
         frame.replaced = state.pushes[slot] % state.depth
         state.pushes[slot] += 1
         _score_step(state, slot, row, over, truncated)
@@ -197,7 +221,7 @@ def after_step(state: View, slot: Value, row: View) -> Int:
 
 
 def _score_step(state: View, slot: Value, row: View, over: Bool, truncated: Bool) -> None:
-    """As `AtariScores.after_step`."""
+    """Clip the reward, detect a lost life and score the game. Matches `AtariScores.after_step`."""
     raw, floor, restarts = row.reward, state.life_loss_floor, state.restarts_at_life != 0
     life_lost = (floor >= 0) & (row.lives < state.lives[slot]) & (row.lives >= floor)
     with when((floor >= 0) & ~restarts):
@@ -214,13 +238,16 @@ def _score_step(state: View, slot: Value, row: View, over: Bool, truncated: Bool
 
 
 def _after_reset(state: View, slot: Value, row: View) -> Int:
-    """As `Episodes._absorb_reset`. Return the frame that it replaces, or -1 for all."""
+    """Record a reset's result. Matches `Episodes._absorb_reset`.
+
+    Returns the index of the frame in the env's history to replace, or -1 to replace all of them.
+    """
     frame = Variables(replaced=-1)
     with when(state.is_atari != 0):
         state.previous_action[slot], state.executed_action[slot] = 0, -1
-        goes_on = _score_reset(state, slot, row) & (state.keeps_history != 0)
-        frame.replaced = select(goes_on, state.pushes[slot] % state.depth, -1)
-        state.pushes[slot] = select(goes_on, state.pushes[slot] + 1, 0)
+        keeps_frames = _score_reset(state, slot, row) & (state.keeps_history != 0)
+        frame.replaced = select(keeps_frames, state.pushes[slot] % state.depth, -1)
+        state.pushes[slot] = select(keeps_frames, state.pushes[slot] + 1, 0)
     state.phase[slot] = RUNNING
     state.episode[slot] += 1
     for name in ("reward", "terminated", "truncated", "steps", "error_code", "fault_id"):
@@ -229,7 +256,7 @@ def _after_reset(state: View, slot: Value, row: View) -> Int:
 
 
 def _score_reset(state: View, slot: Value, row: View) -> Bool:
-    """As `AtariScores.after_reset`."""
+    """Return whether the same game goes on after a reset. Matches `AtariScores.after_reset`."""
     kept, restarted = state.resumable[slot] != 0, _flag(row.terminated)
     with when(kept):
         state.game_return[slot] += row.reward
@@ -243,20 +270,21 @@ def _score_reset(state: View, slot: Value, row: View) -> Bool:
 
 
 def _stay_finished(state: View, slot: Value) -> None:
+    """Record a step in which a finished env played nothing, because autoreset is disabled."""
     state.reward[slot] = 0
     with when(state.is_atari != 0):
         state.executed_action[slot], state.raw_reward[slot] = -1, 0
 
 
 def _end_game(state: View, slot: Value) -> None:
+    """Keep a finished game's return and length for `info`."""
     state.ended[slot] = 1
-    state.ended_return[slot], state.ended_length[slot] = (
-        state.game_return[slot],
-        state.game_length[slot],
-    )
+    state.ended_return[slot] = state.game_return[slot]
+    state.ended_length[slot] = state.game_length[slot]
 
 
 def _flag(word: Value) -> Bool:
+    """Read a boolean from the low byte of a row's field."""
     return word & 0xFF != 0
 
 
