@@ -1,6 +1,9 @@
-"""The pools, and all between them and their workers.
+"""The client: the two pools, and everything between them and their workers.
 
-Read `pool`, the public face, and `build`, which puts one together. Below them, from the top down:
-`stepping`, `preprocessing`, `recovery`, `transport` and `state`. `multi_agent` is the second face.
-`planning` plays on from stored states, and `xla` steps a pool from JAX, with its `fixed_results`.
+Read `pool`, the public interface, and `build`, which assembles a pool. The layers below are, from
+the top down: `stepping`, `preprocessing`, `recovery`, `transport` and `state`. `multi_agent` is a
+second interface on the same layers.
+
+`planning` implements `Pool.branch`. `xla` and `fixed_results` let JAX step a pool. `machine_code`
+reports fallbacks to slower code, and `inspection` shows the workers to tests.
 """

@@ -19,11 +19,11 @@ from envwire.client.multi_agent.seating import Seating
 from envwire.client.preprocessing.actions import (
     Actions,
     ContinuousActions,
+    MultiAgentStickyActions,
     StickyActions,
-    StickySeatActions,
 )
 from envwire.client.preprocessing.observations import FrameStack, PlainObservations
-from envwire.client.preprocessing.pipeline import Pipeline, one_seat
+from envwire.client.preprocessing.pipeline import Pipeline, without_seat_axis
 from envwire.client.preprocessing.presets import AtariSettings
 from envwire.client.preprocessing.scores import AtariScores, PlainScores
 from envwire.client.state import formats
@@ -144,7 +144,7 @@ def _plain_pipeline(
     engine: Engine, state: EnvState, illegal_action: str, seating: Seating | None
 ) -> Pipeline:
     schema, rows = engine.schema, engine.latest_rows
-    latest = rows.fields if seating else one_seat(rows)
+    latest = rows.fields if seating else without_seat_axis(rows)
     observations = PlainObservations(state, latest, schema.observation_space)
     scores = _seated(engine, state, seating) or PlainScores(state, latest, illegal_action)
     stored = _seat_settings(seating) | {"illegal_action": illegal_action}
@@ -162,7 +162,7 @@ def _atari_pipeline(
 ) -> Pipeline:
     rows, frame = engine.latest_rows, engine.schema.observation_space
     assert isinstance(frame, spaces.Box)
-    latest = one_seat(rows)
+    latest = without_seat_axis(rows)
     stack = FrameStack(state, latest["obs0"], frame, atari)
     actions: Actions
     if seating is None:
@@ -174,7 +174,7 @@ def _atari_pipeline(
     else:
         for unused in formats.ATARI_RECORD:
             state.add(unused)
-        actions = StickySeatActions(state, rows.fields["action"], engine.envs, atari)
+        actions = MultiAgentStickyActions(state, rows.fields["action"], engine.envs, atari)
     scores = _seated(engine, state, seating) or AtariScores(state, latest, atari)
     heights = [each.console.screen_size[0] for each in engine.envs if each.console]
     stored = {height: atari.stored(height) | _seat_settings(seating) for height in set(heights)}

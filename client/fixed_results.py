@@ -1,4 +1,4 @@
-"""A pool's results with the same keys, shapes and types in every step, as a compiler needs them."""
+"""Gives a pool's results the same structure in every step, as JAX and torch.compile need."""
 
 from __future__ import annotations
 
@@ -15,10 +15,14 @@ from envwire.protocol.errors import UsageError
 
 
 class FixedResults:
-    """Its `info` has no masks, and none of the keys that come and go."""
+    """Converts step results to a fixed structure.
+
+    The converted `info` has none of the envs' own entries, and no masks except `_game`. For Atari
+    envs, `game` is always present, with zeros where no game has finished.
+    """
 
     def __init__(self, core: PoolCore, row: Buffers, user: str) -> None:
-        """`row` are the pool's buffers for one env."""
+        """`row` is `pool.buffers(rows=1)`. `user` names the calling feature in error messages."""
         ragged.refuse(core.engine.schema.declared_observation_space, user)
         ragged.refuse(core.engine.schema.action_space, user)
         if row.legal_ids is not None:
@@ -32,6 +36,8 @@ class FixedResults:
         self._has_games = isinstance(pipeline.scores, AtariScores)
 
     def example(self, rows: int) -> Stepped:
+        """Return results for `rows` envs that are all zero, to show their shapes and dtypes."""
+
         def like(array: Any) -> np.ndarray:
             return np.zeros((rows, *array.shape[1:]), array.dtype)
 
@@ -40,6 +46,7 @@ class FixedResults:
         return self.of((obs, like(row.reward), like(row.terminated), like(row.truncated), info))
 
     def of(self, stepped: Stepped) -> Stepped:
+        """Return a step's results with the fixed `info`."""
         *outcome, info = stepped
         if "env_id" not in info:
             info["env_id"] = self._columns["env_id"].copy()

@@ -15,7 +15,7 @@ from envwire.protocol.messages import Open
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class WorkerStatus:
-    """One worker at one moment. The last four are empty unless faults are recovered from."""
+    """One worker's status. The last four fields are empty unless `on_fault` is "recover"."""
 
     slots: list[int]
     state: WorkerState
@@ -24,10 +24,11 @@ class WorkerStatus:
     server: ServerConnection
     open_request: Open
     has_mailbox: bool
-    is_writing: Callable[[], bool]  # Whether that process is, or died, amid stacking its frames.
+    # Whether the process is writing frames to shared memory, or died doing so.
+    is_writing: Callable[[], bool]
     no_standby: str  # Why its checkpoint has no standby, if it has none.
     has_checkpoint: bool
-    journal_length: int  # The requests and runs that a recovery would replay.
+    journal_length: int  # How many requests and task batches a recovery would replay.
     checkpoint_interval: int  # The fewest steps from one checkpoint to the next.
 
 
@@ -37,7 +38,7 @@ def _journal_length(journal: Journal, worker: WorkerHandle) -> int:
 
 
 def workers_of(pool: Pool | MultiAgentPool, journals: bool = True) -> list[WorkerStatus]:
-    """Without `journals`, another thread may call this while the pool is in use."""
+    """Return each worker's status. With `journals=False`, another thread may be using the pool."""
     engine, found = pool._core.engine, []
     for worker in engine.workers:
         journal = engine.recovery.journal_of(worker) if journals else None

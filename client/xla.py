@@ -1,4 +1,7 @@
-"""Makes calls on a pool part of a JAX program. The pool itself stays on the host."""
+"""Wraps a pool's methods as JAX callbacks, so that they work under `jit` and `lax.scan`.
+
+The pool itself stays on the host.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,10 @@ Traced = Callable[..., Any]
 
 
 class Functions(NamedTuple):
-    """As EnvPool has them. The handle means nothing: passing it on keeps the calls in order."""
+    """EnvPool's XLA interface.
+
+    The handle carries no data. Passing it from call to call makes XLA keep the calls in order.
+    """
 
     handle: Any
     recv: Traced  # (handle) -> (handle, results)
@@ -27,7 +33,11 @@ def functions(
     step: Callable[[Any, Any], Any],
     example: Callable[[int | None], Any],
 ) -> Functions:
-    """`example` gives arrays like the results of a step of so many envs; of a `recv` for None."""
+    """Wrap three host functions for JAX.
+
+    `example(n)` must return arrays shaped like the results of `step` on `n` envs, and
+    `example(None)` like those of `recv` or of a step without env ids.
+    """
 
     def traced_recv(handle: Any) -> Any:
         return call(recv, example(None), handle)
@@ -49,37 +59,43 @@ def new_handle() -> Any:
 
 
 def call(function: Callable[..., Any], example: Any, handle: Any, *arguments: Any) -> Any:
-    """Return a new handle, and the results of `function` at run time, shaped like `example`."""
+    """Trace a call of `function(*arguments)` on the host. Return a new handle and the results.
+
+    `example` is a pytree of arrays with the structure, shapes and dtypes of the results.
+    """
     import jax
     from jax.experimental import io_callback
     from jax.experimental.buffer_callback import buffer_callback
 
-    given, given_form = jax.tree.flatten(
+    given, given_tree = jax.tree.flatten(
         jax.tree.map(jax.numpy.asarray, arguments, is_leaf=_is_list)
     )
-    leaves, form = jax.tree.flatten(example)
+    leaves, result_tree = jax.tree.flatten(example)
     shapes = [
         jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype))
         for leaf in (handle, *leaves)
     ]
 
-    def run(handle: Any, *arrays: Any) -> list[np.ndarray]:
-        results = function(*given_form.unflatten(np.asarray(each).copy() for each in arrays))
-        return [np.asarray(handle), *form.flatten_up_to(results)]
+    def call_on_host(handle: Any, *arrays: Any) -> list[np.ndarray]:
+        results = function(*given_tree.unflatten(np.asarray(each).copy() for each in arrays))
+        return [np.asarray(handle), *result_tree.flatten_up_to(results)]
 
     def fill(context: Any, targets: list[Any], *arrays: Any) -> None:
-        for target, result in zip(targets, run(*arrays), strict=True):
+        for target, result in zip(targets, call_on_host(*arrays), strict=True):
             np.asarray(target)[...] = result
 
-    def narrowed(*arrays: Any) -> list[np.ndarray]:
-        return [np.asarray(x, shape.dtype) for x, shape in zip(run(*arrays), shapes, strict=True)]
+    def with_jax_dtypes(*arrays: Any) -> list[np.ndarray]:
+        return [
+            np.asarray(x, shape.dtype)
+            for x, shape in zip(call_on_host(*arrays), shapes, strict=True)
+        ]
 
     # On the CPU we can write into JAX's own arrays, which saves a third of a step.
     if jax.default_backend() == "cpu":
         handle, *results = buffer_callback(fill, shapes, has_side_effect=True)(handle, *given)
     else:
-        handle, *results = io_callback(narrowed, shapes, handle, *given)
-    return handle, form.unflatten(results)
+        handle, *results = io_callback(with_jax_dtypes, shapes, handle, *given)
+    return handle, result_tree.unflatten(results)
 
 
 def _is_list(value: Any) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from envwire.client.multi_agent import saved, versions
+from envwire.client.multi_agent import file_format, versions
 from envwire.client.multi_agent.results import AgentBatch, Swap
 from envwire.client.multi_agent.seating import Seating
 from envwire.client.state import formats, pool_file
@@ -280,7 +280,7 @@ class MultiAgentPool:
 
     def clone_all(self) -> bytes:
         """Return all envs, with the versions that serve and those that are queued."""
-        return saved.pack(self._seating.versions, self.clone_state())
+        return file_format.pack(self._seating.versions, self.clone_state())
 
     def restore_all(self, data: bytes) -> AgentBatch:
         """Go on from `clone_all` of a pool with the same envs and policies, as after `reset`."""
@@ -292,13 +292,13 @@ class MultiAgentPool:
 
     def load(self, path: str | os.PathLike[str]) -> AgentBatch:
         """Go on from a file that `save` wrote, as `restore_all` does."""
-        data = pool_file.read_marked(path, formats.MULTI_AGENT_POOL.magic)
+        data = pool_file.read_if_magic(path, formats.MULTI_AGENT_POOL.magic)
         return self._restore_all(data, repr(os.fspath(path)))
 
     def _restore_all(self, data: bytes, name: str) -> AgentBatch:
         self._core.guard.check_usable()
         seating, before = self._seating, self._seating.versions
-        theirs, snapshots = saved.unpack(data, name, self.num_envs, self.lineup.num_policies)
+        theirs, snapshots = file_format.unpack(data, name, self.num_envs, self.lineup.num_policies)
         for env, snapshot in enumerate(snapshots):
             self._core.cloning.check(env, snapshot, strict=True)
         seating.versions = theirs

@@ -1,7 +1,7 @@
-"""Who sits where in each game, with which version, and how each seat is faring.
+"""Tracks each multi-agent game: who has which seat, with which version, and each seat's results.
 
-All of it is in the pool's env state, so snapshots hold it, and any reset begins a game by the same
-rules: the caller's, an automatic one, a swap's or the one after a fault.
+All of this is in the pool's `EnvState`, so snapshots hold it. Every reset begins a game by the same
+rules, whether the caller, autoreset, a swap or a fault caused it.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from gymnasium.vector import AutoresetMode
 
 from envwire.client.multi_agent.lineup import Lineup, read_policies
 from envwire.client.multi_agent.results import Game
-from envwire.client.multi_agent.versions import Versions
+from envwire.client.multi_agent.versions import PolicyVersions
 from envwire.client.preprocessing.presets import AtariSettings
 from envwire.client.preprocessing.scores import Scores
 from envwire.client.state import rng
@@ -23,28 +23,37 @@ from envwire.client.state.snapshot import Snapshot
 from envwire.protocol import checks
 from envwire.protocol.errors import SnapshotError, UsageError
 
-_SHUFFLE = np.uint64(0x5EA7 << 48)  # Keeps the shuffles apart from the sticky actions of a seed.
+# Mixed into a seed, so that shuffles are independent of that seed's sticky actions.
+_SHUFFLE = np.uint64(0x5EA7 << 48)
 
 
 class Seating(Scores):
-    """An *agent* is an env's n-th entry in `policies`. It keeps its row, and takes seats."""
+    """The `Scores` part of a multi-agent pool's pipeline.
+
+    An *agent* is one entry in an env's list of `policies`. It keeps its policy and its row in the
+    batch. A *seat* is a player's place in the game. With `shuffle`, agents change seats between
+    games.
+
+    Set-up has three stages: the constructor takes the user's arguments, `check` validates them once
+    the settings are known, and `attach` adds the arrays once the workers have named the seats.
+    """
 
     def __init__(self, policies: Any, groups: int, shuffle: bool, versions: Any) -> None:
-        self._given, self._groups, self._first_versions = policies, groups, versions
+        self._requested_policies, self._groups, self._first_versions = policies, groups, versions
         self.shuffle = checks.flag("shuffle_seats", shuffle)
-        self.finished: dict[int, Game] = {}  # By env, until they are reported.
+        self.finished: dict[int, Game] = {}  # Finished games by env, until the pool reports them.
 
     def check(self, settings: PoolSettings, atari: AtariSettings | None) -> None:
-        """Refuse all that can be refused before a worker starts."""
+        """Validate the arguments as far as is possible before any worker has started."""
         self._groups = checks.integer("groups", self._groups, 1, settings.num_envs)
-        if self._given is not None:
-            self._given = read_policies(self._given, settings.num_envs)
-        count = 1 if self._given is None else int(self._given.max()) + 1
-        self.versions = Versions(self._first_versions, count)
+        if self._requested_policies is not None:
+            self._requested_policies = read_policies(self._requested_policies, settings.num_envs)
+        count = 1 if self._requested_policies is None else int(self._requested_policies.max()) + 1
+        self.versions = PolicyVersions(self._first_versions, count)
         self._clips = atari is not None and atari.reward_clip
         if settings.autoreset_mode is AutoresetMode.SAME_STEP:
             raise UsageError(
-                "A row's seat and version may change at a reset, which so needs a step of its "
+                "A row's seat and version may change at a reset, so a reset needs a step of its "
                 "own. Use autoreset_mode='NextStep' or 'Disabled'."
             )
         if atari is not None and atari.life_loss != "ignore":
@@ -60,9 +69,13 @@ class Seating(Scores):
     def attach(
         self, state: EnvState, latest: dict[str, np.ndarray], name: str, seat_names: list[str]
     ) -> None:
-        """Take the seats of envs that have started. `latest` are their rows' fields."""
+        """Add the arrays to `state`. `latest` has the fields of the workers' latest rows."""
         shape = (len(seat_names),)
-        policies = np.zeros((state.count, *shape), int) if self._given is None else self._given
+        policies = (
+            np.zeros((state.count, *shape), int)
+            if self._requested_policies is None
+            else self._requested_policies
+        )
         if policies.shape[1:] != shape:
             raise UsageError(
                 f"{name} has {shape[0]} seats, and policies fills {policies.shape[1]}. Give each "
@@ -70,11 +83,12 @@ class Seating(Scores):
             )
         self._state, self.names, self.policies = state, seat_names, policies
         self._latest, self._slots = latest, np.arange(state.count)
-        # By agent.
+        # Shaped (envs, agents).
         self.seat = state.add("seat", shape)
         self.version = state.add("version", shape)
-        self._policy = state.add("policy", shape)  # So that a snapshot can tell.
-        # By seat.
+        # Stored so that a restore can check the policies.
+        self._policy = state.add("policy", shape)
+        # Shaped (envs, seats).
         self.reward = state.add("seat_reward", shape)
         self._returns = state.add("seat_return", shape)
         self.terminated = state.add("seat_terminated", shape)
@@ -82,9 +96,10 @@ class Seating(Scores):
         self.alive = state.add("alive", shape)
         self.acting = state.add("acting", shape)
         self.acted = state.add("acted", shape)
-        # By env.
+        # Shaped (envs,).
         self.first = state.add("first")
-        self._mixed = state.add("mixed")  # Others began this game; it does not count.
+        # Set if a restore gave this game to other players than began it. It is not reported.
+        self._handed_over = state.add("mixed")
         self.seat[:], self._policy[:] = range(shape[0]), policies
         self.version[:] = self.versions.newest[policies]
         self.lineup = Lineup(policies, self._groups, self.seat)
@@ -98,7 +113,7 @@ class Seating(Scores):
         self.acted[at], self.first[at] = self.acting[at], False
         self.alive[at], self.acting[at] = alive, latest["acting"][at]
         state.terminated[at] = over = ~alive.any(axis=1)
-        for env in self._slots[at][over & ~self._mixed[at]].tolist():
+        for env in self._slots[at][over & ~self._handed_over[at]].tolist():
             agents = self.seat[env].argsort()
             self.finished[env] = Game(
                 env=env,
@@ -112,7 +127,7 @@ class Seating(Scores):
     def after_reset(self, at: np.ndarray) -> None:
         latest = self._latest
         self.after_idle(at)
-        self._returns[at], self._mixed[at], self.first[at] = 0, False, True
+        self._returns[at], self._handed_over[at], self.first[at] = 0, False, True
         self.alive[at], self.acting[at] = latest["alive"][at], latest["acting"][at]
         self.seat[at] = self._shuffled(at) if self.shuffle else range(len(self.names))
         self.version[at] = self.versions.newest[self.policies[at]]
@@ -120,7 +135,8 @@ class Seating(Scores):
             self.advance()
 
     def after_fault(self, at: np.ndarray) -> None:
-        # A fault between games has no seat to cut, and must still be seen to end something.
+        # Truncate the seats that are alive. Between games none is, so truncate all of them: the
+        # caller must still see the fault.
         cut = self.alive[at] | ~self.alive[at].any(axis=1, keepdims=True)
         self.after_idle(at)
         self.truncated[at] = cut
@@ -133,7 +149,11 @@ class Seating(Scores):
         self.terminated[at] = self.truncated[at] = self.acted[at] = False
 
     def _shuffled(self, at: Index) -> np.ndarray:
-        """Draw an order for each round of games and rotate it, so that all get each seat once."""
+        """Return each agent's seat for the next game, shaped `(envs, agents)`.
+
+        With n seats, a random order is drawn for each round of n games, and rotated by one in each
+        game. So each agent has each seat once per round.
+        """
         state, seats = self._state, len(self.names)
         rounds, turns = np.divmod(state.episode[at] + 1, seats)
         starts = rng.from_seeds(state.seed[at] ^ _SHUFFLE) + rounds.astype(np.uint64)
@@ -141,20 +161,23 @@ class Seating(Scores):
         return (order + turns[:, None]) % seats  # type: ignore[no-any-return]
 
     def advance(self) -> None:
-        """Move the swaps at episode end on. An env whose game is lost holds no version back."""
+        """Advance the swaps at episode end. Envs without a game switch to the newest version."""
         state = self._state
         unseated = (state.phase == UNSTARTED) | (state.error_code != 0)
         self.versions.advance(self.policies[~unseated], self.version[~unseated])
         self.version[unseated] = self.versions.newest[self.policies[unseated]]
 
     def check_snapshot(self, env: int, snapshot: Snapshot, strict: bool) -> None:
-        """Refuse a game that others began. The core checks everything else."""
+        """Refuse a snapshot with invalid seats or, if `strict`, of other policies or versions.
+
+        `Cloning.check` has checked the rest.
+        """
         saved, state = snapshot._record, self._state
         if not all(state.fits(name, saved.get(name)) for name in ("seat", "policy", "version")):
             return
         if sorted(saved["seat"].tolist()) != list(range(len(self.names))):
             raise SnapshotError("The snapshot is damaged: its seats do not fit. Use another copy.")
-        if strict and not self._may_play(env, saved["policy"], saved["version"]):
+        if strict and not self._has_these_players(env, saved["policy"], saved["version"]):
             raise SnapshotError(
                 f"The snapshot's game has the policies {saved['policy'].tolist()} at the versions "
                 f"{saved['version'].tolist()}, and env {env} has {self.policies[env].tolist()} at "
@@ -163,14 +186,14 @@ class Seating(Scores):
             )
 
     def after_restore(self) -> None:
-        """Hand over the games of players who are not here."""
+        """Give restored games of other policies or versions to this pool's current players."""
         for env in range(self._state.count):
-            if not self._may_play(env, self._policy[env], self.version[env]):
-                self._policy[env], self._mixed[env] = self.policies[env], True
+            if not self._has_these_players(env, self._policy[env], self.version[env]):
+                self._policy[env], self._handed_over[env] = self.policies[env], True
                 self.version[env] = self.versions.newest[self.policies[env]]
         self.advance()
 
-    def _may_play(self, env: int, policies: np.ndarray, versions: np.ndarray) -> bool:
+    def _has_these_players(self, env: int, policies: np.ndarray, versions: np.ndarray) -> bool:
         return policies.tolist() == self.policies[env].tolist() and all(
             version in self.versions.serving(policy)
             for policy, version in zip(policies.tolist(), versions.tolist(), strict=True)

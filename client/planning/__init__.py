@@ -1,1 +1,4 @@
-"""A planner's batched path. Read `branching`, then `kept_states` and its `record_store`."""
+"""Batched restore, rollout and clone for tree search: the code behind `Pool.branch`.
+
+Read `branching` first. `kept_states` holds the states, and keeps older ones in a `record_store`.
+"""

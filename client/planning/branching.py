@@ -1,4 +1,7 @@
-"""A planner's path: restore kept states, play sequences of actions, and keep where they lead."""
+"""Implements `Pool.branch`: restore kept states, play actions, and keep the resulting states.
+
+A "place" is an index into the cache of `KeptStates`.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,11 @@ _NO_PLACES = np.zeros(0, np.int64)
 
 
 class Branching:
-    """A branch is a restore, a rollout and a clone. Local consoles do all three for one Branch."""
+    """Does a restore, a rollout and a clone for each branch.
+
+    Local Atari workers do all three for one Branch request, reading and writing the states in
+    shared memory. Any other pool, and any branch that meets a fault, takes three separate requests.
+    """
 
     def __init__(self, core: PoolCore) -> None:
         self._core, engine = core, core.engine
@@ -32,12 +39,15 @@ class Branching:
             (e.identity, repr(s)) for e, s in zip(engine.envs, core.pipeline.settings, strict=True)
         ]
         numbers = {each: number for number, each in enumerate(traits)}
-        self._kinds = np.array([numbers[each] for each in traits])  # States move within a kind.
-        self._given: tuple[Any, int] = None, 0  # The file that the workers have, and its number.
-        engine.on_revoke.append(self._retire)
+        # A state can be restored into any slot of the same kind: the same env and settings.
+        self._kind_of_slot = np.array([numbers[each] for each in traits])
+        # The memory that the workers have mapped, and the number by which they know it.
+        self._shared: tuple[Any, int] = None, 0
+        engine.on_revoke.append(self._revoke_shared_memory)
         engine.on_close.append(self.kept.close)
 
     def keep(self, chosen: Selection) -> np.ndarray:
+        """Keep the chosen envs' current states, and return handles in the caller's order."""
         places = self.kept.free_places(len(chosen), _NO_PLACES)
         self._core.guard.open([])
         handles, failed = self._clone(chosen, places)
@@ -63,7 +73,10 @@ class Branching:
         return found
 
     def sources(self, states: Any, chosen: Selection) -> np.ndarray:
-        """Return the places of one state for each ascending env, if they fit these."""
+        """Return the place of the state for each chosen env, in ascending order of envs.
+
+        Raises SnapshotError if a state is from another env or other settings.
+        """
         handles = self.kept.checked(states)
         if len(handles) not in (1, len(chosen)):
             raise UsageError(
@@ -71,7 +84,7 @@ class Branching:
                 "`env_ids`, or one for all."
             )
         places = np.broadcast_to(self.kept.load(handles), len(chosen))[chosen.order]
-        foreign = self._kinds[self.kept.slots[places]] != self._kinds[chosen.at]
+        foreign = self._kind_of_slot[self.kept.slots[places]] != self._kind_of_slot[chosen.at]
         for at in np.flatnonzero(foreign)[:1]:
             (snapshot,) = self._snapshots(places[at : at + 1])
             self._core.cloning.check(chosen.slots[at], snapshot, True)
@@ -84,12 +97,15 @@ class Branching:
         seeds: list[int | None] | None,
         actions: list[np.ndarray],
     ) -> tuple[Played, np.ndarray]:
-        """Open the call. Return what was played, and by slot the new states' handles."""
+        """Play a branch. Return the rollout's results, and the new states' handles by slot.
+
+        This opens a call at the pool's `CallGuard`, which the caller must close.
+        """
         core, targets = self._core, self.kept.free_places(len(chosen), sources)
         core.guard.open(chosen.slots)
         core.episodes.discard(chosen)
         handles = np.zeros(core.count, np.int64)
-        if played := self._in_workers(chosen, sources, targets, seeds, actions):
+        if played := self._branch_in_one_request(chosen, sources, targets, seeds, actions):
             handles[chosen.at] = self.kept.keep(targets, chosen.at, chosen.ascending)
             return played, handles
         seeds, foreign = seeds or [None] * len(chosen), [False] * len(chosen)
@@ -101,6 +117,7 @@ class Branching:
         return played, handles
 
     def _clone(self, chosen: Selection, places: np.ndarray) -> tuple[np.ndarray, Any]:
+        """Clone the chosen envs into these places. Return the handles, and any faults."""
         get_blobs = self._core.cloning.start_blobs(chosen.slots)
         blobs, failed = get_blobs()
         if failed:
@@ -109,7 +126,7 @@ class Branching:
             self.kept.set_blob(place, blobs[slot], self._core.engine.has_cells)
         return self.kept.keep(places, chosen.given, chosen.given), {}
 
-    def _in_workers(
+    def _branch_in_one_request(
         self,
         chosen: Selection,
         sources: np.ndarray,
@@ -117,12 +134,14 @@ class Branching:
         seeds: list[int | None] | None,
         actions: list[np.ndarray],
     ) -> Played | None:
-        """Return None if it has to be done again, with other messages."""
+        """Use a Branch request. Return None if the three separate requests are needed."""
         core, kept = self._core, self.kept
         engine, state, pipeline = core.engine, core.state, core.pipeline
         if not (len(chosen) and engine.cells()):
             return None
-        if (kept.apart and not kept.apart.keys().isdisjoint(sources.tolist())) or not self._share():
+        if (
+            kept.unshared_blobs and not kept.unshared_blobs.keys().isdisjoint(sources.tolist())
+        ) or not self._share():
             return None
         kept.put_back(sources, chosen.at)
         if seeded := {
@@ -135,7 +154,7 @@ class Branching:
         def request(envs: list[int], part: slice) -> m.Branch:
             return m.Branch(
                 envs=envs,
-                memory=self._given[1],
+                memory=self._shared[1],
                 sources=sources[part],
                 targets=targets[part],
                 playing=playing[part],
@@ -143,8 +162,9 @@ class Branching:
                 life_loss_floor=floor,
             )
 
-        retired = engine.recovery.retired  # Any fault takes the cells away from all workers.
-        engine.submit(chosen.slots, request, functools.partial(_restored, kept.cells))
+        # If this count rises, a worker failed, and the shared memory was revoked from all of them.
+        retired = engine.recovery.retired
+        engine.submit(chosen.slots, request, functools.partial(_restored, kept.state_buffers))
         results = engine.collect(chosen.ascending)
         if results.faults or engine.recovery.retired != retired:
             return None
@@ -155,21 +175,22 @@ class Branching:
         return core.rollouts.absorb(chosen, trace, steps)
 
     def _share(self) -> bool:
-        """See to it that the workers have the cells' memory."""
-        if self._given[0] is not (pages := self.kept.pages):
+        """Give the workers the cache's state buffers, if they lack them. Return success."""
+        if self._shared[0] is not (pages := self.kept.pages):
             with contextlib.suppress(OSError):
                 if pages.descriptor is None:
                     pages.share_anew("envwire-states")
                 assert pages.descriptor is not None
-                self._given = pages, self._core.engine.hand_over([pages.descriptor])
-        return self._given[0] is pages
+                self._shared = pages, self._core.engine.hand_over([pages.descriptor])
+        return self._shared[0] is pages
 
-    def _retire(self) -> None:
-        self._given = None, 0
+    def _revoke_shared_memory(self) -> None:
+        """Move the state buffers to new memory, which a failed worker cannot write to."""
+        self._shared = None, 0
         if self.kept.pages.descriptor is not None:
             self.kept.pages.share_anew("envwire-states")
 
 
 def _restored(memory: np.ndarray, request: m.Branch) -> Restored:
-    """To a journal, a Branch is the states that it led to."""
+    """Return the journal entry for a Branch: a restore of the states that it ended in."""
     return Restored(request.envs, cells.trimmed(memory, request.targets))

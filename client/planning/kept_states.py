@@ -1,4 +1,4 @@
-"""The states that a pool keeps for a planner, who knows each by a handle."""
+"""Storage for the states that `Pool.keep_states` and `Pool.branch` return integer handles to."""
 
 from __future__ import annotations
 
@@ -18,21 +18,25 @@ from envwire.protocol.errors import UsageError, UsageTypeError
 from envwire.steppath import cells
 from envwire.system.memory.pages import Pages
 
-# The cache's memory is returned when a search of this many times its size has been dropped. After
-# smaller searches, faulting its pages in again would be a large part of the next search.
+# The cache's memory is returned to the system when a search this many times its size is dropped.
+# After smaller searches, faulting the pages in again would be a large part of the next search.
 _LARGE_SEARCH = 8
 _STATES_PER_WRITE = 64  # A write that does not fit the store's newest segment starts another.
 _LARGE_ROW_BYTES = 4096  # Above this, a loop over rows is faster than fancy indexing's extra copy.
 
 
 class KeptStates:
-    """The newest states lie uncompressed in a cache, and older ones compressed in a `RecordStore`.
+    """Keeps the newest states uncompressed in a cache, and older ones in a `RecordStore`.
 
-    The cache has two places for each env: enough for the sources and the targets of one branch. A
-    planner that drops its states soon never pays for compression. A place has a row of each of
-    `arrays`, and the worker's part of the state in a cell, or in `apart` if it cannot be shared.
+    The cache has two entries, called "places", for each env: enough for the sources and the targets
+    of one branch. A planner that drops its states soon never pays for compression.
 
-    A handle is a state's first place, plus the cache's size times a number that rises in each call.
+    A place holds the client's part of a state in a row of each of `arrays`. The worker's part, the
+    "blob", is in the place's row of `state_buffers`, which local workers can read and write. A blob
+    that is too large, or that no worker could use there, is in `unshared_blobs` instead.
+
+    A handle is `serial * capacity + place`, with the place where the state was first kept and a
+    serial number that rises in each call. So newer states have larger handles.
     """
 
     def __init__(self, state: EnvState) -> None:
@@ -45,13 +49,13 @@ class KeptStates:
         rows = np.ndarray(self._capacity, row, self._row_pages)
         self.arrays = {name: rows[name] for name in state.arrays}
         self.slots = rows["kept_from"]  # The env that each state was taken from.
-        self.cells = cells.cells_in(self.pages)
-        self.apart: dict[int, np.ndarray] = {}
+        self.state_buffers = cells.cells_in(self.pages)
+        self.unshared_blobs: dict[int, np.ndarray] = {}
         self._row_bytes = row.itemsize
-        self._handles = np.zeros(self._capacity, np.int64)  # By place; 0 where it is free.
+        self._handles = np.zeros(self._capacity, np.int64)  # The handle in each place, or 0.
         self._store = RecordStore()
-        self._most_stored = 0  # Since the cache's memory was last returned.
-        self._serial = secrets.randbits(46)  # So that another pool's handles are refused.
+        self._most_stored = 0  # The store's peak size since the last `_shrink`.
+        self._serial = secrets.randbits(46)  # Random, so that other pools' handles are refused.
 
     def checked(self, states: Any) -> np.ndarray:
         """Return the caller's handles as int64, or raise UsageError if any is not kept here."""
@@ -69,10 +73,10 @@ class KeptStates:
         return handles
 
     def load(self, handles: np.ndarray) -> np.ndarray:
-        """Return a place with the state of each checked handle, for at most one handle per env.
+        """Return the place of each state, given checked handles: at most one per env.
 
-        A stored state is decompressed into a free place, and stays there only until that place is
-        used again. So pass the places on to `free_places`.
+        A stored state is decompressed into a free place, where it stays only until that place is
+        used again. So pass the result to `free_places` as its `sources`.
         """
         places: np.ndarray = handles % self._capacity
         if (cached := self._are_cached(handles)).all():
@@ -92,7 +96,10 @@ class KeptStates:
         return self._make_room(count, sources)
 
     def keep(self, places: np.ndarray, at: Index, slots: np.ndarray) -> np.ndarray:
-        """Add the client's part of the envs `at` to states that are otherwise whole."""
+        """Copy the client's state of the envs `at` to places that already hold their blobs.
+
+        `slots` lists the same envs as an array. Returns the new handles.
+        """
         for name, array in self.arrays.items():
             array[places] = self._state.arrays[name][at]
         self._serial += 1
@@ -102,6 +109,7 @@ class KeptStates:
         return handles
 
     def put_back(self, places: np.ndarray, at: Index) -> None:
+        """Copy the client's part of the states in `places` into the envs `at`."""
         for name, array in self.arrays.items():
             target = self._state.arrays[name]
             if target[0].nbytes < _LARGE_ROW_BYTES:
@@ -113,13 +121,18 @@ class KeptStates:
 
     def blob(self, place: int) -> np.ndarray:
         """Return a view of the worker's part of a state."""
-        return self.apart[place] if place in self.apart else cells.read(self.cells[place])
+        return (
+            self.unshared_blobs[place]
+            if place in self.unshared_blobs
+            else cells.read(self.state_buffers[place])
+        )
 
     def set_blob(self, place: int, blob: np.ndarray, may_share: bool) -> None:
-        self.apart.pop(place, None)
-        if not (may_share and cells.write(self.cells[place], blob)):
-            self.cells[place].data[: len(cells.EMPTY)] = cells.EMPTY
-            self.apart[place] = blob
+        """Store the worker's part of a state: in its state buffer, if `may_share` and it fits."""
+        self.unshared_blobs.pop(place, None)
+        if not (may_share and cells.write(self.state_buffers[place], blob)):
+            self.state_buffers[place].data[: len(cells.EMPTY)] = cells.EMPTY
+            self.unshared_blobs[place] = blob
 
     def drop(self, handles: np.ndarray) -> None:
         """Forget the states of these checked handles."""
@@ -141,16 +154,17 @@ class KeptStates:
         cached: np.ndarray = (handles > 0) & (self._handles[handles % self._capacity] == handles)
         return cached
 
-    def _make_room(self, count: int, spared: np.ndarray) -> np.ndarray:
+    def _make_room(self, count: int, protected: np.ndarray) -> np.ndarray:
         """Return free places. If there are too few, move the oldest states to the store."""
-        ages = self._handles.copy()
-        ages[spared] = np.iinfo(np.int64).max
-        if len(places := np.flatnonzero(ages == 0)[:count]) < count:
-            places = np.argpartition(ages, count - 1)[:count]
+        priorities = self._handles.copy()
+        priorities[protected] = np.iinfo(np.int64).max
+        if len(places := np.flatnonzero(priorities == 0)[:count]) < count:
+            places = np.argpartition(priorities, count - 1)[:count]
         self._evict(places)
         return places
 
     def _evict(self, places: np.ndarray) -> None:
+        """Free these places, moving any states in them to the store."""
         taken = places[self._handles[places] != 0]
         for start in range(0, len(taken), _STATES_PER_WRITE):
             part = taken[start : start + _STATES_PER_WRITE]
@@ -160,13 +174,20 @@ class KeptStates:
         self._vacate(places)
 
     def _compress(self, places: np.ndarray) -> list[bytes]:
-        """Return a record for each: its row, the used part of its cell, and any blob `apart`."""
-        rows, all_cells, size = memoryview(self._row_pages), memoryview(self.pages), self._row_bytes
-        records, used = [], cells.used_bytes(self.cells, places)
-        for place, cell_bytes in zip(places.tolist(), used.tolist(), strict=True):
-            row_at, cell_at = place * size, place * limits.CELL_BYTES
-            row, cell = rows[row_at : row_at + size], all_cells[cell_at : cell_at + cell_bytes]
-            parts = (row, cell, self.apart[place].data) if place in self.apart else (row, cell)
+        """Return an LZ4 record per place: its row, its used state buffer, any unshared blob."""
+        rows, buffers, size = memoryview(self._row_pages), memoryview(self.pages), self._row_bytes
+        records, used = [], cells.used_bytes(self.state_buffers, places)
+        for place, buffer_bytes in zip(places.tolist(), used.tolist(), strict=True):
+            row_at, buffer_at = place * size, place * limits.CELL_BYTES
+            row, buffer = (
+                rows[row_at : row_at + size],
+                buffers[buffer_at : buffer_at + buffer_bytes],
+            )
+            parts = (
+                (row, buffer, self.unshared_blobs[place].data)
+                if place in self.unshared_blobs
+                else (row, buffer)
+            )
             records.append(lz4.block.compress(b"".join(parts)))
         return records
 
@@ -175,19 +196,22 @@ class KeptStates:
         records = map(lz4.block.decompress, self._store.read(handles.tolist()))
         for place, record in zip(places.tolist(), records, strict=True):
             rows[place * size : (place + 1) * size] = memoryview(record)[:size]
-            if (cell := record[size:]).startswith(cells.EMPTY):
-                self.set_blob(place, np.frombuffer(cell, np.uint8, offset=len(cells.EMPTY)), False)
+            if (buffer := record[size:]).startswith(cells.EMPTY):
+                self.set_blob(
+                    place, np.frombuffer(buffer, np.uint8, offset=len(cells.EMPTY)), False
+                )
             else:
-                cell_at = place * limits.CELL_BYTES
-                self.pages[cell_at : cell_at + len(cell)] = cell
+                buffer_at = place * limits.CELL_BYTES
+                self.pages[buffer_at : buffer_at + len(buffer)] = buffer
 
     def _vacate(self, places: np.ndarray) -> None:
+        """Mark these places as free, without storing their states."""
         self._handles[places] = 0
-        for place in places.tolist() if self.apart else ():
-            self.apart.pop(place, None)
+        for place in places.tolist() if self.unshared_blobs else ():
+            self.unshared_blobs.pop(place, None)
 
     def _shrink(self) -> None:
-        """Return the memory of the cache and of the store's index, if there is room to do so."""
+        """Return the cache's memory and shrink the store's index, unless memory is too short."""
         with contextlib.suppress(UsageError):
             self._evict(np.arange(self._capacity))
             self._row_pages.discard()
@@ -198,6 +222,7 @@ class KeptStates:
 
 @contextlib.contextmanager
 def _enough_memory() -> Iterator[None]:
+    """Turn a failure to map memory into an error that tells the user what to do."""
     try:
         yield
     except OSError as error:

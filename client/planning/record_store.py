@@ -1,4 +1,4 @@
-"""Byte strings by integer key, in memory that goes back to the system as they are removed."""
+"""An in-memory store of byte strings by integer key, which returns freed memory to the system."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ from collections.abc import Iterable, Iterator
 from envwire.system.memory.pages import Pages
 
 _SEGMENT_BYTES = 1 << 20
-_MOST_REMOVED = 0.4  # Of a segment. A lower share wastes less memory, and moves records more often.
+# A segment is compacted once this share of it has been removed. A lower share wastes less memory,
+# but moves records more often.
+_COMPACT_AT = 0.4
 # A position packs a record's segment number, offset and size into one int, which saves memory.
 _OFFSET_SHIFT, _SEGMENT_SHIFT = 32, 72
 _SIZE_MASK, _OFFSET_MASK = (1 << _OFFSET_SHIFT) - 1, (1 << _SEGMENT_SHIFT - _OFFSET_SHIFT) - 1
@@ -18,16 +20,19 @@ _SIZE_MASK, _OFFSET_MASK = (1 << _OFFSET_SHIFT) - 1, (1 << _SEGMENT_SHIFT - _OFF
 class _Segment:
     def __init__(self, size: int) -> None:
         self.memory = Pages(size)
-        self.keys = array("q")  # Of all records that were written here.
+        self.keys = array("q")  # Of every record written here, including those since removed.
         self.used = self.removed = 0  # In bytes.
 
 
 class RecordStore:
-    """A log in segments, each a mapping of its own. Growth adds a segment, and copies nothing.
+    """A log-structured store. Each segment of the log is a separate memory mapping.
 
-    Once much of a segment has been removed, its other records are appended to the log again, and
-    the segment is unmapped. `malloc` would keep such memory. The index changes last, and a segment
-    goes only when the index has no record in it, so an interrupt loses nothing.
+    Growth adds a segment, and copies nothing. Once much of a segment has been removed, its
+    remaining records are appended to the log again and the segment is unmapped, where `malloc`
+    would have kept the memory.
+
+    The index is updated last, and a segment is unmapped only when the index no longer points into
+    it. So a KeyboardInterrupt loses no record.
     """
 
     def __init__(self) -> None:
@@ -73,18 +78,19 @@ class RecordStore:
         for number, size in removed.items():
             segment = self._segments[number]
             segment.removed += size
-            if segment.removed >= _MOST_REMOVED * segment.used:
-                with contextlib.suppress(OSError):  # Then the next removal here tries again.
+            if segment.removed >= _COMPACT_AT * segment.used:
+                with contextlib.suppress(OSError):  # Out of memory: the next removal retries.
                     self._compact(number)
 
     def shrink_index(self) -> None:
-        """A dict keeps the size that it once had, and a copy does not."""
+        """Rebuild the index, because a dict does not shrink when keys are removed."""
         self._positions = dict(self._positions.items())
 
     def clear(self) -> None:
         self._positions, self._segments = {}, {}
 
     def _compact(self, number: int) -> None:
+        """Move a segment's remaining records to the end of the log, and unmap the segment."""
         if number == self._newest:
             self._newest += 1
         position_of, keys = self._positions.get, self._segments[number].keys

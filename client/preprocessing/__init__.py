@@ -1,6 +1,8 @@
-"""From a worker's rows to an agent's observations, and from its actions to a worker's.
+"""Preprocessing: turns agents' actions into workers' requests, and workers' rows into results.
 
 Read `pipeline`, then its three parts: `actions` (with `action_sets` and `stickiness`),
-`observations` and `scores`. `presets` has the Atari settings. These are the definition, and
-`compiled_pipeline` (with `pipeline_struct`) is their compiled form.
+`observations` and `scores`. `presets` has the Atari settings.
+
+This numpy code defines the results. `compiled_pipeline` does the same work faster in generated
+machine code, on the same arrays, which it finds through `pipeline_struct`.
 """

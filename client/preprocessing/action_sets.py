@@ -1,4 +1,8 @@
-"""What each env's actions mean. The games of one pool may have different sets."""
+"""Maps agents' Atari actions to ALE codes. The games of one pool may have different action sets.
+
+An "action" is an index into a game's action set. A "code" is ALE's number for one of the 18
+joystick inputs, and means the same in every game.
+"""
 
 from __future__ import annotations
 
@@ -10,10 +14,11 @@ from envwire.protocol import messages as m
 
 NOOP, FIRE = 0, 1
 CODES = len(m.ACTION_MEANINGS)
-# The stick's distance from the centre and its angle, and the button.
+# A continuous action: the joystick's distance from the centre, its angle, and the fire button.
 CONTINUOUS_SPACE = gym_spaces.Box(
     np.array([0, -np.pi, 0], np.float32), np.array([1, np.pi, 1], np.float32)
 )
+# The ALE code for each horizontal position, vertical position and button state.
 _BY_POSITION = np.array(
     [
         m.ACTION_MEANINGS.index(height + side + button or "NOOP")
@@ -26,7 +31,14 @@ _BY_POSITION = np.array(
 
 
 class ActionSet:
-    """One game's ALE codes, and those that its reset plays besides the no-ops."""
+    """One game's actions, and the inputs that `fire_on_reset` makes its reset play.
+
+    Attributes:
+        codes: The ALE code of each action.
+        meanings: The name of each action.
+        presses: The ALE codes, one per frame, that a reset plays besides its no-ops.
+        noops_saved: How many of the reset's no-ops those presses replace: 0 or 1.
+    """
 
     def __init__(self, codes: tuple[int, ...], atari: AtariSettings) -> None:
         self.codes, self.meanings = codes, [m.ACTION_MEANINGS[code] for code in codes]
@@ -39,28 +51,39 @@ class ActionSet:
 
 
 class ActionSets:
-    """The tables have a row for each of `distinct`. An action beyond a set is NOOP."""
+    """The action sets of all envs of a pool, as lookup tables.
+
+    Attributes:
+        distinct: The different action sets.
+        number: For each slot, the index of its action set in `distinct`.
+        codes: `codes[set, action]` is an ALE code. An action beyond the set's size is NOOP.
+        actions: The inverse: `actions[set, code]` is an action, or -1 if the set lacks the code.
+        mask: `mask[slot, action]` is whether that env has the action.
+    """
 
     def __init__(self, envs: list[m.Description], atari: AtariSettings) -> None:
         full = tuple(range(CODES)) if atari.full_action_space or atari.continuous else None
         by_env = [full or tuple(each.console.actions) for each in envs if each.console]
         numbers = {codes: number for number, codes in enumerate(dict.fromkeys(by_env))}
         self.distinct = [ActionSet(codes, atari) for codes in numbers]
-        self.number = np.array([numbers[codes] for codes in by_env], np.int64)  # By slot.
-        self.codes = np.full((len(numbers), CODES), NOOP, np.uint8)  # By action,
-        self.actions = np.full((len(numbers), CODES), -1, np.int8)  # and back.
+        self.number = np.array([numbers[codes] for codes in by_env], np.int64)
+        self.codes = np.full((len(numbers), CODES), NOOP, np.uint8)
+        self.actions = np.full((len(numbers), CODES), -1, np.int8)
         for codes, number in numbers.items():
             self.codes[number, : len(codes)] = codes
             self.actions[number, list(codes)] = range(len(codes))
         sizes = np.array([*map(len, by_env)])
-        self.mask = np.arange(sizes.max()) < sizes[:, None]  # By slot: the actions that it has.
+        self.mask = np.arange(sizes.max()) < sizes[:, None]
 
     def of(self, slot: int) -> ActionSet:
         return self.distinct[int(self.number[slot])]
 
 
 def read_continuous(actions: np.ndarray, threshold: float) -> list[np.ndarray]:
-    """Return the ALE code and the paddle's strength of each, as ALE has them in float32."""
+    """Convert continuous actions to two arrays: ALE codes, and paddle strengths.
+
+    The arithmetic is in float32, so that values near the threshold fall on the same side as in ALE.
+    """
     radius, angle, button = np.moveaxis(np.nan_to_num(actions.astype(np.float32)), -1, 0)
     across, up = (
         1 + (x > threshold).astype(np.intp) - (x < -threshold)

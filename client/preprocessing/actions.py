@@ -1,4 +1,4 @@
-"""What workers are told to play: agents' own actions, or a console's ALE codes for each frame."""
+"""Encodes agents' actions for workers: unchanged, or for Atari as a sticky ALE code per frame."""
 
 from __future__ import annotations
 
@@ -24,41 +24,49 @@ from envwire.protocol.errors import UsageError
 
 
 class Actions:
-    """Passes actions on as they are. What it returns is the journal's, so never the caller's."""
+    """The base class, used as it is for envs other than Atari: passes actions on unchanged.
+
+    Actions are lists with one array for each leaf of the action space. `at` selects the envs. The
+    encoders return new arrays, because the journal keeps them after the caller has moved on.
+    """
 
     meanings: list[str] | None = None
     sets: ActionSets | None = None
     takes_reset_options = True
 
     def __init__(self, space: spaces.Space) -> None:
-        self.space = space  # Of one agent.
+        self.space = space  # The action space of one agent.
 
     def encode(self, at: Index, actions: list[np.ndarray]) -> list[np.ndarray]:
-        """Return the actions of a Step."""
+        """Return the arrays of a Step request, given actions shaped `(envs, ...)`."""
         return [leaf.copy() for leaf in actions]
 
     def encode_rollout(self, at: Index, actions: list[np.ndarray]) -> list[np.ndarray]:
-        """Likewise of a Rollout, from (steps, envs, ...) to (envs, steps, ...)."""
+        """Return a Rollout's arrays, `(envs, steps, ...)`, given `(steps, envs, ...)`."""
         return [leaf.swapaxes(0, 1).copy() for leaf in actions]
 
     def prepare_reset(self, at: np.ndarray, request: m.Reset, same_game: np.ndarray) -> None:
-        """Add what is played before the first observation."""
+        """Add to a Reset request the frames to play before the first observation.
+
+        `same_game` marks the envs that continue their game after a lost life.
+        """
 
     def after_step(self, at: Index) -> None:
-        """Note what was played."""
+        """Update the state of envs that have played a step."""
 
     def after_reset(self, at: np.ndarray) -> None:
-        """Forget it."""
+        """Update the state of envs that have been reset."""
 
     def after_idle(self, at: np.ndarray) -> None:
-        """Note that nothing was."""
+        """Update the state of envs that were asked to step, but played nothing."""
 
     def transition_info(self) -> dict[str, np.ndarray]:
+        """Return this part's `info` entries about the latest step, as whole-pool arrays."""
         return {}
 
 
-class _ConsoleActions(Actions):
-    """The action sets, and the no-ops and FIRE of a reset."""
+class _AtariActions(Actions):
+    """The base for Atari envs: the action sets, and a reset's prologue of no-ops and FIRE."""
 
     takes_reset_options = False
     sets: ActionSets
@@ -69,9 +77,11 @@ class _ConsoleActions(Actions):
         self.meanings = sets.of(0).meanings if len(sets.distinct) == 1 else None
         self._stream, self.atari = state.stream, atari
         self.sticky = Stickiness(atari.sticky_p, atari.sticky_per, atari.frame_skip)
-        # Where it is not negative, this replaces the draw. It is for adapters, and in no snapshot.
+        # An adapter that must match another library's no-op counts writes them here. -1 means that
+        # the count is drawn as usual. Snapshots do not hold this.
         self.planned_noops = np.full(state.count, -1, np.int64)
-        # One idle step leaves a lost life behind.
+        # Whether the reset after a lost life plays one step of NOOP, as Baselines does, instead of
+        # a random number of no-ops.
         self.idles_after_life = atari.fire_on_reset != "frame" and atari.life_loss != "resume"
 
     def prepare_reset(self, at: np.ndarray, request: m.Reset, same_game: np.ndarray) -> None:
@@ -83,8 +93,8 @@ class _ConsoleActions(Actions):
         drawn = np.where(self.planned_noops[at] < 0, drawn, self.planned_noops[at])
         prologues, request.keep_game = [], same_game.tolist()
         sets = [*map(self.sets.of, at.tolist())]
-        for own, count, goes_on in zip(sets, drawn.tolist(), request.keep_game, strict=True):
-            idles = goes_on and self.idles_after_life
+        for own, count, continues in zip(sets, drawn.tolist(), request.keep_game, strict=True):
+            idles = continues and self.idles_after_life
             noops = [NOOP] * (atari.frame_skip if idles else count - own.noops_saved)
             first = atari.fire_on_reset == "first"
             prologues.append(own.presses + noops if first else noops + own.presses)
@@ -97,8 +107,12 @@ class _ConsoleActions(Actions):
                 row[: len(codes)] = codes
 
 
-class StickyActions(_ConsoleActions):
-    """One player's. `latest` has, as "action", the code of each env's latest frame."""
+class StickyActions(_AtariActions):
+    """Sticky actions for one-player Atari envs.
+
+    `latest` has the fields of the workers' latest rows. Its "action" is the ALE code that each env
+    played in its last frame, which the next step may repeat.
+    """
 
     def __init__(
         self,
@@ -109,20 +123,22 @@ class StickyActions(_ConsoleActions):
     ) -> None:
         super().__init__(state, envs, atari)
         self._latest, self._executed = latest, state.add("executed_action")
-        self._previous = [state.add("previous_action")]  # One for each array of a Step.
+        # What a sticky frame repeats, for each array of a Step request.
+        self._previous = [state.add("previous_action")]
 
-    def _chosen(self, at: Index, actions: np.ndarray) -> list[np.ndarray]:
+    def _unstuck(self, at: Index, actions: np.ndarray) -> list[np.ndarray]:
+        """Return the arrays of a Step for one frame, as they are if nothing sticks."""
         return [self.sets.codes[self.sets.number[at], actions]]
 
     def encode(self, at: Index, actions: list[np.ndarray]) -> list[np.ndarray]:
         stuck = self.sticky.next_step(self._stream[at])
-        pairs = zip(self._previous, self._chosen(at, actions[0]), strict=True)
+        pairs = zip(self._previous, self._unstuck(at, actions[0]), strict=True)
         return [np.where(stuck, previous[at, None], new[:, None]) for previous, new in pairs]
 
     def encode_rollout(self, at: Index, actions: list[np.ndarray]) -> list[np.ndarray]:
-        """The draws are used up later, by `after_step`, for the steps that were really played."""
+        """Look ahead in the random streams. `after_step` advances them for each step played."""
         draws, arrays = self.sticky.steps(self._stream[at], len(actions[0])), []
-        for previous, chosen in zip(self._previous, self._chosen(at, actions[0]), strict=True):
+        for previous, chosen in zip(self._previous, self._unstuck(at, actions[0]), strict=True):
             windows = [previous[at, None]]
             for stuck, new in zip(draws, chosen, strict=True):
                 windows.append(np.where(stuck, windows[-1][:, -1:], new[:, None]))
@@ -147,7 +163,11 @@ class StickyActions(_ConsoleActions):
 
 
 class ContinuousActions(StickyActions):
-    """A stick's position. How far it is pushed says how far a paddle turns, and sticks too."""
+    """Continuous Atari actions, each sent as an ALE code and a strength.
+
+    The strength is the joystick's distance from the centre, and scales how far a paddle turns. A
+    sticky frame repeats both.
+    """
 
     def __init__(
         self,
@@ -160,7 +180,7 @@ class ContinuousActions(StickyActions):
         self.space = copy.deepcopy(CONTINUOUS_SPACE)
         self._previous.append(state.add("strength"))
 
-    def _chosen(self, at: Index, actions: np.ndarray) -> list[np.ndarray]:
+    def _unstuck(self, at: Index, actions: np.ndarray) -> list[np.ndarray]:
         return read_continuous(actions, self.atari.continuous_action_threshold)
 
     def after_step(self, at: Index) -> None:
@@ -168,8 +188,11 @@ class ContinuousActions(StickyActions):
         self._previous[1][at] = self._latest["strength"][at]
 
 
-class StickySeatActions(_ConsoleActions):
-    """Several players', each sticking by itself. Actions and `played` have a seat axis."""
+class MultiAgentStickyActions(_AtariActions):
+    """Sticky actions for multi-agent Atari envs, drawn independently for each seat.
+
+    Actions are shaped `(envs, seats)`. So is `played`, the ALE code of each seat's last frame.
+    """
 
     def __init__(
         self, state: EnvState, played: np.ndarray, envs: list[m.Description], atari: AtariSettings

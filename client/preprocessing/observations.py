@@ -1,4 +1,4 @@
-"""What agents see: an env's own observations, or a console's frame stack."""
+"""Keeps each env's current observation: the env's own, or for Atari a stack of frames."""
 
 from __future__ import annotations
 
@@ -11,37 +11,43 @@ from envwire.client.preprocessing.presets import AtariSettings
 from envwire.client.state.env_state import EnvState, Index
 from envwire.protocol import rows, spaces
 
-History = dict[str, np.ndarray]  # Stands in for the arrays of `EnvState.add_history`.
+History = dict[str, np.ndarray]  # Arrays to read in place of those from `EnvState.add_history`.
 
 
 class Observations(abc.ABC):
-    space: spaces.Space  # Of one agent.
-    mask: np.ndarray | None = None  # Its legal actions, if the env can have any.
+    """Copies observations from the workers' latest rows to the env state, and out to results."""
+
+    space: spaces.Space  # The observation space of one agent.
+    mask: np.ndarray | None = None  # Each env's legal actions, if the env reports them.
     action_meta: np.ndarray | None = None
-    depth, zero_padded = 1, False  # Of its history.
+    depth, zero_padded = 1, False  # The frames per stack, and whether a reset pads with zeros.
 
     @abc.abstractmethod
-    def after_step(self, at: Index) -> None: ...
+    def after_step(self, at: Index) -> None:
+        """Store the new observations of envs that have stepped."""
 
     @abc.abstractmethod
     def after_reset(self, at: np.ndarray, same_game: np.ndarray | None = None) -> None:
-        """`same_game` marks those of `at` whose game goes on after a lost life."""
+        """Store the first observations. `same_game` marks games that continue after a life."""
 
     @abc.abstractmethod
     def blank(self, at: np.ndarray) -> None:
-        """Show nothing, for envs that could not be rebuilt."""
+        """Zero the observations of envs that could not be rebuilt after a fault."""
 
     @abc.abstractmethod
     def write(self, at: Index, out: list[np.ndarray], history: History | None = None) -> None:
-        """Write these envs' observations to one array for each leaf of the space."""
+        """Write these envs' observations to `out`, which has an array per leaf of the space."""
 
     @abc.abstractmethod
     def of_seats(self, envs: np.ndarray, seats: np.ndarray) -> list[np.ndarray]:
-        """Return the leaves of these seats' observations, in new arrays."""
+        """Return new arrays, one per leaf, with a row for each pair of env and seat."""
 
 
 class PlainObservations(Observations):
-    """Keeps what the env gave, with its legal actions. `latest` may have a seat axis."""
+    """Stores observations and legal actions as the env gave them.
+
+    `latest` has the fields of the workers' latest rows, with a seat axis if the env is multi-agent.
+    """
 
     def __init__(self, state: EnvState, latest: dict[str, np.ndarray], space: spaces.Space) -> None:
         self.space = space
@@ -51,12 +57,12 @@ class PlainObservations(Observations):
         others = [name for name in ("mask", "action_meta", "illegal") if name in latest]
         for name in others:
             state.add(name, *forms[name])
-        self._kept = [(state.arrays[name], latest[name]) for name in (*leaves, *others)]
+        self._copies = [(state.arrays[name], latest[name]) for name in (*leaves, *others)]
         self.mask, self.action_meta = state.arrays.get("mask"), state.arrays.get("action_meta")
 
     def after_step(self, at: Index) -> None:
-        for kept, latest in self._kept:
-            kept[at] = latest[at]
+        for stored, latest in self._copies:
+            stored[at] = latest[at]
 
     def after_reset(self, at: np.ndarray, same_game: np.ndarray | None = None) -> None:
         self.after_step(at)
@@ -65,7 +71,7 @@ class PlainObservations(Observations):
         for leaf in self._leaves:
             leaf[at] = 0
         if self.mask is not None:
-            self.mask[at] = True  # A policy must find something to choose.
+            self.mask[at] = True  # A policy that samples from the mask needs a legal action.
 
     def write(self, at: Index, out: list[np.ndarray], history: History | None = None) -> None:
         for leaf, target in zip(history.values() if history else self._leaves, out, strict=True):
@@ -76,7 +82,10 @@ class PlainObservations(Observations):
 
 
 class FrameStack(Observations):
-    """A ring per env: a step writes one frame and shifts none. All seats see the same."""
+    """The last `frame_stack` frames of each Atari env. All seats of an env see the same stack.
+
+    Each stack is a ring buffer: a step overwrites the oldest frame, and `write` puts them in order.
+    """
 
     def __init__(
         self, state: EnvState, latest: np.ndarray, frame: gym_spaces.Box, atari: AtariSettings
@@ -87,13 +96,14 @@ class FrameStack(Observations):
         self.zero_padded = atari.stack_padding == "zero"
         self._spans_lives = atari.life_loss == "resume"
         (self._frames,) = state.add_history({"frames": ((depth, *frame.shape), dtype)})
-        self._pushes = state.add("pushes")  # Modulo the depth, where the oldest frame is.
+        # Frames since the reset. Modulo the depth, the oldest frame's index.
+        self._pushes = state.add("pushes")
         self._flat = self._frames.reshape(-1, *frame.shape)
-        self._bases = np.arange(state.count) * depth
-        self._orders = (np.arange(depth)[:, None] + np.arange(depth)) % depth
+        self._first_frames = np.arange(state.count) * depth
+        self._order_by_oldest = (np.arange(depth)[:, None] + np.arange(depth)) % depth
 
     def after_step(self, at: Index) -> None:
-        self._flat[self._bases[at] + self._pushes[at] % self.depth] = self._latest[at]
+        self._flat[self._first_frames[at] + self._pushes[at] % self.depth] = self._latest[at]
         self._pushes[at] += 1
 
     def after_reset(self, at: np.ndarray, same_game: np.ndarray | None = None) -> None:
@@ -109,9 +119,13 @@ class FrameStack(Observations):
         self._frames[at] = 0
 
     def write(self, at: Index, out: list[np.ndarray], history: History | None = None) -> None:
-        order = self._orders.take(self._pushes[at] % self.depth, axis=0) + self._bases[at, None]
+        order = (
+            self._order_by_oldest.take(self._pushes[at] % self.depth, axis=0)
+            + self._first_frames[at, None]
+        )
         flat = history["frames"].reshape(self._flat.shape) if history else self._flat
-        flat.take(order, axis=0, out=out[0], mode="clip")  # "raise" would copy to a buffer.
+        # The default mode, "raise", would copy through a temporary buffer.
+        flat.take(order, axis=0, out=out[0], mode="clip")
 
     def of_seats(self, envs: np.ndarray, seats: np.ndarray) -> list[np.ndarray]:
         leaves = [np.empty((len(envs), *self._frames.shape[1:]), self._frames.dtype)]

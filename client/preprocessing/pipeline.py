@@ -1,4 +1,4 @@
-"""What is particular to a kind of env, between the engine's latest rows and the env state."""
+"""The preprocessing pipeline: updates the env state from the rows that workers have returned."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from envwire.client.state.env_state import Index
 from envwire.protocol import messages as m
 from envwire.protocol import rows
 
-_EXTRAS = ("ram", "screen")  # Rows have those that `info_keys` names.
+_EXTRAS = ("ram", "screen")  # Optional fields of a row, present if `info_keys` names them.
 
 
-def one_seat(latest_rows: rows.Rows) -> dict[str, np.ndarray]:
-    """Return the rows' fields without their seat axis."""
+def without_seat_axis(latest_rows: rows.Rows) -> dict[str, np.ndarray]:
+    """Return views of the rows' fields, with only seat 0 of each per-seat field."""
     return {
         name: field if name in rows.PER_ENV_FIELDS else field[:, 0]
         for name, field in latest_rows.fields.items()
@@ -25,10 +25,16 @@ def one_seat(latest_rows: rows.Rows) -> dict[str, np.ndarray]:
 
 
 class Pipeline:
-    """Three parts, which know nothing of each other, and the order in which they hear of events.
+    """Passes each step, reset and fault on to its three parts: actions, observations and scores.
 
-    `client/build.py` chooses the parts. `settings` has, by slot, those that bear on the
-    env: a snapshot that was taken with others is foreign.
+    The parts are independent of each other, and `client/build.py` chooses them for the kind of env.
+    In all methods, `at` selects the envs.
+
+    Attributes:
+        settings: For each slot, the settings that affect the env's results. A snapshot that was
+            taken with other settings is "foreign".
+        extras: The `ram` and `screen` entries of `info`, if they were asked for.
+        checks: The checksum in each env's row.
     """
 
     def __init__(
@@ -42,18 +48,19 @@ class Pipeline:
         self.actions, self.observations, self.scores = actions, observations, scores
         self.settings = settings
         self._latest = latest = latest_rows.fields
-        # Copies, as the rows may be ahead of the env state. A restore brings them, not a snapshot.
+        # These are copies, because a step in flight may already have changed the rows. Snapshots do
+        # not hold them: the worker sends them again after a restore.
         self.extras = {n: np.zeros_like(latest[n], order="C") for n in _EXTRAS if n in latest}
         self.checks = np.zeros_like(latest["check"], order="C")
 
     def allows(self, at: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        """Say for one agent in each of these envs whether its action is legal now."""
+        """Return whether each of these single-agent envs' actions is legal now."""
         if (mask := self.observations.mask) is None:
             return np.ones(len(at), np.bool_)
         return mask[at, actions - getattr(self.actions.space, "start", 0)]  # type: ignore[no-any-return]
 
     def prepare_reset(self, at: np.ndarray, request: m.Reset, resume: np.ndarray) -> None:
-        """Complete a Reset. Where `resume` is set, a game may go on after a lost life."""
+        """Fill in a Reset request. Where `resume` is set, a game may continue after a life."""
         self.actions.prepare_reset(at, request, self.scores.decide_continuing_games(at, resume))
 
     def after_step(self, at: Index) -> None:
@@ -68,13 +75,13 @@ class Pipeline:
         self.after_restore(at)
 
     def after_restore(self, at: Index) -> None:
-        """Take what the rows have and no snapshot holds."""
+        """Copy from the latest rows the fields that snapshots do not hold."""
         self.checks[at] = self._latest["check"][at]
         for name, extra in self.extras.items():
             extra[at] = self._latest[name][at]
 
     def after_idle(self, at: np.ndarray) -> None:
-        """Note that these envs took part in a step without playing."""
+        """Update envs that were asked to step, but had finished and played nothing."""
         self.actions.after_idle(at)
         self.scores.after_idle(at)
 

@@ -1,4 +1,7 @@
-"""The Atari settings. A preset is only a set of their values."""
+"""The Atari settings, and the presets: named sets of values for them.
+
+docs/pool.md#presets explains each setting.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from envwire.protocol.errors import UsageError, UsageTypeError
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class AtariSettings:
-    """The defaults are Machado et al. (2018) as ALE v5 and Dopamine run it."""
+    """Validated settings. The defaults are Machado et al. (2018), as in ALE v5 and Dopamine."""
 
     frame_skip: int = 4
     max_pool: bool = True
@@ -44,48 +47,50 @@ class AtariSettings:
     info_keys: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        def settle(name: str, check: Any, *bounds: Any, optional: bool = False) -> None:
+        def validate(name: str, check: Any, *bounds: Any, optional: bool = False) -> None:
             if not (optional and getattr(self, name) is None):
                 object.__setattr__(self, name, check(name, getattr(self, name), *bounds))
 
-        settle("frame_skip", checks.count, 1, 64)
-        settle("frame_stack", checks.count, 1, 64)
-        settle("stack_padding", checks.choice, ("first", "zero"))
-        settle("sticky_p", checks.number, 0, 1)
-        settle("sticky_per", checks.choice, ("frame", "step"))
-        settle("noop_max", checks.count, 0, 512)
-        settle("noop_min", checks.count, 0, max(self.noop_max, 1))
+        validate("frame_skip", checks.count, 1, 64)
+        validate("frame_stack", checks.count, 1, 64)
+        validate("stack_padding", checks.choice, ("first", "zero"))
+        validate("sticky_p", checks.number, 0, 1)
+        validate("sticky_per", checks.choice, ("frame", "step"))
+        validate("noop_max", checks.count, 0, 512)
+        validate("noop_min", checks.count, 0, max(self.noop_max, 1))
         if self.fire_on_reset not in ("frame", "first"):
-            settle("fire_on_reset", checks.flag)
-        settle("life_loss", checks.choice, ("ignore", "restart", "continue", "resume", "stop"))
+            validate("fire_on_reset", checks.flag)
+        validate("life_loss", checks.choice, ("ignore", "restart", "continue", "resume", "stop"))
         for name in ("reward_clip", "full_action_space", "grayscale"):
-            settle(name, checks.flag)
+            validate(name, checks.flag)
         for name in ("max_pool", "count_prologue", "continuous"):
-            settle(name, checks.flag)
-        settle("continuous_action_threshold", checks.number, 0, 1)
-        settle("max_episode_frames", checks.count, 1, 2**62, optional=True)
-        settle("obs_type", checks.choice, ("pixels", "ram"))
-        settle("screen_size", _size, optional=True)
-        settle("screen_rows", checks.count, 1, reduction.MAX_SIDE, optional=True)
-        settle("gray", checks.choice, [color for color in reduction.COLORS if color != "rgb"])
-        settle("resize", checks.choice, reduction.RESIZES)
-        settle("obs_dtype", checks.choice, reduction.DTYPES)
-        settle("mode", checks.count, 0, 255, optional=True)
-        settle("difficulty", checks.count, 0, 255, optional=True)
-        settle("info_keys", _info_keys)
+            validate(name, checks.flag)
+        validate("continuous_action_threshold", checks.number, 0, 1)
+        validate("max_episode_frames", checks.count, 1, 2**62, optional=True)
+        validate("obs_type", checks.choice, ("pixels", "ram"))
+        validate("screen_size", _size, optional=True)
+        validate("screen_rows", checks.count, 1, reduction.MAX_SIDE, optional=True)
+        validate("gray", checks.choice, [color for color in reduction.COLORS if color != "rgb"])
+        validate("resize", checks.choice, reduction.RESIZES)
+        validate("obs_dtype", checks.choice, reduction.DTYPES)
+        validate("mode", checks.count, 0, 255, optional=True)
+        validate("difficulty", checks.count, 0, 255, optional=True)
+        validate("info_keys", _info_keys)
         reduction.Reduction(**self.reduction)
 
     @property
     def noop_choices(self) -> int:
+        """How many different no-op counts a reset can draw."""
         return self.noop_max - self.noop_min + 1
 
     @property
     def restarts_at_life(self) -> bool:
+        """Whether the reset after a lost life starts a new game."""
         return self.life_loss in ("restart", "stop")
 
     @property
     def conventions(self) -> list[str]:
-        """Return what workers must do otherwise than they usually would."""
+        """The names of the non-default stepping rules that the Open request asks a worker for."""
         wanted = {
             m.UNPOOLED: not self.max_pool,
             m.STOP_AT_LIFE: self.life_loss == "stop",
@@ -95,16 +100,21 @@ class AtariSettings:
         return [name for name, is_wanted in wanted.items() if is_wanted]
 
     def stored(self, screen_height: int) -> dict[str, Any]:
-        """Return the settings of a snapshot. `screen_rows` counts only where it cuts rows off."""
-        cuts = self.obs_type == "pixels" and self.screen_size and self.screen_rows
+        """Return the settings to store in a snapshot of a game with this screen height.
+
+        `screen_rows` is stored as None unless it crops this game's screen, so that settings with
+        equal results compare as equal.
+        """
+        rows = self.obs_type == "pixels" and self.screen_size and self.screen_rows
         stored = {name: getattr(self, name) for name in formats.ATARI_SETTINGS}
         for name, usual in formats.ADDED_SETTINGS.items():
             if getattr(self, name) != usual:
                 stored[name] = getattr(self, name)
-        return stored if cuts and cuts < screen_height else stored | {"screen_rows": None}
+        return stored if rows and rows < screen_height else stored | {"screen_rows": None}
 
     @property
     def reduction(self) -> dict[str, Any]:
+        """The keywords of the `Reduction` that turns screens into an observation's frame."""
         color = self.gray if self.grayscale else "rgb"
         size = self.screen_size and list(self.screen_size)
         keys = {"size": size, "color": color, "resize": self.resize, "dtype": self.obs_dtype}
@@ -157,11 +167,12 @@ FIELDS = tuple(field.name for field in dataclasses.fields(AtariSettings))
 
 
 def atari_settings(preset: str, options: dict[str, Any]) -> AtariSettings:
+    """Return a preset's settings, overridden by `options`."""
     return AtariSettings(**PRESETS[checks.choice("preset", preset, PRESETS)] | options)
 
 
 def plays_atari(config: dict[str, Any]) -> bool:
-    """Say whether the pool with this `config` has the Atari settings, as games and mocks do."""
+    """Return whether the pool with this `config` holds Atari envs: games or their mock."""
     return config["preset"] is not None
 
 

@@ -1,4 +1,8 @@
-"""What agents earn, and when their episodes and games end. `Seating` does this for seats."""
+"""Computes rewards and end-of-episode flags from the workers' rows.
+
+A "game" lasts until the Atari game is over. An "episode" is what the agent sees, and the setting
+`life_loss` can end it at each lost life. Multi-agent envs use the subclass `Seating`.
+"""
 
 from __future__ import annotations
 
@@ -9,48 +13,57 @@ import numpy as np
 from envwire.client.preprocessing.presets import AtariSettings
 from envwire.client.state.env_state import EnvState, Index
 
-# Some games show zero lives for a while before they end: no game to go on with.
+# For each `life_loss`, the fewest lives that must remain for a lost life to end the episode. It is
+# 1 where the game is to continue, because some games show zero lives for a while before they end.
 _LIFE_LOSS_FLOORS = {"ignore": None, "restart": 0, "continue": 1, "resume": 1, "stop": 1}
 
 
 class Scores(abc.ABC):
-    life_loss_floor: int | None = None  # A lost life ends the episode, if so many are left.
+    """The part of the pipeline that keeps rewards, flags and scores. `at` selects the envs."""
+
+    life_loss_floor: int | None = None  # See `_LIFE_LOSS_FLOORS`. None: lost lives are ignored.
 
     @abc.abstractmethod
     def after_step(self, at: Index) -> None:
         """Set the env state's `reward`, `terminated` and `truncated`."""
 
     def decide_continuing_games(self, at: np.ndarray, resume: np.ndarray) -> np.ndarray:
-        """Decide, before a reset, which games outlast it. Only those with `resume` may."""
+        """Return which envs continue their game in the coming reset. Only `resume` ones may."""
         return np.zeros(len(at), np.bool_)
 
     def after_reset(self, at: np.ndarray) -> np.ndarray | None:
-        """Return which games have outlasted it, if any can."""
+        """Start new episodes. Return which envs continued their game, or None if none can."""
         return None
 
     def after_idle(self, at: np.ndarray) -> None:  # noqa: B027
-        """Note a step in which nothing was played."""
+        """Update envs that were asked to step, but played nothing."""
 
     def after_fault(self, at: np.ndarray) -> None:
+        """Update envs whose episode a fault has ended."""
         self.after_idle(at)
 
     def transition_info(self) -> dict[str, np.ndarray]:
+        """Return the `info` entries about the latest step, as whole-pool arrays."""
         return {}
 
     def state_info(self) -> dict[str, np.ndarray]:
+        """Return the `info` entries about the current observation, as whole-pool arrays."""
         return {}
 
     def pop_finished_games(self, at: Index) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
-        """Return, once, which of these envs finished a game, with its return and length."""
+        """Return `(finished, returns, lengths)` for these envs, or None if no game finished.
+
+        Each finished game is returned only once.
+        """
         return None
 
 
 class PlainScores(Scores):
-    """The env's own reward and flags."""
+    """Passes on the env's own reward and flags."""
 
     def __init__(self, state: EnvState, latest: dict[str, np.ndarray], illegal_action: str) -> None:
         self._state, self._latest = state, latest
-        self._judged = illegal_action in ("replace", "terminate") and "illegal" in latest
+        self._reports_illegal = illegal_action in ("replace", "terminate") and "illegal" in latest
 
     def after_step(self, at: Index) -> None:
         state, latest = self._state, self._latest
@@ -59,11 +72,11 @@ class PlainScores(Scores):
         state.truncated[at] = latest["truncated"][at]
 
     def transition_info(self) -> dict[str, np.ndarray]:
-        return {"illegal_action": self._state.arrays["illegal"]} if self._judged else {}
+        return {"illegal_action": self._state.arrays["illegal"]} if self._reports_illegal else {}
 
 
 class AtariScores(Scores):
-    """Clipped rewards, episodes that end with a life, and the scores of whole games."""
+    """Clips rewards, ends episodes at lost lives, and sums the unclipped score of each game."""
 
     def __init__(
         self, state: EnvState, latest: dict[str, np.ndarray], atari: AtariSettings
@@ -75,9 +88,10 @@ class AtariScores(Scores):
         self._frame_number = state.add("frame_number")
         self._raw_reward = state.add("raw_reward")
         self._game_over = state.add("game_over")
-        self._resumable = state.add("resumable")  # Its episode has ended, its game not.
+        self._resumable = state.add("resumable")  # The episode has ended, but the game can go on.
         self._game_return = state.add("game_return")
         self._game_length = state.add("game_length")
+        # The finished games that `pop_finished_games` has not yet returned.
         self.ended = np.zeros(state.count, np.bool_)
         self.ended_return = np.zeros(state.count, np.float64)
         self.ended_length = np.zeros(state.count, np.int64)
@@ -105,15 +119,16 @@ class AtariScores(Scores):
             self._end_games(self._slots[at][game_ends])
 
     def decide_continuing_games(self, at: np.ndarray, resume: np.ndarray) -> np.ndarray:
-        self._resumable[at] = going_on = self._resumable[at] & resume
-        return going_on  # type: ignore[no-any-return]
+        self._resumable[at] = continuing = self._resumable[at] & resume
+        return continuing  # type: ignore[no-any-return]
 
     def after_reset(self, at: np.ndarray) -> np.ndarray:
-        latest, kept = self._latest, self._resumable[at]
+        latest, continued = self._latest, self._resumable[at]
+        # In a reset's row, "terminated" means that the game ended in the prologue and began anew.
         gained, restarted = latest["reward"][at], latest["terminated"][at]
-        self._game_return[at[kept]] += gained[kept]
-        self._end_games(at[kept & restarted])  # It ended during the prologue after all.
-        new: np.ndarray = ~kept | restarted
+        self._game_return[at[continued]] += gained[continued]
+        self._end_games(at[continued & restarted])
+        new: np.ndarray = ~continued | restarted
         self._game_return[at[new]] = np.where(restarted, 0, gained)[new]
         self._game_length[at[new]] = 0
         self._lives[at], self._frame_number[at] = latest["lives"][at], latest["frame_number"][at]

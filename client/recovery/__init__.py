@@ -1,5 +1,6 @@
-"""Replacing a worker that has failed.
+"""Replaces a worker that has failed, and brings its envs back to where they were.
 
-Read `recovery`. It has a `journal` of each worker, with checkpoints at a `pace`, for a `replay` in
-a process that `launcher` starts on the server that `placement` chooses.
+Read `recovery` first. It keeps a `journal` for each worker: a recovery checkpoint, and the requests
+since. `pace` times the checkpoints of Gymnasium envs. After a failure, `placement` chooses a
+server, `launcher` starts a new process there, and `replay` plays the journal in it.
 """

@@ -1,4 +1,4 @@
-"""What it takes to rebuild one worker's envs: a checkpoint, and the requests answered since."""
+"""What rebuilds one worker's envs: a recovery checkpoint, and the requests answered since."""
 
 from __future__ import annotations
 
@@ -14,18 +14,20 @@ from envwire.protocol import messages as m
 from envwire.steppath import cells
 from envwire.steppath.tasks import TaskForm
 
-# A replay takes half the interval between checkpoints, on average, so a worker with more envs gets
-# a shorter one. At the shortest, checkpoints cost about 1% of an Atari run.
+# The least number of steps between checkpoints is _ENV_STEPS / envs, within these bounds. A replay
+# covers half of that on average, so a worker with more envs gets a shorter interval. At the
+# shortest, checkpoints take about 1% of the time in Atari games.
 _ENV_STEPS, _LONGEST, _SHORTEST = 768, 128, 96
-# Fast envs go on by the clock, because their checkpoints cost many steps and their replays little.
+# Fast envs also wait for _SECONDS to pass, up to _MAX_STEPS: for them a checkpoint costs as much as
+# many steps, and a replay is cheap. MAX_BYTES of journal always triggers a checkpoint.
 _SECONDS, _MAX_STEPS, MAX_BYTES = 0.1, 2048, 32 << 20
-_MAX_PACED_STEPS = 1 << 16
+_MAX_PACED_STEPS = 1 << 16  # The most steps between checkpoints that a `Pace` times.
 
-Assignments = dict[tuple[int, str], Any]  # What SetAttr has set, by env and name.
+Assignments = dict[tuple[int, str], Any]  # The values from `set_attr`, by env and attribute name.
 
 
 class Tasks(NamedTuple):
-    """Runs of a mailbox, as a row of bytes for each task."""
+    """A journal entry for task batches that went through a mailbox: a row of bytes per task."""
 
     raw: np.ndarray
     form: TaskForm
@@ -35,33 +37,44 @@ class Tasks(NamedTuple):
 
 
 class Restored(NamedTuple):
-    """Envs that have come to the states in these cells."""
+    """A journal entry that puts envs in the states held in `buffers`, one state buffer each."""
 
     envs: list[int]
-    cells: np.ndarray
+    buffers: np.ndarray
 
     def requests(self) -> Iterator[Any]:
-        yield m.RestoreState(envs=self.envs, states=[*map(cells.read, self.cells)])
+        yield m.RestoreState(envs=self.envs, states=[*map(cells.read, self.buffers)])
 
 
 class Journal:
-    """`pace` is set for Gymnasium envs, whose checkpoints cost far more than a console's."""
+    """One worker's latest recovery checkpoint, and all that the worker has answered since.
+
+    Attributes:
+        checkpoint: The RestoreState request that puts a new worker at the checkpoint.
+        answered: The entries to replay after the checkpoint, in order.
+        assigned: The `set_attr` values at the checkpoint, for envs that it cannot restore.
+        unsaved: The envs whose state the checkpoint lacks, each with the reason.
+        no_standby: Why no standby process waits at the checkpoint, if none does.
+        interval: The least number of steps between checkpoints.
+        pace: Times the checkpoints of Gymnasium envs, which cost far more than Atari's.
+        is_awaited: Whether a paced checkpoint is in flight. Only one may be at a time.
+    """
 
     def __init__(self, envs: int) -> None:
         self.pace: Pace | None = None
-        self.unsaved: dict[int, str] = {}  # The envs that the checkpoint has no state of, and why.
-        self.no_standby = ""  # Why the checkpoint has no standby, if it has none.
-        self.is_awaited = False  # Whether a paced checkpoint is under way. One at a time may be.
+        self.unsaved: dict[int, str] = {}
+        self.no_standby = ""
+        self.is_awaited = False
         self._round = 0
         self.interval = min(max(_ENV_STEPS // envs, _SHORTEST), _LONGEST)
         self.checkpoint: PendingRequest | None = None
-        self.assigned: Assignments = {}  # As of the checkpoint, for envs that it cannot restore.
+        self.assigned: Assignments = {}
         self.answered: list[PendingRequest | Tasks | Restored] = []
         self._steps = self._bytes = 0
         self._since = time.monotonic()
 
     def count(self, steps: int, size: int) -> bool:
-        """Note what was sent, and say whether a checkpoint should follow it."""
+        """Add the steps and bytes of a request. Return whether a checkpoint is now due."""
         self._steps += steps
         self._bytes += size
         return self._bytes >= MAX_BYTES or (self._steps >= self.interval and self._is_time())
@@ -72,19 +85,22 @@ class Journal:
         return self._steps >= _MAX_STEPS or time.monotonic() - self._since >= _SECONDS
 
     def note_request(self) -> None:
-        """A checkpoint has been asked for. Count towards the next."""
+        """Restart the count, because a checkpoint has just been requested."""
         self._steps = self._bytes = 0
         self._since = time.monotonic()
         if self.pace is not None:
             self.is_awaited, self._round = True, self.pace.round()
 
     def requests(self) -> Iterator[Any]:
-        """Yield all that has been answered since the checkpoint, as messages."""
+        """Yield the messages that repeat everything since the checkpoint."""
         for entry in self.answered:
             yield from [entry.request] if isinstance(entry, PendingRequest) else entry.requests()
 
     def restart(self, states: list[np.ndarray | None], assigned: Assignments) -> None:
-        """Replies come in order, so a checkpoint covers every request that is in the journal."""
+        """Make `states` (one per env, or None) the checkpoint, and empty the journal.
+
+        A worker answers in order, so the new checkpoint includes the effect of every entry.
+        """
         envs = [env for env, state in enumerate(states) if state is not None]
         restore = m.RestoreState(envs=envs, states=[s for s in states if s is not None])
         self.checkpoint = PendingRequest(restore) if envs else None

@@ -1,4 +1,8 @@
-"""Gives a handle that is DOWN a process with fresh envs, and ends one that has FAILED."""
+"""Starts and ends the process behind a `WorkerHandle`.
+
+A start asks a server for a process, has it make fresh envs, and shares memory with it if it is on
+this host. The handle is then STARTING, and `Recovery` decides when it begins to serve.
+"""
 
 from __future__ import annotations
 
@@ -24,11 +28,15 @@ log = logging.getLogger("envwire.client")
 
 
 class WorkerFailedError(Exception):
-    """A worker that was STARTING has FAILED. Its `fault` says how."""
+    """A worker failed while it was starting. The handle's `fault` has the cause."""
 
 
 class Launcher:
-    """Its methods raise `WorkerFailedError`, or the `Error` with which a peer refused."""
+    """Starts the workers of one pool.
+
+    Methods raise `WorkerFailedError` if the new process fails, or the `envwire.Error` with which a
+    server or worker refused a request.
+    """
 
     def __init__(
         self,
@@ -38,17 +46,17 @@ class Launcher:
         settings: PoolSettings,
     ) -> None:
         self._workers, self._poller, self._mailboxes = workers, poller, mailboxes
-        self._shares = settings.transport != "zmq"
+        self._may_share_memory = settings.transport != "zmq"
         self._placement = Placement(workers, settings.reconnect_timeout_s)
 
     def start_all(self) -> None:
-        """Start a new pool's workers side by side."""
+        """Start all workers of a new pool in parallel."""
         for server in dict.fromkeys(worker.server for worker in self._workers):
             self._launch([worker for worker in self._workers if worker.server is server])
         self._open(self._workers)
 
     def start(self, worker: WorkerHandle) -> None:
-        """Start one worker: on its own server, or failing that on another."""
+        """Start one worker, on its own server or else on another. Retry until the timeout."""
         placement, home, pause_s = self._placement, worker.server, 0.02
         while True:
             for server in placement.choices(worker):
@@ -74,7 +82,11 @@ class Launcher:
     def retire(
         self, worker: WorkerHandle, withdrawn: Sequence[PendingRequest] = ()
     ) -> tuple[Fault, list[PendingRequest]]:
-        """Return the fault with all that is known of its cause, and the unanswered requests."""
+        """End a failed worker's process. Return its fault and its unanswered requests.
+
+        The fault includes what the server knows of the death. `withdrawn` are the unfinished
+        requests from the worker's mailbox, which count as unanswered.
+        """
         fault, lease = worker.fault, worker.lease
         self._poller.disconnect(worker)
         if lease is not None:
@@ -85,19 +97,19 @@ class Launcher:
         return fault, worker.retire(withdrawn)
 
     def discard(self, worker: WorkerHandle, code: int = ErrorCode.CRASH) -> bool:
-        """End a process whose start went wrong, and say whether there was one."""
+        """End a process whose start went wrong. Return whether there was a process."""
         if launched := worker.state is not DOWN:
             worker.fail(Fault(code, ""))
             self.retire(worker)
         return launched
 
     def ask(self, worker: WorkerHandle, pending: PendingRequest) -> Any:
-        """Return the reply of a worker that is STARTING."""
+        """Send a request to a starting worker, and wait for its reply."""
         worker.send(pending)
         return self._wait(worker, pending)
 
     def _move(self, worker: WorkerHandle, server: ServerConnection) -> bool:
-        """Say whether `server` has taken the envs. If not, the handle is as it was."""
+        """Try to start a worker on another server. On failure, undo that and return False."""
         home = worker.server
         worker.move_to(server)
         try:
@@ -116,6 +128,7 @@ class Launcher:
         return True
 
     def _launch(self, workers: list[WorkerHandle]) -> None:
+        """Get a process for each of these workers from their common server, and connect."""
         server = workers[0].server
         in_use = [w.lease.number for w in self._workers if w.server is server and w.lease]
         leases = server.launch([worker.order() for worker in workers], in_use)
@@ -124,14 +137,17 @@ class Launcher:
             self._poller.connect(worker)
 
     def _open(self, workers: list[WorkerHandle]) -> None:
+        """Have the workers make their envs, then give each local worker shared memory."""
         openings = [PendingRequest(worker.open_request) for worker in workers]
         for worker, pending in zip(workers, openings, strict=True):
             worker.send(pending)
         offers = []
         for worker, pending in zip(workers, openings, strict=True):
-            worker.opened(read_schema(worker.open_request, _granted(self._wait(worker, pending))))
+            worker.opened(
+                read_schema(worker.open_request, _unless_error(self._wait(worker, pending)))
+            )
             assert worker.lease is not None
-            if self._shares and worker.lease.address.path:
+            if self._may_share_memory and worker.lease.address.path:
                 boxes = self._mailboxes
                 mailbox = boxes.mailbox_for(worker.slots, worker.schema) if boxes else None
                 size = mailbox.size if mailbox else worker.schema.row.itemsize * len(worker.envs)
@@ -139,12 +155,14 @@ class Launcher:
                     memory = offer_memory(
                         worker.lease, size, mailbox.descriptors if mailbox else []
                     )
-                except OSError:  # No side socket: rows come in frames, as over TCP.
+                # The socket that passes descriptors is out of reach. Rows will come in messages, as
+                # over TCP.
+                except OSError:
                     continue
                 worker.send(pending := PendingRequest(mailbox.request if mailbox else m.Share()))
                 offers.append((worker, pending, memory, mailbox))
         for worker, pending, memory, mailbox in offers:
-            _granted(self._wait(worker, pending))
+            _unless_error(self._wait(worker, pending))
             worker.share(memory, mailbox)
 
     def _wait(self, worker: WorkerHandle, pending: PendingRequest) -> Any:
@@ -153,7 +171,7 @@ class Launcher:
         return reply
 
 
-def _granted(reply: Any) -> Any:
+def _unless_error(reply: Any) -> Any:
     if type(reply) is m.Error:
         raise error_for(reply.code, reply.message, reply.traceback)
     return reply

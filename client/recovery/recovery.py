@@ -1,4 +1,4 @@
-"""Keeps a pool's envs alive: logs what each worker does, and replays it in a replacement."""
+"""Keeps a pool's envs alive: journals what each worker does, and replays that in a replacement."""
 
 from __future__ import annotations
 
@@ -26,24 +26,28 @@ from envwire.protocol.errors import Error, ErrorCode
 
 log = logging.getLogger("envwire.client")
 
-# A kill can hit any request once. One that three workers in a row fail at is the cause itself.
+# A worker can be killed during any request. If this many in a row fail at the same request, the
+# request is taken to be the cause.
 _MAX_STRIKES = 3
-_REST_S = 60.0  # How long on_fault="truncate" leaves a worker alone once it has given up.
+# With on_fault="truncate", the pause before a worker that was given up is tried again.
+_REST_S = 60.0
 _CHECKPOINTING = (m.CloneState, m.Commit)
-_REVIVES = (m.Reset, m.RestoreState, m.Branch)
+_STARTS_EPISODE = (m.Reset, m.RestoreState, m.Branch)
 
 
 @dataclasses.dataclass(slots=True)
-class _History:
-    """Of one handle, across its generations."""
+class _WorkerRecord:
+    """What `Recovery` knows of one `WorkerHandle`, across all the processes behind it."""
 
-    journal: Journal | None
+    journal: Journal | None  # None unless on_fault="recover".
     assigned: Assignments = dataclasses.field(default_factory=dict)
-    failures: int = 0  # In a row, with no progress between them.
+    failures: int = 0  # Consecutive failures, with no answered request between them.
     gave_up_at: float | None = None
 
 
 class _GaveUpError(Exception):
+    """No replacement could be brought up. `fault` says why."""
+
     def __init__(self, fault: Fault) -> None:
         self.fault = fault
 
@@ -72,39 +76,45 @@ class Recovery:
         self._revoke_shared_memory = revoke_shared_memory
         self._launcher = Launcher(workers, poller, mailboxes, settings)
         replays = settings.on_fault == "recover"
-        self._histories = {w: _History(Journal(len(w.envs)) if replays else None) for w in workers}
-        self._running: set[int] = set()  # Slots with an episode, which a replay must arrive at.
-        self.notices: list[str] = []  # For the caller to warn of: a warning may be set to raise.
-        self.lost: Faults = {}  # Slots whose episode no worker holds any more.
-        self.count = 0  # Of workers that were replaced and replayed.
-        self.retired = 0  # Of all that ever failed.
+        self._records = {
+            w: _WorkerRecord(Journal(len(w.envs)) if replays else None) for w in workers
+        }
+        # Slots in an episode, whose checksum a replay must match.
+        self._in_episode: set[int] = set()
+        # Warnings for the end of the call. Issuing one here could raise mid-recovery.
+        self.notices: list[str] = []
+        # Slots whose episode was lost with a worker, until their next reset.
+        self.lost: Faults = {}
+        self.count = 0  # How many workers were replaced and replayed.
+        self.retired = 0  # How many worker processes have failed, whether replaced or not.
 
     def start(self) -> None:
-        """Bring up a new pool's workers. Any failure is raised."""
+        """Start a new pool's workers. A failure at this point is raised, not recovered from."""
         try:
             self._launcher.start_all()
         except WorkerFailedError:
-            worker = next(worker for worker in self._histories if worker.state is FAILED)
+            worker = next(worker for worker in self._records if worker.state is FAILED)
             names = {spec.index: spec.name for spec in worker.open_request.envs}
             lost = dict.fromkeys(worker.slots, self._launcher.retire(worker)[0])
             raise faults.as_error(lost, names, "It failed while making its envs.") from None
         pace = Pace()
-        for worker, history in self._histories.items():
+        for worker, record in self._records.items():
             worker.serve()
-            if history.journal is not None and worker.schema.takes_checkpoints:
-                history.journal.pace = pace
-            self._ask_for_standby(worker)
+            if record.journal is not None and worker.schema.takes_checkpoints:
+                record.journal.pace = pace
+            self._checkpoint_new_envs(worker)
 
     def journal_of(self, worker: WorkerHandle) -> Journal | None:
-        return self._histories[worker].journal
+        return self._records[worker].journal
 
     def take_notices(self) -> list[str]:
         notices, self.notices = self.notices, []
         return notices
 
-    # While all is well
+    # Journaling
 
     def send(self, worker: WorkerHandle, pending: PendingRequest) -> None:
+        """Send a request, without its lost envs, and follow it with a checkpoint if one is due."""
         if self.lost or worker.state is DOWN:
             pending = self._without_lost(worker, pending)
             if not pending.slots:
@@ -114,32 +124,32 @@ class Recovery:
         if type(request) is m.Branch:
             size = len(request.envs) * limits.CELL_BYTES
         elif type(request) is m.Reset and None in request.seeds:
-            # Another process may not seed its envs as this one has, so a checkpoint must follow.
+            # An env's first reset without a seed cannot be replayed, because a new process would
+            # seed the env differently. Counting it as MAX_BYTES forces a checkpoint.
             unseeded = (
                 s for s, seed in zip(pending.slots, request.seeds, strict=True) if seed is None
             )
-            size = size if self._running.issuperset(unseeded) else MAX_BYTES
+            size = size if self._in_episode.issuperset(unseeded) else MAX_BYTES
         self._count(worker, request.actions[0].shape[1] if type(request) is m.Rollout else 1, size)
 
     def count_queued_tasks(self) -> None:
-        """Call this whenever a mailbox's queue is full."""
-        for worker, history in self._histories.items():
-            if (
-                mailbox := worker.mailbox
-            ) is not None and mailbox.view.runs >= m.MAILBOX_TASKS_PER_ENV:
-                self._count(worker, *mailbox.update_log(history.journal is not None))
+        """Empty each full mailbox queue into its log, and count that towards a checkpoint."""
+        for worker, record in self._records.items():
+            if (mailbox := worker.mailbox) and mailbox.view.runs >= m.MAILBOX_TASKS_PER_ENV:
+                self._count(worker, *mailbox.update_log(record.journal is not None))
 
     def note_restore(self, worker: WorkerHandle, pending: PendingRequest) -> None:
-        """Take a RestoreState as answered, for which the worker's last tasks have stood in."""
+        """Journal a RestoreState that was carried out by mailbox tasks, not by a message."""
         assert worker.mailbox is not None
-        if len(pending.slots) == len(worker.slots):  # Then a replay can skip the tasks before it.
+        # If all the worker's envs were restored, a replay can skip the tasks before this.
+        if len(pending.slots) == len(worker.slots):
             worker.mailbox.drop_log()
         pending.id, pending.tasks = -1, worker.mailbox.view.count
         self.note(worker, pending, m.Result())
         self._count(worker, 0, len(pending.slots) * limits.CELL_BYTES)
 
     def _count(self, worker: WorkerHandle, steps: int, size: int) -> None:
-        journal = self._histories[worker].journal
+        journal = self._records[worker].journal
         if journal is not None and journal.count(steps, size) and not journal.is_awaited:
             self._ask_for_checkpoint(worker, journal)
 
@@ -150,17 +160,23 @@ class Recovery:
         worker.send(PendingRequest(request))
         journal.note_request()
 
-    def _ask_for_standby(self, worker: WorkerHandle) -> None:
-        """Checkpoint new Gymnasium envs at once: making them again could give other envs."""
-        if (journal := self._histories[worker].journal) is not None and journal.pace is not None:
+    def _checkpoint_new_envs(self, worker: WorkerHandle) -> None:
+        """Checkpoint new Gymnasium envs at once: making them again could give different envs."""
+        if (journal := self._records[worker].journal) is not None and journal.pace is not None:
             self._ask_for_checkpoint(worker, journal)
 
     def _adopt_checkpoint(self, worker: WorkerHandle, request: m.CloneState, reply: Any) -> None:
-        history = self._histories[worker]
-        if (journal := history.journal) is None:
+        """Restart the journal from the reply to a checkpoint request.
+
+        For Gymnasium envs, a Commit then tells the worker that this checkpoint's standby is the one
+        to keep.
+        """
+        record = self._records[worker]
+        if (journal := record.journal) is None:
             return
-        worker.checkpoint = 0  # An interrupt must not leave the number with another's journal.
-        journal.restart(getattr(reply, "states", []), history.assigned)
+        # Cleared first, so that an interrupt cannot pair the old standby with the new journal.
+        worker.checkpoint = 0
+        journal.restart(getattr(reply, "states", []), record.assigned)
         if journal.pace is None or request.checkpoint is None:
             return
         if type(reply) is m.Error:
@@ -174,14 +190,18 @@ class Recovery:
         worker.send(PendingRequest(m.Commit(checkpoint=request.checkpoint)))
 
     def _journal_tasks(self, worker: WorkerHandle, stop: int) -> None:
-        """Move those before number `stop`, which have been played, from the mailbox's log."""
-        mailbox, journal = worker.mailbox, self._histories[worker].journal
+        """Move the finished tasks numbered below `stop` from the mailbox's log to the journal."""
+        mailbox, journal = worker.mailbox, self._records[worker].journal
         if mailbox and journal and (raw := mailbox.take_log(stop)) is not None:
             journal.answered.append(Tasks(raw, mailbox.form))
 
     def note(self, worker: WorkerHandle, pending: PendingRequest, reply: Any) -> None:
-        history, kind = self._histories[worker], type(pending.request)
-        journal = history.journal
+        """Journal a request that the worker has answered.
+
+        A request without slots is `Recovery`'s own, such as a checkpoint, and not the user's.
+        """
+        record, kind = self._records[worker], type(pending.request)
+        journal = record.journal
         self._journal_tasks(worker, pending.tasks)
         if not pending.slots:
             if kind is m.CloneState:
@@ -192,32 +212,38 @@ class Recovery:
         self._note_envs(worker, pending, reply)
         if journal is not None and pending.id and kind not in (m.CloneState, m.Render):
             journal.answered.append(pending.effect(pending.request) if pending.effect else pending)
-        # Where faults truncate, a reset follows each one and proves nothing.
+        # With on_fault="truncate" a reset follows every fault, so it is no sign of progress.
         if kind is not m.Reset or self._settings.on_fault != "truncate":
-            history.failures = 0
+            record.failures = 0
 
     def _note_envs(self, worker: WorkerHandle, pending: PendingRequest, reply: Any) -> None:
+        """Update which envs are in an episode, and which attributes `set_attr` has set."""
         request, failed = pending.request, {each.env: each for each in reply.failures or ()}
         for env, failure in failed.items():
             if type(reply) is m.Result and not faults.from_reply(failure).harmless:
-                self._running.discard(worker.slots[env])
-        if type(request) in _REVIVES:
+                self._in_episode.discard(worker.slots[env])
+        if type(request) in _STARTS_EPISODE:
             for env, slot in zip(request.envs, pending.slots, strict=True):
                 if env not in failed:
-                    self._running.add(slot)
+                    self._in_episode.add(slot)
                     self.lost.pop(slot, None)
         elif type(request) is m.SetAttr:
             for env, value in zip(request.envs, request.values, strict=True):
                 if env not in failed:
-                    self._histories[worker].assigned[env, request.name] = value
+                    self._records[worker].assigned[env, request.name] = value
 
     # After a fault
 
     def replace(self, worker: WorkerHandle, latest_checks: Any) -> None:
-        """Deal with a worker that has FAILED. `latest_checks` are those of its rows, by slot."""
+        """Replace a failed worker, replay its journal, and resend its unanswered requests.
+
+        `latest_checks` has the checksum of each slot's latest row. An env that does not reach its
+        checksum in the replay is added to `lost`. Without a journal or a new process, all the
+        worker's envs are.
+        """
         began = time.monotonic()
         fault, unanswered = self._retire(worker)
-        if (journal := self._histories[worker].journal) is None:
+        if (journal := self._records[worker].journal) is None:
             self._lose(worker, fault, unanswered)
             return
         try:
@@ -227,72 +253,77 @@ class Recovery:
             return
         lost = {}
         for env, slot in enumerate(worker.slots):
-            if why := replay.why_lost(env, latest_checks[slot] if slot in self._running else None):
+            if why := replay.why_lost(
+                env, latest_checks[slot] if slot in self._in_episode else None
+            ):
                 lost[slot] = Fault(fault.code, f"{fault.cause}, and {why}", unreplayable=True)
                 self.lost.setdefault(slot, lost[slot])
         worker.serve()
-        self._ask_for_standby(worker)
-        for pending in unanswered:  # The journal has counted them already.
+        self._checkpoint_new_envs(worker)
+        for pending in unanswered:  # Not through `self.send`, which has already counted them.
             if not pending.slots and journal.pace and type(pending.request) in _CHECKPOINTING:
                 continue
             if not pending.slots or (pending := self._without_lost(worker, pending)).slots:
                 worker.send(pending)
         self.count += 1
         names = dict(zip(worker.slots, worker.schema.names, strict=True))
-        told = faults.describe(dict.fromkeys(worker.slots, fault) | lost, names)
-        log.info("%s Replaced in %.3f s.", told, time.monotonic() - began)
-        self.notices.append(f"{told} A new worker took over.")
+        description = faults.describe(dict.fromkeys(worker.slots, fault) | lost, names)
+        log.info("%s Replaced in %.3f s.", description, time.monotonic() - began)
+        self.notices.append(f"{description} A new worker took over.")
 
     def after_interrupt(self, latest_checks: Any, forget: Callable[[], None]) -> None:
-        """Forget every request under way. The interrupt may have struck anywhere.
+        """Abandon every request in flight, after a KeyboardInterrupt at an unknown point.
 
-        Each worker finishes what it has received. Anything older that still reaches it has too
-        low an id, and is refused.
+        `forget` clears the caller's own record of those requests. Each worker finishes what it has
+        received. An older request that arrives later has too low an id, and the worker refuses it.
         """
         self._poller.renew()
         self._revoke_shared_memory()
-        for worker in self._histories:
+        for worker in self._records:
             worker.forget_requests()
             if worker.mailbox is not None:
                 worker.mailbox.withdraw()
         forget()
-        for worker, history in self._histories.items():
+        for worker, record in self._records.items():
             if worker.state is SERVING:
                 self._poller.connect(worker)
-                if history.journal is None:
+                if record.journal is None:
                     worker.send(PendingRequest(m.Ping()))
                 else:
-                    self._ask_for_checkpoint(worker, history.journal)
+                    self._ask_for_checkpoint(worker, record.journal)
             elif worker.state is not DOWN or not self.lost.keys() >= set(worker.slots):
                 worker.fail(Fault(ErrorCode.CRASH, "was being replaced at an interrupt"))
                 self.replace(worker, latest_checks)
 
     def _retire(self, worker: WorkerHandle) -> tuple[Fault, list[PendingRequest]]:
-        history, withdrawn = self._histories[worker], []
+        """End a failed worker's process, after journaling the tasks that it had finished."""
+        record, withdrawn = self._records[worker], []
         self.retired += 1
         self._revoke_shared_memory()
         if (mailbox := worker.mailbox) is not None:
             withdrawn = mailbox.withdraw()
             self._journal_tasks(worker, mailbox.view.count)
             if mailbox.view.count > sum(len(pending.slots) for pending in withdrawn):
-                history.failures = 0
-        history.failures += 1
+                record.failures = 0
+        record.failures += 1
         return self._launcher.retire(worker, withdrawn)
 
     def _lose(self, worker: WorkerHandle, fault: Fault, unanswered: list[PendingRequest]) -> None:
+        """Mark all the worker's envs as lost, and end its unanswered requests with the fault."""
         self.lost.update(dict.fromkeys(worker.slots, fault))
         for pending in unanswered:
             self._abort(dict.fromkeys(pending.slots, fault))
 
     def _without_lost(self, worker: WorkerHandle, pending: PendingRequest) -> PendingRequest:
-        """Return the part that can be sent. The rest ends with the fault that lost its env."""
+        """Return the request narrowed to the envs that can serve it, and abort the rest."""
         request = pending.request
-        if worker.state is DOWN and type(request) in _REVIVES:
+        if worker.state is DOWN and type(request) in _STARTS_EPISODE:
             self._revive(worker)
         possible = [
             position
             for position, slot in enumerate(pending.slots)
-            if worker.state is not DOWN and (slot not in self.lost or _revives(request, position))
+            if worker.state is not DOWN
+            and (slot not in self.lost or _needs_no_history(request, position))
         ]
         if len(possible) == len(pending.slots):
             return pending
@@ -301,23 +332,23 @@ class Recovery:
         return dataclasses.replace(pending, request=narrowed(request, possible), slots=kept)
 
     def _revive(self, worker: WorkerHandle) -> None:
-        """Give a worker that is DOWN a process with fresh envs, if its budget allows."""
-        history = self._histories[worker]
-        if history.gave_up_at is not None:
-            resting = time.monotonic() < history.gave_up_at + _REST_S
+        """Start a process with fresh envs for a worker that has none, if a restart is allowed."""
+        record = self._records[worker]
+        if record.gave_up_at is not None:
+            resting = time.monotonic() < record.gave_up_at + _REST_S
             if resting and self._settings.on_fault == "truncate":
                 return
-            history.gave_up_at, history.failures = None, 0
+            record.gave_up_at, record.failures = None, 0
         worker.checkpoint = 0
         try:
             self._rebuild(worker, self.lost[worker.slots[0]], [], None)
         except _GaveUpError as failure:
             self.lost.update(dict.fromkeys(worker.slots, failure.fault))
             return
-        if history.journal is not None:
-            history.journal.restart([], history.assigned)
+        if record.journal is not None:
+            record.journal.restart([], record.assigned)
         worker.serve()
-        self._ask_for_standby(worker)
+        self._checkpoint_new_envs(worker)
 
     def _rebuild(
         self,
@@ -326,36 +357,36 @@ class Recovery:
         unanswered: list[PendingRequest],
         journal: Journal | None,
     ) -> Replay:
-        """Start processes until one gets through the journal."""
-        history = self._histories[worker]
+        """Start processes until one has replayed the journal, or raise `_GaveUpError`."""
+        record = self._records[worker]
         while True:
             if unanswered and unanswered[0].strikes >= _MAX_STRIKES:
                 asked = type(unanswered[0].request).__name__
-                raise _give_up(history, fault, f"this came back on each replay of {asked}")
-            if history.failures > self._settings.max_restarts:
-                raise _give_up(history, fault, "its restarts are used up (max_restarts)")
-            if history.failures > 1:
-                time.sleep(min(0.01 * 2 ** min(history.failures - 1, 10), 1.0))
+                raise _give_up(record, fault, f"this came back on each replay of {asked}")
+            if record.failures > self._settings.max_restarts:
+                raise _give_up(record, fault, "its restarts are used up (max_restarts)")
+            if record.failures > 1:
+                time.sleep(min(0.01 * 2 ** min(record.failures - 1, 10), 1.0))
             try:
                 self._launcher.start(worker)
                 replay = Replay(worker, functools.partial(self._launcher.ask, worker))
-                replay.play(journal) if journal else replay.assign(history.assigned)
+                replay.play(journal) if journal else replay.assign(record.assigned)
                 return replay
             except WorkerFailedError:
                 fault, unanswered = self._retire(worker)
             except Error as error:
-                history.failures += self._launcher.discard(worker, error.code)
+                record.failures += self._launcher.discard(worker, error.code)
                 fault = dataclasses.replace(fault, traceback=getattr(error, "remote_traceback", ""))
-                raise _give_up(history, fault, f"no new one started: {error.args[0]}") from None
+                raise _give_up(record, fault, f"no new one started: {error.args[0]}") from None
 
 
-def _give_up(history: _History, fault: Fault, why: str) -> _GaveUpError:
-    history.gave_up_at = time.monotonic()
+def _give_up(record: _WorkerRecord, fault: Fault, why: str) -> _GaveUpError:
+    record.gave_up_at = time.monotonic()
     return _GaveUpError(dataclasses.replace(fault, cause=f"{fault.cause}, and {why}"))
 
 
-def _revives(request: Any, position: int) -> bool:
-    """Say whether this part of a request needs nothing of the env's past."""
+def _needs_no_history(request: Any, position: int) -> bool:
+    """Return whether the request's part for one env would work on a newly made env."""
     if type(request) is m.Reset:
         return request.seeds[position] is not None
     return type(request) is m.RestoreState

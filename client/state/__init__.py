@@ -1,6 +1,8 @@
-"""What the client knows and stores.
+"""The client's state for each env, the stored formats, and the checks of users' arguments.
 
-Read `env_state`, the arrays with a row per env, and its `records`. `snapshot` and `pool_file` store
-these in the `formats`. `settings`, `layout` and `selection` check the caller's input; `rng` is the
-random streams. `spare_history` keeps what workers overwrite during a step that was sent.
+Read `env_state` first: arrays with one row per env. `records` copies one env's rows out of them.
+`snapshot` and `pool_file` turn records into bytes, with the names and headers in `formats`.
+
+`settings`, `layout` and `selection` validate the caller's input. `rng` is each env's random number
+generator. `spare_history` backs up the frames that workers overwrite during an asynchronous step.
 """

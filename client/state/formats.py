@@ -1,6 +1,7 @@
-"""Every name and number that users have stored. docs/snapshots.md describes the layouts.
+"""The headers, keys and dtypes of the stored formats. docs/snapshots.md describes the layouts.
 
-Nothing here may change or go. A new layout gets a new version, and a reader for the old one.
+Users have files with these names and numbers, so none may change or be removed. A new layout gets a
+new version, and a reader for the old one.
 """
 
 from __future__ import annotations
@@ -14,12 +15,12 @@ from envwire.protocol.errors import SnapshotError
 
 @dataclass(frozen=True, slots=True)
 class Header:
-    """A file's start: eight bytes of magic, a u16 version, and `fields` in struct's notation."""
+    """The start of a file: 8 bytes of magic, a u16 version, then `fields` in `struct` notation."""
 
     magic: bytes
     version: int
     fields: str
-    refusal: str  # Follows the name of something else that was given in its place.
+    refusal: str  # The error message for data with another magic, to follow that data's name.
 
     @property
     def size(self) -> int:
@@ -29,6 +30,7 @@ class Header:
         return struct.pack(f"<8sH{self.fields}", self.magic, self.version, *values)
 
     def unpack(self, data: bytes, name: str) -> list[Any]:
+        """Check the magic and version, and return the fields. Errors call the data `name`."""
         if len(data) < self.size or not data.startswith(self.magic):
             raise SnapshotError(f"{name} {self.refusal}")
         _, version, *values = struct.unpack_from(f"<8sH{self.fields}", data)
@@ -40,11 +42,11 @@ class Header:
         return values
 
 
-# The body's size before and after compression.
+# Fields: the body's size before and after compression.
 SNAPSHOT = Header(b"ENVWSNAP", 1, "II", "is no envwire snapshot. Pass what to_bytes() returned.")
-# The number of envs.
+# Field: the number of envs.
 POOL = Header(b"ENVWPOOL", 1, "I", "is no saved pool. Pass a file that pool.save() wrote.")
-# The size and the CRC-32 of the versions.
+# Fields: the size and the CRC-32 of the JSON that lists the policies' versions.
 MULTI_AGENT_POOL = Header(
     b"ENVWSEAT", 1, "II", "is no saved multi-agent pool. Pass what its save() or clone_all() made."
 )
@@ -52,16 +54,17 @@ MULTI_AGENT_POOL = Header(
 # The keys of a snapshot's body, in the order of `Snapshot`'s fields.
 SNAPSHOT_KEYS = ("env", "identity", "settings", "record", "state")
 
-# The keys of its settings, for a console. Any other env has "illegal_action" alone, and an env
-# with seats also "shuffle_seats".
+# The keys of an Atari env's settings in a snapshot. Any other env stores only "illegal_action". A
+# multi-agent env of either kind also stores "shuffle_seats".
 ATARI_SETTINGS = (
     *("frame_skip", "frame_stack", "stack_padding", "sticky_p", "sticky_per", "noop_max"),
     *("fire_on_reset", "life_loss", "reward_clip", "max_episode_frames", "full_action_space"),
     *("obs_type", "screen_size", "screen_rows", "grayscale", "gray", "resize", "obs_dtype"),
     *("mode", "difficulty"),
 )
-LATER_SETTINGS = ("screen_rows",)  # Early snapshots lack these, and go on under any value.
-# A snapshot has each of these only if it differs from this value.
+# Early snapshots lack these keys, and restore under any value of them.
+LATER_SETTINGS = ("screen_rows",)
+# A snapshot stores each of these settings only if it differs from the value here.
 ADDED_SETTINGS = {
     "max_pool": True,
     "noop_min": 1,
@@ -70,7 +73,7 @@ ADDED_SETTINGS = {
     "continuous_action_threshold": 0.5,
 }
 
-# The keys of its record, with their dtypes; None where the observation space decides.
+# The keys of a snapshot's record, with their dtypes. None means that the env decides the dtype.
 ANY_ENV_RECORD = {
     "phase": "u1",
     "reward": "f8",
@@ -84,10 +87,11 @@ ANY_ENV_RECORD = {
     "error_code": "u1",
     "fault_id": "u8",
 }
-# An env that is no console has "obs0", "obs1" and so on for the leaves of its observation.
+# For envs other than Atari. "obs" stands for "obs0", "obs1" and so on: one key for each leaf of the
+# observation space.
 PLAIN_RECORD = {"obs": None, "mask": "?", "action_meta": "i4", "illegal": "?"}
 STACK_RECORD = {"frames": None, "pushes": "i8"}
-ATARI_RECORD = {  # A console with seats has these too, all zero.
+ATARI_RECORD = {  # A multi-agent Atari env stores these too, all zero.
     "previous_action": "u1",
     "executed_action": "i8",
     "lives": "i8",
@@ -111,7 +115,7 @@ SEATS_RECORD = {
     "acted": "?",
     "first": "?",
     "mixed": "?",
-    "seat_action": "u1",  # Only of a console.
+    "seat_action": "u1",  # Atari envs only.
 }
 RECORD: dict[str, str | None] = {
     **ANY_ENV_RECORD,
@@ -119,5 +123,5 @@ RECORD: dict[str, str | None] = {
     **STACK_RECORD,
     **ATARI_RECORD,
     **SEATS_RECORD,
-    "strength": "f4",  # Only of a console with continuous actions.
+    "strength": "f4",  # Atari envs with continuous actions only.
 }

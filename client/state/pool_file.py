@@ -1,4 +1,7 @@
-"""A whole pool in one file: magic, u16 format, u32 count, then each snapshot after its u32 size."""
+"""Reads and writes the file of `Pool.save`, which holds a snapshot of every env.
+
+The layout is the magic, a u16 format and a u32 count, then each snapshot after its u32 size.
+"""
 
 from __future__ import annotations
 
@@ -27,11 +30,15 @@ def pool_to_bytes(snapshots: list[Snapshot]) -> bytes:
 
 
 def read_pool(path: str | os.PathLike[str], num_envs: int) -> list[Snapshot]:
-    return pool_from_bytes(read_marked(path, POOL.magic), repr(os.fspath(path)), num_envs)
+    return pool_from_bytes(read_if_magic(path, POOL.magic), repr(os.fspath(path)), num_envs)
 
 
-def read_marked(path: str | os.PathLike[str], magic: bytes) -> bytes:
-    """Return a file's bytes, or only its first ones if they are not `magic`: it may be endless."""
+def read_if_magic(path: str | os.PathLike[str], magic: bytes) -> bytes:
+    """Return a file's bytes, or only its first few if it does not begin with `magic`.
+
+    The caller then refuses the wrong file without having read it all. It may be huge, or a device
+    that never ends.
+    """
     try:
         with checks.path("The file", path).open("rb") as file:
             head = file.read(len(magic))
@@ -42,6 +49,7 @@ def read_marked(path: str | os.PathLike[str], magic: bytes) -> bytes:
 
 
 def pool_from_bytes(data: bytes, name: str, num_envs: int) -> list[Snapshot]:
+    """Parse a saved pool of exactly `num_envs` envs. Errors call the data `name`."""
     (count,), rest = POOL.unpack(data, name), memoryview(data)[POOL.size :]
     if count != num_envs:
         raise SnapshotError(f"{name} holds {count} envs, not {num_envs}. Make a pool of that size.")

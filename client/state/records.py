@@ -1,4 +1,8 @@
-"""One env's part of the `EnvState`, as a snapshot holds it, and how that is copied quickly."""
+"""Records: one env's rows of all `EnvState` arrays, as a snapshot holds them.
+
+Copying some twenty tiny arrays one by one would make cloning slow. So the small arrays share one
+buffer, from which a single numpy call gathers all of an env's bytes.
+"""
 
 from __future__ import annotations
 
@@ -9,50 +13,54 @@ from typing import Any
 
 import numpy as np
 
-Record = Mapping[str, np.ndarray]  # An array for each name.
+Record = Mapping[str, np.ndarray]  # One env's row of each array, by the array's name.
 
-_ROOM = 512  # Bytes for each env.
-_LINE = 64  # Each array's offset is a multiple of this.
+_MAX_BYTES_PER_ENV = 512  # In all small arrays together.
+_ALIGNMENT = 64  # Each array begins on a cache line.
 
 
 class SmallArrays:
-    """Arrays with a row per env. They share a buffer, so one gather takes an env's rows of all."""
+    """Arrays with one row per env, in one buffer, so that whole envs can be copied at once."""
 
     def __init__(self, count: int) -> None:
         self._count, self._used = count, 0
-        # An array with any bytes has at least one of the room, and under a line of padding.
-        self._buffer = np.zeros(_ROOM * (count + _LINE), np.uint8)
-        self._starts: list[int] = []  # For each byte of `form`: where the first env has it,
-        self._strides: list[int] = []  # and how much further the next.
+        # The worst case is one array for each byte of an env, each followed by padding.
+        self._buffer = np.zeros(_MAX_BYTES_PER_ENV * (count + _ALIGNMENT), np.uint8)
+        # For each byte of `form`: its offset in the buffer for env 0, and the stride to env 1.
+        self._starts: list[int] = []
+        self._strides: list[int] = []
         self._fields: list[tuple[str, np.dtype[Any], tuple[int, ...]]] = []
-        self.form = np.dtype(self._fields)  # Of an env's rows together.
+        self.form = np.dtype(self._fields)  # A structured dtype of one env's rows of all arrays.
 
     def add(self, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray | None:
-        """Return a new array of zeros, if there is room for it."""
+        """Return a new array of zeros, or None if it does not fit in the buffer."""
         start, size = self._used, math.prod(shape) * dtype.itemsize
-        if self.form.itemsize + size > _ROOM:
+        if self.form.itemsize + size > _MAX_BYTES_PER_ENV:
             return None
-        self._used += math.ceil(self._count * size / _LINE) * _LINE
+        self._used += math.ceil(self._count * size / _ALIGNMENT) * _ALIGNMENT
         self._starts += range(start, start + size)
         self._strides += [size] * size
         self._fields.append((name, dtype, shape))
         self.form = np.dtype(self._fields)
-        vars(self).pop("_places", None)
+        vars(self).pop("_byte_offsets", None)
         return np.ndarray((self._count, *shape), dtype, self._buffer, start)
 
     def take(self, slots: list[int]) -> bytes:
-        return self._buffer.take(self._places.take(slots, axis=0)).tobytes()
+        """Return these envs' rows, as one item of the dtype `form` for each env."""
+        return self._buffer.take(self._byte_offsets.take(slots, axis=0)).tobytes()
 
     def put(self, slots: list[int], rows: bytes) -> None:
-        self._buffer.put(self._places.take(slots, axis=0), np.frombuffer(rows, np.uint8))
+        """Overwrite these envs' rows with bytes from `take`."""
+        self._buffer.put(self._byte_offsets.take(slots, axis=0), np.frombuffer(rows, np.uint8))
 
     @functools.cached_property
-    def _places(self) -> np.ndarray:
+    def _byte_offsets(self) -> np.ndarray:
+        """The offset in the buffer of each byte of each env, shaped `(envs, form.itemsize)`."""
         return np.outer(np.arange(self._count), self._strides) + self._starts
 
 
 class PackedRecord(Record):
-    """A record that has its rows of the `SmallArrays` as one string of bytes."""
+    """A record that keeps its rows of the `SmallArrays` as bytes, and unpacks them on access."""
 
     __slots__ = ("form", "large", "names", "small")
 
@@ -73,4 +81,5 @@ class PackedRecord(Record):
         return len(self.names)
 
     def __reduce__(self) -> Any:
-        return dict, (dict(self),)  # A pickle outlasts this class.
+        # Pickled as a dict, so that users' pickles do not depend on this class.
+        return dict, (dict(self),)

@@ -1,6 +1,7 @@
-"""Counter-based random streams (SplitMix64): a stream is one integer, and draws are batched.
+"""Each env's random numbers, from the counter-based generator SplitMix64.
 
-Stored snapshots continue these streams, so the arithmetic can never change.
+A "stream" is a generator's whole state: one uint64. Draws are vectorized over envs. Stored
+snapshots continue these streams, so the arithmetic can never change.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ def _offsets(count: int) -> np.ndarray:
 
 
 def peek(streams: np.ndarray, count: int) -> np.ndarray:
-    """Return the next `count` draws of each stream, uint64 (streams, count), without using them."""
+    """Return each stream's next `count` draws, as uint64 `(streams, count)`. No stream advances."""
     mixed = streams[:, None] + _offsets(count)
     for shift, factor in ROUNDS:
         mixed ^= mixed >> _U(shift)
@@ -30,10 +31,10 @@ def peek(streams: np.ndarray, count: int) -> np.ndarray:
 
 
 def stride(count: int) -> np.uint64:
-    """Return what to add to a stream to use up `count` draws."""
+    """Return the number to add to a stream to advance it by `count` draws."""
     return _U(count * GAMMA % 2**64)
 
 
 def from_seeds(seeds: np.ndarray) -> np.ndarray:
-    """Return starting points that are far apart even for neighbouring seeds."""
+    """Return a stream for each seed. Neighbouring seeds give streams that are far apart."""
     return peek(seeds, 1)[:, 0]

@@ -1,4 +1,4 @@
-"""Users' choices of envs and seeds, checked before anything changes."""
+"""Validates the env indices, masks and seeds that users pass, before a call changes anything."""
 
 from __future__ import annotations
 
@@ -13,7 +13,18 @@ from envwire.protocol.errors import UsageError, UsageTypeError
 
 
 class Selection:
-    """Distinct slots. `given` has the caller's order; the engine needs them `ascending`."""
+    """The distinct envs that a call is about, in the caller's order and in ascending order.
+
+    Workers are addressed in ascending order, and results are returned in the caller's order.
+
+    Attributes:
+        given: The slots in the caller's order.
+        ascending: The slots, sorted. `slots` is the same as a list.
+        order: The permutation that sorts: `given[order]` is `ascending`.
+        at: Indexes a whole-pool array in ascending order.
+        rows: Indexes a whole-pool array in the caller's order.
+        is_all: Whether these are all the pool's envs, in ascending order.
+    """
 
     def __init__(self, given: np.ndarray, count: int) -> None:
         self.given, self.count = given, len(given)
@@ -21,9 +32,9 @@ class Selection:
         self.ascending = given[self.order]
         self.slots: list[int] = self.ascending.tolist()
         self.in_order = self.slots == given.tolist()
-        # numpy serves a slice with views, and an index array with copies.
-        unbroken = len(given) > 0 and self.slots[-1] - self.slots[0] + 1 == len(given)
-        self.at: Index = slice(self.slots[0], self.slots[-1] + 1) if unbroken else self.ascending
+        # A slice is faster: numpy returns a view for it, and a copy for an index array.
+        contiguous = len(given) > 0 and self.slots[-1] - self.slots[0] + 1 == len(given)
+        self.at: Index = slice(self.slots[0], self.slots[-1] + 1) if contiguous else self.ascending
         self.rows: Index = self.at if self.in_order else given
         self.is_all = len(given) == count and self.in_order
 
@@ -31,10 +42,12 @@ class Selection:
         return self.count
 
     def sort(self, items: list[Any]) -> list[Any]:
+        """Reorder one item per env from the caller's order to ascending order."""
         return [items[position] for position in self.order.tolist()]
 
 
 def by_indices(indices: Any, count: int) -> Selection:
+    """Select the envs with these indices, from a pool of `count` envs."""
     given = as_array("Env indices", sorted(indices) if isinstance(indices, set) else indices)
     if given.size and given.dtype.kind not in "iu":
         hint = " For a mask, use reset_done or np.flatnonzero(mask)." * (given.dtype.kind == "b")
@@ -51,6 +64,7 @@ def by_indices(indices: Any, count: int) -> Selection:
 
 
 def by_mask(mask: Any, count: int) -> Selection:
+    """Select the envs whose flag is set, from a pool of `count` envs."""
     given = as_array("A mask", mask)
     if given.dtype != np.bool_:
         raise UsageTypeError(
@@ -62,13 +76,14 @@ def by_mask(mask: Any, count: int) -> Selection:
 
 
 def seeds_for(seed: Any, count: int) -> list[int | None]:
-    """Read None, one seed (env i gets seed + i), or one seed or None per env."""
+    """Return a seed or None per env, given None, a list, or one seed (env i gets seed + i)."""
     if seed is None:
         return [None] * count
     if isinstance(seed, numbers.Integral):
         first = checks.integer("seed", seed, 0, limits.MAX_SEED)
         return [(first + offset) % (limits.MAX_SEED + 1) for offset in range(count)]
-    seeds = seed.tolist() if hasattr(seed, "tolist") else seed  # A list would go through floats.
+    # Not `np.asarray`, which turns a list with seeds of 2**63 or more into floats.
+    seeds = seed.tolist() if hasattr(seed, "tolist") else seed
     if not isinstance(seeds, list | tuple | range):
         raise UsageTypeError(f"Seeds must be an integer or a list of integers, not {seed!r:.80}.")
     if len(seeds) != count:
@@ -77,6 +92,7 @@ def seeds_for(seed: Any, count: int) -> list[int | None]:
 
 
 def as_array(what: str, value: Any) -> np.ndarray:
+    """Convert a user's argument to an array. The error message calls the argument `what`."""
     try:
         return np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:

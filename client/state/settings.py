@@ -1,4 +1,4 @@
-"""The keywords of `make` that hold for any env."""
+"""The settings of `envwire.make` that apply to every kind of env, validated."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ _MAX_WAIT_S = 1e9
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PoolSettings:
+    """Checks and normalizes its fields on creation. `envwire.make` documents each of them."""
+
     num_envs: int
     batch_size: int | None = None
     envs_per_worker: int | str = 1
@@ -38,35 +40,37 @@ class PoolSettings:
     close_timeout_s: float = 30.0
 
     def __post_init__(self) -> None:
-        def settle(name: str, check: Any, *bounds: Any) -> None:
+        def validate(name: str, check: Any, *bounds: Any) -> None:
             object.__setattr__(self, name, check(name, getattr(self, name), *bounds))
 
-        settle("num_envs", checks.count, 1, limits.MAX_ENVS_PER_POOL)
+        validate("num_envs", checks.count, 1, limits.MAX_ENVS_PER_POOL)
         if self.batch_size is not None:
-            settle("batch_size", checks.count, 1, self.num_envs)
+            validate("batch_size", checks.count, 1, self.num_envs)
         if isinstance(self.envs_per_worker, str):
-            settle("envs_per_worker", checks.choice, ["auto"])
+            validate("envs_per_worker", checks.choice, ["auto"])
         else:
-            settle("envs_per_worker", checks.count, 1, limits.MAX_ENVS_PER_WORKER)
+            validate("envs_per_worker", checks.count, 1, limits.MAX_ENVS_PER_WORKER)
         if self.preprocess_at is not None:
-            settle("preprocess_at", checks.choice, ("client", "worker"))
-        settle("transport", checks.choice, ("auto", "zmq"))
-        settle("emulator", checks.choice, EMULATORS)
-        settle("autoreset_mode", lambda _, mode: autoreset_mode_of(mode))
-        settle("illegal_action", checks.choice, ILLEGAL_ACTION_POLICIES)
-        settle("copy", checks.flag)
-        settle("on_fault", checks.choice, ("recover", "truncate", "raise"))
-        settle("fault_reward", checks.number, -1e30, 1e30)
-        settle("max_restarts", checks.count, 0, 10**6)
-        settle("step_timeout_s", checks.number, 0.001, _MAX_WAIT_S)
-        settle("connect_timeout_s", checks.number, 0.001, _MAX_WAIT_S)
-        settle("reconnect_timeout_s", checks.number, 0, _MAX_WAIT_S)
-        settle("close_timeout_s", checks.number, 0, _MAX_WAIT_S)
-        settle("layout", _layout)
+            validate("preprocess_at", checks.choice, ("client", "worker"))
+        validate("transport", checks.choice, ("auto", "zmq"))
+        validate("emulator", checks.choice, EMULATORS)
+        validate("autoreset_mode", lambda _, mode: autoreset_mode_of(mode))
+        validate("illegal_action", checks.choice, ILLEGAL_ACTION_POLICIES)
+        validate("copy", checks.flag)
+        validate("on_fault", checks.choice, ("recover", "truncate", "raise"))
+        validate("fault_reward", checks.number, -1e30, 1e30)
+        validate("max_restarts", checks.count, 0, 10**6)
+        validate("step_timeout_s", checks.number, 0.001, _MAX_WAIT_S)
+        validate("connect_timeout_s", checks.number, 0.001, _MAX_WAIT_S)
+        validate("reconnect_timeout_s", checks.number, 0, _MAX_WAIT_S)
+        validate("close_timeout_s", checks.number, 0, _MAX_WAIT_S)
+        validate("layout", _layout)
 
 
 def _layout(name: str, value: Any) -> Layout:
-    if isinstance(value, Mapping):  # As `pool.config` records it.
+    if value is None:
+        return Layout()
+    if isinstance(value, Mapping):  # `pool.config` records a layout as a dict.
         checks.keywords(name, value, [each.name for each in fields(Layout)])
         return Layout(**value)
     if not isinstance(value, Layout):

@@ -1,4 +1,9 @@
-"""What envs showed before the steps that are under way, which their workers may overwrite."""
+"""A backup of the frames that local workers overwrite while an asynchronous step is in flight.
+
+A reset or restore returns the observations of all envs, including those still stepping after
+`send`. Workers write new frames straight into the shared history (`EnvState.add_history`), so those
+envs' old observations must be rebuilt from this backup.
+"""
 
 from __future__ import annotations
 
@@ -9,9 +14,10 @@ from envwire.system.memory.pages import Pages
 
 
 class SpareHistory:
-    """Has the history's layout, and is filled by the compiled pipeline's `set_aside`.
+    """Memory with the history's layout, which the compiled pipeline's `set_aside` fills.
 
-    An env that steps has the frame which that replaces in its first place. One that resets has all.
+    For a stepping env, frame 0 holds the oldest frame of its stack, which the step in flight will
+    overwrite. For a resetting env, the backup holds the whole stack.
     """
 
     def __init__(self, state: EnvState, depth: int) -> None:
@@ -19,7 +25,10 @@ class SpareHistory:
         self.pages = Pages(state.history_layout.size)
 
     def history_before(self, doing: np.ndarray) -> dict[str, np.ndarray]:
-        """Return a copy of the history's arrays, in which no env has begun what it is `doing`."""
+        """Return a copy of the history's arrays as they were before the steps in flight.
+
+        `doing` is `Episodes.doing`, which says whether each env is stepping or resetting.
+        """
         state, depth = self._state, self._depth
         stepping, resetting = np.flatnonzero(doing == STEPPING), doing == RESETTING
         oldest = state.arrays["pushes"][stepping] % depth if depth > 1 else 0

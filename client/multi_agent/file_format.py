@@ -1,7 +1,8 @@
-"""A whole multi-agent pool as bytes.
+"""The bytes of `MultiAgentPool.clone_all` and `save`.
 
-They are the magic, a u16 format, and the u32 size and CRC-32 of the JSON that follows: for each
-policy, the versions that serve and those that are queued. Then come the envs, as in a pool's file.
+The header has the magic, a u16 format, and the u32 size and CRC-32 of the JSON that follows. The
+JSON lists, for each policy, the versions that are playing and those that are queued. Then come the
+envs, in the format of `state/pool_file.py`.
 """
 
 from __future__ import annotations
@@ -10,14 +11,14 @@ import json
 import zlib
 from typing import Any
 
-from envwire.client.multi_agent.versions import Versions
+from envwire.client.multi_agent.versions import PolicyVersions
 from envwire.client.state import pool_file
 from envwire.client.state.formats import MULTI_AGENT_POOL as HEADER
 from envwire.client.state.snapshot import Snapshot
 from envwire.protocol.errors import SnapshotError, UsageTypeError
 
 
-def pack(versions: Versions, snapshots: list[Snapshot]) -> bytes:
+def pack(versions: PolicyVersions, snapshots: list[Snapshot]) -> bytes:
     text = json.dumps(versions.to_data()).encode()
     head = HEADER.pack(len(text), zlib.crc32(text))
     return head + text + pool_file.pool_to_bytes(snapshots)
@@ -25,7 +26,8 @@ def pack(versions: Versions, snapshots: list[Snapshot]) -> bytes:
 
 def unpack(
     data: Any, name: str, num_envs: int, num_policies: int
-) -> tuple[Versions, list[Snapshot]]:
+) -> tuple[PolicyVersions, list[Snapshot]]:
+    """Parse and check the bytes from `pack`. Errors call the data `name`."""
     if not isinstance(data, bytes | bytearray | memoryview):
         raise UsageTypeError(f"Pass the bytes from clone_all(), not a {type(data).__name__}.")
     data = bytes(data)
@@ -35,7 +37,7 @@ def unpack(
         raise SnapshotError(f"{name} is damaged: its checksum does not match. Use an intact copy.")
     snapshots = pool_file.pool_from_bytes(data[HEADER.size + size :], name, num_envs)
     try:
-        return Versions.from_data(json.loads(text), num_policies), snapshots
+        return PolicyVersions.from_data(json.loads(text), num_policies), snapshots
     except (TypeError, ValueError, LookupError, RecursionError):
         raise SnapshotError(
             f"{name} does not hold the versions of {num_policies} policies. Make a pool with the "
