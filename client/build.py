@@ -1,4 +1,4 @@
-"""Puts a pool together: shares the envs out among servers and workers, and starts them."""
+"""Assembles a pool's core: assigns envs to servers and workers, starts them, adds a pipeline."""
 
 from __future__ import annotations
 
@@ -40,18 +40,20 @@ from envwire.protocol import messages as m
 from envwire.protocol.errors import FaultWarning, UsageError, UsageTypeError
 from envwire.system import machine
 
-_UNJUDGED = ("allow", "refuse")  # What the client can do about an illegal action by itself.
-_FILES_PER_WORKER = 3  # Its connection, its bell, and a connection that is being replaced.
+_FILES_PER_WORKER = 3  # Its connection, its wakeup fd, and a connection being replaced.
 
 
 class ServerProvider(abc.ABC):
-    """Stands in for `make`'s addresses, and starts servers of the pool's own on other hosts."""
+    """Starts private servers on other hosts, such as Ray's nodes. Passed as `make`'s `address`."""
 
     @abc.abstractmethod
     def start(
         self, factories: dict[str, bytes], settings: PoolSettings, cleanup: contextlib.ExitStack
     ) -> list[ServerConnection]:
-        """Return at most one server per env, and leave their end to `cleanup`."""
+        """Start at most one server per env, and register their shutdown with `cleanup`.
+
+        `factories` are the pickled callables that make the envs, by name.
+        """
 
 
 def build_core(
@@ -60,14 +62,25 @@ def build_core(
     servers: list[ServerConnection],
     settings: PoolSettings,
     atari: AtariSettings | None,
-    described: dict[str, Any],
+    extra_config: dict[str, Any],
     cleanup: contextlib.ExitStack,
     seating: Seating | None,
 ) -> PoolCore:
-    """Return a running core, which takes over `cleanup`. Multi-agent envs need a `seating`."""
+    """Start the workers, and return the core of a pool.
+
+    Args:
+        specs: What each env is.
+        seeds: Each env's first seed, or None for a random one.
+        servers: The connected servers to spread the envs over.
+        settings: The settings for any kind of env.
+        atari: The Atari settings, or None for other envs.
+        extra_config: Further entries for `pool.config`.
+        cleanup: What must be closed with the pool. On success the core takes this over.
+        seating: The seats and policies of multi-agent envs, or None for single-agent ones.
+    """
     workers, remaining = [], iter(specs)
-    for server, share in zip(servers, _shares(len(specs), servers), strict=True):
-        for size in _packing(share, server, settings):
+    for server, share in zip(servers, _envs_per_server(len(specs), servers), strict=True):
+        for size in _worker_sizes(share, server, settings):
             request = _open_request(list(itertools.islice(remaining, size)), settings, atari)
             request.objects = (server.is_own and atari is None) or None
             workers.append(WorkerHandle(server, request, settings.step_timeout_s))
@@ -81,7 +94,7 @@ def build_core(
     cleanup.callback(lambda: notices.extend(engine.close()))
     engine.start()
 
-    state, first_seeds = _first_state(seeds, engine.envs)
+    state, first_seeds = _initial_state(seeds, engine.envs)
     if (seating is None) != (engine.schema.seat_names is None):
         kind, maker = ("one agent", "make") if seating else ("seats", "make_multi_agent")
         raise UsageTypeError(f"{engine.names[0]} is an env with {kind}. Use envwire.{maker}().")
@@ -100,7 +113,7 @@ def build_core(
         **dataclasses.asdict(settings),
         "autoreset_mode": settings.autoreset_mode.value,
         **(dataclasses.asdict(atari) if atari else {}),
-        **described,
+        **extra_config,
         **render,
         "machine_code": in_client,
         "workers": [_describe(worker) for worker in workers],
@@ -113,7 +126,7 @@ def build_core(
     owner, owned = os.getpid(), contextlib.ExitStack()
 
     def shut_down() -> None:
-        if os.getpid() == owner:  # A forked child that exits must leave its parent's pool alone.
+        if os.getpid() == owner:  # A forked child must not close its parent's pool at exit.
             owned.close()
             for notice in notices:
                 warn(notice, FaultWarning)
@@ -123,30 +136,35 @@ def build_core(
     return core
 
 
-def _first_state(
+def _initial_state(
     seeds: list[int | None], envs: list[m.Description]
 ) -> tuple[EnvState, list[int | None]]:
-    """Return it, and the seeds of the first reset. An env that its maker has seeded needs none."""
-    entropy = secrets.randbelow(2**31 - len(seeds))  # Some envs take no more than an int32.
+    """Return the pool's `EnvState`, and the seed of each env's first reset.
+
+    If the user gave no seed and the env was already seeded when it was made, the first reset keeps
+    that seeding, and the returned seed is None.
+    """
+    entropy = secrets.randbelow(2**31 - len(seeds))  # Some envs accept only int32 seeds.
     filled = [entropy + slot if seed is None else seed for slot, seed in enumerate(seeds)]
-    own = {
+    preseeded = {
         slot: seed
         for slot, env in enumerate(envs)
         if seeds[slot] is None and type(seed := env.metadata.get("seed")) is int and seed >= 0
     }
     state = EnvState(filled)
-    state.reseed(list(own), list(own.values()))
-    state.seed_due[list(own)], state.episode[list(own)] = False, -1
-    return state, [None if slot in own else seed for slot, seed in enumerate(filled)]
+    state.reseed(list(preseeded), list(preseeded.values()))
+    state.seed_due[list(preseeded)], state.episode[list(preseeded)] = False, -1
+    return state, [None if slot in preseeded else seed for slot, seed in enumerate(filled)]
 
 
 def _plain_pipeline(
     engine: Engine, state: EnvState, illegal_action: str, seating: Seating | None
 ) -> Pipeline:
+    """Return the pipeline for envs other than Atari, which changes no observation or action."""
     schema, rows = engine.schema, engine.latest_rows
     latest = rows.fields if seating else without_seat_axis(rows)
     observations = PlainObservations(state, latest, schema.observation_space)
-    scores = _seated(engine, state, seating) or PlainScores(state, latest, illegal_action)
+    scores = _attached(engine, state, seating) or PlainScores(state, latest, illegal_action)
     stored = _seat_settings(seating) | {"illegal_action": illegal_action}
     return Pipeline(
         rows, Actions(schema.action_space), observations, scores, [stored] * state.count
@@ -160,6 +178,7 @@ def _atari_pipeline(
     illegal_action: str,
     seating: Seating | None,
 ) -> Pipeline:
+    """Return the pipeline for Atari envs: sticky actions, a frame stack, and scores."""
     rows, frame = engine.latest_rows, engine.schema.observation_space
     assert isinstance(frame, spaces.Box)
     latest = without_seat_axis(rows)
@@ -169,19 +188,22 @@ def _atari_pipeline(
         kind = ContinuousActions if atari.continuous else StickyActions
         actions = kind(state, latest, engine.envs, atari)
         if len(actions.sets.distinct) > 1:
-            checks.choice("With different action sets, illegal_action", illegal_action, _UNJUDGED)
+            # The workers do not know the action sets, so they cannot replace or terminate.
+            name = "With different action sets, illegal_action"
+            checks.choice(name, illegal_action, ("allow", "refuse"))
             stack.mask = actions.sets.mask
     else:
-        for unused in formats.ATARI_RECORD:
+        for unused in formats.ATARI_RECORD:  # The stored format has these keys here too.
             state.add(unused)
         actions = MultiAgentStickyActions(state, rows.fields["action"], engine.envs, atari)
-    scores = _seated(engine, state, seating) or AtariScores(state, latest, atari)
+    scores = _attached(engine, state, seating) or AtariScores(state, latest, atari)
     heights = [each.console.screen_size[0] for each in engine.envs if each.console]
     stored = {height: atari.stored(height) | _seat_settings(seating) for height in set(heights)}
     return Pipeline(rows, actions, stack, scores, [stored[height] for height in heights])
 
 
-def _seated(engine: Engine, state: EnvState, seating: Seating | None) -> Seating | None:
+def _attached(engine: Engine, state: EnvState, seating: Seating | None) -> Seating | None:
+    """Return `seating`, attached to the started envs, or None for single-agent envs."""
     if seating is not None:
         names = engine.schema.seat_names or []
         seating.attach(state, engine.latest_rows.fields, engine.names[0], names)
@@ -192,8 +214,8 @@ def _seat_settings(seating: Seating | None) -> dict[str, Any]:
     return {} if seating is None else {"shuffle_seats": seating.shuffle}
 
 
-def _shares(count: int, servers: list[ServerConnection]) -> list[int]:
-    """Give each server one env, and each further one to the server whose cores have least to do."""
+def _envs_per_server(count: int, servers: list[ServerConnection]) -> list[int]:
+    """Give each server one env, and each further env to the server with the fewest per core."""
     if count < len(servers):
         raise UsageError(f"{count} envs cannot use {len(servers)} addresses. Raise num_envs.")
     shares, cores = [1] * len(servers), [_cores(server) for server in servers]
@@ -206,13 +228,14 @@ def _cores(server: ServerConnection) -> int:
     return max(1, server.welcome.cores) if server.is_server else 1
 
 
-def _packing(count: int, server: ServerConnection, settings: PoolSettings) -> list[int]:
+def _worker_sizes(count: int, server: ServerConnection, settings: PoolSettings) -> list[int]:
+    """Split one server's `count` envs among workers, and return each worker's number of envs."""
     size = settings.envs_per_worker
     if not server.is_server:
         return [count]
     if isinstance(size, int):
         return [min(size, count - start) for start in range(0, count, size)]
-    cores = _cores(server)  # Each gets the same number of workers.
+    cores = _cores(server)  # For "auto": the same number of workers on each core.
     workers = min(cores * math.ceil(count / cores / limits.MAX_ENVS_PER_WORKER), count)
     return [(count + worker) // workers for worker in reversed(range(workers))]
 
@@ -223,6 +246,7 @@ def _wants_mailboxes(
     settings: PoolSettings,
     atari: AtariSettings | None,
 ) -> bool:
+    """Return whether steps can go through shared-memory mailboxes, given machine code."""
     return (
         settings.transport == "auto"
         and settings.preprocess_at != "client"
@@ -235,6 +259,7 @@ def _wants_mailboxes(
 def _open_request(
     specs: list[m.EnvSpec], settings: PoolSettings, atari: AtariSettings | None
 ) -> m.Open:
+    """Return the request that makes a worker create these envs."""
     if atari is None:
         return m.Open(envs=specs, illegal_action=settings.illegal_action)
     place = settings.preprocess_at
@@ -251,6 +276,7 @@ def _open_request(
 
 
 def _describe(worker: WorkerHandle) -> dict[str, Any]:
+    """Return a worker's entry in `pool.config["workers"]`."""
     request = worker.open_request
     reduces = {"screens": "client", "reduced": "worker"}.get(request.observe)
     return {

@@ -1,4 +1,7 @@
-"""Tells the user where a pool runs machine code and where it falls back: in config and log."""
+"""Reports where a pool runs generated machine code, and where it has fallen back to slower code.
+
+The report is in `pool.config`, and a fallback is also logged as a warning.
+"""
 
 from __future__ import annotations
 
@@ -16,11 +19,11 @@ log = logging.getLogger("envwire.client")
 def in_client(
     workers: list[WorkerHandle], settings: PoolSettings, wants_mailboxes: bool
 ) -> dict[str, Any]:
-    """Return `pool.config["machine_code"]`, which describes this process."""
-    request, has_seats = workers[0].open_request, workers[0].schema.seat_names is not None
+    """Return `pool.config["machine_code"]`: whether this process uses any, or why it cannot."""
+    request, is_multi_agent = workers[0].open_request, workers[0].schema.seat_names is not None
     wanted = (
         wants_mailboxes
-        or (settings.preprocess_at != "client" and not has_seats)  # The compiled pipeline.
+        or (settings.preprocess_at != "client" and not is_multi_agent)  # The compiled pipeline.
         or bool(request.reduction and request.observe == "screens")  # The pixel reduction.
         or any(worker.open_request.deltas for worker in workers)
     )
@@ -29,7 +32,7 @@ def in_client(
 
 
 def in_worker(worker: WorkerHandle) -> dict[str, Any]:
-    """Return the same for a worker."""
+    """Return the same entry as `in_client`, for one worker."""
     return {"used": worker.schema.machine_code, "fallback_reason": worker.schema.fallback_reason}
 
 
@@ -42,7 +45,7 @@ def log_fallbacks(client_reason: str | None, workers: list[WorkerHandle]) -> Non
     ):
         places.setdefault(reason, []).append(f"the workers on {host or 'this host'}")
     if SWITCHED_OFF in places and fallback_reason() == SWITCHED_OFF:
-        del places[SWITCHED_OFF]  # This user has asked for it.
+        del places[SWITCHED_OFF]  # The user switched machine code off on purpose.
     if places:
         causes = "; ".join(f"in {' and '.join(where)}, {why}" for why, where in places.items())
         on_ale = any(worker.schema.emulator == "ale" for worker in slow)
@@ -50,6 +53,6 @@ def log_fallbacks(client_reason: str | None, workers: list[WorkerHandle]) -> Non
         _warn_once(f"{effect} slower without machine code: {causes}. Results are the same.")
 
 
-@functools.cache  # A trainer makes many pools.
+@functools.cache  # A trainer makes many pools, and should see each warning once.
 def _warn_once(line: str) -> None:
     log.warning("%s", line)

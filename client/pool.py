@@ -1,6 +1,7 @@
-"""The pool: Gymnasium's vector interface, as a face on the core.
+"""`Pool`, the Gymnasium vector env that `envwire.make` returns.
 
-Every method checks all its input first, so a refused call changes nothing.
+The work is done by a `PoolCore`, which the multi-agent pool shares. This class validates the
+arguments and shapes the results. Every method checks all its input before it changes anything.
 """
 
 from __future__ import annotations
@@ -8,11 +9,12 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
+from numpy.typing import ArrayLike
 
 from envwire.client import xla
 from envwire.client.fixed_results import FixedResults
@@ -23,10 +25,18 @@ from envwire.client.state.env_state import DONE, RUNNING
 from envwire.client.state.layout import Buffers, Layout
 from envwire.client.state.selection import Selection, seeds_for
 from envwire.client.state.snapshot import Snapshot
+from envwire.client.state.type_aliases import (
+    ActionBatch,
+    EnvIds,
+    ObsBatch,
+    ResetResult,
+    Seeds,
+    StepResult,
+)
 from envwire.client.stepping.core import Lend, PoolCore, ResetPlan
 from envwire.client.stepping.engine import Infos
 from envwire.client.stepping.output import Output, Target
-from envwire.client.stepping.results import Info, ResultBuilder, Stepped
+from envwire.client.stepping.results import Info, ResultBuilder
 from envwire.client.stepping.rollouts import Played
 from envwire.client.stepping.usual_step import UsualStep
 from envwire.protocol import checks, ragged, rows
@@ -35,27 +45,49 @@ from envwire.protocol.actions import ActionFormat
 from envwire.protocol.errors import UsageError
 from envwire.steppath.ring import Batch
 
-Observed = tuple[Any, Info]
+Out: TypeAlias = Buffers | ObsBatch | None
 
 
 class Pool(VectorEnv[Any, Any, np.ndarray]):
-    """Envs in worker processes. Made by `envwire.make`; one thread may use it at a time.
+    """A Gymnasium vector env whose envs run in worker processes. Create one with `envwire.make`.
 
-    Results are yours to keep, except with `copy=False` or `out=`: then the next call overwrites
-    them, `info`'s arrays too.
+    Use a pool as a context manager, or call `close()`. One thread may use it at a time, in the
+    process that made it.
+
+    Returned arrays are yours to keep. The exceptions are `copy=False` and `out=`: then the next
+    call overwrites them, including the arrays in `info`. docs/pool.md#info lists the keys of
+    `info`.
+
+    A method that raises `UsageError` for its arguments has changed nothing. Any method that reaches
+    the workers can raise `WorkerError`, as docs/faults.md explains.
+
+    Attributes:
+        num_envs (int): The number of envs.
+        batch_size (int): How many envs `recv()` returns.
+        single_observation_space (gymnasium.Space): One env's observation space.
+        single_action_space (gymnasium.Space): One env's action space.
+        observation_space (gymnasium.Space): The observation space of a batch of all envs.
+        action_space (gymnasium.Space): The action space of a batch of all envs.
+        action_meanings (list[str] | None): The name of each action, for Atari envs that all have
+            the same action set.
+        action_sets (list[list[str]] | None): For Atari envs, the names of each env's actions.
+        action_mask (np.ndarray | None): For Atari envs, which actions each env has: bool, shaped
+            `(num_envs, actions)`.
+
+    Examples:
+        >>> with envwire.make("pong", num_envs=2, seed=0) as pool:
+        ...     obs, info = pool.reset()
+        ...     obs, reward, terminated, truncated, info = pool.step(pool.action_space.sample())
+        >>> obs.shape, obs.dtype
+        ((2, 4, 84, 84), dtype('uint8'))
     """
 
     def __init__(self, core: PoolCore) -> None:
         self._core, self._settings = core, core.settings
         state, pipeline, settings = core.state, core.pipeline, core.settings
         shown = core.engine.schema.declared_observation_space
-        self._output = Output(
-            state,
-            pipeline,
-            shown if ragged.has_any(shown) else None,
-            settings.layout,
-            settings.copy,
-        )
+        ragged_space = shown if ragged.has_any(shown) else None
+        self._output = Output(state, pipeline, ragged_space, settings.layout, settings.copy)
         self._parts = (state, pipeline, self._output)
         self._actions = ActionFormat(pipeline.actions.space)
         self._usual = UsualStep(core)
@@ -69,9 +101,7 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         self.action_meanings: list[str] | None = pipeline.actions.meanings
         sets, slots = pipeline.actions.sets, range(state.count)
         self.action_sets = sets and [list(sets.of(slot).meanings) for slot in slots]
-        """For Atari, the names of each env's actions. Games may differ in them."""
         self.action_mask = sets and sets.mask.copy()
-        """For Atari, which actions each env has, shaped (envs, actions)."""
         self.render_mode = core.render_mode
         self.metadata = {
             "render_modes": [self.render_mode] if self.render_mode else [],
@@ -84,11 +114,37 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
 
     # Stepping
 
-    def step(self, actions: Any, env_ids: Any = None, *, out: Any = None) -> Stepped:
-        """Advance all envs, or only `env_ids`: then rows follow them, and `info` has `env_id`."""
+    def step(self, actions: ActionBatch, env_ids: EnvIds = None, *, out: Out = None) -> StepResult:
+        """Advance the envs by one step, and wait for their results.
+
+        With the default `autoreset_mode`, an env whose episode ended in its previous step ignores
+        its action and resets.
+
+        Args:
+            actions: One action per env, shaped `(n, *single_action_space.shape)`.
+            env_ids: The envs to advance, in the order of the rows of `actions` and of the result.
+                All by default. If given, `info["env_id"]` repeats them.
+            out: `Buffers` to write the results to, or just an array for the observations.
+
+        Returns:
+            `(obs, reward, terminated, truncated, info)`, with `n` rows each. Rewards are float64.
+
+        Raises:
+            UsageError: An action is outside the action space, or an env has not been reset, or is
+                still stepping after `send`.
+
+        Examples:
+            >>> with envwire.make("breakout", num_envs=4) as pool:
+            ...     obs, info = pool.reset()
+            ...     obs, reward, terminated, truncated, info = pool.step([1, 0], env_ids=[3, 1])
+            >>> obs.shape, info["env_id"]
+            ((2, 4, 84, 84), array([3, 1]))
+        """
         core, usual, with_ids = self._core, self._usual, env_ids is not None
         core.guard.check_usable()
         chosen, target = core.select(env_ids), None
+        # `usual.begin` is the compiled path. It returns None, with no side effects, if the step
+        # needs the general path below.
         if out is not None or (batch := usual.begin(chosen, actions)) is None:
             core.guard.check_idle(chosen, started=True)
             leaves = self._checked_actions(actions, chosen)
@@ -99,15 +155,26 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
             core.episodes.begin(chosen, leaves, batch)
         return self._finish_step(chosen, batch, target, with_ids)
 
-    def send(self, actions: Any, env_ids: Any = None) -> None:
-        """Start a step of all envs or `env_ids`, and return at once. `recv` gets the results."""
+    def send(self, actions: ActionBatch, env_ids: EnvIds = None) -> None:
+        """Start a step, and return without waiting. `recv` gets the results.
+
+        A reset or restore of an env discards the result of its step in flight.
+
+        Args:
+            actions: One action per env, shaped `(n, *single_action_space.shape)`.
+            env_ids: The envs to advance, in the order of the rows of `actions`. All by default.
+
+        Raises:
+            UsageError: An action is outside the action space, or an env has not been reset, or is
+                already stepping.
+        """
         self._core.guard.check_usable()
         chosen = self._core.select(env_ids)
         self._core.episodes.quick.set_aside(chosen)
         self._send_to(chosen, actions)
 
     def _send_to(self, chosen: Selection, actions: Any, lend: Lend | None = None) -> None:
-        """`lend` gives the batch for the results, if that is not to be any free one."""
+        """Start a step. `lend` supplies the ring batch for the results, in place of `_lend`."""
         core = self._core
         if batch := self._usual.begin(chosen, actions, lend):
             core.episodes.under_way.add(chosen, batch)
@@ -116,8 +183,29 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
             core.guard.check_idle(chosen, started=True)
             core.send(chosen, self._checked_actions(actions, chosen), lend or self._lend)
 
-    def recv(self, env_ids: Any = None, *, out: Any = None) -> Stepped:
-        """Return the first `batch_size` envs to finish, or wait for exactly `env_ids`."""
+    def recv(self, env_ids: EnvIds = None, *, out: Out = None) -> StepResult:
+        """Wait for steps that `send` started, and return their results.
+
+        Args:
+            env_ids: The envs to wait for, in the order of the result's rows. By default, any
+                `batch_size` envs that have finished. Those sent earliest come first, so that no env
+                starves.
+            out: `Buffers` to write the results to, or just an array for the observations.
+
+        Returns:
+            The same as `step`. `info["env_id"]` has the env of each row.
+
+        Raises:
+            UsageError: Fewer than `batch_size` envs are stepping, or one of `env_ids` is not.
+
+        Examples:
+            >>> with envwire.make("breakout", num_envs=4, batch_size=2) as pool:
+            ...     obs, info = pool.reset()
+            ...     pool.send([0, 0, 0, 0])
+            ...     obs, reward, terminated, truncated, info = pool.recv()
+            >>> len(obs), len(info["env_id"])
+            (2, 2)
+        """
         core, episodes = self._core, self._core.episodes
         core.guard.check_usable()
         if env_ids is None:
@@ -141,11 +229,33 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         batch, _kept = episodes.under_way.take(chosen)
         return self._finish_step(chosen, batch, target, with_ids=True)
 
-    def rollout(self, actions: Any, env_ids: Any = None, *, out: Any = None) -> Stepped:
-        """Play `actions`, shaped (steps, envs, ...), in one round trip per remote worker.
+    def rollout(
+        self, actions: ActionBatch, env_ids: EnvIds = None, *, out: Out = None
+    ) -> StepResult:
+        """Play a fixed sequence of actions, in one round trip to each remote worker.
 
-        Each env stops where its episode ends, and none is reset. Returns as `step` does for the
-        last step played, but with rewards shaped (steps, envs); `info["steps"]` counts them.
+        Each env stops where its episode ends, and none is reset. Under either autoreset mode, its
+        next step is the reset. The whole rollout must finish within `step_timeout_s`.
+
+        Args:
+            actions: Shaped `(steps, n, *single_action_space.shape)`. A rollout can have at most
+                4,096 steps, and 128 MiB of results per worker.
+            env_ids: The envs to advance, in the order of the result's rows. All by default.
+            out: `Buffers` to write the results to, or just an array for the observations.
+
+        Returns:
+            The same as `step`, for each env's last step, except that the rewards are shaped
+            `(steps, n)`. `info["steps"]` has the number of steps that each env played.
+
+        Raises:
+            UsageError: As for `step`, or the rollout is too long.
+
+        Examples:
+            >>> with envwire.make("breakout", num_envs=2) as pool:
+            ...     obs, info = pool.reset()
+            ...     obs, rewards, *_, info = pool.rollout(np.zeros((10, 2), int))
+            >>> rewards.shape, info["steps"]
+            ((10, 2), array([10, 10]))
         """
         core = self._core
         chosen = core.ready(env_ids)
@@ -158,19 +268,27 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         )
 
     def xla(self) -> xla.Functions:
-        """Return `handle, recv, send, step`, for JAX programs under `jit` and `lax.scan`.
+        """Return functions that step this pool from JAX, under `jit` and `lax.scan`.
 
-        Each function takes the handle first and returns a new one, as EnvPool's do.
+        docs/integrations.md has an example.
+
+        Returns:
+            `(handle, recv, send, step)`, as in EnvPool. Each function takes the handle first and
+            returns a new one: `step(handle, actions, env_id=None)` and `recv(handle)` return
+            `(handle, results)`, and `send(handle, actions, env_id=None)` returns the handle.
+
+        Raises:
+            UsageError: The pool's observations, actions or legal actions have no fixed size.
         """
         fixed, is_async = self._fixed_results("xla()"), self.batch_size < self.num_envs
 
-        def step(actions: Any, env_ids: Any) -> Stepped:
+        def step(actions: ActionBatch, env_ids: EnvIds) -> StepResult:
             if not is_async:
                 return fixed.of(self.step(actions, env_ids))
             self.send(actions, env_ids)
             return fixed.of(self.recv())
 
-        def example(rows: int | None) -> Stepped:
+        def example(rows: int | None) -> StepResult:
             return fixed.example(self.batch_size if rows is None or is_async else rows)
 
         return xla.functions(lambda: fixed.of(self.recv()), self.send, step, example)
@@ -179,26 +297,27 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         return FixedResults(self._core, self.buffers(rows=1), user)
 
     def _checked_sequence(self, actions: Any, chosen: Selection) -> list[np.ndarray]:
-        leaves, workers = (
-            self._actions.sequence_from_user(actions, len(chosen)),
-            self._core.engine.workers,
-        )
+        """Validate a rollout's actions, and return their leaves with envs in ascending order."""
+        leaves = self._actions.sequence_from_user(actions, len(chosen))
+        workers = self._core.engine.workers
         most = min(rows.rollout_limit(w.schema.row, len(w.envs)) for w in workers)
         checks.integer("A rollout's number of steps", len(leaves[0]), 1, most)
         return [leaf[:, chosen.order] for leaf in leaves]
 
-    def _finish_rollout(self, builder: ResultBuilder, played: Played, with_ids: bool) -> Stepped:
+    def _finish_rollout(self, builder: ResultBuilder, played: Played, with_ids: bool) -> StepResult:
         builder.add_transition()
         builder.add("steps", played.steps)
         obs, _, terminated, truncated, info = self._complete(builder, played.infos, with_ids)
         return obs, played.rewards[:, builder.rows.rows], terminated, truncated, info
 
     def _lend(self, chosen: Selection) -> Batch | None:
+        """Return a free batch of the ring to hold the observations, or None if none applies."""
         return self._core.episodes.quick.lend(chosen) if self._output.lends else None
 
     def _finish_step(
         self, chosen: Selection, batch: Batch | None, target: Target | None, with_ids: bool
-    ) -> Stepped:
+    ) -> StepResult:
+        """Wait for a step, do any same-step resets, and return the results."""
         if batch and not target and (stepped := self._usual.finish(chosen, batch, with_ids)):
             return stepped
         episodes, phase = self._core.episodes, self._core.state.phase
@@ -213,16 +332,19 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
                 infos |= episodes.autoreset(Selection(ended, self.num_envs))
                 if len(failed := ended[phase[ended] == DONE]):
                     builder.add_failed_resets(failed.tolist())
-                    infos |= episodes.reset(failed)  # Or the next action would be lost to a reset.
+                    # Retry now, or the env would spend the caller's next action on a reset.
+                    infos |= episodes.reset(failed)
                 builder.refresh(ended)
         return self._complete(builder, infos, with_ids)
 
-    def _complete(self, builder: ResultBuilder, infos: Infos, with_ids: bool = False) -> Stepped:
+    def _complete(self, builder: ResultBuilder, infos: Infos, with_ids: bool = False) -> StepResult:
+        """Finish the results and close the call, which issues its warnings and errors."""
         obs, arrays = builder.complete(infos, with_ids), builder.arrays
         self._core.guard.close(notices=builder.notices)
         return obs, arrays["reward"], arrays["terminated"], arrays["truncated"], builder.info
 
     def _checked_actions(self, actions: Any, chosen: Selection) -> list[np.ndarray]:
+        """Validate a step's actions, and return their leaves with envs in ascending order."""
         leaves = self._actions.from_user(actions, (len(chosen),))
         if not chosen.in_order:
             leaves = [leaf[chosen.order] for leaf in leaves]
@@ -239,36 +361,108 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
                     "Choose one that its mask allows, or set illegal_action='replace'."
                 )
 
-    # Resets. Each returns the whole batch, and leaves the other envs as they are.
+    # Resets
 
     def reset(
-        self, *, seed: Any = None, options: dict[str, Any] | None = None, out: Any = None
-    ) -> Observed:
-        """Reset all envs, or those in `options["reset_mask"]`. Other options go to the envs."""
+        self, *, seed: Seeds = None, options: dict[str, Any] | None = None, out: Out = None
+    ) -> ResetResult:
+        """Start a new episode in all envs, or in those of a mask.
+
+        Like every reset and restore, this returns the whole batch. Envs that are not reset keep
+        their state, random stream, observation and running score.
+
+        Args:
+            seed: An integer, so that env `i` gets `seed + i`, or one seed or None per env. A seeded
+                reset forgets all history. Without a seed, the first reset uses the seed of `make`,
+                and later ones continue the env's random stream.
+            options: `{"reset_mask": mask}` resets only the envs where the bool array `mask` is set.
+                Other keys go to Gymnasium envs.
+            out: `Buffers` to write the results to, or just an array for the observations.
+
+        Returns:
+            `(obs, info)`, with `num_envs` rows each.
+
+        Raises:
+            UsageError: The seeds or the mask do not fit, or an Atari env was given other options.
+
+        Examples:
+            >>> with envwire.make("breakout", num_envs=2) as pool:
+            ...     obs, info = pool.reset(seed=0)
+            >>> info["lives"]
+            array([5, 5])
+        """
         return self._reset(self._core.plan_reset(seed, options), out)
 
-    def reset_indices(self, indices: Any, seeds: Any = None, *, out: Any = None) -> Observed:
-        """Reset these envs, each with its seed if given. A seed forgets all history."""
+    def reset_indices(
+        self, indices: EnvIds, seeds: Seeds = None, *, out: Out = None
+    ) -> ResetResult:
+        """Start a new episode in the listed envs.
+
+        Args:
+            indices: The envs to reset. The list may be empty.
+            seeds: One seed or None for each of `indices`, or an integer to count up from. A seed is
+                any unsigned 64-bit value.
+            out: `Buffers` to write the results to, or just an array for the observations.
+
+        Returns:
+            `(obs, info)` for all `num_envs` envs. The masks in `info` mark those that were reset.
+
+        Raises:
+            UsageError: An index is out of range or repeated, or the seeds do not fit.
+
+        Examples:
+            >>> with envwire.make("breakout", num_envs=3) as pool:
+            ...     obs, info = pool.reset()
+            ...     obs, info = pool.reset_indices([2], seeds=[7])
+            >>> len(obs), info["_lives"].tolist()
+            (3, [False, False, True])
+        """
         return self._reset(self._core.plan_reset_indices(indices, seeds), out)
 
-    def reset_done(self, mask: Any, *, out: Any = None) -> Observed:
-        """Reset where `mask` is set, as autoreset would: after a lost life, the game may go on."""
+    def reset_done(self, mask: ArrayLike, *, out: Out = None) -> ResetResult:
+        """Reset the envs of a mask the way autoreset would.
+
+        This differs from `reset` only after a lost life: with `life_loss="continue"` or `"resume"`,
+        the same game goes on.
+
+        Args:
+            mask: A bool array shaped `(num_envs,)`, usually `terminated | truncated`.
+            out: `Buffers` to write the results to, or just an array for the observations.
+
+        Returns:
+            `(obs, info)` for all `num_envs` envs.
+
+        Raises:
+            UsageError: The mask has another dtype or shape.
+        """
         return self._reset(self._core.plan_reset_done(mask), out)
 
-    def reset_faulted(self, *, out: Any = None) -> Observed:
-        """Reset the envs that a fault has struck. `info["reset_count"]` says how many."""
+    def reset_faulted(self, *, out: Out = None) -> ResetResult:
+        """Reset the envs whose episode a fault has ended. See docs/faults.md.
+
+        Args:
+            out: `Buffers` to write the results to, or just an array for the observations.
+
+        Returns:
+            `(obs, info)` for all `num_envs` envs. `info["reset_count"]` is how many were reset.
+        """
         plan = self._core.plan_reset_faulted()
         stepped = self._reset(plan, out, {"reset_count": len(plan.chosen)})
         self._core.fault_resets += len(plan.chosen)
         return stepped
 
-    def _reset(self, plan: ResetPlan, out: Any, more: Info | None = None) -> Observed:
+    def _reset(self, plan: ResetPlan, out: Any, more: Info | None = None) -> ResetResult:
         target = None if out is None else self._output.target(out, self.num_envs)
         return self._whole_batch(target, plan.chosen, self._core.reset(plan), more)
 
     def _whole_batch(
         self, target: Target | None, asked: Selection, infos: Infos, more: Info | None = None
-    ) -> Observed:
+    ) -> ResetResult:
+        """Return all envs' observations after a reset or restore of the envs `asked`.
+
+        Envs that are still stepping show the observation from before their step. `more` has extra
+        entries for `info`.
+        """
         history = self._core.episodes.quick.history_before()
         if self._usual.can_show_all and not (target or history or infos or more):
             return self._usual.show_all(asked)
@@ -282,22 +476,56 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
 
     # Snapshots
 
-    def clone_state(self, indices: Any = None) -> list[Snapshot]:
-        """Return a snapshot of each env, or of those in `indices`, in that order."""
+    def clone_state(self, indices: EnvIds = None) -> list[Snapshot]:
+        """Take snapshots, from which `restore_state` continues byte for byte.
+
+        Args:
+            indices: The envs to clone. All by default.
+
+        Returns:
+            One `Snapshot` per env, in the order of `indices`.
+
+        Raises:
+            UsageError: An env has not been reset, or is still stepping.
+        """
         return self._core.clone(indices)
 
     def restore_state(
         self,
         snapshots: Snapshot | Sequence[Snapshot],
-        indices: Any = None,
+        indices: EnvIds = None,
         *,
-        seeds: Any = None,
+        seeds: Seeds = None,
         strict: bool = True,
-        out: Any = None,
-    ) -> Observed:
-        """Put one snapshot into each of `indices`, or a single one into all of them.
+        out: Out = None,
+    ) -> ResetResult:
+        """Put envs in the states of snapshots.
 
-        With `seeds`, each env goes on with a new random stream. Returns the whole batch.
+        Args:
+            snapshots: One snapshot for each of `indices`, or a single one for all of them.
+            indices: The envs to restore. All by default.
+            seeds: Seeds as for `reset_indices`, which give the envs new random streams. By default
+                each env continues its snapshot's stream.
+            strict: False also accepts a snapshot of the same game that was taken with other
+                settings. The frame stack then starts again from the restored screen.
+            out: `Buffers` to write the results to, or just an array for the observations.
+
+        Returns:
+            `(obs, info)` for all `num_envs` envs. A restored env shows the observation that it had
+            when it was cloned, and `render` shows that moment too.
+
+        Raises:
+            SnapshotError: A snapshot is damaged, or is of another env or other settings. No env has
+                changed.
+
+        Examples:
+            >>> with envwire.make("breakout", num_envs=2, seed=0) as pool:
+            ...     start, info = pool.reset()
+            ...     snapshots = pool.clone_state()
+            ...     results = pool.step([1, 1])
+            ...     obs, info = pool.restore_state(snapshots)
+            >>> np.array_equal(obs, start)
+            True
         """
         plan = self._core.plan_restore(snapshots, indices, seeds, strict)
         target = None if out is None else self._output.target(out, self.num_envs)
@@ -305,48 +533,128 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         return self._whole_batch(target, plan.chosen, {})
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write all envs to one file, atomically."""
+        """Write snapshots of all envs to one file, for `load`.
+
+        Args:
+            path: The file. It is replaced atomically.
+
+        Raises:
+            UsageError: An env has not been reset, or is still stepping.
+        """
         pool_file.write_pool(path, self.clone_state())
 
     def load(
-        self, path: str | os.PathLike[str], *, strict: bool = True, out: Any = None
-    ) -> Observed:
-        """Continue from a saved pool of the same envs, whatever its packing or transport was."""
+        self, path: str | os.PathLike[str], *, strict: bool = True, out: Out = None
+    ) -> ResetResult:
+        """Restore all envs from a file that `save` wrote.
+
+        The saved pool must have had the same envs. Its transport and `envs_per_worker` may differ.
+
+        Args:
+            path: The file.
+            strict: As for `restore_state`.
+            out: `Buffers` to write the results to, or just an array for the observations.
+
+        Returns:
+            `(obs, info)`, as they were when the pool was saved.
+
+        Raises:
+            SnapshotError: The file is damaged, or is of other envs or another number of envs.
+            UsageError: The file cannot be read.
+        """
         return self.restore_state(pool_file.read_pool(path, self.num_envs), strict=strict, out=out)
 
     # Planning
 
-    def keep_states(self, indices: Any = None) -> np.ndarray:
-        """Like `clone_state`, but return integer handles for `branch`, valid in this pool."""
+    def keep_states(self, indices: EnvIds = None) -> np.ndarray:
+        """Keep the envs' current states inside the pool, for `branch`.
+
+        A kept state is cheaper to use than a snapshot, but is valid only in this pool. It survives
+        a worker's death, and lasts until `drop_states` or `close`.
+
+        Args:
+            indices: The envs whose states to keep. All by default.
+
+        Returns:
+            An int64 array with one handle per env, in the order of `indices`.
+
+        Raises:
+            UsageError: An env has not been reset or is still stepping, or the pool would keep more
+                than 4,194,304 states.
+        """
         return self._branching.keep(self._core.ready(indices))
 
     def branch(
-        self, states: Any, actions: Any, env_ids: Any = None, *, seeds: Any = None, out: Any = None
-    ) -> Stepped:
-        """Restore a kept state into each env, or one into all, and `rollout` these actions.
+        self,
+        states: ArrayLike,
+        actions: ActionBatch,
+        env_ids: EnvIds = None,
+        *,
+        seeds: Seeds = None,
+        out: Out = None,
+    ) -> StepResult:
+        """Restore kept states, play a `rollout` from them, and keep the states that it ends in.
 
-        Returns as `rollout` does. The states reached are kept too: `info["state"]` has their
-        handles. With `seeds`, each env goes on with a new random stream.
+        The envs stay in those final states.
+
+        Args:
+            states: Handles from `keep_states` or an earlier branch: one for each of `env_ids`, or a
+                single one for all of them.
+            actions: Shaped `(steps, n, *single_action_space.shape)`, as for `rollout`.
+            env_ids: The envs to play in, in the order of the result's rows. All by default.
+            seeds: Seeds as for `reset_indices`, which give the envs new random streams. By default
+                each env continues its state's stream.
+            out: `Buffers` to write the results to, or just an array for the observations.
+
+        Returns:
+            The same as `rollout`. `info["state"]` has the handles of the final states.
+
+        Raises:
+            UsageError: A handle was dropped or is from another pool, or the actions do not fit.
+            SnapshotError: A state is of another game than the env that should play it.
+
+        Examples:
+            >>> with envwire.make("breakout", num_envs=4) as pool:
+            ...     obs, info = pool.reset()
+            ...     root = pool.keep_states([0])
+            ...     obs, rewards, *_, info = pool.branch(root, [[0, 1, 2, 3]])  # Try each action.
+            >>> info["state"].shape
+            (4,)
         """
         self._core.guard.check_usable()
         chosen = self._core.select(env_ids)
-        sources, leaves = (
-            self._branching.sources(states, chosen),
-            self._checked_sequence(actions, chosen),
-        )
-        seeds = seeds if seeds is None else chosen.sort(seeds_for(seeds, len(chosen)))
+        sources = self._branching.sources(states, chosen)
+        leaves = self._checked_sequence(actions, chosen)
+        new_seeds = None if seeds is None else chosen.sort(seeds_for(seeds, len(chosen)))
         builder = ResultBuilder(self._parts, self._output.target(out, len(chosen)), chosen)
-        played, handles = self._branching.branch(chosen, sources, seeds, leaves)
+        played, handles = self._branching.branch(chosen, sources, new_seeds, leaves)
         builder.add("state", handles)
         return self._finish_rollout(builder, played, env_ids is not None)
 
-    def drop_states(self, states: Any) -> None:
-        """Free kept states, which otherwise last as long as the pool."""
+    def drop_states(self, states: ArrayLike) -> None:
+        """Free kept states, and return their memory to the system.
+
+        Args:
+            states: Handles from `keep_states` or `branch`.
+
+        Raises:
+            UsageError: A handle was already dropped, or is from another pool.
+        """
         self._core.guard.check_usable()
         self._branching.drop(states)
 
-    def snapshots_of(self, states: Any) -> list[Snapshot]:
-        """Return kept states as snapshots, which can be stored or restored anywhere."""
+    def snapshots_of(self, states: ArrayLike) -> list[Snapshot]:
+        """Convert kept states to snapshots, which can be stored or restored in other pools.
+
+        Args:
+            states: Handles from `keep_states` or `branch`. They stay valid.
+
+        Returns:
+            One `Snapshot` per handle.
+
+        Raises:
+            UsageError: A handle was dropped, or is from another pool.
+        """
         self._core.guard.check_usable()
         return self._branching.snapshots_of(states)
 
@@ -356,16 +664,51 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
 
     # Looking inside
 
-    def render(self, indices: Any = None) -> tuple[Any, ...]:
-        """Return one frame per env; for Atari, the RGB screen."""
+    def render(self, indices: EnvIds = None) -> tuple[Any, ...]:
+        """Render the envs' current frames.
+
+        Args:
+            indices: The envs to render. All by default.
+
+        Returns:
+            One frame per env. For an Atari env it is the RGB screen, uint8 `(height, width, 3)`.
+            For a Gymnasium env it is whatever its `render` returns.
+
+        Raises:
+            UsageError: The envs have no `render_mode`, have not been reset, or are still stepping.
+        """
         return self._core.render(indices)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Call a method of each Gymnasium env, or read an attribute. Daemons take plain data."""
+        """Call a method of every Gymnasium env, as `SyncVectorEnv.call` does.
+
+        With a daemon, arguments and results must be plain data: see docs/environments.md.
+
+        Args:
+            name: The method's name. If the attribute is not callable, its value is returned.
+            *args: The method's positional arguments.
+            **kwargs: The method's keyword arguments.
+
+        Returns:
+            One result per env.
+
+        Raises:
+            UsageError: An env is still stepping, or an argument cannot be sent to the workers.
+        """
         return self.call_at(None, name, *args, **kwargs)
 
-    def call_at(self, indices: Any, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Like `call`, for these envs only."""
+    def call_at(self, indices: EnvIds, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Like `call`, for some of the envs.
+
+        Args:
+            indices: The envs to call, or None for all.
+            name: The method's name.
+            *args: The method's positional arguments.
+            **kwargs: The method's keyword arguments.
+
+        Returns:
+            One result per env, in the order of `indices`.
+        """
         listed = [*map(self._core.sendable, args)]
         named = {key: self._core.sendable(value) for key, value in kwargs.items()}
         return self._core.query(
@@ -373,12 +716,35 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
             lambda envs, _: m.Call(envs=envs, name=str(name), args=listed, kwargs=named),
         )
 
-    def get_attr(self, name: str, indices: Any = None) -> tuple[Any, ...]:
-        """Return an attribute of each Gymnasium env, or of those in `indices`."""
+    def get_attr(self, name: str, indices: EnvIds = None) -> tuple[Any, ...]:
+        """Read an attribute of Gymnasium envs. As in Gymnasium, a callable one is called.
+
+        Args:
+            name: The attribute's name.
+            indices: The envs to read. All by default.
+
+        Returns:
+            One value per env, in the order of `indices`.
+        """
         return self.call_at(indices, name)
 
-    def set_attr(self, name: str, values: Any, indices: Any = None) -> None:
-        """Set an attribute of the envs to one value, or from a list or tuple with one each."""
+    def set_attr(self, name: str, values: object, indices: EnvIds = None) -> None:
+        """Set an attribute of Gymnasium envs.
+
+        Args:
+            name: The attribute's name.
+            values: A list or tuple with one value per env. Any other value is given to all.
+            indices: The envs to change. All by default.
+
+        Raises:
+            UsageError: The number of values is wrong, or one cannot be sent to the workers.
+
+        Examples:
+            >>> with envwire.make("CartPole-v1", num_envs=2) as pool:
+            ...     pool.set_attr("gravity", [9.8, 1.6])
+            ...     pool.get_attr("gravity")
+            (9.8, 1.6)
+        """
         chosen = self._core.ready(indices, started=False)
         given = list(values) if isinstance(values, list | tuple) else [values] * len(chosen)
         if len(given) != len(chosen):
@@ -389,12 +755,32 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         )
 
     def buffers(self, layout: Layout | None = None, rows: int | None = None) -> Buffers:
-        """Allocate arrays for `out=`, for `rows` envs (all by default)."""
+        """Allocate a full set of arrays for the `out` argument of steps, resets and restores.
+
+        Args:
+            layout: Which arrays to allocate. The pool's own layout by default.
+            rows: How many envs the call will return. All by default.
+
+        Returns:
+            `Buffers` filled with zeros.
+
+        Raises:
+            UsageError: The layout does not fit the env's spaces.
+        """
         count = self.num_envs if rows is None else checks.integer("rows", rows, 0, self.num_envs)
         return self._output.buffers(layout, count)
 
     def counters(self, clear: bool = False) -> dict[str, int]:
-        """Count recovered workers, truncating faults, `reset_faulted` envs and clamped values."""
+        """Return the counts of faults and other rare events.
+
+        Args:
+            clear: Whether to set the counts to zero after reading them.
+
+        Returns:
+            A dict with `"recoveries"` (workers that were replaced and replayed), `"faults"`
+            (episodes that a fault truncated), `"fault_resets"` (envs reset by `reset_faulted`) and
+            `"overflows"` (values clamped by `Layout(obs="int16")`).
+        """
         counts = self._core.counters(clear) | {"overflows": self._output.overflows}
         if clear:
             self._output.overflows = 0
@@ -402,30 +788,37 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
 
     @property
     def np_random_seed(self) -> Any:
-        """That of each Gymnasium env, as in `SyncVectorEnv`."""
+        """For Gymnasium envs, a tuple of each env's `np_random_seed`, as in `SyncVectorEnv`."""
         if plays_atari(self.config):
             return super().np_random_seed
         return self.get_attr("np_random_seed")
 
     @property
     def envs(self) -> NoReturn:
-        """Unlike `SyncVectorEnv`, a pool cannot show them."""
+        """Raises AttributeError: unlike a `SyncVectorEnv`'s, the envs are in other processes."""
         raise AttributeError(
             "A pool's envs are in other processes. Use call, get_attr or set_attr."
         )
 
     @property
     def worker_pids(self) -> list[int]:
-        """Each env's process id on its worker's host; 0 while it has no worker."""
+        """For each env, its worker's process id on the worker's host; 0 while it has none."""
         return self._core.worker_pids()
 
     @property
     def config(self) -> dict[str, Any]:
-        """All resolved settings and versions, as JSON data."""
+        """All resolved settings and versions, as JSON data.
+
+        `make` accepts each setting in the form in which it is recorded here.
+        """
         return self._core.config()
 
     def close_extras(self, **kwargs: Any) -> None:
-        """End the workers, and the server if it is the pool's own. `close` calls this."""
+        """End the workers, and the private server if there is one. Call `close`, not this.
+
+        Args:
+            **kwargs: Ignored. Gymnasium's `close` passes its keywords on.
+        """
         self._core.close()
 
     def __enter__(self) -> Pool:

@@ -1,4 +1,4 @@
-"""Turns what users pass as `env` into specs, and into pickled factories for a private server."""
+"""Turns `make`'s `env` argument into `EnvSpec`s, and pickled factories for a private server."""
 
 from __future__ import annotations
 
@@ -25,16 +25,27 @@ EnvName = str | os.PathLike[str] | Callable[..., Any]
 
 
 def read_envs(
-    env: Any, rom_dir: str | os.PathLike[str] | None, private: bool, seated: bool = False
+    env: Any, rom_dir: str | os.PathLike[str] | None, private: bool, multi_agent: bool = False
 ) -> tuple[list[EnvSpec], dict[str, bytes]]:
+    """Resolve each env in `env` to a spec.
+
+    Args:
+        env: As for `make`: one env, or a list.
+        rom_dir: The folder in which to look for Atari games by name, if not ale-py's.
+        private: Whether the server is the pool's own. Only such a server unpickles factories.
+        multi_agent: Whether names are those of multi-agent games.
+
+    Returns:
+        The specs, and the pickled factories that specs of the kind "callable" refer to by name.
+    """
     if not (listed := _listed(env)):
         raise UsageError("The list of envs is empty. Name at least one.")
     factories: dict[str, bytes] = {}
     specs = []
     for each in listed:
-        if seated and isinstance(each, str):
+        if multi_agent and isinstance(each, str):
             spec, factory, name = names.resolve_multi_agent(each), None, each
-        elif not seated and isinstance(each, str | os.PathLike):
+        elif not multi_agent and isinstance(each, str | os.PathLike):
             spec = names.resolve(each)
             if spec.kind in MULTI_AGENT_KINDS:
                 raise UsageError(
@@ -54,8 +65,8 @@ def read_envs(
             factory, name = each, f"{getattr(each, '__name__', 'callable')} {id(each):x}"
         else:
             raise UsageTypeError(
-                f"env must be a name, {'' if seated else 'a path, '}a callable that makes an env, "
-                f"or a list of these; not {each!r:.80}."
+                f"env must be a name, {'' if multi_agent else 'a path, '}a callable that makes "
+                f"an env, or a list of these; not {each!r:.80}."
             )
         if factory is not None:
             if name not in factories:
@@ -65,29 +76,36 @@ def read_envs(
     return specs, factories
 
 
-def settings_of_ids(env: Any, usual: dict[str, Any]) -> dict[str, Any]:
+def settings_of_ids(env: Any, defaults: dict[str, Any]) -> dict[str, Any]:
     """Return the Atari settings that the ids in `env` stand for.
 
     Args:
         env: As for `make`: one env, or a list.
-        usual: The settings to look for, each with its value for a name that does not set it.
+        defaults: The settings to look for, each with its value for a name that does not set it.
 
     Raises:
         UsageError: Two envs stand for different values. A pool has one for all.
     """
     by_id = [(each, names.settings_of_id(each)) for each in _listed(env)]
     found = {}
-    for key, default in usual.items():
+    for key, default in defaults.items():
         values = {settings.get(key, default): each for each, settings in by_id}
         if len(values) > 1:
-            told = " and ".join(f"{each!r} has {key}={value!r}" for value, each in values.items())
-            raise UsageError(f"{told}, but a pool has one value. Pass {key}, or use ids of a kind.")
+            conflict = " and ".join(
+                f"{each!r} has {key}={value!r}" for value, each in values.items()
+            )
+            raise UsageError(
+                f"{conflict}, but a pool has one value. Pass {key}, or use ids of a kind."
+            )
         (found[key],) = values
     return found
 
 
 def keys_left_to_ids(options: dict[str, Any]) -> set[str]:
-    """Return the settings that an id decides beside these keywords. A preset sets `sticky_p`."""
+    """Return the names of the settings that an env id may set, given the user's `options`.
+
+    An explicit keyword wins over the id. So does a named preset, for `sticky_p`.
+    """
     keys = {"obs_type", "sticky_p"} if options.get("preset") is None else {"obs_type"}
     return keys - options.keys()
 
@@ -97,7 +115,10 @@ def _listed(env: Any) -> list[Any]:
 
 
 def _own_registration(name: str) -> Callable[..., Any] | None:
-    """Return a factory for an id as this process has it registered; a new one may lack it."""
+    """Return a factory that carries this process's registration of a Gymnasium id, if any.
+
+    The private server is a fresh interpreter, where the user's `gymnasium.register` has not run.
+    """
     spec = gymnasium.registry.get(name)
     if spec is None:
         return None
@@ -108,10 +129,11 @@ def _own_registration(name: str) -> Callable[..., Any] | None:
 
 
 def _make_registered(spec: Any, /, **options: Any) -> Any:
+    """Register a Gymnasium spec in the worker, and make its env."""
     from envwire.workers.backends.catalog import gym_env
 
     if isinstance(spec.entry_point, str):  # Its package may register the id when it is imported.
-        with contextlib.suppress(ImportError):  # Gymnasium says more about that.
+        with contextlib.suppress(ImportError):  # Gymnasium will raise a clearer error.
             importlib.import_module(spec.entry_point.partition(":")[0])
     gymnasium.registry[spec.id] = spec
     return gym_env(spec.id, options)

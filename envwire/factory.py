@@ -1,4 +1,4 @@
-"""`make`: from names and keywords to a running pool."""
+"""`make`, which turns env names and keywords into a running pool."""
 
 from __future__ import annotations
 
@@ -60,34 +60,80 @@ def make(
     rom_dir: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> Pool:
-    """Return a pool of envs, on a private server or on the daemons at `address`.
+    """Start a pool of envs in worker processes, and return it as a Gymnasium vector env.
 
-    `env` is an Atari game, a ROM's path, a Gymnasium id, "mock", a callable that returns an env,
-    or a list with one of these per env. `options` are the Atari settings, the mock's script, or
-    keywords for the Gymnasium env. docs/pool.md explains each argument.
+    Args:
+        env: An Atari game such as `"pong"`, a ROM's path, `"mock"`, a Gymnasium id, or a callable
+            that returns a Gymnasium env; or a list with one of these per env. It may be left out if
+            each address is an `envwire worker`, which has its own env.
+        num_envs: The number of envs, up to 16,384. By default 1, or the length of the list.
+        seed: The seed of the first `reset()`: env `i` gets `seed + i`. Or one seed per env. Random
+            by default. `pool.config["seeds"]` records the seeds, with None for an env that was
+            already seeded when it was made.
+        address: A daemon's address, or a list of addresses, among which the envs are divided in
+            proportion to their cores (docs/daemons.md). By default the pool starts a private
+            server, which ends with the pool.
+        envs_per_worker: How many envs share a worker process, up to 1,024. With 1, a crash affects
+            only one env. `"auto"` is the fastest: it starts one worker per usable core, going by
+            CPU affinity and cgroup quota.
+        preprocess_at: Where Atari screens are pooled and resized: `"worker"` by default. `"client"`
+            does all preprocessing in this process, in numpy. It is slower, and is the reference for
+            the results.
+        transport: `"auto"` uses shared memory for workers on this host. `"zmq"` sends everything
+            over ZeroMQ.
+        emulator: `"console"` is envwire's own Atari emulator. `"ale"` uses ALE, which gives the
+            same results more slowly.
+        preset: A named set of Atari settings (docs/pool.md#presets). The default is `"machado"`:
+            sticky actions, a frame skip of 4, and stacks of four gray 84x84 frames.
+        autoreset_mode: When a finished env is reset: `"NextStep"`, `"SameStep"`, `"Disabled"`, or
+            the same as Gymnasium's `AutoresetMode`.
+        batch_size: How many envs `recv()` returns. By default all.
+        layout: The dtype of observations, and the form of legal actions: a `Layout`, or a dict of
+            its fields.
+        illegal_action: What happens to an action that the env's mask forbids: `"allow"`,
+            `"refuse"`, `"replace"` or `"terminate"` (docs/output.md#legal-actions).
+        copy: False returns arrays that the next call overwrites, including those in `info`. It is
+            no faster, because by default the results are yours without a copy.
+        on_fault: What happens when a worker fails (docs/faults.md). `"recover"` replaces the worker
+            and replays its steps, so that the results do not change. `"truncate"` ends its envs'
+            episodes. `"raise"` raises `WorkerError`.
+        fault_reward: The reward of the step in which a fault truncates an episode.
+        max_restarts: How often in a row a worker is restarted without making progress. The pause
+            before a restart doubles each time, from 0.02 s up to 1 s.
+        step_timeout_s: How long a worker may take over one request before it counts as failed.
+            Making the envs gets at least 120 s, and replaying an episode 0.1 s more per step.
+        connect_timeout_s: How long to wait for a daemon's greeting. If nothing listens at the
+            address, `make` fails at once.
+        reconnect_timeout_s: How long a worker's replacement waits for a daemon that is away or
+            full, if no other daemon takes it.
+        close_timeout_s: How long `close()` waits for Gymnasium envs to close.
+        key: This client's secret key file, for a daemon that requires keys (docs/security.md).
+        server_key: The daemon's public key file, or a list with one per address. It must be given
+            together with `key` and `address`.
+        rom_dir: A folder in which to look for games by name, instead of ale-py's ROMs.
+        **options: For Atari games, the Atari settings, such as `frame_skip`, `sticky_p` and
+            `life_loss`, which override the preset's (docs/pool.md#presets lists them all). For the
+            mock, also its script (docs/testing.md). For Gymnasium envs, the keywords of
+            `gymnasium.make` or of the callable.
+
+    Returns:
+        The running pool. Call its `reset` before the first step, and close it when done.
+
+    Raises:
+        UsageError: An argument is invalid, or the env is unknown or multi-agent.
+        ConnectError: A daemon cannot be reached.
+        WorkerError: An env raised, or a worker died, while the envs were being made.
+
+    Examples:
+        >>> with envwire.make("pong", num_envs=4, seed=0, frame_stack=2) as pool:
+        ...     obs, info = pool.reset()
+        >>> obs.shape
+        (4, 2, 84, 84)
     """
-    pool_settings = {
-        "batch_size": batch_size,
-        "envs_per_worker": envs_per_worker,
-        "preprocess_at": preprocess_at,
-        "transport": transport,
-        "emulator": emulator,
-        "autoreset_mode": autoreset_mode,
-        "illegal_action": illegal_action,
-        "layout": Layout() if layout is None else layout,
-        "copy": copy,
-        "on_fault": on_fault,
-        "fault_reward": fault_reward,
-        "max_restarts": max_restarts,
-        "step_timeout_s": step_timeout_s,
-        "connect_timeout_s": connect_timeout_s,
-        "reconnect_timeout_s": reconnect_timeout_s,
-        "close_timeout_s": close_timeout_s,
-    }
-    given: dict[str, Any] = {"seed": seed, "address": address, "preset": preset, "rom_dir": rom_dir}
-    given |= {"key": key, "server_key": server_key, **pool_settings, **options}
-    core = start_core(env, num_envs, None, **given)
-    with contextlib.ExitStack() as cleanup:  # The layout may not fit the env.
+    keywords = dict(locals())  # The arguments above, by name.
+    del keywords["env"], keywords["num_envs"], keywords["options"]
+    core = start_core(env, num_envs, None, **keywords, **options)
+    with contextlib.ExitStack() as cleanup:  # `Pool` raises if the layout does not fit the env.
         cleanup.callback(core.close)
         pool = Pool(core)
         cleanup.pop_all()
@@ -108,9 +154,13 @@ def start_core(
     rom_dir: Any = None,
     **options: Any,
 ) -> PoolCore:
-    """Start what either pool holds. The keywords are those of `make`."""
+    """Start the servers and workers for either kind of pool, and return its core.
+
+    The keywords are those of `make`. `seating` is None for single-agent envs.
+    """
     chosen = {name: options.pop(name) for name in _POOL_KEYWORDS if name in options}
-    # The other settings depend on the number of envs, which a daemon may have to tell.
+    # Validate only the timeout for now. The other settings depend on the number of envs, which may
+    # be known only after connecting.
     early = {name: chosen[name] for name in chosen.keys() & {"connect_timeout_s"}}
     timeout_s = PoolSettings(num_envs=1, **early).connect_timeout_s
     addresses = [] if isinstance(address, ServerProvider) else _addresses(address)
@@ -124,7 +174,7 @@ def start_core(
 
         servers = [connect(*each) for each in zip(addresses, keys, strict=True)]
         standalone = bool(servers) and not any(server.is_server for server in servers)
-        given = _offered(servers) if env is None else env
+        given = _envs_of_standalone_workers(servers) if env is None else env
         specs, factories = read_envs(given, rom_dir, not addresses, seating is not None)
         if num_envs is None:
             num_envs = len(specs) if len(specs) > 1 or not standalone else len(servers)
@@ -144,14 +194,14 @@ def start_core(
         if isinstance(address, ServerProvider):
             servers = address.start(factories, settings, cleanup)
         servers = servers or [connect(PrivateServer(factories), None)]
-        described = {"preset": atari and (preset or "machado"), "env_options": env_options}
-        return build_core(specs, seeds, servers, settings, atari, described, cleanup, seating)
+        extra_config = {"preset": atari and (preset or "machado"), "env_options": env_options}
+        return build_core(specs, seeds, servers, settings, atari, extra_config, cleanup, seating)
 
 
 def _split_options(
     specs: list[messages.EnvSpec], preset: str | None, options: dict[str, Any]
 ) -> tuple[presets.AtariSettings | None, dict[str, Any]]:
-    """Return the Atari settings, if these are consoles, and the options for the envs themselves."""
+    """Return the Atari settings (None for other envs), and the options for the envs themselves."""
     kinds = {spec.kind if spec.kind in ATARI_KINDS else "gym" for spec in specs}
     if len(kinds) > 1:
         known = [spec for spec in specs if spec.kind != "gym"]
@@ -171,7 +221,7 @@ def _split_options(
         options = dict(options)
         checks.choice("render_mode", options.pop("render_mode", None) or "rgb_array", ["rgb_array"])
         own = [*presets.FIELDS, *inspect.signature(make).parameters.keys() - {"options"}]
-        if kinds != {MULTI_AGENT_ATARI}:  # Those have options of PettingZoo's.
+        if kinds != {MULTI_AGENT_ATARI}:  # Multi-agent games also take PettingZoo's options.
             checks.keywords("make()", options, own + list(names.MOCK_OPTIONS) * (kinds == {"mock"}))
         chosen = {name: options.pop(name) for name in presets.FIELDS if name in options}
         atari = presets.atari_settings("machado" if preset is None else preset, chosen)
@@ -184,14 +234,16 @@ def _split_options(
 
 
 def _settings_from_ids(env: Any, preset: str | None, options: dict[str, Any]) -> dict[str, Any]:
-    keys, usual = (
+    """Return the Atari settings that ids such as "Pong-v4" imply, except those the user set."""
+    keys, defaults = (
         sorted(keys_left_to_ids(options | {"preset": preset})),
         presets.AtariSettings(),
     )
-    return settings_of_ids(env, {key: getattr(usual, key) for key in keys})
+    return settings_of_ids(env, {key: getattr(defaults, key) for key in keys})
 
 
-def _offered(servers: list[ServerConnection]) -> list[str] | str:
+def _envs_of_standalone_workers(servers: list[ServerConnection]) -> list[str] | str:
+    """Return the envs that `envwire worker` processes were started with, as `make`'s `env`."""
     if not servers or not all(server.welcome.env for server in servers):
         raise UsageError("Name an env, as in make('pong'). Only `envwire worker` brings its own.")
     listed = [each.welcome.env_id or each.welcome.env.name for each in servers if each.welcome.env]
@@ -210,6 +262,7 @@ def _addresses(address: Any) -> list[Address]:
 
 
 def _keys(key: KeyFile | None, server_key: Any, count: int) -> list[Keys | None]:
+    """Load the key files, and return the keys for each of `count` addresses."""
     if key is None and server_key is None:
         return [None] * count
     if key is None or server_key is None or not count:

@@ -1,4 +1,8 @@
-"""Keeps users' pickles loading. A pickle names each class by the module that it had then."""
+"""Keeps users' pickles loading after a public class has moved to another module.
+
+A pickle names each class by the module that held it at the time. An import hook resolves those old
+module names to the current modules.
+"""
 
 from __future__ import annotations
 
@@ -9,9 +13,9 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-# This table is a stored format: add to it when a public class moves, and never take from it.
-# It goes from a released module to today's, or to None for a package that only held such modules.
-# One that leads to itself still exists, and must go on offering the names in its comment.
+# Maps a released module to the current one, or to None for a package that only held such modules.
+# This table is a stored format: add to it when a public class moves, and never remove an entry. A
+# module that maps to itself still exists, and must keep the names in its comment.
 MOVED: dict[str, str | None] = {
     "envwire.client.adapters": None,
     "envwire.client.adapters.sb3": "envwire.compat.adapters.sb3",
@@ -29,6 +33,8 @@ MOVED: dict[str, str | None] = {
 
 
 class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Imports a name in `MOVED` as its current module, or as an empty package."""
+
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:

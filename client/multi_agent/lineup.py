@@ -1,4 +1,4 @@
-"""Which row of a batch is which agent."""
+"""`Lineup`, which says which agent each row of a multi-agent batch belongs to."""
 
 from __future__ import annotations
 
@@ -12,14 +12,35 @@ from envwire.protocol.errors import UsageError, UsageTypeError
 
 
 class Lineup:
-    """The maps between rows, envs, seats and policies, as read-only int64 arrays.
+    """Maps the rows of a multi-agent pool to envs, seats and policies. Get it as `pool.lineup`.
 
-    Rows are ordered by group, then policy, then env. `env`, `policy` and `group` have one entry
-    per row and never change. `seat` and `row` follow the shuffles, up to the latest results.
+    Rows are ordered by group, then policy, then env. A row's env, policy and group never change.
+    Its seat can, with `shuffle_seats`. The arrays are read-only int64.
+
+    Attributes:
+        num_rows (int): The number of rows: envs times seats.
+        num_policies (int): The number of policies.
+        groups (int): The number of groups.
+        env (np.ndarray): Each row's env.
+        policy (np.ndarray): Each row's policy.
+        group (np.ndarray): Each row's group.
+        slices (tuple[tuple[slice, ...], ...]): `slices[group][policy]` selects that policy's rows
+            within that group's batch. It may be empty.
+
+    Examples:
+        >>> with envwire.make_multi_agent("mock", 2, policies=[0, 0, 1]) as pool:
+        ...     lineup = pool.lineup
+        >>> lineup.policy, lineup.env
+        (array([0, 0, 0, 0, 1, 1]), array([0, 0, 1, 1, 0, 1]))
+        >>> lineup.rows(group=0, policy=1)
+        slice(4, 6, None)
     """
 
     def __init__(self, policies: np.ndarray, groups: int, seats: np.ndarray) -> None:
-        """`policies` and `seats` are (envs, agents): each agent's policy, and its seat by now."""
+        """`policies` and `seats` give each agent's policy and seat, shaped `(envs, agents)`.
+
+        `Seating` updates `seats` in place.
+        """
         envs, agents = np.indices(policies.shape).reshape(2, -1)
         order = np.lexsort((agents, envs, policies.ravel(), envs % groups))
         self.num_rows, self.num_policies = policies.size, int(policies.max()) + 1
@@ -30,11 +51,11 @@ class Lineup:
         bounds = np.searchsorted(
             self.group * self.num_policies + self.policy, range(groups * self.num_policies + 1)
         ).tolist()
+        # For each group: the first row of each policy, and then the group's end.
         self._bounds = [
             bounds[at : at + self.num_policies + 1]
             for at in range(0, len(bounds) - 1, self.num_policies)
         ]
-        # By group and policy: where that policy's rows are within the group's own batch.
         self.slices = tuple(
             tuple(slice(start - own[0], end - own[0]) for start, end in itertools.pairwise(own))
             for own in self._bounds
@@ -42,25 +63,40 @@ class Lineup:
 
     @property
     def seat(self) -> np.ndarray:
-        """Each row's seat."""
+        """Each row's seat, as of the latest results."""
         return _frozen(self._seats[self.env, self._agent])
 
     @property
     def row(self) -> np.ndarray:
-        """The row in each seat, shaped (envs, seats)."""
+        """The row in each seat, shaped `(envs, seats)`, as of the latest results."""
         rows = np.empty_like(self._seats)
         rows[self.env, self.seat] = range(self.num_rows)
         return _frozen(rows)
 
     def rows(self, group: int, policy: int | None = None) -> slice:
-        """Return the pool's rows of a group, or of one policy in it."""
+        """Locate a group's rows among all the pool's rows.
+
+        Args:
+            group: The group.
+            policy: If given, only this policy's rows of the group.
+
+        Returns:
+            A slice of the pool's rows.
+        """
         bounds = self._bounds[checks.integer("group", group, 0, self.groups - 1)]
         if policy is None:
             return slice(bounds[0], bounds[-1])
         return slice(*bounds[self._checked(policy) :][:2])
 
     def envs_of(self, policy: int) -> np.ndarray:
-        """Return the envs that hold a policy in any seat. Only its rows can tell."""
+        """List the envs in which a policy plays.
+
+        Args:
+            policy: The policy's id.
+
+        Returns:
+            The sorted indices of the envs that have the policy in any seat.
+        """
         return np.unique(self.env[self.policy == self._checked(policy)])
 
     def _checked(self, policy: int) -> int:
@@ -71,7 +107,7 @@ class Lineup:
 
 
 def read_policies(policies: Any, num_envs: int) -> np.ndarray:
-    """Return a user's policy ids as int64 (envs, seats), or refuse them."""
+    """Validate a user's `policies`, and return them as int64 `(envs, seats)`."""
     listed = _listed(policies)
     if listed is None:
         raise UsageTypeError(

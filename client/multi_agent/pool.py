@@ -1,6 +1,8 @@
-"""The multi-agent pool: rows, groups and swaps, as a face on the core.
+"""`MultiAgentPool`, which `envwire.make_multi_agent` returns.
 
-Every method checks all its input first, so a refused call changes nothing.
+The work is done by a `PoolCore`, as for `Pool`. The core's arrays are shaped `(envs, seats)`, and
+this class converts between those and rows. Every method checks all its input before it changes
+anything.
 """
 
 from __future__ import annotations
@@ -10,6 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from envwire.client.multi_agent import file_format, versions
 from envwire.client.multi_agent.results import AgentBatch, Swap
@@ -18,6 +21,7 @@ from envwire.client.state import formats, pool_file
 from envwire.client.state.env_state import UNSTARTED
 from envwire.client.state.selection import Selection
 from envwire.client.state.snapshot import Snapshot
+from envwire.client.state.type_aliases import ActionBatch, EnvIds, Seeds
 from envwire.client.stepping.core import PoolCore, ResetPlan
 from envwire.client.stepping.engine import Infos
 from envwire.protocol import checks, spaces
@@ -26,13 +30,32 @@ from envwire.protocol.errors import UsageError
 from envwire.protocol.rows import masked_actions
 from envwire.system.files import write_atomically
 
-_NONE = np.zeros(0, np.int64)
+_NO_ROWS = np.zeros(0, np.int64)
 
 
 class MultiAgentPool:
-    """Multi-agent envs with one row per agent. Made by `envwire.make_multi_agent`.
+    """Multi-agent envs in worker processes, with one row per agent in every batch.
 
-    One thread may use it at a time. docs/multi-agent.md has the rules.
+    Create one with `envwire.make_multi_agent`, and use it as a context manager or call `close()`.
+    One thread may use it at a time. A method that raises `UsageError` for its arguments has changed
+    nothing. docs/multi-agent.md explains rows, groups and swaps.
+
+    Attributes:
+        lineup (Lineup): Which env, seat and policy each row belongs to.
+        num_envs (int): The number of envs.
+        num_seats (int): The number of seats in each env.
+        seat_names (tuple[str, ...]): The env's name for each seat.
+        turn_based (bool): Whether the seats move in turns.
+        single_observation_space (gymnasium.Space): One seat's observation space.
+        single_action_space (gymnasium.Space): One seat's action space.
+        action_meanings (list[str] | None): For Atari games, the name of each action.
+
+    Examples:
+        >>> with envwire.make_multi_agent("mock", num_envs=2, seats=3) as pool:
+        ...     batch = pool.reset(seed=0)
+        ...     batch = pool.step(np.zeros(pool.lineup.num_rows, int))
+        >>> batch.reward.shape
+        (6,)
     """
 
     def __init__(self, core: PoolCore) -> None:
@@ -41,7 +64,7 @@ class MultiAgentPool:
         self._core, self._state, self._seating = core, core.state, seating
         self._observations = pipeline.observations
         self._actions = ActionFormat(pipeline.actions.space)
-        self._doing = core.episodes.doing  # By env: nonzero while a step is in flight.
+        self._doing = core.episodes.doing  # For each env: nonzero while a step is in flight.
 
         self.lineup = lineup = seating.lineup
         self.num_envs, self.num_seats = core.count, len(seating.names)
@@ -51,62 +74,98 @@ class MultiAgentPool:
         self.single_action_space = pipeline.actions.space
         self.action_meanings, self.render_mode = pipeline.actions.meanings, core.render_mode
         self._all_rows, self._all_envs = np.arange(lineup.num_rows), np.arange(self.num_envs)
-        self._due = np.zeros(lineup.groups, np.bool_)  # Groups that `recv` has something for.
+        # For each group: whether a step or reset is waiting to be received.
+        self._receivable = np.zeros(lineup.groups, np.bool_)
 
     # Stepping
 
-    def step(self, actions: Any, group: int | None = None) -> AgentBatch:
-        """Advance all envs or one group, with one action per row. Only `acting` rows' count."""
+    def step(self, actions: ActionBatch, group: int | None = None) -> AgentBatch:
+        """Advance all envs or one group by a step, and wait: `send` and `recv` in one.
+
+        In a turn-based game, a step is one move.
+
+        Args:
+            actions: One action per row of the pool, or of the group. The actions of rows that are
+                not `acting` are ignored, but must be inside the action space.
+            group: The group to advance. All envs by default.
+
+        Returns:
+            The results of those rows.
+
+        Raises:
+            UsageError: An action is outside the action space, or the envs have not been reset, or
+                are still stepping.
+        """
         self.send(actions, group)
         return self.recv(group)
 
-    def send(self, actions: Any, group: int | None = None) -> None:
-        """Start a step, and return at once. `recv` gets the results."""
-        groups, rows = self._group(group)
-        envs = self._all_envs if group is None else self._all_envs[group :: self.lineup.groups]
+    def send(self, actions: ActionBatch, group: int | None = None) -> None:
+        """Start a step, and return without waiting. `recv` gets the results.
+
+        Args:
+            actions: As for `step`.
+            group: The group to advance. All envs by default.
+
+        Raises:
+            UsageError: As for `step`.
+        """
+        groups, envs, rows = self._group(group)
         if np.count_nonzero(self._doing[envs]):
             busy = envs[self._doing[envs] != 0][0] % self.lineup.groups
             raise UsageError(f"Group {busy} is stepping. recv() it first.")
         leaves = self._actions.from_user(actions, (len(rows),))
-        where = self._places(rows)
+        where = self._envs_and_seats(rows)
         self._refuse_illegal(leaves[0], rows, where)
         places = (where[0] if group is None else where[0] // self.lineup.groups, where[1])
-        seated = []
+        seated = []  # The actions, rearranged from rows to (envs, seats).
         for leaf in leaves:
             seated.append(np.empty((len(envs), self.num_seats, *leaf.shape[1:]), leaf.dtype))
             seated[-1][places] = leaf
         self._core.send(self._core.ready(None if group is None else envs), seated)
-        self._due[groups] = True
+        self._receivable[groups] = True
 
     def recv(self, group: int | None = None) -> AgentBatch:
-        """Wait for a group's step, or for all. After `reset`, each group delivers that once."""
-        groups, rows = self._group(group)
-        if not self._due[groups].all():
-            idle = np.argmin(self._due) if group is None else group
+        """Wait for the step that `send` started, and return its results.
+
+        After `reset`, each group can also receive that reset once, so a loop can begin with `recv`.
+
+        Args:
+            group: The group to wait for. All envs by default.
+
+        Returns:
+            The results of the group's rows, or of all rows.
+
+        Raises:
+            UsageError: The group has nothing to receive.
+        """
+        groups, envs, rows = self._group(group)
+        if not self._receivable[groups].all():
+            idle = np.argmin(self._receivable) if group is None else group
             raise UsageError(f"Group {idle} is not stepping. send() it actions first.")
-        envs = self._all_envs if group is None else self._all_envs[group :: self.lineup.groups]
-        self._due[groups] = False
+        self._receivable[groups] = False
         infos = self._finish(envs)
-        self._core.ready(envs)  # An error or an interrupt may have left some without a game.
+        self._core.ready(envs)  # Raises if an error or an interrupt left an env without a game.
         return self._batch(rows, infos, games=True)
 
     def _finish(self, envs: np.ndarray) -> Infos:
-        """Wait for those of `envs` that are in flight. A reset may have overtaken the others."""
-        flying = envs[self._doing[envs] != 0]
-        if not len(flying):
+        """Wait for those of `envs` that are stepping. A reset may have cancelled others' steps."""
+        in_flight = envs[self._doing[envs] != 0]
+        if not len(in_flight):
             return {}
         self._core.guard.open(self._core.under_way())
-        infos = self._core.episodes.finish(Selection(flying, self.num_envs))
+        infos = self._core.episodes.finish(Selection(in_flight, self.num_envs))
         self._core.guard.close()
         return infos
 
-    def _group(self, group: int | None) -> tuple[Any, np.ndarray]:
+    def _group(self, group: int | None) -> tuple[int | slice, np.ndarray, np.ndarray]:
+        """Return an index into `_receivable`, and the envs and rows of a group or of all."""
         self._core.guard.check_usable()
         if group is None:
-            return slice(None), self._all_rows
-        return group, self._all_rows[self.lineup.rows(group)]
+            return slice(None), self._all_envs, self._all_rows
+        rows = self._all_rows[self.lineup.rows(group)]  # This validates `group`.
+        return group, self._all_envs[group :: self.lineup.groups], rows
 
-    def _places(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _envs_and_seats(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         envs = self.lineup.env[rows]
         return envs, self._seating.seat[envs, self.lineup._agent[rows]]
 
@@ -122,9 +181,12 @@ class MultiAgentPool:
                 )
 
     def _batch(self, rows: np.ndarray, infos: Infos, games: bool = False) -> AgentBatch:
-        """Read rows from the env state. `infos` are what the envs have just told."""
+        """Copy these rows out of the env state, with the `infos` that the envs just returned.
+
+        With `games`, the batch also takes these envs' finished games, which are reported only once.
+        """
         seating, state = self._seating, self._state
-        envs, seats = where = self._places(rows)
+        envs, seats = where = self._envs_and_seats(rows)
         finished = seating.finished if games else {}
         leaves = iter(self._observations.of_seats(envs, seats))
         batch = AgentBatch(
@@ -142,7 +204,7 @@ class MultiAgentPool:
             version=seating.version[envs, self.lineup._agent[rows]],
             error_code=state.error_code[envs],
             games=[finished.pop(env) for env in sorted(finished.keys() & envs.tolist())],
-            infos=self._own_infos(rows, envs, seats),
+            infos=self._pool_infos(rows, envs, seats),
         )
         if np.count_nonzero(batch.error_code):
             struck = (batch.error_code != 0) & batch.truncated
@@ -160,8 +222,8 @@ class MultiAgentPool:
         actions = masked_actions(self.single_action_space)
         return np.ones((len(envs), actions), np.bool_) if actions else None
 
-    def _own_infos(self, rows: np.ndarray, envs: np.ndarray, seats: np.ndarray) -> Infos:
-        """Return what the pool has to add to the envs' infos, by row."""
+    def _pool_infos(self, rows: np.ndarray, envs: np.ndarray, seats: np.ndarray) -> Infos:
+        """Return the pool's own entries for `infos`, by row."""
         if extras := self._core.pipeline.extras:
             return {
                 row: {name: extra[env].copy() for name, extra in extras.items()}
@@ -176,24 +238,50 @@ class MultiAgentPool:
     # Swaps
 
     def swap(self, policy: int, version: int, when: str = "now") -> Swap:
-        """Let `version` play for `policy`: "now", cutting its games, or at each "episode_end"."""
+        """Let another version play for a policy, without mixing two versions in one game.
+
+        The pool only keeps the version numbers: the weights are yours. A swap is allowed while
+        groups are stepping. See docs/multi-agent.md#swaps.
+
+        Args:
+            policy: The policy's id.
+            version: The new version: a number of your choice, from 0.
+            when: `"now"` resets every env that has the policy, once its step in flight has
+                finished, and drops the policy's queued swaps. `"episode_end"` lets each env finish
+                its game with the old version.
+
+        Returns:
+            The rows that were reset, before and after. With `"episode_end"` there are none.
+
+        Raises:
+            UsageError: There is no such policy, or 1,024 of its swaps are already queued.
+
+        Examples:
+            >>> with envwire.make_multi_agent("mock", 2, policies=[[0, 0, 0], [0, 0, 1]]) as pool:
+            ...     batch = pool.reset()
+            ...     swap = pool.swap(policy=1, version=7)
+            >>> swap.envs, swap.fresh.version
+            (array([1]), array([0, 0, 7]))
+        """
         self._core.guard.check_usable()
         envs, seating = self.lineup.envs_of(policy), self._seating
         policy, version = int(policy), versions.checked(version)
         if checks.choice("when", when, ("now", "episode_end")) == "episode_end":
             seating.versions.enqueue(policy, version)
             seating.advance()
-            nothing = self._batch(_NONE, {})
-            return Swap(envs=_NONE.copy(), rows=_NONE.copy(), final=nothing, fresh=nothing)
+            nothing = self._batch(_NO_ROWS, {})
+            return Swap(envs=_NO_ROWS.copy(), rows=_NO_ROWS.copy(), final=nothing, fresh=nothing)
 
         envs = envs[(self._state.phase[envs] != UNSTARTED)]
         rows = np.flatnonzero(np.isin(self.lineup.env, envs))
-        flying = self._doing[envs] != 0
+        in_flight = self._doing[envs] != 0
         infos = self._finish(envs)
-        seating.after_idle(envs[~flying])  # The caller has had these.
+        # The caller already has these envs' last rewards and flags, so clear them.
+        seating.after_idle(envs[~in_flight])
         final = self._batch(rows, infos, games=True)
-        # A game that the step in flight has only just begun was never shown, so nothing is cut.
-        unseen = final.first & np.isin(self.lineup.env[rows], envs[flying])
+        # If the step in flight was a reset, the caller never saw the new game, so there is nothing
+        # to truncate.
+        unseen = final.first & np.isin(self.lineup.env[rows], envs[in_flight])
         final.truncated |= final.alive & ~unseen
         final.alive[:] = final.acting[:] = False
         seating.versions.replace(policy, version)
@@ -204,32 +292,83 @@ class MultiAgentPool:
         return Swap(envs=envs, rows=rows, final=final, fresh=self._batch(rows, infos))
 
     def serving(self, policy: int) -> tuple[int, ...]:
-        """Return the versions that a policy's rows may have: one, or the old and the new."""
+        """List the versions that a policy's rows may have now.
+
+        Args:
+            policy: The policy's id.
+
+        Returns:
+            One version, or the old and the new during a swap at episode end.
+        """
         return self._seating.versions.serving(self.lineup._checked(policy))
 
     def queued(self, policy: int) -> tuple[int, ...]:
-        """Return the versions that wait for a change-over to end, oldest first."""
+        """List a policy's swaps at episode end that wait for an earlier swap to finish.
+
+        Args:
+            policy: The policy's id.
+
+        Returns:
+            Their versions, oldest first.
+        """
         return tuple(self._seating.versions.queues[self.lineup._checked(policy)])
 
-    # Resets. Each returns all rows, and leaves the other envs as they are.
+    # Resets
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> AgentBatch:
-        """Reset all envs, or those in `options["reset_mask"]`. Other options go to the envs."""
+    def reset(self, *, seed: Seeds = None, options: dict[str, Any] | None = None) -> AgentBatch:
+        """Start a new game in all envs, or in those of a mask.
+
+        Args:
+            seed: An integer, so that env `i` gets `seed + i`, or one seed or None per env.
+            options: `{"reset_mask": mask}` resets only the envs where the bool array `mask` is set.
+                Other keys go to the envs.
+
+        Returns:
+            All rows. As in every reset and restore, the other envs are left as they are.
+
+        Raises:
+            UsageError: The seeds or the mask do not fit.
+        """
         batch = self._reset_rows(self._core.plan_reset(seed, options))
         if "reset_mask" not in (options or {}):
-            self._due[:] = True
+            self._receivable[:] = True
         return batch
 
-    def reset_indices(self, envs: Any, seeds: Any = None) -> AgentBatch:
-        """Reset these envs, each with its seed if given. Their games are not reported."""
+    def reset_indices(self, envs: EnvIds, seeds: Seeds = None) -> AgentBatch:
+        """Start a new game in the listed envs. The games that this cuts short are not reported.
+
+        Args:
+            envs: The envs to reset.
+            seeds: One seed or None for each of `envs`, or an integer to count up from.
+
+        Returns:
+            All rows.
+
+        Raises:
+            UsageError: An index is out of range or repeated, or the seeds do not fit.
+        """
         return self._reset_rows(self._core.plan_reset_indices(envs, seeds))
 
-    def reset_done(self, mask: Any) -> AgentBatch:
-        """Reset where `mask`, with one flag per env, is set."""
+    def reset_done(self, mask: ArrayLike) -> AgentBatch:
+        """Start a new game in the envs of a mask.
+
+        Args:
+            mask: A bool array shaped `(num_envs,)`: one flag per env, not per row.
+
+        Returns:
+            All rows.
+
+        Raises:
+            UsageError: The mask has another dtype or shape.
+        """
         return self._reset_rows(self._core.plan_reset_done(mask))
 
     def reset_faulted(self) -> AgentBatch:
-        """Reset the envs that a fault has struck."""
+        """Reset the envs whose game a fault has ended. See docs/faults.md.
+
+        Returns:
+            All rows.
+        """
         plan = self._core.plan_reset_faulted()
         batch = self._reset_rows(plan)
         self._core.fault_resets += len(plan.chosen)
@@ -244,28 +383,51 @@ class MultiAgentPool:
         return self._all_rows_after(plan.chosen, self._reset(plan))
 
     def _all_rows_after(self, begun: Selection, infos: Infos) -> AgentBatch:
+        """Return all rows after a reset or restore, and drop those envs' unreported games."""
         for env in begun.slots:
             self._seating.finished.pop(env, None)
         return self._batch(self._all_rows, infos)
 
     # Snapshots
 
-    def clone_state(self, envs: Any = None) -> list[Snapshot]:
-        """Return one snapshot per env, with its seats, versions and returns so far."""
+    def clone_state(self, envs: EnvIds = None) -> list[Snapshot]:
+        """Take snapshots, which also hold the seats, the versions and the returns so far.
+
+        Args:
+            envs: The envs to clone. All by default.
+
+        Returns:
+            One `Snapshot` per env, in the order of `envs`.
+
+        Raises:
+            UsageError: An env has not been reset, or is still stepping.
+        """
         return self._core.clone(envs)
 
     def restore_state(
         self,
         snapshots: Snapshot | Sequence[Snapshot],
-        envs: Any = None,
+        envs: EnvIds = None,
         *,
-        seeds: Any = None,
+        seeds: Seeds = None,
         strict: bool = True,
     ) -> AgentBatch:
-        """Put one snapshot into each of `envs`, or a single one into all of them.
+        """Put envs in the states of snapshots.
 
-        A game goes on only with the policies and versions that began it, unless `strict` is off.
-        Returns all rows; the restored ones have no reward and no flags but `first`.
+        Args:
+            snapshots: One snapshot for each of `envs`, or a single one for all of them.
+            envs: The envs to restore. All by default.
+            seeds: Seeds as for `reset_indices`, which give the envs new random streams.
+            strict: False also accepts other settings, as in `Pool.restore_state`, and a game that
+                was begun by other policies or versions. The current ones then play on, and that
+                game is not reported in `games`.
+
+        Returns:
+            All rows. The restored ones have no reward, and are not terminated or truncated.
+
+        Raises:
+            SnapshotError: A snapshot is damaged, is of another env, or has other policies or a
+                version that no longer plays. No env has changed.
         """
         plan = self._core.plan_restore(snapshots, envs, seeds, strict)
         for env, snapshot in zip(plan.chosen.slots, plan.snapshots, strict=True):
@@ -279,19 +441,51 @@ class MultiAgentPool:
         return self._all_rows_after(plan.chosen, {})
 
     def clone_all(self) -> bytes:
-        """Return all envs, with the versions that serve and those that are queued."""
+        """Serialize the whole pool, for `restore_all`.
+
+        Returns:
+            Snapshots of all envs, with the versions that are playing and those that are queued.
+
+        Raises:
+            UsageError: An env has not been reset, or is still stepping.
+        """
         return file_format.pack(self._seating.versions, self.clone_state())
 
     def restore_all(self, data: bytes) -> AgentBatch:
-        """Go on from `clone_all` of a pool with the same envs and policies, as after `reset`."""
+        """Restore all envs, versions and queued swaps.
+
+        Args:
+            data: The bytes from `clone_all` of a pool with the same envs and policies.
+
+        Returns:
+            All rows. As after `reset`, each group can also `recv` them once.
+
+        Raises:
+            SnapshotError: The data is damaged, or is of other envs or policies.
+        """
         return self._restore_all(data, "This")
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write what `clone_all` returns to a file, atomically."""
+        """Write the bytes of `clone_all` to a file, for `load`.
+
+        Args:
+            path: The file. It is replaced atomically.
+        """
         write_atomically(path, self.clone_all())
 
     def load(self, path: str | os.PathLike[str]) -> AgentBatch:
-        """Go on from a file that `save` wrote, as `restore_all` does."""
+        """Like `restore_all`, from a file that `save` wrote.
+
+        Args:
+            path: The file.
+
+        Returns:
+            All rows.
+
+        Raises:
+            SnapshotError: The file is damaged, or is of other envs or policies.
+            UsageError: The file cannot be read.
+        """
         data = pool_file.read_if_magic(path, formats.MULTI_AGENT_POOL.magic)
         return self._restore_all(data, repr(os.fspath(path)))
 
@@ -309,22 +503,36 @@ class MultiAgentPool:
             seating.versions = before
             raise
         batch = self.restore_state(snapshots)
-        self._due[:] = True
+        self._receivable[:] = True
         return batch
 
     # Looking inside
 
-    def render(self, envs: Any = None) -> tuple[Any, ...]:
-        """Return one frame per env."""
+    def render(self, envs: EnvIds = None) -> tuple[Any, ...]:
+        """Render the envs' current frames.
+
+        Args:
+            envs: The envs to render. All by default.
+
+        Returns:
+            One frame per env, as from `Pool.render`.
+        """
         return self._core.render(envs)
 
     def counters(self, clear: bool = False) -> dict[str, int]:
-        """Count recovered workers, truncating faults and `reset_faulted` envs."""
+        """Return the counts of faults and recoveries.
+
+        Args:
+            clear: Whether to set the counts to zero after reading them.
+
+        Returns:
+            A dict with the keys of `Pool.counters`. `"overflows"` is always 0.
+        """
         return self._core.counters(clear) | {"overflows": 0}
 
     @property
     def worker_pids(self) -> list[int]:
-        """Each env's process id on its worker's host; 0 while it has no worker."""
+        """For each env, its worker's process id on the worker's host; 0 while it has none."""
         return self._core.worker_pids()
 
     @property
@@ -341,7 +549,7 @@ class MultiAgentPool:
         }
 
     def close(self) -> None:
-        """End the workers, and the server if it is the pool's own."""
+        """End the workers, and the private server if there is one."""
         self._core.close()
 
     def __enter__(self) -> MultiAgentPool:

@@ -1,4 +1,4 @@
-"""What a multi-agent pool returns. All arrays are the caller's to keep."""
+"""The types that a multi-agent pool returns. All their arrays are the caller's to keep."""
 
 from __future__ import annotations
 
@@ -7,45 +7,91 @@ from typing import Any
 
 import numpy as np
 
+from envwire.client.state.type_aliases import ObsBatch
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Game:
-    """A game that was played to its end. The tuples are by seat."""
+    """The result of a multi-agent game that was played to its end, in `AgentBatch.games`.
+
+    Attributes:
+        env: The env that played the game.
+        policies: The policy in each seat.
+        versions: The version of the policy in each seat.
+        returns: The unclipped return of each seat.
+        length: The number of steps that the env took.
+        truncated: Whether a limit ended the game, and not its rules.
+    """
 
     env: int
     policies: tuple[int, ...]
     versions: tuple[int, ...]
-    returns: tuple[float, ...]  # Unclipped.
-    length: int  # In steps of the env.
-    truncated: bool  # A limit ended it, not its rules.
+    returns: tuple[float, ...]
+    length: int
+    truncated: bool
 
 
 @dataclass(slots=True, kw_only=True, eq=False)
 class AgentBatch:
-    """One entry per row in each array."""
+    """The results of a multi-agent step or reset. Each array has one entry per row (agent).
 
-    rows: np.ndarray  # The pool's numbers of these rows.
-    obs: Any  # Nested like the observation space. Where a seat ends, its last observation.
-    reward: np.ndarray  # Earned in this step, whether the seat acted or waited.
-    terminated: np.ndarray  # Both flags are set once, in the step that ends the seat's game.
+    Attributes:
+        rows: The index of each of these rows among all the pool's rows.
+        obs: Observations, nested like the observation space. A seat that has left the game keeps
+            its last observation.
+        reward: What the seat earned in this step, **even if it was waiting**: the loser's -1 comes
+            with the winner's move. Credit it to the seat's latest action.
+        terminated: Set once, in the step in which the rules end the seat's game. Other seats may
+            play on.
+        truncated: Set once, in the step in which a limit, a swap or a fault ends the seat's game.
+        first: Whether `obs` begins a game. Clear recurrent state here.
+        acted: Whether this step played the row's action.
+        acting: Whether the next step will play the row's action.
+        alive: Whether the seat is in the game, acting or waiting. When no seat of an env is alive,
+            its next step is a reset.
+        legal_mask: bool, shaped `(rows, actions)`, and all true where not `acting`. None unless the
+            action space is `Discrete`.
+        seat: The row's seat in this game.
+        version: The version of the row's policy, which is the same throughout a game.
+        error_code: 0, or the `ErrorCode` of a fault. A fault truncates the seats that were alive.
+        games: The games that this step finished. A game that a swap, a reset or a fault cuts short
+            is never listed.
+        infos: The env's own info for each row that has any, keyed by the values of `rows`.
+    """
+
+    rows: np.ndarray
+    obs: ObsBatch
+    reward: np.ndarray
+    terminated: np.ndarray
     truncated: np.ndarray
-    first: np.ndarray  # `obs` begins a game: clear recurrent state.
-    acted: np.ndarray  # This step played the row's action.
-    acting: np.ndarray  # The next step will.
-    alive: np.ndarray  # Still in the game, acting or waiting.
-    legal_mask: np.ndarray | None  # bool (rows, actions); all true where not acting.
+    first: np.ndarray
+    acted: np.ndarray
+    acting: np.ndarray
+    alive: np.ndarray
+    legal_mask: np.ndarray | None
     seat: np.ndarray
-    version: np.ndarray  # Of the row's policy, throughout this game.
+    version: np.ndarray
     error_code: np.ndarray
-    games: list[Game]  # Finished by this step.
-    infos: dict[int, dict[Any, Any]]  # By the pool's row, where the env has something to say.
+    games: list[Game]
+    infos: dict[int, dict[Any, Any]]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Swap:
-    """The envs that a swap has reset, and all their rows, of any policy and group."""
+    """What `MultiAgentPool.swap` reset: whole envs, so rows of any policy and group.
+
+    Attributes:
+        envs: The envs that were reset.
+        rows: All rows of those envs.
+        final: Those rows before the reset. Seats whose game was cut short are `truncated`:
+            bootstrap from `obs`. If a step was in flight, its `reward`, `terminated` and `games`
+            are reported here and nowhere else.
+        fresh: The same rows after the reset, with `first` set and no reward or other end flag.
+            Write them to your buffers and clear their recurrent state before you compute another
+            action.
+    """
 
     envs: np.ndarray
     rows: np.ndarray
-    final: AgentBatch  # Before the reset, with the step that was in flight. Cut: `truncated`.
-    fresh: AgentBatch  # After it.
+    final: AgentBatch
+    fresh: AgentBatch

@@ -29,40 +29,43 @@ _SETTINGS = (
 )
 
 
-class PackedSet(ctypes.Structure):
-    """An `ActionSet`."""
+class PackedActionSet(ctypes.Structure):
+    """An `ActionSet` and its rows of the `ActionSets` tables, as a C structure."""
 
     _fields_ = (
-        ("codes", c_uint8 * 32),  # By action,
-        ("actions", c_int8 * 32),  # and back.
+        ("codes", c_uint8 * 32),  # The ALE code of each action.
+        ("actions", c_int8 * 32),  # The action of each ALE code.
         *((name, c_int64) for name in ("noops_saved", "press_count")),
         ("presses", c_uint8 * (2 * MAX_FRAMES)),
     )
 
 
-class Kept(ctypes.Structure):
-    """A field of the rows that is only copied, to an array of its own."""
+class CopiedField(ctypes.Structure):
+    """A field of a worker's row that is copied unchanged: its offset, size and target array."""
 
     _fields_ = (("in_row", c_int64), ("size", c_int64), ("array", c_void_p))
 
 
 class PipelineStruct(ctypes.Structure):
-    """Points at the arrays that the pipeline and `Episodes` work on."""
+    """Pointers to the arrays of `EnvState`, the pipeline and `Episodes`, and the settings."""
 
     _fields_ = (
         *((name, POINTER(np.ctypeslib.as_ctypes_type(kind))) for name, kind in _ARRAYS.items()),
         *((name, c_void_p) for name in ("rows", "tasks")),
         *((name, c_int64) for name in ("row_bytes", "task_bytes", "kept_count", "depth")),
-        ("kept", POINTER(Kept)),
+        ("kept", POINTER(CopiedField)),
         *((name, c_uint64 if name == "sticky_below" else c_int64) for name in _SETTINGS),
-        ("sets", POINTER(PackedSet)),
+        ("sets", POINTER(PackedActionSet)),
     )
 
 
 def make_pipeline_struct(
     state: EnvState, pipeline: Pipeline, latest: Rows, more: dict[str, np.ndarray], autoresets: bool
 ) -> PipelineStruct:
-    """`more` has the arrays `doing` and `delivered`. The caller keeps all of them alive."""
+    """Return the structure for one pool. `more` has the arrays `doing` and `delivered`.
+
+    The structure holds raw pointers, so the caller must keep all the arrays alive.
+    """
     struct = PipelineStruct(
         rows=latest.raw.ctypes.data, row_bytes=latest.row.itemsize, autoresets=autoresets
     )
@@ -78,8 +81,10 @@ def make_pipeline_struct(
     copied = pipeline.extras | {"check": pipeline.checks}
     copied |= {name: arrays[name] for name in _COPIED if name in arrays}
     fields: Any = latest.row.fields
-    kept = [Kept(fields[n][1], fields[n][0].itemsize, a.ctypes.data) for n, a in copied.items()]
-    struct.kept, struct.kept_count = (Kept * len(kept))(*kept), len(kept)
+    kept = [
+        CopiedField(fields[n][1], fields[n][0].itemsize, a.ctypes.data) for n, a in copied.items()
+    ]
+    struct.kept, struct.kept_count = (CopiedField * len(kept))(*kept), len(kept)
     return struct
 
 
@@ -91,13 +96,11 @@ def _set_rules(
     struct.sticky_draws, struct.sticky_below = actions.sticky.draws, int(actions.sticky.threshold)
     sets = actions.sets
     packed = [
-        PackedSet((*codes,), (*back,), own.noops_saved, len(own.presses), (*own.presses,))
+        PackedActionSet((*codes,), (*back,), own.noops_saved, len(own.presses), (*own.presses,))
         for own, codes, back in zip(sets.distinct, sets.codes, sets.actions, strict=True)
     ]
-    struct.sets, struct.idles_after_life = (
-        (PackedSet * len(packed))(*packed),
-        actions.idles_after_life,
-    )
+    struct.sets = (PackedActionSet * len(packed))(*packed)
+    struct.idles_after_life = actions.idles_after_life
     struct.presses_first = atari.fire_on_reset == "first"
     struct.pools_presses = atari.fire_on_reset is True
     struct.keeps_history, struct.reward_clip = atari.life_loss == "resume", atari.reward_clip

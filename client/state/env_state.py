@@ -54,10 +54,9 @@ class EnvState:
         if that table gives none.
         """
         dtype = np.dtype(formats.RECORD[name.rstrip("0123456789")] or dtype)
-        small = self._small.add(name, shape, dtype)
-        return self._register(
-            name, np.zeros((self.count, *shape), dtype) if small is None else small
-        )
+        if (array := self._small.add(name, shape, dtype)) is None:
+            array = np.zeros((self.count, *shape), dtype)
+        return self._register(name, array)
 
     def add_history(self, forms: dict[str, tuple[tuple[int, ...], Any]]) -> list[np.ndarray]:
         """Add the arrays of the current observation or frame stack, and return them.
@@ -107,10 +106,8 @@ class EnvState:
 
     def put(self, slots: list[int], records: list[Record], but: tuple[str, ...] = ()) -> None:
         """Overwrite these envs' rows with `records`, except in the arrays named in `but`."""
-        packed, one_by_one = (
-            [record.small for record in records if self.is_own_record(record)],
-            self._large,
-        )
+        packed = [record.small for record in records if self.is_own_record(record)]
+        one_by_one = self._large
         if but or len(packed) < len(records):
             one_by_one = [name for name in self.arrays if name not in but]
         elif packed:

@@ -1,4 +1,4 @@
-"""A snapshot, and its byte form. docs/snapshots.md describes the format."""
+"""`Snapshot`, and its conversion to and from bytes. docs/snapshots.md describes the format."""
 
 from __future__ import annotations
 
@@ -20,16 +20,35 @@ _MAX_BYTES = limits.MAX_PAYLOAD_BYTES + limits.MAX_HEADER_BYTES + 4
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Snapshot:
-    """One env at one moment. It can be restored any number of times, in any pool of that env."""
+    """All that decides one env's future, from `pool.clone_state`.
+
+    A snapshot can be restored any number of times, in any pool of the same env and settings.
+
+    Attributes:
+        env: The env's name.
+        identity: What a pool's env must match. For an Atari game, `"rom:"` and the ROM's MD5.
+        settings: The settings that affect the env's results.
+
+    Examples:
+        >>> with envwire.make("pong") as pool:
+        ...     obs, info = pool.reset()
+        ...     data = pool.clone_state()[0].to_bytes()
+        >>> envwire.Snapshot.from_bytes(data).settings["frame_skip"]
+        4
+    """
 
     env: str
-    identity: str  # For a game, "rom:" and the ROM's MD5.
+    identity: str
     settings: dict[str, Any]
-    _record: Record = field(repr=False)
-    _state: np.ndarray = field(repr=False)  # The worker's blob; empty for a faulted env.
+    _record: Record = field(repr=False)  # The client's part: the env's rows of `EnvState`.
+    _state: np.ndarray = field(repr=False)  # The worker's part. Empty for a faulted env.
 
     def to_bytes(self) -> bytes:
-        """Return the snapshot compressed and checksummed, for `from_bytes` of any later envwire."""
+        """Serialize the snapshot.
+
+        Returns:
+            Compressed, checksummed bytes, which `from_bytes` of any later envwire can read.
+        """
         fields = (self.env, self.identity, self.settings, dict(self._record), self._state)
         raw = values.to_blob(dict(zip(SNAPSHOT_KEYS, fields, strict=True)))
         body = zlib.compress(raw, 6)
@@ -38,10 +57,21 @@ class Snapshot:
 
     @classmethod
     def from_bytes(cls, data: bytes | bytearray | memoryview) -> Snapshot:
+        """Read a serialized snapshot. Nothing is unpickled.
+
+        Args:
+            data: The bytes from `to_bytes`.
+
+        Returns:
+            The snapshot.
+
+        Raises:
+            SnapshotError: The data is no snapshot, is truncated or damaged, or has a later format.
+        """
         if not isinstance(data, bytes | bytearray | memoryview):
             raise UsageTypeError(f"Pass the bytes from to_bytes(), not a {type(data).__name__}.")
         try:
-            saved = values.from_blob(_unwrap(bytes(data)))
+            saved = values.from_blob(_checked_body(bytes(data)))
             snapshot = cls(*(saved[key] for key in SNAPSHOT_KEYS))
         except (ProtocolError, zlib.error, TypeError, LookupError):
             raise _refusal("is damaged: its content cannot be read") from None
@@ -54,7 +84,8 @@ class Snapshot:
         return snapshot
 
 
-def _unwrap(data: bytes) -> bytes:
+def _checked_body(data: bytes) -> bytes:
+    """Check the header, size and checksum, and return the decompressed body."""
     if not SNAPSHOT.magic.startswith(data[: len(SNAPSHOT.magic)]):
         raise SnapshotError(f"This {SNAPSHOT.refusal}")
     if len(data) < SNAPSHOT.size:

@@ -13,10 +13,10 @@ from gymnasium.vector.utils import batch_space
 from numpy.typing import ArrayLike
 
 from envwire.client import xla
-from envwire.client.pool import Observed
 from envwire.client.preprocessing.actions import StickyActions
 from envwire.client.state import selection
 from envwire.client.state.settings import autoreset_mode_of
+from envwire.client.state.type_aliases import ResetResult
 from envwire.client.stepping.results import Stepped
 from envwire.compat.adapters.pending import Columns, PendingResults
 from envwire.compat.pools import adapted_pool, envs_per_worker_for
@@ -160,7 +160,7 @@ class AtariVectorEnv(VectorEnv[Any, Any, Any]):
         *,
         seed: int | Sequence[int | None] | np.ndarray | None = None,
         options: dict[str, Any] | None = None,
-    ) -> Observed:
+    ) -> ResetResult:
         """Start new games.
 
         Args:
@@ -265,7 +265,7 @@ class AtariVectorEnv(VectorEnv[Any, Any, Any]):
         obs, _, no, _, _ = self.pool._fixed_results("xla()").example(self.batch_size)
         info = dict.fromkeys(_INFO_KEYS, numbers := no.astype(np.int32))
 
-        def on_host(seed: np.ndarray | None, mask: np.ndarray | None) -> Observed:
+        def on_host(seed: np.ndarray | None, mask: np.ndarray | None) -> ResetResult:
             seeds = seed if seed is None or seed.ndim else int(seed)
             return self.reset(seed=seeds, options=None if mask is None else {"reset_mask": mask})
 

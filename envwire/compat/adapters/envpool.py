@@ -11,9 +11,10 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from envwire.client import xla
-from envwire.client.pool import Observed, Pool
+from envwire.client.pool import Pool
 from envwire.client.preprocessing.presets import plays_atari
 from envwire.client.state import selection
+from envwire.client.state.type_aliases import ResetResult
 from envwire.client.stepping.call_guard import warn
 from envwire.client.stepping.results import Info, Stepped
 from envwire.compat.adapters.envpool_spec import EnvPoolSpec
@@ -209,7 +210,7 @@ class EnvPool(EnvPoolBase, VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  
 
     def reset(
         self, env_id: Any = None, *, seed: Any = None, options: dict[str, Any] | None = None
-    ) -> Observed:
+    ) -> ResetResult:
         """Reset all envs, or those in `env_id`, and return `obs, info` from one `recv`.
 
         EnvPool ignores `seed`, but this method uses it.
