@@ -10,7 +10,7 @@ from helpers import ROOT, blocks_of
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These pages' examples need a cluster, slow imports or a test session, and run in their own tests.
-RUN_ELSEWHERE = ("clusters", "integrations", "testing")
+RUN_ELSEWHERE = ("clusters", "integrations", "porting", "testing")
 
 
 @pytest.mark.parametrize(
