@@ -1,5 +1,6 @@
-"""Measures envwire beside its peers.
+"""The benchmark behind `envwire bench`, which measures envwire beside other vector envs.
 
-Read `run`. Each of its `SECTIONS` is a function in `cases` that times contenders through the
-`harness` and returns figures, which `report` prints and `plot` draws.
+Start with `run`. Each of its `SECTIONS` is a function in `cases`, which uses `harness` to time the
+contenders and returns a table of figures. `report` prints the tables and `plot` draws them.
+docs/performance.md explains the method.
 """

@@ -1,4 +1,4 @@
-"""Draws a run's throughput, by game and by cores, and the console's gain in each game."""
+"""Plots the benchmark's results: throughput by game and by cores, and the console's speedups."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ import numpy as np
 from envwire.bench.cases import games
 from envwire.bench.harness.contenders import CONTENDERS
 
-_RATES = ("throughput", "large", "scaling")
-SECTIONS = (*_RATES, "games")
+_RATES = ("throughput", "large", "scaling")  # The sections that measure steps per second.
+SECTIONS = (*_RATES, "games")  # The sections that can be plotted.
 _COLORS = ("black", "#756bb1", "#bbbbbb", "#9ecae1", "#3182bd", "#a1d99b", "#31a354")
 _STYLE = dict(zip(CONTENDERS, (*_COLORS, "#fdae6b", "#e6550d", "#8c2d04"), strict=True))
 
@@ -38,6 +38,7 @@ def draw(results: dict[str, Any]) -> bytes:
 
 
 def _gains(section: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the console's speedup over ALE in each game, in ascending order."""
     points = (f for f in section["figures"] if f["measure"] == games.MEASURE and not f["group"])
     return sorted(points, key=lambda each: each["value"])
 
@@ -53,6 +54,7 @@ def _draw_gains(axes: Any, section: dict[str, Any]) -> None:
 
 
 def _draw_rates(figure: Any, sections: dict[str, Any]) -> None:
+    """Draw one chart of steps per second for each section, with a shared legend."""
     legend: dict[str, Any] = {}
     row = figure.subplots(1, len(sections), squeeze=False)[0]
     for (name, section), axes in zip(sections.items(), row, strict=True):
@@ -68,6 +70,7 @@ def _draw_rates(figure: Any, sections: dict[str, Any]) -> None:
 
 
 def _bars(axes: Any, series: dict[str, list[dict[str, Any]]]) -> dict[str, Any]:
+    """Draw a cluster of bars for each game. Return each contender's handle for the legend."""
     groups = list(dict.fromkeys(each["group"] for points in series.values() for each in points))
     drawn = {}
     for place, (name, points) in enumerate(series.items()):
@@ -80,6 +83,7 @@ def _bars(axes: Any, series: dict[str, list[dict[str, Any]]]) -> dict[str, Any]:
 
 
 def _lines(axes: Any, series: dict[str, list[dict[str, Any]]]) -> dict[str, Any]:
+    """Draw each contender's rate against the cores. Return its handle for the legend."""
     drawn = {}
     for name, points in series.items():
         cores = [int(each["group"].split()[0]) for each in points]
@@ -89,6 +93,7 @@ def _lines(axes: Any, series: dict[str, list[dict[str, Any]]]) -> dict[str, Any]
 
 
 def _with_errors(points: list[dict[str, Any]]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the figures' values, and their error bars in matplotlib's `yerr` format."""
     value, low, high = (
         np.array([each[key] for each in points]) for key in ("value", "low", "high")
     )

@@ -1,4 +1,4 @@
-"""Prints a run's results as tables."""
+"""Prints the benchmark's results as tables."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-_ENOUGH_SLICES = 10  # A bootstrap of fewer understates the noise.
+_ENOUGH_SLICES = 10  # With fewer slices, the bootstrap understates the noise.
 
 
 def show(results: dict[str, Any]) -> None:
+    """Print the results from `run.run`: the settings and the machine, then each section."""
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
-        console.width = 200  # A file has no edge to wrap at.
+        console.width = 200  # Do not wrap tables that go to a file or a pipe.
     settings, hardware = results["settings"], results["hardware"]
     console.print(
         f"{', '.join([settings['game'], *settings['more_games']])}; {settings['slices']} slices of "
@@ -38,6 +39,7 @@ def show(results: dict[str, Any]) -> None:
 
 
 def _pivot(group: str, figures: list[dict[str, Any]]) -> Table:
+    """Arrange one group's figures in a table, with a row per case and a column per measure."""
     cells = {(figure["case"], figure["measure"]): _cell(figure) for figure in figures}
     measures = list(dict.fromkeys(measure for _, measure in cells))
     table = _table(group, measures)
@@ -53,6 +55,7 @@ def _table(label: str, values: list[str]) -> Table:
 
 
 def _cell(figure: dict[str, Any]) -> str:
+    """Format a figure to about three digits, followed by half the width of its interval."""
     value, spread = figure["value"], (figure["high"] - figure["low"]) / 2
     digits = 0 if abs(value) >= 100 else 1 if abs(value) >= 10 else 2 if abs(value) >= 0.3 else 3
     return f"{value:,.{digits}f}" + (f" +-{spread:,.{digits}f}" if spread else "")

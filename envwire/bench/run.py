@@ -1,4 +1,4 @@
-"""One run of the benchmark."""
+"""Runs the chosen sections of the benchmark, and collects their results."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from envwire.bench.harness.figures import Section
 from envwire.bench.harness.runner import Runner
 from envwire.bench.harness.settings import Settings
 
-FORMAT = 2  # Of the results. Format 1 is the same, with a "target" in some figures.
+FORMAT = 2  # The version of the results' JSON.
 SECTIONS: dict[str, Callable[[Runner], Section]] = {
     "throughput": throughput.measure,
     "large": throughput.measure_large,
@@ -43,7 +43,7 @@ SECTIONS: dict[str, Callable[[Runner], Section]] = {
     "footprint": footprint.measure,
     "scaling": throughput.measure_scaling,
     "games": games.measure,
-    # These start pools in this process, so they follow all that fork it.
+    # These sections start pools in this process, so they must come after all that fork it.
     "reset": resets.measure,
     "snapshot": snapshots.measure,
     "recovery": recovery.measure,
@@ -51,9 +51,9 @@ SECTIONS: dict[str, Callable[[Runner], Section]] = {
 
 
 def run(settings: Settings, log: Callable[[str], None]) -> Iterator[dict[str, Any]]:
-    """Yield the results so far as JSON data, after each section.
+    """Run the sections in `settings`. After each, yield all results so far as JSON data.
 
-    `log` hears of the progress, never during a slice.
+    `log` receives progress messages. It is never called while a slice is being timed.
     """
     start = time.perf_counter()
     sections: dict[str, Any] = {}

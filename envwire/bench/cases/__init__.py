@@ -1,1 +1,5 @@
-"""What the benchmark measures. Each module has the cases of one table; `throughput` is the main."""
+"""The benchmark's sections. `throughput` is the main one.
+
+Each `measure...` function takes the `Runner`, runs one section, and returns its figures as a
+`Section`.
+"""

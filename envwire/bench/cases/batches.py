@@ -1,4 +1,4 @@
-"""What a collector process passes on to its consumer, against its pool alone."""
+"""Measures batches from a collector process (`open_batches`) against stepping a pool directly."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import time
 from functools import partial
 from typing import Any
 
-from envwire.bench.cases.other_baselines import add_comparison
 from envwire.bench.harness.contenders import Start, envwire_player
 from envwire.bench.harness.figures import Section
 from envwire.bench.harness.players import Player
@@ -30,31 +29,34 @@ def measure(runner: Runner) -> Section:
             "batches": partial(_Consumer, settings),
         }
         with runner.started(starts) as processes:
-            add_comparison(section, runner.measure(processes))
+            section.add_comparison(runner.measure(processes))
     return section
 
 
 class _Consumer(Player):
+    """Takes each batch from the collector, and answers it with random actions."""
+
     def __init__(self, settings: Settings) -> None:
         options = {"sticky_p": settings.sticky_p, **_AS_IN_TRAINING}
         batches = open_batches(settings.game, settings.num_envs, seed=0, **options)
         self._rows = settings.num_envs // batches.groups
         super().__init__(batches, batches.single_action_space.n, self._rows, settings)  # type: ignore[attr-defined]
-        self._rest()
+        self._drain()
 
     def step(self) -> int:
         with self.env.take() as batch:
-            self.env.send(batch.group, self._decide())
+            self.env.send(batch.group, self._next_actions())
         return self._rows
 
     def play(self, seconds: float) -> Slice:
         start = time.perf_counter()
         for group in range(self.env.groups):
-            self.env.send(group, self._decide())
-        steps = timed(self.step, seconds).done + self._rest()
+            self.env.send(group, self._next_actions())
+        steps = timed(self.step, seconds).done + self._drain()
         return Slice(steps, time.perf_counter() - start)
 
-    def _rest(self) -> int:
+    def _drain(self) -> int:
+        """Receive every group's outstanding batch, and return the number of env steps in them."""
         for _ in range(self.env.groups):
             self.env.take().release()
         return int(self.env.num_envs)

@@ -1,4 +1,4 @@
-"""The client's own work, which bounds the rate however many cores there are."""
+"""Measures the client's CPU time, which limits a pool's rate however many cores there are."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from envwire.bench.harness.figures import Measurement, Section
 from envwire.bench.harness.runner import Runner
 from envwire.system import host
 
-# A mock that has nothing to emulate or reduce, and frames of the usual size.
-_IDLE_ENV = {
+# A mock whose frames already have the usual size, so that its workers have nothing to do.
+_NO_WORK_ENV = {
     "env": "mock",
     "frames": [[[0] * 84] * 84],
     "screen_size": None,
@@ -31,7 +31,7 @@ def measure(runner: Runner) -> Section:
     cases: dict[str, tuple[int, dict[str, Any]]] = {
         f"auto, {few} envs": (few, {"envs_per_worker": "auto"}),
         f"auto, {many} envs": (many, {"envs_per_worker": "auto"}),
-        idle: (many, {"envs_per_worker": math.ceil(many / workers), **_IDLE_ENV}),
+        idle: (many, {"envs_per_worker": math.ceil(many / workers), **_NO_WORK_ENV}),
     }
     starts = {
         case: partial(envwire_player, dataclasses.replace(settings, num_envs=count), **options)
@@ -39,18 +39,15 @@ def measure(runner: Runner) -> Section:
     }
     with runner.started(starts) as processes:
         runner.measure(processes)
-        spent = {
-            c: r.call(operator.attrgetter("cpu"))[-settings.slices :] for c, r in processes.items()
-        }
+        spent = {c: runner.records(r, "cpu") for c, r in processes.items()}
     calls = {}
     for case, slices in spent.items():
-        calls[case] = (rate := figures.rate(slices)).map(
-            partial(operator.truediv, 1e6 * cases[case][0])
-        )
+        rate = figures.rate(slices)
+        calls[case] = rate.map(partial(operator.truediv, 1e6 * cases[case][0]))
         section.add(case, "us per call", calls[case])
         section.add(case, "us per env step", rate.map(lambda each: 1e6 / each))
         section.add(case, "steps per CPU second", rate)
-    if many > few:
+    if many > few:  # Fit a line through the two sizes. Its intercept is the fixed cost of a call.
         small, large, _ = (each.value for each in calls.values())
         fixed = small - few * (large - small) / (many - few)
         section.add(f"auto, {many} envs", "fixed us per call", Measurement.exact(fixed))

@@ -1,10 +1,9 @@
-"""What a pool costs beside its steps: the start, memory, the client's CPU time, and idling."""
+"""Measures a pool's start-up time, memory, client CPU time, and CPU use while idle."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import operator
 import time
 from functools import partial
 
@@ -41,6 +40,7 @@ def measure_startup(runner: Runner) -> Section:
 
 
 def _time_start(start: Start) -> Slice:
+    """Start a contender in a new process, and return its start-up time as a slice."""
     with contextlib.closing(ContenderProcess(start)) as process:
         return Slice(1, process.recv())
 
@@ -48,8 +48,8 @@ def _time_start(start: Start) -> Slice:
 def measure(runner: Runner) -> Section:
     settings = runner.settings
     section = Section("Memory, the client's CPU time and idling", group=settings.game)
-    _grow(runner, section, "envwire", settings.num_envs, 4 * settings.num_envs)
-    _grow(
+    _compare_sizes(runner, section, "envwire", settings.num_envs, 4 * settings.num_envs)
+    _compare_sizes(
         runner,
         section,
         "envwire-auto",
@@ -57,13 +57,13 @@ def measure(runner: Runner) -> Section:
         LARGEST_POOL_FACTOR * settings.wide_envs,
     )
     with server_process() as daemon:
-        _add_idling(section, "a daemon", usage.process_tree(daemon.process.pid), settings.case_s)
+        _add_idle_cpu(section, "a daemon", usage.process_tree(daemon.process.pid), settings.case_s)
     section.note("Memory is the PSS of the client, its private server and all workers.")
     return section
 
 
-def _grow(runner: Runner, section: Section, name: str, few: int, many: int) -> None:
-    """Compare two pools that differ only in their size."""
+def _compare_sizes(runner: Runner, section: Section, name: str, few: int, many: int) -> None:
+    """Measure the contender `name` with `few` and with `many` envs, and compare the two."""
     small, large = f"{name}, {few} envs", f"{name}, {many} envs"
     runner.log(f"Starting {small} and {many}")
     starts = {
@@ -79,13 +79,13 @@ def _grow(runner: Runner, section: Section, name: str, few: int, many: int) -> N
         timings = runner.measure(processes)
         for case, process in processes.items():
             sizes[case] = usage.pss_mb(usage.process_tree(process.pid))
-            cpu = process.call(operator.attrgetter("cpu"))[-runner.settings.slices :]
+            cpu = runner.records(process, "cpu")
             section.add(case, "steps/s", figures.rate(timings[case]))
             section.add(
                 case, "client us per env step", figures.rate(cpu).map(lambda rate: 1e6 / rate)
             )
             section.add(case, "MB", Measurement.exact(sizes[case]))
-        _add_idling(
+        _add_idle_cpu(
             section, large, usage.process_tree(processes[large].pid), runner.settings.case_s
         )
     further = (sizes[large] - sizes[small]) / (many - few)
@@ -96,7 +96,8 @@ def _grow(runner: Runner, section: Section, name: str, few: int, many: int) -> N
         section.add(large, "x its memory", Measurement.exact(grown))
 
 
-def _add_idling(section: Section, case: str, pids: list[int], seconds: float) -> None:
+def _add_idle_cpu(section: Section, case: str, pids: list[int], seconds: float) -> None:
+    """Sleep for `seconds`, and add the CPU use of the processes `pids` in that time."""
     before, start = usage.cpu_seconds(pids), time.perf_counter()
     time.sleep(seconds)
     share = (usage.cpu_seconds(pids) - before) / (time.perf_counter() - start)

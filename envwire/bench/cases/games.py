@@ -1,4 +1,4 @@
-"""The bare console with the pixel reduction against bare ALE, on one core, in every game."""
+"""Measures the bare console, with the pixel reduction, against bare ALE: one core, each game."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from envwire.bench.harness.runner import Runner
 from envwire.bench.harness.slices import interleave
 
 MEASURE, SUMMARY = "x limit", "over the games"
-_SHORTER = 10  # Than the slices of other sections, since there are so many games.
+_SLICE_DIVISOR = 10  # Slices are this much shorter here, because there are so many games.
 
 
 def measure(runner: Runner) -> Section:
@@ -25,7 +25,7 @@ def measure(runner: Runner) -> Section:
         runner.log(f"Timing {game}")
         alone = dataclasses.replace(settings, game=game, more_games=())
         cases = {
-            name: functools.partial(kind(alone, 0).play, settings.slice_s / _SHORTER)
+            name: functools.partial(kind(alone, 0).play, settings.slice_s / _SLICE_DIVISOR)
             for name, kind in (("limit", BareAle), ("emulator", BareConsole))
         }
         timings = interleave(cases, settings.slices)

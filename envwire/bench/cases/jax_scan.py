@@ -1,11 +1,10 @@
-"""Steps inside a JAX program, against plain ones."""
+"""Measures steps inside `jax.lax.scan` against ordinary calls of `step`."""
 
 from __future__ import annotations
 
 from functools import partial
 from typing import Any
 
-from envwire.bench.cases.other_baselines import add_comparison
 from envwire.bench.harness.contenders import Start, envwire_player
 from envwire.bench.harness.figures import Section
 from envwire.bench.harness.players import Player, random_actions
@@ -13,7 +12,7 @@ from envwire.bench.harness.runner import Runner
 from envwire.bench.harness.settings import Settings
 from envwire.system import extras
 
-_STEPS = 32  # Of one scan.
+_STEPS = 32  # The steps in one scan.
 
 
 def measure(runner: Runner) -> Section:
@@ -29,12 +28,12 @@ def measure(runner: Runner) -> Section:
         "scanned": partial(_Scanner, settings),
     }
     with runner.started(starts) as processes:
-        add_comparison(section, runner.measure(processes))
+        section.add_comparison(runner.measure(processes))
     return section
 
 
 class _Scanner(Player):
-    """Like a plain player, it keeps the latest results only."""
+    """Plays one scan per `step` call. Like `Player`, it keeps only the latest results."""
 
     def __init__(self, settings: Settings) -> None:
         import jax

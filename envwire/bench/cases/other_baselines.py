@@ -1,9 +1,8 @@
-"""Benchmark cases with baselines of their own: one env, TCP, and a cheap env."""
+"""Three small sections, each with its own baseline: a single env, TCP, and CartPole."""
 
 from __future__ import annotations
 
 import dataclasses
-import operator
 from functools import partial
 
 from envwire.bench.harness import figures, peers, usage
@@ -11,7 +10,7 @@ from envwire.bench.harness.contenders import PEERS, envwire_player
 from envwire.bench.harness.figures import Measurement, Section
 from envwire.bench.harness.players import Player
 from envwire.bench.harness.runner import Runner
-from envwire.bench.harness.slices import Slice, repeated
+from envwire.bench.harness.slices import repeated
 from envwire.client.inspection import workers_of
 from envwire.testing import server_process
 
@@ -19,6 +18,7 @@ _CHEAP_ENV = "CartPole-v1"
 
 
 def measure_single(runner: Runner) -> Section:
+    """Compare a pool of one env with Gymnasium's Atari wrappers in the caller's process."""
     section = Section("One env, against Gymnasium's wrappers in the caller's process")
     for settings in dataclasses.replace(runner.settings, num_envs=1).by_game():
         section.group = settings.game
@@ -29,11 +29,12 @@ def measure_single(runner: Runner) -> Section:
             "envwire": partial(envwire_player, settings),
         }
         with runner.started(starts) as processes:
-            add_comparison(section, runner.measure(processes))
+            section.add_comparison(runner.measure(processes))
     return section
 
 
 def measure_tcp(runner: Runner) -> Section:
+    """Compare a daemon on loopback TCP with shared memory, and with the fastest local peer."""
     section = Section(f'TCP on loopback, {runner.settings.large_envs} envs, "auto"')
     with server_process(bind="tcp://127.0.0.1:0") as daemon:
         for settings in runner.settings.large().by_game():
@@ -46,13 +47,13 @@ def measure_tcp(runner: Runner) -> Section:
                 runner.started(starts) as processes,
             ):
                 timings = runner.measure(others | processes)
-                cpu = processes["tcp"].call(operator.attrgetter("cpu"))[-settings.slices :]
+                cpu = runner.records(processes["tcp"], "cpu")
                 size = Measurement.exact(processes["tcp"].call(_bytes_per_env_step))
             if timed := [timings.pop(name) for name in others]:
                 timings = {
                     "fastest peer": max(timed, key=lambda x: figures.rate(x).value)
                 } | timings
-            add_comparison(section, timings)
+            section.add_comparison(timings)
             section.add("tcp", "steps per client CPU second", figures.rate(cpu))
             section.add("tcp", "bytes per env step", size)
     section.note("The bytes are TCP's payload both ways, over a span with one checkpoint.")
@@ -60,13 +61,17 @@ def measure_tcp(runner: Runner) -> Section:
 
 
 def _bytes_per_env_step(player: Player) -> float:
-    """Count over the steps from one checkpoint to the next, since these weigh much."""
+    """Measure TCP traffic over one whole interval between recovery checkpoints.
+
+    A recovery checkpoint is a large share of the traffic, so the span must include exactly one.
+    """
     before = usage.tcp_bytes()
     steps = repeated(player.step, workers_of(player.env)[0].checkpoint_interval).done
     return float((usage.tcp_bytes() - before) / steps / player.env.num_envs)
 
 
 def measure_cartpole(runner: Runner) -> Section:
+    """Compare a pool with Gymnasium's vector envs on an env whose step is very cheap."""
     settings = runner.settings.large()
     section = Section(f"{_CHEAP_ENV}, {settings.num_envs} envs")
     starts = {
@@ -75,14 +80,5 @@ def measure_cartpole(runner: Runner) -> Section:
         "envwire-auto": partial(envwire_player, settings, env=_CHEAP_ENV, envs_per_worker="auto"),
     }
     with runner.started(starts) as processes:
-        add_comparison(section, runner.measure(processes))
+        section.add_comparison(runner.measure(processes))
     return section
-
-
-def add_comparison(section: Section, timings: dict[str, list[Slice]]) -> None:
-    """Add each rate, and the ratio of the last, which is ours, to each of the others."""
-    for name, slices in timings.items():
-        section.add(name, "steps/s", figures.rate(slices))
-    *baselines, ours = timings
-    for baseline in baselines:
-        section.add(ours, f"x {baseline}", figures.ratio(timings[ours], timings[baseline]))

@@ -1,6 +1,7 @@
-"""A planner's loop: restore a state, take a step, read the RAM, and clone the state reached.
+"""Measures a planner's loop: restore a state, take a step, read the RAM, and clone the new state.
 
-A second case grows a search tree of pixel states, to measure the memory that kept states take.
+A second case grows a search tree with pixel observations, to measure the memory that kept states
+take.
 """
 
 from __future__ import annotations
@@ -14,7 +15,6 @@ from typing import Any
 
 import numpy as np
 
-from envwire.bench.cases.other_baselines import add_comparison
 from envwire.bench.harness import usage
 from envwire.bench.harness.bare_emulators import BareAle, EmulatorPerCore
 from envwire.bench.harness.contenders import Start
@@ -24,11 +24,11 @@ from envwire.bench.harness.runner import Runner
 from envwire.bench.harness.settings import Settings
 from envwire.factory import make
 
-_TREE_CALLS = 100
+_TREE_CALLS = 100  # The calls of `branch` that grow the tree.
 
 
 class _AlePlanner(BareAle):
-    """Holds as many states as its share of the pool would, and goes on from each in turn."""
+    """The loop on ale-py. It holds `num_envs` states, and advances each of them in turn."""
 
     def __init__(self, settings: Settings, seed: int) -> None:
         super().__init__(settings, seed)
@@ -44,7 +44,11 @@ class _AlePlanner(BareAle):
 
 
 class _Planner(Player):
-    """Each env goes on from another's state. Where a game is over, it starts a new one."""
+    """The loop on a pool, through `branch`.
+
+    At each step every env continues from another env's state. An env whose game has ended starts a
+    new game.
+    """
 
     def __init__(self, settings: Settings, **options: Any) -> None:
         count, options["sticky_p"] = settings.num_envs, settings.sticky_p
@@ -65,9 +69,9 @@ class _Planner(Player):
         return int(info["steps"].sum())
 
     def grow_tree(self) -> dict[str, float]:
-        """Branch from random states, keep all that are reached, and drop them in the end."""
+        """Grow a tree by branching from random states, drop it, and return the figures."""
         pool, random, count = self.env, np.random.default_rng(0), len(self._states)
-        for _ in range(_TREE_CALLS):  # Past the title screen, whose frames are all alike.
+        for _ in range(_TREE_CALLS):  # Skip the title screen, whose frames compress too well.
             pool.step(next(self._actions))
         tree, seconds, before = np.empty(0, np.int64), [], usage.pss_mb([os.getpid()])
         parents = pool.keep_states()
@@ -99,7 +103,7 @@ def measure(runner: Runner) -> Section:
             "envwire-auto": partial(_Planner, settings, obs_type="ram"),
         }
         with runner.started(starts) as processes:
-            add_comparison(section, runner.measure(processes))
+            section.add_comparison(runner.measure(processes))
         with runner.started({"tree": partial(_Planner, settings)}) as processes:
             for name, value in processes["tree"].call(_Planner.grow_tree).items():
                 section.add("a tree of pixel states", name, Measurement.exact(value))

@@ -1,4 +1,4 @@
-"""How long a killed worker delays a step, and what being ready for that costs."""
+"""Measures how long a killed worker delays a step, and what having recovery on costs."""
 
 from __future__ import annotations
 
@@ -22,9 +22,10 @@ from envwire.bench.harness.settings import Settings
 from envwire.bench.harness.slices import Slice, interleave, repeated
 from envwire.protocol.errors import Error, FaultWarning
 
-# Odd, so that checkpoints do not keep falling on a slice's last step, and finishing off the clock.
+# The steps in a slice. The number is odd, so that recovery checkpoints do not always fall on a
+# slice's last step, where they would finish after the timing has stopped.
 _PAIRED_STEPS = 15
-# Spans the time between checkpoints, so that kills meet replays of every length.
+# This covers the interval between recovery checkpoints, so that replays of all lengths occur.
 _MOST_STEPS_BETWEEN_KILLS = 128
 
 
@@ -33,7 +34,7 @@ def measure(runner: Runner) -> Section:
     for name, options in ENVWIRE_OPTIONS.items():
         runner.log(f"Timing recovery of {name}")
         with contextlib.ExitStack() as cleanup:
-            players, paired = _pair(settings, options, 2.5 * settings.case_s, cleanup)
+            players, paired = _time_pair(settings, options, 2.5 * settings.case_s, cleanup)
             random = np.random.default_rng(0)
             kills = [_kill(players["recover"], random) for _ in range(settings.slices)]
         delay, step_s = figures.median_seconds(kills), 1 / figures.rate(paired["recover"]).value
@@ -49,10 +50,10 @@ def measure(runner: Runner) -> Section:
     return section
 
 
-def _pair(
+def _time_pair(
     settings: Settings, options: dict[str, Any], seconds: float, cleanup: contextlib.ExitStack
 ) -> tuple[dict[str, Player], dict[str, list[Slice]]]:
-    """Time a pool that is ready to recover beside one that is not. Both play the same steps."""
+    """Time a pool with `on_fault="recover"` against one with "raise", on the same steps."""
     players = {}
     for mode in ("recover", "raise"):
         players[mode] = envwire_player(settings, on_fault=mode, **options)
@@ -62,12 +63,17 @@ def _pair(
 
 
 def _measure_standbys(runner: Runner, section: Section) -> None:
-    """Checkpoints go by the clock, so they are set against the time of both pools."""
+    """Measure the cost of recovery for Gymnasium envs, whose workers fork standbys.
+
+    These recovery checkpoints are due by wall-clock time, which also passes during the other pool's
+    slices. Their cost is therefore divided by the time of both pools: (1 - x) / (1 + x) for a ratio
+    x of the rates.
+    """
     for name, packing in (("gymnasium envs", 1), ("gymnasium envs, auto", "auto")):
         runner.log(f"Timing the checkpoints of {name}")
         options = {"env": _normalized_cartpole, "envs_per_worker": packing}
         with contextlib.ExitStack() as cleanup:
-            _, paired = _pair(runner.settings, options, 15 * runner.settings.case_s, cleanup)
+            _, paired = _time_pair(runner.settings, options, 15 * runner.settings.case_s, cleanup)
         kept = figures.ratio(paired["recover"], paired["raise"])
         section.add(name, "throughput lost, %", kept.map(lambda x: 100 * (1 - x) / (1 + x)))
     section.note("gymnasium envs: CartPole under NormalizeReward.")
@@ -78,11 +84,11 @@ def _normalized_cartpole() -> gymnasium.Env[Any, Any]:
 
 
 def _kill(player: Player, random: np.random.Generator) -> Slice:
-    """Kill a random env's worker at a random age, and time the step that has to recover it."""
+    """Play a random number of steps, kill a random env's worker, and time the recovery."""
     pool = player.env
     repeated(player.step, int(random.integers(1, _MOST_STEPS_BETWEEN_KILLS + 1)))
     victim = pool.worker_pids[random.integers(pool.num_envs)]
-    if victim <= 0:  # To `kill`, these mean whole groups of processes.
+    if victim <= 0:  # `os.kill` would signal a whole group of processes.
         raise Error("An env has no worker after a step, so recovery cannot be timed.")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FaultWarning)

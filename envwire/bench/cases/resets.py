@@ -1,4 +1,4 @@
-"""A seeded reset of all envs, against ALE's vector env."""
+"""Measures a seeded reset of all envs, against ALE's vector env."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def measure(runner: Runner) -> Section:
         for name in ("ale", *ENVWIRE_OPTIONS)
     }
     runner.log("Timing resets")
-    timings = interleave(cases, max(settings.slices // 2, 2))  # One of ALE's resets takes seconds.
+    timings = interleave(cases, max(settings.slices // 2, 2))  # ALE's resets are very slow.
     for name, slices in timings.items():
         section.add(name, "ms", figures.milliseconds(slices))
         if name in ENVWIRE_OPTIONS:
@@ -31,13 +31,14 @@ def measure(runner: Runner) -> Section:
 
 
 def _resets(player: Player, num_envs: int, seconds: float) -> Callable[[], Slice]:
+    """Return a function that times seeded resets for about `seconds`, as one slice."""
     seeds = itertools.count(num_envs, num_envs)  # No env gets a seed twice.
     env: Any = player.env
 
     def one_slice() -> Slice:
         calls, spent = 0, 0.0
         while spent < seconds:
-            player.step()  # Off the clock, so that each reset has a game to undo.
+            player.step()  # Untimed. It ensures that each reset interrupts a game in progress.
             spent += repeated(functools.partial(env.reset, seed=next(seeds)), 1).seconds
             calls += 1
         return Slice(calls, spent)

@@ -1,4 +1,4 @@
-"""A clone plus a restore, against one step of the same pool, early and late in an episode."""
+"""Measures a clone plus a restore against a step of the same pool, early and late in a game."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from envwire.bench.harness.slices import Slice, interleave, repeated
 from envwire.client.pool import Pool
 from envwire.client.state.snapshot import Snapshot
 
-_CALLS = 16  # In a slice.
-_LATEST_STEP = 2000  # Random play never ends some games.
+_CALLS = 16  # The timed calls in one slice.
+_LATEST_STEP = 2000  # The search for an episode's end stops here. Some games never end.
 
 
 def measure(runner: Runner) -> Section:
@@ -49,9 +49,10 @@ def measure(runner: Runner) -> Section:
 
 
 def _early_and_late(pool: Pool, actions: np.ndarray) -> dict[int, list[Snapshot]]:
-    """Return the pool's state soon after a reset and shortly before its first episode ends.
+    """Return snapshots from soon after a reset and from shortly before any episode ends.
 
-    With the same `actions`, a whole slice from either moment stays within the episode.
+    The keys are the step numbers. With the same `actions`, a whole slice from either moment stays
+    within the episode.
     """
     pool.reset(seed=0)
     moments: dict[int, list[Snapshot]] = {}
@@ -59,15 +60,15 @@ def _early_and_late(pool: Pool, actions: np.ndarray) -> dict[int, list[Snapshot]
     for age in range(0, _LATEST_STEP + 1, stride):
         snapshots = pool.clone_state()
         ended = any(np.any(pool.step(each)[2:4]) for each in actions[age : age + stride])
-        if ended and moments:
-            break
-        moments = {at: moments[at] for at in moments if at == stride} | {age: snapshots}
+        if not (ended and moments):  # Keep the early moment, and replace the late one.
+            moments = {at: moments[at] for at in moments if at == stride} | {age: snapshots}
         if ended:
             break
     return moments
 
 
 def _steps(pool: Pool, snapshots: list[Snapshot], actions: np.ndarray) -> Slice:
+    """Time one slice of ordinary steps, starting from `snapshots`."""
     pool.restore_state(snapshots)
     pool.step(actions[0])  # The first step after a restore may cost more than the others.
     following = iter(actions[1:])
@@ -75,9 +76,10 @@ def _steps(pool: Pool, snapshots: list[Snapshot], actions: np.ndarray) -> Slice:
 
 
 def _round_trips(pool: Pool, snapshots: list[Snapshot], actions: np.ndarray) -> Slice:
+    """Time one slice of clones and restores, starting from `snapshots`."""
     pool.restore_state(snapshots)
     spent = 0.0
     for each in actions[:_CALLS]:
-        pool.step(each)  # Off the clock, so that each clone is of a new state.
+        pool.step(each)  # Untimed. It ensures that each clone is of a new state.
         spent += repeated(lambda: pool.restore_state(pool.clone_state()), 1).seconds
     return Slice(_CALLS, spent)

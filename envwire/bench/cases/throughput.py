@@ -1,9 +1,8 @@
-"""Steps per second under random play: by game, with more envs, with a policy, and by cores."""
+"""Measures steps per second under random play: by game, pool size, policy delay and core count."""
 
 from __future__ import annotations
 
 import dataclasses
-import operator
 
 from envwire.bench.harness import figures, hardware
 from envwire.bench.harness.contenders import LIMITS, PEERS
@@ -30,6 +29,7 @@ def measure(runner: Runner) -> Section:
 
 
 def measure_large(runner: Runner) -> Section:
+    """Measure at `large_envs`, without the contenders that need a process per env."""
     settings = _without(runner.settings.large(), *_PROCESS_PER_ENV)
     section = Section(f"Throughput of {settings.num_envs} envs")
     for each in settings.by_game():
@@ -39,6 +39,7 @@ def measure_large(runner: Runner) -> Section:
 
 
 def measure_with_policy(runner: Runner) -> Section:
+    """Measure with a delay before each batch of actions, which imitates a policy."""
     settings = _without(runner.settings, *LIMITS)
     section = Section(
         f"Throughput of {settings.num_envs} envs, with {settings.policy_ms:g} ms of policy a batch",
@@ -49,11 +50,13 @@ def measure_with_policy(runner: Runner) -> Section:
 
 
 def measure_scaling(runner: Runner) -> Section:
+    """Measure on 1, 2, 4, ... cores, by pinning this process and so its children."""
     settings = _without(runner.settings, *_PROCESS_PER_ENV)
     section = Section(f"Scaling of {settings.game}, with {settings.envs_per_core} envs a core")
     cores, most = host.allowed_cores(), host.usable_cores()
-    # Most cores first: there the peers are tuned.
-    fewer = [2**power for power in range(most.bit_length()) if cores]  # These take pinning.
+    # Using fewer cores needs pinning. Where the system has none, `cores` is empty.
+    fewer = [2**power for power in range(most.bit_length()) if cores]
+    # Begin with all cores, because the peers are tuned in the first comparison.
     counts = sorted({most, *fewer}, reverse=True)
     try:
         for count in counts:
@@ -71,12 +74,13 @@ def _without(settings: Settings, *names: str) -> Settings:
     return dataclasses.replace(settings, contenders=kept)
 
 
-def _compare(runner: Runner, section: Section, settings: Settings, use: str = "") -> None:
+def _compare(runner: Runner, section: Section, settings: Settings, purpose: str = "") -> None:
+    """Time all contenders, and add their rates, their ratios to the baselines, and latencies."""
     runner.log(f"Starting {settings.num_envs} envs of each contender: {section.group}")
-    with runner.tuned(settings.contenders, settings, section, use) as processes:
+    with runner.tuned(settings.contenders, settings, section, purpose) as processes:
         timings = runner.measure(processes)
         latencies = {
-            name: process.call(operator.attrgetter("latencies"))[-settings.slices :]
+            name: runner.records(process, "latencies")
             for name, process in processes.items()
             if name not in LIMITS and not name.endswith("async")
         }

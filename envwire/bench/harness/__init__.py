@@ -1,4 +1,9 @@
-"""How the benchmark measures.
+"""The benchmark's machinery for starting and timing contenders.
 
-Read `slices`, the interleaved timing, then `contenders` and `runner`, who is timed, and `figures`.
+A contender is anything whose speed is measured: an envwire pool, a peer (another library's vector
+env), or a bare emulator. A slice is one short, timed turn of a contender. A round is one slice of
+each contender.
+
+Read `slices` (interleaved timing), `players` (random play on a vector env), `contenders` (the list
+of contenders), `runner` (starting and timing them) and `figures` (statistics), in that order.
 """

@@ -1,4 +1,4 @@
-"""Limits: one process per core that does nothing but play frames, in ALE or in our emulator."""
+"""Contenders that run only an emulator, with no pool around it: upper bounds for a pool."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ from envwire.workers.backends import atari
 
 
 class BareEmulator(abc.ABC):
+    """One emulator in this process, played with random actions."""
+
     @abc.abstractmethod
     def step(self) -> int: ...
 
@@ -36,7 +38,7 @@ class BareEmulator(abc.ABC):
 
 
 class BareAle(BareEmulator):
-    """ALE as it is released, which the peers use."""
+    """ale-py's emulator, which the peers also use. It plays frames, and reads no screen."""
 
     def __init__(self, settings: Settings, seed: int) -> None:
         ALEInterface.setLoggerMode(LoggerMode.Error)
@@ -46,7 +48,7 @@ class BareAle(BareEmulator):
         ale.setInt("max_num_frames_per_episode", MAX_EPISODE_FRAMES)
         ale.loadROM(str(roms.bundled_roms()[settings.game]))
         codes = [action.value for action in ale.getMinimalActionSet()]
-        # A plain list: after numpy's AVX-512 code, some CPUs run the emulator a third slower.
+        # Keep numpy out of the loop: after its AVX-512 code, some CPUs run ALE a third slower.
         self._codes = itertools.cycle([codes[i] for i in random_actions(len(codes), 1)[:, 0]])
 
     def step(self) -> int:
@@ -59,7 +61,10 @@ class BareAle(BareEmulator):
 
 
 class BareConsole(BareEmulator):
-    """A worker's back end, with its frames reduced. What a pool loses against it is overhead."""
+    """envwire's console in a worker's back end, including the pixel reduction.
+
+    Whatever speed a pool loses against this contender is the pool's overhead.
+    """
 
     def __init__(self, settings: Settings, seed: int) -> None:
         precompile(settings.game)
@@ -83,7 +88,11 @@ class BareConsole(BareEmulator):
 
 
 def precompile(game: str) -> None:
-    """Fill the cache, so that no slice is timed on the interpreter or beside a compiler."""
+    """Translate the game to machine code, and cache it.
+
+    Otherwise the first slices would run on the interpreter, and compete with the compiler for the
+    cores.
+    """
     if emulators.has_console():
         from envwire.atari.console.translator import translation
 
@@ -92,10 +101,13 @@ def precompile(game: str) -> None:
 
 
 class EmulatorPerCore:
-    """Uses no more processes than there are envs, as no pool could."""
+    """Runs one bare emulator per core, each in its own process, and adds up their steps.
+
+    It starts no more processes than there are envs, since a pool could not use more either.
+    """
 
     def __init__(self, settings: Settings, kind: Callable[[Settings, int], BareEmulator]) -> None:
-        cores = hardware.own_cores()
+        cores = hardware.cores_to_pin()
 
         def start(index: int) -> BareEmulator:
             if cores:

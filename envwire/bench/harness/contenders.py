@@ -1,4 +1,4 @@
-"""Who takes part, and the ways to start each of them."""
+"""The benchmark's contenders by name, and the functions that start them."""
 
 from __future__ import annotations
 
@@ -14,10 +14,12 @@ from envwire.bench.harness.players import AsyncPlayer, Contender, Player
 from envwire.bench.harness.settings import Settings
 from envwire.factory import make
 
-Start = Callable[[], Contender]
-Variants = dict[str, Start]  # By their description. The first is the one to use without tuning.
+Start = Callable[[], Contender]  # Starts a contender.
+# The ways to start one contender, by a description such as "num_threads=cores". Without tuning, the
+# first is used.
+Variants = dict[str, Start]
 
-# envwire's contenders that step all envs together, and how each differs from `make`'s defaults.
+# envwire's synchronous contenders, each with its keywords for `make`.
 ENVWIRE_OPTIONS: dict[str, dict[str, Any]] = {
     "envwire": {},
     "envwire-auto": {"envs_per_worker": "auto"},
@@ -25,13 +27,17 @@ ENVWIRE_OPTIONS: dict[str, dict[str, Any]] = {
 
 
 def envwire_player(settings: Settings, halves: bool = False, **options: Any) -> Player:
-    """Start a pool, on a private server unless `address` is given."""
+    """Start an envwire pool, and return a player for it.
+
+    `options` go to `make`, and `env` among them replaces the game. With `halves`, the two halves of
+    the pool step alternately.
+    """
     count, batch = settings.num_envs, peers.batch_size(settings, halves)
     options = options if "env" in options else {"sticky_p": settings.sticky_p, **options}
     pool: Any = make(options.pop("env", settings.game), count, seed=0, batch_size=batch, **options)
     pool.reset()
     choices = pool.single_action_space.n
-    if halves:  # Every other env, so that each worker has work while the policy has the rest.
+    if halves:  # Split into even and odd envs, so that every worker has work in either half.
         return AsyncPlayer(pool, choices, batch, settings, list(np.arange(count).reshape(-1, 2).T))
     return Player(pool, choices, batch, settings)
 
@@ -39,10 +45,16 @@ def envwire_player(settings: Settings, halves: bool = False, **options: Any) -> 
 def _entry(
     start: Callable[..., Contender], needs: str = "", threaded: bool = False, **options: Any
 ) -> Callable[[Settings], Variants]:
+    """Build an entry of `CONTENDERS`: a function from the settings to the contender's variants.
+
+    `needs` names a module that must be importable. A `threaded` contender has one variant for each
+    thread setting.
+    """
+
     def variants(settings: Settings) -> Variants:
-        """Raises `peers.UnavailableError` for a contender that cannot take part."""
+        """Return the variants, or raise `peers.UnavailableError` if the contender cannot run."""
         peers.batch_size(settings, options.get("halves", False))
-        if needs:  # Before the fork, so that no start pays for a peer's import.
+        if needs:  # Import before forking, so that a peer's start-up time excludes its import.
             peers.require(needs, settings)
         if not threaded:
             return {"": functools.partial(start, settings, **options)}
@@ -65,5 +77,5 @@ CONTENDERS: dict[str, Callable[[Settings], Variants]] = {
     **{name: _entry(envwire_player, **options) for name, options in ENVWIRE_OPTIONS.items()},
     "envwire-async": _entry(envwire_player, halves=True, envs_per_worker="auto"),
 }
-LIMITS = ("limit", "emulator")
+LIMITS = ("limit", "emulator")  # The bare emulators, which are upper bounds for a pool.
 PEERS = [name for name in CONTENDERS if name not in LIMITS and not name.startswith("envwire")]

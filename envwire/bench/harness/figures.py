@@ -1,7 +1,8 @@
-"""From slices to figures, each with its uncertainty.
+"""Statistics: turns timed slices into figures with confidence intervals.
 
-A rate is all the work over all the time. A median of slices would hide rare costs such as resets
-and checkpoints. Intervals hold 95% of a bootstrap over rounds, which keeps a round's slices paired.
+A rate is the total work divided by the total time, because a median of slices would hide rare costs
+such as resets and recovery checkpoints. Each interval is a 95% bootstrap interval. The bootstrap
+resamples whole rounds, so that slices which were timed together stay paired.
 """
 
 from __future__ import annotations
@@ -19,6 +20,8 @@ _RESAMPLES = 1000
 
 
 class Measurement(NamedTuple):
+    """A measured value, with the bounds of its 95% interval."""
+
     value: float
     low: float
     high: float
@@ -29,18 +32,23 @@ class Measurement(NamedTuple):
         return cls(value, value, value)
 
     def map(self, monotonic: Callable[[float], float]) -> Measurement:
+        """Apply a monotonic function to the value and to both bounds."""
         low, high = sorted((monotonic(self.low), monotonic(self.high)))
         return Measurement(monotonic(self.value), low, high)
 
 
 @dataclass(slots=True)
 class Section:
-    """Tables, as JSON data: a figure's group is its table, case its row and measure its column."""
+    """The results of one section of the benchmark, as JSON data.
+
+    Each figure has a `group`, a `case` and a `measure`. In the report these choose its table, row
+    and column.
+    """
 
     title: str
     figures: list[dict[str, Any]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    group: str = ""  # Of the figures that are added next: a game, or a number of cores.
+    group: str = ""  # The group of the figures that are added next, such as a game.
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -50,8 +58,17 @@ class Section:
         place = {"group": self.group, "case": case, "measure": measure}
         self.figures.append(place | estimate._asdict())
 
+    def add_comparison(self, timings: dict[str, list[Slice]]) -> None:
+        """Add each case's rate, and the ratio of the last case's rate to each of the others."""
+        for name, slices in timings.items():
+            self.add(name, "steps/s", rate(slices))
+        *baselines, last = timings
+        for baseline in baselines:
+            self.add(last, f"x {baseline}", ratio(timings[last], timings[baseline]))
+
 
 def rate(slices: Sequence[Slice]) -> Measurement:
+    """Return the work done per second."""
     return _bootstrap(_rate, slices)
 
 
@@ -61,7 +78,7 @@ def milliseconds(slices: Sequence[Slice]) -> Measurement:
 
 
 def ratio(slices: Sequence[Slice], others: Sequence[Slice]) -> Measurement:
-    """Return how many times faster `slices` went than the `others` of the same rounds."""
+    """Return the rate of `slices` divided by the rate of `others`, from the same rounds."""
     return _bootstrap(lambda ours, theirs: _rate(ours) / _rate(theirs), slices, others)
 
 
@@ -70,7 +87,7 @@ def median_seconds(slices: Sequence[Slice]) -> Measurement:
 
 
 def percentile_ms(durations: Sequence[Sequence[float]], percent: float) -> Measurement:
-    """Return a percentile of single steps' seconds, which are listed by slice."""
+    """Return a percentile of all steps' times, in ms. `durations` has each slice's, in seconds."""
     slices = [np.array(each) * 1000 for each in durations]
 
     def pooled(picks: np.ndarray) -> float:
@@ -91,6 +108,7 @@ def _bootstrap(statistic: Callable[..., float], *series: Sequence[Slice]) -> Mea
 
 
 def _interval(of_rounds: Callable[[np.ndarray], float], rounds: int) -> Measurement:
+    """Bootstrap a statistic. `of_rounds` computes it from an array of round indices."""
     resamples = min(_RESAMPLES, 10 * rounds**2)  # A few rounds have few different resamples.
     picks = np.random.default_rng(0).integers(rounds, size=(resamples, rounds))
     low, high = np.percentile([of_rounds(each) for each in picks], [2.5, 97.5]).tolist()

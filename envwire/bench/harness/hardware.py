@@ -1,4 +1,4 @@
-"""The machine and the software that a run's figures belong to."""
+"""Describes a benchmark run's machine and software, and checks whether the cores are idle."""
 
 from __future__ import annotations
 
@@ -31,14 +31,18 @@ def versions() -> dict[str, str]:
     return found
 
 
-def own_cores() -> list[int]:
-    """Return the cores to pin to. Under a quota there are none: others share the same cores."""
+def cores_to_pin() -> list[int]:
+    """Return the cores to which processes may be pinned.
+
+    Under a cgroup CPU quota the list is empty, because the allowed cores are then shared with
+    others.
+    """
     cores = host.allowed_cores()
     return cores if len(cores) == host.usable_cores() else []
 
 
-def await_idle_threads() -> None:
-    """Return once this process's threads have all but stopped working, or after a second."""
+def wait_for_idle_threads() -> None:
+    """Wait until this process uses almost no CPU time, but at most for a second."""
     for _ in range(100):
         before = time.process_time()
         time.sleep(0.01)
@@ -47,7 +51,7 @@ def await_idle_threads() -> None:
 
 
 def busy_share(seconds: float) -> float:
-    """Sleep, and return the share of our cores' time that anything else used meanwhile."""
+    """Sleep for `seconds`, and return the share of that time in which our cores were busy."""
     busy, total = meters.core_ticks(host.allowed_cores())
     time.sleep(seconds)
     busy_after, total_after = meters.core_ticks(host.allowed_cores())

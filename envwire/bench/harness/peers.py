@@ -1,6 +1,6 @@
-"""The other vector envs, set to play as envwire's default preset does.
+"""Starts the peers, other libraries' vector envs, with the settings of envwire's default preset.
 
-Each returns new arrays from every step, as envwire does with `copy=True`.
+Each peer returns new arrays from every step, as envwire does by default.
 """
 
 from __future__ import annotations
@@ -20,10 +20,10 @@ from envwire.bench.harness import hardware
 from envwire.bench.harness.players import AsyncPlayer, Player, SinglePlayer
 from envwire.bench.harness.process import die_with_parent
 from envwire.bench.harness.settings import (
+    FRAME_SIDE,
     FRAME_SKIP,
     FRAME_STACK,
     MAX_EPISODE_FRAMES,
-    SIDE,
     Settings,
 )
 from envwire.bench.harness.slices import Slice
@@ -37,13 +37,15 @@ class UnavailableError(Error):
 
 
 class Threads(NamedTuple):
+    """A peer's thread setting: how many threads, and the first core to pin them to."""
+
     number: int
-    first_core: int = -1  # Unpinned.
+    first_core: int = -1  # -1 means not pinned.
 
 
 def thread_choices(settings: Settings) -> dict[str, Threads]:
-    """Return a thread per core, the same pinned, and more threads than cores."""
-    count, cores = min(host.usable_cores(), settings.num_envs), hardware.own_cores()
+    """Return the settings to try: a thread per core, the same pinned, and four per core."""
+    count, cores = min(host.usable_cores(), settings.num_envs), hardware.cores_to_pin()
     choices = {"num_threads=cores": Threads(count)}
     # The peers pin to consecutive cores, whatever the affinity mask allows.
     if cores and cores[count - 1] - cores[0] == count - 1:
@@ -54,14 +56,17 @@ def thread_choices(settings: Settings) -> dict[str, Threads]:
 
 
 def gymnasium_async(settings: Settings) -> Player:
+    """Start `AsyncVectorEnv` on the game, with Gymnasium's Atari wrappers."""
     return _gymnasium(settings, functools.partial(_wrapped_env, settings), "async")
 
 
 def gymnasium_vector(settings: Settings, name: str, mode: str) -> Player:
+    """Start a Gymnasium vector env of the id `name`. `mode` is "sync" or "async"."""
     return _gymnasium(settings, functools.partial(gymnasium.make, name), mode)
 
 
 def gymnasium_single(settings: Settings) -> Player:
+    """Start one wrapped Atari env in this process."""
     env: Any = _wrapped_env(settings)
     env.reset()
     return SinglePlayer(env, env.action_space.n, 1, settings)
@@ -90,18 +95,19 @@ def _wrapped_env(settings: Settings) -> gymnasium.Env[Any, Any]:
     ALEInterface.setLoggerMode(LoggerMode.Error)
     env = AtariEnv(
         settings.game,
-        obs_type="grayscale",  # The wrapper drops it, and this is the cheapest that it accepts.
+        obs_type="grayscale",  # The wrapper reads screens itself. This is the cheapest it accepts.
         frameskip=1,
         repeat_action_probability=settings.sticky_p,
         max_num_frames_per_episode=MAX_EPISODE_FRAMES,
     )
     reduced = gymnasium.wrappers.AtariPreprocessing(
-        env, noop_max=0, frame_skip=FRAME_SKIP, screen_size=SIDE
+        env, noop_max=0, frame_skip=FRAME_SKIP, screen_size=FRAME_SIDE
     )
     return gymnasium.wrappers.FrameStackObservation(reduced, FRAME_STACK)
 
 
 def ale(settings: Settings, threads: Threads, halves: bool = False) -> Player:
+    """Start ALE's `AtariVectorEnv`. With `halves`, it runs in async mode on half batches."""
     batch = batch_size(settings, halves)
     ALEInterface.setLoggerMode(LoggerMode.Error)
     env: Any = AtariVectorEnv(
@@ -119,19 +125,21 @@ def ale(settings: Settings, threads: Threads, halves: bool = False) -> Player:
 
 
 class _AleAsyncPlayer(Player):
-    """ALE sends only to the batch last received, so one batch is always in flight.
+    """Plays ALE's async mode, in which one batch is always in flight and cannot be paused.
 
-    A slice waits for that batch, off the clock, so that it runs in nobody else's slice. The next
-    slice gets it for free: an error of at most one batch a slice, in ALE's favor.
+    After each slice the player waits, untimed, for that batch to finish, so that it does not run
+    during another contender's slice. The next slice gets that batch for free. The error is at most
+    one batch per slice, in ALE's favor.
     """
 
     def play(self, seconds: float) -> Slice:
         timings = super().play(seconds)
-        hardware.await_idle_threads()
+        hardware.wait_for_idle_threads()
         return timings
 
 
 def envpool(settings: Settings, threads: Threads, halves: bool = False) -> Player:
+    """Start EnvPool. With `halves`, it runs in async mode on half batches."""
     batch = batch_size(settings, halves)
     env = require("envpool", settings).make_gymnasium(
         _task(settings),
@@ -140,7 +148,7 @@ def envpool(settings: Settings, threads: Threads, halves: bool = False) -> Playe
         seed=0,
         max_episode_steps=MAX_EPISODE_FRAMES // FRAME_SKIP,
         frame_skip=FRAME_SKIP,
-        noop_max=1,  # Its least: one idle frame after each reset.
+        noop_max=1,  # EnvPool's minimum: one no-op frame after each reset.
         reward_clip=False,
         **_common_options(settings, threads),
     )
@@ -154,8 +162,8 @@ def _common_options(settings: Settings, threads: Threads) -> dict[str, Any]:
         "thread_affinity_offset": threads.first_core,
         "repeat_action_probability": settings.sticky_p,
         "stack_num": FRAME_STACK,
-        "img_height": SIDE,
-        "img_width": SIDE,
+        "img_height": FRAME_SIDE,
+        "img_width": FRAME_SIDE,
         "use_fire_reset": False,
         "episodic_life": False,
         "full_action_space": False,
@@ -169,7 +177,7 @@ def batch_size(settings: Settings, halves: bool) -> int:
 
 
 def require(module: str, settings: Settings) -> Any:
-    """Import what a peer needs to play the game."""
+    """Import a peer's module, or raise `UnavailableError` if it is missing or lacks the game."""
     try:
         library = importlib.import_module(module)
     except ImportError as error:
@@ -182,4 +190,5 @@ def require(module: str, settings: Settings) -> Any:
 
 
 def _task(settings: Settings) -> str:
+    """Return EnvPool's id for the game."""
     return "".join(word.capitalize() for word in settings.game.split("_")) + "-v5"

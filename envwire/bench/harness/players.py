@@ -1,4 +1,4 @@
-"""Random play on any vector env, a slice at a time."""
+"""Players, which step a vector env with random actions for one timed slice at a time."""
 
 from __future__ import annotations
 
@@ -14,29 +14,39 @@ from envwire.bench.harness.slices import Slice, timed
 
 
 class Contender(Protocol):
+    """Anything that the benchmark can time."""
+
     def play(self, seconds: float) -> Slice:
-        """Count the env steps that both start and end within the slice. Leave nothing running."""
+        """Play for about `seconds`, and leave no step running.
+
+        Only env steps that both start and end within the slice are counted.
+        """
 
     def close(self) -> None: ...
 
 
 def random_actions(choices: int, width: int) -> np.ndarray:
-    """Return the actions of many steps, drawn ahead so that no slice pays for them."""
+    """Draw 4,096 batches of `width` actions in advance, so that drawing is not timed."""
     return np.random.default_rng(0).integers(choices, size=(4096, width), dtype=np.int32)
 
 
 class Player:
-    """Steps all envs together. Owns `env`, which must be reset already."""
+    """A contender that steps all envs of a vector env together.
+
+    `env` must already be reset, and the player closes it. `choices` is the number of actions, and
+    `width` is the number of envs in one batch of actions.
+    """
 
     def __init__(self, env: Any, choices: Any, width: int, settings: Settings) -> None:
         self.env = env
-        self.latencies: list[list[float]] = [[]]  # Of each step in seconds, by slice.
-        self.cpu: list[Slice] = []  # Each slice's env steps, and this process's CPU time in it.
+        self.latencies: list[list[float]] = [[]]  # For each slice, each step's time in seconds.
+        self.cpu: list[Slice] = []  # For each slice, its env steps and this process's CPU time.
         self._actions = itertools.cycle(random_actions(int(choices), width))
         self._policy_s = settings.policy_s
 
     def step(self) -> int:
-        actions = self._decide()
+        """Take one step, record its latency, and return the number of env steps."""
+        actions = self._next_actions()
         start = time.perf_counter()
         done = self._advance(actions)
         self.latencies[-1].append(time.perf_counter() - start)
@@ -52,12 +62,13 @@ class Player:
     def close(self) -> None:
         self.env.close()
 
-    def _decide(self) -> Any:
-        if self._policy_s:  # As a policy on a GPU does, it takes time and no core.
+    def _next_actions(self) -> Any:
+        if self._policy_s:  # Imitate a policy on a GPU, which takes time but no CPU core.
             time.sleep(self._policy_s)
         return next(self._actions)
 
     def _advance(self, actions: Any) -> int:
+        """Step the envs with `actions`, and return the number of env steps."""
         return len(self.env.step(actions)[0])
 
 
@@ -72,12 +83,15 @@ class SinglePlayer(Player):
 
 
 class AsyncPlayer(Player):
-    """Keeps two batches of `width` envs in flight, and answers whichever is ready."""
+    """Keeps two batches of `width` envs in flight, and steps whichever is ready first."""
 
     def __init__(
         self, env: Any, choices: Any, width: int, settings: Settings, idle: Sequence[Any] = ()
     ) -> None:
-        """Without two `idle` batches, all envs must be under way."""
+        """`idle` lists the env ids of two batches that are ready for actions.
+
+        If `idle` is empty, all envs must have results pending, as they do after `async_reset`.
+        """
         super().__init__(env, choices, width, settings)
         self._waiting = idle or [self._receive(), self._receive()]
 
@@ -95,7 +109,7 @@ class AsyncPlayer(Player):
         return Slice(steps + sum(map(len, self._waiting)), time.perf_counter() - start)
 
     def _send(self, ids: np.ndarray) -> None:
-        self.env.send(self._decide(), ids)
+        self.env.send(self._next_actions(), ids)
 
     def _receive(self) -> np.ndarray:
         return np.asarray(self.env.recv()[-1]["env_id"])

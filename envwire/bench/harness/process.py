@@ -1,7 +1,7 @@
-"""A contender in a forked process of its own.
+"""Runs a contender in its own forked process.
 
-So contenders start side by side, none feels another's threads or garbage, and the memory and CPU
-time of each can be told apart.
+This lets contenders start in parallel, keeps their threads and garbage collection apart, and makes
+it possible to measure each one's memory and CPU time.
 """
 
 from __future__ import annotations
@@ -25,7 +25,11 @@ _CLOSE_TIMEOUT_S = 20.0
 
 
 class ContenderProcess:
-    """Begins to start at once. The first thing to `recv` is how many seconds that took."""
+    """A handle on a contender in a child process.
+
+    The constructor returns without waiting for the start. The first `recv` waits for it, and
+    returns how many seconds it took.
+    """
 
     def __init__(self, start: Callable[[], Contender]) -> None:
         context = multiprocessing.get_context("fork")
@@ -41,12 +45,13 @@ class ContenderProcess:
         return self._process.pid
 
     def send(self, work: Callable[[Any], Any]) -> None:
-        """Have the process call `work`, which must pickle, with its contender."""
+        """Have the child call `work(contender)`, without waiting. `work` must be picklable."""
         self._idle = False
-        with contextlib.suppress(OSError):  # `recv` says why.
+        with contextlib.suppress(OSError):  # The child has died, which `recv` reports.
             self._pipe.send(work)
 
     def recv(self) -> Any:
+        """Wait for the child's next result. Raise `Error` if the child failed or died."""
         try:
             # A contender's own children may keep the pipe open after its death.
             while not self._pipe.poll(1.0):
@@ -72,7 +77,7 @@ class ContenderProcess:
         return played
 
     def close(self) -> None:
-        """Safe to repeat."""
+        """Close the contender if it is idle, then kill the child. Safe to call twice."""
         if self._idle:
             self.send(operator.methodcaller("close"))
             self._pipe.poll(_CLOSE_TIMEOUT_S)
@@ -82,6 +87,7 @@ class ContenderProcess:
 
 
 def _serve(start: Callable[[], Contender], pipe: Connection[Any, Any]) -> None:
+    """In the child: start the contender, then run each function that the parent sends."""
     die_with_parent()
     try:
         began = time.perf_counter()
@@ -97,6 +103,6 @@ def _serve(start: Callable[[], Contender], pipe: Connection[Any, Any]) -> None:
 
 
 def die_with_parent() -> None:
-    """Leave Ctrl-C to the parent, and die with it."""
+    """Ignore Ctrl-C, which the parent handles, and have this process killed when it dies."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     host.signal_at_parents_death(signal.SIGKILL)

@@ -1,10 +1,12 @@
-"""Starts contenders, gives each peer its fastest thread setting, and times them."""
+"""Starts the contenders, picks each peer's fastest thread setting, and times them."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 from envwire.bench.harness import figures
 from envwire.bench.harness.contenders import CONTENDERS, Start, Variants
@@ -19,14 +21,16 @@ _TRIAL_ROUNDS = 4
 
 
 class Runner:
+    """What all sections of a benchmark run share: the settings, the log and the tuning results."""
+
     def __init__(self, settings: Settings, log: Callable[[str], None]) -> None:
         self.settings, self.log = settings, log
-        self.variants: dict[str, str] = {}  # The setting that each tuned contender plays with.
+        self.variants: dict[str, str] = {}  # The variant chosen for each tuned contender.
         self._players: dict[str, Player] = {}
 
     @contextlib.contextmanager
     def started(self, starts: Mapping[str, Start]) -> Iterator[dict[str, ContenderProcess]]:
-        """Start these side by side, each in its own process."""
+        """Start the contenders in parallel, each in its own process, and yield them by name."""
         with contextlib.ExitStack() as cleanup:
             processes = {}
             for name, start in starts.items():
@@ -37,29 +41,36 @@ class Runner:
 
     @contextlib.contextmanager
     def tuned(
-        self, names: Iterable[str], settings: Settings, section: Section, use: str = ""
+        self, names: Iterable[str], settings: Settings, section: Section, purpose: str = ""
     ) -> Iterator[dict[str, ContenderProcess]]:
-        """Start the contenders that can take part. Each is tuned once for each kind of `use`."""
+        """Start the named contenders that are available, each with its fastest variant.
+
+        A contender is tuned only once for each `purpose`, which is a suffix such as ", large" for
+        its key in `variants`.
+        """
         offered = {
-            name: self._narrowed(name + use, variants)
+            name: self._candidates(name + purpose, variants)
             for name, variants in self.available(names, settings, section).items()
         }
-        starts = {name + kind: each for name in offered for kind, each in offered[name].items()}
+        starts = {
+            name + variant: each for name in offered for variant, each in offered[name].items()
+        }
         with self.started(starts) as processes:
             best = {}
             for name, variants in offered.items():
-                rivals = {kind: processes[name + kind] for kind in variants}
-                kind = self._fastest(rivals)
-                best[name] = rivals.pop(kind)
-                for loser in rivals.values():
+                candidates = {variant: processes[name + variant] for variant in variants}
+                variant = self._fastest(candidates)
+                best[name] = candidates.pop(variant)
+                for loser in candidates.values():
                     loser.close()
-                if kind:
-                    self.variants.setdefault(name + use, kind)
+                if variant:
+                    self.variants.setdefault(name + purpose, variant)
             yield best
 
     def available(
         self, names: Iterable[str], settings: Settings, section: Section
     ) -> dict[str, Variants]:
+        """Return each contender's variants. For one that cannot run, add a note to `section`."""
         found = {}
         for name in names:
             try:
@@ -69,15 +80,20 @@ class Runner:
         return found
 
     def measure(self, processes: Mapping[str, ContenderProcess]) -> dict[str, list[Slice]]:
+        """Time the contenders in interleaved slices."""
         self.log(f"Timing {', '.join(processes)}")
         seconds = self.settings.slice_s
         cases = {name: functools.partial(each.play, seconds) for name, each in processes.items()}
         return interleave(cases, self.settings.slices)
 
+    def records(self, process: ContenderProcess, name: str) -> list[Any]:
+        """Fetch a player's `cpu` or `latencies` for the timed slices, without the warm-up's."""
+        return list(process.call(operator.attrgetter(name))[-self.settings.slices :])
+
     def player(self, name: str) -> Player:
-        """Return a contender in this process, which stays until the run ends."""
+        """Return a contender that runs in this process. It is reused until the run ends."""
         if name not in self._players:
-            start, *_ = self._narrowed(name, CONTENDERS[name](self.settings)).values()
+            start, *_ = self._candidates(name, CONTENDERS[name](self.settings)).values()
             player = start()
             assert isinstance(player, Player)
             self._players[name] = player
@@ -88,17 +104,23 @@ class Runner:
             while self._players:
                 cleanup.callback(self._players.popitem()[1].close)
 
-    def _narrowed(self, key: str, variants: Variants) -> Variants:
+    def _candidates(self, key: str, variants: Variants) -> Variants:
+        """Return all variants if `key` is still to be tuned, and otherwise the one to use."""
         if key not in self.variants and self.settings.tune:
             return variants
-        kind = self.variants[key] if self.variants.get(key) in variants else next(iter(variants))
-        return {kind: variants[kind]}
+        variant = self.variants[key] if self.variants.get(key) in variants else next(iter(variants))
+        return {variant: variants[variant]}
 
-    def _fastest(self, rivals: dict[str, ContenderProcess]) -> str:
-        """Hold a trial of its own: picking from the reported slices would reward luck."""
-        if len(rivals) == 1:
-            return next(iter(rivals))
+    def _fastest(self, candidates: dict[str, ContenderProcess]) -> str:
+        """Return the fastest variant in a separate trial.
+
+        Picking the best of the reported slices instead would bias the result towards lucky ones.
+        """
+        if len(candidates) == 1:
+            return next(iter(candidates))
         seconds = self.settings.slice_s / 2
-        cases = {kind: functools.partial(each.play, seconds) for kind, each in rivals.items()}
+        cases = {
+            variant: functools.partial(each.play, seconds) for variant, each in candidates.items()
+        }
         trial = interleave(cases, min(_TRIAL_ROUNDS, self.settings.slices))
-        return max(trial, key=lambda kind: figures.rate(trial[kind]).value)
+        return max(trial, key=lambda variant: figures.rate(trial[variant]).value)

@@ -1,4 +1,4 @@
-"""What one run measures, and the game settings that all contenders share."""
+"""The settings of one benchmark run, and the Atari settings that all contenders share."""
 
 from __future__ import annotations
 
@@ -9,27 +9,29 @@ from envwire.atari.games import roms
 from envwire.protocol import checks, limits
 from envwire.protocol.errors import UsageError, suggest
 
-# The `machado` preset. It also means gray frames and the minimal action set, and no no-ops, fire on
-# reset, reward clipping or life-loss signal.
-FRAME_SKIP, FRAME_STACK, SIDE, MAX_EPISODE_FRAMES = 4, 4, 84, 108_000
-LARGEST_POOL_FACTOR = 10  # How much larger than `wide_envs` the largest pool is.
+# All contenders play as the `machado` preset does: with these numbers, gray frames and the minimal
+# action set, and without no-ops, FIRE on reset, reward clipping or a signal for lost lives.
+FRAME_SKIP, FRAME_STACK, FRAME_SIDE, MAX_EPISODE_FRAMES = 4, 4, 84, 108_000
+LARGEST_POOL_FACTOR = 10  # The largest pool has this many times `wide_envs` envs.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Settings:
+    """The options of `envwire bench`, checked. They are saved with the results."""
+
     game: str
     more_games: tuple[str, ...] = ()
-    all_games: bool = False  # For the section `games`.
+    all_games: bool = False  # Whether the section `games` plays all of ale-py's games.
     num_envs: int
     large_envs: int = 64
     envs_per_core: int = 8
-    policy_ms: float = 2.0  # For the section that has a policy.
-    policy_s: float = 0.0  # What players wait for each batch of actions.
-    slices: int
+    policy_ms: float = 2.0  # The policy's delay in the section `policy`.
+    policy_s: float = 0.0  # The delay that players apply now. Only the section `policy` sets it.
+    slices: int  # Per contender.
     slice_s: float
     contenders: tuple[str, ...] = ()
     sections: tuple[str, ...] = ()
-    tune: bool = True
+    tune: bool = True  # Whether to try several thread settings for each peer.
     sticky_p: float = 0.25
 
     def __post_init__(self) -> None:
@@ -46,18 +48,20 @@ class Settings:
 
     @property
     def case_s(self) -> float:
-        """How long one contender is timed. The other sections scale their work by it too."""
+        """The total time for which one contender is measured. Other durations scale with it."""
         return self.slices * self.slice_s
 
     @property
     def wide_envs(self) -> int:
-        """For the sections in which a call's fixed cost should count for little."""
+        """A pool size that is large enough to make a call's fixed cost negligible."""
         return min(4 * self.large_envs, limits.MAX_ENVS_PER_POOL // LARGEST_POOL_FACTOR)
 
     def by_game(self) -> list[Settings]:
+        """Return a copy of the settings for each game, with that game alone."""
         return [replace(self, game=game, more_games=()) for game in (self.game, *self.more_games)]
 
     def large(self) -> Settings:
+        """Return a copy with `large_envs` as the number of envs."""
         return replace(self, num_envs=self.large_envs)
 
 
@@ -71,7 +75,10 @@ def _game(given: str) -> str:
 
 
 def parse_choices(flag: str, given: list[str] | None, known: Collection[str]) -> tuple[str, ...]:
-    """Read a flag that may be repeated or hold a list. The result is in the order of `known`."""
+    """Parse a flag that may be repeated or hold a comma-separated list of names from `known`.
+
+    The result is in the order of `known`. Without the flag, it is all of `known`.
+    """
     if not given:
         return tuple(known)
     words = " ".join(given).casefold().replace("_", "-").replace(",", " ").split() or [""]

@@ -1,4 +1,4 @@
-"""Timing in interleaved slices, so that a machine's drift strikes all cases alike."""
+"""Times cases in short, interleaved slices, so that drift in a machine's speed hits all alike."""
 
 from __future__ import annotations
 
@@ -6,18 +6,20 @@ import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-# Workers and peers' threads spin for up to a millisecond before they sleep. They must not do so in
-# the next case's slice.
+# The pause before each slice. Workers and peers' threads busy-wait for up to a millisecond after
+# their last step, and must not take CPU time from the next case.
 _SETTLE_S = 0.005
 
 
 class Slice(NamedTuple):
+    """One timed turn of a case: how much work it did, and how long that took."""
+
     done: float  # Env steps, or calls.
     seconds: float
 
 
 def timed(work: Callable[[], int], seconds: float) -> Slice:
-    """Call `work`, which returns how much it did, at least once and until the time is up."""
+    """Call `work`, which returns how much it did, at least once and until `seconds` are over."""
     done, start = 0, time.perf_counter()
     while True:
         done += work()
@@ -26,6 +28,7 @@ def timed(work: Callable[[], int], seconds: float) -> Slice:
 
 
 def repeated(work: Callable[[], object], calls: int) -> Slice:
+    """Time a fixed number of calls of `work`."""
     start = time.perf_counter()
     for _ in range(calls):
         work()
@@ -38,10 +41,11 @@ def interleave(
     at_least_s: float = 0.0,
     warm_up: bool = True,
 ) -> dict[str, list[Slice]]:
-    """Give each case one slice a round, after a round of warm-up that is thrown away.
+    """Run one slice of each case per round, and return each case's slices.
 
-    The order rotates each round and turns around after each full rotation, so no case always has
-    the same place or predecessor. Rounds are added until `at_least_s` have passed.
+    A warm-up round runs first, and is discarded. The order rotates every round and reverses after
+    each full rotation, so that no case always has the same position or predecessor. After `rounds`
+    rounds, more are added until `at_least_s` have passed.
     """
     order = list(cases)
     for name in order if warm_up else ():

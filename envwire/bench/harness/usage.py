@@ -1,4 +1,4 @@
-"""What groups of processes use, as the kernel counts it."""
+"""Measures the memory, CPU time and TCP traffic of processes, from the kernel's counters."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ def process_tree(pid: int) -> list[int]:
 
 
 def pss_mb(pids: list[int]) -> float:
+    """Return the processes' proportional set size in MB, which counts shared pages only once."""
     return sum(map(meters.memory_bytes, pids)) / 1e6
 
 
