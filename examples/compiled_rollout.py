@@ -1,4 +1,8 @@
-"""A policy and the steps of its envs in one graph of `torch.compile`."""
+"""Compiles a policy together with its env steps into one graph, with `torch.compile`.
+
+The script plays Pong from RAM with a fixed random policy, first uncompiled and then compiled. Both
+print the same result.
+"""
 
 import torch
 

@@ -1,6 +1,9 @@
-"""A learner of your own on shared-memory batches: the cross-entropy method, in numpy alone.
+"""Trains CartPole by the cross-entropy method in numpy, on batches from `envwire.open_batches`.
 
-Usage: python examples/own_learner.py [ADDRESS]
+The envs are split into two groups, so that one group steps while the learner chooses the other's
+actions.
+
+Usage: python examples/own_learner.py [DAEMON_ADDRESS]
 """
 
 import sys
@@ -23,7 +26,7 @@ with envwire.open_batches(
         weights = random.normal(mean, spread, (NUM_ENVS, 4))
         scores, playing = np.zeros(NUM_ENVS), np.ones(NUM_ENVS, bool)
         for step in range(STEPS + 1):
-            for _ in range(batches.groups):  # While we think about one group, the other steps.
+            for _ in range(batches.groups):  # `take` returns the groups in turn.
                 with batches.take() as batch:
                     data, envs = batch.arrays(), batches.env_ids[batch.group]
                     scores[envs] += data.reward * playing[envs]

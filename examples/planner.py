@@ -1,7 +1,7 @@
-"""A lookahead planner that needs no model and no training, only kept states.
+"""A lookahead planner that uses the emulator as its model, and needs no training.
 
-Env 0 is the real game. Before each move its state goes into all the other envs, each of which
-tries a random plan. The real game then follows the start of the best one.
+Env 0 is the real game. Before each move, its state is copied into all the other envs, and each of
+them tries a random plan. The real game then plays the first steps of the best plan.
 
     python examples/planner.py [--game boxing] [--steps 300] [--seed 0]
 """
@@ -12,21 +12,21 @@ import numpy as np
 
 import envwire
 
-PLANS = 16  # Tried before each move.
+PLANS = 16  # The number of plans tried before each move.
 HORIZON = 24  # Steps in a plan.
 FOLLOWED = 8  # Steps of the best plan that are really played.
-HOLD = 4  # A plan holds each action for so many steps: jitter gets nowhere.
+HOLD = 4  # A plan repeats each action for this many steps, so that the player really moves.
 DISCOUNT = 0.95
-LIFE_VALUE = 1000
+LIFE_VALUE = 1000  # The penalty for a plan that loses a life.
 
 
 def best_plan(pool: envwire.Pool, lives: int, random: np.random.Generator) -> np.ndarray:
-    scouts = range(1, PLANS + 1)
-    # New seeds give the scouts their own sticky actions, so they cannot foresee the real game's.
+    search_envs = range(1, PLANS + 1)
+    # With new seeds the plans get their own sticky actions, and cannot foresee the real game's.
     now, seeds = pool.keep_states([0]), random.integers(2**63, size=PLANS)
     plans = random.integers(pool.single_action_space.n, size=(HORIZON // HOLD, PLANS))
     plans = plans.repeat(HOLD, axis=0)
-    _, rewards, _, _, info = pool.branch(now, plans, scouts, seeds=seeds)
+    _, rewards, _, _, info = pool.branch(now, plans, search_envs, seeds=seeds)
     pool.drop_states([*now, *info["state"]])  # A deeper search would branch from these.
     values = DISCOUNT ** np.arange(HORIZON) @ rewards - LIFE_VALUE * (info["lives"] < lives)
     return plans[:, values.argmax()]

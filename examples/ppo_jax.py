@@ -1,4 +1,4 @@
-"""PPO in JAX, in the manner of CleanRL. A whole rollout is one `lax.scan`.
+"""PPO for Atari in JAX, in one file, on EnvPool's interface. A whole rollout is one `lax.scan`.
 
 With `import envpool` in place of envwire's import, the same script runs on EnvPool.
 """
@@ -16,7 +16,7 @@ parser.add_argument("--env-id", default="Pong-v5")
 for name, default in {"num-envs": 8, "num-steps": 128, "updates": 10_000, "noop-max": 30}.items():
     parser.add_argument(f"--{name}", type=int, default=default)
 args = parser.parse_args()
-GAMMA, LAMBDA, CLIP, RATE, EPOCHS, MINIBATCHES = 0.99, 0.95, 0.1, 2.5e-4, 4, 4
+GAMMA, LAMBDA, CLIP, LEARNING_RATE, EPOCHS, MINIBATCHES = 0.99, 0.95, 0.1, 2.5e-4, 4, 4
 
 envs = envpool.make(
     args.env_id,
@@ -30,7 +30,8 @@ envs = envpool.make(
 handle, recv, send, step = envs.xla()
 
 
-def new_layers(key):
+def init_layers(key):
+    """Return (weights, bias) for three convolutions, a hidden layer, the policy and the value."""
     shapes = [(32, 4, 8, 8), (64, 32, 4, 4), (64, 64, 3, 3), (512, 3136)]
     shapes += [(int(envs.action_space.n), 512), (1, 512)]
     gains, keys = [2**0.5] * 4 + [0.01, 1], jax.random.split(key, 6)
@@ -50,21 +51,23 @@ def network(layers, obs):
     return jax.nn.log_softmax(logits), value[:, 0]
 
 
-def of_actions(log_probs, actions):
+def log_prob_of(log_probs, actions):
     return jnp.take_along_axis(log_probs, actions[:, None], 1)[:, 0]
 
 
 @jax.jit
 def rollout(layers, handle, obs, key):
+    """Play `num_steps` steps. Return the handle, the last observation, a batch, and the points."""
+
     def one_step(carry, key):
         handle, obs = carry
         log_probs, value = network(layers, obs)
         actions = jax.random.categorical(key, log_probs)
-        handle, (after, reward, terminated, truncated, info) = step(handle, actions)
-        sample = obs, actions, of_actions(log_probs, actions)
-        return (handle, after), (sample, value, reward, terminated | truncated, info["reward"])
+        handle, (next_obs, reward, terminated, truncated, info) = step(handle, actions)
+        sample = obs, actions, log_prob_of(log_probs, actions)
+        return (handle, next_obs), (sample, value, reward, terminated | truncated, info["reward"])
 
-    def look_back(carry, outcome):
+    def gae_step(carry, outcome):
         (advantage, next_value), (value, reward, done) = carry, outcome
         advantage = reward - value + GAMMA * ~done * (next_value + LAMBDA * advantage)
         return (advantage, value), advantage
@@ -72,34 +75,35 @@ def rollout(layers, handle, obs, key):
     keys = jax.random.split(key, args.num_steps)
     (handle, obs), (samples, *outcomes, scores) = jax.lax.scan(one_step, (handle, obs), keys)
     last = network(layers, obs)[1]
-    _, advantages = jax.lax.scan(look_back, (0 * last, last), outcomes, reverse=True)
+    _, advantages = jax.lax.scan(gae_step, (0 * last, last), outcomes, reverse=True)
     batch = *samples, advantages, advantages + outcomes[0]
     return handle, obs, [x.reshape(-1, *x.shape[2:]) for x in batch], scores.sum()
 
 
-def loss_of(layers, obs, actions, old_log_probs, advantages, returns):
+def ppo_loss(layers, obs, actions, old_log_probs, advantages, returns):
     log_probs, values = network(layers, obs)
-    ratios = jnp.exp(of_actions(log_probs, actions) - old_log_probs)
+    ratios = jnp.exp(log_prob_of(log_probs, actions) - old_log_probs)
     advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
-    gains = jnp.minimum(ratios * advantages, ratios.clip(1 - CLIP, 1 + CLIP) * advantages)
+    objective = jnp.minimum(ratios * advantages, ratios.clip(1 - CLIP, 1 + CLIP) * advantages)
     entropies = -(jnp.exp(log_probs) * log_probs).sum(1)
-    return (0.25 * (values - returns) ** 2 - gains - 0.01 * entropies).mean()
+    return (0.25 * (values - returns) ** 2 - objective - 0.01 * entropies).mean()
 
 
 @jax.jit
 def learn(layers, adam, minibatch):
-    loss, gradients = jax.value_and_grad(loss_of)(layers, *minibatch)
+    """Take one Adam step with clipped gradients. `adam` holds the two moments and the count."""
+    loss, gradients = jax.value_and_grad(ppo_loss)(layers, *minibatch)
     norm = jnp.sqrt(sum((each**2).sum() for each in jax.tree.leaves(gradients)))
     gradients = jax.tree.map(lambda g: g * jnp.minimum(1, 0.5 / norm), gradients)
     means = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, adam[0], gradients)
     squares = jax.tree.map(lambda s, g: 0.999 * s + 0.001 * g**2, adam[1], gradients)
-    rate = RATE * jnp.sqrt(1 - 0.999 ** (count := adam[2] + 1)) / (1 - 0.9**count)
+    rate = LEARNING_RATE * jnp.sqrt(1 - 0.999 ** (count := adam[2] + 1)) / (1 - 0.9**count)
     layers = jax.tree.map(lambda w, m, s: w - rate * m / (s**0.5 + 1e-5), layers, means, squares)
     return layers, (means, squares, count), loss
 
 
 key = jax.random.key(1)
-layers = new_layers(key)
+layers = init_layers(key)
 adam = (*[jax.tree.map(jnp.zeros_like, layers)] * 2, jnp.zeros(()))
 obs, began = envs.reset()[0], time.perf_counter()
 for update in range(1, args.updates + 1):

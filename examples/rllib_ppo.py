@@ -1,4 +1,4 @@
-"""RLlib's PPO, each of whose env runners steps a pool."""
+"""Trains RLlib's PPO on CartPole. Each of RLlib's env runners steps an envwire pool."""
 
 import argparse
 
@@ -14,7 +14,7 @@ args = parser.parse_args()
 
 config = (
     PPOConfig()
-    # The prefix has each runner import the module that registers envwire's ids.
+    # The part before the colon makes each runner import the module that registers envwire's ids.
     .environment(
         "envwire.compat.gymnasium:envwire/CartPole-v1", env_config={"envs_per_worker": "auto"}
     )
