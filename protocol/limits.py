@@ -9,7 +9,7 @@ MAX_FRAMES = 2
 # What a TCP peer may have sent that is not yet read: three of the largest messages, or for a
 # server, which takes only headers, all its peers together.
 MAX_BACKLOG_BYTES = 3 * (MAX_HEADER_BYTES + MAX_PAYLOAD_BYTES)
-MAX_SERVER_BACKLOG_BYTES = 32 << 20
+MAX_SERVER_BACKLOG_BYTES = 8 << 20
 MAX_CONTAINER_LENGTH = 1 << 16
 MAX_DEPTH = 32
 MAX_ARRAY_DIMENSIONS = 8

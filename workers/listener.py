@@ -40,7 +40,6 @@ class Listener:
     ) -> None:
         """With `track`, `receive` gives up after a tick and `connected` works."""
         self._context = zmq.Context()
-        self._context.set(zmq.THREAD_NAME_PREFIX, label := backlog.new_label())
         self._context.linger = 0
         self._socket = router = self._context.socket(zmq.ROUTER)
         router.maxmsgsize = limits.MAX_HEADER_BYTES if headers_only else limits.MAX_PAYLOAD_BYTES
@@ -62,10 +61,8 @@ class Listener:
         self._large: zmq.MessageTracker | None = None
         self._monitor = self._backlog = None
         if track or address.host:
-            router.monitor("inproc://events", zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
-            self._monitor = self._context.socket(zmq.PAIR)
+            self._monitor = router.get_monitor_socket(zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
             self._monitor.rcvhwm = 0  # ZeroMQ's I/O thread would block on a full queue.
-            self._monitor.connect("inproc://events")
         router.ipv6 = ":" in address.host
         router.setsockopt(zmq.USE_FD, server.detach())
         router.bind(str(address))
@@ -75,7 +72,9 @@ class Listener:
             def report(_: object) -> None:
                 log.warning("Cut a connection to %s: its backlog is past %d bytes", address, limit)
 
-            self._backlog = backlog.Backlog(label, self._open_connections, report, limit, True)
+            self._backlog = backlog.BacklogLimiter(
+                self._open_connections, report, limit, shared=True
+            )
 
     def _require_keys(self, keys: Keys) -> None:
         gate = self._context.socket(zmq.REP)
@@ -114,7 +113,7 @@ class Listener:
                 connection = self._connections.get(descriptor, 0)
         while True:
             if self._backlog is not None:
-                self._backlog.credit(descriptor, len(frame))
+                self._backlog.note_read(descriptor, len(frame))
             if not frame.more:
                 return peer, frames, connection
             frame = router.recv(copy=False)

@@ -48,7 +48,6 @@ _FLOODED = Loss(f"it sent more than {limits.MAX_BACKLOG_BYTES:,} bytes that were
 def new_context() -> zmq.Context[Any]:
     context = zmq.Context()
     context.linger = 0  # Before any connect: a connection keeps the value it started with.
-    context.set(zmq.THREAD_NAME_PREFIX, backlog.new_label())
     return context
 
 
@@ -64,15 +63,14 @@ class RouterSocket:
         self.descriptor: int = router.fileno()  # Tells of news only while not `may_have_input`.
         self.may_have_input = True  # Whether it was used since a `receive` last found nothing.
         events = f"inproc://events-{next(_names)}"
-        router.monitor(events, sum(_LOSSES) | zmq.EVENT_CONNECTED)
-        self._monitor = context.socket(zmq.PAIR)
+        self._monitor = router.get_monitor_socket(sum(_LOSSES) | zmq.EVENT_CONNECTED, events)
         self._monitor.rcvhwm = 0  # ZeroMQ's I/O thread would block on a full queue.
-        self._monitor.connect(events)
         self.loss_descriptor: int = self._monitor.fileno()  # Tells of news for `lost`.
         self._peers: dict[str, bytes] = {}
         self._lost: dict[bytes, Loss] = {}
-        self._label = int(context.get(zmq.THREAD_NAME_PREFIX))
-        self._backlog: backlog.Backlog | None = None  # Its thread starts with the first TCP peer.
+        self._backlog: backlog.BacklogLimiter | None = (
+            None  # Its thread starts with the first TCP peer.
+        )
         self._descriptors: dict[bytes, int] = {}
         self._events_lock = threading.RLock()
 
@@ -87,8 +85,8 @@ class RouterSocket:
             router.curve_serverkey = keys.trusted[0]
         router.setsockopt(zmq.CONNECT_ROUTING_ID, peer)
         if address.host and self._backlog is None:
-            self._backlog = backlog.Backlog(
-                self._label, self._open_connections, self._flooded, limits.MAX_BACKLOG_BYTES, False
+            self._backlog = backlog.BacklogLimiter(
+                self._open_connections, self._flooded, limits.MAX_BACKLOG_BYTES, shared=False
             )
         with self._events_lock:
             try:
@@ -131,7 +129,7 @@ class RouterSocket:
         descriptor: Any = watch and frame.get(_SOURCE)
         while True:
             if watch is not None:
-                watch.credit(descriptor, len(frame))
+                watch.note_read(descriptor, len(frame))
             if not frame.more:
                 return peer, frames
             frame = router.recv(0, False)

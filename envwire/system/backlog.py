@@ -1,18 +1,16 @@
-"""Bounds the memory that TCP peers can fill with messages that are not yet delivered.
+"""Limits how much unread input a TCP peer can queue in a ZeroMQ socket.
 
-ZeroMQ limits the size of a frame, but buffers any number of frames, and shows nothing until a
-message's last one. So a thread compares what the kernel has received on each connection with what
-the socket's owner has taken. A step pays one addition for this.
-
-Small frames take far more memory than their size on the wire. That part shows as page faults of
-ZeroMQ's I/O thread, which are charged to the connections whose backlog grew at the time.
+ZeroMQ limits the size of a frame, but not the number of frames in a message, and delivers nothing
+before the last frame. A peer could fill our memory with one message that never ends. So a thread
+compares the bytes that the kernel has received on each connection with the bytes that we have read,
+and closes a connection whose difference, its backlog, is too large. docs/security.md has the
+limits.
 """
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
-import itertools
 import os
 import socket
 import struct
@@ -22,57 +20,52 @@ from dataclasses import dataclass
 
 from envwire.system import meters
 
-_TICK_S, _ALERT_TICK_S = 0.1, 0.01
-_ALERT_BYTES = 1 << 20
-_FRAME_OVERHEAD = 64  # More than ZMTP and CURVE add to a frame.
-_MAX_BLOWUP = 256  # A frame of 36 bytes can pin a read buffer of 8 KB.
-_RESET = struct.pack("ii", 1, 0)  # Closes with a reset, or the sender would wait for room for ever.
+_INTERVAL_S, _ALERT_INTERVAL_S = 0.1, 0.01  # Between checks; the second once a backlog builds up.
+_FRAME_OVERHEAD = 64  # More bytes than ZeroMQ's framing and encryption add to a frame.
+_TRIM_BYTES = 4 << 20  # When the backlog falls by this much, its memory is returned to the system.
+# SO_LINGER with no timeout closes with a TCP reset. Without a reset, a sender that is blocked on a
+# full buffer would wait for ever.
+_RESET = struct.pack("ii", 1, 0)
 _libc = ctypes.CDLL(None)
-_labels = itertools.cycle(range(1, 10_000))
-
-
-def new_label() -> int:
-    """Return a THREAD_NAME_PREFIX for a new ZeroMQ context, by which its I/O thread is found."""
-    return next(_labels)
 
 
 @dataclass(slots=True)
-class _Account:
-    name: object
-    received: int = 0
-    waiting: int = 0  # Bytes received and not yet taken.
-    held: int = 0  # The memory that they take.
+class _ByteCounts:
+    connection: object
+    received: int = 0  # The kernel's total at the last check.
+    unread: int = 0
 
 
-class Backlog:
-    """Watches one ZeroMQ socket until `close`.
+class BacklogLimiter:
+    """Watches the TCP connections of one ZeroMQ socket from a thread, until `close`.
 
-    `connections` returns a name for each open TCP connection, by descriptor. `on_cut` gets the name
-    of one that is about to be cut. Both are called from the watching thread. With `shared` the
-    limit holds for all connections together, and the largest is cut; else it holds for each.
+    Args:
+        connections: Returns an id for each open connection, by file descriptor. Descriptors are
+            reused, so only the id tells two connections apart. Called from the thread.
+        on_cut: Called from the thread with the id of a connection that is about to be closed.
+        limit_bytes: The most unread input.
+        shared: If True, the limit is for all connections together, and those with the largest
+            backlog are closed first. If False, each connection has the whole limit.
     """
 
     def __init__(
         self,
-        label: int,
         connections: Callable[[], dict[int, object]],
         on_cut: Callable[[object], None],
         limit_bytes: int,
         shared: bool,
     ) -> None:
-        self._label, self._connections, self._on_cut = label, connections, on_cut
+        self._connections, self._on_cut = connections, on_cut
         self._limit_bytes, self._shared = limit_bytes, shared
-        self._taken: dict[int, int] = {}
-        self._accounts: dict[int, _Account] = {}
-        self._io_thread: int | None = None
-        self._touched = 0
+        self._read: dict[int, int] = {}  # Bytes read since the last check, by descriptor.
+        self._counts: dict[int, _ByteCounts] = {}
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="envwire backlog", daemon=True)
         self._thread.start()
 
-    def credit(self, descriptor: int, size: int) -> None:
-        """Note that the owner has taken a frame of `size` bytes from this connection."""
-        self._taken[descriptor] = self._taken.get(descriptor, 0) + size + _FRAME_OVERHEAD
+    def note_read(self, descriptor: int, size: int) -> None:
+        """Record that the socket's owner has read a frame of `size` bytes from this connection."""
+        self._read[descriptor] = self._read.get(descriptor, 0) + size + _FRAME_OVERHEAD
 
     def close(self) -> None:
         self._closed.set()
@@ -80,65 +73,46 @@ class Backlog:
             self._thread.join()
 
     def _watch(self) -> None:
-        held = trims = 0
-        while not self._closed.wait(_ALERT_TICK_S if held > self._limit_bytes // 16 else _TICK_S):
-            self._update()
-            if self._closed.is_set():
-                return
-            self._enforce()
-            before, held = held, sum(account.held for account in self._accounts.values())
-            if before - held > 16 * _ALERT_BYTES:
-                trims = 5  # ZeroMQ needs a moment to free a large backlog.
-            elif trims and hasattr(_libc, "malloc_trim"):
-                # Memory that malloc kept would be filled again without a page fault.
-                trims -= 1
-                _libc.malloc_trim(0)
+        total = trims_due = 0
+        while not self._closed.wait(
+            _ALERT_INTERVAL_S if total > self._limit_bytes // 16 else _INTERVAL_S
+        ):
+            before, total = total, self._check()
+            if before - total > _TRIM_BYTES:
+                trims_due = 5  # ZeroMQ takes a moment to free a large backlog.
+            elif trims_due and hasattr(_libc, "malloc_trim"):
+                trims_due -= 1
+                _libc.malloc_trim(0)  # Or glibc would keep the freed memory.
 
-    def _update(self) -> None:
-        accounts, grown, active = {}, [], False
-        for descriptor, name in self._connections().items():
-            account = self._accounts.get(descriptor)
-            if account is None or account.name != name:
-                account = _Account(name)
-            accounts[descriptor] = account
-            taken = self._taken.pop(descriptor, 0)  # First, so that it is part of `received`.
-            arrived = max(meters.tcp_bytes(descriptor)[1] - account.received, 0)
-            account.received += arrived
-            active = active or arrived > 0
-            before, account.waiting = account.waiting, max(account.waiting + arrived - taken, 0)
-            if account.waiting > before:
-                grown.append((account, account.waiting - before))
-            elif before:
-                account.held = account.held * account.waiting // before
-        self._accounts = accounts
-        if active:
-            blowup = self._newly_touched() / max(sum(growth for _, growth in grown), 1)
-            for account, growth in grown:
-                account.held += int(growth * min(max(blowup, 1), _MAX_BLOWUP))
+    def _check(self) -> int:
+        """Close the connections that are past the limit. Return the unread bytes of the others."""
+        self._counts = {fd: self._updated(fd, id) for fd, id in self._connections().items()}
+        total = sum(counts.unread for counts in self._counts.values())
+        for descriptor, counts in sorted(self._counts.items(), key=lambda item: -item[1].unread):
+            unread = total if self._shared else counts.unread
+            if unread <= self._limit_bytes or self._closed.is_set():
+                break
+            total, counts.unread = total - counts.unread, 0
+            self._cut(descriptor, counts.connection)
+        return total
 
-    def _enforce(self) -> None:
-        total = sum(account.held for account in self._accounts.values())
-        if total <= self._limit_bytes:
-            return
-        for descriptor, account in sorted(self._accounts.items(), key=lambda item: -item[1].held):
-            if (total if self._shared else account.held) <= self._limit_bytes:
-                return
-            total -= account.held
-            with contextlib.suppress(OSError):
-                copy = os.dup(descriptor)
-                # ZeroMQ reports a connection's end before its descriptor is free for another use.
-                if self._connections().get(descriptor) == account.name:
-                    self._on_cut(account.name)
-                    _libc.setsockopt(copy, socket.SOL_SOCKET, socket.SO_LINGER, _RESET, len(_RESET))
-                    _libc.shutdown(copy, socket.SHUT_RDWR)
-                os.close(copy)
-            account.waiting = account.held = 0
+    def _updated(self, descriptor: int, connection: object) -> _ByteCounts:
+        counts = self._counts.get(descriptor)
+        if counts is None or counts.connection != connection:
+            counts = _ByteCounts(connection)
+        read = self._read.pop(descriptor, 0)  # First, so that the kernel's total includes it.
+        arrived = max(meters.tcp_bytes(descriptor)[1] - counts.received, 0)
+        counts.received += arrived
+        counts.unread = max(counts.unread + arrived - read, 0)
+        return counts
 
-    def _newly_touched(self) -> int:
-        """Return the bytes of fresh memory that the I/O thread has used since the last call."""
-        before = self._touched
+    def _cut(self, descriptor: int, connection: object) -> None:
         with contextlib.suppress(OSError):
-            self._io_thread = self._io_thread or meters.thread_named(f"{self._label}/ZMQbg/IO")
-            if self._io_thread is not None:
-                self._touched = meters.touched_bytes(self._io_thread)
-        return self._touched - before
+            copy = os.dup(descriptor)
+            # ZeroMQ reports a disconnect before it closes the descriptor. So if the connection is
+            # still listed, `copy` refers to it, and not to a newer user of that descriptor.
+            if self._connections().get(descriptor) == connection:
+                self._on_cut(connection)
+                _libc.setsockopt(copy, socket.SOL_SOCKET, socket.SO_LINGER, _RESET, len(_RESET))
+                _libc.shutdown(copy, socket.SHUT_RDWR)
+            os.close(copy)

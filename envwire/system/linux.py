@@ -23,6 +23,7 @@ from multiprocessing.connection import Pipe
 from pathlib import Path
 from typing import Any
 
+from envwire.system import linux_meters
 from envwire.system.processes.children import run_to_the_end
 
 START_METHOD = "fork"  # For multiprocessing.
@@ -190,12 +191,7 @@ def adopt_orphans() -> None:
 
 def children() -> list[int]:
     """Return the pids of this process's children. It reads all processes, which is slow."""
-    found = []
-    for path in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):
-            if int((path / "stat").read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
-                found.append(int(path.name))
-    return found
+    return [pid for pid, parent in linux_meters.parents().items() if parent == os.getpid()]
 
 
 def shared_memory_files() -> set[str]:

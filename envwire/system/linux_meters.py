@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import mmap
 import os
 import platform
 import re
@@ -22,7 +21,7 @@ def parents() -> dict[int, int]:
     found = {}
     for path in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError, IndexError):
-            found[int(path.name)] = int(_stat(path)[1])
+            found[int(path.name)] = int((path / "stat").read_bytes().rpartition(b")")[2].split()[1])
     return found
 
 
@@ -52,19 +51,6 @@ def tcp_bytes(descriptor: int) -> tuple[int, int]:
     return _BYTES_ACKED_AND_RECEIVED.unpack(info.raw)
 
 
-def thread_named(prefix: str) -> int | None:
-    for thread in Path("/proc/self/task").iterdir():
-        with contextlib.suppress(OSError):
-            if (thread / "comm").read_bytes().startswith(prefix.encode()):
-                return int(thread.name)
-    return None
-
-
-def touched_bytes(thread: int) -> int:
-    """Return how much fresh memory one of our threads has used, by its minor faults."""
-    return int(_stat(Path(f"/proc/self/task/{thread}"))[7]) * mmap.PAGESIZE
-
-
 def writable_mappings(path: str) -> list[range]:
     """Return the addresses at which this process has a library's own data."""
     found = []
@@ -87,8 +73,3 @@ def core_ticks(cores: list[int]) -> tuple[int, int]:
     rows = [[int(word) for word in words[1:9]] for words in lines if words[0] in ours]
     total = sum(map(sum, rows))
     return total - sum(row[3] + row[4] for row in rows), total  # All but idle and iowait.
-
-
-def _stat(process: Path) -> list[bytes]:
-    """Return the fields that follow its name."""
-    return (process / "stat").read_bytes().rpartition(b")")[2].split()

@@ -29,14 +29,6 @@ def tcp_bytes(descriptor: int) -> tuple[int, int]:
     return 0, 0
 
 
-def thread_named(prefix: str) -> int | None:
-    return None
-
-
-def touched_bytes(thread: int) -> int:
-    return 0
-
-
 def writable_mappings(path: str) -> list[range]:
     return []
 

@@ -23,6 +23,7 @@ from hidden_state import Hidden
 import envwire
 from envwire.client.inspection import workers_of
 from envwire.client.recovery import pace
+from envwire.server.keygen import write_key_pair
 from envwire.testing import server_process
 
 pytestmark = pytest.mark.filterwarnings("ignore::envwire.FaultWarning")
@@ -75,12 +76,17 @@ def test_workers_that_die_together_each_find_their_standby(make, checkpoints_oft
         assert not info["error_code"].any()
 
 
-def test_a_daemon_has_standbys_too(monkeypatch, checkpoints_often):
+@pytest.mark.parametrize("with_keys", [False, True])
+def test_a_daemon_has_standbys_too(monkeypatch, checkpoints_often, tmp_path, with_keys):
     monkeypatch.setenv("PYTHONPATH", str(SUPPORT), prepend=os.pathsep)
-    flags = "--import", "hidden_state", "--allow", "Opaque-v0"
+    flags, keys = ["--import", "hidden_state", "--allow", "Opaque-v0"], {}
+    if with_keys:  # The thread that checks them must not pass for one of the env's.
+        server, client = (write_key_pair(tmp_path / name) for name in ("server", "client"))
+        flags += ["--key", str(server[1]), "--allow-client", str(client[0])]
+        keys = {"key": client[1], "server_key": server[0]}
     with (
         server_process(*flags, bind="tcp://127.0.0.1:0") as daemon,
-        envwire.make("Opaque-v0", 2, address=daemon.address, seed=[0, 0]) as pool,
+        envwire.make("Opaque-v0", 2, address=daemon.address, seed=[0, 0], **keys) as pool,
     ):
         pool.reset()
         for _ in range(3):
