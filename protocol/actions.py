@@ -1,4 +1,4 @@
-"""Checks batches of actions against a space."""
+"""Validates a batch of actions against an action space, in the client and in the worker."""
 
 from __future__ import annotations
 
@@ -15,7 +15,16 @@ ILLEGAL_ACTION_POLICIES = ("allow", "refuse", "replace", "terminate")
 
 
 class ActionFormat:
-    """Discrete values must be whole and in range. A Box's are left to the env, as in Gymnasium."""
+    """Validates batches of actions, and converts them to one array per leaf of the space.
+
+    Discrete actions must be whole numbers and in range. The bounds of a Box are not checked: as in
+    Gymnasium, that is left to the env.
+
+    Args:
+        space: The action space of one env.
+        exact: If False, a Box of integers also accepts floats, which reach the env unchanged. If
+            True, they must be whole numbers, and are converted to the Box's dtype.
+    """
 
     def __init__(self, space: spaces.Space, exact: bool = False) -> None:
         """If `exact`, not even a Box of integers takes floats as they are."""
@@ -26,6 +35,7 @@ class ActionFormat:
             )
 
         self.space, self._is_ragged = space, ragged.has_any(space)
+        # For each leaf: shape (None if it has no fixed size), dtype, bounds, whether floats pass.
         self._leaves = [
             (leaf.shape or (), np.dtype(leaf.dtype), _range(leaf), takes_floats(leaf))
             if spaces.is_array(leaf)
@@ -34,11 +44,18 @@ class ActionFormat:
         ]
 
     def from_user(self, actions: Any, batch: tuple[int, ...]) -> list[np.ndarray]:
-        """Return a user's batch as checked leaves, which may share its memory."""
+        """Split and validate a user's actions, whose leading axes must have the shape `batch`.
+
+        Returns one array per leaf. The arrays may share memory with `actions`.
+        """
         return self.check(self._parts(actions, len(batch)), batch)
 
-    def _plainly_fit(self, actions: Any, batch: tuple[int, ...]) -> bool:
-        """Pass the usual batch, a few discrete actions, without numpy's cost for each call."""
+    def _is_valid_discrete_batch(self, actions: Any, batch: tuple[int, ...]) -> bool:
+        """Fast check of the common case, a small batch of Discrete actions.
+
+        For so few numbers, Python's `min` and `max` are faster than numpy's. False only means that
+        the full check must run.
+        """
         if type(self.space) is not gym_spaces.Discrete or type(actions) is not np.ndarray:
             return False
         bounds = self._leaves[0][2]
@@ -53,11 +70,12 @@ class ActionFormat:
         return False
 
     def sequence_from_user(self, actions: Any, count: int) -> list[np.ndarray]:
-        """Likewise for any number of steps, shaped (steps, count, ...)."""
+        """Like `from_user`, for several steps of `count` envs: shaped (steps, count, ...)."""
         parts = self._parts(actions, 2)
         return self.check(parts, (len(parts[0]) if parts[0].ndim else 1, count))
 
     def _parts(self, actions: Any, depth: int) -> list[np.ndarray]:
+        """Split actions into one array per leaf. `depth` is the number of batch axes."""
         try:
             parts = spaces.split(self.space, actions)
             if not self._is_ragged:
@@ -75,13 +93,14 @@ class ActionFormat:
             ) from None
 
     def check(self, parts: list[np.ndarray], batch: tuple[int, ...]) -> list[np.ndarray]:
+        """Validate one array per leaf, and return them in the dtypes that the env will get."""
         if len(parts) != len(self._leaves):
             raise UsageError(f"Expected {len(self._leaves)} action arrays, got {len(parts)}.")
-        if len(parts) == 1 and self._plainly_fit(parts[0], batch):
+        if len(parts) == 1 and self._is_valid_discrete_batch(parts[0], batch):
             return [parts[0].astype(self.space.dtype, copy=False)]
         checked = []
         for part, (shape, dtype, bounds, takes_floats) in zip(parts, self._leaves, strict=True):
-            if shape is None:  # Bytes, as many as the batch's longest value takes.
+            if shape is None:  # A ragged leaf: bytes, padded to the batch's longest value.
                 if (
                     part.shape[:-1] != batch
                     or part.dtype != dtype
@@ -99,7 +118,8 @@ class ActionFormat:
                 raise UsageTypeError(
                     f"Actions of {self.space} cannot be {part.dtype}. Convert them to {dtype}."
                 )
-            # Floats keep their width, so that the env computes what it would in process.
+            # Floats keep their precision, so that the env computes exactly what it would in the
+            # trainer's own process.
             if part.dtype.kind == "f" and takes_floats:
                 checked.append(part if part.dtype in DTYPE_NAMES else part.astype(np.float64))
                 continue
@@ -121,13 +141,14 @@ class ActionFormat:
 
 
 def _range(leaf: spaces.Space) -> tuple[Any, Any] | None:
+    """Return the lowest and the highest valid value of a leaf, or None for floats."""
     if isinstance(leaf, gym_spaces.Discrete):
         return int(leaf.start), int(leaf.start) + int(leaf.n) - 1
     if isinstance(leaf, gym_spaces.MultiDiscrete):
         return leaf.start, leaf.start + leaf.nvec - 1
     if isinstance(leaf, gym_spaces.MultiBinary):
         return 0, 1
-    if np.dtype(leaf.dtype).kind in "iu":  # Narrowing must not wrap around.
+    if np.dtype(leaf.dtype).kind in "iu":  # Converting to the leaf's dtype must not overflow.
         limit = np.iinfo(str(leaf.dtype))
         return limit.min, limit.max
     return None

@@ -1,4 +1,4 @@
-"""Addresses: `tcp://host:port` and `ipc://path`."""
+"""Parses and formats socket addresses: `tcp://host:port` and `ipc://path`."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from envwire.protocol import checks
 from envwire.protocol.errors import UsageError, UsageTypeError
 
-# A unix socket's path holds 107 bytes on Linux, and 103 on macOS and the BSDs. A worker's side
-# socket adds three to its address.
+# A unix socket's path can have 107 bytes on Linux, and 103 on macOS and the BSDs. Three are
+# reserved for the ".fd" of `Address.side_path`.
 MAX_PATH_BYTES = (107 if sys.platform == "linux" else 103) - 3
 
 
@@ -33,12 +33,12 @@ class Address:
 
     @property
     def side_path(self) -> str:
-        """The path of the side socket, on which a worker takes file descriptors."""
+        """The path of a worker's second socket, on which it receives file descriptors."""
         return self.path + ".fd"
 
 
 def parse_address(text: str | os.PathLike[str]) -> Address:
-    """Read an address. A bare `host:port` is TCP, and a bare path with a slash is ipc."""
+    """Parse an address. Without a scheme, text with a slash is ipc, and `host:port` is TCP."""
     if not isinstance(text, str | os.PathLike):
         raise UsageTypeError(f"An address is a string such as 'tcp://host:5555', not {text!r}.")
     given = f"ipc://{os.fspath(text)}" if isinstance(text, os.PathLike) else text.strip()

@@ -1,4 +1,8 @@
-"""Checks of single options, with one wording for all of them."""
+"""Validators for single options, so that all error messages have the same wording.
+
+Most take the option's `name` for the message and return the normalized value. They raise
+UsageTypeError for a wrong type and UsageError for a wrong value. Bounds are inclusive.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,7 @@ def integer(name: str, value: Any, low: int, high: int) -> int:
 
 
 def count(name: str, value: Any, low: int, high: int) -> int:
-    """Like `integer`, but a whole float will do: people write 1e5 for a large count."""
+    """Like `integer`, but also accepts a whole float, since people write 1e5 for a large count."""
     is_whole = isinstance(value, float) and value.is_integer()
     return integer(name, int(value) if is_whole else value, low, high)
 
@@ -68,6 +72,7 @@ def path(name: str, value: Any) -> Path:
 
 
 def keywords(what: str, given: Iterable[str], known: Collection[str]) -> None:
+    """Refuse any name in `given` that is not `known`. `what` names the function or env."""
     for name in given:
         if name not in known:
             raise UsageTypeError(

@@ -1,4 +1,8 @@
-"""Messages to frames and back. Decoding checks each field against the message's annotations."""
+"""Encodes messages as ZeroMQ frames, and decodes them.
+
+A message's class name is its wire type, and its field names are its keys. Decoding checks each
+field against the type annotation in `messages`.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,14 @@ _Reader = Callable[[Any], Any]
 
 
 class Envelope(NamedTuple):
-    """A message with what identifies it. A reply echoes `id` and `generation`."""
+    """A decoded message with its routing fields.
+
+    Attributes:
+        message: One of the classes in `messages`.
+        id: The request's number. Its reply has the same.
+        token: The secret that identifies the client's session. Replies have none.
+        generation: How often this worker has been replaced. A reply repeats the request's.
+    """
 
     message: Any
     id: int
@@ -25,14 +36,20 @@ class Envelope(NamedTuple):
 
 
 class _MismatchError(Exception):
+    """A value does not have the type that its field declares."""
+
     pass
 
 
 def _reader(hint: Any) -> _Reader:
-    """Return a function that checks an unpacked value against `hint` and builds its records."""
+    """Return a function that checks an unpacked value against the annotation `hint`.
+
+    The function also turns maps into the dataclasses that `hint` names.
+    """
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if hint is Any:
         return values.settle
+    # The only unions in messages are `X | None`.
     if origin is types.UnionType:
         present = _reader(arguments[0])
         return lambda value: None if value is None else present(value)
@@ -58,6 +75,7 @@ def _reader(hint: Any) -> _Reader:
 
 
 def _record_reader(record: Any) -> _Reader:
+    """Return a function that builds the dataclass `record` from an unpacked map."""
     readers = {key: _reader(hint) for key, hint in typing.get_type_hints(record).items()}
 
     def read(data: Any) -> Any:
@@ -91,12 +109,17 @@ def encode(message: Any, id: int, token: bytes = b"", generation: int = 0) -> li
     for name in message.__slots__:
         if (value := getattr(message, name)) is not None:
             header[name] = value
-    # An odd object in an env's info is no reason to lose the step.
+    # A Result is packed leniently, so that an unsendable object in an env's info does not lose the
+    # whole step.
     return values.pack(header, lenient=type(message) is messages.Result)
 
 
 def decode(frames: Sequence[Any]) -> Envelope:
-    """Return the checked message or raise ProtocolError, with `request_id` if it was legible."""
+    """Return the validated message.
+
+    Raises:
+        ProtocolError: The frames are malformed. Its `request_id` is set if the id was readable.
+    """
     if not 1 <= len(frames) <= limits.MAX_FRAMES:
         raise ProtocolError(f"A message has 1 or {limits.MAX_FRAMES} frames, not {len(frames)}.")
     header = values.unpack(*frames)
@@ -118,7 +141,10 @@ def decode(frames: Sequence[Any]) -> Envelope:
 
 
 def describe(error: BaseException, code: ErrorCode = ErrorCode.ENV_ERROR) -> messages.Error:
-    """Return what a peer is told of an exception. Our own refusals keep their code."""
+    """Turn an exception into an Error message for the peer.
+
+    An envwire error keeps its own code. Any other exception gets `code` and a traceback.
+    """
     limit = limits.MAX_TEXT_LENGTH
 
     def sendable(text: str) -> str:

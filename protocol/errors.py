@@ -1,4 +1,4 @@
-"""Every error that envwire raises, and the codes that stand for them on the wire."""
+"""envwire's exceptions, and the error codes that represent them on the wire."""
 
 from __future__ import annotations
 
@@ -8,7 +8,11 @@ from enum import IntEnum
 
 
 class ErrorCode(IntEnum):
-    """Codes below 16 are faults of an env and appear in `info["error_code"]`; the rest refuse."""
+    """Why an env failed, or why a request was refused.
+
+    Codes below 16 are faults of an env or its worker, and appear in `info["error_code"]`. The
+    others are refusals. docs/protocol.md explains each code.
+    """
 
     NONE = 0
     STEP_ERROR = 1
@@ -28,13 +32,20 @@ class ErrorCode(IntEnum):
 
 
 class Error(Exception):
-    """The base of all envwire errors."""
+    """The base class of all envwire exceptions.
+
+    Attributes:
+        code: The `ErrorCode` that represents this exception on the wire.
+    """
 
     code = ErrorCode.ENV_ERROR
 
 
 class UsageError(Error, ValueError):
-    """The caller passed a bad value or called at the wrong time. Nothing has changed."""
+    """The caller passed a bad value or called at the wrong time.
+
+    The call has changed nothing, so the pool can still be used. This is also a `ValueError`.
+    """
 
     code = ErrorCode.BAD_REQUEST
 
@@ -52,19 +63,30 @@ class NeedsResetError(UsageError):
 
 
 class SnapshotError(UsageError):
-    """A snapshot is damaged, belongs to another env, or cannot be taken."""
+    """A snapshot is damaged, belongs to another env, or cannot be taken.
+
+    This is also a `UsageError`.
+    """
 
     code = ErrorCode.BAD_STATE
 
 
 class NotDeterministicError(SnapshotError):
-    """A replay went elsewhere. Unlike after other refusals, the env's old state is gone."""
+    """Replaying a snapshot's episode gave other results than the original.
+
+    Unlike other usage errors, this one loses the env's previous state. Reset the env.
+    """
 
     code = ErrorCode.NOT_DETERMINISTIC
 
 
 class ProtocolError(Error):
-    """A peer sent bytes that break the protocol or its limits."""
+    """A peer sent bytes that break the wire protocol or its limits.
+
+    Args:
+        message: What was wrong.
+        request_id: The id of the malformed request, or 0 if it could not be read.
+    """
 
     code = ErrorCode.PROTOCOL
 
@@ -74,13 +96,16 @@ class ProtocolError(Error):
 
 
 class ConnectError(Error, ConnectionError):
-    """An address cannot be reached or bound."""
+    """An address cannot be reached or bound, or the daemon there turned the client away.
+
+    This is also a `ConnectionError`.
+    """
 
     code = ErrorCode.CRASH
 
 
 class VersionMismatchError(ConnectError):
-    """The two sides have no protocol version in common."""
+    """The peer's protocol version or envwire release is not supported."""
 
     code = ErrorCode.VERSION_MISMATCH
 
@@ -98,9 +123,15 @@ class BusyError(ConnectError):
 
 
 class WorkerError(Error):
-    """An env raised, or its worker died, fell silent or answered garbage.
+    """An env raised an exception, or its worker died, timed out or sent a malformed reply.
 
-    `envs` holds the pool indices that it struck, `code` the kind of fault.
+    The arguments after `message` are also attributes.
+
+    Args:
+        message: Which envs failed, and why.
+        code: The kind of fault.
+        envs: The pool indices of the envs that failed.
+        remote_traceback: The traceback from the worker, or "" if there is none.
     """
 
     def __init__(
@@ -122,7 +153,10 @@ class WorkerError(Error):
 
 
 class FaultWarning(RuntimeWarning):
-    """A worker was replaced, or an episode was cut short by a fault."""
+    """A worker was replaced, or an episode was truncated because of a fault.
+
+    The pool is still usable. This is also a `RuntimeWarning`.
+    """
 
 
 _REFUSALS = {
@@ -141,7 +175,7 @@ _REFUSALS = {
 
 
 def error_for(code: int, message: str, traceback: str = "", envs: Iterable[int] = ()) -> Error:
-    """Return the exception that a peer's error code stands for."""
+    """Build the exception for a peer's error code. Unknown codes are read as ENV_ERROR."""
     known = next((each for each in ErrorCode if each == code), ErrorCode.ENV_ERROR)
     message, traceback = printable(message, keep="\n"), printable(traceback, keep="\n")
     if known in _REFUSALS:
@@ -150,12 +184,15 @@ def error_for(code: int, message: str, traceback: str = "", envs: Iterable[int] 
 
 
 def printable(text: str, keep: str = "") -> str:
-    """Escape control characters, so that a peer's text cannot forge a log line or drive a tty."""
+    """Escape control characters, except those in `keep`.
+
+    This stops a peer's text from forging a log line or sending commands to a terminal.
+    """
     return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """Return a sentence that offers the choices nearest to a mistyped word, or nothing."""
+    """Return " Did you mean ...?" with the choices nearest to a mistyped word, or ""."""
     by_folded = {choice.casefold(): choice for choice in choices}
     near = difflib.get_close_matches(word[:100].casefold(), by_folded, n=3)
     return f" Did you mean {' or '.join(repr(by_folded[n]) for n in near)}?" if near else ""

@@ -1,4 +1,7 @@
-"""CURVE keys, stored as ZeroMQ certificates: NAME.key is public, NAME.key_secret is not."""
+"""Loads the CURVE keys that encrypt and authenticate connections.
+
+They are stored as ZeroMQ certificates. NAME.key has the public key, and NAME.key_secret has both.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ _MAX_FILE_BYTES = 1 << 16
 
 @dataclass(frozen=True, slots=True)
 class Keys:
-    """One side's key pair, and the public keys of the peers it trusts. All are Z85 text."""
+    """Our own key pair, and the public keys of the peers that we trust. All are Z85 text."""
 
     public: bytes
     secret: bytes = field(repr=False)
@@ -28,7 +31,7 @@ class Keys:
 
 
 def load_keys(own: KeyFile, trusted: list[KeyFile]) -> Keys:
-    """Read a secret key file, and public key files or folders of them."""
+    """Load our secret key file `own`, and the `trusted` public key files or folders of them."""
     paths: list[Path] = []
     for each in (checks.path("The public key", each) for each in trusted):
         paths += sorted(each.glob("*.key")) if each.is_dir() else [each]
@@ -46,6 +49,7 @@ def load_keys(own: KeyFile, trusted: list[KeyFile]) -> Keys:
 
 
 def _read(path: Path, entry: str) -> bytes:
+    """Return a certificate's "public-key" or "secret-key", however an editor has saved the file."""
     try:
         with path.open("rb") as file:
             text = file.read(_MAX_FILE_BYTES)

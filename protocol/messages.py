@@ -1,6 +1,10 @@
-"""The messages of docs/protocol.md. A field with a default may be left out on the wire.
+"""The messages of the wire protocol, one dataclass each. docs/protocol.md specifies them.
 
-`envs` always lists positions within one worker, in ascending order.
+The names are the wire format: a message's class name is its "type", and a field's name is its key.
+Never rename either. A field with a default may be left out on the wire.
+
+In the requests from Reset to SetAttr, `envs` lists indices within one worker, in ascending order.
+Their other lists and arrays have one entry for each of those envs.
 """
 
 from __future__ import annotations
@@ -12,23 +16,24 @@ import numpy as np
 
 _STICK = ("UP", "RIGHT", "LEFT", "DOWN", "UPRIGHT", "UPLEFT", "DOWNRIGHT", "DOWNLEFT")
 ACTION_MEANINGS = ("NOOP", "FIRE", *_STICK, *(f"{way}FIRE" for way in _STICK))
-NO_FRAME = 255  # Pads the rows of an array of ALE action codes.
+NO_FRAME = 255  # Padding after the last frame in an array of ALE action codes.
 
-# Values of `EnvSpec.kind`.
+# Values of `EnvSpec.kind`. An "Atari env" is any env of ATARI_KINDS, including the mock.
 MULTI_AGENT, MULTI_AGENT_ATARI = MULTI_AGENT_KINDS = ("seats", "atari_seats")
 ATARI_KINDS = ("atari", "mock", MULTI_AGENT_ATARI)
 
 EMULATORS = ("console", "ale")  # The first is the default.
-# How consoles can be asked to differ from the usual: see docs/protocol.md.
+# Optional changes to how an Atari env steps, which reproduce other libraries' behavior. See
+# docs/protocol.md.
 UNPOOLED, STOP_AT_LIFE, CAP_AFTER_PROLOGUE, STRENGTHS = CONVENTIONS = (
     "unpooled",
     "stop_at_life",
     "cap_after_prologue",
     "strengths",
 )
-MAX_STRENGTH = 100.0  # It turns a paddle all the way.
-MAILBOX = 1  # The version of a mailbox's layout,
-MAILBOX_TASKS_PER_ENV = 32  # whose queue holds so many tasks for each env.
+MAX_STRENGTH = 100.0  # The strength of a continuous action that turns a paddle all the way.
+MAILBOX = 1  # The version of the mailbox's memory layout.
+MAILBOX_TASKS_PER_ENV = 32  # The capacity of a mailbox's queue.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -38,15 +43,15 @@ class EnvSpec:
     kind: str  # "atari", "mock", "gym", "callable", "seats" or "atari_seats"
     name: str
     options: dict[str, Any] = field(default_factory=dict)
-    index: int = 0  # Its place in the pool, for error texts and the mock's script.
+    index: int = 0  # The env's index in the pool, for error messages and scripted faults.
 
 
 @dataclass(slots=True, kw_only=True)
 class AtariInfo:
-    """What a client must know to drive an Atari env or a mock, and to read its screens."""
+    """What a client needs to know to choose an Atari env's actions and decode its screens."""
 
     screen_size: list[int]
-    actions: list[int]  # The minimal set, as ALE action codes.
+    actions: list[int]  # The game's minimal action set, as ALE action codes.
     action_meanings: list[str]
     rgb_palette: np.ndarray
     gray_palette: np.ndarray
@@ -54,17 +59,17 @@ class AtariInfo:
 
 @dataclass(slots=True, kw_only=True)
 class Description:
-    """One hosted env. States move only between envs of the same `identity`."""
+    """One env that a worker hosts. A state can be restored in any env with the same `identity`."""
 
     name: str
     identity: str
-    console: AtariInfo | None = None
+    console: AtariInfo | None = None  # Set for Atari envs only.
     metadata: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(slots=True, kw_only=True)
 class Failure:
-    """One env's part of a request failed; the others went on."""
+    """One env's error within a reply. The request's other envs were not affected."""
 
     env: int
     code: int
@@ -81,14 +86,17 @@ class Hello:
 
 @dataclass(slots=True, kw_only=True)
 class Welcome:
+    """A server's or worker's identity, and the protocol version that both sides will use."""
+
     version: int
     role: str  # "server" or "worker"
     software: str = ""
     capabilities: list[str] = field(default_factory=list)
     cores: int = 1
     pid: int = 0
-    env: EnvSpec | None = None  # What a worker that runs on its own hosts,
-    env_id: str | None = None  # and the Atari id that it was given, if that sets any rules.
+    env: EnvSpec | None = None  # The env that a standalone worker (`envwire worker`) hosts.
+    # That env's Atari id, if the id implies settings (as "Pong-v4" does).
+    env_id: str | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -96,20 +104,22 @@ class Open:
     """Create a worker's envs, dropping any earlier ones. Answered by Opened."""
 
     envs: list[EnvSpec]
-    observe: str = "screens"  # Consoles only: "screens", "reduced" or "ram".
-    reduction: dict[str, Any] = field(default_factory=dict)
-    extras: list[str] = field(default_factory=list)  # Consoles only: "ram", "screen".
+    observe: str = "screens"  # Atari envs: "screens", "reduced" or "ram".
+    reduction: dict[str, Any] = field(default_factory=dict)  # Atari envs: a `Reduction`'s fields.
+    extras: list[str] = field(default_factory=list)  # Atari envs: "ram", "screen".
     max_episode_frames: int | None = None
     illegal_action: str = "allow"
-    deltas: bool | None = None  # Rows that travel in frames may come as `Result.changes`.
+    deltas: bool | None = None  # The worker may send `Result.changes` in place of `Result.rows`.
     emulator: str | None = None  # Atari games only: one of EMULATORS.
-    mailbox: int | None = None  # The version of one that the client would like to share.
-    conventions: list[str] | None = None  # Consoles of one player only: some of CONVENTIONS.
-    objects: bool | None = None  # Only to a pool's own server: values and infos may be pickles.
+    mailbox: int | None = None  # The mailbox version that the client would like to use.
+    conventions: list[str] | None = None  # Single-player Atari envs: some of CONVENTIONS.
+    objects: bool | None = None  # Infos and attributes may be pickled. Private servers only.
 
 
 @dataclass(slots=True, kw_only=True)
 class Opened:
+    """The spaces and the row layout of the envs that Open created, and what they support."""
+
     envs: list[Description]
     observation_space: dict[str, Any]
     action_space: dict[str, Any]
@@ -117,34 +127,41 @@ class Opened:
     row_bytes: int
     seats: int = 1
     action_meta_size: int = 0
-    seat_names: list[str] | None = None  # Only of multi-agent envs, even those with one seat.
-    mailbox: int | None = None  # Open's, if the worker can take such a one.
-    branches: bool | None = None  # With a mailbox: whether these envs take Branch.
-    traits: dict[str, Any] | None = None  # Of the first env: its metadata, its spaces' generators.
-    checkpoints: bool | None = None  # Whether these envs take CloneState's `checkpoint`.
+    seat_names: list[str] | None = None  # Set for all multi-agent envs, even with one seat.
+    mailbox: int | None = None  # Repeats Open's version if the worker supports that mailbox.
+    branches: bool | None = None  # Whether these envs support Branch, which needs a mailbox.
+    traits: dict[str, Any] | None = None  # The first env's metadata and its spaces' RNG states.
+    checkpoints: bool | None = None  # Whether these envs support `CloneState.checkpoint`.
     emulator: str | None = None  # Atari games only: "ale" if ALE runs any of them, else "console".
     machine_code: bool | None = None  # Whether the worker runs generated machine code for them.
-    fallback_reason: str | None = None  # Why it cannot, if they would be faster with it.
+    fallback_reason: str | None = None  # Why it cannot run machine code, if that would be faster.
 
 
 @dataclass(slots=True, kw_only=True)
 class Share:
-    """Write rows to the memfd waiting on the worker's side socket. Answered by Done."""
+    """Tell a worker to write its rows to shared memory. Answered by Done.
 
-    mailbox: int | None = None  # Opened's, if one follows the rows.
-    frames: int | None = None  # Of each step that it asks of a console.
+    The client has already sent the memory's file descriptor to the worker's side socket.
+    """
+
+    mailbox: int | None = None  # Opened's version, if the memory also holds a mailbox.
+    frames: int | None = None  # Atari envs: the frames in each step that the mailbox carries.
 
 
 @dataclass(slots=True, kw_only=True)
 class Attach:
-    """Stack the observations of tasks in two memfds from the side socket. Answered by Done."""
+    """Tell a worker where to stack the observations of mailbox tasks. Answered by Done.
 
-    number: int  # By which tasks and the side socket name it.
-    first_slot: int  # The place of the worker's first env in the history.
-    depth: int
-    zero_padded: bool
-    in_history: list[int]  # Where each array of the observation begins.
-    in_batch: list[int]
+    The client has already sent two shared memory files to the side socket: the history, with each
+    env's frame stack, and the ring, with the batches that the pool returns.
+    """
+
+    number: int  # Identifies these two files, in tasks and on the side socket.
+    first_slot: int  # The pool index of the worker's first env.
+    depth: int  # Frames in a stack.
+    zero_padded: bool  # Whether a reset fills the stack with zeros, not copies of its frame.
+    in_history: list[int]  # The byte offset of each observation leaf in the history.
+    in_batch: list[int]  # The byte offset of each observation leaf in a batch.
     batch_bytes: int
     batch_rows: int
 
@@ -156,9 +173,9 @@ class Reset:
     envs: list[int]
     seeds: list[int | None]
     options: dict[str, Any] | None = None
-    prologue: np.ndarray | None = None  # Consoles only: ALE codes to play first, (envs, frames).
-    keep_game: list[bool] | None = None  # Consoles only: go on with a game that is not over.
-    # Consoles only: show the prologue's last two frames, not only the last.
+    prologue: np.ndarray | None = None  # Atari envs: ALE codes to play first, (envs, frames).
+    keep_game: list[bool] | None = None  # Atari envs: continue the game if it is not over.
+    # Atari envs: observe the prologue's last two frames, and not only its last.
     pool_prologue: list[bool] | None = None
 
 
@@ -172,55 +189,59 @@ class Step:
 
 @dataclass(slots=True, kw_only=True)
 class Rollout:
-    """Advance envs many times, each until its episode ends. Answered by Result, with a trace."""
+    """Play several steps; an env stops at its episode's end. Answered by Result, with `trace`."""
 
     envs: list[int]
     actions: list[np.ndarray]  # (envs, steps, ...)
-    life_loss_floor: int | None = None  # Also stop at a lost life that leaves at least so many.
+    life_loss_floor: int | None = None  # Also stop at a lost life, if at least this many are left.
 
 
 @dataclass(slots=True, kw_only=True)
 class Branch:
-    """Restore consoles from cells, roll out, and clone to cells. Answered by Result, with steps."""
+    """RestoreState, Rollout and CloneState in one request, for planners. Answered by Result.
+
+    For Atari games only. The states are read from and written to state buffers in shared memory.
+    """
 
     envs: list[int]
-    memory: int  # The number under which the cells' memfd went to the side socket.
-    sources: np.ndarray
-    targets: np.ndarray
-    playing: np.ndarray  # False for an env that is to play no step.
+    memory: int  # Identifies the state buffers' memory file on the side socket.
+    sources: np.ndarray  # For each env, the index of the state buffer to restore from.
+    targets: np.ndarray  # For each env, the index of the state buffer to clone to.
+    playing: np.ndarray  # False for an env that is only restored and cloned.
     actions: np.ndarray  # (envs, steps, frames)
     life_loss_floor: int | None = None
 
 
 @dataclass(slots=True, kw_only=True)
 class CloneState:
-    """Answered by States."""
+    """Save the envs' states, without changing them. Answered by States."""
 
     envs: list[int]
-    checkpoint: int | None = None  # Also leave a standby, under this number.
-    keep: int | None = None  # First end all standbys but that of this checkpoint.
+    # Make this a recovery checkpoint with this number: fork a standby.
+    checkpoint: int | None = None
+    keep: int | None = None  # First end all standbys except the one for this checkpoint.
 
 
 @dataclass(slots=True, kw_only=True)
 class Commit:
-    """End all standbys but that of this checkpoint. Answered by Done."""
+    """End all standbys except the one for this recovery checkpoint. Answered by Done."""
 
     checkpoint: int
 
 
 @dataclass(slots=True, kw_only=True)
 class RestoreState:
-    """Answered by Result, with the rows of clone time."""
+    """Continue from saved states. Answered by Result, with the rows as they were when cloned."""
 
     envs: list[int]
     states: list[np.ndarray]
-    seeds: list[int | None] | None = None  # New random streams to go on with.
-    blind: bool | None = None  # The rows may lack the observation and the screen.
+    seeds: list[int | None] | None = None  # A seed replaces the random streams in that env's state.
+    blind: bool | None = None  # The client does not need the rows' observation and screen.
 
 
 @dataclass(slots=True, kw_only=True)
 class Render:
-    """Answered by Values."""
+    """Get each env's rendering. Answered by Values."""
 
     envs: list[int]
 
@@ -237,7 +258,7 @@ class Call:
 
 @dataclass(slots=True, kw_only=True)
 class SetAttr:
-    """Answered by Values, all None."""
+    """Set an attribute, to one value per env. Answered by Values, which are all None."""
 
     envs: list[int]
     name: str
@@ -256,26 +277,33 @@ class Close:
 
 @dataclass(slots=True, kw_only=True)
 class Result:
+    """The outcome of a Reset, Step, Rollout, Branch or RestoreState."""
+
     rows: np.ndarray | None = None  # uint8 (envs, row_bytes); absent with shared memory.
     infos: list[dict[Any, Any]] | None = None
     failures: list[Failure] | None = None
     trace: list[np.ndarray] | None = None  # Per env, the row of each step that a rollout played.
-    # In place of `rows`: a bit per 8 bytes, and the u8 words that changed.
+    # Delta-encoded `rows`: a bitmap with a bit for each 8-byte word, and the words that changed.
     changes: list[np.ndarray] | None = None
-    played: list[int] | None = None  # With id 0: the envs of a run of tasks, which this answers.
-    steps: np.ndarray | None = None  # That each env of a Branch played. One trace has all of them.
+    played: list[int] | None = None  # In the reply to a mailbox's task batch (id 0): its envs.
+    # For a Branch: how many steps each env played. `trace` is then one array for all envs.
+    steps: np.ndarray | None = None
 
 
 @dataclass(slots=True, kw_only=True)
 class States:
+    """One opaque state per env, or None where cloning failed."""
+
     states: list[np.ndarray | None]
     failures: list[Failure] | None = None
-    no_standby: str | None = None  # Of a checkpoint: why there is none.
-    cost_s: float | None = None  # Of a checkpoint: the processor time that it took.
+    no_standby: str | None = None  # For a recovery checkpoint: why no standby was forked.
+    cost_s: float | None = None  # For a recovery checkpoint: the CPU time that it took.
 
 
 @dataclass(slots=True, kw_only=True)
 class Values:
+    """One value per env."""
+
     values: list[Any]
     spaces: list[int] | None = None  # The positions in `values` that describe a space.
     failures: list[Failure] | None = None
@@ -297,23 +325,26 @@ class Error:
 
 @dataclass(slots=True, kw_only=True)
 class Order:
-    """One worker that a client wants."""
+    """One worker that a client asks for in Launch."""
 
     envs: int
     generation: int = 0
     game: str = ""  # A hint: the server may load this game before it forks.
     reduces: bool = False  # A hint: the server may load the pixel kernel before it forks.
-    mailbox: bool = False  # A hint: likewise a mailbox's code.
-    checkpoint: int | None = None  # If a lost worker has left a standby here, that takes over.
+    mailbox: bool = False  # A hint: the server may load the mailbox's code before it forks.
+    checkpoint: int | None = None  # Resume a lost worker's standby from this recovery checkpoint.
 
 
 @dataclass(slots=True, kw_only=True)
 class Launch:
-    """Ask a server for workers, in a new session unless the token names one. See Launched."""
+    """Ask a server to start workers. Answered by Launched.
+
+    The workers join the session that the request's token names, or else a new session.
+    """
 
     workers: list[Order]
     label: str = ""
-    keep: list[int] | None = None  # First end all of the session's workers but these.
+    keep: list[int] | None = None  # First end all of the session's workers except these.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -324,11 +355,13 @@ class Lease:
     pid: int
     path: str = ""
     port: int = 0
-    resumed: bool | None = None  # It is the standby of the Order's checkpoint.
+    resumed: bool | None = None  # The worker is the standby from `Order.checkpoint`.
 
 
 @dataclass(slots=True, kw_only=True)
 class Launched:
+    """The workers that Launch started, in the order of its `workers`."""
+
     session: bytes  # The token for the server and for these workers.
     workers: list[Lease]
 
@@ -338,21 +371,25 @@ class Release:
     """End one of the session's workers after a fault. Answered by Released."""
 
     worker: int
-    gone: bool = False  # Its connection closed, so it is probably about to exit by itself.
+    gone: bool = False  # The worker's connection has closed, so it is probably about to exit.
 
 
 @dataclass(slots=True, kw_only=True)
 class Released:
+    """How the released worker ended."""
+
     exit_code: int | None = None  # Negative for a signal; absent if it was still alive.
 
 
 @dataclass(slots=True, kw_only=True)
 class Status:
-    """Answered by Report."""
+    """Ask a server for its sessions and statistics. Answered by Report."""
 
 
 @dataclass(slots=True, kw_only=True)
 class Report:
+    """What `envwire status --json` prints."""
+
     status: dict[str, Any]
 
 

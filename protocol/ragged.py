@@ -1,6 +1,7 @@
-"""Parts of a space that have no fixed size: Text, Sequence, Graph, OneOf and custom spaces.
+"""Handles "ragged" leaves: the parts of a space that have no fixed size.
 
-In a row or a Step, each is an array of bytes: a u32 length, its value as a blob, and zeros.
+These are Text, Sequence, Graph, OneOf and custom spaces. In a row or a Step, such a value is a
+uint8 array: a u32 length, the value serialized by `values.to_blob`, and zero padding.
 """
 
 from __future__ import annotations
@@ -23,10 +24,12 @@ _TEXT_OVERHEAD = 16
 
 
 def has_any(space: Space) -> bool:
+    """Return whether any leaf of the space is ragged."""
     return not all(map(spaces.is_array, spaces.leaves(space)))
 
 
 def refuse(space: Space, user: str) -> None:
+    """Raise UsageError if the space has a ragged leaf. `user` names who cannot handle it."""
     for leaf in spaces.leaves(space):
         if not spaces.is_array(leaf):
             raise UsageError(
@@ -37,13 +40,13 @@ def refuse(space: Space, user: str) -> None:
 
 
 def refuse_in(envs: Any, user: str) -> None:
-    """Likewise for both spaces of a pool."""
+    """Apply `refuse` to a vector env's observation space and action space."""
     refuse(envs.single_observation_space, user)
     refuse(envs.single_action_space, user)
 
 
 def in_rows(space: Space) -> Space:
-    """Return the space with arrays of bytes in place of such parts."""
+    """Return the space as rows store it: each ragged leaf becomes a fixed-size Box of bytes."""
 
     def as_array(leaf: Space) -> Space:
         is_text = isinstance(leaf, gym_spaces.Text)
@@ -54,6 +57,7 @@ def in_rows(space: Space) -> Space:
 
 
 def write(target: np.ndarray, leaf: Space, value: Any) -> None:
+    """Serialize one env's value of a ragged leaf into `target`, its field in the row."""
     blob = values.to_blob(value)
     if _LENGTH.size + len(blob) > len(target):
         raise ValueError(
@@ -64,7 +68,10 @@ def write(target: np.ndarray, leaf: Space, value: Any) -> None:
 
 
 def encode(leaf: Space, batch: Any, depth: int) -> np.ndarray:
-    """Return actions that lie `depth` sequences deep as uint8 (..., bytes of the longest)."""
+    """Serialize a batch of ragged actions to uint8, shaped (*batch axes, longest value's bytes).
+
+    `depth` is the number of batch axes, which `batch` has as nested sequences.
+    """
     shape, items = [], [batch]
     for _ in range(depth):
         are_batches = all(isinstance(each, list | tuple | np.ndarray) for each in items)
@@ -79,29 +86,30 @@ def encode(leaf: Space, batch: Any, depth: int) -> np.ndarray:
 
 
 def without_padding(raw: np.ndarray) -> np.ndarray:
+    """Return a serialized value's length prefix and content, without the trailing zeros."""
     return raw[: _LENGTH.size + _LENGTH.unpack_from(raw.data)[0]]
 
 
 def value_of(leaf: Space, part: Any) -> Any:
-    """Return one env's part of an action, as the env takes it."""
+    """Return one env's action for a leaf: deserialized if the leaf is ragged, else unchanged."""
     return part if spaces.is_array(leaf) else _value(leaf, part)
 
 
 def read(leaf: Space, batch: np.ndarray) -> Any:
-    """Return a leaf's batch as Gymnasium has it: for such a part, a tuple of values."""
+    """Return a leaf's batch as Gymnasium's vector envs do: for a ragged leaf, a tuple of values."""
     return batch if spaces.is_array(leaf) else tuple(_value(leaf, each) for each in batch)
 
 
 def _value(leaf: Space, raw: np.ndarray) -> Any:
     if length := _LENGTH.unpack_from(raw.data)[0]:
         return _typed(leaf, copy.deepcopy(values.from_blob(raw[_LENGTH.size :][:length].tobytes())))
-    # That of an env which could not be made.
+    # The row is all zeros, because the env could not be made. Return a placeholder.
     empty: Any = [None] if isinstance(leaf, spaces.CustomSpace) else create_empty_array(leaf, 1)
     return empty[0]
 
 
 def _typed(space: Space, value: Any) -> Any:
-    """Make graphs, which travel as tuples, into graphs again."""
+    """Rebuild the GraphInstances within a value, which msgpack delivers as plain tuples."""
     if isinstance(space, gym_spaces.Graph) and isinstance(value, tuple) and len(value) == 3:
         return gym_spaces.GraphInstance(*value)
     if isinstance(space, gym_spaces.Dict) and isinstance(value, dict):

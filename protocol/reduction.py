@@ -1,4 +1,4 @@
-"""What a client asks to have done to a console's screens. `atari/pixels/` carries it out."""
+"""The settings of Atari pixel preprocessing, or "reduction". `atari/pixels/` implements it."""
 
 from __future__ import annotations
 
@@ -18,19 +18,23 @@ DTYPES = ("uint8", "float32")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Reduction:
-    """How two screens of palette indices become one frame.
+    """How an Atari env's last two screens, given as palette indices, become one observed frame.
 
-    size: (height, width) of the frame, or None for the screen's own.
-    color: "ale" takes the maximum in ALE's gray, as Gymnasium and EnvPool do. The others take it
-        per RGB channel, which "rgb" keeps, "opencv" turns into `cv2.cvtColor`'s gray bytes
-        (Stable-Baselines3), and "luma" weighs by .299, .587 and .114 without rounding.
-    resize: "area" is `cv2.resize` with INTER_AREA, byte for byte. "bilinear" samples at
-        `(i + 0.5) * source / target - 0.5`, clamped to the edge. "pillow" is Pillow's
-        `resize` with BILINEAR, byte for byte: along the rows first, and then down the columns.
-    dtype: "uint8", or "float32" for values divided by 255. Floats are rounded to whole gray levels
-        only where OpenCV would return bytes: under "area", with any color but "luma". Likewise
-        under "pillow".
-    rows: If set, only so many rows from the top are resized to `size`.
+    The two screens are max-pooled pixel by pixel, converted to gray or RGB, and resized.
+
+    Attributes:
+        size: (height, width) of the frame, or None for the screen's own size.
+        color: "ale" takes the maximum in ALE's grayscale, as Gymnasium and EnvPool do. The others
+            take it per RGB channel: "rgb" keeps the channels, "opencv" converts them to gray bytes
+            as `cv2.cvtColor` does (Stable-Baselines3), and "luma" weighs them by .299, .587 and
+            .114 without rounding.
+        resize: "area" equals `cv2.resize` with INTER_AREA, byte for byte. "bilinear" samples at
+            `(i + 0.5) * source / target - 0.5`, clamped to the edge. "pillow" equals Pillow's
+            `resize` with BILINEAR, byte for byte: first along the rows, then down the columns.
+        dtype: "uint8", or "float32" for values divided by 255. Floats are first rounded to whole
+            gray levels only where the library that we imitate returns bytes: with "pillow", and
+            with "area" and any color but "luma".
+        rows: If set, the screen is cropped to this many rows from the top before it is resized.
     """
 
     size: tuple[int, int] | None = (84, 84)
@@ -57,6 +61,7 @@ class Reduction:
 
 
 def checked_sides(name: str, sides: object) -> tuple[int, int]:
+    """Validate a (height, width) pair. `name` is for the error message."""
     if not (
         isinstance(sides, tuple | list)
         and len(sides) == 2

@@ -1,9 +1,10 @@
-"""The one buffer schema: each env's latest result is a row of fixed size.
+"""The layout of a row: the fixed-size record that holds one env's latest result.
 
-Rows are the same bytes in shared memory and in a frame. Whatever belongs to an agent has a leading
-seat axis. The observation comes last, so that rows agree up to it wherever pixels are reduced.
+A row has the same bytes in shared memory and in a message. docs/protocol.md lists its fields.
 
-`seats` is None for an env of one agent. All seats of a console share one observation.
+Per-agent fields have a leading seat axis, of length 1 for a single-agent env (`seats=None`). All
+seats of an Atari env share one observation. The observation is the last field, so the others have
+the same offsets whether the pixels are reduced in the worker or in the client.
 """
 
 from __future__ import annotations
@@ -22,9 +23,9 @@ from envwire.protocol.messages import STRENGTHS, Open
 from envwire.protocol.reduction import Reduction
 from envwire.protocol.values import DTYPE_NAMES, DTYPES
 
-Field = tuple[str, str, tuple[int, ...]]
+Field = tuple[str, str, tuple[int, ...]]  # Name, dtype, shape.
 
-SEATS = 1
+SEATS = 1  # The length of the seat axis in a single-agent env.
 RAM_BYTES = 128
 PER_ENV_FIELDS = ("check", "lives", "frame_number", "ram", "screen")  # These have no seat axis.
 _COMMON: list[Field] = [
@@ -33,14 +34,18 @@ _COMMON: list[Field] = [
     ("truncated", "b1", (SEATS,)),
     ("check", "u4", ()),  # A CRC of the env's state: a faithful replay arrives at the same one.
 ]
-_CONSOLE = [*_COMMON, ("lives", "i4", ()), ("frame_number", "i8", ()), ("action", "u1", (SEATS,))]
-# Writes those fields in one call, which a step feels. Each starts at a multiple of eight.
+_ATARI = [*_COMMON, ("lives", "i4", ()), ("frame_number", "i8", ()), ("action", "u1", (SEATS,))]
+# ATARI_ROW_HEADER writes all of the _ATARI fields in one call, which makes a step measurably
+# faster. Each field is padded to eight bytes.
 _PADDED = {"f8": "d", "i8": "q", "u4": "I4x", "i4": "i4x", "b1": "?7x", "u1": "B7x"}
-ATARI_ROW_HEADER = struct.Struct("<" + "".join(_PADDED[dtype] for _, dtype, _ in _CONSOLE))
+ATARI_ROW_HEADER = struct.Struct("<" + "".join(_PADDED[dtype] for _, dtype, _ in _ATARI))
 
 
 class AtariRowHeader(Structure):
-    """Those fields for generated code. The first four begin every row of one agent."""
+    """The first fields of a single-player Atari row, as generated code sees them.
+
+    The rows of all other single-agent envs also begin with `reward`, the two flags and `check`.
+    """
 
     _fields_ = (
         ("reward", c_double),
@@ -58,11 +63,9 @@ def reduction_of(request: Open) -> Reduction:
 
 
 def atari_observation_space(request: Open, screen_sizes: list[list[int]]) -> gym_spaces.Box:
-    """Return what the `obs` field of these consoles holds."""
-    if request.observe not in ("screens", "reduced", "ram") or {*request.extras} - {
-        "ram",
-        "screen",
-    }:
+    """Return the space of the `obs0` field, for Atari envs with these (height, width) screens."""
+    unknown_extras = {*request.extras} - {"ram", "screen"}
+    if request.observe not in ("screens", "reduced", "ram") or unknown_extras:
         raise UsageError("observe must be screens, reduced or ram, and extras ram or screen.")
     reduction = reduction_of(request)
     sizes = {(height, width) for height, width in screen_sizes}
@@ -85,8 +88,9 @@ def atari_observation_space(request: Open, screen_sizes: list[list[int]]) -> gym
 def atari_row(
     request: Open, screen_sizes: list[list[int]], seats: int | None = None
 ) -> np.dtype[np.void]:
+    """Return the row dtype for a worker's Atari envs, which have these screen sizes."""
     observation = atari_observation_space(request, screen_sizes)
-    fields = _seated(_CONSOLE, seats) + _turn_fields(seats)
+    fields = _with_seat_axis(_ATARI, seats) + _turn_fields(seats)
     if STRENGTHS in (request.conventions or ()):
         fields.append(("strength", "f4", (SEATS,)))
     if "ram" in request.extras:
@@ -103,19 +107,21 @@ def env_row(
     envs: int,
     seats: int | None = None,
 ) -> np.dtype[np.void]:
+    """Return the row dtype for envs other than Atari envs. The worker has `envs` of them."""
     fields = _COMMON + _turn_fields(seats)
     if count := masked_actions(action_space):
         fields += [("illegal", "b1", (SEATS,)), ("mask", "b1", (SEATS, count))]
         if action_meta_size > 0:
             fields.append(("action_meta", "i4", (SEATS, count, action_meta_size)))
-    return _lay_out(_seated(fields + _observation_fields(observation_space), seats), envs)
+    return _lay_out(_with_seat_axis(fields + _observation_fields(observation_space), seats), envs)
 
 
 def _turn_fields(seats: int | None) -> list[Field]:
+    """Return the fields that only multi-agent envs have."""
     return [("alive", "b1", (seats,)), ("acting", "b1", (seats,))] if seats else []
 
 
-def _seated(fields: list[Field], seats: int | None) -> list[Field]:
+def _with_seat_axis(fields: list[Field], seats: int | None) -> list[Field]:
     return [
         (name, dtype, shape if name in PER_ENV_FIELDS else (seats or SEATS, *shape[1:]))
         for name, dtype, shape in fields
@@ -133,6 +139,7 @@ def masked_actions(action_space: spaces.Space) -> int:
 
 
 def observation_names(space: spaces.Space) -> list[str]:
+    """Return the names of the observation's fields, one for each leaf of the space."""
     return [f"obs{index}" for index in range(len(spaces.leaves(space)))]
 
 
@@ -144,6 +151,7 @@ def _observation_fields(space: spaces.Space) -> list[Field]:
 
 
 def _lay_out(fields: list[Field], envs: int) -> np.dtype[np.void]:
+    """Align each field to 8 bytes, and check that `envs` such rows fit one message."""
     offsets, end = [], 0
     for _, dtype, shape in fields:
         offsets.append(end)
@@ -159,7 +167,7 @@ def _lay_out(fields: list[Field], envs: int) -> np.dtype[np.void]:
 
 
 def rollout_limit(row: np.dtype[np.void], envs: int) -> int:
-    """Return how many steps fit one reply, beside the rows themselves."""
+    """Return the most steps of a rollout whose trace and final rows fit one reply."""
     return min(limits.MAX_ROLLOUT_STEPS, limits.MAX_PAYLOAD_BYTES // (row.itemsize * envs) - 1)
 
 
@@ -172,7 +180,17 @@ def field_table(row: np.dtype[np.void]) -> list[Any]:
 
 
 class Rows:
-    """A block of rows, as raw bytes and as one view per field."""
+    """The rows of several envs.
+
+    Args:
+        row: The dtype of one row.
+        count: The number of envs.
+        memory: A buffer that holds the rows, such as shared memory. New zeros by default.
+
+    Attributes:
+        raw: The bytes, uint8 (count, row size).
+        fields: A view of each field by name, shaped (count, ...).
+    """
 
     def __init__(self, row: np.dtype[np.void], count: int, memory: Any = None) -> None:
         size = count * row.itemsize

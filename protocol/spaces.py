@@ -1,4 +1,8 @@
-"""Gymnasium spaces as plain data, and their values as flat lists of arrays (leaves)."""
+"""Converts Gymnasium spaces to and from plain data, and flattens their values.
+
+The "leaves" of a space are the spaces inside its nested Dicts and Tuples, depth first. Observations
+and actions are sent as one array per leaf.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +24,7 @@ _COMMON_LEAVES = (spaces.Box, spaces.Discrete)  # isinstance is slow on these cl
 
 
 class CustomSpace(spaces.Space[Any]):
-    """Stands in for a space of an env's own class, which cannot travel."""
+    """The client's placeholder for a user-defined space class, which cannot be sent."""
 
     def __init__(self, name: str) -> None:
         super().__init__()
@@ -40,11 +44,16 @@ class CustomSpace(spaces.Space[Any]):
 
 
 def is_array(leaf: Space) -> bool:
+    """Return whether a leaf's values are numeric arrays of a fixed shape. If not, see `ragged`."""
     return isinstance(leaf, _ARRAYS) and leaf.dtype in DTYPE_NAMES
 
 
 def to_data(space: Space, with_order: bool = True) -> dict[str, Any]:
-    """Identities were released without a Dict's `sort_keys`, so they are not `with_order`."""
+    """Describe a space as plain data, which `from_data` turns back into the space.
+
+    `with_order=False` leaves out a Dict's `sort_keys`. An env's identity is computed that way, and
+    must not change, because stored snapshots contain it.
+    """
     inner = [to_data(each, with_order) for each in children(space)]
     if isinstance(space, spaces.Dict):
         unsorted = {"sort_keys": False} if with_order and not space.sort_keys else {}
@@ -83,6 +92,7 @@ def to_data(space: Space, with_order: bool = True) -> dict[str, Any]:
 
 
 def children(space: Space) -> list[Space]:
+    """Return the spaces directly inside a composite space."""
     if isinstance(space, spaces.Dict):
         return list(space.values())
     if isinstance(space, spaces.Tuple | spaces.OneOf):
@@ -93,12 +103,16 @@ def children(space: Space) -> list[Space]:
 
 
 def random_states(space: Space) -> list[str | None]:
-    """Return the state of each generator within a space, or None where it has drawn nothing."""
+    """Return the RNG state of a space and of each space inside it, as JSON.
+
+    An entry is None if that space has no generator yet, or one that is not numpy's default.
+    """
     found = [each._np_random for each in _nodes(space)]
-    return [json.dumps(x.bit_generator.state) if _is_usual(x) else None for x in found]
+    return [json.dumps(x.bit_generator.state) if _is_pcg64(x) else None for x in found]
 
 
 def set_random_states(space: Space, states: Any) -> None:
+    """Apply what `random_states` returned in the peer. Raises ProtocolError if it is malformed."""
     try:
         for node, state in zip(_nodes(space), states, strict=True):
             if state is not None:
@@ -107,7 +121,7 @@ def set_random_states(space: Space, states: Any) -> None:
         raise ProtocolError(f"A space's random state is unusable ({error!r:.200}).") from None
 
 
-def _is_usual(generator: Any) -> bool:
+def _is_pcg64(generator: Any) -> bool:
     return isinstance(getattr(generator, "bit_generator", None), np.random.PCG64)
 
 
@@ -118,14 +132,19 @@ def _nodes(space: Space) -> Iterator[Space]:
 
 
 def _bound(bound: np.ndarray) -> np.ndarray:
+    """Shrink a Box's bound to a scalar if all of its entries are equal."""
     return np.asarray(bound.flat[0]) if bound.size and (bound == bound.flat[0]).all() else bound
 
 
 def from_data(data: dict[str, Any]) -> Space:
-    """Rebuild a peer's space, refusing one that is malformed or too large before it is built."""
+    """Rebuild a peer's space from `to_data`'s output.
+
+    Raises ProtocolError if the space is malformed. A space that is too large is refused before its
+    memory is allocated.
+    """
     bytes_left, leaves_left = limits.MAX_PAYLOAD_BYTES, limits.MAX_SPACE_LEAVES
 
-    def spend(shape: Any, itemsize: int) -> None:
+    def count_against_limits(shape: Any, itemsize: int) -> None:
         nonlocal bytes_left, leaves_left
         if len(shape) > limits.MAX_ARRAY_DIMENSIONS or not all(
             type(n) is int and n > 0 for n in shape
@@ -151,27 +170,27 @@ def from_data(data: dict[str, Any]) -> Space:
             case "Sequence":
                 return spaces.Sequence(build(node["spaces"][0]), stack=bool(node["stack"]))
             case "Text":
-                spend([node["max_length"] + 1], 4)
+                count_against_limits([node["max_length"] + 1], 4)
                 least, characters = node["min_length"], str(node["characters"])
                 return spaces.Text(node["max_length"], min_length=least, charset=characters)
             case "Custom":
-                spend([], 1)
+                count_against_limits([], 1)
                 return CustomSpace(str(node["name"]))
             case "Tuple":
                 return spaces.Tuple(map(build, node["spaces"]))
             case "MultiBinary":
-                spend(node["n"] if isinstance(node["n"], list) else [node["n"]], 1)
+                count_against_limits(node["n"] if isinstance(node["n"], list) else [node["n"]], 1)
                 return spaces.MultiBinary(node["n"])
             case "Discrete":
-                spend([], 8)
+                count_against_limits([], 8)
                 return spaces.Discrete(node["n"], start=node["start"], dtype=dtype_of(node))
             case "MultiDiscrete":
                 nvec = node["nvec"]
-                spend(nvec.shape, nvec.itemsize)
+                count_against_limits(nvec.shape, nvec.itemsize)
                 return spaces.MultiDiscrete(nvec, nvec.dtype, start=node["start"])
             case "Box":
                 shape, dtype = node["shape"], dtype_of(node)
-                spend(shape, np.dtype(dtype).itemsize)
+                count_against_limits(shape, np.dtype(dtype).itemsize)
                 low, high = (np.full(shape, node[end], dtype) for end in ("low", "high"))
                 return spaces.Box(low, high, dtype=dtype)
         raise ValueError("unknown type")
@@ -195,6 +214,7 @@ def leaves(space: Space) -> list[Space]:
 
 
 def with_leaves(space: Space, change: Callable[[Space], Space]) -> Space:
+    """Return a copy of the space in which each leaf is replaced by `change(leaf)`."""
     if isinstance(space, spaces.Dict):
         pairs = [(key, with_leaves(child, change)) for key, child in space.items()]
         return spaces.Dict(pairs, sort_keys=space.sort_keys)
@@ -204,7 +224,7 @@ def with_leaves(space: Space, change: Callable[[Space], Space]) -> Space:
 
 
 def seated(space: Space, seats: int) -> Space:
-    """Return the space of one value for each seat: the leaves, each behind a seat axis."""
+    """Return the space of all seats' values: a Tuple of the leaves, each with a seat axis first."""
 
     def widened(leaf: Any) -> Space:
         def each(value: Any) -> np.ndarray:
@@ -237,7 +257,7 @@ def split(space: Space, value: Any) -> list[Any]:
 
 
 def join(space: Space, parts: Iterator[Any]) -> Any:
-    """Undo `split`."""
+    """Undo `split`: nest one part per leaf in dicts and tuples, as the space does."""
     if type(space) not in _COMMON_LEAVES:
         if isinstance(space, spaces.Dict):
             return {key: join(child, parts) for key, child in space.items()}

@@ -1,4 +1,9 @@
-"""Plain data and numpy arrays as msgpack. Nothing here can run code or import a module."""
+"""Serializes plain data and numpy arrays with msgpack. Decoding never runs code or imports.
+
+The result is a header frame, which is msgpack, and for large arrays a payload frame with their
+bytes. msgpack extension types represent arrays and numpy scalars. A tuple, an object array or a
+pickle is a list whose first item is an empty extension, called a mark.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +20,7 @@ from envwire.protocol import limits
 from envwire.protocol.errors import ProtocolError, UsageError, UsageTypeError
 
 _ARRAY, _ARRAY_IN_PAYLOAD, _SCALAR, _TUPLE, _OBJECTS, _PICKLED = 1, 2, 3, 4, 5, 6
-INLINE_BYTES = 512
+INLINE_BYTES = 512  # Larger arrays go in the payload frame.
 _MARKS = {code: msgpack.ExtType(code, b"") for code in (_TUPLE, _OBJECTS, _PICKLED)}
 _TUPLE_MARK, _OBJECTS_MARK, _PICKLED_MARK = _MARKS.values()
 
@@ -32,15 +37,15 @@ _PLAIN = frozenset({type(None), bool, int, float, str, bytes, np.ndarray})
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Pickled:
-    """The bytes of a pickle. They are only carried here: see `system.processes.pickles`."""
+    """A pickle's bytes, which this module never loads. See `system.processes.pickles`."""
 
     content: np.ndarray
 
 
 def is_plain(value: Any, depth: int = 4) -> bool:
-    """Say whether a value can be sent, and would arrive with the very same types.
+    """Return whether a value can be sent and would arrive with exactly the same types.
 
-    `depth` counts the levels of the message around it.
+    `depth` is how deeply the value is nested within its message.
     """
     kind = type(value)
     if kind is int:
@@ -57,9 +62,9 @@ def is_plain(value: Any, depth: int = 4) -> bool:
 
 
 def pack(value: Any, lenient: bool = False) -> list[bytes]:
-    """Return the header frame, then a payload frame if `value` holds large arrays.
+    """Return the header frame, and a payload frame if `value` holds large arrays.
 
-    What is no plain data is refused, or if `lenient` goes as its `repr`.
+    An object that is not plain data raises UsageError. If `lenient`, its `repr` is sent instead.
     """
     payload: list[Any] = []
 
@@ -100,6 +105,7 @@ def _ext(code: int, data: bytes) -> Any:
 
 
 def _simplify(item: Any) -> Any:
+    """Convert an object that msgpack does not know to one that it does, or raise UsageError."""
     if isinstance(item, np.generic) and item.dtype in _TAGS:
         return _ext(_SCALAR, _TAGS[item.dtype] + item.tobytes())
     if type(item) is Pickled:
@@ -127,7 +133,10 @@ def _simplify(item: Any) -> Any:
 
 
 def unpack(header: bytes, payload: bytes | memoryview = b"") -> Any:
-    """Return the raw value. Arrays are views of the frames; pass free-form parts to `settle`."""
+    """Decode frames, or raise ProtocolError. Arrays in the result are views of the frames.
+
+    Tuples, object arrays and pickles are still marked lists. `settle` converts them.
+    """
     if len(header) > limits.MAX_HEADER_BYTES or len(payload) > limits.MAX_PAYLOAD_BYTES:
         raise ProtocolError(
             f"A frame is past the limit of {limits.MAX_HEADER_BYTES:,} bytes for the header or "
@@ -151,7 +160,8 @@ def unpack(header: bytes, payload: bytes | memoryview = b"") -> Any:
             return np.frombuffer(data, dtype, offset=start).reshape(shape)
         if code != _ARRAY_IN_PAYLOAD:
             raise ValueError(f"unknown extension type {code}")
-        # Arrays follow each other and never overlap, so a small message stays small.
+        # Arrays lie one after another and cannot overlap. So a small payload cannot be made to
+        # decode to many large arrays.
         array = np.frombuffer(payload, dtype, math.prod(shape), used).reshape(shape)
         used += array.nbytes + -array.nbytes % 8
         return array
@@ -170,7 +180,7 @@ def unpack(header: bytes, payload: bytes | memoryview = b"") -> Any:
 
 
 def settle(value: Any, depth: int = 0) -> Any:
-    """Return a free-form unpacked value with its tuples back, refusing deep nesting."""
+    """Finish decoding a value from `unpack`: convert its marked lists, and limit its depth."""
     kind = type(value)
     if kind in _PLAIN or isinstance(value, np.generic):
         return value
@@ -190,7 +200,7 @@ def settle(value: Any, depth: int = 0) -> Any:
 
 
 def _objects(parts: list[Any]) -> np.ndarray:
-    """Take a shape and the items."""
+    """Build an object array from a list of its shape followed by its items."""
     try:
         return np.fromiter(parts[1:], object, len(parts) - 1).reshape(parts[0])
     except (TypeError, ValueError, IndexError, OverflowError):
@@ -198,7 +208,7 @@ def _objects(parts: list[Any]) -> np.ndarray:
 
 
 def to_blob(value: Any) -> bytes:
-    """Return both frames as one string: the header's length as a u32, header, payload."""
+    """Serialize a value to one byte string: the header's length as a u32, header, payload."""
     frames = pack(value)
     return b"".join([struct.pack("<I", len(frames[0])), *frames])
 

@@ -1,6 +1,11 @@
-"""The daemon, which hands out workers and is not on the data path.
+"""The server, which starts and ends workers for clients. Steps do not pass through it.
 
-Read `daemon`, `sessions`, then `template`, which starts each `worker_process` and keeps them in its
-`process_table`. `private` is one pool's own server, with its `owner`'s logging, and `standalone` a
-worker without one. The rest serve the operator: `settings`, `keygen`, `status` and `metrics`.
+Read:
+- `daemon`: the request loop.
+- `sessions`: which client has which workers.
+- `template`: the child process that forks workers. It tracks them in a `process_table`, and each
+  runs `worker_process`.
+- `private`: the server that a pool starts for itself. `owner` forwards its envs' logging.
+- `standalone`: a single worker without a server.
+- `settings`, `keygen`, `status` and `metrics`: tools for a daemon's operator.
 """

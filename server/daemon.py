@@ -1,4 +1,4 @@
-"""The server's loop: hands out workers, and takes them back when their client is gone."""
+"""The server's request loop. It starts workers for clients, and ends them when a client leaves."""
 
 from __future__ import annotations
 
@@ -32,10 +32,16 @@ def serve(
     ready: Callable[[Address], None],
     set_up_worker: Callable[[], None] | None = None,
 ) -> None:
-    """Serve on the main thread until SIGTERM or SIGINT; `ready` gets the real address."""
+    """Serve until SIGTERM or SIGINT. Call this on the main thread.
+
+    Args:
+        settings: The address, the allow-lists and the limits.
+        ready: Called with the bound address once the server listens.
+        set_up_worker: Called in each new worker process before it makes any env.
+    """
     machine.reserve_files(2 * settings.max_sessions + 64)
     with contextlib.ExitStack() as cleanup:
-        # First, so that no worker inherits the daemon's socket or its locks.
+        # Fork the template first, so that workers do not inherit the server's socket or locks.
         template = Template(settings.catalog, settings.keys, settings.max_envs, set_up_worker)
         cleanup.callback(template.close)
         folder = cleanup.enter_context(socket_folder())
@@ -58,9 +64,10 @@ def serve(
 def _exporting(
     settings: ServerSettings, wanted: Address, report: Callable[[], dict[str, Any]]
 ) -> Iterator[None]:
+    """Serve Prometheus metrics at the `wanted` address within the block."""
     from envwire.server import metrics
 
-    probe, address = binding.listen(wanted)
+    probe, address = binding.listen(wanted)  # Resolves the host, and a port of 0.
     probe.close()
     if not (binding.is_local(address) or settings.insecure):
         raise UsageError(
@@ -77,14 +84,17 @@ class _Daemon:
         self._settings, self._listener, self._sessions = settings, listener, sessions
         self._meter = StatusReporter(sessions)
         self._stop_at: float | None = None
-        self._lock = threading.RLock()  # The metrics' threads read the sessions too.
+        self._lock = threading.RLock()  # The metrics server's threads also read the sessions.
 
     def report(self) -> dict[str, Any]:
         with self._lock:
             return self._meter.report() | {"draining": self._stop_at is not None}
 
     def drain(self, *_: Any) -> None:
-        """Refuse new sessions, and stop when the last has left. A second call stops at once."""
+        """The signal handler: refuse new sessions, and stop when the last one has closed.
+
+        The server stops after the drain timeout in any case. A second call stops it at once.
+        """
         wait_s = self._settings.drain_timeout_s if self._stop_at is None else 0.0
         self._stop_at = time.monotonic() + wait_s
 
@@ -103,8 +113,9 @@ class _Daemon:
                         sessions.close(session, "its client is gone")
                 if time.monotonic() >= next_sample:
                     next_sample = time.monotonic() + 1.0
-                    sessions.template.exits()  # Reaps the dead, and notices a dead template.
+                    sessions.template.exits()  # Reaps dead workers, and exits if the template died.
                     self._meter.sample()
+            # A private server's owner has died.
             if self._settings.owner not in (None, os.getppid()):
                 break
         with self._lock:

@@ -12,7 +12,7 @@ from envwire.protocol.errors import UsageError
 
 
 def write_key_pair(name: Path) -> tuple[Path, Path]:
-    """Return the paths of the public and the secret key. An existing key is never replaced."""
+    """Write NAME.key and NAME.key_secret, and return their paths. Never overwrites a file."""
     stem = str(checks.path("The key's name", name)).removesuffix(".key_secret").removesuffix(".key")
     public, secret = (key.decode() for key in zmq.curve_keypair())
     text = (

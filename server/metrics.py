@@ -47,7 +47,7 @@ class _StatusCollector(Collector):
 
 @contextlib.contextmanager
 def exporting(address: Address, report: Callable[[], dict[str, Any]]) -> Iterator[None]:
-    """Serve HTTP from threads, which call `report`."""
+    """Serve the metrics over HTTP within the block. Background threads call `report`."""
     registry = CollectorRegistry()
     registry.register(_StatusCollector(report))
     try:

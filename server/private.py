@@ -1,7 +1,8 @@
-"""A server for one pool, in a fresh interpreter.
+"""A private server: the server that a pool starts for itself when it is given no address.
 
-Unlike a fork it is safe after threads or CUDA have started, and unlike multiprocessing's spawn it
-never imports the owner's `__main__`.
+The pool's process is the server's "owner". The server runs in a fresh interpreter. Unlike a fork,
+that is safe after the owner has started threads or CUDA. Unlike multiprocessing's spawn, it never
+imports the owner's `__main__`.
 """
 
 from __future__ import annotations
@@ -33,9 +34,12 @@ _BOOT = (
 
 
 class PrivateServer:
-    """The owner's handle. `factories` are pickled callables, by the name that an EnvSpec uses.
+    """Starts and stops a private server, from the owner's process.
 
-    For an owner on another host it listens at `bind`, and `keys` admit that owner alone.
+    Args:
+        factories: Pickled env factories, by the name that their EnvSpec uses.
+        bind: A TCP address to listen at, for a pool on another host. A unix socket by default.
+        keys: With `bind`, the keys that admit only that pool.
     """
 
     def __init__(
@@ -49,7 +53,7 @@ class PrivateServer:
     def address(self) -> Address:
         """Return where the server listens, starting it if it is not running."""
         if self._address is None or self._process is None or self._process.poll() is not None:
-            self._address = None  # Until it is known, in case of an interrupt.
+            self._address = None  # So that an interrupt during the start leaves no stale address.
             self.stop()
             try:
                 self._address = self._start()
@@ -71,14 +75,15 @@ class PrivateServer:
                     stdin=subprocess.DEVNULL,
                     pass_fds=[theirs.fileno(), *filter(None, [log_socket])],
                     env=machine.ONE_THREAD | dict(os.environ),
-                    start_new_session=True,  # The owner decides what a Ctrl-C means.
+                    start_new_session=True,  # Ctrl-C reaches only the owner.
                 )
             try:
                 ours.send((os.getpid(), self._factories, self._bind, self._keys, context))
                 answer = ours.recv() if ours.poll(_START_TIMEOUT_S) else _too_slow()
             except (EOFError, OSError):
                 answer = None
-                # It is on its way out. Our SIGTERM would hide its own exit status.
+                # The server is exiting. Wait for it, since our SIGTERM would hide its real exit
+                # code.
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self._process.wait(_EXIT_TIMEOUT_S)
         if not isinstance(answer, Address):
@@ -90,7 +95,7 @@ class PrivateServer:
         return answer
 
     def stop(self) -> int | None:
-        """Ask, then kill. Return the exit code, if it was running."""
+        """Send SIGTERM, and SIGKILL if needed. Return the exit code, or None if it never started."""
         try:
             return self._end_process()
         finally:
@@ -118,12 +123,14 @@ def _too_slow() -> ConnectError:
 
 
 def main() -> None:
-    # Imported here: the owner needs only the class above, and no emulator.
+    """The entry point of the server's process."""
+    # Imported here because the owner also imports this module, and should not load an emulator.
     from envwire.server.daemon import serve
     from envwire.server.settings import ServerSettings
     from envwire.workers.backends.catalog import Catalog
 
-    # A stopped server must wake to notice that its owner is gone. At a thread's end it is harmless.
+    # A server that was stopped (SIGSTOP) must resume to notice that its owner has died. Linux also
+    # sends this signal when only the owner's starting thread ends, where SIGCONT is harmless.
     host.signal_at_parents_death(signal.SIGCONT)
     logging.getLogger("envwire").addHandler(logging.NullHandler())  # The pool reports faults.
     pipe: Connection[object, Any] = Connection(int(sys.argv.pop()))
@@ -146,9 +153,9 @@ def main() -> None:
         os.set_inheritable(log_socket, False)
         logs = socket.socket(fileno=log_socket)
         set_up = owner.OwnerContext(authkey=authkey, log_levels=levels, log_socket=logs).install
-    with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # Likewise.
+    with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # The owner was interrupted.
         try:
             serve(settings, pipe.send, set_up)
         except Error as error:
             pipe.send(error)
-    os._exit(0)  # Everything is closed, and the owner is waiting.
+    os._exit(0)  # Skip Python's slow shutdown: all is closed, and the owner is waiting.

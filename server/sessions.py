@@ -1,4 +1,4 @@
-"""Who has which workers, within the operator's limits."""
+"""Tracks which client has which workers, and enforces the operator's limits."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ log = logging.getLogger("envwire.server")
 
 @dataclass(slots=True, kw_only=True)
 class WorkerRecord:
+    """One running worker. `counter` is its row in `Template.counters`."""
+
     pid: int
     address: Address
     order: m.Order
@@ -33,7 +35,7 @@ class WorkerRecord:
 
 @dataclass(slots=True, kw_only=True)
 class Totals:
-    """What workers that no longer exist have added up to."""
+    """The steps and faults of workers that have ended."""
 
     steps: int = 0
     faults: int = 0
@@ -41,6 +43,8 @@ class Totals:
 
 @dataclass(slots=True, kw_only=True)
 class Session:
+    """One client's workers. It lasts as long as `connection`, an id from the Listener."""
+
     number: int
     label: str
     connection: int
@@ -51,7 +55,15 @@ class Session:
 
 
 class Sessions:
-    """Workers start and end only when their client asks or leaves: it alone can rebuild them."""
+    """All sessions of a server.
+
+    A worker starts or ends only when its client asks or disconnects. The server never restarts one
+    by itself, because only the client can rebuild the worker's envs.
+
+    Attributes:
+        live: The open sessions, by token.
+        past: The totals of the sessions that have closed.
+    """
 
     def __init__(
         self, settings: ServerSettings, template: Template, address: Address, folder: Path
@@ -68,8 +80,12 @@ class Sessions:
         return [worker for session in self.live.values() for worker in session.workers.values()]
 
     def launch(self, request: m.Launch, token: bytes, connection: int) -> m.Launched:
+        """Start all of the requested workers, or none."""
         session = self.live.get(token)
-        if request.keep is not None:  # Its client may have missed the answer to an earlier Launch.
+        # An interrupted client may have missed the reply to an earlier Launch, and with it the
+        # token. So also look the session up by connection, and end the workers that it does not
+        # know of.
+        if request.keep is not None:
             on_connection = (each for each in self.live.values() if each.connection == connection)
             if session := session or next(on_connection, None):
                 self._end_workers(session, sorted(session.workers.keys() - set(request.keep)))
@@ -83,7 +99,7 @@ class Sessions:
             log.info("Session %d opened by %s", session.number, label or "an unnamed client")
         assert session is not None
         session.connection = connection
-        # Spinning shortens the wake-up only while every worker has a core to itself.
+        # Busy-waiting helps only while every worker has a core to itself.
         spin = len(self.workers) + len(request.workers) <= host.usable_cores()
         leases: list[m.Lease] = []
         try:
@@ -94,7 +110,7 @@ class Sessions:
             if is_new:
                 self.close(session, "its workers could not start")
             raise
-        self.template.end_standbys(session.token)  # Nobody has asked for them.
+        self.template.end_standbys(session.token)  # Those that no order has resumed.
         return m.Launched(session=session.token, workers=leases)
 
     def _check_limits(self, request: m.Launch, new_session: bool) -> None:
@@ -140,6 +156,7 @@ class Sessions:
         )
 
     def release(self, session: Session, request: m.Release) -> m.Released:
+        """End one worker that its client has given up on."""
         if request.worker not in session.workers:
             return m.Released()
         pid = session.workers[request.worker].pid
@@ -160,6 +177,7 @@ class Sessions:
     def _end_workers(
         self, session: Session, numbers: list[int], grace_s: float = 0.0
     ) -> list[int | None]:
+        """Return each worker's exit code, or None if it was still running after `grace_s`."""
         workers = [session.workers.pop(number) for number in numbers]
         codes = self.template.end([worker.pid for worker in workers], grace_s)
         for worker in workers:

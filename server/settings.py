@@ -1,4 +1,4 @@
-"""What the operator decides."""
+"""A server's settings. docs/daemons.md explains the command-line flag for each."""
 
 from __future__ import annotations
 
@@ -24,7 +24,9 @@ class ServerSettings:
     max_worker_memory_mib: int = 2048  # 0: no limit.
     metrics: Address | None = None
     drain_timeout_s: float = 30.0
-    owner: int | None = None  # A private server ends with this parent process, or its session.
+    # For a private server: its parent's pid. The server ends when that process dies or its session
+    # closes.
+    owner: int | None = None
 
     def __post_init__(self) -> None:
         checks.integer("--max-envs", self.max_envs, 1, 4 * limits.MAX_ENVS_PER_POOL)
@@ -40,6 +42,7 @@ class ServerSettings:
         return self.max_worker_memory_mib << 20 or None
 
     def check_exposure(self, bound: Address) -> None:
+        """Refuse to listen for other hosts without keys, unless the operator passed --insecure."""
         if not (binding.is_local(bound) or self.keys or self.insecure):
             raise UsageError(
                 f"{bound} is open to other hosts. Pass --key and --allow-client (`envwire keygen` "

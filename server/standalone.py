@@ -1,4 +1,4 @@
-"""One worker as a daemon of its own."""
+"""`envwire worker`: one worker that clients connect to directly, without a server."""
 
 from __future__ import annotations
 

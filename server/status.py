@@ -16,13 +16,15 @@ _MAX_LISTED_WORKERS = 2048  # Keeps a report within the header's limit.
 
 
 class StatusReporter:
+    """Builds a server's status report: memory, steps and faults, by session and in total."""
+
     def __init__(self, sessions: Sessions) -> None:
         self._sessions = sessions
         self._started = time.monotonic()
         self._samples: deque[tuple[float, dict[int, int]]] = deque(maxlen=_RATE_WINDOW_S)
 
     def sample(self) -> None:
-        """Call about once a second; rates are taken over the last few samples."""
+        """Record the step counts. Call about once a second: rates cover the last few samples."""
         steps = {s.number: self._totals(s)[0] for s in self._sessions.live.values()}
         self._samples.append((time.monotonic(), steps))
 
@@ -84,6 +86,7 @@ class StatusReporter:
         }
 
     def _totals(self, session: Session) -> tuple[int, int]:
+        """Return the session's (steps, faults), including those of workers that have ended."""
         rows = [worker.counter for worker in session.workers.values()]
         steps, errors = self._sessions.template.counters[rows, :2].sum(axis=0).tolist()
         return session.past.steps + steps, session.past.faults + errors

@@ -1,8 +1,10 @@
-"""The warm process that workers are forked from.
+"""The template: the server's child process from which all workers are forked.
 
-A process with a ZeroMQ context cannot fork safely, so the server forks this one before it makes
-its own. The template has imported everything and loaded the games, and a child costs milliseconds.
-Where forking is not safe, `host.start_child` starts interpreters instead.
+A process with a ZeroMQ context cannot fork safely, so the server forks the template before it
+creates its own context. The template has all imports done and games loaded, so a new worker takes
+milliseconds. The POSIX back end starts a new interpreter for each worker instead.
+
+`Template` runs in the server, and calls `_TemplateProcess`'s methods through a pipe.
 """
 
 from __future__ import annotations
@@ -38,13 +40,25 @@ from envwire.workers.backends.catalog import Catalog, preload
 from envwire.workers.fd_socket import listen_for_fds
 
 _ANSWER_TIMEOUT_S, _TAKEOVER_TIMEOUT_S, _EXIT_TIMEOUT_S = 120.0, 30.0, 4.0
-_REAP_INTERVAL_S = 0.1  # An env's child keeps a dead worker's connection open until it is ended.
+# How often to check for dead workers. A process that an env started keeps its dead worker's
+# connection open, which hides the crash from the client until we end that process.
+_REAP_INTERVAL_S = 0.1
 
 
 class Template:
-    """The server's handle. Make it on the main thread, before any ZeroMQ context or socket.
+    """The server's handle on the template process.
 
-    `set_up` is called first in each worker.
+    Create it on the main thread, before any ZeroMQ context or socket.
+
+    Args:
+        catalog: The envs that workers may build.
+        keys: The keys that workers require of clients, if any.
+        max_workers: The most workers that can exist at once.
+        set_up: Called first in each new worker.
+
+    Attributes:
+        counters: Shared int64 memory with a row per worker, which begins with the worker's counts
+            of steps and errors.
     """
 
     def __init__(
@@ -65,7 +79,7 @@ class Template:
             self.pid = host.start_child(_serve, given, [self._pipe])
 
     def spawn(self, plan: WorkerPlan) -> tuple[int, Address, bool]:
-        """Return the new worker's pid, its address, which is listening, and if it was a standby."""
+        """Start a worker. Return its pid, the address at which it listens, and if it was a standby."""
         pid, address, resumed = self._ask("spawn", plan)
         self._workers.add(pid)
         return pid, address, resumed
@@ -77,15 +91,19 @@ class Template:
         return codes
 
     def end_standbys(self, session: bytes) -> None:
-        """End those that a session's released workers have left."""
+        """End the standbys of a session's released workers."""
         self._ask("end_standbys", session)
 
     def exits(self) -> dict[int, int]:
-        """Return the exit codes of the workers that have died and are not yet ended."""
+        """Return exit codes by pid, for workers that have died but have not been passed to `end`."""
         return dict(self._ask("exits"))
 
     def close(self) -> None:
-        """It ends all its descendants when its pipe closes, unless it has been killed itself."""
+        """Stop the template and all workers.
+
+        The template ends its descendants when its pipe closes. In case it was killed before it
+        could, the workers' process groups are also killed from here.
+        """
         self._pipe.close()
         os.kill(self.pid, signal.SIGCONT)
         deadline = time.monotonic() + _EXIT_TIMEOUT_S
@@ -111,25 +129,28 @@ class Template:
         return answer
 
 
-class _Forker:
+class _TemplateProcess:
+    """The template's side of the pipe. Each request names one of its methods."""
+
     def __init__(self, pipe: Connection[Any, Any], common: dict[str, Any]) -> None:
         self._plans, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
         self._pipe, self._common = pipe, WorkerContext(**common, plans=theirs)
         self._processes = processes = ProcessTable()
         self.end, self.exits = processes.end, processes.exits
         self.end_standbys = processes.end_standbys
-        self._warm = False
+        self._has_pixel_kernel = False
 
     def serve(self) -> None:
-        # It has to outlive a server that is killed, for as long as it takes to end the workers.
+        # Leave the server's process group. If that group is killed, we must live long enough to end
+        # the workers.
         os.setpgid(0, 0)
         host.signal_at_parents_death(signal.SIGCONT)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # Workers may print to the terminal,
+        signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # Lets workers print to the terminal.
         with open(os.devnull) as nothing:
-            os.dup2(nothing.fileno(), 0)  # but reading from it would stop them.
-        machine.keep_freed_memory()  # For the workers' states.
+            os.dup2(nothing.fileno(), 0)  # Reading the terminal would stop a background process.
+        machine.keep_freed_memory()  # Workers inherit this, which speeds up cloning states.
         try:
             with contextlib.suppress(EOFError, ConnectionError):
                 while True:
@@ -167,17 +188,21 @@ class _Forker:
         return pid, address, bool(resumed)
 
     def _preload(self, plan: WorkerPlan) -> None:
+        """Load what the order hints at, so that this worker and later ones inherit it."""
         if game := plan.order.game:
             preload(game if self._common.catalog.serves_game(game) else "")
         if plan.order.mailbox:
             mailbox.compiled_part()
-        has_kernel = plan.order.game in roms.bundled_roms()  # The console brings its own.
-        if plan.order.reduces and not (has_kernel or self._warm):
+        has_kernel = plan.order.game in roms.bundled_roms()  # The console reduces pixels itself.
+        if plan.order.reduces and not (has_kernel or self._has_pixel_kernel):
             reducer.warm_up()
-            self._warm = True
+            self._has_pixel_kernel = True
 
     def _resume(self, plan: WorkerPlan, sockets: list[socket.socket]) -> int | None:
-        """Make the standby of the plan's checkpoint a worker, if there is one. Return its pid."""
+        """Turn the standby from the order's recovery checkpoint into a worker, and return its pid.
+
+        Returns None if there is no such standby, or if it does not confirm in time.
+        """
         if (pid := self._processes.take_standby(plan.session, plan.order.checkpoint or 0)) is None:
             return None
         worker_process.send_plan(self._plans, plan, sockets)
@@ -190,17 +215,18 @@ class _Forker:
                 if int(self._plans.recv(64)) == pid:
                     return pid
         os.kill(pid, signal.SIGKILL)
-        with contextlib.suppress(BlockingIOError):  # Take back the plan, if it has not read that.
+        with contextlib.suppress(BlockingIOError):  # Discard the plan if the standby never read it.
             self._common.plans.recv(1, socket.MSG_DONTWAIT)
         standbys_in(self._common.counters, plan.counter)[:] = 0
         return None
 
 
 def _serve(*arguments: Any) -> None:
-    _Forker(*arguments).serve()
+    _TemplateProcess(*arguments).serve()
 
 
 def _listen(plan: WorkerPlan) -> tuple[socket.socket, Address]:
+    """Bind the worker's socket, on the first free port of `plan.ports` if that is set."""
     if plan.ports is None:
         return binding.listen(plan.address)
     for port in plan.ports:

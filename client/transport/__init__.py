@@ -1,6 +1,10 @@
-"""Talking to servers and workers.
+"""The client's connections to servers and workers.
 
-Read `worker_handle`, one worker's states and `requests`, then `poller`, which waits for all of
-them on a `router_socket`. `mailboxes` carry steps on this host. `servers` leases workers, over a
-`connection`.
+Read:
+- `worker_handle`: the state of one worker, and its pending `requests`. `schema` validates what the
+  worker says of its envs.
+- `poller`: waits for all workers at once, on one `router_socket`.
+- `mailboxes` and `memory`: shared memory with workers on this host.
+- `servers`: asks a server for workers, over a blocking `connection`.
+- `faults`: failures as data.
 """

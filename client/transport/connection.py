@@ -1,4 +1,4 @@
-"""A plain request-and-reply connection to one server or worker."""
+"""A blocking request-and-reply connection to one server or worker."""
 
 from __future__ import annotations
 
@@ -20,18 +20,20 @@ from envwire.protocol.keys import Keys
 
 
 class Connection:
-    """Connects at the first request, and again after a failure. A context manager."""
+    """Connects at the first request, and again after a failure. Use it as a context manager."""
 
     def __init__(self, address: Address, keys: Keys | None = None) -> None:
         self.address = address
-        self.resolved = address  # With a numeric host, once connected.
+        self.resolved = address  # Once connected, its host is a numeric IP address.
         self._keys = keys
         self._router = RouterSocket(new_context())
         self._peer = b""
         self._last_id = 0
-        self._under_way: bytes | None = None  # The last frame of an exchange that has not ended.
+        # The last frame of the current request. Still set at the next one if we were interrupted.
+        self._unfinished_frame: bytes | None = None
 
     def hello(self, timeout_s: float) -> m.Welcome:
+        """Return the peer's Welcome, after checking its protocol version and its role."""
         welcome: m.Welcome = self.ask(m.Hello(version=limits.PROTOCOL_VERSION), timeout_s)
         if welcome.version != limits.PROTOCOL_VERSION:
             raise VersionMismatchError(
@@ -43,11 +45,11 @@ class Connection:
         return welcome
 
     def ask(self, request: Any, timeout_s: float, token: bytes = b"") -> Any:
-        """Return the reply that belongs to `request`, or raise the peer's refusal."""
+        """Send a request and return its reply. An Error reply is raised as an exception."""
         self._last_id += 1
         deadline = time.monotonic() + timeout_s
         reply = self.exchange(codec.encode(request, self._last_id, token), timeout_s)
-        while 0 < reply.id < self._last_id:  # The answer to a request that was interrupted.
+        while 0 < reply.id < self._last_id:  # Skip replies to requests that were interrupted.
             if (left_s := deadline - time.monotonic()) <= 0:
                 raise ProtocolError(f"{self.address} keeps answering earlier requests.")
             reply = self.exchange([], left_s)
@@ -61,13 +63,14 @@ class Connection:
         return message
 
     def exchange(self, frames: list[bytes], timeout_s: float) -> codec.Envelope:
-        """Send any frames as they are, and return the next message."""
-        # A new socket would mend it too, but a server ends the session with its connection.
-        if self._under_way is not None:
-            self._router.mend(self._under_way)
-        self._under_way = frames[-1] if frames else b""
+        """Send raw frames, or nothing if there are none, and return the next message received."""
+        # An interrupt may have left the socket in the middle of a message. Reconnecting would fix
+        # that too, but a server ends the session when its connection closes.
+        if self._unfinished_frame is not None:
+            self._router.mend(self._unfinished_frame)
+        self._unfinished_frame = frames[-1] if frames else b""
         envelope = self._exchange(frames, timeout_s)
-        self._under_way = None
+        self._unfinished_frame = None
         return envelope
 
     def _exchange(self, frames: list[bytes], timeout_s: float) -> codec.Envelope:

@@ -1,6 +1,7 @@
-"""Hands a worker of this host memory and bells.
+"""Sends shared memory and wakeup fds to a worker on this host, as file descriptors.
 
-Such a file has no name to leak, and on Linux does not count against a small /dev/shm.
+The memory files have no name, so they cannot leak. On Linux they do not count against /dev/shm,
+which is often small in containers.
 """
 
 from __future__ import annotations
@@ -16,7 +17,10 @@ from envwire.system.memory.pages import sealed_file
 
 
 def offer_memory(lease: WorkerLease, size: int, others: Sequence[int] = ()) -> mmap.mmap:
-    """Send fresh memory to the worker's side socket, where a Share request finds it."""
+    """Send new memory and the `others` descriptors to the worker, and return our mapping.
+
+    The worker picks them up when it gets a Share request.
+    """
     descriptor = sealed_file("envwire-rows", size)
     try:
         hand_over(lease, [descriptor, *others])
@@ -26,7 +30,10 @@ def offer_memory(lease: WorkerLease, size: int, others: Sequence[int] = ()) -> m
 
 
 def hand_over(lease: WorkerLease, descriptors: list[int], number: int = 0) -> None:
-    """Send descriptors to the worker's side socket, or raise OSError. `number` is an Attach's."""
+    """Send descriptors to the worker's side socket, or raise OSError.
+
+    `number` is how a later Attach or Branch refers to them. Those for Share have none.
+    """
     with socket.socket(socket.AF_UNIX) as side:
         side.settimeout(5)
         side.connect(lease.address.side_path)

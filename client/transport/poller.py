@@ -1,4 +1,4 @@
-"""Moves messages between the handles and their workers, and notices when a worker fails."""
+"""Waits for the replies of all of a pool's workers, and detects workers that fail."""
 
 from __future__ import annotations
 
@@ -20,18 +20,24 @@ Deliver = Callable[[WorkerHandle, PendingRequest, Any], None]
 
 
 class Poller:
-    """Gives `deliver` the replies of workers that are SERVING. Lists the FAILED in `failed`.
+    """Receives replies, and passes those of SERVING workers to `deliver`.
 
-    A wait also ends at the `wakeup_fd` of the pool's mailboxes.
+    Args:
+        deliver: Called with the worker, the request and its reply.
+        spin_s: How long a wait may busy-poll before it blocks.
+        wakeup_fd: If the pool has mailboxes, the descriptor through which workers end a wait.
+
+    Attributes:
+        failed: The FAILED workers that are not yet disconnected, as an ordered set.
     """
 
     def __init__(self, deliver: Deliver, spin_s: float, wakeup_fd: int | None) -> None:
         self.failed: dict[WorkerHandle, None] = {}
         self._deliver, self._spin_s, self._wakeup_fd = deliver, spin_s, wakeup_fd
-        self._rung = [(wakeup_fd, select.POLLIN)]
+        self._only_woken = [(wakeup_fd, select.POLLIN)]  # `poll`'s result if no socket is ready.
         self._context = new_context()
         self._workers: dict[bytes, WorkerHandle] = {}
-        self._inspect_at = 0.0
+        self._next_check_at = 0.0
         self._open()
 
     def _open(self) -> None:
@@ -63,20 +69,20 @@ class Poller:
 
     def pump(self) -> None:
         """Handle one message, or wait up to a tick. Check for failed workers when that is due."""
-        if not (self._router.may_have_input and self._move()):
+        if not (self._router.may_have_input and self._receive_one()):
             events = self._wait(TICK_S)
-            if events != self._rung:
-                self._heed(events or [(self._router.loss_descriptor, 0)])
-        if time.monotonic() >= self._inspect_at:
-            self._inspect()
+            if events != self._only_woken:
+                self._note_events(events or [(self._router.loss_descriptor, 0)])
+        if time.monotonic() >= self._next_check_at:
+            self._detect_failures()
 
     def catch_up(self) -> None:
         """Handle what has arrived, without waiting."""
-        self._heed(self._waiter.poll(0))
+        self._note_events(self._waiter.poll(0))
         if self._router.may_have_input:
             self._drain()
-        if time.monotonic() >= self._inspect_at:
-            self._inspect()
+        if time.monotonic() >= self._next_check_at:
+            self._detect_failures()
 
     def wait_for(self, worker: WorkerHandle, pending: PendingRequest) -> Any:
         """Return the reply of a worker that is STARTING, or None if it fails."""
@@ -85,15 +91,15 @@ class Poller:
         reply, pending.reply = pending.reply, None
         return reply
 
-    def _heed(self, events: list[tuple[int, int]]) -> None:
+    def _note_events(self, events: list[tuple[int, int]]) -> None:
         for descriptor, _ in events:
             if descriptor != self._wakeup_fd:
                 self._router.may_have_input = True
                 if descriptor == self._router.loss_descriptor:
-                    self._inspect_at = 0.0
+                    self._next_check_at = 0.0
 
-    def _move(self) -> bool:
-        """Say whether a message was waiting."""
+    def _receive_one(self) -> bool:
+        """Handle one message if there is one, and return whether there was."""
         if (received := self._router.receive(wait=False)) is None:
             return False
         worker = self._workers.get(received[0])
@@ -117,18 +123,24 @@ class Poller:
         self.failed[worker] = None
 
     def _drain(self) -> None:
-        # The bound keeps a flood from holding us here. A run of tasks may bring a message too.
+        """Handle the messages that have already arrived."""
+        # Bounded, so that a flooding peer cannot keep us here. Expect at most one reply per
+        # request, and one per env for task batches.
         for _ in range(sum(len(w.unanswered) + len(w.envs) for w in self._workers.values())):
-            if not self._move():
+            if not self._receive_one():
                 break
 
-    def _inspect(self) -> None:
+    def _detect_failures(self) -> None:
+        """Fail the workers whose connection is lost or whose reply is overdue."""
         now = time.monotonic()
-        self._inspect_at = now + 5 * TICK_S
+        self._next_check_at = now + 5 * TICK_S
         lost = self._router.lost()
+        # A list, because `overdue` also starts timers and must be called for every worker.
         if not (lost or any([worker.overdue(now) for worker in self._workers.values()])):  # noqa: C419
             return
-        self._drain()  # It may be we who were late, in a debugger say: what has arrived is on time.
+        # This process may be the late one, say after a breakpoint. Replies that have arrived count
+        # as on time.
+        self._drain()
         for peer, worker in self._workers.items():
             if loss := lost.get(peer):
                 self._fail(worker, ErrorCode.CRASH, f"was lost ({loss.reason})", loss is CLOSED)

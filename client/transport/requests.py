@@ -1,4 +1,4 @@
-"""A request on its way to a worker, and whether a reply fits it."""
+"""Pending requests, and checks that a reply has the right shape for its request."""
 
 from __future__ import annotations
 
@@ -17,21 +17,22 @@ _PER_ENV = ("envs", "seeds", "keep_game", "pool_prologue", "states", "values")
 
 @dataclasses.dataclass(slots=True)
 class PendingRequest:
-    """A request, and what has become of it."""
+    """A request to a worker, with its bookkeeping."""
 
     request: Any
     # The pool's indices of the request's envs. There are none if the pool does not wait for it.
     slots: list[int] = dataclasses.field(default_factory=list)
-    id: int = 0  # 0 for a run of tasks that was answered by a message.
-    tasks: int = 0  # How many its worker's mailbox had been given before it.
-    size: int = 0
-    strikes: int = 0  # How many workers in a row failed while it was their turn.
-    effect: Callable[[Any], Any] | None = None  # Gives what a journal keeps in the request's place.
-    reply: Any = None  # Only from a worker that does not serve the pool yet.
+    id: int = 0  # The message id, or 0 for a task batch that was answered by a message.
+    tasks: int = 0  # How many tasks had been posted to the mailbox before this request.
+    size: int = 0  # The bytes of its last frame.
+    strikes: int = 0  # How many workers in a row have failed while handling this request.
+    # Called with the answered request. Returns what the recovery journal stores in its place.
+    effect: Callable[[Any], Any] | None = None
+    reply: Any = None  # Set only while the worker is not SERVING. See `Poller.wait_for`.
 
 
 def narrowed(request: Any, positions: list[int]) -> Any:
-    """Return the same request for only some of its envs."""
+    """Return a copy of the request for a subset of its envs, at these positions in `envs`."""
     fields = {name: getattr(request, name) for name in request.__slots__}
     for name, items in fields.items():
         if items is None:
@@ -46,25 +47,32 @@ def narrowed(request: Any, positions: list[int]) -> Any:
 
 
 def steps_to_replay(state: np.ndarray) -> int:
-    """Estimate how many steps restoring a Gymnasium env plays: its log takes ten bytes for each."""
+    """Estimate how many steps restoring this Gymnasium state replays, to set the timeout.
+
+    The state's episode log takes about ten bytes per step.
+    """
     try:
         saved = values.from_blob(state.tobytes())
         return len(saved.get("episode", saved)["events"]) // 10
-    except (ProtocolError, LookupError, TypeError, AttributeError):  # It has no log.
+    except (ProtocolError, LookupError, TypeError, AttributeError):  # The state has no log.
         return 0
 
 
 def answers_of(reply: m.EnvReply) -> list[Any] | None:
-    """Return what a reply has for each env beside its row: a value, a state or a trace."""
+    """Return a reply's values, states or traces: one per env, but one in all for a Branch."""
     if isinstance(reply, m.Values):
         return reply.values
     if isinstance(reply, m.States):
         return reply.states
-    return reply.trace if reply.steps is None else [reply]  # A Branch's is for all its envs.
+    return reply.trace if reply.steps is None else [reply]
 
 
 def check_env_reply(request: Any, reply: m.EnvReply, row_bytes: int, with_rows: bool) -> None:
-    """Raise ProtocolError unless it has a part for each env. Spaces in it become objects."""
+    """Raise ProtocolError unless the reply has a well-formed entry for each env of the request.
+
+    `with_rows` is False if rows arrive through shared memory. This also converts the spaces in a
+    Values reply from plain data to objects, in place.
+    """
     count = len(request.envs)
     if isinstance(reply, m.Result):
         fits = reply.infos is None or len(reply.infos) == count
@@ -89,6 +97,7 @@ def check_env_reply(request: Any, reply: m.EnvReply, row_bytes: int, with_rows: 
 
 
 def are_rows(rows: np.ndarray | None, row_bytes: int, least: int, most: int) -> bool:
+    """Return whether this is a uint8 array of `least` to `most` rows of `row_bytes` each."""
     return (
         rows is not None
         and rows.dtype == np.uint8

@@ -18,7 +18,7 @@ from envwire.protocol.errors import ConnectError
 from envwire.protocol.keys import Keys
 from envwire.system import backlog
 
-TICK_S = 0.02
+TICK_S = 0.02  # The longest that one wait blocks.
 _MORE = int(zmq.SNDMORE)
 _SOURCE, _EVENTS, _READABLE = int(zmq.SRCFD), int(zmq.EVENTS), 1
 _names = itertools.count(1)
@@ -26,7 +26,7 @@ _names = itertools.count(1)
 
 @dataclass(frozen=True, slots=True)
 class Loss:
-    """Why a connection is over."""
+    """Why a connection failed or ended."""
 
     reason: str
     keys_refused: bool = False
@@ -47,12 +47,22 @@ _FLOODED = Loss(f"it sent more than {limits.MAX_BACKLOG_BYTES:,} bytes that were
 
 def new_context() -> zmq.Context[Any]:
     context = zmq.Context()
-    context.linger = 0  # Before any connect: a connection keeps the value it started with.
+    context.linger = 0  # Set before any connect, since a connection keeps the value it began with.
     return context
 
 
 class RouterSocket:
-    """Never reconnects by itself: a queued request must not reach a restarted peer."""
+    """A ZeroMQ ROUTER socket that connects to many peers, and reports lost connections.
+
+    It never reconnects by itself, because a queued request must not reach a restarted peer.
+
+    Attributes:
+        descriptor: A file descriptor to wait on for messages. ZeroMQ makes it edge-triggered, so it
+            can only be trusted while `may_have_input` is False.
+        may_have_input: True if the socket has been used since `receive` last found it empty. Call
+            `receive` before waiting on `descriptor`.
+        loss_descriptor: A file descriptor that becomes readable when `lost` may have news.
+    """
 
     def __init__(self, context: zmq.Context[Any]) -> None:
         self._socket = router = context.socket(zmq.ROUTER)
@@ -60,12 +70,12 @@ class RouterSocket:
         router.maxmsgsize = limits.MAX_PAYLOAD_BYTES
         router.rcvtimeo = int(TICK_S * 1000)
         router.sndhwm, router.rcvhwm = 0, 64
-        self.descriptor: int = router.fileno()  # Tells of news only while not `may_have_input`.
-        self.may_have_input = True  # Whether it was used since a `receive` last found nothing.
+        self.descriptor: int = router.fileno()
+        self.may_have_input = True
         events = f"inproc://events-{next(_names)}"
         self._monitor = router.get_monitor_socket(sum(_LOSSES) | zmq.EVENT_CONNECTED, events)
         self._monitor.rcvhwm = 0  # ZeroMQ's I/O thread would block on a full queue.
-        self.loss_descriptor: int = self._monitor.fileno()  # Tells of news for `lost`.
+        self.loss_descriptor: int = self._monitor.fileno()
         self._peers: dict[str, bytes] = {}
         self._lost: dict[bytes, Loss] = {}
         self._backlog: backlog.BacklogLimiter | None = (
@@ -75,9 +85,9 @@ class RouterSocket:
         self._events_lock = threading.RLock()
 
     def connect(self, address: Address, keys: Keys | None) -> bytes:
-        """Return the name under which the peer is reached. Failure shows later, in `lost`."""
+        """Start connecting, and return an id for the peer. A failure shows up later, in `lost`."""
         router, endpoint, self.may_have_input = self._socket, str(address), True
-        self.lost()  # Earlier events of this endpoint belong to an earlier connection.
+        self.lost()  # Consume old events, which belong to an earlier connection to this address.
         peer = b"p%d" % next(_names)
         router.ipv6 = ":" in address.host
         if keys is not None:
@@ -114,7 +124,7 @@ class RouterSocket:
         router.send(frames[-1])
 
     def receive(self, wait: bool = True) -> tuple[bytes, list[Any]] | None:
-        """Return the next message and its sender, waiting at most one tick."""
+        """Return the next message's (peer, frames), or None. With `wait`, block for up to TICK_S."""
         router = self._socket
         self.may_have_input = wait or bool(router.get(_EVENTS) & _READABLE)
         if not self.may_have_input:
@@ -125,21 +135,22 @@ class RouterSocket:
             return None
         frame = router.recv(0, False)
         frames = [frame.bytes]
-        watch = self._backlog
-        descriptor: Any = watch and frame.get(_SOURCE)
+        limiter = self._backlog
+        descriptor: Any = limiter and frame.get(_SOURCE)
         while True:
-            if watch is not None:
-                watch.note_read(descriptor, len(frame))
+            if limiter is not None:
+                limiter.note_read(descriptor, len(frame))
             if not frame.more:
                 return peer, frames
             frame = router.recv(0, False)
-            if len(frames) <= limits.MAX_FRAMES:  # One too many is enough to be refused.
+            if len(frames) <= limits.MAX_FRAMES:  # Keep one extra, so that decoding refuses it.
                 frames.append(frame.buffer)
 
     def mend(self, last_frame: bytes) -> None:
-        """Get back to a message's start, after an interrupt in `receive` or in sending this frame.
+        """Return to a message boundary after an interrupt in the middle of `send` or `receive`.
 
-        A frame that ends no message is dropped by the socket.
+        `last_frame` is the final frame of the message that was being sent. Sending it again
+        completes a half-sent message. If no message was open, the socket drops the lone frame.
         """
         self._socket.send(last_frame)
         while self._socket.get(zmq.RCVMORE):
@@ -153,6 +164,7 @@ class RouterSocket:
                 peer = self._peers.get(frames[-1].decode(errors="replace"))
                 if peer is None or len(frames) < 2:  # An interrupt can leave half an event.
                     continue
+                # Not zmq.utils.monitor's parser: it imports asyncio, 30 ms for every start.
                 event, descriptor = struct.unpack("=HI", frames[0])
                 if event != zmq.EVENT_CONNECTED:
                     self._lost.setdefault(peer, _LOSSES[event])
@@ -187,7 +199,10 @@ class RouterSocket:
 
 
 def numeric(address: Address) -> Address:
-    """Resolve a host name, IPv4 first. ZeroMQ's events name endpoints by number."""
+    """Resolve a host name to an IP address, preferring IPv4.
+
+    ZeroMQ's monitor events name an endpoint by IP address, so we must connect by one to match them.
+    """
     if address.path:
         return address
     try:

@@ -1,4 +1,4 @@
-"""What the client makes of a worker's Opened: spaces and rows, checked before they are trusted."""
+"""Validates a worker's Opened reply, and turns it into spaces and a row layout."""
 
 from __future__ import annotations
 
@@ -17,31 +17,45 @@ from envwire.protocol.reduction import MAX_SIDE
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Schema:
+    """What the client knows about one worker's envs.
+
+    Attributes:
+        envs: Each env's name and identity.
+        observation_space: The observation as rows store it. For an Atari env, one reduced frame or
+            the RAM. Leaves of no fixed size appear as arrays of bytes.
+        declared_observation_space: The same, but with those leaves as the env declares them.
+        action_space: The action space of one env, or of one seat.
+        row: The dtype of the rows that the worker writes.
+        reduced_row: The row's dtype once pixels are reduced. All workers of a pool have the same.
+        seat_names: The seats of a multi-agent env, else None.
+        metadata: The first env's metadata.
+
+    The other fields repeat what `Opened` says.
+    """
+
     envs: list[m.Description]
-    observation_space: spaces.Space  # Of a console: one reduced frame, or its RAM.
-    declared_observation_space: (
-        spaces.Space
-    )  # The same with any parts of no fixed size, which rows hold as bytes.
+    observation_space: spaces.Space
+    declared_observation_space: spaces.Space
     action_space: spaces.Space
-    row: np.dtype[np.void]  # As the worker writes it.
-    reduced_row: np.dtype[np.void]  # With pixels reduced: alike for all of a pool's workers.
-    seat_names: list[str] | None = None  # Of a multi-agent env, whose spaces are one seat's.
+    row: np.dtype[np.void]
+    reduced_row: np.dtype[np.void]
+    seat_names: list[str] | None = None
     has_mailbox: bool = False
     branches: bool = False
-    takes_checkpoints: bool = False  # Whether it knows CloneState's `checkpoint`.
-    # What the worker says that it runs.
+    takes_checkpoints: bool = False
     emulator: str | None = None
     machine_code: bool | None = None
     fallback_reason: str | None = None
-    metadata: dict[str, Any] = dataclasses.field(default_factory=dict)  # Of the first env.
+    metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def names(self) -> list[str]:
-        """The envs' names, fit for a message."""
+        """The envs' names, shortened and escaped for error messages."""
         return [printable(each.name[:100]) for each in self.envs]
 
 
 def read_schema(request: m.Open, opened: m.Opened) -> Schema:
+    """Raise ProtocolError unless `opened` describes the requested envs by the protocol's rules."""
     seats = None if opened.seat_names is None else len(opened.seat_names)
     kind = request.envs[0].kind
     if not (
@@ -107,5 +121,7 @@ def _screen_size(console: m.AtariInfo | None) -> list[int]:
         and (console.rgb_palette.shape, console.gray_palette.shape) == ((256, 3), (256,))
         and console.rgb_palette.dtype == console.gray_palette.dtype == np.uint8
     ):
-        raise ProtocolError("Opened describes a console with a bad screen, action set or palette.")
+        raise ProtocolError(
+            "Opened describes an Atari env with a bad screen, action set or palette."
+        )
     return console.screen_size

@@ -1,4 +1,4 @@
-"""Where a pool gets its workers: a server, or a worker that stands alone."""
+"""Gets workers for a pool, from a server or from a standalone worker."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from envwire.protocol.keys import Keys
 from envwire.system import machine
 
 _LAUNCH_TIMEOUT_S = 120.0
-_RESTART_S = 5.0  # A daemon that its supervisor restarts is back within this.
+_RESTART_S = 5.0  # How long a supervisor such as systemd may take to restart a daemon.
 
 
 class OwnServer(Protocol):
-    """A server that the pool owns, and may start again."""
+    """A private server. `address` starts it if it is not running."""
 
     def address(self) -> Address: ...
     def stop(self) -> object: ...
@@ -29,24 +29,27 @@ class OwnServer(Protocol):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class WorkerLease:
-    """One generation of one worker."""
+    """How to reach one worker process. `number` is the server's id for it."""
 
     address: Address
     token: bytes
     pid: int
     number: int = 0
-    resumed: bool = False  # Whether it is a standby, which has the envs as at its checkpoint.
+    resumed: bool = False  # It is a standby, so its envs are already at the recovery checkpoint.
 
 
 class ServerConnection:
-    """Says hello at once, so that a wrong address fails before anything is started."""
+    """A pool's session with one server, or with a standalone worker.
+
+    The constructor exchanges Hello, so that a wrong address fails before anything is started.
+    """
 
     def __init__(self, place: Address | OwnServer, keys: Keys | None, timeout_s: float) -> None:
         self.keys = keys
         self._place = place
         self._timeout_s = timeout_s
         self._token = b""
-        self._unreleased: list[WorkerLease] = []
+        self._unreleased: list[WorkerLease] = []  # To release once the server answers again.
         address, self.keys = self._locate()
         self._connection = Connection(address, self.keys)
         try:
@@ -69,7 +72,7 @@ class ServerConnection:
         return not isinstance(self._place, Address)
 
     def grace_s(self) -> float:
-        """Say how long it is worth waiting for, once it is away, before its envs go elsewhere."""
+        """Return how long to wait for this server to come back before its envs move to another."""
         return _RESTART_S
 
     def _locate(self) -> tuple[Address, Keys | None]:
@@ -86,8 +89,11 @@ class ServerConnection:
         return welcome
 
     def launch(self, orders: list[m.Order], keep: list[int] | None = None) -> list[WorkerLease]:
-        """With `keep`, the numbers of the workers in use, any others of the session are ended."""
-        if (found := self._locate()) != (self.address, self.keys):  # It was started again.
+        """Start a worker for each order. A standalone worker returns a lease for itself.
+
+        If `keep` lists the numbers of the workers in use, the session's other workers are ended.
+        """
+        if (found := self._locate()) != (self.address, self.keys):  # The server was restarted.
             old, self._connection, self.keys = self._connection, Connection(*found), found[1]
             old.close()
         connection = self._connection
@@ -133,8 +139,12 @@ class ServerConnection:
         )
 
     def release(self, lease: WorkerLease, gone: bool) -> str:
-        """Have a faulty worker ended. Return how it died, if it did and the server can tell."""
-        if self._unreleased:  # A host that has vanished would cost a timeout for each worker.
+        """Ask the server to end a faulty worker. Return how it died, or "" if that is unknown.
+
+        `gone` says that the worker's connection has closed. If the server cannot be reached, the
+        request is repeated at the next `launch`.
+        """
+        if self._unreleased:  # The server is unreachable: do not wait for a timeout per worker.
             self._unreleased.append(lease)
         elif self.is_server:
             try:

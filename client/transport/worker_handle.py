@@ -1,4 +1,4 @@
-"""The client's end of one worker, across all the processes that take its place."""
+"""The client's handle on one worker. The handle stays when the worker's process is replaced."""
 
 from __future__ import annotations
 
@@ -29,18 +29,22 @@ _OPEN_TIMEOUT_S, _REPLAY_TIMEOUT_S = 120.0, 3600.0
 
 
 class WorkerState(enum.Enum):
-    """The usual round is DOWN, `launch`, STARTING, `serve`, SERVING, `fail`, FAILED, `retire`."""
+    """A worker's life cycle.
 
-    DOWN = enum.auto()  # It has no process.
-    STARTING = enum.auto()  # Its process is making its envs, or replaying their past.
-    SERVING = enum.auto()  # Its process holds the envs as the pool knows them.
-    FAILED = enum.auto()  # Its process is in doubt. Requests wait for the next one.
+    WorkerHandle's methods move it on: DOWN -launch-> STARTING -serve-> SERVING -fail-> FAILED
+    -retire-> DOWN.
+    """
+
+    DOWN = enum.auto()  # No process.
+    STARTING = enum.auto()  # The process is making its envs, or replaying the journal.
+    SERVING = enum.auto()  # The process's envs are in the state that the pool expects.
+    FAILED = enum.auto()  # The process cannot be trusted. Requests wait for its replacement.
     CLOSING = enum.auto()
 
 
 DOWN, STARTING, SERVING, FAILED, CLOSING = WorkerState
-_MAY_FOLLOW = {
-    DOWN: (STARTING, FAILED),  # An interrupt can cut a recovery short, which then begins again.
+_TRANSITIONS = {
+    DOWN: (STARTING, FAILED),  # FAILED if an interrupt cut a recovery short.
     STARTING: (SERVING, FAILED, CLOSING),
     SERVING: (FAILED, CLOSING),
     FAILED: (DOWN,),
@@ -49,13 +53,16 @@ _MAY_FOLLOW = {
 
 
 class WorkerHandle:
-    """Sends requests, and matches replies to them in order. Only its methods change its fields.
+    """Sends one worker's requests, matches replies to them in order, and tracks their deadlines.
 
-    An interrupt can land between any two lines, so a transition orders its assignments such that
-    DOWN and SERVING are never claimed wrongly. All other states lead to a new process.
+    Only its own methods may change its fields.
+
+    A KeyboardInterrupt can arrive between any two lines. So each transition orders its assignments
+    such that the state is never wrongly DOWN or SERVING. Every other state is safe, because
+    recovery then starts a new process.
     """
 
-    schema: Schema  # From the first Opened.
+    schema: Schema  # Set once the worker has answered Open.
 
     def __init__(self, server: ServerConnection, request: m.Open, timeout_s: float) -> None:
         if request.conventions and "conventions" not in server.welcome.capabilities:
@@ -64,22 +71,23 @@ class WorkerHandle:
                 "which these settings need. Use another preset, or an envwire daemon."
             )
         self.server, self.open_request = server, request
-        self.slots = [spec.index for spec in request.envs]  # Its envs as the pool numbers them,
-        self.envs = list(range(len(self.slots)))  # and as the worker does.
+        self.slots = [spec.index for spec in request.envs]  # The envs' indices in the pool.
+        self.envs = list(range(len(self.slots)))  # The envs' indices in the worker.
         self.state = DOWN
         self.generation = -1
-        self.checkpoint = 0  # The number of the one that the next process is to resume from.
+        self.checkpoint = 0  # The recovery checkpoint that the next process resumes from.
         self.lease: WorkerLease | None = None
-        self.peer = b""  # Its name at the router socket.
-        self.shared: Rows | None = None
+        self.peer = b""  # The worker's id at the RouterSocket.
+        self.shared: Rows | None = None  # The rows in shared memory, if they are shared.
         self.mailbox: ClientMailbox | None = None
         self.fault = Fault(0, "")  # Why it last FAILED.
-        self.hung_up = False  # Whether that was by ending a connection that it had taken.
+        self.hung_up = False  # Whether it failed by closing an established connection.
         self.unanswered: deque[PendingRequest] = deque()
-        self.deadline = math.inf  # For the first of those.
+        self.deadline = math.inf  # For the oldest unanswered request.
         self._timeout_s = timeout_s
         self._last_id = 0
-        self._watched: tuple[int, float] = (-1, 0.0)  # A run of tasks, and since when it is due.
+        # The first task number of the oldest unfinished task batch, and when we first saw it.
+        self._batch_timer: tuple[int, float] = (-1, 0.0)
         self.has_atari_envs = request.envs[0].kind in m.ATARI_KINDS
 
     # Transitions
@@ -90,18 +98,21 @@ class WorkerHandle:
         self.lease, self.hung_up = lease, False
 
     def serve(self) -> None:
-        """A process that has failed right after its last reply stays FAILED."""
+        """Mark the worker as SERVING, unless it has failed since its last reply."""
         if self.state is not FAILED:
             self._become(SERVING)
 
     def fail(self, fault: Fault, hung_up: bool = False) -> None:
-        """Of several faults, the first is the cause."""
+        """Mark the worker as FAILED. If it already is, keep the first fault as the cause."""
         if self.state is not FAILED:
             self.fault, self.hung_up = fault, hung_up
             self._become(FAILED)
 
     def retire(self, withdrawn: Sequence[PendingRequest] = ()) -> list[PendingRequest]:
-        """Forget the process. Return what it has not answered, with its `withdrawn` tasks."""
+        """Forget the process, and return its unanswered requests in the order they were made.
+
+        `withdrawn` are the requests for its mailbox's unplayed tasks, which are merged in.
+        """
         unanswered = sorted([*self.unanswered, *withdrawn], key=lambda pending: pending.tasks)
         if unanswered and self.lease is not None:
             unanswered[0].strikes += 1
@@ -115,13 +126,13 @@ class WorkerHandle:
         self._become(CLOSING)
 
     def _become(self, state: WorkerState) -> None:
-        assert state in _MAY_FOLLOW[self.state], f"{self.state.name} cannot become {state.name}"
+        assert state in _TRANSITIONS[self.state], f"{self.state.name} cannot become {state.name}"
         self.state = state
 
     # Setting a process up
 
     def order(self) -> m.Order:
-        """Describe the next generation's worker."""
+        """Return the Order that asks a server for this worker's next process."""
         request = self.open_request
         first = request.envs[0]
         preloads = first.kind in m.MULTI_AGENT_KINDS or (
@@ -149,7 +160,7 @@ class WorkerHandle:
         self.forget_requests()
 
     def opened(self, schema: Schema) -> None:
-        """Every generation must host the same envs."""
+        """Store the schema. Raises ProtocolError if a replacement hosts other envs than before."""
         known = getattr(self, "schema", schema)
         same = [each.identity for each in schema.envs] == [each.identity for each in known.envs]
         if not same or schema.row != known.row:
@@ -157,12 +168,12 @@ class WorkerHandle:
         self.schema = schema
 
     def share(self, memory: Any, mailbox: ClientMailbox | None = None) -> None:
-        """Read rows from this memory, which may have a mailbox too. None lets go of both."""
+        """Read rows from this shared memory, which may also hold a mailbox. None releases both."""
         if self.mailbox is not None:
             self.mailbox.close()
         if mailbox is not None:
             mailbox.lay_out(memory)
-        self.mailbox, self._watched = mailbox, (-1, 0.0)
+        self.mailbox, self._batch_timer = mailbox, (-1, 0.0)
         if mailbox is not None:
             mailbox.open()
         self.shared = None if memory is None else Rows(self.schema.row, len(self.envs), memory)
@@ -177,7 +188,7 @@ class WorkerHandle:
         if self.mailbox is not None:
             pending.tasks, self.mailbox.view.sent = self.mailbox.view.count, pending.id
         pending.size = len(frames[-1])
-        self._post(frames)  # First, so that the worker starts sooner.
+        self._post(frames)  # Before the bookkeeping, so that the worker starts sooner.
         self.unanswered.append(pending)
         if len(self.unanswered) == 1:
             self._start_clock()
@@ -187,7 +198,7 @@ class WorkerHandle:
         unanswered = self.unanswered
         reply, id, _, generation = codec.decode(frames)
         if (id, generation) == (0, self.generation) and type(reply) is m.Result and reply.played:
-            return self._accept_notes(reply.played, reply)
+            return self._accept_task_reply(reply.played, reply)
         if not unanswered or (id, generation) != (unanswered[0].id, self.generation):
             said = f": {reply.message:.200}" if type(reply) is m.Error else ""
             raise ProtocolError(f"A reply with id {id} answers no request{said}.")
@@ -201,8 +212,11 @@ class WorkerHandle:
             self.deadline = math.inf
         return pending, reply
 
-    def _accept_notes(self, envs: list[int], reply: m.Result) -> tuple[PendingRequest, Any]:
-        """Take the answer to a run of tasks. One that an interrupt gave up gets no slots."""
+    def _accept_task_reply(self, envs: list[int], reply: m.Result) -> tuple[PendingRequest, Any]:
+        """Handle the Result that a worker sends when a task batch has infos or failures.
+
+        If the pool stopped waiting for the batch after an interrupt, the request gets no slots.
+        """
         if self.mailbox is None or len(set(envs).intersection(self.envs)) < len(envs):
             raise ProtocolError("A Result answers tasks that were not given.")
         request = m.Step(envs=envs, actions=[])
@@ -215,6 +229,7 @@ class WorkerHandle:
         self.deadline = math.inf
 
     def rows_of(self, envs: list[int], reply: m.Result) -> Any:
+        """Return the raw rows of these envs, from shared memory or else from the reply."""
         if self.shared is None:
             return reply.rows
         return self.shared.raw if len(envs) == len(self.envs) else self.shared.raw[envs]
@@ -230,6 +245,7 @@ class WorkerHandle:
             check_env_reply(request, reply, self.schema.row.itemsize, with_rows)
 
     def _expand_changes(self, envs: list[int], reply: m.Result) -> None:
+        """Rebuild `reply.rows` if they came as deltas, and remember them for the next reply."""
         row_bytes = self.schema.row.itemsize
         self._deltas = self._deltas or Deltas(len(self.envs), row_bytes)
         if reply.changes is not None:
@@ -240,10 +256,11 @@ class WorkerHandle:
     # Deadlines
 
     def _start_clock(self) -> None:
+        """Set the deadline for the oldest unanswered request."""
         request, self.allowed_s = self.unanswered[0].request, self._timeout_s
-        if type(request) is m.Open:  # Imports and ROMs take their time.
+        if type(request) is m.Open:  # Imports and loading ROMs are slow.
             self.allowed_s = max(self._timeout_s, _OPEN_TIMEOUT_S)
-        elif type(request) is m.Close:  # It has a limit of its own.
+        elif type(request) is m.Close:  # The engine applies close_timeout_s.
             self.allowed_s = math.inf
         elif type(request) is m.RestoreState and not self.has_atari_envs:
             steps = sum(map(steps_to_replay, request.states))
@@ -251,20 +268,21 @@ class WorkerHandle:
         self.deadline = time.monotonic() + self.allowed_s
 
     def overdue(self, now: float) -> str | None:
-        """Say what is late, if anything. A run's clock starts when this first finds it due."""
-        run = (
+        """Describe the request or task batch that has timed out, or return None.
+
+        Posting tasks reads no clock, so a task batch's timer starts when this method first sees it.
+        A request that is queued behind a task batch has its deadline pushed back meanwhile.
+        """
+        batch = (
             self.mailbox.oldest_task_batch() if self.mailbox and self.state is not CLOSING else None
         )
-        if run and not (self.unanswered and self.unanswered[0].tasks <= run[0]):
+        if batch and not (self.unanswered and self.unanswered[0].tasks <= batch[0]):
             if self.unanswered:
                 self.deadline = now + self.allowed_s
-            if self._watched[0] != run[0]:
-                self._watched = run[0], now
-            asked, allowed_s, late = (
-                run[1],
-                self._timeout_s,
-                now >= self._watched[1] + self._timeout_s,
-            )
+            if self._batch_timer[0] != batch[0]:
+                self._batch_timer = batch[0], now
+            asked, allowed_s = batch[1], self._timeout_s
+            late = now >= self._batch_timer[1] + allowed_s
         elif late := now >= self.deadline:
             asked, allowed_s = type(self.unanswered[0].request).__name__, self.allowed_s
         return f"did not answer {asked} within {allowed_s:g} s (step_timeout_s)" if late else None

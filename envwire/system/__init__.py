@@ -1,10 +1,17 @@
-"""The operating system and the installation. It knows nothing of envs.
+"""Wrappers around the operating system and the Python installation. Nothing here knows of envs.
 
-Every call that only Linux has is in `linux`, or if it only measures, in `linux_meters`. Each has a
-twin that needs no more than POSIX. Others use them as `host` and `meters`, which are chosen here.
+Linux-only system calls are in `linux`, and Linux-only measurements in `linux_meters`. The POSIX
+back end, `posix` and `posix_meters`, has the same functions for other systems. Import `host` and
+`meters` from here to get the right pair. ENVWIRE_PORTABLE=1 selects the POSIX back end on Linux
+too.
 
-The rest stands alone: `machine` (limits), `memory`, `spin`, `files`, `folders` (where sockets lie),
-`extras`, and `backlog`, which bounds what TCP peers can queue.
+The other modules are independent of each other:
+- `machine`: resource limits, package versions and exit codes.
+- `memory` and `processes`: mapped memory, and child processes.
+- `spin`: busy-waiting.
+- `files` and `folders`: atomic writes, and the private folder for sockets.
+- `extras`: errors for missing optional dependencies.
+- `backlog`: limits the unread input that TCP peers can queue.
 """
 
 import os

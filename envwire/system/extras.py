@@ -1,4 +1,4 @@
-"""Names a missing extra, and how to install it."""
+"""Errors for missing optional dependencies ("extras"), with the command that installs them."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ class MissingExtraError(Error, ImportError):
 
 
 def require(extra: str, purpose: str, *modules: str) -> None:
+    """Raise MissingExtraError unless all `modules` are installed. `purpose` says who needs them."""
     for module in modules:
         if importlib.util.find_spec(module) is None:
             raise MissingExtraError(
@@ -25,8 +26,9 @@ def require(extra: str, purpose: str, *modules: str) -> None:
 def remedy(extra: str) -> str:
     """Return a sentence that ends in the command that installs `extra`.
 
-    envwire is on no index, and the checkout or wheel that it came from may be gone. So the command
-    names the extra's own packages, which works in any folder and leaves envwire as it is.
+    `pip install envwire[extra]` would not work: envwire is not on a package index, and its checkout
+    or wheel may be gone. So the command lists the extra's own packages, which works from any folder
+    and does not reinstall envwire.
     """
     if packages := _packages(extra):
         return f"Install the extra '{extra}' with: pip install {shlex.join(packages)}"

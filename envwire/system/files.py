@@ -1,4 +1,8 @@
-"""Writes a file so that a reader, or a crash, finds either the old one or the new."""
+"""Atomic file writes, and closing file descriptors together with their owner.
+
+After an atomic write or a crash during one, a reader finds either the old file or the whole new
+one.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ from envwire.protocol.errors import UsageError
 
 
 def check_writable(path: str | os.PathLike[str]) -> Path:
-    """Refuse now what could not be written later."""
+    """Return the path, or raise UsageError if it is clear already that writing it would fail."""
     target = checks.path("The file", path)
     if target.is_dir() or not (target.parent.is_dir() and os.access(target.parent, os.W_OK)):
         raise UsageError(
@@ -25,7 +29,7 @@ def check_writable(path: str | os.PathLike[str]) -> Path:
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
-    """`replace_file` for a path that a user chose: a failure is a UsageError."""
+    """Like `replace_file`, for a path that a user chose: a failure raises UsageError."""
     target = checks.path("The file", path)
     try:
         replace_file(target, data)
@@ -38,7 +42,7 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
 
 def replace_file(path: Path, data: bytes) -> None:
     """Write the whole file, or raise OSError and leave the old one."""
-    target = Path(os.path.realpath(path))  # So that a link stays one.
+    target = Path(os.path.realpath(path))  # Replace a symlink's target, not the link.
     partial = target.parent / f".envwire-{secrets.token_hex(8)}.partial"
     try:
         if target.exists() and not target.is_file():
@@ -54,7 +58,10 @@ def replace_file(path: Path, data: bytes) -> None:
 
 
 def closer(owner: object, *descriptors: int) -> Callable[[], object]:
-    """Return what closes these descriptors, once. The owner's end does so too."""
+    """Return a function that closes these descriptors, at most once.
+
+    They are also closed when `owner` is garbage collected.
+    """
     close = weakref.finalize(owner, _close, descriptors)
     close.atexit = False  # A pool that closes at exit still needs them.
     return close

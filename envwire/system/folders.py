@@ -26,7 +26,7 @@ def user_folder() -> Path:
                 folder.mkdir(mode=0o700, exist_ok=True)
                 found = folder.lstat()
                 is_private = (found.st_uid, found.st_mode & ~stat.S_ISGID) == (os.getuid(), 0o40700)
-                if is_private and os.access(folder, os.W_OK):  # Its disk may be read-only now.
+                if is_private and os.access(folder, os.W_OK):  # Its disk may have become read-only.
                     return folder
     raise ConnectError(
         "Found no writable folder for sockets in XDG_RUNTIME_DIR, TMPDIR or /tmp. Set "
@@ -42,17 +42,19 @@ def _bases() -> Iterator[str]:
 
 
 def default_address() -> Address:
+    """Return where `envwire serve` listens without --bind."""
     return Address(path=str(user_folder() / "daemon"))
 
 
 @contextlib.contextmanager
 def socket_folder() -> Iterator[Path]:
-    """Make a folder for one server, and remove those that dead servers left.
+    """Yield a new folder for one server's sockets, and remove it afterwards.
 
-    A folder is live for as long as some process holds its lock.
+    A server holds a lock on its folder. Unlocked folders were left by dead servers, and are removed
+    here too.
     """
     root = user_folder()
-    with _locked(root, 0):  # Nobody may sweep between our mkdtemp and our lock.
+    with _locked(root, 0):  # Stops others from removing our folder before we have locked it.
         for stale in root.glob("run-*"):
             with contextlib.suppress(OSError), _locked(stale, fcntl.LOCK_NB):
                 shutil.rmtree(stale)

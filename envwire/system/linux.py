@@ -1,7 +1,7 @@
-"""The calls that only Linux has. `posix` has a twin of each.
+"""System calls that only Linux has. `posix` has a portable version of each function.
 
-Python has some of them only if it was built against a recent C library, and conda's is not. So
-they come from the C library that is running, and the numbers from Linux's headers.
+Python exposes some of these calls only if it was built against a recent C library, and conda's
+Python is not. So we call the running C library through ctypes, with constants from Linux's headers.
 """
 
 from __future__ import annotations
@@ -43,44 +43,45 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def memory_file(name: str) -> int:
-    """Return the descriptor of an empty file that has no path, and goes with its last holder."""
+    """Return the descriptor of an empty memfd: a nameless file that is freed when last closed."""
     return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING))
 
 
 def seal(descriptor: int) -> None:
-    """Fix its size for good: a file that shrinks gives SIGBUS to whoever has mapped it."""
+    """Fix a memfd's size for good. If it shrank, processes that have mapped it would get SIGBUS."""
     fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW | _F_SEAL_SEAL)
 
 
 def is_sealed(descriptor: int) -> bool:
-    """Raises OSError for a file that can have no seals."""
+    """Return whether a memfd is unable to shrink. Raises OSError for other kinds of file."""
     return bool(fcntl.fcntl(descriptor, _F_GET_SEALS) & _F_SEAL_SHRINK)
 
 
 @contextlib.contextmanager
 def path_to(content: bytes) -> Iterator[Path]:
-    """Yield a path of no meaning, at which this process can read `content`."""
+    """Yield a temporary path at which this process can read `content`."""
     with open(memory_file("content"), "wb", buffering=0) as file:
         file.write(content)
         yield Path(f"/proc/self/fd/{file.fileno()}")
 
 
 def zeros_for_children(size: int) -> mmap.mmap:
-    """Return memory that stays shared when it is passed to `start_child`."""
+    """Return zeroed memory that is shared with a child when it is passed to `start_child`."""
     return mmap.mmap(-1, size)
 
 
 def free_pages(descriptor: int, start: int, size: int) -> None:
-    """Return a range of a memory file to the system. It reads as zeros if that succeeds."""
+    """Free a range of a memfd's memory. If that succeeds, the range reads as zeros."""
     mode = _FALLOC_FL_KEEP_SIZE | _FALLOC_FL_PUNCH_HOLE
     _libc.fallocate(descriptor, mode, ctypes.c_long(start), ctypes.c_long(size))
 
 
 def copy_pages(start: int, stop: int) -> bool:
-    """Detach these addresses of a private mapping from its file. Return whether that succeeded.
+    """Give a private file mapping its own copy of these addresses. Return whether that worked.
 
-    Locking a page makes the kernel copy it, as a write would. Unlike a copy made here, that loses
-    nothing which another thread writes meanwhile. MADV_POPULATE_WRITE would need Linux 5.14.
+    Locking a page triggers the kernel's copy-on-write, as a write would. Unlike copying the bytes
+    ourselves, this cannot lose what another thread writes meanwhile. MADV_POPULATE_WRITE does the
+    same, but needs Linux 5.14.
     """
     for address in range(start - start % mmap.PAGESIZE, stop, _LOCKABLE_BYTES):
         span = ctypes.c_void_p(address), ctypes.c_size_t(min(_LOCKABLE_BYTES, stop - address))
@@ -92,7 +93,7 @@ def copy_pages(start: int, stop: int) -> bool:
 
 
 def limit_memory(more_bytes: int) -> None:
-    """Make allocations fail once this process's private memory has grown by so much."""
+    """Make allocations fail once this process's private memory has grown by `more_bytes`."""
     status = _words(Path("/proc/self/status"))
     limit = int(status[status.index("VmData:") + 1]) * 1024 + more_bytes
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
@@ -104,29 +105,35 @@ def limit_memory(more_bytes: int) -> None:
 
 
 def new_wakeup_fd() -> int:
-    """Return a descriptor that wakes whoever listens to it, when a u64 is written to it."""
+    """Return an eventfd. Writing a u64 to it wakes the Waiter that listens to it."""
     return _checked(_libc.eventfd(0, os.O_CLOEXEC | os.O_NONBLOCK))
 
 
 class Waiter:
-    """`poll(timeout_s)` returns `(descriptor, POLLIN)` for each that has news. -1 waits on."""
+    """Waits for file descriptors to become readable.
+
+    `poll(timeout_s)` returns `(descriptor, POLLIN)` for each one that is ready. A timeout of -1
+    waits without limit.
+    """
 
     def __init__(self) -> None:
         self._epoll = select.epoll()
         self.poll: Callable[..., list[tuple[int, int]]] = self._epoll.poll
 
     def watch(self, descriptor: int) -> None:
+        """Report this descriptor for as long as it is readable."""
         self._epoll.register(descriptor, select.EPOLLIN)
 
-    def listen(self, bell: int) -> None:
-        """Each ring ends one wait."""
-        self._epoll.register(bell, select.EPOLLIN | select.EPOLLET)
+    def listen(self, wakeup_fd: int) -> None:
+        """Report this wakeup fd once after each write to it. The caller need not read it."""
+        self._epoll.register(wakeup_fd, select.EPOLLIN | select.EPOLLET)
 
     def close(self) -> None:
         self._epoll.close()
 
 
 def widen_pipe(descriptor: int, size: int) -> None:
+    """Enlarge a pipe's buffer to `size` bytes, if the system allows it."""
     with contextlib.suppress(OSError):
         fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, size)
 
@@ -135,7 +142,7 @@ def widen_pipe(descriptor: int, size: int) -> None:
 
 
 def allowed_cores() -> list[int]:
-    """Return those that `pin_to` takes: none where there is no pinning."""
+    """Return the cores that `pin_to` accepts. The POSIX back end cannot pin, and returns none."""
     return sorted(os.sched_getaffinity(0))
 
 
@@ -157,10 +164,11 @@ def usable_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
 
 @contextlib.contextmanager
 def batch_threads(wanted: bool = True) -> Iterator[None]:
-    """Make this thread a batch task meanwhile, and the threads that it starts for good.
+    """Run this thread under SCHED_BATCH within the block. Threads that it starts keep that policy.
 
-    A woken batch task waits its turn. Where workers outnumber cores, that lets the client send all
-    its requests before any worker runs, and saves many context switches.
+    A batch thread that wakes up does not preempt the running one. When there are more workers than
+    cores, the client can then send all its requests before any worker runs, which saves many
+    context switches. With `wanted=False` this does nothing.
     """
 
     def become(policy: int) -> None:
@@ -190,7 +198,7 @@ def adopt_orphans() -> None:
 
 
 def children() -> list[int]:
-    """Return the pids of this process's children. It reads all processes, which is slow."""
+    """Return the pids of this process's children. This scans all processes, so it is slow."""
     return [pid for pid, parent in linux_meters.parents().items() if parent == os.getpid()]
 
 
@@ -200,7 +208,10 @@ def shared_memory_files() -> set[str]:
 
 
 def mapped_shared_memory(group: int | None = None) -> set[str]:
-    """Return those that a process group, or any process, has mapped for writing. It is slow."""
+    """Return the paths of the POSIX shared memory objects that are mapped. This is slow.
+
+    With `group`, count only that process group's writable mappings.
+    """
     found: set[str] = set()
     for path in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
@@ -212,9 +223,10 @@ def mapped_shared_memory(group: int | None = None) -> set[str]:
 
 
 def start_child(main: Callable[..., None], arguments: Sequence[Any], ours: Sequence[Any]) -> int:
-    """Run `main` in a fork that the kernel kills when we die, even if it is stopped then.
+    """Fork a child that runs `main(*arguments)`, and return its pid.
 
-    Sockets and pipes among the `arguments` are the child's too. Those in `ours` are not.
+    The kernel kills the child when this process dies, even if the child is stopped. The child
+    inherits the sockets and pipes in `arguments`, and closes those in `ours`.
     """
     parent = os.getpid()
     armed, arming = Pipe(duplex=False)
@@ -226,12 +238,13 @@ def start_child(main: Callable[..., None], arguments: Sequence[Any], ours: Seque
         if os.getppid() == parent:
             main(*arguments)
 
-    gc.freeze()  # Or each child's collector would copy the pages it shares with us.
+    gc.freeze()  # Or each child's garbage collector would touch, and so copy, the shared pages.
     with armed:
         with arming:
             if not (pid := os.fork()):
                 run_to_the_end(child)
-        # A child that was stopped before it asked for that signal would outlive us.
+        # The child closes the pipe once it has asked for that SIGKILL. If it were stopped before
+        # then, it would outlive us.
         if not armed.poll(_ARMING_TIMEOUT_S):
             os.kill(pid, signal.SIGKILL)
     return pid

@@ -1,4 +1,4 @@
-"""What processes use, as Linux counts it. `posix_meters` has a twin of each function."""
+"""Measures processes' memory, CPU time and traffic on Linux. See also `posix_meters`."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _libc = ctypes.CDLL(None)
 
 
 def parents() -> dict[int, int]:
-    """Return the parent of every process."""
+    """Return the parent's pid for the pid of every process."""
     found = {}
     for path in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError, IndexError):
@@ -36,7 +36,7 @@ def memory_bytes(pid: int) -> int:
 
 
 def cpu_seconds(pid: int) -> float:
-    """Return the time that all its threads have run."""
+    """Return the CPU time of all threads of a process, or 0 if it is gone."""
     try:
         return time.clock_gettime((~pid << 3) | 2)  # What clock_getcpuclockid returns.
     except OSError:
@@ -44,7 +44,7 @@ def cpu_seconds(pid: int) -> float:
 
 
 def tcp_bytes(descriptor: int) -> tuple[int, int]:
-    """Return the payload that a TCP connection has sent and received; zeros for anything else."""
+    """Return a TCP socket's (sent, received) payload bytes. Other descriptors give zeros."""
     info = ctypes.create_string_buffer(_BYTES_ACKED_AND_RECEIVED.size)
     size = ctypes.c_uint(len(info))
     _libc.getsockopt(descriptor, socket.IPPROTO_TCP, socket.TCP_INFO, info, ctypes.byref(size))
@@ -52,7 +52,7 @@ def tcp_bytes(descriptor: int) -> tuple[int, int]:
 
 
 def writable_mappings(path: str) -> list[range]:
-    """Return the addresses at which this process has a library's own data."""
+    """Return the address ranges of the writable data of the loaded shared library at `path`."""
     found = []
     for line in Path("/proc/self/maps").read_text(errors="replace").splitlines():
         span, access, *_, mapped = line.split(maxsplit=5)
@@ -67,7 +67,7 @@ def processor_name() -> str:
 
 
 def core_ticks(cores: list[int]) -> tuple[int, int]:
-    """Return the ticks in which these cores were busy, and all their ticks."""
+    """Return (busy, total) clock ticks since boot, summed over these cores."""
     ours = {f"cpu{core}" for core in cores}
     lines = map(str.split, Path("/proc/stat").read_text().splitlines())
     rows = [[int(word) for word in words[1:9]] for words in lines if words[0] in ours]

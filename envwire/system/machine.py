@@ -1,4 +1,4 @@
-"""What this process may use of the machine."""
+"""Process-wide settings and facts: open-file limits, malloc tuning, versions, exit codes."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from envwire.protocol.errors import UsageError
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
-# Workers are the parallelism, and a thread pool does not survive a fork.
+# Environment variables that turn off numerical libraries' thread pools. Workers already use all
+# cores, and a thread pool does not survive a fork.
 ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
@@ -23,7 +24,7 @@ def open_descriptors() -> list[int]:
 
 
 def reserve_files(count: int) -> None:
-    """Make room for `count` more descriptors by raising the soft limit, or say why not."""
+    """Raise the soft limit so that `count` more files can be opened, or raise UsageError."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     needed = len(open_descriptors()) + count
     if needed > hard:
@@ -36,9 +37,10 @@ def reserve_files(count: int) -> None:
 
 
 def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks, whose fresh pages cost more than filling them does.
+    """Make glibc's malloc keep and reuse large freed blocks, instead of unmapping them.
 
-    The trim threshold is also what each thread may keep for good: `malloc_trim` leaves that part.
+    Faulting in fresh pages for each block costs more than filling the block. In return, each thread
+    may keep up to the trim threshold for good, since `malloc_trim` does not release that part.
     """
     with contextlib.suppress(AttributeError):
         for parameter, size in ((_M_MMAP_THRESHOLD, 16 << 20), (_M_TRIM_THRESHOLD, 32 << 20)):
@@ -51,7 +53,7 @@ def version_of(package: str = "envwire") -> str:
 
 
 def describe_exit(code: int) -> str:
-    """Word an exit code, which is negative for a signal."""
+    """Describe an exit code in words. A negative code is the signal that killed the process."""
     if code >= 0:
         return f"exited with status {code}"
     name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")

@@ -1,4 +1,8 @@
-"""The twin of `linux`, for macOS and any other POSIX system. docs/install.md says what it lacks."""
+"""The POSIX back end: a portable version of each function in `linux`, for macOS and others.
+
+`linux` documents the functions. The docstrings here give only the differences, which
+docs/install.md lists for users.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +27,7 @@ from envwire.system.memory.mapping import map_file
 from envwire.system.processes.children import run_to_the_end
 
 START_METHOD = "spawn"
-NO_SIGPIPE = 0  # Python ignores that signal, unless a program says otherwise.
+NO_SIGPIPE = 0  # There is no such flag, but Python ignores SIGPIPE by default.
 
 _PARENT_POLL_S = 0.25
 _BOOT = (
@@ -41,7 +45,7 @@ def memory_file(name: str) -> int:
 
 
 def seal(descriptor: int) -> None:
-    """There are no seals. Only its own user can hand a worker memory, so the worker trusts it."""
+    """Does nothing. Only processes of its own user can send a worker memory, so it trusts them."""
 
 
 def is_sealed(descriptor: int) -> bool:
@@ -56,6 +60,8 @@ def path_to(content: bytes) -> Iterator[Path]:
 
 
 class _Zeros(mmap.mmap):
+    """Shared memory that remembers its file, so that `start_child` can pass it on."""
+
     descriptor: int
 
 
@@ -70,7 +76,7 @@ def _mapped(descriptor: int) -> _Zeros:
 
 
 def free_pages(descriptor: int, start: int, size: int) -> None:
-    """POSIX cannot free a part of a file. The file is on disk, and goes with its last mapping."""
+    """Does nothing: POSIX cannot free part of a file. The file is on disk, and is freed as a whole."""
 
 
 def copy_pages(start: int, stop: int) -> bool:
@@ -78,27 +84,27 @@ def copy_pages(start: int, stop: int) -> bool:
 
 
 def limit_memory(more_bytes: int) -> None:
-    """No limit covers mapped memory."""
+    """Does nothing: no POSIX limit covers mapped memory."""
 
 
 # Waiting
 
 
 def new_wakeup_fd() -> int:
-    """A FIFO, which unlike a pipe needs only one descriptor for both ends."""
+    """Return a FIFO. Unlike a pipe, it can be read and written through one descriptor."""
     with tempfile.TemporaryDirectory() as folder:
-        os.mkfifo(path := os.path.join(folder, "bell"))
+        os.mkfifo(path := os.path.join(folder, "wakeup"))
         return os.open(path, os.O_RDWR | os.O_NONBLOCK)
 
 
 class Waiter:
     def __init__(self) -> None:
-        self._poll, self._bells = select.poll(), set[int]()
+        self._poll, self._wakeup_fds = select.poll(), set[int]()
 
     def poll(self, timeout_s: float, most: int = 0) -> list[tuple[int, int]]:
         events = self._poll.poll(None if timeout_s < 0 else timeout_s * 1000)
         for descriptor, _ in events:
-            if descriptor in self._bells:
+            if descriptor in self._wakeup_fds:
                 with contextlib.suppress(BlockingIOError):
                     os.read(descriptor, 4096)
         return events
@@ -106,17 +112,17 @@ class Waiter:
     def watch(self, descriptor: int) -> None:
         self._poll.register(descriptor, select.POLLIN)
 
-    def listen(self, bell: int) -> None:
-        os.set_blocking(bell, False)
-        self._bells.add(bell)
-        self.watch(bell)
+    def listen(self, wakeup_fd: int) -> None:
+        os.set_blocking(wakeup_fd, False)
+        self._wakeup_fds.add(wakeup_fd)
+        self.watch(wakeup_fd)
 
     def close(self) -> None:
-        """It holds no descriptor."""
+        """Does nothing: `select.poll` holds no descriptor."""
 
 
 def widen_pipe(descriptor: int, size: int) -> None:
-    """A pipe's size is fixed."""
+    """Does nothing: a pipe's size is fixed."""
 
 
 # Cores
@@ -127,7 +133,7 @@ def allowed_cores() -> list[int]:
 
 
 def pin_to(cores: Sequence[int]) -> None:
-    """There are none to pin to."""
+    """Does nothing: POSIX has no CPU affinity."""
 
 
 def usable_cores(cgroups: Path | None = None) -> int:
@@ -143,7 +149,7 @@ def batch_threads(wanted: bool = True) -> Iterator[None]:
 
 
 def signal_at_parents_death(number: signal.Signals) -> None:
-    """A thread looks out for it, so a process that is stopped or holds Python's lock misses it."""
+    """Poll from a thread. A process that is stopped, or never releases the GIL, gets no signal."""
     parent = os.getppid()
 
     def watch() -> None:
@@ -155,16 +161,16 @@ def signal_at_parents_death(number: signal.Signals) -> None:
 
 
 def adopt_orphans() -> None:
-    """Only `init` can."""
+    """Does nothing: orphans always go to `init`."""
 
 
 def children() -> list[int]:
-    """Without adopted ones, the caller knows them all."""
+    """Return none. No orphans are adopted, so the caller already knows all its children."""
     return []
 
 
 def shared_memory_files() -> set[str]:
-    """They cannot be listed."""
+    """Return none: POSIX cannot list them."""
     return set()
 
 
@@ -173,7 +179,7 @@ def mapped_shared_memory(group: int | None = None) -> set[str]:
 
 
 def start_child(main: Callable[..., None], arguments: Sequence[Any], ours: Sequence[Any]) -> int:
-    """Start a new interpreter: after a fork alone, the libraries of macOS may crash."""
+    """Start a new interpreter, because macOS's libraries may crash after a fork without exec."""
     with tempfile.TemporaryFile(buffering=0) as file:
         (pickler := _Pickler(file)).dump((main, arguments))
         file.seek(0)
@@ -187,7 +193,7 @@ def start_child(main: Callable[..., None], arguments: Sequence[Any], ours: Seque
 
 
 class _Pickler(pickle.Pickler):
-    """Notes the descriptors that the child must inherit."""
+    """Pickles sockets, pipes and shared memory by descriptor, and lists those for the child."""
 
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file)
@@ -217,6 +223,8 @@ def _socket(descriptor: int) -> socket.socket:
 
 
 def _be_child(parent: int, descriptor: int) -> None:
+    """The entry point of a child from `start_child`. `descriptor` is its pickled arguments' file."""
+
     def child() -> None:
         signal_at_parents_death(signal.SIGKILL)
         with open(descriptor, "rb") as file:

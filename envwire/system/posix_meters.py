@@ -1,4 +1,4 @@
-"""The twin of `linux_meters`. It asks `ps`, and gives zero for what that does not tell."""
+"""The portable version of `linux_meters`. It runs `ps`, and returns zero for the rest."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ def parents() -> dict[int, int]:
 
 
 def memory_bytes(pid: int) -> int:
-    """This is the resident size, which counts a shared page for each of its users."""
+    """Return the resident set size, which counts a shared page in full for each of its users."""
     return 1024 * sum(map(int, _ps("-o", "rss=", "-p", str(pid))))
 
 

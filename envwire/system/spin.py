@@ -1,4 +1,4 @@
-"""Waiting without sleeping: a core that has gone idle wakes slowly."""
+"""Busy-waiting for short waits, because a core that has gone idle is slow to wake."""
 
 from __future__ import annotations
 
@@ -12,22 +12,28 @@ SPIN_S = 0.001
 
 
 class Spin:
-    """Polls for up to `longest_s` before it sleeps, as long as waits are that short."""
+    """Busy-polls for up to `longest_s` before it blocks.
+
+    It spins only if the previous wait was shorter than that. With `longest_s=0` it never spins.
+    """
 
     def __init__(self, longest_s: float) -> None:
         self._longest_s = longest_s
-        self._pays = False
+        self._last_wait_was_short = False
 
     def wait(self, poll: Callable[[float], T], timeout: float) -> T:
-        """Return what `poll` finds. It waits for as long as it is told, in any unit."""
+        """Return the first truthy `poll(0)` while spinning, or else `poll(timeout)`.
+
+        `timeout` is in whatever unit `poll` takes.
+        """
         if not self._longest_s:
             return poll(timeout)
         give_up = time.perf_counter() + self._longest_s
-        while self._pays and time.perf_counter() < give_up:
+        while self._last_wait_was_short and time.perf_counter() < give_up:
             if found := poll(0):
                 return found
             os.sched_yield()
         found = poll(timeout)
-        # A spin that ends before its event has only taken time from others.
-        self._pays = time.perf_counter() < give_up
+        # A spin that gives up before the event has only taken CPU time from other processes.
+        self._last_wait_was_short = time.perf_counter() < give_up
         return found

@@ -45,6 +45,8 @@ def address_of(memory: mmap.mmap) -> int:
 def map_file(descriptor: int, kind: type[_Mapping] = mmap.mmap) -> _Mapping:  # type: ignore[assignment]
     """Return a shared mapping of a whole file. The descriptor may be closed afterwards."""
     size = os.fstat(descriptor).st_size
-    memory = kind(ZEROS, size)  # This placeholder is shared, so `ulimit -d` does not count it.
+    # A Python mmap object reserves the addresses, and the file is then mapped over them. The
+    # placeholder is a shared mapping, so that `ulimit -d` does not count it.
+    memory = kind(ZEROS, size)
     map_at(address_of(memory), size, descriptor, mmap.MAP_SHARED)
     return memory

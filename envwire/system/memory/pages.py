@@ -1,4 +1,4 @@
-"""Memory that keeps its address, and so its arrays, while it changes whom it is shared with."""
+"""Memory that can switch between private and shared without moving, so arrays on it stay valid."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from envwire.system.memory import mapping
 
 
 def sealed_file(name: str, size: int) -> int:
-    """Return the descriptor of so many zeros in memory, which others can safely map."""
+    """Return the descriptor of a memory file of `size` zeros, which other processes can safely map."""
     descriptor = host.memory_file(name)
     try:
         os.ftruncate(descriptor, size)
@@ -23,7 +23,12 @@ def sealed_file(name: str, size: int) -> int:
 
 
 class Pages(mmap.mmap):
-    """Starts as private zeros. `descriptor` is that of its file while it is shared."""
+    """A memory mapping at a fixed address. It starts private and filled with zeros.
+
+    Attributes:
+        address: The address of its first byte.
+        descriptor: Its memory file while it is shared, else None.
+    """
 
     address: int
     descriptor: int | None = None
@@ -34,7 +39,10 @@ class Pages(mmap.mmap):
         return pages
 
     def share_anew(self, name: str) -> None:
-        """Move to a file that nobody has yet. Whoever has the last one can no longer write here."""
+        """Copy the content to a new memory file, and map that in place.
+
+        A process that has mapped the previous file can no longer write to this memory.
+        """
         descriptor = sealed_file(name, len(self))
         close = closer(self, descriptor)
         try:
@@ -48,12 +56,12 @@ class Pages(mmap.mmap):
         self.descriptor, self._close = descriptor, close
 
     def clear(self) -> None:
-        """Be private zeros again."""
+        """Stop sharing, and replace the content with zeros."""
         mapping.map_at(self.address, len(self), mapping.ZEROS, mmap.MAP_PRIVATE)
         self._close_file()
 
     def discard(self) -> None:
-        """Return the memory to the system, and stay shared if it is. The content is undefined."""
+        """Free the physical memory, leaving the content undefined. Shared memory stays shared."""
         if self.descriptor is None:
             self.clear()
         else:

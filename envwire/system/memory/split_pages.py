@@ -1,4 +1,4 @@
-"""One contiguous mapping whose equal parts are unmapped one by one, each with its last user."""
+"""One contiguous mapping in equal parts. Each part is unmapped when its last array is freed."""
 
 from __future__ import annotations
 
@@ -16,20 +16,22 @@ from envwire.system.memory.pages import sealed_file
 
 
 class SplitPages:
-    """Zeros, private or in a file that other processes can map.
+    """Zeroed memory in `count` parts, private or in a memory file that other processes can map.
+
+    With several parts, `part_bytes` must be a multiple of the page size. With `file_name=None` the
+    memory is private. Raises OSError if it cannot be mapped.
 
     Attributes:
         parts: A buffer for each part. An array on one of them keeps only that part mapped.
         whole: A buffer of all parts, which keeps them all mapped.
-        descriptor: The file's, while the memory is shared. None if no file could be made.
+        descriptor: The memory file while it is shared. None if no file could be made.
     """
 
     def __init__(self, count: int, part_bytes: int, file_name: str | None) -> None:
-        """With several parts, `part_bytes` is a multiple of the page size. Raises OSError."""
         self._part_bytes, self._size = part_bytes, count * part_bytes
         self.descriptor: int | None = None
         if file_name is not None and count:
-            with contextlib.suppress(OSError):  # As under `ulimit -f` or `ulimit -n`.
+            with contextlib.suppress(OSError):  # For example under `ulimit -f` or `ulimit -n`.
                 self.descriptor = sealed_file(file_name, self._size)
                 self._close = closer(self, self.descriptor)
         if self.descriptor is None:
@@ -65,6 +67,7 @@ class SplitPages:
 
 
 def _owner_of(address: int, size: int) -> Any:
+    """Return a buffer of these addresses that unmaps them when it is garbage collected."""
     buffer = (ctypes.c_uint8 * size).from_address(address)
     weakref.finalize(buffer, mapping.unmap, address, size).atexit = False
     return buffer
