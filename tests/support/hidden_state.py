@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import datetime
+import enum
 import functools
 import itertools
 import random
@@ -12,6 +13,7 @@ import types
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from gymnasium.envs.toy_text import frozen_lake
 
 MODULE_STATE = {"count": 0}
 module_count = 0
@@ -20,6 +22,9 @@ module_count = 0
 @dataclasses.dataclass(slots=True)
 class Record:
     value: int
+
+
+Doors = enum.Flag("Doors", "A B C")
 
 
 class Counter:
@@ -145,6 +150,27 @@ def clock(env):
     return advance
 
 
+def flags(env):
+    env.open = Doors(0)
+
+    def advance(by):
+        env.open ^= Doors(by * 2 + 1)
+        return env.open.value
+
+    return advance
+
+
+def library_table(env):
+    env.lake, env.turn = frozen_lake.MAPS["4x4"], 0
+
+    def advance(by):
+        env.turn += by
+        before, env.lake = env.lake, frozen_lake.MAPS["8x8" if env.turn % 3 else "4x4"]
+        return len(before) * 10 + len(env.lake)
+
+    return advance
+
+
 def own_generator(env):
     generators = [np.random.default_rng(1), np.random.RandomState(2), random.Random(3)]
     return lambda by: int(sum(each.random() for each in generators) * 1000)
@@ -184,6 +210,7 @@ def iterator(env):
 SHARED = [class_attribute, module_variable, numpy_global, python_global]
 PLAIN = [attribute, late_attribute, nested_object, closure, default_argument, partial, *SHARED]
 PLAIN += [growing_objects, array_view, part_of_a_table, clock, own_generator, spawned_generator]
+PLAIN += [flags, library_table]
 OPAQUE = [generator_function, iterator]
 
 

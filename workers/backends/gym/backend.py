@@ -59,7 +59,7 @@ class GymBackend(Backend):
         self.log = episode_log.EpisodeLog(self._logged_space())
         self.has_episode = False
         self._seeds_itself: bool | None = None
-        self._is_plain = False  # Whether its row has one array, and every action is legal.
+        self._is_plain = False  # Whether the observation is one array, with no action mask.
         self._plain_shape = self.observation_space.shape
 
         layers, env = layers_of(env), env.unwrapped
@@ -130,13 +130,18 @@ class GymBackend(Backend):
         """Start an episode."""
         random = episode_log.random_state(self.env) if seed is None else None
         check_before = int(self._row["check"]) if seed is None else 0
+        if self.log.has_room and self._snapshots.tracker.can_wait(self.envs_in_worker):
+            self.log.keep_episode()
+        else:
+            self.log.drop_earlier()
+            self._snapshots.tracker.before_reset()
         self.log.begin(seed, options, random, check_before)
-        self._snapshots.tracker.before_reset()
         obs, info = self.env.reset(seed=seed, options=options and copy.deepcopy(options))
         self.has_episode = True
         if self._seeds_itself is None:
             self._seeds_itself = self.env.unwrapped._np_random is not None
-        if seed is not None and not self._seeds_itself:  # Or its unused generator would be random.
+        if seed is not None and not self._seeds_itself:
+            # The env ignores `np_random`. Unseeded, that would make equal runs' checksums differ.
             episode_log.seed_random(self.env, seed)
         self._snapshots.tracker.after_reset()
         self._raw[:] = 0
@@ -249,20 +254,26 @@ class GymBackend(Backend):
 
     def replay(self, episode: dict[str, Any], has_episode: bool) -> int:
         """Play what an `EpisodeLog` has saved. Return the checksum of the results."""
+        self._play(episode["earlier"])
         if has_episode:
             if episode["seed"] is None:
                 episode_log.load_random_state(self.env, episode["random"])
                 self._row["check"][()] = episode["check_before"]
             self.begin(episode["seed"], episode["options"])
-        for event in self.log.read(episode["events"]):
+        self._play(episode["events"])
+        return int(self._row["check"])
+
+    def _play(self, events: np.ndarray | None) -> None:
+        for event in self.log.read(events):
             if isinstance(event, int):
                 self._reseed(event)
+            elif isinstance(event, episode_log.Start):
+                self.begin(*event)
             elif isinstance(event, Edit):
                 self.log.edit(event)
                 self.redo([event])
             elif self.running:
                 self.step(event)
-        return int(self._row["check"])
 
     def _reseed(self, seed: int) -> None:
         self.log.reseed(seed)

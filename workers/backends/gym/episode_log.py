@@ -1,25 +1,34 @@
-"""An episode as its start and its actions: what a restore replays."""
+"""What a restore replays: an episode's start and actions, and sometimes the episodes before it."""
 
 from __future__ import annotations
 
 import json
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 
-from envwire.protocol import ragged, spaces
+from envwire.protocol import ragged, spaces, values
 from envwire.workers.backends.gym.edits import Edit
+from envwire.workers.backends.gym.state import generators
 
 MAX_LOG_BYTES = 1 << 20
 INCOMPLETE = (
     f"only a replay can rebuild it, and its episode's log is past the cap of {MAX_LOG_BYTES:,} "
     "bytes or has a call with objects. Reset the env, or derive it from envwire.CloneableEnv."
 )
-_STEP, _RESEED, _EDIT = 0, 1, 2
+_MAX_EARLIER_BYTES = 1 << 18
+_STEP, _RESEED, _EDIT, _RESET = range(4)
 _FLOATS = 0x80
+
+
+class Start(NamedTuple):
+    """The arguments of an earlier episode's reset."""
+
+    seed: int | None
+    options: dict[str, Any] | None
 
 
 def random_state(env: gymnasium.Env[Any, Any]) -> Any:
@@ -36,10 +45,11 @@ def dump_random_state(state: Any) -> str:
 
 def load_random_state(env: gymnasium.Env[Any, Any], text: str) -> None:
     random: Any = env.unwrapped.np_random
+    generators.check_position(state := json.loads(text))
     if isinstance(random, np.random.RandomState):
-        random.set_state(json.loads(text))
+        random.set_state(state)
     else:
-        random.bit_generator.state = json.loads(text)
+        random.bit_generator.state = state
 
 
 def seed_random(env: gymnasium.Env[Any, Any], seed: int) -> None:
@@ -52,7 +62,9 @@ def seed_random(env: gymnasium.Env[Any, Any], seed: int) -> None:
 
 
 class EpisodeLog:
-    """Each event is a tag byte, then an action, a u64 seed, or an edit after its u64 size.
+    """Each event is a tag byte, then an action, a u64 seed, or a u64 size and a blob.
+
+    The blob is an edit, or the `Start` of an earlier episode.
 
     An action is, for each leaf, its item size in one byte and its raw bytes. The size has _FLOATS
     added if a Box of integers was given floats. A leaf of no fixed size is as in `ragged`.
@@ -63,11 +75,24 @@ class EpisodeLog:
         boxes = [leaf for leaf in self._leaves if isinstance(leaf, gymnasium.spaces.Box)]
         has_integer_box = any(np.dtype(box.dtype).kind != "f" for box in boxes)
         self._is_simple = not (has_integer_box or ragged.has_any(action_space))
+        self._earlier = bytearray()
         self.begin(None, None, None, 0)
 
     @property
     def is_complete(self) -> bool:
         return self._has_all_edits and len(self._events) <= MAX_LOG_BYTES
+
+    @property
+    def has_room(self) -> bool:
+        """Whether the log can keep this episode when the next one begins."""
+        return self.is_complete and len(self._earlier) + len(self._events) <= _MAX_EARLIER_BYTES
+
+    def keep_episode(self) -> None:
+        """Add this episode to the earlier ones, before the next one begins."""
+        self._earlier += _sized(_RESET, values.to_blob(list(self._start[:2]))) + self._events
+
+    def drop_earlier(self) -> None:
+        self._earlier.clear()
 
     def begin(
         self, seed: int | None, options: dict[str, Any] | None, random: Any, check_before: int
@@ -97,7 +122,7 @@ class EpisodeLog:
         if (blob := edit.to_blob()) is None:
             self._has_all_edits = False
         elif len(self._events) <= MAX_LOG_BYTES:
-            self._events += bytes([_EDIT]) + len(blob).to_bytes(8, "little") + blob
+            self._events += _sized(_EDIT, blob)
 
     def dump(self) -> dict[str, Any]:
         """An incomplete log is saved without its events."""
@@ -108,6 +133,7 @@ class EpisodeLog:
             "random": dump_random_state(random),
             "check_before": check_before,
             "events": np.frombuffer(bytes(self._events), np.uint8) if self.is_complete else None,
+            "earlier": np.frombuffer(bytes(self._earlier), np.uint8),
         }
 
     def load(self, saved: dict[str, Any]) -> None:
@@ -115,16 +141,20 @@ class EpisodeLog:
         self.begin(saved["seed"], saved["options"], random, saved["check_before"])
         self._has_all_edits = saved["events"] is not None
         self._events += saved["events"].tobytes() if self._has_all_edits else b""
+        self._earlier = bytearray(saved["earlier"].tobytes())
 
-    def read(self, saved: np.ndarray | None) -> Iterator[int | Edit | tuple[Any, ...]]:
-        """Yield each saved event: a new seed, an edit, or the parts of an action."""
+    def read(self, saved: np.ndarray | None) -> Iterator[int | Edit | Start | tuple[Any, ...]]:
+        """Yield each saved event: a new seed, an edit, a reset, or the parts of an action."""
         events, at = b"" if saved is None else saved.tobytes(), 0
         while at < len(events):
             tag, at = events[at], at + 1
             if tag != _STEP:
                 number, at = int.from_bytes(events[at : at + 8], "little"), at + 8
-                yield number if tag == _RESEED else Edit.from_blob(events[at : at + number])
-                at += number * (tag != _RESEED)
+                if tag == _RESEED:
+                    yield number
+                else:
+                    blob, at = events[at : at + number], at + number
+                    yield Edit.from_blob(blob) if tag == _EDIT else Start(*values.from_blob(blob))
                 continue
             parts = []
             for leaf in self._leaves:
@@ -137,3 +167,7 @@ class EpisodeLog:
                 parts.append(part.copy()[()])
                 at += 1 + part.nbytes
             yield tuple(parts)
+
+
+def _sized(tag: int, blob: bytes) -> bytes:
+    return bytes([tag]) + len(blob).to_bytes(8, "little") + blob

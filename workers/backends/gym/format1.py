@@ -47,7 +47,8 @@ def restore(
         backend.load_row(saved["row"])
     else:
         _set_attributes(layers, saved.get("attributes_at_start", []), may_set)
-        if backend.replay(saved | {"check_before": 0}, has_episode=True) != saved["check"]:
+        episode = saved | {"check_before": 0, "earlier": None}
+        if backend.replay(episode, has_episode=True) != saved["check"]:
             raise NotDeterministicError(
                 f"{name} is not deterministic, or keeps state across episodes, which a snapshot of "
                 "version 0.1 does not hold: its replay led elsewhere. Reset the env."

@@ -7,14 +7,18 @@ A restore takes three steps:
 2. Write the saved plain data and random generators, wherever they lie.
 3. Read the env again, and compare it with the snapshot.
 
-A replay that starts from the end of the episode may go another way: running statistics have moved
-on, for one. That is accepted only if nothing but plain data is at stake, and a second replay shows
-that this data alone decides the results.
+A replay starts from the state that the env had before a reset. Reading that is too slow to do at
+each reset, so the replay may cover several episodes.
+
+The envs of Gymnasium and PettingZoo whose state is all known are not read before a reset. Their
+replay starts from the saved state, and may go another way: running statistics have moved on, for
+one. That is accepted if a second replay shows that the saved state alone decides the results.
 """
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -48,6 +52,7 @@ class Snapshots:
 
     def __init__(self, backend: GymBackend, env: Any, may_set: Callable[[str], bool]) -> None:
         self._backend, self._may_set = backend, may_set
+        self._last_read: tuple[bytes | None, Saved] = (None, {})  # A restore asks three times.
         layers = layers_of(env)
         self._core = core = layers[-1]
         self._native = core if isinstance(core, CloneableEnv) else None
@@ -57,18 +62,20 @@ class Snapshots:
         self.tracker.start([core] * (self._native is not None))
 
     def note_edit(self) -> None:
-        """`clone_state` need not know of what `set_attr` or `call` changes, so we carry that."""
+        """Read a CloneableEnv's attributes from now on: its `clone_state` may miss an edit."""
         self.tracker.skipped = []
+        self.tracker.read_at_next_reset()  # Then only the edit's own episode repeats it.
 
     def clone(self) -> bytes:
         backend = self._backend
         saved = self.tracker.save(backend.has_episode) | backend.save_progress()
+        self.tracker.read_at_next_reset()
         saved |= {"format": FORMAT, "env": backend.description.identity}
         if saved.get("changed_globals"):
             saved["envs"] = backend.envs_in_worker
         saved["edits"] = [blob for edit in backend.edits.values() if (blob := edit.to_blob())]
         if self._native is not None and backend.has_episode:
-            saved["native"] = self._native.clone_state()
+            saved["native"], saved["start_state"] = self._native.clone_state(), None
         else:
             saved["episode"] = backend.log.dump()
             saved["needs_replay"] = saved.get("needs_replay") or self._is_built_in
@@ -83,6 +90,8 @@ class Snapshots:
 
     def read(self, state: bytes) -> Saved:
         """Return what `clone` saved, or refuse it."""
+        if state is self._last_read[0]:
+            return self._last_read[1]
         identity = self._backend.description.identity
         try:
             saved: Saved = values.from_blob(state)
@@ -94,17 +103,20 @@ class Snapshots:
             fits = False
         if not fits:
             raise SnapshotError(f"This is no state of {identity}. Use what CloneState returned.")
+        self._last_read = state, saved
         return saved
 
     def check(self, saved: Saved, permissions: Permissions) -> None:
         """Refuse a state that cannot be restored exactly, or does what the client may not."""
-        episode = saved.get("episode", saved)
-        if not permissions.trusting:  # Naming the attributes means reading the whole episode.
+        if not permissions.trusting:  # Only a daemon takes the time to go through the whole log.
+            episode = saved if saved["format"] == format1.FORMAT else saved.get("episode", {})
             permissions.check_options(episode.get("options") or ())
-            events = self._backend.log.read(episode.get("events"))
-            edits = [*map(Edit.from_blob, saved["edits"]), *events]
-            for edit in (each for each in edits if type(each) is Edit):
-                permissions.check_attribute(edit.name)
+            logs = (self._backend.log.read(episode.get(key)) for key in ("earlier", "events"))
+            for event in itertools.chain(map(Edit.from_blob, saved["edits"]), *logs):
+                if type(event) is Edit:
+                    permissions.check_attribute(event.name)
+                elif type(event) is episode_log.Start:
+                    permissions.check_options(event.options or ())
         if "lost" in saved:
             raise SnapshotError(f"This env cannot be restored exactly: {saved['lost']}")
         if "state" in saved and (missing := self.tracker.missing_layers(saved["state"])):
@@ -141,13 +153,15 @@ class Snapshots:
         return is_unstarted or bool("native" in saved and backend.edits and not saved["edits"])
 
     def restore(self, saved: Saved) -> None:
-        backend = self._backend
+        backend, followed = self._backend, True
+        self._last_read = None, {}
+        self.tracker.read_at_next_reset()
         if saved["format"] == format1.FORMAT:
             format1.restore(backend, saved, self._native, self._may_set)
             return
         edits = [*map(Edit.from_blob, saved["edits"])]
         if backend.is_new and saved["has_episode"]:
-            if "native" in saved or saved["episode"]["seed"] is None:
+            if "native" in saved or _starts_unseeded(backend, saved["episode"]):
                 backend.begin(0, None)  # Envs expect their first reset to have a seed.
             backend.redo(edits)  # A daemon may allow a method, and not what the method sets.
         if self._native is not None and "native" in saved:
@@ -155,43 +169,56 @@ class Snapshots:
             self.tracker.load(saved["state"], check=False)
             self._native.restore_state(saved["native"])
         else:
-            self._replay(saved)
+            followed = self._replay(saved)
         if differences := self._unexcused(self.tracker.load(saved["state"]), saved):
             raise NotDeterministicError(
                 f"This env cannot be restored exactly: {self._explain(differences)}"
             )
+        if not followed and _must_follow(saved):
+            raise NotDeterministicError(
+                "This env cannot be restored exactly: a replay from its saved state gave other "
+                "results, so they depend on something that a snapshot does not hold, such as the "
+                "order of a set, an image, or a library's globals. Keep that in lists or arrays, "
+                "or derive the env from envwire.CloneableEnv."
+            )
+        self.tracker.read_at_next_reset()
         self.tracker.accept_globals(saved["changed_globals"])
         backend.load_progress(saved)
         backend.edits = {edit.name: edit for edit in edits}
 
-    def _replay(self, saved: Saved) -> None:
-        backend, start = self._backend, saved["start_state"] or saved["state"]
+    def _replay(self, saved: Saved) -> bool:
+        """Return whether the replay gave the saved results."""
+        backend = self._backend
 
         def replay() -> int | None:
             """Return the checksum of its results."""
-            self.tracker.load(start, check=False)
-            with contextlib.suppress(Exception):  # Off its course, an action may be illegal.
+            with (
+                self.tracker.replaying(saved["start_state"], saved["state"]),
+                contextlib.suppress(Exception),  # If it goes another way, an action may be illegal.
+            ):
                 return backend.replay(saved["episode"], saved["has_episode"])
             return None
 
         check = replay()
         followed = check == saved["check"] or not saved["has_episode"]
         if not followed and (saved["needs_replay"] or replay() != check):
+            unwritten = self.tracker.load(saved["start_state"] or saved["state"])
+            hint = f" Or the cause is that {self._explain(unwritten)}" if unwritten else ""
             raise NotDeterministicError(
                 f"{backend.description.name} is not deterministic: replaying the episode from its "
                 "state and actions led elsewhere. Draw all its randomness from np_random or "
                 "another seeded generator, and not from the clock or the system; or derive it from "
-                "envwire.CloneableEnv."
+                f"envwire.CloneableEnv.{hint}"
             )
         if saved["needs_replay"] and saved["has_episode"] and (old := self.tracker.outlived()):
             raise NotDeterministicError(
                 f"This env cannot be restored exactly: {tracker.explain_outlived(old)}"
             )
         backend.log.load(saved["episode"])
-        self.tracker.at_reset = saved["start_state"]
+        return followed
 
     def _unexcused(self, paths: list[str], saved: Saved) -> list[str]:
-        """Leave out what is the business of a CloneableEnv's own `clone_state`."""
+        """Drop the paths within a CloneableEnv, whose `restore_state` is responsible for them."""
         if "native" not in saved or self.tracker.skipped:
             return paths
         core = type(self._core).__name__
@@ -208,3 +235,15 @@ class Snapshots:
             f"{denied[0]} differs, and this daemon does not carry it. Have its operator pass "
             f"--allow-state, or list {names} with --allow-attribute."
         )
+
+
+def _starts_unseeded(backend: GymBackend, episode: Saved) -> bool:
+    first = next(backend.log.read(episode["earlier"]), None)
+    return (first.seed if type(first) is episode_log.Start else episode["seed"]) is None
+
+
+def _must_follow(saved: Saved) -> bool:
+    """Say whether the snapshot has all that went into the episode, so that a replay repeats it."""
+    has_neighbors = saved.get("envs", 1) > 1  # Other envs may have changed its globals.
+    has_actions = saved["episode"]["events"] is not None
+    return saved["start_state"] is not None and has_actions and not has_neighbors

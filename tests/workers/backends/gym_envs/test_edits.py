@@ -112,6 +112,7 @@ def test_a_daemon_carries_the_attributes_that_it_allows_and_refuses_to_guess_oth
         pool.restore_state(pool.clone_state([0]), [1])
         assert shown(pool, 3)[-1].tolist() == [6.0, 6.0]
 
+        shown(pool, 2)  # Granted before a reset, the bonus would be rebuilt by repeating the call.
         pool.call_at([0], "grant", 64.0)
         shown(pool, 5)
         with pytest.raises(envwire.SnapshotError, match=r"'bonus'.*--allow-attribute"):

@@ -69,15 +69,23 @@ def set_state(generator: Any, packed: bytes) -> None:
     """Work in place: an env may have handed its generator to native code."""
     state = trees.unpack(packed)
     if isinstance(generator, np.random.RandomState):
+        check_position(state)
         generator.set_state(_with_arrays(state))
     elif isinstance(generator, random.Random):
         random.Random.setstate(generator, (state[0], tuple(array.array("I", state[1])), state[2]))
     elif isinstance(generator, np.random.Generator | np.random.BitGenerator):
         bits: Any = getattr(generator, "bit_generator", generator)
         position, seeds = map(_with_arrays, state)
+        check_position(position)
         bits.__setstate__((position, seeds and np.random.SeedSequence(**seeds)))
     else:
         generator.set_state(generator.get_state().new_tensor(list(state)))
+
+
+def check_position(state: dict[str, Any]) -> None:
+    """Refuse a numpy generator's state whose index would make numpy read outside its buffer."""
+    if not (0 <= state["state"].get("pos", 0) <= 624 and 0 <= state.get("buffer_pos", 0) <= 4):
+        raise ValueError("The random generator's position is out of range.")
 
 
 def _without_arrays(state: Any) -> Any:

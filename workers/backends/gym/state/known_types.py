@@ -19,15 +19,8 @@ from envwire.workers.backends.gym.state import trees
 
 # Objects of these classes, or of any class under these modules, do not affect an env's results.
 _IGNORED = (
-    *("logging.", "typing.", "typing_extensions.", "_abc.", "__future__.", "re.Pattern"),
-    *(
-        "types.GenericAlias",
-        "types.UnionType",
-        "_struct.",
-        "_csv.writer",
-        "_csv.Writer",
-        "csv.DictWriter",
-    ),
+    *("logging.", "typing.", "typing_extensions.", "_abc.", "__future__.", "types.GenericAlias"),
+    *("types.UnionType", "_struct.", "_csv.writer", "_csv.Writer", "csv.DictWriter"),
     *("_thread.lock", "_thread.RLock", "tqdm.", "matplotlib.", "gymnasium.envs.registration."),
     *("pygame.surface.", "pygame.time.", "pygame.font.", "pygame.freetype.", "pygame.Clock"),
     "gymnasium.envs.mujoco.mujoco_rendering.",
@@ -41,7 +34,7 @@ _OPAQUE = (
 # Attributes that hold settings for drawing, the arguments of a constructor, or a cache.
 IGNORED_ATTRIBUTES = frozenset(
     {"render_mode", "_ezpickle_args", "_ezpickle_kwargs", "_saved_kwargs", "_cached_spec"}
-    | {"tile_cache"}  # MiniGrid's.
+    | {"tile_cache", "_value2member_map_"}  # MiniGrid's, and that of `enum`.
 )
 # Calling one of these with the arguments that its `__reduce__` gives is safe, whatever they are.
 REBUILDABLE = (
@@ -49,8 +42,7 @@ REBUILDABLE = (
     *(datetime.date, datetime.time, datetime.datetime, datetime.timedelta, datetime.timezone),
     *(pathlib.PosixPath, pathlib.PurePosixPath),
 )
-MUTABLE = (bytearray, itertools.count)  # Among those.
-SIMULATORS = ("mujoco._structs.MjData", "ale_py._ale_py.ALEInterface")
+MUTABLE = (bytearray, itertools.count)  # Among the REBUILDABLE types.
 COLLECTIONS = (dict, list, tuple, set, frozenset, collections.deque)
 
 _T = TypeVar("_T")
@@ -76,7 +68,8 @@ def is_ignored_type(kind: type) -> bool:
         for base in kind.__mro__
         if base is kind or not name_of(base).startswith("typing.")
     )
-    return any(name.startswith(_IGNORED) for name in bases)
+    is_geometry = name_of(kind) == "matplotlib.path.Path"  # Envs test for collisions with it.
+    return not is_geometry and any(name.startswith(_IGNORED) for name in bases)
 
 
 def is_opaque_type(kind: type) -> bool:
@@ -107,7 +100,8 @@ def is_pure_python(kind: type) -> bool:
 @per_type
 def defines_its_state(kind: type) -> bool:
     """Say whether a class tells pickle what its state is, which leaves its caches out."""
-    if any(base.__name__ in ("EzPickle", "Env") for base in kind.__mro__):  # It tells of settings.
+    # An env's pickle often holds only its constructor's arguments.
+    if any(base.__name__ in ("EzPickle", "Env") for base in kind.__mro__):
         return False
     names = ("__reduce_ex__", "__reduce__", "__getstate__")
     return any(getattr(kind, name) is not getattr(object, name) for name in names)
@@ -198,6 +192,7 @@ _DESCRIPTIONS: dict[str, Callable[[Any], list[Any]]] = {
     "ale_py._ale_py.ALEInterface": _ale,
     "functools.partial": lambda call: [call.func, call.args, call.keywords],
     "torch.Tensor": lambda tensor: [tensor.detach().numpy()],
+    "re.Pattern": lambda pattern: [pattern.pattern, pattern.flags],
     "numpy.memmap": _memmap,
     "weakref.ReferenceType": lambda reference: [reference()],
     "builtins.complex": lambda number: [(number.real, number.imag)],

@@ -42,9 +42,10 @@ class Origin:
 
     constants: Constants = field(default_factory=Constants)
     file_paths: dict[str, Any] = field(default_factory=dict)  # By the path of their attribute.
-    described: dict[str, set[str]] = field(default_factory=dict)  # Attributes, by namespace.
-    present: dict[str, set[str]] = field(default_factory=dict)  # Likewise, and with its functions.
-    is_complete: bool = False
+    # By namespace: the attributes that were read as state, and all that it had, such as methods.
+    described: dict[str, set[str]] = field(default_factory=dict)
+    present: dict[str, set[str]] = field(default_factory=dict)
+    is_complete: bool = False  # Whether the first walk is over.
 
 
 class Reader:
@@ -69,8 +70,8 @@ class Reader:
         self.opaque: dict[str, Any] = {}  # Objects that cannot be looked into, by path.
         self.declared: list[str] = []  # Paths that the user has listed in DECLARATION.
         self.shared: dict[str, bytes] = {}  # What the other envs of this process see too, by path.
-        # Whether some state can be compared and not be written: MuJoCo's or ALE's, or any other.
-        self.has_simulator = self.has_native = False
+        self.has_native = False  # Whether it has met a native type that `known_types` lacks.
+        self.trees: dict[int, Tree] = {}  # By the id of an object.
         self._paths: dict[int, str] = {}
         for place, layer in enumerate(layers):
             self._note(layer, type(layer).__name__ + "'" * _repeats(layers, place))
@@ -106,7 +107,7 @@ class Reader:
             self.shared |= dict(list(self.generators.items())[generators_before:])
 
     def _attributes(self, live: Mapping[str, Any], owner: Any, path: str) -> dict[str, Tree]:
-        """They are read in the order of their names, so that all walks take the same way."""
+        """Read attributes in sorted order, so that every walk gives an object the same path."""
         declared = live.get(DECLARATION) or getattr(type(owner), DECLARATION, ())
         declared = [declared] if isinstance(declared, str) else declared
         found = {}
@@ -127,7 +128,7 @@ class Reader:
         if kind in _NUMBERS or kind is bytes:
             return value
         if kind is str or isinstance(value, pathlib.PurePath):
-            if (kind is not str or os.sep in value) and self._is_setting(value, path):
+            if (kind is not str or os.sep in value) and self._is_own_path(value, path):
                 return [trees.PATH]
             if kind is str:
                 return value
@@ -135,10 +136,12 @@ class Reader:
             return [trees.CONSTANT, found[0].path, found[0].digest, found[1]]
         if (first := self._paths.get(id(value))) is not None:
             return [trees.ALIAS, first]
-        return _method_for(kind)(self, value, path)
+        self.trees[id(value)] = tree = _method_for(kind)(self, value, path)
+        return tree
 
-    def _is_setting(self, file_path: Any, path: str) -> bool:
-        if not self.origin.is_complete:
+    def _is_own_path(self, file_path: Any, path: str) -> bool:
+        """Say whether this is a file's path that the env was made with, unlike the text "3/4"."""
+        if not self.origin.is_complete and _looks_like_a_path(file_path):
             self.origin.file_paths[path] = file_path
         return bool(self.origin.file_paths.get(path) == file_path)
 
@@ -180,7 +183,8 @@ class Reader:
         return [trees.NAMED, getattr(value, "__name__", type(value).__name__)]
 
     def _enum(self, value: enum.Enum, path: str) -> Tree:
-        return [trees.ENUM, self._class(type(value)), value.name]
+        member = value.value if isinstance(value, enum.Flag) else value.name  # Flags combine.
+        return [trees.ENUM, self._class(type(value)), member]
 
     def _scalar(self, value: np.generic, path: str) -> Tree:
         return [trees.SCALAR, dtype_name(value.dtype), value.tobytes()]
@@ -241,7 +245,6 @@ class Reader:
             return self._opaque(value, path)
         if type(value) not in known_types.REBUILDABLE or isinstance(value, known_types.MUTABLE):
             self._note(value, path)
-        self.has_simulator |= name_of(type(value)) in known_types.SIMULATORS
         self.has_native |= not known_types.is_known(type(value))
         return [trees.NATIVE, name_of(type(value)), self._items(parts, path)]
 
@@ -314,6 +317,13 @@ def _may_hold_state(name: str, value: Any) -> bool:
     is_compiled = isinstance(value, types.ModuleType | types.BuiltinFunctionType)
     is_member = hasattr(type(value), "__get__") and _method_for(type(value)) is not Reader._object
     return not ((is_compiled or is_member) and not _is_bound(value))
+
+
+def _looks_like_a_path(value: str | pathlib.PurePath) -> bool:
+    if not isinstance(value, str):
+        return True
+    first = value.partition(os.sep)[0]
+    return first in ("", "~") or os.path.isdir(first)
 
 
 def _is_bound(value: Any) -> bool:

@@ -8,7 +8,7 @@ import importlib.machinery
 import sys
 import types
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,9 @@ from envwire.workers.backends.gym.state.known_types import name_of
 GLOBAL_GENERATORS = "the global generator of"
 # Their envs keep all state in instances.
 _STATELESS_PACKAGES = frozenset({"gymnasium", "gym", "pettingzoo", "shimmy", "stable_baselines3"})
+# Gymnasium's wrappers that only check or draw. A snapshot fits an env with or without them.
+_UNREAD_WRAPPERS = ("PassiveEnvChecker", "RecordVideo", "RenderCollection", "HumanRendering")
+_LIBRARY_DEPTH = 5  # From a module through a class, a dict and a list, to the list's items.
 _COMPILED_SUFFIXES = tuple(importlib.machinery.EXTENSION_SUFFIXES)
 
 
@@ -71,12 +74,13 @@ class Scope:
         self.compiled_modules: set[str] = set()  # Of the env's own code. They may hold state.
         self.definitions: dict[str, Any] = {}  # The classes and functions that were met, by name.
         self._met: set[int] = set()
+        self._libraries: set[str] = set()  # The other packages that the env's code has led to.
 
         self._add(GLOBAL_GENERATORS, found := generators.global_generators(), found)
         for layer in layers:
             self.meet(type(layer))
         for layer in layers:
-            if type(layer).__name__ != "PassiveEnvChecker":
+            if type(layer).__name__ not in _UNREAD_WRAPPERS:
                 self._add(type(layer).__name__, vars(layer), layer, is_shared=False)
 
     def __iter__(self) -> Iterator[Namespace]:
@@ -88,6 +92,10 @@ class Scope:
         name = getattr(definition, "__module__", "builtins")
         file = getattr(sys.modules.get(name), "__file__", None)
         return self._is_own_module(name, file) and not _is_compiled(file)
+
+    def belongs_to_a_library(self, value: Any) -> bool:
+        """Say whether `value` is among the globals of a library, such as one of its levels."""
+        return any(id(value) in _globals_of(name, len(sys.modules)) for name in self._libraries)
 
     def meet(self, value: Any) -> None:
         """Note a class, a function or a module, and add all namespaces that its code can reach."""
@@ -141,11 +149,15 @@ class Scope:
 
     def _is_own_module(self, name: str, file: str | None) -> bool:
         package = _package(name)
-        if package in sys.stdlib_module_names or package in _STATELESS_PACKAGES | {"envwire"}:
+        if package in sys.stdlib_module_names or package == "envwire":
             return False
         if file is None:  # A script, a notebook, or a part of a compiled library.
             file = getattr(sys.modules.get(package), "__file__", None) or ""
-        return package in self._packages or "-packages/" not in file
+        is_own = package in self._packages or "-packages/" not in file
+        if is_own and package not in _STATELESS_PACKAGES:
+            return True
+        self._libraries.add(package)
+        return False
 
 
 def functions_in(value: Any) -> list[types.FunctionType]:
@@ -180,6 +192,27 @@ def _imported_names(code: types.CodeType) -> list[str]:
             elif instruction.opname == "IMPORT_FROM":
                 names.append(f"{module}.{instruction.argval}")
     return names
+
+
+@functools.lru_cache(maxsize=64)
+def _globals_of(package: str, modules_loaded: int) -> dict[int, Any]:
+    """Return what a package's modules and classes hold, by id. An import outdates the cache."""
+    modules = [each for name, each in list(sys.modules.items()) if _package(name) == package]
+    found: dict[int, Any] = {}
+    level: list[Any] = [getattr(each, "__dict__", None) for each in modules]
+    for _ in range(_LIBRARY_DEPTH):
+        new = {id(each): each for each in level if id(each) not in found}
+        found |= new
+        level = [item for each in new.values() for item in _held_by(each, package)]
+    return found
+
+
+def _held_by(value: Any, package: str) -> Iterable[Any]:
+    if issubclass(type(value), type):
+        return vars(value).values() if _package(value.__module__) == package else ()
+    if type(value) is dict:
+        return value.values()
+    return value if type(value) in (list, tuple) else ()
 
 
 def _is_compiled(file: str | None) -> bool:

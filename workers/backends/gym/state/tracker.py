@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
+import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from envwire.protocol.errors import SnapshotError
@@ -13,7 +16,10 @@ from envwire.workers.backends.gym.state.reader import DECLARATION, Origin, Reade
 from envwire.workers.backends.gym.state.scope import GLOBAL_GENERATORS
 from envwire.workers.backends.gym.state.writer import Writer, added_since
 
-MAX_STATE_BYTES = 64 << 20
+MAX_STATE_BYTES, _MAX_COMPRESSED_BYTES = 64 << 20, 16 << 20
+# Reads before a reset are spaced to take 2% of the time. A restore replays all since the last one.
+_INTERVAL_PER_COST, _MAX_INTERVAL_S = 50, 20.0
+_FIRST_RESETS = 3  # These are all read, which finds the objects that outlive an episode.
 # Bookkeeping of Gymnasium and PettingZoo. Even a daemon carries it, if it is a number or the like.
 _BOOKKEEPING = frozenset(
     {"_np_random", "_np_random_seed", "_has_reset", "_elapsed_steps", "_skip_agent_selection"}
@@ -39,18 +45,35 @@ class StateTracker:
         self._layers, self._origin = layers, Origin()
         self._may_set = may_set
         self.skipped: list[Any] = []  # Layers that take care of their own state.
-        self.at_reset: bytes | None = None  # The state before this episode's reset, if it is kept.
+        self.at_reset: bytes | None = None  # The state before the first reset in the log, if read.
         self._opaque_at_reset: dict[int, Any] = {}  # By id. Holding them keeps their ids in use.
         self._reads_at_reset = True
         self._resets = 0
+        self._read_at, self._read_cost_s = -math.inf, 0.0  # Of `at_reset`.
+        self._is_replaying = False
+        self._loaded_globals: dict[str, bytes] = {}  # As `load` has left them.
 
     def start(self, skipped: list[Any]) -> None:
         """Read the env as it was made. Later reads leave out the `skipped` layers."""
         self._try_read()
         self.skipped = skipped
 
+    def can_wait(self, envs_in_worker: int) -> bool:
+        """Say whether this reset may do without `before_reset`, if the log keeps the episode."""
+        if self.at_reset is None or not self._reads_at_reset or self._resets < _FIRST_RESETS:
+            return False
+        interval_s = self._read_cost_s * _INTERVAL_PER_COST * envs_in_worker
+        return time.monotonic() - self._read_at < min(interval_s, _MAX_INTERVAL_S)
+
+    def read_at_next_reset(self) -> None:
+        """Keep the next replay short, as after a snapshot, which more are likely to follow."""
+        self._read_at = -math.inf
+
     def before_reset(self) -> None:
-        """Keep the state that a replay must start from, if the env has any that needs a replay."""
+        """Keep the state that a replay must start from, if the env needs that."""
+        if self._is_replaying:
+            return
+        began = time.monotonic()
         live = self._try_read() if self._reads_at_reset else None
         if live is None:
             self.at_reset = None
@@ -58,7 +81,24 @@ class StateTracker:
             # An object that has outlived a whole episode rules out snapshots, so spare the time.
             self._reads_at_reset = not (self._resets > 1 and self._outlived(live))
             self._opaque_at_reset = {id(each): each for each in live.opaque.values()}
-            self.at_reset = self._serialize(live)
+            try:
+                self.at_reset = self._serialize(live)
+            except SnapshotError:  # The state is too large.
+                self.at_reset, self._reads_at_reset = None, False
+        self._read_at = time.monotonic()
+        self._read_cost_s = self._read_at - began
+
+    @contextlib.contextmanager
+    def replaying(self, start: bytes | None, end: bytes) -> Iterator[None]:
+        """Write the state that a replay starts from: `start`, or if a snapshot has none, `end`."""
+        live = self._read()
+        self._opaque_at_reset = {id(each): each for each in live.opaque.values()}
+        self._write(start or end, live)
+        self.at_reset, self._is_replaying = start, True
+        try:
+            yield
+        finally:
+            self._is_replaying = False
 
     def after_reset(self) -> None:
         self._resets += 1
@@ -69,12 +109,9 @@ class StateTracker:
     def save(self, has_episode: bool) -> dict[str, Any]:
         """Return the entries of a snapshot that describe the state, or say what is `lost`."""
         try:
-            live = self._read()
+            state = self._serialize(live := self._read())
         except SnapshotError as error:
             return {"lost": f"{error}. {_REMEDY}"}
-        state = self._serialize(live)
-        if len(state) > MAX_STATE_BYTES // 4:
-            return {"lost": f"its state takes {len(state):,} bytes, which is too much. {_REMEDY}"}
         saved = {
             "state": state,
             "start_state": self.at_reset if _needs_start_state(live) else None,
@@ -88,14 +125,23 @@ class StateTracker:
 
     def load(self, state: bytes, check: bool = True) -> list[str]:
         """Write a saved state. With `check`, return the paths of what still differs from it."""
-        attributes, generators = _deserialize(state)
         live = self._read()
-        if not _differences(attributes, generators, live):
+        was_written = self._write(state, live)
+        if not check:
             return []
-        writer = Writer(live)
+        live = self._read() if was_written else live
+        self._loaded_globals = live.shared
+        return _differences(*_deserialize(state), live) if was_written else []
+
+    def _write(self, state: bytes, live: Reader) -> bool:
+        """Return False if `live` equals the state already."""
+        attributes, generators = _deserialize(state)
+        if not _differences(attributes, generators, live):
+            return False
+        writer = Writer(live, self._may_set)
         writer.write_attributes(attributes, self._may_carry)
         writer.write_generators(generators)
-        return _differences(attributes, generators, self._read()) if check else []
+        return True
 
     def missing_layers(self, state: bytes) -> list[str]:
         """Name the wrappers that only this env has, or only the one that `state` came from."""
@@ -105,8 +151,8 @@ class StateTracker:
         return sorted((theirs ^ ours) - skipped)
 
     def outlived(self) -> list[str]:
-        """Describe the opaque objects that may be older than the episode."""
-        return self._outlived(self._read())
+        """After a replay, describe the opaque objects that it has not made anew."""
+        return self._outlived(self._read(), is_known=True)
 
     def conflicts(self, state: bytes, changed: list[str]) -> dict[str, bytes]:
         """Return the globals in use whose saved values are not the live ones, with those values.
@@ -120,8 +166,8 @@ class StateTracker:
         return {k: v for k, v in in_use.items() if not trees.match(v, live.shared.get(k, b"\xc0"))}
 
     def accept_globals(self, changed: list[str]) -> None:
-        """After a restore: the globals that the original had not used are still not in use."""
-        for name, packed in self._read().shared.items():
+        """After `load`, count the globals as untouched, but for those that the snapshot changed."""
+        for name, packed in self._loaded_globals.items():
             if name not in changed:
                 _untouched[name] = trees.digest(packed)
 
@@ -146,11 +192,12 @@ class StateTracker:
             self._reads_at_reset = False
             return None
 
-    def _outlived(self, live: Reader) -> list[str]:
+    def _outlived(self, live: Reader, is_known: bool = False) -> list[str]:
+        """Unless the objects from before the reset are known, any may be that old."""
         return [
             f"{path} (a {name_of(type(each))})"
             for path, each in live.opaque.items()
-            if self.at_reset is None or id(each) in self._opaque_at_reset
+            if id(each) in self._opaque_at_reset or not (self.at_reset or is_known)
         ]
 
     def _serialize(self, live: Reader) -> bytes:
@@ -166,7 +213,11 @@ class StateTracker:
             for path, state in live.generators.items()
             if wanted is None or path in wanted or not path.startswith(GLOBAL_GENERATORS)
         }
-        return zlib.compress(trees.pack([attributes, generators]), 1)
+        packed = trees.pack([attributes, generators])
+        fits = len(packed) <= MAX_STATE_BYTES
+        if not fits or len(state := zlib.compress(packed, 1)) > _MAX_COMPRESSED_BYTES:
+            raise SnapshotError(f"its state takes {len(packed):,} bytes, which is too much")
+        return state
 
 
 def explain_outlived(outlived: list[str]) -> str:
@@ -178,10 +229,12 @@ def explain_difference(path: str) -> str:
 
 
 def _needs_start_state(live: Reader) -> bool:
-    """Say whether only a replay can rebuild some of the state, so that it must start right."""
-    # Under Gymnasium's own code, MuJoCo's course depends on `np_random` and the actions alone.
-    may_stray = live.has_native or (live.has_simulator and live.scope.has_own_code)
-    return may_stray or _needs_replay(live)
+    """Say whether a replay may have to rebuild some of the state, so that it must start right.
+
+    Code that we do not know may depend on what no tree holds: the order of a set, or an image. In
+    Gymnasium's own envs, MuJoCo and ALE depend on `np_random` and the actions alone.
+    """
+    return live.scope.has_own_code or live.has_native or _needs_replay(live)
 
 
 def _needs_replay(live: Reader) -> bool:

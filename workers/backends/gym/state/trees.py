@@ -16,7 +16,7 @@ Tree = Any
 
 ALIAS = "alias"  # path: the very object that lies there.
 NAMED = "named"  # name: a class, a module or a compiled function.
-ENUM = "enum"  # class, member
+ENUM = "enum"  # class, the member's name or a Flag's value
 SCALAR = "scalar"  # dtype, bytes: a numpy scalar.
 ARRAY = "array"  # dtype, shape, order, whether a native object owns the memory, bytes
 VIEW = "view"  # dtype, shape, strides, offset, the base array
@@ -40,7 +40,7 @@ _WIDE_INT = 0  # msgpack's own integers end at 64 bits.
 
 
 def pack(tree: Tree) -> bytes:
-    packed: bytes = msgpack.packb(tree, default=_pack_wide_int, unicode_errors="surrogatepass")
+    packed: bytes = _packer.pack(tree)
     return packed
 
 
@@ -88,4 +88,5 @@ def _match(saved: Tree, live: Tree) -> bool:
     return pack(saved) == pack(live)  # Unlike ==, this tells 1 from 1.0, and NaN equals NaN.
 
 
+_packer = msgpack.Packer(default=_pack_wide_int, unicode_errors="surrogatepass")
 PACKED_IGNORED, PACKED_DELETED = pack([IGNORED]), pack([DELETED])

@@ -1,7 +1,8 @@
 """Makes an env's live objects match stored trees, as far as it can.
 
-Objects are changed in place wherever the live one fits, since native code may refer to them. What
-cannot be written is left as it is, and the caller finds it by reading the env again.
+Objects are changed in place wherever the live one fits, since native code may refer to them, but
+never an object among another library's globals. What cannot be written is left as it is, and the
+caller finds it by reading the env again.
 
 A tree may come from a file, so it never imports a module or calls a constructor that it names. The
 only objects that are made are plain data, and bare instances of classes that the env already uses.
@@ -11,6 +12,9 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import enum
+import inspect
+import re
 import types
 from collections.abc import Callable
 from typing import Any
@@ -40,10 +44,15 @@ class _UnwritableError(Exception):
 
 
 class Writer:
-    """Writes to the env that `live` has just read."""
+    """Writes to the env that `live` has just read.
 
-    def __init__(self, live: Reader) -> None:
-        self._live, self._origin = live, live.origin
+    Unless `may_set` allows every attribute, a tree can refer neither to the objects in other
+    attributes nor to the env's code. Otherwise `get_attr` would show them, or the env call it.
+    """
+
+    def __init__(self, live: Reader, may_set: Callable[[str], bool]) -> None:
+        self._live, self._origin, self._may_set = live, live.origin, may_set
+        self._may_set_all = may_set("")  # No list of attributes has the empty name.
         self._definitions = _ALWAYS_KNOWN | live.scope.definitions
         self._objects = dict(live.objects)  # By path, as aliases need them.
         # A live object can stand for one stored object only. The wrappers stand for themselves.
@@ -85,7 +94,25 @@ class Writer:
             return old
         if type(tree) is not list:
             return old if type(old) is type(tree) and trees.pack(old) == trees.pack(tree) else tree
-        return _METHODS[tree[0]](self, old, path, *tree[1:])
+        write = _METHODS[tree[0]]
+        if tree[0] not in _IN_PLACE or not self._must_not_change(old, tree):
+            return write(self, old, path, *tree[1:])
+        equals_only_itself = type(old).__eq__ is object.__eq__
+        if equals_only_itself or (new := write(self, _ABSENT, path, *tree[1:])) is _ABSENT:
+            raise _UnwritableError
+        return new
+
+    def _must_not_change(self, old: Any, tree: Tree) -> bool:
+        live = self._live.trees.get(id(old), tree)
+        return live != tree and self._live.scope.belongs_to_a_library(old)
+
+    def _check_reach(self, path: str) -> None:
+        """Refuse a reference to an object within an attribute that may not be set."""
+        if not self._may_set_all:
+            starts = (f"{name}." for name in self._live.namespaces)
+            rests = (path.removeprefix(start) for start in starts if path.startswith(start))
+            if not any(self._may_set(re.split(r"[.\[]", rest)[0]) for rest in rests):
+                raise _UnwritableError
 
     def _items(self, items: list[Tree], old: list[Any], path: str) -> list[Any]:
         """Raises _UnwritableError if an item has no live value and cannot be made."""
@@ -125,12 +152,14 @@ class Writer:
         return old
 
     def _alias(self, old: Any, path: str, first: str) -> Any:
+        self._check_reach(first)
         return self._objects[first]
 
     def _file_path(self, old: Any, path: str) -> Any:
         return self._origin.file_paths[path]
 
     def _constant(self, old: Any, path: str, *place: Any) -> Any:
+        self._check_reach(place[0])
         return self._origin.constants.part(*place)
 
     def _named(self, old: Any, path: str, name: str) -> Any:
@@ -138,10 +167,12 @@ class Writer:
             return old
         if isinstance(old, type) and name_of(old) == name:
             return old
-        return np.dtype(name[6:]) if name.startswith("dtype:") else self._definitions[name]
+        known = self._definitions if self._may_set_all else _ALWAYS_KNOWN
+        return np.dtype(name[6:]) if name.startswith("dtype:") else known[name]
 
-    def _enum(self, old: Any, path: str, kind: str, member: str) -> Any:
-        return self._definitions[kind].__members__[member]
+    def _enum(self, old: Any, path: str, name: str, member: str | int) -> Any:
+        kind = self._definitions[name]
+        return kind(member) if issubclass(kind, enum.Flag) else kind.__members__[member]
 
     def _scalar(self, old: Any, path: str, dtype: str, content: bytes) -> Any:
         return np.frombuffer(content, _dtype(dtype, old))[0]
@@ -260,9 +291,10 @@ class Writer:
         owner = self._write(bound_to, getattr(old, "__self__", _ABSENT), f"{path}.__self__")
         if getattr(old, "__self__", _ABSENT) is owner and old.__name__ == name:
             return old
-        if not isinstance(method := getattr(owner, name), types.MethodType):
+        method = inspect.getattr_static(owner, name)  # `getattr` would run a property.
+        if not (self._may_set_all and isinstance(method, types.FunctionType | classmethod)):
             raise _UnwritableError
-        return method
+        return getattr(owner, name)
 
 
 _METHODS: dict[str, Callable[..., Any]] = {
@@ -285,6 +317,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
     trees.CELL: Writer._cell,
     trees.METHOD: Writer._method,
 }
+_IN_PLACE = (trees.ARRAY, trees.OBJECT_ARRAY, trees.COLLECTION, trees.OBJECT, trees.NATIVE)
 _COLLECTION_BASES: tuple[Any, ...] = (
     *known_types.COLLECTIONS,
     *(collections.OrderedDict, collections.defaultdict),
