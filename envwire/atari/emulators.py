@@ -1,4 +1,4 @@
-"""What an emulator offers, and which one plays a ROM."""
+"""The interface that both Atari emulators implement, and the choice of an emulator for a ROM."""
 
 from __future__ import annotations
 
@@ -13,9 +13,11 @@ from envwire.protocol.errors import UsageError
 
 
 class Emulator(Protocol):
-    """A one-player game. Screens hold palette indices, and the palettes give ALE's colors.
+    """A one-player Atari game, running on envwire's console or on ALE.
 
-    A new one stands where ALE's `loadROM` leaves it: `restart` applies mode and difficulty.
+    Screens hold palette indices; `rgb_palette` and `gray_palette` map them to ALE's colors. A new
+    emulator is in the state that ALE has right after `loadROM`. The mode and the difficulty take
+    effect at the first `restart`.
     """
 
     screen_shape: tuple[int, int]
@@ -24,40 +26,55 @@ class Emulator(Protocol):
     gray_palette: np.ndarray
 
     def restart(self, fresh: bool) -> None:
-        """Start a new game: the first one after loading the ROM if `fresh`, else the next one."""
+        """Start a new game.
+
+        The RAM survives a reset, so a game can depend on the one before. With `fresh`, the new game
+        is always the first one after loading the ROM, whatever has been played since.
+        """
 
     def play(
         self, codes: bytes, screens: np.ndarray, strength: float = 1.0
     ) -> tuple[float, int, bool]:
-        """Play one frame per action code, up to game over. Return (reward, frames, game over).
+        """Play one frame for each action code, and stop early at game over.
 
-        `screens`, uint8 (2, H, W), receives the frame before the last, then the last. After a
-        single frame or at game over both are the last. A game that is already over plays none.
-        `strength` scales how far a frame turns a paddle.
+        Args:
+            codes: ALE's action codes, one byte per frame.
+            screens: uint8 (2, H, W). Receives the second-to-last frame, then the last. After a
+                single frame, or at game over, both entries are the last frame.
+            strength: Scales how far each frame turns a paddle.
+
+        Returns:
+            The total reward, the number of frames played, and whether the game is over. A game
+            that is already over plays no frames.
         """
 
     def screen(self, out: np.ndarray) -> None:
-        """Write what is now shown to `out`, uint8 (H, W)."""
+        """Write the current screen to `out`, uint8 (H, W)."""
 
     def ram(self, out: np.ndarray) -> None:
-        """Write the console's RAM to `out`, uint8 (128,)."""
+        """Write the 128 bytes of RAM to `out`, uint8 (128,)."""
 
-    def lives(self) -> int: ...
+    def lives(self) -> int:
+        """Return the number of lives left, as ALE reports it."""
 
     def frame_number(self) -> int:
-        """Count this game's frames as ALE's frame cap does, with any that its reset played."""
+        """Return ALE's episode frame number, which includes any frames that the reset counted."""
 
-    def clone(self) -> bytes: ...
+    def clone(self) -> bytes:
+        """Serialize the whole state of the emulator."""
 
     def restore(self, state: bytes) -> None:
-        """Continue from a `clone` of any emulator of this ROM, in the mode that it was playing.
+        """Continue from a state that either emulator's `clone` returned for this ROM.
 
-        Raises SnapshotError, with nothing changed, if the state is damaged or of another ROM.
+        The mode and the difficulty become those of the state.
+
+        Raises:
+            SnapshotError: The state is damaged, or belongs to another ROM. Nothing has changed.
         """
 
 
 def load_rom(path: Path) -> Rom:
-    """Refuse a file that neither emulator can play."""
+    """Read a ROM file, and raise UsageError if neither emulator can play it."""
     rom = read_rom(path)
     if rom.game is None:
         from envwire.atari.ale.plain import game_in
@@ -78,7 +95,11 @@ def open_emulator(
     mode: int | None = None,
     difficulty: int | None = None,
 ) -> Emulator:
-    """`kind` is "console" or "ale". ALE also steps in where the console cannot run."""
+    """Return a new emulator for a ROM. `kind` is "console" or "ale".
+
+    ALE is also the fallback if `games.toml` does not list the ROM, or this process cannot run
+    machine code.
+    """
     if kind == "console" and rom.game is not None and has_console():
         from envwire.atari.console.emulator import ConsoleEmulator
 

@@ -1,4 +1,8 @@
-"""Plays our console and plain ALE side by side, and finds the first thing in which they differ."""
+"""Plays envwire's console and ALE side by side, and reports the first difference between them.
+
+This is what `envwire verify` runs. It compares the RAM, screens, rewards, lives, frame numbers and
+game over. `trace` then narrows a difference down to one instruction.
+"""
 
 from __future__ import annotations
 
@@ -17,8 +21,8 @@ from envwire.atari.games.actions import NAMES
 from envwire.atari.games.rom_file import Rom
 
 FRAMES_PER_STEP = 4
-_RESET_FRAMES = 68
-_LONGEST_GAME = 5_000  # Steps. Random play never ends some games, and resets are to be tried too.
+_RESET_FRAMES = 68  # The fewest frames that a reset plays.
+_MAX_STEPS_PER_GAME = 5_000  # Random play never ends some games, and resets need testing too.
 
 
 class DifferenceError(Exception):
@@ -26,7 +30,12 @@ class DifferenceError(Exception):
 
 
 class Comparison:
-    """Each console of ours plays in two ways: drawing every frame, and only a step's last two."""
+    """One ALE and any number of consoles, which all get the same actions.
+
+    A console plays in one of two ways. "drawing" plays one frame per call, so every frame is drawn
+    and compared. "skipping" plays a whole step per call, and draws only its last two frames, as
+    workers do. `restart`, `step` and `play_randomly` raise DifferenceError at the first difference.
+    """
 
     def __init__(self, rom: Rom, mode: int | None = None, difficulty: int | None = None) -> None:
         self.ale = PlainAle(rom, mode, difficulty)
@@ -39,7 +48,10 @@ class Comparison:
     def add(
         self, name: str, code: bytes | None, ways: tuple[str, ...] = ("drawing", "skipping")
     ) -> None:
-        """Add consoles that run this translation, or the interpreter. Do so before any play."""
+        """Add a console for each of `ways`. Call this before playing.
+
+        `code` is the game's translation to machine code, or None for the interpreter.
+        """
         for way in ways:
             self.consoles[f"{name}, {way}"] = console = ConsoleEmulator(self._rom, *self._choices)
             console.driver.plug_in(board := new_board(console.game, self._rom.image))
@@ -47,6 +59,7 @@ class Comparison:
                 translation.install(board, code)
 
     def restart(self) -> None:
+        """Reset every emulator, and compare the results."""
         self.ale.restart(fresh=False)
         self.ale.screen(self._theirs[1])
         self.resets += 1
@@ -56,7 +69,7 @@ class Comparison:
             self._compare(name, console, "a reset", screen=(self._ours[1], self._theirs[1]))
 
     def step(self, codes: bytes) -> bool:
-        """Play these frames, and say whether the game is over."""
+        """Play one frame per action code on every emulator, and return whether the game is over."""
         total, played, over, before = 0, 0, False, np.empty_like(self._theirs[1])
         for code in codes:
             self.ale.screen(before)
@@ -69,21 +82,23 @@ class Comparison:
         return over
 
     def play_randomly(self, frames: int, seed: int) -> None:
-        """Play at least so many frames, with all 18 actions."""
+        """Reset, and play at least `frames` frames of random actions, drawn from all 18."""
         rng, age, action, until = random.Random(seed), 0, 0, self.frames + frames
         self.restart()
-        # Some modes are over as soon as they begin, and play no frames but those of their resets.
+        # In some modes a game is over as soon as it begins, and `self.frames` never grows. The
+        # bound on resets ends the loop then.
         while self.frames < until and self.resets < frames // _RESET_FRAMES + 2:
             if rng.random() < 0.5:
                 action = rng.choice(rng.choice([self.ale.minimal_actions, range(len(NAMES))]))
             age += 1
-            if self.step(bytes([action]) * FRAMES_PER_STEP) or age == _LONGEST_GAME:
+            if self.step(bytes([action]) * FRAMES_PER_STEP) or age == _MAX_STEPS_PER_GAME:
                 self.restart()
                 age = 0
 
     def _play_consoles(
         self, way: str, codes: bytes, outcome: tuple[Any, ...], screens: np.ndarray
     ) -> None:
+        """Play `codes` on the consoles of one way, and compare with ALE's results."""
         for name, console in self.consoles.items():
             if name.endswith(way):
                 reward, frames, over = console.play(codes, self._ours)
@@ -98,6 +113,7 @@ class Comparison:
                 )
 
     def _compare(self, name: str, console: Emulator, cause: str, **pairs: tuple[Any, Any]) -> None:
+        """Compare the RAM, lives, frame number and each (console's, ALE's) pair of values."""
         console.ram(self._rams[0])
         self.ale.ram(self._rams[1])
         pairs = {"RAM": (self._rams[0], self._rams[1]), **pairs}

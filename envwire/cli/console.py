@@ -1,4 +1,4 @@
-"""`envwire compile` and `envwire verify`."""
+"""The commands `envwire compile` and `envwire verify`, which work on the console emulator."""
 
 import concurrent.futures
 import functools
@@ -46,10 +46,10 @@ def compile(games: Games = None, jobs: Jobs = None) -> None:
 
 def verify(
     games: Games = None,
-    frames: Annotated[int, typer.Option(help="Of random play, in each game.")] = 2_000,
-    seed: Annotated[int, typer.Option(help="Of the actions.")] = 0,
-    mode: Annotated[int | None, typer.Option(help="Default: each game's own.")] = None,
-    difficulty: Annotated[int | None, typer.Option(help="Default: 0.")] = None,
+    frames: Annotated[int, typer.Option(help="Frames of random play in each game.")] = 2_000,
+    seed: Annotated[int, typer.Option(help="Seed of the random actions.")] = 0,
+    mode: Annotated[int | None, typer.Option(help="Game mode. Default: each game's own.")] = None,
+    difficulty: Annotated[int | None, typer.Option(help="Game difficulty. Default: 0.")] = None,
     jobs: Jobs = None,
 ) -> None:
     """Play envwire's console and ALE side by side, and report the first difference in each game."""
@@ -70,6 +70,7 @@ def verify(
 
 
 def _chosen_roms(games: list[str] | None) -> list[Rom]:
+    """Return the ROMs that the arguments name, without duplicates; by default all games."""
     bundled, found = roms.bundled_roms(), {}
     for given in ",".join(games or ()).split(",") if games else bundled:
         name, path = roms.game_name(given), checks.path("The ROM", given)
@@ -91,6 +92,7 @@ def _chosen_roms(games: list[str] | None) -> list[Rom]:
 def _map_in_processes(
     work: Callable[[Rom], T], chosen: list[Rom], jobs: int | None, doing: str
 ) -> Iterator[T]:
+    """Yield `work(rom)` for each ROM in order, with a progress bar labeled `doing`."""
     count = host.usable_cores() if jobs is None else checks.integer("--jobs", jobs, 1, 1024)
     screen, starting = (
         rich.console.Console(stderr=True),
@@ -104,7 +106,7 @@ def _map_in_processes(
     )
     pool = concurrent.futures.ProcessPoolExecutor(min(count, len(chosen)), starting)
     try:
-        # A game is known by its identity, so each process looks it up for itself.
+        # `Game` objects compare by identity, so each process looks up its own by name.
         results = pool.map(work, [rom._replace(game=None) for rom in chosen])
         with bar:
             yield from bar.track(results, len(chosen), description=doing)
@@ -115,6 +117,7 @@ def _map_in_processes(
 
 
 def _compile(rom: Rom) -> bool:
+    """Translate a game, and return whether the result is now in the cache on disk."""
     from envwire.atari.console.translator import translation
 
     game = game_named(rom.name)
@@ -124,6 +127,7 @@ def _compile(rom: Rom) -> bool:
 def _verify(
     frames: int, seed: int, mode: int | None, difficulty: int | None, rom: Rom
 ) -> tuple[bool, str]:
+    """Compare one game with ALE. Return whether they were equal, and the text to print."""
     from envwire.atari.console.translator import translation
     from envwire.atari.verification import Comparison, DifferenceError
 

@@ -1,6 +1,6 @@
-"""ALE, the reference that our console must equal.
+"""Wrappers around ALE (ale-py), the reference emulator that envwire's console must equal.
 
-`plain` drives it through its public API. `exact` adds snapshots, with what `ale_layout` and
-`ale_memory` know of its memory. `multi_player` drives PettingZoo's build, whose states `ale_state`
-checks.
+- `plain` drives ALE through its public API, and has no snapshots.
+- `exact` adds exact snapshots. It reaches into ALE's memory through `ale_memory` and `ale_layout`.
+- `multi_agent` drives PettingZoo's build of ALE, and `state_check` validates that build's states.
 """

@@ -1,4 +1,7 @@
-"""Where the Linux wheel of ale-py 0.12.1 keeps the parts of its console, and what it exports."""
+"""The memory layout and the exported C++ symbols of the Linux wheel of ale-py 0.12.1.
+
+`ale_memory` uses these to reach emulator state that ALE's Python API does not expose.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ LIBRARY = str(sys.modules[ale_py.ALEInterface.__module__].__file__)
 
 
 def _members(**places: tuple[int, Any]) -> Any:
-    """Make a ctypes structure of the members that we need, from their offsets and types."""
+    """Return a ctypes structure for some members of a C++ class, given their offsets and types."""
     fields: list[tuple[str, Any]] = []
     end = 0
     for name, (offset, kind) in places.items():
@@ -29,20 +32,23 @@ def _members(**places: tuple[int, Any]) -> Any:
 Tia = _members(
     system=(0x08, c_size_t),
     half_drawn=(0x31, c_bool),
-    current=(0x38, c_size_t),  # The frame buffers, and the next pixel in the current one.
+    current=(0x38, c_size_t),  # The two frame buffers.
     other=(0x40, c_size_t),
-    cursor=(0x48, c_size_t),
-    masks=(0x2F8, c_size_t * 6),  # Ball, missiles, players, playfield: one entry per pixel.
+    cursor=(0x48, c_size_t),  # The address of the next pixel to draw, in the current frame buffer.
+    # Pointers to the pixel masks of the ball, the two missiles, the two players and the playfield.
+    masks=(0x2F8, c_size_t * 6),
     grayed=(0x34A, c_bool),
 )
-CARTRIDGE_IN_SYSTEM = 0x20
+CARTRIDGE_IN_SYSTEM = 0x20  # The offset of the cartridge's pointer in ALE's `System` object.
 
 
 def is_known_version() -> bool:
+    """Return whether the installed ale-py is the build that this module describes."""
     return bool(ale_py.__version__ == VERSION) and sys.platform == "linux"
 
 
 def unknown_build() -> Error:
+    """Return the error to raise when ALE's memory does not match this layout."""
     return Error(
         f"This build of ale-py {ale_py.__version__} lays out its emulator in a way that envwire "
         "does not know, so its states could not be restored exactly. Install the 64-bit wheel "
@@ -51,12 +57,13 @@ def unknown_build() -> Error:
 
 
 def mangled(owner: str, name: str, arguments: str = "") -> str:
-    """Return the linker's name for a member of one of Stella's classes."""
+    """Return the mangled C++ name of a member of class `owner`, in ALE's namespace `stella`."""
     return f"_ZN3ale6stella{len(owner)}{owner}{len(name)}{name}E{arguments}"
 
 
 @functools.cache
 def symbol(name: str) -> int:
+    """Return the address of a symbol in ALE's shared library."""
     library = ctypes.CDLL(LIBRARY)
     try:
         return ctypes.addressof(ctypes.c_char.in_dll(library, name))
@@ -65,5 +72,5 @@ def symbol(name: str) -> int:
 
 
 def vtable_of(name: str) -> int:
-    """Return what the first word of each instance of this class holds."""
+    """Return the vtable pointer with which every instance of this C++ class begins."""
     return symbol(f"_ZTVN3ale6stella{len(name)}{name}E") + 0x10

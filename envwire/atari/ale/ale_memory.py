@@ -1,18 +1,18 @@
-"""The parts of an ALE console that only its memory gives access to.
+"""Reads and writes the parts of ALE's emulator state that are reachable only through its memory.
 
-ALE's `restoreState` leaves out part of the console, and its Python API offers no way to that part:
+ALE's `restoreState` leaves out the following, and its Python API gives no access to any of it:
 
-- Both frame buffers. They take turns and are never cleared, so a frame that ends early shows rows
+- Both frame buffers. They alternate and are never cleared, so a frame that ends early shows rows
   from two frames before (amidar, koolaid, trondead, tic_tac_toe_3d).
-- Whether a frame is half drawn, and where the next pixel goes. qbert and tetris start mid-frame;
-  without these a restore runs other cycles, and repeated restores draw past the buffer's end.
+- Whether a frame is half drawn, and where the next pixel goes. qbert and tetris start mid-frame.
+  Without these, a restored game runs different cycles, and repeated restores overrun the buffer.
 - The six object masks, which decide pixels and collisions until the game next moves the object.
 - Which ROM slices an E0 cartridge has mapped in (jamesbond, montezuma_revenge, tutankham). ALE
   saves their numbers, but does not map them on a restore.
-- A few fields of single games, listed in `_UNSAVED`.
+- A few fields of individual games, listed in `_UNSAVED`.
 
-`Internals` reads and writes these in ALE's memory, which makes a restore exact with no replay and
-costs `play` nothing. It knows the layout of ale-py 0.12.1 and checks it before the first write.
+With `AleInternals`, a restore is exact without any replay, and playing is no slower. The class
+knows the layout of ale-py 0.12.1 only, and checks that layout before its first write.
 """
 
 from __future__ import annotations
@@ -34,8 +34,9 @@ from envwire.atari.console.states.ale_machine import BLANK_MASK
 from envwire.atari.console.states.format1 import masks_are_valid
 from envwire.system import host, meters
 
-# Fields that ALE saves wrongly or not at all: game -> (owner, byte offset, length). The rules are
-# the game's `RomSettings`; every byte of each game's was tried through a save and a load.
+# Fields that ALE saves wrongly or not at all: game -> (owning object, byte offset, length). "rules"
+# is the game's `RomSettings` object. The list was found by passing every byte of every game's
+# object through a save and a load.
 _UNSAVED = {
     "atlantis2": ("rules", 0x14, 4),  # Lives.
     "chopper_command": ("rules", 0x08, 1),  # Whether the game has begun, and so can end.
@@ -46,12 +47,12 @@ _UNSAVED = {
     "video_cube": ("rules", 0x14, 8),  # The last two readings of the timer that ends the game.
 }
 
-_OTHER_NOOP = 18  # The second player's.
+_OTHER_NOOP = 18  # The second player's NOOP action.
 _loading = threading.Lock()
 
 
 class AleInternals:
-    """Views of the parts of a loaded ALE that its API hides. They last until it loads a ROM."""
+    """Views of the hidden state of an `ALEInterface`, valid until it loads another ROM."""
 
     _MASK_TABLES = ("BallMask", *["MissleMask"] * 2, *["PlayerMask"] * 2, "Playfield")
 
@@ -60,11 +61,11 @@ class AleInternals:
         self._tables = [_tia_table(f"our{name}Table") for name in self._MASK_TABLES]
         self._blank = _tia_table("ourDisabledMaskTable")
 
-        # nanobind notes after the Python header where the C++ object starts.
+        # nanobind stores the C++ object's offset right after the Python object's header.
         interface = id(ale) + ctypes.c_int32.from_address(id(ale) + object.__basicsize__).value
         self._environment = _pointer_at(interface + 0x18)
         console = _pointer_at(_pointer_at(interface) + 0x28)  # theOSystem->myConsole
-        tia = _pointer_at(console + 0x28) - 0x10  # The console points at its second base class.
+        tia = _pointer_at(console + 0x28) - 0x10  # This pointer is to the TIA's second base class.
         if not _is_instance(tia, "TIA"):
             raise unknown_build()
         self.tia = ale_layout.Tia.from_address(tia)
@@ -94,22 +95,24 @@ class AleInternals:
             ]
 
     def map_slices(self, saved: bytes) -> None:
-        """Map in the slices that ALE's serialized state names, if the cartridge has slices."""
+        """For an E0 cartridge, map in the ROM slices that ALE's serialized state `saved` names."""
         if self._slice_mappers:
             numbers = struct.unpack_from("<4x3I", saved.rpartition(b"CartridgeE0")[2])
             for map_slice, number in zip(self._slice_mappers, numbers, strict=True):
                 map_slice(self._cartridge, number % 8)
 
     def mask_offsets(self) -> tuple[int, ...]:
+        """Return the six mask pointers as offsets into their tables, which any process can use."""
         pairs = zip(self.tia.masks, self._tables, strict=True)
         return tuple(BLANK_MASK if mask == self._blank else mask - table for mask, table in pairs)
 
     def set_masks(self, offsets: tuple[int, ...]) -> None:
+        """Set the six mask pointers from what `mask_offsets` returned."""
         pairs = zip(offsets, self._tables, strict=True)
         self.tia.masks[:] = [self._blank if at == BLANK_MASK else table + at for at, table in pairs]
 
     def play_uncounted(self, action: int) -> None:
-        """Play a frame as a reset does: of any action, and even if the game is over."""
+        """Play a frame as a reset does: uncounted, with any action, and even after game over."""
         kinds = ctypes.c_void_p, *[ctypes.c_int] * 2, *[ctypes.c_float] * 2, ctypes.c_size_t
         emulate = symbol("_ZN3ale17StellaEnvironment7emulateENS_6ActionES1_ffm")
         ctypes.CFUNCTYPE(None, *kinds)(emulate)(self._environment, action, _OTHER_NOOP, 1, 1, 1)
@@ -117,9 +120,10 @@ class AleInternals:
 
 @contextlib.contextmanager
 def without_blend_tables() -> Iterator[None]:
-    """Keep ALE from filling the tables for `color_averaging`, which is most of loading a ROM.
+    """Stop ALE from computing its tables for `color_averaging`, which take most of a ROM's loading.
 
-    It holds for the whole process, so load one ROM inside it and do nothing else.
+    The function that computes them is redirected for the whole process, so load one ROM inside this
+    context and do nothing else.
     """
     if not ale_layout.is_known_version():
         raise unknown_build()
@@ -127,7 +131,7 @@ def without_blend_tables() -> Iterator[None]:
         slots = _got_entries("_ZN3ale13PhosphorBlend18makeAveragePaletteEv")
         before = [slot.value for slot in slots]
         try:
-            for slot in slots:  # Any function that does nothing will do.
+            for slot in slots:  # Any harmless function will do as the replacement.
                 slot.value = ctypes.cast(ctypes.CDLL(None).getpid, ctypes.c_void_p).value or 0
             yield
         finally:
@@ -137,7 +141,7 @@ def without_blend_tables() -> Iterator[None]:
 
 @functools.cache
 def _got_entries(name: str) -> list[ctypes.c_size_t]:
-    """Return the writable words through which ALE calls one of its own functions."""
+    """Return the global offset table's entries through which ALE calls one of its own functions."""
     found: list[ctypes.c_size_t] = []
     for span in meters.writable_mappings(ale_layout.LIBRARY):
         places = np.flatnonzero(_view(span.start, len(span)).view(np.uint64) == symbol(name))
@@ -146,6 +150,7 @@ def _got_entries(name: str) -> list[ctypes.c_size_t]:
 
 
 def _is_instance(address: int, name: str) -> bool:
+    """Return whether the C++ object at `address` is of the class `name`."""
     return _pointer_at(address) == ale_layout.vtable_of(name)
 
 
@@ -158,7 +163,7 @@ def _view(address: int, size: int) -> np.ndarray:
 
 
 def _read(address: int, size: int) -> bytes:
-    """Copy memory through the kernel, so that a wrong address is an error and not a crash."""
+    """Copy memory through the kernel, so that a bad address raises an error instead of crashing."""
     with open(host.memory_file("probe"), "r+b", buffering=0) as file:
         try:
             file.write((ctypes.c_char * size).from_address(address))

@@ -1,4 +1,7 @@
-"""ALE with states that restore exactly. It writes format 1, and reads format 2 as well."""
+"""ALE with snapshots that restore exactly, which ALE's own do not.
+
+It writes states in format 1, and reads both format 1 and the console's format 2.
+"""
 
 from __future__ import annotations
 
@@ -14,11 +17,14 @@ from envwire.atari.console.states.state import Screen, State, format_of
 from envwire.atari.games.rom_file import Rom
 
 _UINT = struct.Struct("<I")
-# In `ALEState.serialize()`: the length of the console's state, and of the text of its twister.
+# Offsets of two lengths in `ALEState.serialize()`: that of the hardware's state, and that of the
+# text which holds the hardware's Mersenne Twister (see `states.rng`).
 _CONSOLE_AT, _TWISTER_AT = 24, 78
 
 
 class ExactAle(PlainAle):
+    """An `Emulator` that adds `clone` and `restore` to `PlainAle`, through `AleInternals`."""
+
     def __init__(self, rom: Rom, mode: int | None = None, difficulty: int | None = None) -> None:
         assert rom.game is not None
         super().__init__(rom, mode, difficulty)
@@ -26,6 +32,7 @@ class ExactAle(PlainAle):
         self._tia, self._buffers = self._internals.tia, self._internals.buffers
         self._mode = self.ale.cloneState().getCurrentMode()
         self._resets, self._twister_is_stale = 0, False
+        # Keep the state after the first reset, so that a fresh restart need not load the ROM again.
         loaded = self.clone()
         self.restart(fresh=False)
         self._fresh = self.clone()
@@ -34,7 +41,9 @@ class ExactAle(PlainAle):
     def restart(self, fresh: bool) -> None:
         if fresh:
             return self.restore(self._fresh)
-        if self._twister_is_stale:  # Only a reset draws from it, so a restore leaves it out.
+        # States leave out the hardware's twister, as only resets draw from it. After a restore,
+        # rebuild it from the number of resets.
+        if self._twister_is_stale:
             draws = rng.draws_before(self._game, self._resets + 1)
             twister = rng.packed(rng.advanced(rng.seeded(rng.CONSOLE_SEED), draws))
             self._load(format1.parse(self._game, self.clone())[0], rng.as_text(twister))
@@ -42,7 +51,8 @@ class ExactAle(PlainAle):
         return self.ale.reset_game()
 
     def screen(self, out: np.ndarray) -> None:
-        # `getScreen` returns a copy made after the last frame played, which a restore leaves stale.
+        # `getScreen` returns a copy made after the last frame played, which is stale after a
+        # restore.
         out[:] = self._buffers[self._tia.current]
 
     def clone(self) -> bytes:
@@ -56,7 +66,7 @@ class ExactAle(PlainAle):
             tia.grayed,
             tia.cursor - tia.current,
             self._internals.mask_offsets(),
-            _with_twister(state.serialize(), b""),  # Its 7 KB of digits do not compress.
+            _with_twister(state.serialize(), b""),  # Drop the twister: 7 KB that do not compress.
             self._internals.unsaved.tobytes(),
             (self._buffers[tia.current], self._buffers[tia.other]),
         )
@@ -66,7 +76,8 @@ class ExactAle(PlainAle):
         if format_of(self._game, state) == format1.VERSION:
             return self._load(format1.parse(self._game, state)[0])
         machine, screens, rng_state = format2.read(self._game, state)
-        # Check all of it, before the first replay changes anything.
+        # Format 2 stores each screen as the state that draws it. Validate all three states before
+        # the first replay changes anything.
         frame_starts = [self._frame_start_of(screen, rng_state) for screen in screens]
         parts = self._parts(State(machine, (Screen(b""), Screen(b"")), rng_state))
         shown, other = map(self._replay, frame_starts, screens)
@@ -77,15 +88,18 @@ class ExactAle(PlainAle):
             super()._load_rom()
 
     def _parts(self, state: State) -> format1.AleParts:
+        """Convert a console's state to ALE's terms, and validate it."""
         return format1.parse(self._game, format1.write(self._game, state))[0]
 
     def _frame_start_of(self, screen: Screen, rng_state: rng.RngState) -> format1.AleParts | None:
+        """Return the state that redraws a format-2 screen, or None if it has only pixels."""
         blank = Screen(b""), Screen(b"")
         if screen.frame_start is None:
             return None
         return self._parts(State(screen.frame_start, blank, rng.RngState(rng_state.resets)))
 
     def _replay(self, frame_start: format1.AleParts | None, screen: Screen) -> np.ndarray:
+        """Return a format-2 screen's pixels by replaying its frame. This changes ALE's state."""
         pixels = np.zeros(self.screen_shape, np.uint8)
         if frame_start is not None:
             self._load(frame_start)
@@ -96,6 +110,7 @@ class ExactAle(PlainAle):
         return pixels
 
     def _load(self, parts: format1.AleParts, twister: bytes = b"") -> None:
+        """Put a state into ALE. `twister` is the hardware's twister as text, or empty."""
         tia, internals = self._tia, self._internals
         self.ale.restoreState(ALEState(_with_twister(parts.saved, twister)))
         self._mode, self._resets, self._twister_is_stale = parts.mode, parts.resets, not twister
@@ -108,7 +123,7 @@ class ExactAle(PlainAle):
 
 
 def _with_twister(saved: bytes, text: bytes) -> bytes:
-    """Return ALE's serialized state with another text for the console's twister."""
+    """Return ALE's serialized state with the text of the hardware's twister replaced by `text`."""
     (console_bytes,) = _UINT.unpack_from(saved, _CONSOLE_AT)
     (old_bytes,) = _UINT.unpack_from(saved, _TWISTER_AT)
     return b"".join(

@@ -1,7 +1,8 @@
-"""PettingZoo's Atari games as consoles with seats, on the ROMs that ale-py ships.
+"""Runs PettingZoo's multi-agent Atari games, on the ROMs that ale-py ships.
 
-ale-py has no second player, so these run on PettingZoo's own emulator. PettingZoo chooses the ROM
-and the mode. Its rules for a step are kept here, without its RGB copy of every frame.
+ale-py has no second player, so these games run on PettingZoo's own build of ALE. PettingZoo's env
+chooses the ROM and the mode. This module then steps that ALE directly, by PettingZoo's rules, which
+avoids PettingZoo's RGB copy of every frame.
 """
 
 from __future__ import annotations
@@ -23,33 +24,35 @@ from envwire.protocol.errors import SnapshotError, UsageTypeError
 from envwire.protocol.rows import RAM_BYTES
 
 _FORMAT = 1
-_HEADER = struct.Struct("<H8sI")  # Format, which game and mode, CRC of the rest.
+_HEADER = struct.Struct("<H8sI")  # The format, a hash of the game and mode, a CRC of the rest.
 _RESERVED_OPTIONS = {"obs_type", "seed", "full_action_space", "max_cycles", "render_mode"}
-_GRAY = (0.2989, 0.587, 0.114)
-# ALE's state: four paddles, two frame numbers, mode and difficulty, the size of the rest; the
-# console up to its cycles; its chips; the random generator as text; the game's own numbers.
+_GRAY = (0.2989, 0.587, 0.114)  # The weights of red, green and blue in a gray.
+# A serialized state of PettingZoo's ALE. The groups are: four paddles and two frame numbers; the
+# mode and difficulty; the size of the rest; the system up to its cycle count; the chips; the length
+# of the random generator's text; that text; the game's own counters.
 _STATE = re.compile(
     rb"(?s)(.{24})(.{8})(.{4})(.{40}\x06\0\0\0System.{4})(.*?)(..\0\0)"
     rb"((?:\d{1,10} ){624}\d{1,3})(.*)"
 )
-_NO_GENERATOR = struct.pack("<3I", 0xBAD1BAD2, 0, 0)
+_NO_GENERATOR = struct.pack("<3I", 0xBAD1BAD2, 0, 0)  # How ale-py ends a state with no generator.
 
 
 def pettingzoo_options(options: dict[str, Any]) -> dict[str, Any]:
-    """Return the keywords for PettingZoo's env."""
+    """Return the keywords for PettingZoo's env: the user's `options`, and those that we set."""
     for name in _RESERVED_OPTIONS & options.keys():
         raise UsageTypeError(f"{name} is not for the game to decide. Use the pool's own settings.")
     folder = next(iter(roms.bundled_roms().values())).parent
-    # As for one player, a seed moves the sticky actions and no-ops, never the emulator. Its 0
-    # would mean the time of day.
+    # As in one-player games, the pool's seed affects sticky actions and no-ops, never the emulator.
+    # So ALE's seed is fixed. It is 1, because 0 would seed from the time of day.
     return {"auto_rom_install_path": str(folder), "seed": 1, "obs_type": "ram"} | options
 
 
 class MultiAgentEmulator:
-    """A `Game` for several players.
+    """An `Emulator` for a game with several players. A seat is one player's place in the game.
 
-    A state is a header, then whether each seat is alive, the RAM, the screen and ALE's own part.
-    ALE would go on showing the RAM and screen from before a restore.
+    A state consists of a header, a flag for each seat that is still alive, the RAM, the screen and
+    ALE's own state. The RAM and the screen are stored because, after a restore, ALE would go on
+    returning those from before it.
     """
 
     kind = "ale"
@@ -65,7 +68,8 @@ class MultiAgentEmulator:
         self.identity = f"rom:{rom}:mode {env.mode}:{len(self.seat_names)} seats"
         self._identity_hash = hashlib.sha256(self.identity.encode()).digest()[:8]
 
-        # ALE gives a PAL cartridge 250 rows or more. An odd index is the gray of the one before.
+        # A PAL game's screen has 250 rows or more. In either palette, an odd index is the gray of
+        # the color before it.
         symbol = "_ZN3ale10PALPaletteE" if height >= 250 else "_ZN3ale11NTSCPaletteE"
         colors = np.array((ctypes.c_uint32 * 256).in_dll(library, symbol))
         self.rgb_palette = (colors[::2, None] >> [16, 8, 0] & 255).astype(np.uint8).repeat(2, 0)
@@ -73,6 +77,7 @@ class MultiAgentEmulator:
         self.rgb_palette[1::2] = self.gray_palette[1::2, None]
 
         seats = len(self.seat_names)
+        # One buffer holds the alive flags, the RAM and the screen, in the order of a stored state.
         self._visible = np.zeros(seats + RAM_BYTES + height * width, np.uint8)
         alive, self._ram, screen = np.split(self._visible, [seats, seats + RAM_BYTES])
         self.alive, self._screen = alive.view(np.bool_), screen.reshape(height, width)
@@ -89,7 +94,10 @@ class MultiAgentEmulator:
         self._refresh()
 
     def play(self, codes: Any, screens: np.ndarray, strength: float = 1.0) -> tuple[Any, int, bool]:
-        """Play `codes`, (frames, seats) or bytes for all seats alike. Rewards are by seat."""
+        """Play as `Emulator.play` does, but return one reward per seat.
+
+        `codes` is an array of shape (frames, seats), or bytes to give all seats the same actions.
+        """
         library, ale, alive = self._library, self._ale.obj, self.alive
         chosen, rewards, lives = (a.ctypes.data for a in (self._codes, self._rewards, self._lives))
         total, frames = np.zeros(len(alive)), 0
@@ -110,6 +118,7 @@ class MultiAgentEmulator:
         return total, frames, over
 
     def _refresh(self) -> None:
+        """Copy the screen and the RAM out of ALE."""
         self._library.getScreen(self._ale.obj, self._screen.ctypes.data)
         self._library.getRAM(self._ale.obj, self._ram.ctypes.data)
 
@@ -144,7 +153,10 @@ class MultiAgentEmulator:
 
 
 def _in_ale_py_layout(state: bytes) -> bytes:
-    """Lay a state out as ale-py would, for `StateCheck`; or return nothing if its sizes lie."""
+    """Rearrange a state into ale-py's layout, which `StateCheck` reads.
+
+    Return empty bytes, which fail the check, if the state's lengths or its generator are invalid.
+    """
     if not (parsed := _STATE.fullmatch(state)):
         return b""
     counts, mode, size, system, chips, text_size, text, game = parsed.groups()

@@ -1,4 +1,4 @@
-"""ALE through its public API alone, which any version of ale-py has."""
+"""Runs a game on ALE through its public API alone, so that any version of ale-py works."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from envwire.system import host
 
 
 def game_in(image: bytes) -> str | None:
-    """Return the name of the one-player game that ALE knows by this ROM's digest."""
-    with host.path_to(image) as path:  # ALE would also go by a file's name.
+    """Return the name of the one-player game that ALE recognizes by this ROM's MD5, or None."""
+    with host.path_to(image) as path:  # A neutral path, as ALE also matches by file name.
         return ALEInterface.isSupportedROM(path)
 
 
 class PlainAle:
-    """See `emulators.Emulator`. Sticky actions and the frame cap are off."""
+    """An `emulators.Emulator` without snapshots. ALE's sticky actions and frame cap are off."""
 
     kind = "ale"
 
@@ -37,6 +37,7 @@ class PlainAle:
         height, width = ale.getScreenDims()
         self.screen_shape = (height, width)
         self.minimal_actions = tuple(action.value for action in ale.getMinimalActionSet())
+        # For a ROM that `games.toml` lacks, tell NTSC from PAL by the colors that ALE shows.
         screen, shown = ale.getScreen(), ale.getScreenRGB()
         ntsc = np.array_equal(palettes.of(False)[0][screen], shown)
         self.rgb_palette, self.gray_palette = palettes.of(rom.game.pal if rom.game else not ntsc)

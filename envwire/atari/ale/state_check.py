@@ -1,8 +1,9 @@
-"""Checks a serialized state of a game whose rules we do not describe, before ALE parses it.
+"""Validates a serialized ALE state of a multi-agent game, before ALE parses it.
 
-With the random generator left out, all states of one ROM have the same layout, so one sound state
-shows where everything lies. A state passes if it has that layout, and if the numbers of each chip
-are in the ranges of `ale_fields`.
+ALE trusts every length and index in a state, so a forged state could corrupt its memory.
+`games.toml` does not describe the multi-agent games, so their layout is learned from a sample:
+without the random generator, all states of one ROM have the same layout. A state passes if it has
+that layout, and each chip's numbers are within the ranges in `ale_fields`.
 """
 
 from __future__ import annotations
@@ -15,13 +16,19 @@ import numpy as np
 from envwire.atari.console.states.ale_fields import FALSE, TRUE, fields_after
 
 _ANY = range(-(2**31), 2**31)
-_CONSOLE_AT = 24  # After the paddles, the frame numbers, the mode and the difficulty.
+# The offset of the length of the hardware's state. It follows the paddles, the frame numbers, the
+# mode and the difficulty.
+_CONSOLE_AT = 24
 
 
 class StateCheck:
+    """Accepts the states that are laid out like `sample`, a trusted state of the same ROM."""
+
     def __init__(self, sample: bytes) -> None:
         self._size = len(sample)
-        self._names: list[tuple[int, bytes]] = []  # With their lengths, as they are stored.
+        # The offset and the bytes of each string in the state, such as a chip's name, with its
+        # length.
+        self._names: list[tuple[int, bytes]] = []
         offsets: list[int] = []
         ranges: list[range] = []
         at, expected = 0, iter(fields_after(""))
@@ -32,6 +39,8 @@ class StateCheck:
                 self._names.append((at, sample[at : at + 4 + number]))
                 at, expected = at + 4 + number, iter(fields_after(text.decode()))
                 if text == b"TIA":
+                    # The TIA's first four numbers are clocks: the frame's start, the screen's top
+                    # and bottom, and the beam's position.
                     self._beam = slice(len(offsets), len(offsets) + 4)
                 continue
             allowed = getattr(next(expected, None), "allowed", None) or _ANY
@@ -46,16 +55,18 @@ class StateCheck:
         self._display = (top - began, bottom - began)
 
     def _numbers(self, state: bytes) -> np.ndarray:
+        """Return all the int32 fields of a state, without its strings."""
         return np.frombuffer(np.frombuffer(state, np.uint8).take(self._bytes), "<i4")
 
     def passes(self, state: bytes) -> bool:
+        """Return whether ALE can safely load `state`."""
         if len(state) != self._size or not all(state.startswith(n, at) for at, n in self._names):
             return False
         numbers = self._numbers(state)
         began, top, bottom, drawn = numbers[self._beam].tolist()
         return bool(
             ((self._low <= numbers) & (numbers <= self._high)).all()
-            and numbers[-3] == FALSE  # Or ALE would go on to read a generator.
+            and numbers[-3] == FALSE  # Otherwise ALE would go on to read a random generator.
             and {*numbers.take(self._booleans).tolist()} <= {TRUE, FALSE}
             and (top - began, bottom - began) == self._display
             and began <= drawn <= bottom

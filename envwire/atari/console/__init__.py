@@ -1,7 +1,13 @@
-"""An Atari 2600 of our own, which gives ALE's bytes. Its machine code is generated from Python.
+"""The console: envwire's own Atari 2600 emulator, whose results equal ALE's byte for byte.
 
-Read `machine`, the state, and `board`, what lies around it. `chips` says what the hardware does.
-The `interpreter` runs any program at once, and the `translator` one ROM much faster. `frames`
-plays frames with either, and `scoring` applies the game's rules. `core` compiles all that, and
-`emulator` drives it from Python, with `resets` and `palettes`.
+Most modules here do not emulate when they are called. They generate LLVM code, in the notation of
+`envwire.native`. Read them in this order:
+
+- `machine` defines the emulated state, and `board` the other structures that the code works on.
+- `chips` generates the behavior of the hardware.
+- `interpreter` runs any program without delay. `translator` compiles one ROM, to run much faster.
+- `frames` plays frames with either of them, and `scoring` applies the game's rules.
+- `envs` and `state_buffers` step, clone and restore all the envs of a worker in one call.
+- `core` compiles all of that. `driver` and `emulator` call it from Python, with `resets`,
+  `palettes` and the stored formats in `states`.
 """

@@ -1,4 +1,8 @@
-"""What generated code works on besides the `Machine`: one `Board` a game, one `Console` an env."""
+"""The ctypes structures that the generated code works on, besides the emulated `Machine`.
+
+A `Board` holds one game's constants, and is shared by all the envs of that game. A `Console` holds
+one emulator's working state. An `Env` links a console to the worker's memory for its results.
+"""
 
 from __future__ import annotations
 
@@ -21,16 +25,17 @@ from envwire.atari.games.game import Game
 from envwire.atari.pixels.layout import Canvas
 from envwire.protocol.rows import AtariRowHeader
 
+# The largest ROM, the cartridge's address space, and the unit in which the ROM is mapped into it.
 ROM_BYTES, BANK_BYTES, SLICE_BYTES = 0x4000, 0x1000, 0x400
-SELECT = actions.RESET + 1  # An action of ours: only the select switch is held.
-ACTIONS = 64
-OPEN, GROUNDED = -1, -2  # What an analog input is wired to, if not to paddle 0 or 1.
+SELECT = actions.RESET + 1  # An action code that ALE lacks: hold only the Select switch.
+ACTIONS = 64  # The size of the tables that action codes index.
+OPEN, GROUNDED = -1, -2  # What an analog input is wired to, other than paddle 0 or 1.
 MAX_RULE_STEPS = 512
-ROW_KEY_BYTES = 64  # See `chips.painter`.
+ROW_KEY_BYTES = 64  # The size of a screen row's cache key: see `chips.painter`.
 
-PADDLE_TURN = 23_000
+PADDLE_TURN = 23_000  # The change in a paddle's resistance per frame of LEFT or RIGHT.
 _STICK_BITS = {"UP": 1, "DOWN": 2, "LEFT": 4, "RIGHT": 8}
-# The addresses that switch banks, within the cartridge's 4 KB.
+# A hotspot is an address that switches banks when accessed. These are within the cartridge's 4 KB.
 _HOTSPOTS = {
     **dict.fromkeys(("F8", "F8SC", "DPC"), range(0xFF8, 0xFFA)),
     **dict.fromkeys(("F6", "F6SC"), range(0xFF6, 0xFFA)),
@@ -39,53 +44,58 @@ _HOTSPOTS = {
 
 
 class Controls(Structure):
-    """What an action does to the wires. A pressed switch reads as 0."""
+    """The state of the controllers and switches under one action. A pressed input reads as 0."""
 
     _fields_ = (
-        ("turn", c_int32),  # Of the player's paddle.
-        ("sticks", c_uint8),
-        ("switches", c_uint8),
-        ("buttons", c_uint8 * 2),
+        ("turn", c_int32),  # The change in the resistance of the player's paddle.
+        ("sticks", c_uint8),  # SWCHA
+        ("switches", c_uint8),  # SWCHB
+        ("buttons", c_uint8 * 2),  # INPT4, INPT5
     )
 
 
 class RuleStep(Structure):
-    """See `scoring`."""
+    """One instruction of a game's compiled rules: see `scoring`."""
 
     _fields_ = tuple((name, c_int32) for name in ("operation", "first", "second", "third"))
 
 
 class Board(Structure):
+    """One game's constants: its ROM, cartridge type, display, controllers and rules."""
+
     _fields_ = (
         ("rom", c_uint8 * ROM_BYTES),
-        ("translation", c_void_p),  # Null until there is one.
-        ("plain_from", c_int32),  # Between these two, reading the cartridge has no side effect.
+        ("translation", c_void_p),  # The ROM's translated code, or null while there is none.
+        # The cartridge's addresses in this range are plain ROM: reading them has no side effect.
+        ("plain_from", c_int32),
         ("plain_to", c_int32),
         ("first_hotspot", c_int32),
-        ("hotspots", c_int32),
-        ("bank_bit", c_int32),  # Of an address. Where it is clear, an FE cartridge shows bank 1.
-        ("sliced", c_uint8),  # Whether a hotspot maps in one slice, not a whole bank.
+        ("hotspots", c_int32),  # The number of hotspots.
+        ("bank_bit", c_int32),  # An FE cartridge shows bank 1 where this address bit is clear.
+        ("sliced", c_uint8),  # Whether a hotspot maps in one 1 KB slice (E0), not a whole bank.
         ("has_ram", c_uint8),
         ("has_dpc", c_uint8),
         ("pal", c_uint8),
         ("hmove_blanks", c_uint8),
-        ("top", c_int32),  # The clocks between which the screen is shown.
+        ("top", c_int32),  # The color clocks at which the visible screen begins and ends.
         ("bottom", c_int32),
-        ("cutoff", c_int32),  # From this cycle on, any write to the video chip ends the frame.
+        ("cutoff", c_int32),  # From this cycle on, any write to the TIA ends the frame.
         ("paddle_max", c_int32),
-        ("analog_inputs", c_int8 * 4),
+        ("analog_inputs", c_int8 * 4),  # INPT0 to INPT3: a paddle's number, OPEN or GROUNDED.
         ("controls", Controls * ACTIONS),
-        ("played_as", c_uint8 * ACTIONS),  # By what the agent asks for.
+        ("played_as", c_uint8 * ACTIONS),  # The action that is played for each action of the agent.
         ("rule_count", c_int32),
         ("rules", RuleStep * MAX_RULE_STEPS),
     )
 
 
 class FrameBuffer(Structure):
-    """One of the two screens that frames are drawn on in turn.
+    """One of the two screens on which frames are drawn in turn.
 
-    Its first `reach` pixels are what one frame draws, which `origin` plays under `action`. If it is
-    `stale`, that has yet to be done. The other pixels are left from earlier frames, and are right.
+    Drawing is lazy. The first `covered` pixels belong to the frame that is played from the machine
+    `frame_start` with `action`. If the buffer is `stale`, that frame was played without drawing,
+    and must be replayed before the pixels are read. The pixels after `covered` are left over from
+    earlier frames, and are always valid.
     """
 
     _fields_ = (
@@ -98,56 +108,67 @@ class FrameBuffer(Structure):
 
 
 class Beam(Structure):
-    """What `chips.beam` keeps during a frame. It all follows from the machine."""
+    """The working state of `chips.beam` during a frame. It is rebuilt from the `Machine`."""
 
     _fields_ = (
-        ("masks", c_uint64 * (6 * 4)),  # See `chips.masks`.
-        ("planes", c_uint64 * (2 * 4)),  # See `chips.painter`.
-        ("next_planes", c_uint64 * (2 * 4)),
-        ("patterns", c_void_p),
-        ("patterns_of", c_void_p * 5),  # By object, for its present shape and position.
-        ("screen", POINTER(c_uint8)),  # Null if the frame is not drawn. Its notes follow it.
+        ("masks", c_uint64 * (6 * 4)),  # The pixels that each object covers: see `chips.masks`.
+        ("planes", c_uint64 * (2 * 4)),  # The current line's color indices: see `chips.painter`.
+        ("next_planes", c_uint64 * (2 * 4)),  # The same for the next line, if nothing changes.
+        ("patterns", c_void_p),  # The table `chips.masks.patterns()`.
+        ("patterns_of", c_void_p * 5),  # Each object's entry there, by its shape and position.
+        # Null if the frame is not drawn. The row keys follow the pixels.
+        ("screen", POINTER(c_uint8)),
+        # The beam's scanline, the screen row of that line, and how many of its pixels are painted.
         *((name, c_int64) for name in ("line", "row", "painted")),
-        ("bottom", c_int64),
-        ("idle_until", c_int64),  # Up to this clock, there is nothing to catch up on.
-        ("watched", c_uint32),  # Pairs of objects that may collide, as in `Tia.collisions`.
-        ("line_end_pending", c_uint8),  # Whether the end of a line may change something.
-        ("with_overdraw", c_uint8),  # Whether to leave stray pixels ahead, as ALE does.
+        ("bottom", c_int64),  # A copy of `Board.bottom`.
+        ("idle_until", c_int64),  # The beam need not catch up for changes up to this clock.
+        ("watched", c_uint32),  # The pairs of objects that may collide, as in `Tia.collisions`.
+        # Whether to stop at each scanline's end, as an object may change there.
+        ("by_lines", c_uint8),
+        ("with_overdraw", c_uint8),  # Whether to reproduce ALE's overdraw: see `chips.overdraw`.
     )
 
 
 class Console(Structure):
+    """One emulator: its `Machine`, its frame buffers, and the arguments and results of `play`."""
+
     _fields_ = (
         ("beam", Beam),
         ("machine", Machine),
         ("board", POINTER(Board)),
-        # These last for a frame.
+        # Valid during one frame.
         ("controls", Controls),
-        ("charge_cycles", c_int32 * 4),  # By analog input. OPEN and GROUNDED stand for themselves.
-        ("stop_cycle", c_int64),  # Translated code stops at this cycle. At 0, any code stops.
-        ("bus", c_uint8),  # The byte last read or written.
-        ("saved_machine", Machine),
-        # These are about the screens.
-        ("current", c_uint32),
+        ("charge_cycles", c_int32 * 4),  # Each analog input's time to charge, or OPEN or GROUNDED.
+        # Translated code stops at this cycle. 0 stops the interpreter too.
+        ("stop_cycle", c_int64),
+        ("bus", c_uint8),  # The last byte on the data bus.
+        ("saved_machine", Machine),  # A copy to return to, when a frame is played again.
+        # The screens.
+        ("current", c_uint32),  # The index of the frame buffer that is shown.
         ("frame_buffers", FrameBuffer * 2),
-        ("spare_screen", c_void_p),  # A third screen.
-        ("canvas", Canvas),  # The two screens that are observed.
-        # These are of its `Chance`.
+        # Keeps a frame whose buffer the next frame continues to draw on.
+        ("spare_screen", c_void_p),
+        ("canvas", Canvas),  # The two observed screens, as the input of `atari.pixels`.
+        # The parts of the `RngState` that compiled code needs.
         ("resets", c_uint64),
         ("has_env_rng", c_bool),
-        # These bear on `play`.
-        ("unpooled", c_bool),  # Only the last frame is observed.
-        ("stop_below", c_int64),  # It stops once fewer lives are left, but some.
-        ("turns", POINTER(c_int32)),  # Null, or by frame how far LEFT and RIGHT turn the paddle.
-        # What `play` reports.
+        # Settings of `frames.play`.
+        ("unpooled", c_bool),  # Observe only the last frame, with no max-pooling.
+        ("stop_below", c_int64),  # Stop early when the lives fall below this, but not to 0.
+        ("turns", POINTER(c_int32)),  # How far each frame turns the paddle; null for PADDLE_TURN.
+        # Results of `frames.play`.
         ("reward", c_int64),
-        ("played", c_int64),
-        ("visits", POINTER(c_uint32)),  # Null, or where the interpreter counts what it runs.
+        ("played", c_int64),  # The number of frames.
+        ("visits", POINTER(c_uint32)),  # Null, or the interpreter's profile: see `VISITS_SHAPE`.
     )
 
 
 class Episode(Structure):
-    """What a console's back end counts."""
+    """An Atari env's progress in its episode, shared by its back end and the compiled code.
+
+    `frame` counts the agent's frames towards `frame_cap`, and `action` is the last action played.
+    `running` is false once the episode has terminated or been truncated.
+    """
 
     _fields_ = (
         *((name, c_int64) for name in ("frame", "frame_cap")),
@@ -156,23 +177,28 @@ class Episode(Structure):
 
 
 class Env(Structure):
-    """A console in a worker, and where its results go. See `envs`."""
+    """One env of a worker: its console, and where `envs` writes its results."""
 
     _fields_ = (
         ("console", POINTER(Console)),
         ("episode", POINTER(Episode)),
         ("status", POINTER(AtariRowHeader)),
-        ("rams", c_void_p * 2),  # Each may be null.
-        ("observation", c_void_p),  # Null, or room for one of these two:
-        ("frame_bytes", c_int64),
-        ("screen_bytes", c_int64),  # Of each of two screens.
+        ("rams", c_void_p * 2),  # Up to two places that get a copy of the RAM; null if unused.
+        ("observation", c_void_p),  # Where the pixels go, or null.
+        ("frame_bytes", c_int64),  # If not 0, the observation is a reduced frame of this size.
+        # If not 0, the observation is two raw screens of this size each.
+        ("screen_bytes", c_int64),
         ("digest", c_int64 * 2),  # The ROM's MD5.
-        ("stops_at_life", c_bool),
+        ("stops_at_life", c_bool),  # Whether a step ends early when a life is lost.
     )
 
 
 class Steps(Structure):
-    """Where a step of many envs finds each one's uint16 number, and its row of action codes."""
+    """The input of `envs.step_all`, as two strided arrays with one entry for each step.
+
+    `envs` holds uint16 env numbers. `codes` holds rows of `width` action codes, one per frame,
+    padded with NO_FRAME.
+    """
 
     _fields_ = (
         *((name, c_void_p) for name in ("envs", "codes")),
@@ -181,7 +207,7 @@ class Steps(Structure):
 
 
 def make_board(game: Game, image: bytes) -> Board:
-    """Return a game's board, as yet without rules."""
+    """Return the board for a game and its ROM. `scoring.install` adds the rules."""
     board, kind = Board(), game.cartridge
     image = image * 2 if kind == "2K" else image
     board.rom[: len(image)] = image
@@ -210,6 +236,7 @@ def make_board(game: Game, image: bytes) -> Board:
 
 
 def _controls(game: Game, action: str) -> Controls:
+    """Return the inputs for an action's name, such as "UPFIRE"."""
     port, fires = int(game.swap_ports), "FIRE" in action
     controls = Controls(switches=0x3F ^ {"RESET": 1, "SELECT": 2}.get(action, 0))
     controls.buttons[:] = 0x80, 0x80

@@ -1,4 +1,7 @@
-"""The console's compiled code. Importing this module loads it, or compiles it on first use."""
+"""The console's compiled functions. Importing this module loads them, or first compiles them.
+
+Each has the arguments of its generator in `_EXPORTS`, with a structure passed by its address.
+"""
 
 from __future__ import annotations
 

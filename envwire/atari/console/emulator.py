@@ -1,4 +1,4 @@
-"""Our console as the back end sees it."""
+"""`ConsoleEmulator`, which gives the console the same interface as ALE, for a worker's back end."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from envwire.atari.games.rom_file import Rom, checked_choice
 
 
 class ConsoleEmulator:
-    """See `emulators.Emulator`."""
+    """An `emulators.Emulator` that runs on the console. It writes format 2, and reads 1 and 2."""
 
     kind = "console"
 
@@ -87,7 +87,11 @@ class ConsoleEmulator:
 
 @functools.lru_cache(256)
 def _first_states(game: Game, image: bytes, mode: int, difficulty: int) -> tuple[State, State]:
-    """Return the state after loading the ROM, and that after the first reset."""
+    """Return the state after loading the ROM, and the state after the first reset.
+
+    They are cached, so that further envs of the game, and fresh restarts, need not play those
+    frames.
+    """
     driver = Driver(game, image)
 
     def copied(rng_state: RngState) -> State:

@@ -1,4 +1,8 @@
-"""Whole steps of an env, with its frame cap and its row, as `AtariBackend` defines them."""
+"""Generates the code for whole env steps: play the frames, apply the frame cap, write the row.
+
+An env's row is the fixed-size record of its latest result: reward, flags, lives, a checksum and the
+observation. The code gives the same bytes as `AtariBackend` does in Python.
+"""
 
 from __future__ import annotations
 
@@ -19,9 +23,10 @@ from envwire.protocol.messages import NO_FRAME
 
 
 def step_all(envs: Value, total: Value, steps: View, count: Value) -> Int:
-    """Carry out the first `count` of `steps`, for a table of `total` envs.
+    """Run the first `count` entries of `steps`. `envs` holds the addresses of `total` `Env`s.
 
-    If one of them is not running, do nothing, and return 1 + its number.
+    Return 0 on success. If an entry names an env that is unknown or needs a reset, step no env, and
+    return 1 + that env's number.
     """
 
     def number_at(position: Value) -> Value:
@@ -45,6 +50,7 @@ def step_all(envs: Value, total: Value, steps: View, count: Value) -> Int:
 
 @subroutine
 def step(env: View, codes: Value, count: Value) -> None:
+    """Step one env with `count` action codes, one per frame, and write its row."""
     console, episode = env.console[0], env.episode[0]
     left, observed = episode.frame_cap - episode.frame, as_int(env.observation != 0)
     count = minimum(count, maximum(left, 1))
@@ -63,13 +69,10 @@ def step(env: View, codes: Value, count: Value) -> None:
 
 @subroutine
 def report(env: View, reward: Value, terminated: Value, truncated: Value) -> None:
-    """Write all of the row but its pixels."""
+    """Write an env's row, apart from the pixels."""
     machine, episode, status = env.console[0].machine, env.episode[0], env.status[0]
-    status.reward, status.terminated, status.truncated = (
-        reward.to_float(DOUBLE),
-        terminated,
-        truncated,
-    )
+    status.reward = reward.to_float(DOUBLE)
+    status.terminated, status.truncated = terminated, truncated
     status.check = crc32(machine.memory.address, RAM_BYTES, episode.frame)
     status.lives, status.frame_number = machine.rule_values[LIVES], machine.episode_frames
     status.action = episode.action
@@ -80,6 +83,7 @@ def report(env: View, reward: Value, terminated: Value, truncated: Value) -> Non
 
 @subroutine
 def publish(env: View, reward: Value, terminated: Value, truncated: Value) -> None:
+    """Write an env's whole row, with the reduced frame or the two raw screens."""
     canvas = env.console[0].canvas
     report(env, reward, terminated, truncated)
     with when(env.frame_bytes != 0):
@@ -92,7 +96,7 @@ def publish(env: View, reward: Value, terminated: Value, truncated: Value) -> No
 
 @subroutine
 def crc32(data: Value, count: Value, start: Value) -> Int:
-    """As zlib's, eight bytes at a time."""
+    """Return `zlib.crc32` of `count` bytes, continuing from `start`. This uses slicing-by-8."""
     effects = [
         zlib.crc32(bytes([byte]) + bytes(after)) ^ zlib.crc32(bytes(1 + after))
         for after in reversed(range(8))
@@ -102,7 +106,8 @@ def crc32(data: Value, count: Value, start: Value) -> Int:
     crc = Variables(so_far=~start & 0xFFFFFFFF)
     with loop(0, count >> 3) as index:
         word = Array(data, c_int64)[index]
-        mixed = [word ^ crc.so_far] * 4 + [word] * 4  # Half need not wait for the last word.
+        # Only the low four bytes depend on the CRC so far.
+        mixed = [word ^ crc.so_far] * 4 + [word] * 4
         parts = [table[256 * k + (mixed[k] >> 8 * k & 0xFF)] for k in reversed(range(8))]
         crc.so_far = functools.reduce(operator.xor, parts)
     with loop(count & ~7, count) as index:

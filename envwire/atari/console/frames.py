@@ -1,8 +1,13 @@
-"""Plays frames, and draws only those that someone looks at.
+"""Generates the code that plays frames, and draws only the frames that are observed.
 
-A frame is first played quickly: by translated code where there is some, and without counting
-instructions. Nearly all end in good time, having covered the screen. Any other is played again,
-carefully: by the interpreter, on the right screen, with every stray pixel.
+A frame is first played on the fast path: by translated code where there is some, and without
+counting instructions. Nearly every frame then ends normally, having covered the whole screen.
+
+Any other frame is rewound and played on the exact path. That path uses the interpreter, counts
+instructions as ALE does, draws over the frame buffer's old pixels, and reproduces ALE's overdraw.
+
+A frame that is not drawn leaves its starting state in its `FrameBuffer`, and is replayed if its
+pixels are needed later.
 """
 
 from __future__ import annotations
@@ -33,12 +38,16 @@ from envwire.native.codegen import call, jump_if, loop, repeat, ret, subroutine,
 from envwire.native.memory import Array, Variables, View, memcpy, memset
 from envwire.native.values import DOUBLE, NULL, Bool, Value, as_int, maximum, minimum, select
 
-MAX_INSTRUCTIONS = 25_000  # After so many, ALE leaves a frame half drawn until the next action.
+MAX_INSTRUCTIONS = 25_000  # After this many, ALE leaves a frame half drawn until the next action.
 
 
 @subroutine
 def play(console: View, codes: Value, count: Value, observed: Value) -> None:
-    """Play a frame for each code, up to game over. The last two are `observed`, or none."""
+    """Play one frame for each of `count` action codes, and stop early at game over.
+
+    If `observed` is 1, the last two frames are drawn and put on the canvas. If it is 0, none is.
+    The results go to `console.reward` and `console.played`.
+    """
     machine, before_last = console.machine, Variables(pixels=NULL)
     console.reward = console.played = 0
     max_pools = (count > 1) & (console.unpooled == 0)
@@ -47,9 +56,8 @@ def play(console: View, codes: Value, count: Value, observed: Value) -> None:
         jump_if((left <= 0) | _has_ended(console), done)
         with when((observed != 0) & (left == 1) & max_pools):
             before_last.pixels = pixels = _pixels_of(console, _current_buffer(console))
-            with when(
-                machine.tia.half_drawn != 0, likely=False
-            ):  # The last frame goes on that screen.
+            # A half-drawn frame continues on the same buffer, so its pixels need a copy.
+            with when(machine.tia.half_drawn != 0, likely=False):
                 memcpy(console.spare_screen, pixels, SCREEN_BYTES)
                 before_last.pixels = console.spare_screen
         code = Array(codes, c_uint8)[console.played]
@@ -69,6 +77,7 @@ def play(console: View, codes: Value, count: Value, observed: Value) -> None:
 
 
 def _has_ended(console: View) -> Bool:
+    """Return whether the game is over, or the step should stop at a lost life."""
     rule_values = console.machine.rule_values
     ended: Bool = (rule_values[OVER] != 0) | (rule_values[LIVES] > 0) & (
         rule_values[LIVES] < console.stop_below
@@ -77,7 +86,11 @@ def _has_ended(console: View) -> Bool:
 
 
 def _turn_partly(console: View, action: Value, amount: Value) -> None:
-    """Put the paddle where the usual turn has the same result, so that a replay needs no more."""
+    """Make the next frame turn the paddle by `amount` instead of the full turn.
+
+    The paddle is offset beforehand, so that the full turn ends in the right place. A replay of the
+    frame then needs only the machine and the action.
+    """
     paddles, board = console.machine.paddles, console.board[0]
     usual = board.controls[action % ACTIONS].turn
     turned = paddles[0] + select(usual > 0, amount, select(usual < 0, 0 - amount, 0))
@@ -86,7 +99,7 @@ def _turn_partly(console: View, action: Value, amount: Value) -> None:
 
 @subroutine
 def hold(console: View, action: Value, frames: Value, scored: Value) -> None:
-    """Play frames that do not count, as a reset does."""
+    """Hold an action for uncounted frames, as a reset does. Run the game's rules if `scored`."""
     with loop(0, frames):
         _play_frame(console, action, 0)
         with when(scored != 0):
@@ -95,13 +108,13 @@ def hold(console: View, action: Value, frames: Value, scored: Value) -> None:
 
 @subroutine
 def show(console: View) -> None:
-    """Put the screen that is now shown on the canvas, twice."""
+    """Put the current screen on the canvas, as both of the observed frames."""
     _observe(console, pixels := _pixels_of(console, _current_buffer(console)), pixels)
 
 
 @subroutine
 def draw(console: View, which: Value) -> None:
-    """Make the pixels of picture 0 or 1 right."""
+    """Bring the pixels of frame buffer 0 or 1 up to date."""
     _pixels_of(console, console.frame_buffers[which & 1])
 
 
@@ -111,6 +124,7 @@ def _current_buffer(console: View) -> View:
 
 
 def _pixels_of(console: View, buffer: View) -> Value:
+    """Return the address of a frame buffer's pixels, after drawing them if they are stale."""
     with when(buffer.stale != 0, likely=False):
         _replay(console, buffer)
     pixels: Value = buffer.pixels
@@ -119,6 +133,7 @@ def _pixels_of(console: View, buffer: View) -> Value:
 
 @subroutine
 def _replay(console: View, buffer: View) -> None:
+    """Draw a stale frame buffer by playing its frame again. The machine is left unchanged."""
     console.saved_machine = console.machine
     console.machine = buffer.frame_start
     _play_fast(console, buffer.action, buffer.pixels)
@@ -127,7 +142,11 @@ def _replay(console: View, buffer: View) -> None:
 
 
 def _observe(console: View, first: Value, second: Value) -> None:
-    """Painting has noted what changed, which is enough if the screens are the same two."""
+    """Set the two screens from which the observation is reduced.
+
+    The painter marks the pixels that it changes, so that the reduction can skip the rest. Those
+    marks suffice only if the same two screens were observed last time.
+    """
     canvas = console.canvas
     same = (canvas.first == first) & (canvas.second == second)
     with when(~(same | (canvas.first == second) & (canvas.second == first)), likely=False):
@@ -141,6 +160,7 @@ def _mark_all_changed(console: View) -> None:
 
 @subroutine
 def _play_frame(console: View, action: Value, drawn: Value) -> None:
+    """Play one frame on the fast path, or else on the exact path. Skip drawing unless `drawn`."""
     machine, tia = console.machine, console.machine.tia
     with when(tia.half_drawn == 0, likely=True):
         console.current ^= 1
@@ -151,6 +171,8 @@ def _play_frame(console: View, action: Value, drawn: Value) -> None:
             tia.beam_clock // LINE_CLOCKS,
             pixels_before(tia.beam_clock) - pixels_before(tia.top),
         )
+        # The fast path's result stands if the frame ended, left no overdraw visible, and covered at
+        # least the pixels that the buffer's previous frame did.
         no_overdraw = (tia.vblank & 2 != 0) & (line != tia.hmove_line) | (
             tia.beam_clock == console.beam.bottom
         )
@@ -164,6 +186,7 @@ def _play_frame(console: View, action: Value, drawn: Value) -> None:
 
 @subroutine
 def _play_fast(console: View, action: Value, screen: Value) -> None:
+    """Play a frame on the fast path. `screen` is where to draw, or null."""
     machine, board = console.machine, console.board[0]
     _apply_action(console, action)
     _begin_frame(console)
@@ -171,7 +194,7 @@ def _play_fast(console: View, action: Value, screen: Value) -> None:
     with repeat() as done:
         with when(board.translation != 0):
             call(board.translation, console)
-        # No instruction takes less than two cycles, so ALE has at least so many left.
+        # Every instruction takes two cycles or more, so ALE has at least this many left.
         left = MAX_INSTRUCTIONS - machine.cycle // 2
         jump_if((machine.cpu.halted != 0) | (left <= 0), done)
         interpret(console, left)
@@ -180,14 +203,14 @@ def _play_fast(console: View, action: Value, screen: Value) -> None:
 
 
 def _play_exact(console: View, action: Value) -> None:
+    """Play or continue a frame on the exact path, and draw it on the current frame buffer."""
     machine, tia, buffer = console.machine, console.machine.tia, _current_buffer(console)
     screen, buffer.covered = _pixels_of(console, buffer), 0
     _apply_action(console, action)
     with when(tia.half_drawn == 0):
         _begin_frame(console)
-    tia.top = minimum(
-        tia.top, console.board[0].top
-    )  # Whatever a snapshot says, stay on the screen.
+    # Keep the beam inside the frame buffer, even if the state came from a forged snapshot.
+    tia.top = minimum(tia.top, console.board[0].top)
     tia.beam_clock = minimum(maximum(tia.beam_clock, tia.top), console.board[0].bottom)
     beam.resume(console, screen, with_overdraw=1)
     painter.clear_row_keys(console)
@@ -205,7 +228,7 @@ def _play_exact(console: View, action: Value) -> None:
 
 @subroutine
 def _apply_action(console: View, action: Value) -> None:
-    """Set the controls, and let the processor go on."""
+    """Set the controllers and switches for an action, and let a halted CPU resume unless jammed."""
     machine, board = console.machine, console.board[0]
     console.controls = board.controls[action % ACTIONS]
     console.controls.switches |= machine.difficulty << 6
@@ -213,16 +236,18 @@ def _apply_action(console: View, action: Value) -> None:
     machine.paddles[0] = minimum(maximum(turned, PADDLE_MIN), board.paddle_max)
     for each in range(4):
         paddle = board.analog_inputs[each]
+        # The time that the paddle's 0.01 µF capacitor takes to charge through its resistance.
         seconds = machine.paddles[paddle & 1].to_float(DOUBLE) * 1.6 * 0.01e-6
         console.charge_cycles[each] = select(paddle < 0, paddle, (seconds * 1.19e6).to_int())
     machine.cpu.halted &= JAMMED
-    # ALE has just read the RAM, or after a reset where to begin. Star Gunner begins in the TIA.
+    # The data bus holds ALE's last read: the RAM's last byte, or after a reset the high byte of the
+    # reset vector. This matters in Star Gunner, which starts by executing the TIA's registers.
     console.bus = select(machine.cycle == 0, machine.cpu.pc >> 8, machine.memory[RAM_BYTES - 1])
 
 
 @subroutine
 def _begin_frame(console: View) -> None:
-    """Count time from the start of the line that the beam is on."""
+    """Start a new frame: shift all stored times to count from the start of the current scanline."""
     machine, tia, board = console.machine, console.machine.tia, console.board[0]
     past = machine.cycle // LINE_CYCLES * LINE_CYCLES
     machine.cycle = machine.start_cycle = machine.cycle - past
@@ -239,6 +264,7 @@ def _begin_frame(console: View) -> None:
 
 
 def _record_frame_end(console: View) -> None:
+    """Record whether the frame ended or is half drawn, and how many scanlines it had."""
     machine, tia = console.machine, console.machine.tia
     ended = machine.cpu.halted == FRAME_ENDED
     tia.half_drawn = ~ended

@@ -1,4 +1,4 @@
-"""Runs any program, an instruction at a time."""
+"""Generates the 6507 interpreter, which runs any program one instruction at a time."""
 
 from __future__ import annotations
 
@@ -17,8 +17,9 @@ from envwire.native.codegen import if_else, jump_if, repeat, subroutine, switch,
 from envwire.native.memory import Array, Variables, View, constant_array
 from envwire.native.values import Bool, Int, Value, as_int, in_range, maximum, minimum, select
 
-# `Console.visits` goes by slice, then by address. It counts in twos, and the lowest bit says
-# whether a jump or a change of bank has ever led there.
+# The shape of `Console.visits`, the translator's profile, indexed by ROM slice and address. An
+# entry is twice the number of executions, plus 1 if the interpreter has ever started at that
+# address, as it does after a jump or a bank switch.
 VISITS_SHAPE = (16, 0x10000)
 
 _OPERATIONS = sorted({(opcode.access, opcode.name) for opcode in OPCODES})
@@ -26,9 +27,10 @@ _OPERATIONS = sorted({(opcode.access, opcode.name) for opcode in OPCODES})
 
 @subroutine
 def interpret(console: View, instructions: Value) -> Int:
-    """Run up to so many instructions, and return how many are left.
+    """Run at most `instructions` instructions, and return how many of those remain.
 
-    It also stops after a jump or a change of bank, where translated code may take over.
+    It stops early when the CPU halts, and after a jump or a bank switch, where translated code may
+    be able to take over.
     """
     processor, cpu = _Interpreter(console), console.machine.cpu
     count = Variables(left=instructions)
@@ -49,10 +51,13 @@ def _count_visit(console: View, pc: Int, arrived: Bool) -> None:
 
 
 class _Interpreter(Processor):
+    """A `Processor` that decodes each instruction, and each address, at run time."""
+
     def __init__(self, console: View) -> None:
         super().__init__(console)
         self._now = Variables(pc=self.cpu.pc, bus=console.bus, address=0, operand=0)
-        # Until it stops, most of the code lies in the plain part of the slice that it starts in.
+        # Most fetches come from the ROM slice that the interpreter starts in. `_near` is the range
+        # of that slice's addresses that have no side effects, which `fetch` reads without the bus.
         board, start = console.board[0], self.cpu.pc & -SLICE_BYTES
         bank, mapped = start & -BANK_BYTES, console.machine.slices[cartridge.window_of(start)]
         first = maximum(start, bank + board.plain_from)
@@ -70,7 +75,7 @@ class _Interpreter(Processor):
         self.cpu.pc, self.console.bus = self._now.pc, self._now.bus
 
     def step(self) -> None:
-        """Find the operand by the mode, do the operation, and store its result."""
+        """Generate one instruction: load the operand, do the operation, and store the result."""
         now, r, code = self._now, self.r, self.fetch()
         facts = [
             (o.cycles, o.mode, o.access, _OPERATIONS.index((o.access, o.name))) for o in OPCODES

@@ -1,4 +1,8 @@
-"""ALE's colors. We ask ALE for them once, by having it run a program that shows them all."""
+"""ALE's NTSC and PAL palettes.
+
+envwire contains none of ALE's tables. It has ALE run a small program that shows all 128 colors,
+reads them off the screen, and caches the result on disk.
+"""
 
 from __future__ import annotations
 
@@ -16,21 +20,24 @@ _WSYNC = (0x85, 0x02)  # STA WSYNC
 
 @functools.cache
 def of(pal: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Return the RGB and the gray of each palette index: uint8 (256, 3) and (256,)."""
+    """Return the RGB and the gray value of each palette index, as uint8 (256, 3) and (256,)."""
     measured = cached(f"colors-1-{'pal' if pal else 'ntsc'}", lambda: _measure(pal))
     colors = np.frombuffer(measured, np.uint8).reshape(128, 3)
     rgb = np.repeat(colors, 2, axis=0)
-    rgb[1::2] = np.floor(colors @ [0.2989, 0.587, 0.114] + 0.5)[:, None]  # A PAL set's lost color.
-    return rgb, np.append(rgb[1:, 2], np.uint8(0))  # ALE takes the next entry's blue for the gray.
+    # An odd index is the gray that a PAL set shows when it loses color.
+    rgb[1::2] = np.floor(colors @ [0.2989, 0.587, 0.114] + 0.5)[:, None]
+    # ALE's gray for an index is the blue channel of the next entry.
+    return rgb, np.append(rgb[1:, 2], np.uint8(0))
 
 
 def _measure(pal: bool) -> bytes:
+    """Return the RGB bytes of the 128 colors, as ALE shows them."""
     from ale_py import ALEInterface, LoggerMode
 
     ALEInterface.setLoggerMode(LoggerMode.Error)
     ale = ALEInterface()
     with tempfile.TemporaryDirectory(dir=user_folder()) as folder:
-        path = Path(folder) / "boxing.bin"  # ALE needs rules, and takes them by this name.
+        path = Path(folder) / "boxing.bin"  # ALE loads an unknown ROM only under a game's name.
         path.write_bytes(_color_bars_rom(lines=312 if pal else 262))
         ale.loadROM(path)
     indices, places = np.unique(ale.getScreen(), return_index=True)
@@ -39,8 +46,8 @@ def _measure(pal: bool) -> bytes:
 
 
 def _color_bars_rom(lines: int) -> bytes:
-    """Return a ROM whose background takes the next color on each line."""
-    sync = (0xA9, 2, 0x85, 0, *_WSYNC, *_WSYNC, 0xA9, 0, 0x85, 0)
-    # LDY #n; twice INX, INX, STX COLUBK and a wait; DEY; BNE.
+    """Return a ROM that draws `lines` scanlines, each in the next background color."""
+    sync = (0xA9, 2, 0x85, 0, *_WSYNC, *_WSYNC, 0xA9, 0, 0x85, 0)  # Turn VSYNC on for two lines.
+    # LDY #n; then in a loop: twice (INX; INX; STX COLUBK; STA WSYNC); DEY; BNE.
     stripes = (0xA0, lines // 2 - 1, *(0xE8, 0xE8, 0x86, 0x09, *_WSYNC) * 2, 0x88, 0xD0, 0x100 - 15)
     return bytes((*sync, *stripes, 0x4C, 0x00, 0xF0)).ljust(0xFFC, b"\0") + b"\x00\xf0" * 2

@@ -1,4 +1,4 @@
-"""Switching a console on, and starting a new game, as ALE does both."""
+"""Powers a console on and starts new games, with the same sequence of frames as ALE."""
 
 from __future__ import annotations
 
@@ -31,12 +31,16 @@ from envwire.atari.games.game import Game
 from envwire.atari.games.menu import select_mode
 
 _WARM_UP_FRAMES, _RESET_FRAMES = 60, 4
-_FIRST_SLICES = {"F8": 4, "F8SC": 4, "DPC": 4, "E0": 4}  # The other kinds begin with slice 0.
+# The first ROM slice that each cartridge type maps in after a reset. Other types start at 0.
+_FIRST_SLICES = {"F8": 4, "F8SC": 4, "DPC": 4, "E0": 4}
 _RESET_VECTOR = (0xFFC, 0xFFD)
 
 
 def power_on(driver: Driver, mode: int, difficulty: int) -> RngState:
-    """Leave a new console where ALE's `loadROM` does, and choose what the next reset selects."""
+    """Bring a new console to the state that ALE has after `loadROM`, and return its random state.
+
+    `mode` and `difficulty` take effect at the next reset.
+    """
     game, machine = driver.game, driver.machine
     machine.memory[:RAM_BYTES] = rng.first_ram()
     machine.dpc.random, machine.difficulty = 1, game.first_difficulty
@@ -55,7 +59,10 @@ def power_on(driver: Driver, mode: int, difficulty: int) -> RngState:
 
 
 def next_game(driver: Driver, rng_state: RngState) -> RngState:
-    """The RAM outlasts a reset, so the next game may depend on the last."""
+    """Start a new game as ALE's `reset_game` does, and return the new random state.
+
+    The RAM survives a reset, so a game may depend on the previous one.
+    """
     game, machine = driver.game, driver.machine
     menu = _Menu(driver, rng_state.env_rng_after(machine.frames) if rng_state.twister else None)
     machine.episode_frames = 0
@@ -69,7 +76,9 @@ def next_game(driver: Driver, rng_state: RngState) -> RngState:
     for action in game.opening:
         driver.hold(action, 1)
     for which, buffer in enumerate(driver.console.frame_buffers):
-        if buffer.action == SELECT:  # Plain ALE could not play that frame again.
+        # ALE has no action code for Select, so it could not replay this frame from a snapshot. Keep
+        # the frame as pixels instead.
+        if buffer.action == SELECT:
             driver.draw(which)
             buffer.covered = 0
     if menu.twister is None:
@@ -79,7 +88,10 @@ def next_game(driver: Driver, rng_state: RngState) -> RngState:
 
 @functools.lru_cache(128)
 def _probing_board(game: Game, image: bytes) -> Board:
-    """The board while ALE looks for the TV standard, before the paddles have a position."""
+    """Return the board for the first frames, in which ALE detects the TV standard.
+
+    At that time ALE assumes NTSC, and the paddles have no position yet.
+    """
     height = 210 if game.pal and game.height == 250 else game.height
     board = make_board(dataclasses.replace(game, pal=False, height=height), image)
     board.analog_inputs[:] = [OPEN if each == OPEN else GROUNDED for each in board.analog_inputs]
@@ -87,6 +99,7 @@ def _probing_board(game: Game, image: bytes) -> Board:
 
 
 def _reset_chips(driver: Driver, draws: Sequence[int]) -> None:
+    """Reset the CPU, RIOT, TIA and cartridge. `draws` are those of `rng.draws_of_reset`."""
     machine, old = driver.machine, driver.machine.tia
     machine.cycle = machine.start_cycle = machine.dpc.music_cycle = 0
     machine.dpc.phase = 0.0
@@ -105,7 +118,7 @@ def _reset_chips(driver: Driver, draws: Sequence[int]) -> None:
 
 
 class _Menu:
-    """See `menu.Console`."""
+    """The console's implementation of `games.menu.MenuControls`."""
 
     def __init__(self, driver: Driver, twister: np.random.MT19937 | None) -> None:
         self._driver, self.twister = driver, twister

@@ -1,6 +1,8 @@
-"""A game's rules as a table of steps, and the code that works through such a table.
+"""Computes a game's reward, lives and game over in compiled code.
 
-Each step makes one value, mostly from those of earlier steps.
+`install` flattens the expression trees of the game's rules into a table of steps on its board.
+`apply_rules` generates a small interpreter for such tables, so one compiled console serves every
+game. Step `i` computes value `i`, usually from the values of earlier steps.
 """
 
 from __future__ import annotations
@@ -25,14 +27,15 @@ _OPERATIONS = ("constant", "byte", "load", "store", "select", *_BINARY)
 
 
 def install(rules: Rules, board: Board) -> None:
-    steps: dict[tuple[int, ...], int] = {}  # Each with its place, so that none is there twice.
+    """Compile a game's rules into the table `board.rules`."""
+    steps: dict[tuple[int, ...], int] = {}  # Each step's index. Equal steps are shared.
 
     def step(operation: str, *operands: int) -> int:
         return steps.setdefault((_OPERATIONS.index(operation), *operands), len(steps))
 
     def value_of(tree: e.Expression) -> int:
         match tree:
-            case e.Constant():
+            case e.Number():
                 return step("constant", tree.value)
             case e.Byte():
                 return step("byte", tree.address)
@@ -49,6 +52,7 @@ def install(rules: Rules, board: Board) -> None:
         names[name] = value_of(tree)
     results = {REWARD: rules.reward, LIVES: rules.lives, OVER: rules.over}
     results |= {place: e.Variable(name) for name, place in places.items() if name in names}
+    # The list is built first, so that every load of a counter precedes every store.
     for place, value in [(place, value_of(tree)) for place, tree in results.items()]:
         step("store", place, value)
     board.rule_count = len(steps)
@@ -57,6 +61,7 @@ def install(rules: Rules, board: Board) -> None:
 
 @subroutine
 def apply_rules(console: View) -> None:
+    """Run the board's table after a frame, which updates `Machine.rule_values`."""
     board, machine, values = console.board[0], console.machine, stack_array(c_int32, MAX_RULE_STEPS)
     with loop(0, board.rule_count) as place:
         step = board.rules[place]

@@ -1,7 +1,12 @@
-"""A compiled twin of a back end's `clone` and `restore`, for the states that are only machines.
+"""Generates the code that clones and restores many envs in one call, through state buffers.
 
-A cell holds a word with a state's length, and then the state: the back end's counts, and format 2.
-Each function declines what has pixels or a twister in it, for Python to do.
+A state buffer is a fixed-size slot of memory that a worker shares with its client. It holds the
+state's length as an int64, then the back end's episode counters, then a state in format 2 (see
+`states.format2`).
+
+The code gives the same bytes as the back end's `clone` and `restore` in Python, but handles only
+the common case: a state with no raw pixels and no stored random generator. For any other state it
+reports failure, and the caller falls back to Python.
 """
 
 from __future__ import annotations
@@ -10,7 +15,7 @@ import ctypes
 from collections.abc import Callable
 from ctypes import c_bool, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 
-from envwire.atari.console import envs as steps
+from envwire.atari.console import envs as env_code
 from envwire.atari.console.board import ROW_KEY_BYTES, Env
 from envwire.atari.console.machine import LINE_CLOCKS, SCREEN_BYTES, WIDTH, Machine
 from envwire.atari.console.states import format2
@@ -21,7 +26,7 @@ from envwire.native.values import NULL, Int, Value, as_int, bitwise_or, in_range
 from envwire.protocol.limits import CELL_BYTES
 
 _MACHINE_BYTES = ctypes.sizeof(Machine)
-_MAX_RESETS = 1 << 22  # Any game's are sound up to here.
+_MAX_RESETS = 1 << 22  # Up to this many resets, `RngState.is_valid` holds for every game.
 
 
 class _ScreenHeader(ctypes.Structure):
@@ -29,39 +34,43 @@ class _ScreenHeader(ctypes.Structure):
 
 
 class _StateBuffer(ctypes.Structure):
-    """Origins follow it, and then the checksum."""
+    """The fixed part of a state buffer. The screens' frame starts and a CRC-32 follow it."""
 
     _pack_, _layout_ = 1, "ms"
     _fields_ = (
         *(("length", c_int64), ("frame", c_int64), ("over", c_bool), ("action", c_uint8)),
         *(("version", c_uint16), ("digest", c_int64 * 2), ("resets", c_uint64)),
-        *(
-            ("twister_frames", c_int32),
-            ("twister_bytes", c_uint16),
-            ("compressed_starts", c_uint16),
-        ),
+        *(("twister_frames", c_int32), ("twister_bytes", c_uint16)),
+        ("compressed_starts", c_uint16),
         ("screens", _ScreenHeader * 2),
         ("machine", c_uint8 * _MACHINE_BYTES),
     )
 
 
-_FRAME_STARTS_AT, _STATE_AT, _FORMAT_2_AT = (
-    ctypes.sizeof(_StateBuffer),
-    _StateBuffer.frame.offset,
-    _StateBuffer.version.offset,
-)
+_FRAME_STARTS_AT = ctypes.sizeof(_StateBuffer)
+_STATE_AT, _FORMAT_2_AT = _StateBuffer.frame.offset, _StateBuffer.version.offset
 
 
 def load_all(
     table: Value, envs: Value, buffers: Value, places: Value, count: Value, done: Value
 ) -> None:
-    """Restore the envs with these uint16 numbers from int64 `places`. `done` gets a bool each."""
+    """Restore `count` envs from state buffers.
+
+    Args:
+        table: The addresses of all the worker's `Env` structures.
+        envs: The uint16 number of each env to restore.
+        buffers: The address of the first state buffer.
+        places: The int64 index of each env's state buffer.
+        count: The length of `envs`, `places` and `done`.
+        done: Receives a bool for each env: false if Python must do the work instead.
+    """
     _for_all(_load, table, envs, buffers, places, count, done)
 
 
 def save_all(
     table: Value, envs: Value, buffers: Value, places: Value, count: Value, done: Value
 ) -> None:
+    """Clone `count` envs into state buffers. The arguments are those of `load_all`."""
     _for_all(_save, table, envs, buffers, places, count, done)
 
 
@@ -75,6 +84,7 @@ def _for_all(act: Callable[[View, View], Value], table: Value, *arrays: Value) -
 
 @subroutine
 def _save(env: View, state: View) -> Int:
+    """Clone one env. Return 1, or 0 if its state has raw pixels or a random generator."""
     console, episode, end = env.console[0], env.episode[0], Variables(at=_FRAME_STARTS_AT)
     with when(console.has_env_rng != 0, likely=False):
         ret(0)
@@ -103,12 +113,13 @@ def _save(env: View, state: View) -> Int:
 
 @subroutine
 def _load(env: View, state: View) -> Int:
-    """It also declines a damaged state, and stays within the console whatever the cell holds."""
+    """Restore one env. Return 1, or 0 with nothing changed if the state is unsupported or damaged.
+
+    No contents of the state buffer can make this write outside of the console's memory.
+    """
     console, episode, size = env.console[0], env.episode[0], _screen_bytes(env.console[0])
-    machine, coverage = (
-        View(state.machine.address, Machine),
-        [state.screens[i].covered for i in range(2)],
-    )
+    machine = View(state.machine.address, Machine)
+    coverage = [state.screens[which].covered for which in range(2)]
     end = _FRAME_STARTS_AT + _MACHINE_BYTES * sum(as_int(covered != 0) for covered in coverage)
     actions = [state.screens[which].action for which in range(2)]
     unsupported = [
@@ -127,13 +138,10 @@ def _load(env: View, state: View) -> Int:
     with when(bitwise_or(unsupported), likely=False):
         ret(0)
     console.machine, console.current, console.resets = machine, 0, state.resets
-    for which, covered in enumerate(coverage):  # As `Driver.set_screens`.
+    for which, covered in enumerate(coverage):  # The same work as `Driver.set_screens`.
         frame_buffer = console.frame_buffers[which]
-        frame_buffer.covered, frame_buffer.action, frame_buffer.stale = (
-            covered,
-            state.screens[which].action,
-            covered != 0,
-        )
+        action, stale = state.screens[which].action, covered != 0
+        frame_buffer.covered, frame_buffer.action, frame_buffer.stale = covered, action, stale
         with when(covered != 0):
             before = which * as_int(coverage[0] != 0) * _MACHINE_BYTES
             frame_buffer.frame_start = View(
@@ -146,18 +154,14 @@ def _load(env: View, state: View) -> Int:
             )
             console.canvas.first = NULL
     over = state.over != 0
-    episode.frame, episode.over, episode.action, episode.running = (
-        state.frame,
-        over,
-        state.action,
-        ~over,
-    )
-    steps.report(env, 0, as_int(over), 0)
+    frame, action, running = state.frame, state.action, ~over
+    episode.frame, episode.over, episode.action, episode.running = frame, over, action, running
+    env_code.report(env, 0, as_int(over), 0)
     return 1
 
 
 def _checksum(state: View, end: Int) -> Value:
-    return steps.crc32(state.address.offset(_FORMAT_2_AT), end - _FORMAT_2_AT, 0) & 0xFFFFFFFF
+    return env_code.crc32(state.address.offset(_FORMAT_2_AT), end - _FORMAT_2_AT, 0) & 0xFFFFFFFF
 
 
 def _checksum_at(state: View, end: Int) -> Array:
@@ -172,6 +176,7 @@ def _screen_bytes(console: View) -> Value:
 
 @subroutine
 def _any_nonzero(data: Value, start: Value, stop: Value) -> Int:
+    """Return a nonzero value if any byte in `data[start:stop]` is nonzero."""
     found, words = Variables(bits=0), (stop - start) >> 3
     with loop(0, words) as word:
         found.bits |= Array(data.offset(start), c_int64)[word]

@@ -1,6 +1,9 @@
-"""What is known of each game without running it.
+"""What is known about each Atari game without running it.
 
-`roms` finds a game's ROM by its name. `games.toml` describes every game, and `game` reads it.
-Its formulas are written in `notation`, which lowers them to the trees of `expressions`. `rules`
-puts those in order for a frame, and `menu` selects a game's mode during a reset.
+- `roms` finds a game's ROM by name, and `rom_file` reads a ROM and identifies its game.
+- `games.toml` describes every game, and `game` parses an entry into a `Game`.
+- `formulas` parses the entry's formulas for reward, lives and game over into `expressions`.
+- `rules` sorts those into the assignments that run after each frame.
+- `menu` selects a game's mode during a reset, and `actions` lists ALE's action codes.
+- `suites` has the benchmark sets of games, such as Atari-57, and their baseline scores.
 """

@@ -1,4 +1,4 @@
-"""ALE's action codes, and how `games.toml` spells a run of them."""
+"""ALE's action codes, and the parser for sequences of actions in `games.toml`."""
 
 from __future__ import annotations
 
@@ -6,14 +6,15 @@ from envwire.atari.games.formulas import GameTableError
 from envwire.protocol.errors import UsageError
 
 _MOVES = ("UP", "RIGHT", "LEFT", "DOWN", "UPRIGHT", "UPLEFT", "DOWNRIGHT", "DOWNLEFT")
-NAMES = ("NOOP", "FIRE", *_MOVES, *(move + "FIRE" for move in _MOVES))  # By code.
+NAMES = ("NOOP", "FIRE", *_MOVES, *(move + "FIRE" for move in _MOVES))  # Indexed by action code.
 NOOP = 0
-RESET = 40  # The console's reset switch, which only a game's opening may press.
+RESET = 40  # The Reset switch. A game's `opening` may press it, but an agent may not.
 
 _CODES = {name: code for code, name in enumerate(NAMES)} | {"RESET": RESET}
 
 
 def check_codes(codes: bytes) -> None:
+    """Raise UsageError unless `codes` holds at least one action, and only an agent's 18."""
     if not codes or max(codes) >= len(NAMES):  # ALE exits the process on an unknown code.
         raise UsageError(
             f"Cannot play the action codes {list(codes[:20])}. Give at least one, each from 0 "
@@ -22,7 +23,7 @@ def check_codes(codes: bytes) -> None:
 
 
 def parse_actions(text: str) -> tuple[int, ...]:
-    """Return the codes of names such as "NOOP*60 FIRE"."""
+    """Return the action codes for a text such as "NOOP*60 FIRE", where `*60` repeats an action."""
     codes: list[int] = []
     for word in text.split():
         name, _, times = word.partition("*")

@@ -1,7 +1,8 @@
-"""The trees that every rule comes down to, and what they mean.
+"""Expression trees for the games' rules (reward, lives, game over), and their evaluation in Python.
 
-All values are signed 32-bit integers that wrap around. Nothing has a side effect or can fail, so
-compiled code may work out both arms of a `Select`.
+`formulas` parses text into these trees, and `console/scoring.py` runs them in compiled code. All
+values are signed 32-bit integers that wrap around. No node has a side effect or can fail, so
+compiled code may evaluate both branches of a `Select`.
 """
 
 from __future__ import annotations
@@ -14,13 +15,13 @@ RAM_BYTES = 128
 
 
 @dataclass(frozen=True, slots=True)
-class Constant:
+class Number:
     value: int
 
 
 @dataclass(frozen=True, slots=True)
 class Byte:
-    """An unsigned byte: 0 to 127 are the console's RAM, and 128 to 255 the cartridge's."""
+    """An unsigned byte of memory: 0 to 127 are the RAM, and 128 to 255 the cartridge's RAM."""
 
     address: int
 
@@ -32,9 +33,10 @@ class Variable:
 
 @dataclass(frozen=True, slots=True)
 class Binary:
-    """One of `OPERATORS`.
+    """One of `OPERATORS`, applied to two operands.
 
-    The right side of `/` and `%` is a positive constant, and that of a shift a constant below 32.
+    The right operand of `/` and `%` is a positive constant, and that of a shift a constant below
+    32.
     """
 
     operator: str
@@ -51,9 +53,9 @@ class Select:
     otherwise: Expression
 
 
-Expression = Constant | Byte | Variable | Binary | Select
+Expression = Number | Byte | Variable | Binary | Select
 
-# They are signed, and give 0 or 1.
+# Comparisons are signed, and give 0 or 1.
 COMPARISONS: dict[str, Callable[[int, int], int]] = {
     "==": operator.eq,
     "!=": operator.ne,
@@ -77,13 +79,13 @@ OPERATORS: dict[str, Callable[[int, int], int]] = COMPARISONS | {
 
 
 def evaluate(tree: Expression, memory: Sequence[int], variables: Mapping[str, int]) -> int:
-    """Work out a tree. `memory` is indexed by `Byte.address`, and holds Python ints."""
+    """Return the value of a tree. `memory` is indexed by `Byte.address`, and holds Python ints."""
     match tree:
         case Binary():
             left = evaluate(tree.left, memory, variables)
             right = evaluate(tree.right, memory, variables)
             return (OPERATORS[tree.operator](left, right) + 2**31) % 2**32 - 2**31
-        case Constant():
+        case Number():
             return tree.value
         case Byte():
             return memory[tree.address]

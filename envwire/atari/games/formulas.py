@@ -1,22 +1,24 @@
-"""The notation of the formulas in `games.toml`: integer expressions in Python's syntax.
+"""Parses the formulas of `games.toml`, such as a game's score, into `expressions` trees.
+
+A formula is an integer expression in a subset of Python's syntax:
 
     21, 0x80                    Integers.
     ram[0x0D]                   A byte of RAM, 0 to 127. `cartridge[...]` is the cartridge's RAM.
-    lives, old.lives            A value after this frame, and after the frame before.
+    lives, old.lives            A named value after this frame, and after the previous frame.
     + - * & | ^                 As in Python.
-    // % << >>                  By a constant. Division rounds toward zero.
+    // % << >>                  The right side must be a constant. Division rounds toward zero.
     == != < <= > >= in, not in  Comparisons give 0 or 1, and may be chained.
     and, or, not                These give 0 or 1 too, unlike Python's.
     a if condition else b
     min(a, b), max(a, b), abs(a)
     signed(a)                   The low byte of `a`, from -128 to 127.
-    decimal(a, b, ...)          The number with these digits, the most significant first.
-    bcd(0x38, 0x39, ...)        The same, with two digits in the byte at each address of RAM.
+    decimal(a, b, ...)          The number with these decimal digits, most significant first.
+    bcd(0x38, 0x39, ...)        Likewise, from the binary-coded decimal bytes at these addresses.
     sum(...), all(...), any(...)
 
-The last three lines take a series, as `in` does: a tuple, a slice such as `ram[0x10:0x20]`, two
-series joined by `+`, or `f(b) for b in series`. A series has a fixed length and is written out in
-full, so no loop is left in the tree.
+`decimal`, `bcd`, `sum`, `all`, `any` and `in` take a series of values: a tuple, a slice such as
+`ram[0x10:0x20]`, two series joined by `+`, or `f(b) for b in series`. A series has a fixed length
+and is unrolled by the parser, so the tree has no loops.
 """
 
 from __future__ import annotations
@@ -30,15 +32,15 @@ from envwire.atari.games.expressions import (
     RAM_BYTES,
     Binary,
     Byte,
-    Constant,
     Expression,
+    Number,
     Select,
     Variable,
 )
 
-OLD = "old."  # Begins the name of the variable that holds a counter's value of the frame before.
+OLD = "old."  # The prefix of a variable that holds a counter's value from the previous frame.
 
-_ZERO, _ONE = Constant(0), Constant(1)
+_ZERO, _ONE = Number(0), Number(1)
 _MEMORIES = {"ram": range(RAM_BYTES), "cartridge": range(RAM_BYTES, 2 * RAM_BYTES)}
 _SYMBOLS: dict[type[ast.AST], str] = {
     ast.Add: "+",
@@ -58,17 +60,18 @@ _SYMBOLS: dict[type[ast.AST], str] = {
     ast.Gt: ">",
     ast.GtE: ">=",
 }
-# The operators that could fail, and the constants with which they cannot.
+# For the operators that could fail, the constant right operands that are safe.
 _RIGHT_SIDES = {"/": range(1, 2**31), "%": range(1, 2**31), "<<": range(32), ">>": range(32)}
 
-_Scope = Mapping[str, Expression]  # What the names of the enclosing `for`s stand for.
+_Scope = Mapping[str, Expression]  # The current value of each enclosing `for` variable.
 
 
 class GameTableError(ValueError):
-    """A game's description is not well formed."""
+    """An entry of `games.toml` is malformed."""
 
 
 def parse(formula: str) -> Expression:
+    """Return the tree of a formula, or raise GameTableError."""
     try:
         return _lower(ast.parse(formula, mode="eval").body, {})
     except (SyntaxError, GameTableError) as error:
@@ -76,20 +79,22 @@ def parse(formula: str) -> Expression:
 
 
 def truth(tree: Expression) -> Expression:
-    """Return a tree that is 1 where `tree` is not zero, and else 0."""
+    """Return a tree that is 1 where `tree` is nonzero, and 0 elsewhere."""
     return tree if _is_truth(tree) else Binary("!=", tree, _ZERO)
 
 
 def _is_truth(tree: Expression) -> bool:
+    """Return whether a tree is known to give only 0 or 1."""
     if isinstance(tree, Select):
         return _is_truth(tree.then) and _is_truth(tree.otherwise)
     return tree.operator in COMPARISONS if isinstance(tree, Binary) else tree in (_ZERO, _ONE)
 
 
 def _lower(node: ast.expr, scope: _Scope) -> Expression:
+    """Convert a node of Python's syntax tree to an expression tree."""
     match node:
         case ast.Constant() | ast.UnaryOp(ast.USub(), ast.Constant()):
-            return Constant(_integer(node))
+            return Number(_integer(node))
         case ast.Name(name):
             return scope.get(name, Variable(name))
         case ast.Attribute(ast.Name("old"), name):
@@ -123,6 +128,7 @@ def _lower(node: ast.expr, scope: _Scope) -> Expression:
 
 
 def _series(node: ast.expr, scope: _Scope) -> list[Expression]:
+    """Unroll a series into a tree for each of its items."""
     match node:
         case ast.Tuple([_, *_] as items):
             return [_lower(item, scope) for item in items]
@@ -144,7 +150,7 @@ def _comparison(left: ast.expr, operator: ast.cmpop, right: ast.expr, scope: _Sc
     if isinstance(operator, ast.NotIn):
         return _all([Binary("!=", value, item) for item in _series(right, scope)])
     if type(operator) not in _SYMBOLS:
-        raise GameTableError("`is` is not in the notation.")
+        raise GameTableError("`is` is not allowed in a formula.")
     return Binary(_SYMBOLS[type(operator)], value, _lower(right, scope))
 
 
@@ -157,7 +163,7 @@ def _call(function: str, arguments: list[Expression]) -> Expression:
         case "abs", [a]:
             return Select(Binary("<", a, _ZERO), Binary("-", _ZERO, a), a)
         case "signed", [a]:
-            return Binary(">>", Binary("<<", a, Constant(24)), Constant(24))
+            return Binary(">>", Binary("<<", a, Number(24)), Number(24))
         case "decimal", [_, *_]:
             return _decimal(arguments)
         case "bcd", [_, *_]:
@@ -182,13 +188,14 @@ def _any(terms: list[Expression]) -> Expression:
 def _decimal(digits: list[Expression]) -> Expression:
     number = digits[0]
     for digit in digits[1:]:
-        number = Binary("+", Binary("*", number, Constant(10)), digit)
+        number = Binary("+", Binary("*", number, Number(10)), digit)
     return number
 
 
 def _two_digits(argument: Expression) -> tuple[Expression, Expression]:
-    byte = _byte("ram", argument.value) if isinstance(argument, Constant) else argument
-    return Binary(">>", byte, Constant(4)), Binary("&", byte, Constant(15))
+    """Split a BCD byte into its digits. A constant stands for the byte at that address of RAM."""
+    byte = _byte("ram", argument.value) if isinstance(argument, Number) else argument
+    return Binary(">>", byte, Number(4)), Binary("&", byte, Number(15))
 
 
 def _byte(memory: str, address: int) -> Byte:
@@ -207,4 +214,4 @@ def _integer(node: ast.expr) -> int:
 
 
 def _not_allowed(node: ast.expr) -> GameTableError:
-    return GameTableError(f"`{ast.unparse(node)}` is not in the notation.")
+    return GameTableError(f"`{ast.unparse(node)}` is not allowed in a formula.")

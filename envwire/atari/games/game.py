@@ -1,4 +1,4 @@
-"""A game's description, read from `games.toml` when it is first asked for."""
+"""`Game`, the parsed entry of `games.toml` for one game, and its lookup by name or by MD5."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ Controller = Literal["joystick", "paddles"]
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Game:
-    """The top of `games.toml` says what each field means. Actions are ALE's codes."""
+    """One game's hardware, actions, modes and rules.
+
+    The header of `games.toml` explains each field. Actions are stored as ALE's action codes.
+    """
 
     name: str
     md5: str
@@ -53,7 +56,7 @@ class Game:
         return "paddles" in self.controllers
 
     def played_as(self, action: int) -> int:
-        """Return what is played when the agent asks for an action from 0 to 17."""
+        """Return the action that is really played when the agent chooses `action`, from 0 to 17."""
         return NOOP if self.refuses_fire and "FIRE" in NAMES[action] else action
 
 
@@ -63,7 +66,7 @@ def game_names() -> list[str]:
 
 @functools.cache
 def game_named(name: str) -> Game:
-    """Return one of `game_names()`."""
+    """Return the game with this name, which must be one of `game_names()`."""
     table = tomllib.loads(_tables()[name])
     fields: dict[str, Any] = {"height": 250} if table.get("pal") else {}
     for key, value in table.items():
@@ -77,10 +80,11 @@ def game_named(name: str) -> Game:
 
 
 def game_of(md5: str) -> Game | None:
-    """Return the game of the ROM with this digest, in lowercase hex.
+    """Return the game whose ROM has this MD5, in lowercase hex, or None.
 
-    ALE also gives a game's rules to any ROM whose file has that game's name, but then finds the
-    cartridge, the display and the controllers anew. So only the digest vouches for a `Game`.
+    ALE also applies a game's rules to any ROM file that is named after the game, but then detects
+    the cartridge type, display and controllers afresh. A `Game` fixes those too, so it is matched
+    by MD5 only.
     """
     line = f'md5 = "{md5}"\n'
     return next((game_named(name) for name, text in _tables().items() if line in text), None)

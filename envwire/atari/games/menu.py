@@ -1,18 +1,21 @@
-"""Selecting a game's mode as a player would, with the switches and the joystick.
+"""Selects a game's mode during a reset as a player would, with the switches and the joystick.
 
-A game's `menu` in `games.toml` is a list of steps. A step does what it has of these, in this order:
+A game's `menu` in `games.toml` is a list of steps. A step may have any of these keys, which are
+carried out in this order:
 
-    select = 2              Press Select for so many frames,
-    longer_by_up_to = 255   and a random number more.
+    select = 2              Hold the Select switch for this many frames,
+    longer_by_up_to = 255   plus a random number of frames up to this.
     act = "DOWN NOOP"       Play these actions.
-    soft_reset = true       Press Reset.
+    soft_reset = true       Press the Reset switch.
 
-It does so once, unless it has one of these, which is tested before each round:
+A step runs once, unless it has one of these conditions. Then it repeats until the condition holds,
+which is tested before each round:
 
     until = "ram[0x16] == mode"
-    until_changed = 0x30    Until this byte of RAM is not what it was before the step.
+    until_changed = 0x30    This byte of RAM differs from its value before the step.
 
-Most menus are a single step and a soft reset. They are written as that step, without a list.
+Most menus are one step followed by a soft reset. Such a menu is written as just that step, without
+a list.
 """
 
 from __future__ import annotations
@@ -26,33 +29,39 @@ from envwire.atari.games.expressions import Expression, evaluate
 from envwire.atari.games.formulas import parse
 from envwire.protocol.errors import UsageError
 
-MAX_ROUNDS = 10_000  # Of one step. ALE would go on for ever.
+MAX_ROUNDS = 10_000  # The most repetitions of one step. ALE has no limit, and would hang.
 
 
 class MenuControls(Protocol):
-    """What a menu needs of a console. "A frame" is followed by the rules, unless said otherwise."""
+    """What `select_mode` needs from an emulator.
+
+    The game's rules (reward, lives, game over) run after each frame, unless a method says
+    otherwise.
+    """
 
     def memory(self) -> Sequence[int]:
-        """Return the RAM as it is now, followed by the cartridge's if it has any."""
+        """Return the current RAM, followed by the cartridge's RAM if it has any."""
 
     def press_select(self, frames: int) -> None:
-        """Hold only Select for `frames` without the rules, then play a frame of NOOP.
+        """Hold Select for `frames` frames without running the rules, then play one frame of NOOP.
 
-        All this adds one to the frame numbers.
+        The whole call advances the frame numbers by one.
         """
 
     def soft_reset(self) -> None:
-        """Hold only Reset for four frames. They add nothing to the frame numbers."""
+        """Hold the Reset switch for four frames, without advancing the frame numbers."""
 
     def act(self, action: int) -> None:
-        """Play and count a frame as for the agent: not at all if the game is over."""
+        """Play and count one frame, as for an agent's action. Do nothing if the game is over."""
 
     def random_word(self) -> int:
-        """Draw 32 bits from the generator that ALE keeps for sticky actions."""
+        """Draw 32 bits from the random generator that ALE keeps for sticky actions."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class MenuStep:
+    """One step of a menu. The module's docstring explains the fields."""
+
     select: int = 0
     longer_by_up_to: int = 0
     act: tuple[int, ...] = ()
@@ -62,6 +71,7 @@ class MenuStep:
 
 
 def parse_menu(menu: Mapping[str, Any] | list[Mapping[str, Any]]) -> tuple[MenuStep, ...]:
+    """Parse the value of a game's `menu` key."""
     if not isinstance(menu, list):
         return _parse_step(**menu), MenuStep(soft_reset=True)
     return tuple(_parse_step(**step) for step in menu)
@@ -72,7 +82,7 @@ def _parse_step(act: str = "", until: str = "", **others: Any) -> MenuStep:
 
 
 def select_mode(menu: Sequence[MenuStep], mode: int, console: MenuControls) -> None:
-    """Go through a menu. A reset does so right after it has set the counters to their starts."""
+    """Run a game's menu to select `mode`. A reset calls this right after it resets the counters."""
     for step in menu:
         if step.until is None and step.until_changed is None:
             _play_round(step, console)
@@ -90,6 +100,7 @@ def select_mode(menu: Sequence[MenuStep], mode: int, console: MenuControls) -> N
 
 
 def _is_done(step: MenuStep, mode: int, before: bytes, memory: Sequence[int]) -> bool:
+    """Test a step's condition. `before` is the memory as it was when the step began."""
     if step.until_changed is not None:
         return memory[step.until_changed] != before[step.until_changed]
     return step.until is None or bool(evaluate(step.until, bytes(memory), {"mode": mode}))

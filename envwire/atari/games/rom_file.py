@@ -1,4 +1,4 @@
-"""A ROM file, and the game that is in it."""
+"""Reads a ROM file, and identifies its game by the MD5 of its contents."""
 
 from __future__ import annotations
 
@@ -15,13 +15,16 @@ _MAX_BYTES = 1 << 20
 
 
 class Rom(NamedTuple):
+    """A ROM file's contents (`image`), and the name of its game, or else of the file."""
+
     name: str
     image: bytes
     md5: str
-    game: Game | None  # None if it is none of those in `games.toml`.
+    game: Game | None  # None if `games.toml` does not list this ROM.
 
 
 def read_rom(path: Path) -> Rom:
+    """Read and identify a ROM. Raise UsageError if the file cannot be read."""
     try:
         if not path.is_file():
             problem = "is not a regular file" if path.exists() else "does not exist"
@@ -36,7 +39,7 @@ def read_rom(path: Path) -> Rom:
 
 
 def checked_choice(game: str, name: str, value: int, available: Sequence[int]) -> int:
-    """Return a mode or a difficulty, if the game has it."""
+    """Return a mode or a difficulty (`name`) if it is `available`, or raise UsageError."""
     if isinstance(value, bool | float) or value not in available:
         raise UsageError(
             f"{game} has no {name} {value!r}. Choose one of {list(available)}, or leave it out."

@@ -1,4 +1,4 @@
-"""The games that ale-py ships, and their names as people type them."""
+"""Finds the ROMs that ale-py ships, and parses Atari env ids such as "ALE/Pong-v5"."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _STICKY_P = 0.25
 
 @functools.cache
 def bundled_roms() -> dict[str, Path]:
-    """Return ale-py's loadable ROMs by game name."""
+    """Return the path of each one-player ROM that ale-py ships, by game name."""
     package = importlib.util.find_spec("ale_py")
     assert package is not None
     assert package.origin is not None
@@ -30,15 +30,21 @@ def bundled_roms() -> dict[str, Path]:
 
 
 def fold(name: str) -> str:
+    """Normalize a name for comparison: drop its case, spaces and punctuation."""
     return re.sub(r"[\s_.'\u2019-]", "", name.casefold())
 
 
 def parse_id(name: str) -> re.Match[str] | None:
+    """Split an env id into the groups `namespace`, `game`, `ram`, `skip` and `version`."""
     return _ATARI_ID.fullmatch(name.strip().casefold())
 
 
 def game_name(name: str) -> str | None:
-    """Return the ALE game that `name` spells, or None."""
+    """Return ALE's name for the game that `name` refers to, or None if there is no such game.
+
+    "Pong", "PongNoFrameskip-v4" and "ALE/Pong-v5" all give "pong". A game with no one-player mode
+    raises UsageError.
+    """
     if not (parsed := parse_id(name)):
         return None
     folded = fold(parsed["game"])
@@ -57,15 +63,15 @@ def _games_by_folded_name() -> dict[str, str]:
 
 
 def settings_of_id(name: str) -> dict[str, Any]:
-    """Return the keywords of `make` that an Atari id stands for in its home library.
+    """Return the keywords of `make` that an Atari id implies in Gymnasium or EnvPool.
 
     Gymnasium's `-v0` and `ALE/...-v5` have sticky actions; its `-v4` and EnvPool's bare `-v5` have
-    none. `-ram` observes the RAM. A game's plain name stands for no keyword.
+    none. `-ram` observes the RAM. A game's plain name implies no keywords.
     """
     if not (parsed := parse_id(name)):
         return {}
     settings: dict[str, Any] = {"obs_type": "ram"} if parsed["ram"] else {}
-    # Without a version, Gymnasium takes the newest of that name.
+    # For an id without a version, Gymnasium picks the newest version with that name.
     version = parsed["version"] or (parsed["skip"] and "4") or (parsed["namespace"] and "5")
     if version:
         sticks = version == "0" or (version == "5" and parsed["namespace"])

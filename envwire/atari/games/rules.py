@@ -1,4 +1,8 @@
-"""A game's rules: its counters, and the assignments that update them after each frame."""
+"""A game's rules: how its reward, lives and game over are computed from the RAM after each frame.
+
+The rules keep counters, which are the values that last from frame to frame, such as the score.
+`parse_rules` turns a game's formulas in `games.toml` into assignments that update the counters.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +29,7 @@ class Assignment(NamedTuple):
 
 
 class SavedCounter(NamedTuple):
-    """A counter's place in a stored state. A boolean says only whether the counter is not zero."""
+    """A counter in a stored state. With `is_bool`, only whether it is nonzero is stored."""
 
     counter: str
     is_bool: bool
@@ -33,27 +37,31 @@ class SavedCounter(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Rules:
-    # Each counter, with its value after a reset. That reads only the variable `mode`.
+    """One game's counters, and the expressions that update and report them."""
+
+    # Each counter's value after a reset. These expressions may read only the variable `mode`.
     counters: Mapping[str, Expression]
-    # Done in order after each frame. A name that is no counter is assigned before it is read.
+    # Run in order after each frame. Names other than counters are temporaries, assigned before use.
     assignments: tuple[Assignment, ...]
 
-    # What the player is told. These read only counters, so they hold after a restore too.
+    # What the agent is told. These read only counters, so they are also right after a restore.
     reward: Expression
     lives: Expression
     over: Expression  # 0 or 1.
 
-    # In ALE's serialized state, 4 bytes each, just before it says whether a generator follows.
+    # The counters in ALE's serialized state, 4 bytes each. They come just before the flag that says
+    # whether a random generator follows.
     saved: tuple[SavedCounter, ...]
-    # What format-1 snapshots add: int32s and one-byte booleans. These overrule `saved`.
+    # The counters that ALE saves wrongly or not at all, which format-1 states append as int32s and
+    # one-byte booleans. For a counter in both lists, this value wins.
     unsaved: tuple[SavedCounter, ...]
 
     def start(self, mode: int) -> dict[str, int]:
-        """Return the counters as a reset sets them."""
+        """Return the counters' values after a reset."""
         return {name: evaluate(tree, (), {"mode": mode}) for name, tree in self.counters.items()}
 
     def after_frame(self, counters: Mapping[str, int], memory: Sequence[int]) -> dict[str, int]:
-        """Return the counters after a frame that left `memory`."""
+        """Return the updated counters, given the RAM at the end of a frame."""
         values = dict(counters)
         for name, tree in self.assignments:
             values[name] = evaluate(tree, memory, values)
@@ -61,7 +69,7 @@ class Rules:
 
 
 def parse_rules(table: Mapping[str, Any]) -> Rules:
-    """Read the rules out of a game's table in `games.toml`."""
+    """Parse the rules in a game's entry of `games.toml`, or raise GameTableError."""
     texts = {"gain": "score - old.score", "reward": "gain", **table.get("let", {})}
     texts |= {name: table[name] for name in ("score", "reward", "lives", "over") if name in table}
     formulas = {name: parse(text) for name, text in texts.items()}
@@ -100,6 +108,7 @@ def _fields(text: str) -> tuple[SavedCounter, ...]:
 
 
 def _check_reads_only(trees: Iterable[Expression], names: set[str]) -> None:
+    """Raise GameTableError if a tree reads memory, or any variable outside `names`."""
     for tree in trees:
         if set(variables_in(tree)) - names or any(isinstance(node, Byte) for node in walk(tree)):
             raise GameTableError(f"A start or a report reads more than {sorted(names)}.")
@@ -108,8 +117,9 @@ def _check_reads_only(trees: Iterable[Expression], names: set[str]) -> None:
 def _in_dependency_order(
     formulas: Mapping[str, Expression], counters: list[str]
 ) -> tuple[Assignment, ...]:
-    """Put each formula that the counters need after those that it reads."""
-    copies: dict[str, Expression] = {}  # Of the counters whose old values are read.
+    """Sort the formulas that the counters need, so that each follows those that it reads."""
+    # `old.x = x` for each old value that is read. These run first.
+    copies: dict[str, Expression] = {}
     ordered: dict[str, Expression] = {}
 
     def add(name: str, readers: tuple[str, ...]) -> None:

@@ -1,4 +1,4 @@
-"""The sets of games that papers report on, and the scores that they normalise by."""
+"""The sets of games that papers report on, and the baselines for human-normalized scores."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from envwire.protocol.errors import UsageError
 
 
 class Baseline(NamedTuple):
+    """One game's mean scores under uniformly random play, and for a professional human tester."""
+
     random: float
     human: float
 
@@ -88,16 +90,28 @@ _ATARI_5 = ("battle_zone", "double_dunk", "name_this_game", "phoenix", "qbert")
 BASELINES: Mapping[str, Baseline] = MappingProxyType(
     {game: Baseline(*scores) for game, scores in _SCORES.items()}
 )
-"""The `random` and the `human` score of each game of Atari-57."""
+"""The `random` and the `human` score of each game of Atari-57, by game name.
+
+A human-normalized score is `(score - random) / (human - random)`.
+
+Example:
+    >>> envwire.BASELINES["pong"].human
+    14.6
+"""
 
 SUITES: Mapping[str, tuple[str, ...]] = MappingProxyType(
     {"atari57": tuple(_SCORES), "atari100k": tuple(_ATARI_100K.split()), "atari5": _ATARI_5}
 )
-"""The games of "atari57", "atari100k" and "atari5"."""
+"""The names of the games in each of the suites "atari57", "atari100k" and "atari5".
+
+Example:
+    >>> len(envwire.SUITES["atari100k"])
+    26
+"""
 
 
 def suite_name(given: object) -> str:
-    """Case, spaces and hyphens do not matter, as in a game's name."""
+    """Return the key of `SUITES` that `given` names, ignoring case, spaces and hyphens."""
     if (name := roms.fold(str(given))) not in SUITES:
         raise UsageError(f"There is no suite {given!r:.80}. Choose from {', '.join(SUITES)}.")
     return name

@@ -4,7 +4,7 @@ from envwire.atari.games.expressions import (
     COMPARISONS,
     Binary,
     Byte,
-    Constant,
+    Number,
     Select,
     evaluate,
     walk,
@@ -42,7 +42,7 @@ class MemorySearch:
         trees = [tree for _, tree in game.rules.assignments] + self._reports
         nodes = [node for tree in trees for node in walk(tree)]
         self._addresses = sorted({node.address for node in nodes if isinstance(node, Byte)})
-        constants = {node.value for node in nodes if isinstance(node, Constant)}
+        constants = {node.value for node in nodes if isinstance(node, Number)}
         in_bcd = {int(str(value), 16) for value in constants if 0 <= value < 100}
         self._values = sorted({value % 256 for value in constants | in_bcd | {0, 0x99, 0xFF}})
         self.unseen = {(id(n), way): n for n in nodes if is_condition(n) for way in (False, True)}
@@ -99,7 +99,7 @@ class MemorySearch:
             return self._trace(node.then if way else node.otherwise, values)
         if not isinstance(node, Binary):
             return evaluate(node, self._memory, values)
-        left, right = (Constant(self._trace(side, values)) for side in (node.left, node.right))
+        left, right = (Number(self._trace(side, values)) for side in (node.left, node.right))
         result = evaluate(Binary(node.operator, left, right), (), {})
         self.unseen.pop((id(node), bool(result)), None)
         return result

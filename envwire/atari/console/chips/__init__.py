@@ -1,5 +1,8 @@
-"""The console's chips. Each module writes the code for one of them, in the notation of `native`.
+"""The Atari 2600's chips. Each module generates LLVM code, in the notation of `envwire.native`.
 
-The processor is `opcodes` and `instructions`. `bus` leads its reads and writes to `cartridge`,
-`riot` or `tia`, the video chip's registers. `beam` turns those into collisions and pixels.
+- `opcodes`, `instructions` and `decimal` are the CPU, a 6507.
+- `bus` routes the CPU's reads and writes to the RAM, the `cartridge` (with its `dpc` chip), the
+  `riot` (timer and ports) or the `tia` (the video chip's registers).
+- `beam` turns the TIA's registers into `collisions` and, through `painter`, into pixels. Both work
+  on the bit masks of `masks`. `overdraw` reproduces two artifacts of ALE's drawing.
 """

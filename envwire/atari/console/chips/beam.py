@@ -1,7 +1,11 @@
-"""The beam, which turns the video chip's registers into collisions and pixels.
+"""Generates the code for the TV's beam, which turns TIA registers into collisions and pixels.
 
-It lags behind the processor, and catches up just before something changes that it would show. In a
-frame that is not drawn, it sleeps until two objects overlap.
+The beam is lazy. It lags behind the CPU, and catches up only just before a register change that it
+would show. Between two changes all objects are constant, so the whole span is handled at once. In a
+frame that is not drawn only collisions matter, and the beam sleeps until two objects overlap.
+
+Times are in color clocks. `Tia.beam_clock` is the beam's position, and `board.Beam` its working
+state.
 """
 
 from __future__ import annotations
@@ -24,14 +28,14 @@ from envwire.native.codegen import jump_if, repeat, ret, subroutine, when
 from envwire.native.memory import Variables, View, constant_array
 from envwire.native.values import Bool, Int, Value, as_int, maximum, minimum, select
 
-_STAR_STEPS = bytes([18, 33, 0, 17])
+_STAR_STEPS = bytes([18, 33, 0, 17])  # Pixels that missile 0 moves left in each starfield phase.
 
 
 def resume(console: View, screen: Value, with_overdraw: Int) -> None:
-    """Work out all of `Beam` from the machine."""
+    """Rebuild `Beam` from the machine, to play a frame. `screen` is where to draw, or null."""
     beam = console.beam
     beam.screen, beam.with_overdraw, beam.bottom = screen, with_overdraw, console.board[0].bottom
-    beam.idle_until, beam.line_end_pending, beam.watched = 0, 1, 0
+    beam.idle_until, beam.by_lines, beam.watched = 0, 1, 0
     for each in range(PLAYFIELD + 1):
         masks.update(console, each, moved=True)
     painter.resume(console)
@@ -39,13 +43,16 @@ def resume(console: View, screen: Value, with_overdraw: Int) -> None:
 
 
 def sync(console: View, clock: Int) -> None:
-    """Call this before a change to an object that takes effect at `clock`, and `changed` after."""
+    """Catch up, if necessary, before a change to an object that takes effect at `clock`.
+
+    Call `objects_changed` after the change.
+    """
     with when(clock > console.beam.idle_until):
         catch_up(console, clock)
 
 
 def sync_colors(console: View, clock: Int) -> None:
-    """Call this before a change to the colors."""
+    """Paint up to `clock` in the old colors, before they change. Undrawn frames skip this."""
     with when(is_drawing(console)):
         _sync_colors(console, clock)
 
@@ -58,6 +65,10 @@ def _sync_colors(console: View, clock: Value) -> None:
 
 
 def objects_changed(console: View, clock: Int, *objects: int, moved: bool = False) -> None:
+    """Update these objects' masks after a change at `clock`, and wake the beam if they overlap.
+
+    Set `moved` if a position or a shape changed, and not just the graphics.
+    """
     for each in objects:
         masks.update(console, each, moved)
     with when(collisions.watch(console, *objects), likely=False):
@@ -66,27 +77,27 @@ def objects_changed(console: View, clock: Int, *objects: int, moved: bool = Fals
 
 @subroutine
 def watch_all(console: View, clock: Value) -> None:
-    """Call this when collisions have been cleared, or have begun to count."""
+    """Check all pairs for overlaps again, as is needed after CXCLR or a change of VBLANK."""
     with when(collisions.watch(console, *range(PLAYFIELD + 1))):
         wake(console, clock)
 
 
 def wake(console: View, clock: Int) -> None:
-    """The beam is needed from this clock on."""
+    """If the beam sleeps, move it straight to `clock`, and have it follow changes from there on."""
     tia, beam = console.machine.tia, console.beam
     with when(beam.idle_until == NEVER):
         tia.beam_clock = beam.idle_until = maximum(tia.beam_clock, minimum(clock, beam.bottom))
 
 
 def await_line_end(console: View, clock: Int) -> None:
-    """Something that has changed at this clock changes again when the line ends."""
+    """Make the beam run `_end_line` when the scanline of `clock` ends."""
     wake(console, clock)
-    console.beam.line_end_pending = 1
+    console.beam.by_lines = 1
 
 
 @subroutine
 def catch_up_and_paint(console: View, clock: Value) -> None:
-    """Catch up, and leave nothing unpainted."""
+    """Move the beam to `clock`, and also paint the part of its line that it has passed."""
     catch_up(console, clock)
     with when(is_drawing(console)):
         painter.flush(console)
@@ -94,10 +105,11 @@ def catch_up_and_paint(console: View, clock: Value) -> None:
 
 @subroutine
 def catch_up(console: View, clock: Value) -> None:
+    """Move the beam to `clock`, latching collisions and painting the lines that it completes."""
     beam, target = console.beam, minimum(clock, console.beam.bottom)
     with when(target <= console.machine.tia.beam_clock, likely=False):
         ret()
-    with when(beam.line_end_pending != 0, likely=False):
+    with when(beam.by_lines != 0, likely=False):
         ret(_catch_up_by_lines(console, target))
     with when(beam.watched != 0, likely=False):
         ret(_latch_and_advance(console, target))
@@ -109,11 +121,13 @@ def is_drawing(console: View) -> Bool:
 
 
 def missile_shape(size: Int) -> Int:
+    """Return a missile's shape (see `machine.BAR`) for a value of NUSIZ."""
     return BAR | (size & 7) << 2 | size >> 4 & 3
 
 
 @subroutine
 def _catch_up_by_lines(console: View, target: Value) -> None:
+    """The slow case of `catch_up`: stop at each line's end while objects may change there."""
     tia, beam = console.machine.tia, console.beam
     with when(target < console.board[0].top):  # Only a reset leaves the beam above the screen.
         ret()
@@ -121,7 +135,7 @@ def _catch_up_by_lines(console: View, target: Value) -> None:
     # A line ends only once the beam goes beyond its last clock.
     next_line = Variables(at=(maximum(began - 1, tia.top) // LINE_CLOCKS + 1) * LINE_CLOCKS)
     with repeat() as done:
-        jump_if((next_line.at >= target) | (beam.line_end_pending == 0), done)
+        jump_if((next_line.at >= target) | (beam.by_lines == 0), done)
         _latch_and_advance(console, next_line.at)
         _end_line(console)
         next_line.at += LINE_CLOCKS
@@ -132,6 +146,7 @@ def _catch_up_by_lines(console: View, target: Value) -> None:
 
 
 def _end_line(console: View) -> None:
+    """Apply the changes that wait for a line's end: mirroring, first copies, the starfield."""
     tia, beam = console.machine.tia, console.beam
     with when(tia.shapes[PLAYFIELD] != tia.ctrlpf & 1):
         tia.shapes[PLAYFIELD] = tia.ctrlpf & 1
@@ -147,25 +162,26 @@ def _end_line(console: View) -> None:
         shape = missile_shape(tia.nusiz[0]) | as_int(phase == 1)
         tia.shapes[MISSILE_0] = select(phase == 2, NO_SHAPE, shape)
         objects_changed(console, tia.beam_clock, MISSILE_0, moved=True)
-    beam.line_end_pending = tia.starfield | beam.with_overdraw
+    beam.by_lines = tia.starfield | beam.with_overdraw
 
 
 @subroutine
 def _latch_and_advance(console: View, target: Value) -> None:
-    """Move the beam on, while nothing changes."""
+    """Move the beam over a span in which no object changes, and latch the collisions in it."""
     with when(console.beam.watched != 0):
         collisions.latch(console, target)
     _advance(console, target)
 
 
 def _advance(console: View, target: Int) -> None:
-    """This ends a routine. Its usual way makes no call, and so has no registers to save."""
+    """Move the beam to `target` without latching collisions, and return from the subroutine.
+
+    The common case makes no call, so the enclosing subroutine need not save any registers.
+    """
     tia, beam = console.machine.tia, console.beam
     with when(~is_drawing(console)):
-        tia.beam_clock, beam.idle_until = (
-            target,
-            select(beam.watched | beam.line_end_pending == 0, NEVER, target),
-        )
+        idle_until = select(beam.watched | beam.by_lines == 0, NEVER, target)
+        tia.beam_clock, beam.idle_until = target, idle_until
         ret()
     painter.collect(console)
     with when(target >= (beam.line + 1) * LINE_CLOCKS):
@@ -175,6 +191,7 @@ def _advance(console: View, target: Int) -> None:
 
 @subroutine
 def _finish_lines(console: View, target: Value) -> None:
+    """Paint every whole line before `target`."""
     with repeat() as done:
         painter.finish_line(console)
         jump_if(target < (console.beam.line + 1) * LINE_CLOCKS, done)
@@ -182,9 +199,9 @@ def _finish_lines(console: View, target: Value) -> None:
 
 
 def _arrive(console: View, target: Int) -> None:
+    """Record the beam's new position. In the horizontal blank, it may idle until that ends."""
     beam = console.beam
-    line_start = beam.line * LINE_CLOCKS  # On that very clock, the line before has yet to end.
+    line_start = beam.line * LINE_CLOCKS
     console.machine.tia.beam_clock = target
-    beam.idle_until = select(
-        target > line_start, maximum(line_start + HBLANK_CLOCKS, target), target
-    )
+    in_line = target > line_start  # At `line_start` itself, the previous line has yet to end.
+    beam.idle_until = select(in_line, maximum(line_start + HBLANK_CLOCKS, target), target)

@@ -1,4 +1,7 @@
-"""Leads any address to its chip. Three of its bits decide which that is."""
+"""Generates the address decoding, which routes a CPU read or write to its chip.
+
+Address bits 12, 9 and 7 select the cartridge, the TIA, the RAM or the RIOT's registers.
+"""
 
 from __future__ import annotations
 
@@ -27,6 +30,7 @@ def is_riot(address: Int) -> Bool:
 
 @subroutine
 def read(console: View, address: Value, cycle: Value, last_byte: Value) -> Int:
+    """Return the byte at any address. `last_byte` supplies the bits that the TIA leaves open."""
     with when(is_ram(address)):
         ret(console.machine.memory[address % RAM_BYTES])
     with when(cartridge.is_plain(console.board[0], address)):
@@ -40,7 +44,10 @@ def read(console: View, address: Value, cycle: Value, last_byte: Value) -> Int:
 
 @subroutine
 def write(console: View, address: Value, value: Value, cycle: Value, again: Value) -> Int:
-    """Return the cycle at which the processor goes on."""
+    """Write to any address, and return the cycle at which the CPU resumes: later after a WSYNC.
+
+    `again` is 1 if the previous access was also a write. WSYNC does not halt the CPU then.
+    """
     with when(is_tia(address)):
         ret(tia.write_any(console, address, value, cycle, again))
     with when(is_ram(address)):

@@ -1,4 +1,8 @@
-"""The cartridge: its ROM, the hotspots that switch banks, and any RAM of its own."""
+"""Generates the cartridge's reads and writes: its ROM, bank switching, and any extra RAM.
+
+The cartridge's 4 KB of addresses are four windows of 1 KB. `Machine.slices` says which 1 KB slice
+of the ROM each window shows. Accessing a hotspot address changes that mapping.
+"""
 
 from __future__ import annotations
 
@@ -9,31 +13,33 @@ from envwire.native.codegen import if_else, ret, subroutine, when
 from envwire.native.memory import View
 from envwire.native.values import Bool, Int, Value, in_range
 
-SELECTED = 0x1000  # The bit of an address that makes it the cartridge's.
+SELECTED = 0x1000  # The address bit that selects the cartridge.
 
 
 def window_of(address: Int) -> Int:
-    """Return which of the cartridge's four kilobytes an address lies in."""
+    """Return the window, from 0 to 3, that an address lies in."""
     return address // SLICE_BYTES & 3
 
 
 def rom_offset(mapped: Int, address: Int, bank_bit: Int) -> Int:
-    """`mapped` is the slice that is mapped in at the address."""
+    """Return an address's offset in the ROM, given the slice that is `mapped` in its window."""
     return (mapped * SLICE_BYTES + address % SLICE_BYTES + ((~address & bank_bit) >> 1)) % ROM_BYTES
 
 
 def is_plain(board: View | Board, address: Int) -> Bool:
-    """Say whether an address is in the ROM, and can be read without a side effect."""
+    """Return whether an address is plain ROM, which can be read without a side effect."""
     return in_range((address ^ SELECTED) & 0x1FFF, board.plain_from, board.plain_to)
 
 
 def read_rom(console: View, address: Int) -> Int:
+    """Return the ROM's byte at an address under the current mapping, with no side effects."""
     board, mapped = console.board[0], console.machine.slices[window_of(address)]
     return board.rom[rom_offset(mapped, address, board.bank_bit)]
 
 
 @subroutine
 def read(console: View, address: Value, cycle: Value) -> Int:
+    """Read any address of the cartridge, with its side effects."""
     board, at = console.board[0], address % BANK_BYTES
     with when((board.has_ram != 0) & in_range(at, RAM_BYTES, 2 * RAM_BYTES)):
         ret(console.machine.memory[at])
@@ -47,7 +53,7 @@ def read(console: View, address: Value, cycle: Value) -> Int:
 
 @subroutine
 def read_dpc(console: View, cycle: Value, *, at: int) -> Int:
-    """`read`, for one known register of that chip."""
+    """A faster `read` for the DPC register `at`, which is known when the code is generated."""
     dpc.clock_random(console.machine.dpc)
     return dpc.read(console, at, cycle)
 
@@ -65,6 +71,7 @@ def write(console: View, address: Value, value: Value) -> None:
 
 
 def _switch_bank(console: View, at: Int) -> None:
+    """If the offset `at` is a hotspot, remap the ROM, and stop the code that is running from it."""
     board, slices = console.board[0], console.machine.slices
     hotspot = at - board.first_hotspot
     with when(in_range(hotspot, 0, board.hotspots)):

@@ -1,4 +1,9 @@
-"""Which objects overlap. The chip latches each pair whose overlap the beam passes over."""
+"""Generates the TIA's collision detection.
+
+The TIA sets a latch when the beam passes a pixel that two objects both cover. To save time, this
+happens in two stages. When an object changes, `watch` finds the pairs that overlap anywhere on the
+line. When the beam moves, `latch` tests only those pairs against the pixels that it passes.
+"""
 
 from __future__ import annotations
 
@@ -26,8 +31,12 @@ PAIRS = (
 
 
 def watch(console: View, *changed: int) -> Bool:
-    """Note the pairs with one of these objects that overlap and are not latched. Say if any do."""
+    """Add to `Beam.watched` the unlatched, overlapping pairs that include a `changed` object.
+
+    Return whether there are any.
+    """
     objects, found = masks.current(console), Variables(pairs=0)
+    # One cheap test for any overlap comes first, as most changes cause none.
     covered = [mask for each, mask in enumerate(objects) if each not in changed]
     overlaps = []
     for each in changed:
@@ -44,7 +53,11 @@ def watch(console: View, *changed: int) -> Bool:
 
 
 def latch(console: View, target: Int) -> None:
-    """The beam is about to move to this clock. Keep watching only pairs that it may yet meet."""
+    """Latch the watched pairs that overlap between the beam's position and the clock `target`.
+
+    A pair stays watched only if it still overlaps, but outside of that span. Nothing collides
+    during VBLANK.
+    """
     tia, beam = console.machine.tia, console.beam
     (first_line, left), (last_line, right) = pixel_at(tia.beam_clock), pixel_at(target)
     lines = last_line - first_line

@@ -1,6 +1,6 @@
-"""Arithmetic in decimal mode, with ALE's results for digits above 9.
+"""Generates the 6507's arithmetic in decimal (BCD) mode, with ALE's results for digits above 9.
 
-Each routine returns the accumulator, with the two flags in the bits above it.
+Each subroutine returns the new accumulator in its low byte, with the two flags above it.
 """
 
 from __future__ import annotations
@@ -8,7 +8,7 @@ from __future__ import annotations
 from envwire.native.codegen import subroutine
 from envwire.native.values import Bool, Int, Value, as_int, select
 
-CARRY, OVERFLOW = 8, 9
+CARRY, OVERFLOW = 8, 9  # The flags' bit positions in a result.
 
 
 @subroutine
@@ -22,14 +22,15 @@ def subtract(a: Value, operand: Value, carry: Value) -> Int:
     borrow = 1 - carry
     difference = _from_bcd(a) - _from_bcd(operand) - borrow
     difference = select(difference < 0, difference + 100, difference)
-    # If that is still negative, ALE reads the table that lies before the one it means.
+    # With invalid digits the difference can still be negative. ALE's result is then that of the
+    # opposite conversion, from BCD to binary, because its lookup runs into the neighboring table.
     result = select(difference < 0, _from_bcd(difference & 0xFF), _to_bcd(difference & 0xFF))
     return _pack_result(a, operand, result, a >= operand + borrow)
 
 
 @subroutine
 def adjust_rotation(masked: Value, rotated: Value) -> Int:
-    """Finish ARR, which corrects each digit by what it was before the rotation."""
+    """Finish the undocumented ARR, which corrects each digit by its value before the rotation."""
     low_digit, high_digit = masked & 15, masked >> 4
     low = select(low_digit >= 5, rotated + 6, rotated) & 0x0F
     high = select(high_digit >= 5, rotated + 0x60, rotated) & 0xF0

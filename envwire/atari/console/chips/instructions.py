@@ -1,7 +1,8 @@
-"""What each instruction does. The interpreter and the translator both write their code from this.
+"""Generates the code for each 6507 instruction. The interpreter and the translator share it.
 
-As in ALE, an instruction's cycles pass before any of its reads and writes, and it makes few of the
-idle accesses that the chip does.
+The tables at the end map each mnemonic to a function that generates its effect on a `Processor`. As
+in ALE, all of an instruction's cycles pass before its first read or write, and most of the real
+chip's dummy accesses are left out.
 """
 
 from __future__ import annotations
@@ -18,17 +19,21 @@ from envwire.native.values import Bool, Int, as_int, select, sign_extend
 
 ANYWHERE, ZERO_PAGE, STACK = range(0x10000), range(0x100), range(0x100, 0x200)
 _BREAK_VECTOR = 0xFFFE
-_UNSTABLE = 0xEE  # What ALE takes the floating bits of ANE and LXA to be.
+_UNSTABLE = 0xEE  # The constant that ALE assumes for the unstable opcodes ANE and LXA.
 
 
 class Processor(abc.ABC):
-    """A 6507 whose code is being written. A subclass says how it reaches memory and jumps."""
+    """A 6507 for which code is being generated. A subclass implements memory access and jumps.
+
+    `r` holds the frequently used registers and the cycle count as local variables, which `save`
+    writes back to the machine. `r.nz` encodes the N and Z flags, as `Cpu.nz` does.
+    """
 
     pc: Int
 
     def __init__(self, console: View) -> None:
         self.console, machine = console, console.machine
-        self.cpu = cpu = machine.cpu  # The registers that are seldom used stay in memory.
+        self.cpu = cpu = machine.cpu  # The rarely used registers stay in memory.
         self.r = Variables(
             a=cpu.a, x=cpu.x, y=cpu.y, nz=cpu.nz, carry=cpu.carry & 1, cycle=machine.cycle
         )
@@ -40,26 +45,31 @@ class Processor(abc.ABC):
 
     @abc.abstractmethod
     def fetch(self) -> Int:
-        """Return the byte at `pc`, and move past it."""
+        """Return the byte at `pc`, and advance `pc`."""
 
     @abc.abstractmethod
     def read(self, address: Int, possible: range = ANYWHERE) -> Int:
-        """`among` holds every value that the address can have."""
+        """Read a byte. `possible` is a range that is known to contain the address."""
 
     @abc.abstractmethod
     def write(
         self, address: Int, value: Int, possible: range = ANYWHERE, again: bool = False
     ) -> None:
-        """`again` says that the access before this one was a write too."""
+        """Write a byte. `again` means that the previous access was also a write."""
 
     @abc.abstractmethod
-    def jump(self, target: Int) -> None: ...
+    def jump(self, target: Int) -> None:
+        """Continue at `target`."""
 
     @abc.abstractmethod
-    def branch(self, taken: Bool, target: Int, cycles: Int) -> None: ...
+    def branch(self, taken: Bool, target: Int, cycles: Int) -> None:
+        """If `taken`, spend the extra `cycles`, and continue at `target`."""
 
     def locate(self, mode: Mode, reads_only: Bool) -> tuple[Int, range]:
-        """Fetch an operand's address. Return it, with all the values that it can have."""
+        """Fetch an operand's address, and return it with a range that is known to contain it.
+
+        If `reads_only`, indexing across a page boundary costs an extra cycle.
+        """
         r = self.r
         match mode:
             case Mode.ZERO:
@@ -80,7 +90,7 @@ class Processor(abc.ABC):
         return self.fetch() | self.fetch() << 8
 
     def _pointer(self, at: Int) -> Int:
-        # In ALE, a pointer at 0xFF has its second byte at 0x100.
+        # In ALE, a pointer at 0xFF has its second byte at 0x100, where the real chip wraps to 0.
         return self.read(at, ZERO_PAGE) | self.read(at + 1, range(1, 0x101)) << 8
 
     def _indexed(self, base: Int, index: Int, reads_only: Bool) -> tuple[Int, range]:
@@ -96,7 +106,7 @@ class Processor(abc.ABC):
         self.cpu.sp = sp - len(values)
 
     def pull(self, count: int) -> list[Int]:
-        """The byte that the stack pointer is on is read first, and dropped."""
+        """Pop `count` bytes. A dummy read at the stack pointer comes first, as on the real chip."""
         sp = self.cpu.sp
         self.cpu.sp = sp + count
         return [self.read(sp + i & 0xFF | STACK.start, STACK) for i in range(count + 1)][1:]
@@ -119,13 +129,14 @@ class Processor(abc.ABC):
         self.r.nz, self.r.carry = (byte & 0x80) << 1 | ~byte & 2, byte & 1
 
     def load(self, value: Int, *registers: str) -> Int:
-        """Put a byte in these registers, and set the flags by it."""
+        """Store a byte in the named registers, set N and Z from it, and return it."""
         for register in (*registers, "nz"):
             setattr(self.r, register, value)
         return value
 
 
 def _add(p: Processor, operand: Int, subtract: bool = False) -> None:
+    """ADC, or SBC with `subtract`."""
     r = p.r
     a, carry = r.a, r.carry
     with if_else(p.cpu.decimal != 0, likely=False) as (in_decimal, in_binary):
@@ -139,6 +150,7 @@ def _add(p: Processor, operand: Int, subtract: bool = False) -> None:
 
 
 def _unpack(p: Processor, outcome: Int) -> None:
+    """Store a result from the `decimal` module in the accumulator and the flags."""
     p.load(outcome & 0xFF, "a")
     p.r.carry, p.cpu.overflow = outcome >> decimal.CARRY & 1, outcome >> decimal.OVERFLOW & 1
 
@@ -192,6 +204,8 @@ def _next_page(address: Int) -> Int:
 
 
 def _and_then(first: str, second: str) -> Callable[[Processor, Int], Int]:
+    """Return an undocumented instruction that modifies memory by `first`, then applies `second`."""
+
     def both(p: Processor, operand: Int) -> Int:
         READS[second](p, result := MODIFIES[first](p, operand))
         return result
@@ -239,7 +253,7 @@ def _return_from_break(p: Processor) -> None:
     p.jump(low | high << 8)
 
 
-# Each is given its operand.
+# Instructions that read an operand. Each function takes the processor `p` and the operand `m`.
 READS: dict[str, Callable[[Processor, Int], object]] = {
     "LDA": lambda p, m: p.load(m, "a"),
     "LDX": lambda p, m: p.load(m, "x"),
@@ -264,7 +278,7 @@ READS: dict[str, Callable[[Processor, Int], object]] = {
     "ARR": _and_then_rotate,
     "LAS": _and_stack_pointer,
 }
-# Each is given its operand, and returns what replaces it.
+# Read-modify-write instructions. Each function takes the operand, and returns its new value.
 MODIFIES: dict[str, Callable[[Processor, Int], Int]] = {
     "ASL": lambda p, m: _shift_left(p, m, 0),
     "ROL": lambda p, m: _shift_left(p, m, p.r.carry),
@@ -279,7 +293,7 @@ MODIFIES: dict[str, Callable[[Processor, Int], Int]] = {
     "DCP": _and_then("DEC", "CMP"),
     "ISC": _and_then("INC", "SBC"),
 }
-# Each is given the address, and returns what to store there.
+# Store instructions. Each function takes the address, and returns the byte to store there.
 WRITES: dict[str, Callable[[Processor, Int], Int]] = {
     "STA": lambda p, at: p.r.a,
     "STX": lambda p, at: p.r.x,
@@ -290,6 +304,7 @@ WRITES: dict[str, Callable[[Processor, Int], Int]] = {
     "SHY": lambda p, at: p.r.y & _next_page(at),
     "TAS": _store_stack_pointer,
 }
+# Instructions without an operand, and the branches and jumps, which fetch their own.
 OTHERS: dict[str, Callable[[Processor], object]] = {
     "NOP": lambda p: None,
     "JAM": _jam,

@@ -1,6 +1,8 @@
-"""Which of a line's 160 pixels an object covers, as one bit each in a vector of four words.
+"""Bit masks of the pixels that each TIA object covers on a scanline.
 
-`Beam.masks` holds the six masks. Bits beyond the line's end may repeat its start.
+A mask has one bit for each of the 160 pixels, in a vector of four 64-bit words. The bits after the
+160th may repeat the start of the line. `Beam.masks` holds the masks of the six objects, and the
+generated code updates them from the tables that this module builds.
 """
 
 from __future__ import annotations
@@ -15,7 +17,8 @@ from envwire.atari.console.machine import BAR, PLAYFIELD, REFLECTED, SHAPES, SKI
 from envwire.native.memory import Array, View, constant_array
 from envwire.native.values import Int, Value, bitwise_or
 
-# By the low three bits of NUSIZ: where an object's copies begin, and how wide a player's bits are.
+# Indexed by the low three bits of NUSIZ: the pixel offsets of an object's copies, and the width of
+# each bit of a player.
 COPIES = ((0,), (0, 16), (0, 32), (0, 16, 32), (0, 64), (0,), (0, 32, 64), (0,))
 STRETCH = (1, 1, 1, 1, 1, 2, 1, 4)
 _PATTERN_BYTES, _MASK_BYTES = 64, 32
@@ -23,11 +26,13 @@ _PATTERN_BYTES, _MASK_BYTES = 64, 32
 
 @functools.cache
 def patterns() -> np.ndarray:
-    """Return the line of each shape, twice in a row: by shape, by bits skipped, and by byte shown.
+    """Return the table of pixel patterns, indexed by [shape, bit shift, graphics byte].
 
-    So the mask at any position is one load, from some byte of a pattern on.
+    A pattern is the line of an object at position 0, repeated twice so that it wraps around. It is
+    stored shifted by each of 0 to 7 bits. The mask for any position is then a single unaligned
+    load.
     """
-    memory = mmap.mmap(-1, SHAPES * 8 * 256 * _PATTERN_BYTES, mmap.MAP_PRIVATE)  # Mostly unused.
+    memory = mmap.mmap(-1, SHAPES * 8 * 256 * _PATTERN_BYTES, mmap.MAP_PRIVATE)  # Sparsely used.
     table = np.frombuffer(memory, np.uint64).reshape(SHAPES, 8, 256, -1)
     for shape in range(BAR):
         mode, stretch = shape & 7, STRETCH[shape & 7]
@@ -42,6 +47,7 @@ def patterns() -> np.ndarray:
 
 
 def _pattern(starts: list[int], width: int) -> np.ndarray:
+    """Return the eight shifted patterns of a line with `width` pixels set at each of `starts`."""
     line = sum((1 << width) - 1 << start for start in starts)
     rows = ((line << WIDTH | line) >> skipped for skipped in range(8))
     data = b"".join(row.to_bytes(_PATTERN_BYTES, "little") for row in rows)
@@ -49,19 +55,19 @@ def _pattern(starts: list[int], width: int) -> np.ndarray:
 
 
 def current(console: View) -> list[Value]:
+    """Return the masks of the six objects."""
     return [console.beam.masks.load_vector(4 * each, 4) for each in range(PLAYFIELD + 1)]
 
 
 def update(console: View, which: int, moved: bool = False) -> None:
-    """Follow a change in what an object shows, or if it has `moved`, in its place or shape too."""
+    """Recompute an object's mask for new graphics, or if `moved` for a new position or shape."""
     tia, beam = console.machine.tia, console.beam
     if which == PLAYFIELD:
         table = constant_array("playfields", _playfields(), c_uint64)
         first = (tia.shapes[PLAYFIELD] & 1) * 3 * 256
         rows = (first + part * 256 + tia.graphics[PLAYFIELD + part] for part in range(3))
-        beam.masks.store_vector(
-            4 * which, bitwise_or(table.load_vector(4 * row, 4) for row in rows)
-        )
+        mask = bitwise_or(table.load_vector(4 * row, 4) for row in rows)
+        beam.masks.store_vector(4 * which, mask)
         return
     if moved:
         skipped = WIDTH - tia.positions[which] & 0xFF
@@ -71,6 +77,7 @@ def update(console: View, which: int, moved: bool = False) -> None:
 
 
 def mask_of(console: View, which: int, graphics: Int) -> Value:
+    """Return the mask that a movable object would have with these graphics."""
     pattern = console.beam.patterns_of[which].offset(graphics * _PATTERN_BYTES)
     return Array(pattern, c_uint64).load_vector(0, 4)
 
@@ -87,8 +94,8 @@ def _prefixes() -> bytes:
 
 @functools.cache
 def _playfields() -> bytes:
-    """By whether the right half is mirrored, by register, and by its value."""
-    blocks = (  # For each bit of a register: which block of four pixels it fills.
+    """Return the playfield's masks, indexed by [mirrored, PF0 to PF2, register value]."""
+    blocks = (  # For PF0, PF1 and PF2: which block of four pixels each bit fills.
         {bit: bit - 4 for bit in range(4, 8)},
         {bit: 11 - bit for bit in range(8)},
         {bit: 12 + bit for bit in range(8)},

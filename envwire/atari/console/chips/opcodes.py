@@ -1,4 +1,4 @@
-"""The 6507's 256 opcodes: what each does, how it finds its operand, and how long it takes."""
+"""The table of the 6507's 256 opcodes: each one's mnemonic, addressing mode, cycles and length."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ Mode = IntEnum(
     "IMPLIED ACCUMULATOR IMMEDIATE ZERO ZERO_X ZERO_Y ABSOLUTE ABSOLUTE_X ABSOLUTE_Y "
     "INDIRECT_X INDIRECT_Y",
 )
-# What an instruction does with its operand. Branches and jumps fetch their own, as IMPLIED.
+# What an instruction does with its operand. Branches and jumps count as NONE and IMPLIED, because
+# they fetch their operands themselves.
 Access = IntEnum("Access", "NONE READ WRITE MODIFY")
 
 
@@ -18,7 +19,7 @@ class Opcode(NamedTuple):
     name: str
     mode: Mode
     access: Access
-    cycles: int  # Without those for a taken branch, or for an index that crosses a page.
+    cycles: int  # Without the extra cycles of a taken branch, or of indexing across a page.
     length: int
 
 
@@ -48,7 +49,7 @@ _MODIFIES = {"ASL", "ROL", "LSR", "ROR", "DEC", "INC", "SLO", "RLA", "SRE", "RRA
 _OWN_CYCLES = {"BRK": 7, "JSR": 6, "RTS": 6, "RTI": 6, "JMI": 5, "JMP": 3}
 _OWN_CYCLES |= {"PHA": 3, "PHP": 3, "PLA": 4, "PLP": 4}
 _OWN_LENGTHS = dict.fromkeys(BRANCHES, 2) | {"JMP": 3, "JMI": 3, "JSR": 3}
-_SLOW_LAX = 0xA7  # ALE gives it a cycle more than the chip takes.
+_SLOW_LAX = 0xA7  # In ALE, this opcode takes one cycle more than on the real chip.
 
 # By mode: the cycles of a read, the cycles of a write, and the length.
 _COSTS = {
@@ -65,10 +66,10 @@ _COSTS = {
 
 
 def _mode(code: int, name: str) -> Mode:
-    """The mode follows from bits 2 to 4 of the opcode, and from whether it is odd."""
+    """Derive the addressing mode from bits 2 to 4 of the opcode, and from its lowest bit."""
     if name in BRANCHES | JUMPS | {"JAM"}:
         return Mode.IMPLIED
-    odd, uses_x = code & 1, code & 0xC2 == 0x82  # Those that load or store X index with Y.
+    odd, uses_x = code & 1, code & 0xC2 == 0x82  # Loads and stores of X index with Y.
     return (
         Mode.INDIRECT_X if odd else Mode.IMMEDIATE,
         Mode.ZERO,

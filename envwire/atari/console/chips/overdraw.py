@@ -1,6 +1,7 @@
-"""The pixels that ALE sets ahead of the beam.
+"""Generates ALE's overdraw, the pixels that it sets ahead of the beam, and its graying of a frame.
 
-They are painted over as a rule, so only a frame that stops on the screen shows them.
+The beam normally paints over those pixels, so they show only in a frame that stops in the middle of
+the screen. Only the exact path of `frames` reproduces them.
 """
 
 from __future__ import annotations
@@ -24,7 +25,8 @@ from envwire.native.codegen import loop, when
 from envwire.native.memory import View, constant_array, memset
 from envwire.native.values import Int, as_int, bitwise_or, in_range, maximum, select
 
-# With just these objects on, ALE paints four pixels at once where only the playfield lies.
+# When exactly one of these sets of objects is enabled, ALE paints aligned groups of four pixels at
+# once, wherever no movable object is in the group. The second list holds only outside score mode.
 _ALWAYS_IN_FOURS = [
     *({each} for each in range(PLAYFIELD + 1)),
     *({PLAYER_0, PLAYER_1}, {MISSILE_0, MISSILE_1}),
@@ -34,7 +36,10 @@ _IN_FOURS_UNLESS_SCORING = [{PLAYFIELD, each} for each in (PLAYER_0, PLAYER_1, B
 
 
 def paint_ahead(console: View, previous: Int, target: Int) -> None:
-    """The beam has just gone from the one clock to the other."""
+    """Add the overdraw after the beam has moved from the clock `previous` to `target`.
+
+    ALE completes the last group of four pixels, and blacks out HMOVE's eight pixels all at once.
+    """
     tia, line = console.machine.tia, target // LINE_CLOCKS
     row = (line - tia.top // LINE_CLOCKS) * WIDTH
     left, right = (clock - line * LINE_CLOCKS - HBLANK_CLOCKS for clock in (previous, target))
@@ -47,7 +52,7 @@ def paint_ahead(console: View, previous: Int, target: Int) -> None:
 
 
 def gray_out(console: View) -> None:
-    """Darken the rows that a half-drawn frame has not got to."""
+    """Darken the rows that a half-drawn frame has not reached, as ALE does."""
     board = console.board[0]
     top_line = board.top // LINE_CLOCKS
     row = maximum(console.machine.cycle // LINE_CYCLES - top_line, 0)
@@ -56,6 +61,7 @@ def gray_out(console: View) -> None:
 
 
 def _paints_in_fours(console: View, x: Int) -> Int:
+    """Return whether ALE would paint the four pixels from `x` on as one group."""
     tia = console.machine.tia
     on = [tia.graphics[each] != 0 for each in range(PLAYFIELD)]
     on.append(bitwise_or(tia.graphics[PLAYFIELD + part] for part in range(3)) != 0)
@@ -63,9 +69,8 @@ def _paints_in_fours(console: View, x: Int) -> Int:
     for level, sets in ((2, _ALWAYS_IN_FOURS), (1, _IN_FOURS_UNLESS_SCORING)):
         for objects in sets:
             table[sum(1 << each for each in objects)] = level
-    level = constant_array("in_fours", bytes(table))[
-        bitwise_or(as_int(o) << i for i, o in enumerate(on))
-    ]
+    levels = constant_array("in_fours", bytes(table))
+    level = levels[bitwise_or(as_int(o) << i for i, o in enumerate(on))]
     extents = bitwise_or(
         masks.mask_of(console, each, select(on[each], 0xFF if each <= PLAYER_1 else 1, 0))
         for each in range(PLAYFIELD)

@@ -1,7 +1,12 @@
-"""Puts the beam's lines on the screen.
+"""Generates the code that paints scanlines into a frame buffer.
 
-A line is first collected as two masks, which give each pixel's index in `Tia.colors`. Each row of a
-screen has a note of the masks and colors that it was painted with, and most lines come again.
+While the beam crosses a line, the line is collected as two bit planes. Together they give each
+pixel's 2-bit index into `Tia.colors`. The pixels are painted when the line ends, or before a color
+changes.
+
+Most lines are the same as two frames ago, when this buffer was last drawn on. So each row of a
+buffer has a cache key: the planes and colors that it was painted with. A line with the same key is
+skipped.
 """
 
 from __future__ import annotations
@@ -31,45 +36,51 @@ from envwire.native.codegen import if_else, loop, subroutine, when
 from envwire.native.memory import Array, Variables, View, constant_array, memset
 from envwire.native.values import Int, Value, as_bools, as_int, bitwise_or, maximum, select, splat
 
-_CHUNK = 32  # Pixels that are painted at once.
-_SPARE_LANE = 3  # Of a mask. In a note it holds the colors, and is never 0.
+_CHUNK = 32  # The number of pixels that one vector operation paints.
+# The 64-bit word of a mask that no pixel needs. In a row key it holds the colors, and is never 0,
+# so storing 0 there invalidates the key.
+_SPARE_LANE = 3
 
 
 def resume(console: View) -> None:
+    """Set the painter's line and row from the beam's position."""
     tia, beam = console.machine.tia, console.beam
     beam.line, beam.painted = pixel_at(tia.beam_clock)
     beam.row = beam.line - tia.top // LINE_CLOCKS
 
 
 def clear_row_keys(console: View) -> None:
-    """Drop the notes of a screen whose pixels are changed in another way."""
+    """Invalidate all row keys, for a screen whose pixels change outside the painter."""
     memset(console.beam.screen.at(SCREEN_BYTES), 0, SCREEN_BYTES // WIDTH * ROW_KEY_BYTES)
 
 
 def collect(console: View) -> None:
-    """Take the rest of the line to be what the objects now show."""
+    """Update the planes from the beam's position to the line's end, with the objects' masks."""
     beam, old = console.beam, masks.left_of(_beam_x(console))
     for index, plane in enumerate(_planes(console)):
-        beam.planes.store_vector(
-            4 * index, beam.planes.load_vector(4 * index, 4) & old | plane & ~old
-        )
+        passed = beam.planes.load_vector(4 * index, 4) & old
+        beam.planes.store_vector(4 * index, passed | plane & ~old)
         beam.next_planes.store_vector(4 * index, plane)
 
 
 def flush(console: View) -> None:
-    """Paint what there is of this line, because a color is about to change."""
+    """Paint the current line up to the beam, as is needed before a color changes."""
     with when((x := _beam_x(console)) > console.beam.painted):
         _paint(console, x)
 
 
 def _beam_x(console: View) -> Int:
-    return maximum(
-        console.machine.tia.beam_clock - console.beam.line * LINE_CLOCKS - HBLANK_CLOCKS, 0
-    )
+    clock = console.machine.tia.beam_clock
+    return maximum(clock - console.beam.line * LINE_CLOCKS - HBLANK_CLOCKS, 0)
 
 
 def _planes(console: View) -> tuple[Value, Value]:
-    """Return the high and the low bit of each pixel's index."""
+    """Return the masks of the high and the low bit of each pixel's color index.
+
+    This applies the objects' priorities. `first` and `second` are the pixels in the colors of
+    players 0 and 1, and `above` those where the playfield or the ball hides the players. In score
+    mode, each half of the playfield takes a player's color.
+    """
     tia, objects = console.machine.tia, masks.current(console)
     playfield, control = objects[PLAYFIELD], tia.ctrlpf
     field = playfield | objects[BALL]
@@ -91,18 +102,14 @@ def _planes(console: View) -> tuple[Value, Value]:
 
 
 def finish_line(console: View) -> None:
+    """Paint the rest of the current line, unless its row key matches, and move to the next line."""
     tia, beam, key = console.machine.tia, console.beam, _row_key(console)
     dimmed = tia.color_loss << 8 | tia.vblank & 2 | 1 | as_int(beam.line == tia.hmove_line) << 2
     colors = Array(tia.colors.address, c_uint32)[0] << 32 | dimmed
-    high, low = (
-        beam.planes.load_vector(0, 4).with_lane(_SPARE_LANE, colors),
-        beam.planes.load_vector(4, 4),
-    )
+    high = beam.planes.load_vector(0, 4).with_lane(_SPARE_LANE, colors)
+    low = beam.planes.load_vector(4, 4)
     with if_else(beam.painted == 0) as (whole, in_pieces):
-        with (
-            whole,
-            when(as_int(high ^ key.load_vector(0, 4) | low ^ key.load_vector(4, 4) != 0) != 0),
-        ):
+        with whole, when(_words_changed(key, high, low) != 0):
             _paint(console, WIDTH)
             key.store_vector(0, high)
             key.store_vector(4, low)
@@ -114,13 +121,21 @@ def finish_line(console: View) -> None:
     beam.planes.store_vector(0, beam.next_planes.load_vector(0, 8))
 
 
+def _words_changed(key: Array, high: Value, low: Value) -> Int:
+    """Return a bit for each word in which the planes differ from a row key."""
+    return as_int(high ^ key.load_vector(0, 4) | low ^ key.load_vector(4, 4) != 0)
+
+
 def _row_key(console: View) -> Array:
     return Array(console.beam.screen.at(SCREEN_BYTES + console.beam.row * ROW_KEY_BYTES), c_uint64)
 
 
 @subroutine
 def _paint(console: View, stop: Value) -> None:
-    """Paint the line on up to this pixel, and tell the canvas which words that changes."""
+    """Paint the current line up to pixel `stop`, and mark the changed words on the canvas.
+
+    The pixel reduction uses those marks to skip what has not changed.
+    """
     tia, beam = console.machine.tia, console.beam
     start, bits = beam.painted, Array(beam.planes.address, c_uint32)
     lit, loss = select(tia.vblank & 2 == 0, 0xFF, 0), tia.color_loss

@@ -1,4 +1,11 @@
-"""The video chip's registers, with ALE's timing. Sound is left out: a program cannot read it."""
+"""Generates the reads and writes of the registers of the TIA, the video chip, with ALE's timing.
+
+`REGISTERS`, at the end, maps each write register to its handler. A handler first has the `beam`
+catch up, if the change would be visible, and then updates `Machine.tia`. The sound registers are
+left out, because a program cannot read them back.
+
+A "cycle" is a CPU cycle, and a "clock" a color clock: a third of a cycle, or one pixel.
+"""
 
 from __future__ import annotations
 
@@ -36,17 +43,18 @@ from envwire.native.values import Int, Value, as_int, minimum, select, sign_exte
 
 VSYNC, WSYNC, HMOVE = 0x00, 0x02, 0x2A
 _PLAYFIELD_REGISTERS = range(0x0D, 0x10)
-# How many clocks after a write the beam sees it.
+# The clocks from a write until it takes effect: 1 for VBLANK, REFP and GRP; 8 for NUSIZ and RESM.
 _DELAYS = dict.fromkeys((0x01, 0x0B, 0x0C, 0x1B, 0x1C), 1) | dict.fromkeys((4, 5, 0x12, 0x13), 8)
-# Where ALE puts an object that is reset so many cycles after an HMOVE, at such a cycle of the line.
+# ALE's special cases for RESM and RESBL soon after an HMOVE. For each object: (cycles since the
+# HMOVE, cycle within the line) -> position.
 _RESET_QUIRKS = {
     MISSILE_0: {(20, 23): 8},
     MISSILE_1: {(3, 6): 3},
     BALL: {(18, 20): 10, (18, 23): 10, (3, 6): 3, (7, 10): 6, (6, 9): 5},
 }
-_LAST_BLANKING_CYCLE = 20
-_LAST_STILL_CYCLE = 12  # After it, an HMOVE may move even an object whose motion is 0.
-# The registers whose code is too long to be written out for each use.
+_LAST_BLANKING_CYCLE = 20  # An HMOVE up to this cycle of a line blacks out the line's start.
+_LAST_STILL_CYCLE = 12  # An HMOVE after this cycle may move an object whose motion is 0.
+# The registers whose handlers are too long to inline at every use.
 _OUT_OF_LINE = {
     0x00,
     0x01,
@@ -64,12 +72,12 @@ _OUT_OF_LINE = {
 
 
 class RegisterWrite:
-    """A byte on its way to a register."""
+    """One write to a TIA register, as its handler receives it."""
 
     def __init__(
         self, console: View, register: int, value: Int, cycle: Int, line_cycle: int | None = None
     ) -> None:
-        """`in_line` is the cycle within its line, if that is known beforehand."""
+        """`line_cycle` is the cycle within the scanline, if it is known at translation time."""
         self.line_cycle = line_cycle
         self.console, self.tia = console, console.machine.tia
         self.value, self.cycle, self.clock = value, cycle, cycle * 3
@@ -77,17 +85,18 @@ class RegisterWrite:
 
     @property
     def seen_at(self) -> Int:
+        """The clock at which the write takes effect."""
         return self.clock + _delay(self._register, self.cycle)
 
     @contextlib.contextmanager
     def moving(self, *objects: int) -> Iterator[None]:
-        """Change the place or the shape of objects in here."""
+        """Wrap a change to the position or the shape of `objects`, to keep the beam in step."""
         beam.sync(self.console, self.seen_at)
         yield
         beam.objects_changed(self.console, self.seen_at, *objects, moved=True)
 
     def set_graphics(self, values: dict[int, Int]) -> None:
-        """Change places in `Tia.graphics`."""
+        """Set entries of `Tia.graphics`, by index. Unchanged entries do not disturb the beam."""
         for at, value in values.items():
             with when(self.tia.graphics[at] != value):
                 _set_graphics(self.console, value, self.seen_at, at=at)
@@ -101,27 +110,33 @@ def _set_graphics(console: View, value: Value, clock: Value, *, at: int) -> None
 
 
 def read(console: View, register: int, cycle: Int, last_byte: Int) -> Int:
-    """The chip drives only the two high bits. The others stay as they were on the bus."""
+    """Read a known register. The TIA drives bits 6 and 7; the rest keep the bus's last byte."""
     return _high_bits(console, register, cycle) | last_byte & 0x3F
 
 
 def _high_bits(console: View, register: int, cycle: Int) -> Int:
+    """Return bits 6 and 7 of a read register."""
     machine, tia = console.machine, console.machine.tia
+    # The collision latches, CXM0P to CXPPMM. Register 6, CXBLPF, has only one.
     if register < 8:
         beam.sync(console, cycle * 3)
         if register == 6:
             return tia.collisions >> 5 & 0x80
         pair = tia.collisions >> 2 * register - (register == 7)
         return (pair & 1) << 7 | (pair & 2) << 5
-    if register < 12:
+    if register < 12:  # INPT0 to INPT3: whether a paddle's capacitor has charged.
         needed, began = console.charge_cycles[register - 8], machine.start_cycle
         charged = cycle - began > tia.charging_since - began + needed & 0xFFFFFFFF
         return as_int(select(needed < 0, needed == GROUNDED, charged & (tia.vblank < 0x80))) << 7
+    # INPT4 and INPT5: the joysticks' buttons.
     return console.controls.buttons[register - 12] if register < 14 else 0
 
 
 def write(console: View, value: Int, cycle: Int, *, register: int) -> None:
-    """Write to one of `REGISTERS`, before the board's cutoff."""
+    """Write to a known one of `REGISTERS`, inline if its handler is short.
+
+    The caller ensures that `cycle` is before `Board.cutoff`.
+    """
     if register in _OUT_OF_LINE:
         write_out_of_line(console, value, cycle, register=register)
     else:
@@ -130,34 +145,41 @@ def write(console: View, value: Int, cycle: Int, *, register: int) -> None:
 
 @subroutine
 def write_out_of_line(console: View, value: Value, cycle: Value, *, register: int) -> None:
+    """Like `write`, but through one shared subroutine per register."""
     REGISTERS[register](RegisterWrite(console, register, value, cycle))
 
 
 def write_hmove_at(console: View, cycle: Int, line_cycle: int) -> None:
-    """Write to HMOVE at a known cycle of the line, as nearly all programs do right after WSYNC."""
+    """Write to HMOVE at a known cycle of the line. Nearly all games do so right after WSYNC."""
     _write_hmove(RegisterWrite(console, HMOVE, 0, cycle, line_cycle))
 
 
 def next_line(cycle: Int) -> Int:
-    """Return the cycle at which the processor goes on after a WSYNC."""
+    """Return the cycle at which the CPU resumes after a write to WSYNC."""
     return (cycle + LINE_CYCLES - 1) // LINE_CYCLES * LINE_CYCLES
 
 
 @subroutine
 def read_any(console: View, address: Value, cycle: Value, last_byte: Value) -> Int:
+    """Read a register that is known only at run time, and move the beam exactly as ALE does."""
     beam.catch_up(console, cycle * 3)
     return read_lazily(console, address, cycle, last_byte)
 
 
 @subroutine
 def read_lazily(console: View, address: Value, cycle: Value, last_byte: Value) -> None:
+    """Like `read_any`, but move the beam only if the result depends on it."""
     for register in switch(address & 15, range(16)):
         ret(read(console, register, cycle, last_byte))
 
 
 @subroutine
 def write_any(console: View, address: Value, value: Value, cycle: Value, again: Value) -> Int:
-    """Keep the beam exactly where ALE has it. Return the cycle at which the processor goes on."""
+    """Write to a register that is known only at run time, and move the beam exactly as ALE does.
+
+    Return the cycle at which the CPU resumes. WSYNC has no effect if the previous access was also a
+    write (`again`).
+    """
     register = address & 0x3F
     delays = constant_array("delays", bytes(_delay(r, c) for r in range(64) for c in range(4)))
     beam.catch_up(console, cycle * 3 + delays[register * 4 + (cycle & 3)])
@@ -167,7 +189,7 @@ def write_any(console: View, address: Value, value: Value, cycle: Value, again: 
 
 
 def write_lazily(console: View, address: Int, value: Int, cycle: Int) -> Int:
-    """Like `write_any`, before the cutoff. The beam moves only if it has to."""
+    """Like `write_any`, but move the beam only if necessary. Valid only before `Board.cutoff`."""
     _write_register(console, address & 0x3F, value, cycle)
     return select(address & 0x3F == WSYNC, next_line(cycle), cycle)
 
@@ -179,6 +201,7 @@ def _write_register(console: View, register: Value, value: Value, cycle: Value) 
 
 
 def _delay(register: int, cycle: Int) -> Int:
+    """Return the clocks until a write takes effect. For PF0 to PF2 that depends on the cycle."""
     return (cycle + 2 & 3) + 2 if register in _PLAYFIELD_REGISTERS else _DELAYS.get(register, 0)
 
 
@@ -187,7 +210,9 @@ def _end_frame(console: View) -> None:
 
 
 def _write_vsync(w: RegisterWrite) -> None:
-    began = w.console.machine.start_cycle * 3  # ALE's clock starts here, and its numbers wrap.
+    """End the frame when VSYNC is turned off after being on for at least one scanline."""
+    # ALE counts clocks from the frame's start in 32 bits. Compare in its terms, to wrap as it does.
+    began = w.console.machine.start_cycle * 3
     w.tia.vsync = w.value
     with if_else(w.value & 2 != 0) as (starting, ending):
         with starting:
@@ -199,6 +224,7 @@ def _write_vsync(w: RegisterWrite) -> None:
 
 
 def _write_vblank(w: RegisterWrite) -> None:
+    """Bit 1 blanks the screen. Bit 7 grounds the paddles, which charge once it is cleared."""
     old = w.tia.vblank
     with when((old ^ w.value) & 2 != 0):
         beam.sync(w.console, w.seen_at)
@@ -212,7 +238,7 @@ def _write_vblank(w: RegisterWrite) -> None:
 def _write_nusiz(player: int, w: RegisterWrite) -> None:
     tia, missile = w.tia, MISSILE_0 + player
     with (
-        when(tia.nusiz[player] ^ w.value | w.console.beam.line_end_pending != 0),
+        when(tia.nusiz[player] ^ w.value | w.console.beam.by_lines != 0),
         w.moving(player, missile),
     ):
         tia.nusiz[player] = w.value
@@ -228,9 +254,10 @@ def _write_color(which: int, w: RegisterWrite) -> None:
 
 
 def _write_ctrlpf(w: RegisterWrite) -> None:
+    """Set the ball's size and the playfield's mode. Late mirroring waits for the next line."""
     tia, mirrored = w.tia, w.value & 1
     with (
-        when(tia.ctrlpf ^ w.value | w.console.beam.line_end_pending != 0),
+        when(tia.ctrlpf ^ w.value | w.console.beam.by_lines != 0),
         w.moving(BALL, PLAYFIELD),
     ):
         tia.ctrlpf, tia.shapes[BALL] = w.value, BAR | w.value >> 4 & 3
@@ -250,12 +277,17 @@ def _write_pf(part: int, w: RegisterWrite) -> None:
 
 
 def _reset_position(w: RegisterWrite, lag: int) -> Int:
+    """Return where RESxx puts an object: `lag` pixels after the beam, or at the left edge."""
     x = w.clock % LINE_CLOCKS - HBLANK_CLOCKS
     return select(x < 0, lag - 2, (x + lag) % WIDTH)
 
 
 def _write_resp(player: int, w: RegisterWrite) -> None:
-    """What it does depends on whether a copy of the player is about to be drawn, or being drawn."""
+    """Move a player to the beam's position.
+
+    The player's first copy is skipped for the rest of the line, unless the write comes just before
+    a copy would start. A copy that is already being drawn gets 11 more clocks at the old position.
+    """
     tia, position = w.tia, _reset_position(w, 5)
     about_to, under_way = 1, 2
     phases = bytearray(8 * WIDTH)
@@ -268,9 +300,8 @@ def _write_resp(player: int, w: RegisterWrite) -> None:
         beam.catch_up(w.console, w.clock + 11)
     with w.moving(player):
         tia.positions[player] = position
-        tia.shapes[player] = tia.shapes[player] & ~SKIP_FIRST_COPY | select(
-            phase == about_to, 0, SKIP_FIRST_COPY
-        )
+        shape = tia.shapes[player] & ~SKIP_FIRST_COPY
+        tia.shapes[player] = shape | select(phase == about_to, 0, SKIP_FIRST_COPY)
     beam.await_line_end(w.console, w.seen_at)
 
 
@@ -283,12 +314,14 @@ def _write_resm_or_resbl(bar: int, w: RegisterWrite) -> None:
 
 
 def _place(tia: View, which: int, position: Int) -> None:
+    """Set an object's position."""
     tia.positions[which] = position
-    if which == MISSILE_0:  # The starfield may have changed its shape.
+    if which == MISSILE_0:  # Undo any change of shape by the starfield effect.
         tia.shapes[which] = beam.missile_shape(tia.nusiz[0])
 
 
 def _player_graphics(tia: View, player: int) -> Int:
+    """Return the graphics that a player displays: the delayed copy of GRP if VDELP is set."""
     return select(tia.vdel[player] != 0, tia.old_grp[player], tia.grp[player])
 
 
@@ -297,6 +330,7 @@ def _ball_graphics(tia: View) -> Int:
 
 
 def _write_grp(player: int, w: RegisterWrite) -> None:
+    """Set GRP0 or GRP1. This also updates the other player's delayed copy, and GRP1 the ball's."""
     tia, other = w.tia, 1 - player
     tia.grp[player], tia.old_grp[other] = w.value, tia.grp[other]
     shown = {each: _player_graphics(tia, each) for each in (PLAYER_0, PLAYER_1)}
@@ -317,6 +351,7 @@ def _write_enabl(w: RegisterWrite) -> None:
 
 
 def _write_motion(which: int, w: RegisterWrite) -> None:
+    """Set HMP0 to HMBL. Changing HMM0 from 7 to 6, 21 cycles after HMOVE, starts the starfield."""
     tia, motion = w.tia, sign_extend(w.value, 8) >> 4
     if which == MISSILE_0:
         on_cue = sign_extend(w.clock - tia.hmove_clock, 32) == 21 * 3
@@ -333,6 +368,7 @@ def _start_starfield(console: View, clock: Value) -> None:
 
 
 def _write_vdel(which: int, w: RegisterWrite) -> None:
+    """Set VDELP0, VDELP1 or, for `which` = 2, VDELBL."""
     w.tia.vdel[which] = w.value & 1
     w.set_graphics(
         {BALL: _ball_graphics(w.tia)} if which == 2 else {which: _player_graphics(w.tia, which)}
@@ -340,6 +376,7 @@ def _write_vdel(which: int, w: RegisterWrite) -> None:
 
 
 def _write_resmp(player: int, w: RegisterWrite) -> None:
+    """Hide a missile while it is locked to its player, and center it on the player on release."""
     tia, locked = w.tia, w.value >> 1 & 1
     with when(tia.resmp[player] != locked), w.moving(MISSILE_0 + player):
         with when(locked == 0):
@@ -350,10 +387,11 @@ def _write_resmp(player: int, w: RegisterWrite) -> None:
 
 
 def _write_hmove(w: RegisterWrite) -> None:
+    """Move all objects by their motion registers, and black out the line's start if it is early."""
     console, tia, board = w.console, w.tia, w.console.board[0]
     cycle = w.cycle % LINE_CYCLES if w.line_cycle is None else w.line_cycle
     beam.sync_colors(console, w.seen_at)
-    any_motion = Array(tia.motions.address, c_uint64)[0] | console.beam.line_end_pending
+    any_motion = Array(tia.motions.address, c_uint64)[0] | console.beam.by_lines
     with when((any_motion != 0) | (cycle > _LAST_STILL_CYCLE)):
         _move_objects(console, cycle, w.seen_at)
     tia.hmove_clock = w.clock
@@ -373,7 +411,7 @@ def _move_objects(console: View, cycle: Value, clock: Value) -> None:
     beam.sync(console, clock)
     for each in range(PLAYFIELD):
         distance = distances[tia.motions[each] & 15]
-        with when(distance | console.beam.line_end_pending != 0):
+        with when(distance | console.beam.by_lines != 0):
             x = tia.positions[each] + distance
             _place(tia, each, x + select(x < 0, WIDTH, select(x >= WIDTH, -WIDTH, 0)))
             if each in (PLAYER_0, PLAYER_1):
@@ -383,7 +421,11 @@ def _move_objects(console: View, cycle: Value, clock: Value) -> None:
 
 
 def _hmove_distance(cycle: int, motion: int) -> int:
-    """How far right an HMOVE takes an object. A late one misses some of the chip's extra ticks."""
+    """Return the pixels that an HMOVE at this cycle of the line moves an object to the right.
+
+    HMOVE works by sending extra clock pulses to the objects. A late HMOVE misses some of the
+    pulses.
+    """
     missed = (3 * cycle + 1) // 4
     if cycle <= _LAST_BLANKING_CYCLE:
         return max(-motion, missed - 9)
@@ -403,6 +445,7 @@ def _write_cxclr(w: RegisterWrite) -> None:
 def _consecutive(
     first: int, write: Callable[[int, RegisterWrite], None], *which: int
 ) -> dict[int, _Handler]:
+    """Return handlers for consecutive registers from `first` on, one for each of `which`."""
     return {first + offset: partial(write, each) for offset, each in enumerate(which)}
 
 
@@ -411,9 +454,8 @@ REGISTERS: dict[int, _Handler] = {
     VSYNC: _write_vsync,
     0x01: _write_vblank,  # VBLANK
     **_consecutive(0x04, _write_nusiz, 0, 1),  # NUSIZ
-    **_consecutive(
-        0x06, _write_color, PLAYER_COLOR, PLAYER_COLOR + 1, PLAYFIELD_COLOR, BACKGROUND_COLOR
-    ),
+    **_consecutive(0x06, _write_color, PLAYER_COLOR, PLAYER_COLOR + 1),  # COLUP
+    **_consecutive(0x08, _write_color, PLAYFIELD_COLOR, BACKGROUND_COLOR),  # COLUPF, COLUBK
     0x0A: _write_ctrlpf,  # CTRLPF
     **_consecutive(0x0B, _write_refp, 0, 1),  # REFP
     **_consecutive(0x0D, _write_pf, 0, 1, 2),  # PF

@@ -1,6 +1,7 @@
-"""A console's stored states. Both emulators use this, and it needs neither llvmlite nor ALE.
+"""The stored formats of an emulator's state. Both emulators use them; no llvmlite or ALE is needed.
 
-`state` is what is stored, with the `chance` that resets draw on. `format2` stores it in a few
-kilobytes. `format1` is ALE's own serialization, whose layout is in `ale_fields` and whose meaning
-is in `ale_machine`, with both screens in full.
+- `state` defines what a state holds, and `rng` its random generators.
+- `format2` is the console's format, of a few kilobytes.
+- `format1` is ALE's own serialization plus both screens in full. `ale_fields` has its layout, and
+  `ale_machine` converts its fields to and from the console's `Machine`.
 """

@@ -1,7 +1,11 @@
-"""The layout of `ALEState.serialize()` in ale-py 0.12.1, with the console's twister left empty.
+"""Packs and unpacks the bytes of `ALEState.serialize()` in ale-py 0.12.1, as named fields.
 
-It is a run of little-endian int32, booleans (two magic numbers) and counted strings. ALE's parser
-trusts every length and index, so each number that serves as one has a range here.
+The bytes are a sequence of little-endian int32s, booleans (stored as two magic numbers) and strings
+with a length prefix. ALE's parser trusts every length and index, so each field that serves as one
+has an allowed range here.
+
+ALE has two Mersenne Twisters (see `rng`). The hardware's twister is always left empty in these
+states. The environment's twister may follow at the end.
 """
 
 from __future__ import annotations
@@ -20,11 +24,13 @@ Fields = dict[str, int]
 
 _INT = struct.Struct("<i")
 TRUE, FALSE = (_INT.unpack(struct.pack("<I", magic))[0] for magic in (0xFAB1FAB2, 0xBAD1BAD2))
-_BEFORE_CONSOLE, _AFTER_CONSOLE = 28, 8  # Bytes around the string that holds most of the state.
+# The numbers of bytes before and after the string that holds the state of the hardware.
+_BEFORE_CONSOLE, _AFTER_CONSOLE = 28, 8
 
 _CHIPS = ("System", "M6502Low", "M6532", "TIA", "TIASound")
 
-# A word is a number, or with "?" a boolean. "name*3" stands for name0, name1 and name2.
+# The fields of each part, in order. A field is an int32, or a boolean if it ends in "?". "name*3"
+# stands for name0, name1 and name2. Most names are those of `machine`.
 _ENVIRONMENT = "paddle*2 frames episode_frames mode difficulty console_bytes"
 _CPU = "a x y sp opcode pc negative? overflow? brk? decimal? irq_disable? nonzero? carry? halted"
 _RIOT = "ticks shift set_at expiry_read_at expiry_read? swacnt swbcnt"
@@ -49,13 +55,15 @@ _BANKS = {"F8": 2, "F8SC": 2, "DPC": 2, "F6": 4, "F6SC": 4}
 
 
 class _Field(NamedTuple):
+    """One 4-byte field. A field without a name is a constant, such as an array's length."""
+
     name: str
     is_bool: bool
     allowed: range | None
 
 
 def pack(game: Game, fields: Mapping[str, int], twister: bytes) -> bytes:
-    """`twister` is the environment's, or empty. A field that is not given is 0."""
+    """Serialize `fields`, of which missing ones are 0. `twister` is the environment's, or empty."""
     parts = [part if isinstance(part, bytes) else _packed(part, fields) for part in _layout(game)]
     ending = _INT.pack(TRUE) + _counted(rng.as_text(twister)) if twister else _INT.pack(FALSE)
     console = b"".join(parts)[_BEFORE_CONSOLE:] + ending
@@ -64,7 +72,10 @@ def pack(game: Game, fields: Mapping[str, int], twister: bytes) -> bytes:
 
 
 def unpack(game: Game, saved: bytes) -> tuple[Fields, bytes]:
-    """Return the fields and the environment's twister. Refuse what ALE could not safely read."""
+    """Return the fields, and the environment's twister or empty bytes.
+
+    Raises SnapshotError for a state that ALE could not safely read.
+    """
     fields, at = {}, 0
     for part in _layout(game):
         if isinstance(part, bytes):
@@ -83,6 +94,7 @@ def unpack(game: Game, saved: bytes) -> tuple[Fields, bytes]:
 
 
 def _twister(ending: bytes) -> bytes:
+    """Parse the optional twister at the end of a state."""
     if ending == _INT.pack(FALSE):
         return b""
     text = ending[2 * _INT.size :]
@@ -103,11 +115,11 @@ def _packed(field: _Field, fields: Mapping[str, int]) -> bytes:
 
 
 def fields_after(title: str) -> tuple[_Field, ...]:
-    """Return the fields of the chip whose name ALE writes before them."""
+    """Return the fields that follow a chip's name, such as "TIA", in a serialized state."""
     if title.startswith("Cartridge"):
         return tuple(_cartridge(title.removeprefix("Cartridge")))
     return {
-        "System": (*_fields("cycle"), _constant(0)),  # The length of its twister's text.
+        "System": (*_fields("cycle"), _constant(0)),  # The 0 is the length of the empty twister.
         "M6502Low": (*_fields(_CPU),),
         "M6532": (*_array("ram", RAM_BYTES), *_fields(_RIOT)),
         "TIA": (*_fields(_TIA),),
@@ -117,6 +129,7 @@ def fields_after(title: str) -> tuple[_Field, ...]:
 
 @functools.cache
 def _layout(game: Game) -> tuple[bytes | _Field, ...]:
+    """Return the parts of a game's state in order: fields, and the fixed bytes of strings."""
     layout: list[bytes | _Field] = [*_fields(_ENVIRONMENT)]
     for title in (game.md5, *_CHIPS, f"Cartridge{game.cartridge}"):
         layout += [_counted(title.encode()), *fields_after(title)]
@@ -148,6 +161,7 @@ def _constant(number: int) -> _Field:
 
 
 def _fields(words: str) -> Iterator[_Field]:
+    """Parse a list of fields such as `_CPU`."""
     for word in words.split():
         typed, _, count = word.partition("*")
         name, is_bool = typed.removesuffix("?"), typed.endswith("?")
@@ -157,4 +171,5 @@ def _fields(words: str) -> Iterator[_Field]:
 
 
 def _counted(text: bytes) -> bytes:
+    """Prefix a string with its length."""
     return _INT.pack(len(text)) + text

@@ -1,7 +1,12 @@
-"""Translates between a `Machine` and the fields in which ALE holds the same state.
+"""Converts between the console's `Machine` and the named fields of the same state in ALE.
 
-Besides those of `ale_fields` there are the ones that format 1 adds: `half_drawn`, `grayed`,
-`cursor`, and `mask0` to `mask5`.
+The fields are those of `ale_fields`, and those that format 1 adds: `half_drawn`, `grayed`,
+`cursor`, and `mask0` to `mask5`. The two emulators differ in two main ways:
+
+- ALE counts time from the cycle at which the frame began, and the console from the start of that
+  scanline. The difference is `Machine.start_cycle`.
+- ALE keeps each object's pixels as an offset into a table of masks. The console keeps a shape and a
+  position.
 """
 
 from __future__ import annotations
@@ -14,17 +19,19 @@ from envwire.atari.console.machine import LINE_CLOCKS, LINE_CYCLES, RAM_BYTES, W
 from envwire.atari.console.states.ale_fields import Fields
 from envwire.atari.games.game import Game
 
-BLANK_MASK = -1
+BLANK_MASK = -1  # The offset that stands for the mask with no pixels.
 _MASK_ORDER = (m.BALL, m.MISSILE_0, m.MISSILE_1, m.PLAYER_0, m.PLAYER_1)
-_MASK_ROW = 2 * WIDTH
-# The shapes in ALE's table of masks for each object. It has them once for each position modulo 4.
+_MASK_ROW = 2 * WIDTH  # The bytes of one shape in a table of masks.
+# The number of shapes in each object's table. The table repeats them for each position modulo 4.
 _MASK_SHAPES = {m.BALL: 4, m.MISSILE_0: 32, m.MISSILE_1: 32, m.PLAYER_0: 16, m.PLAYER_1: 16}
+# The highest valid offset of each of the six masks.
 LAST_MASKS = (*(4 * _MASK_SHAPES[each] * _MASK_ROW - WIDTH for each in _MASK_ORDER), 4 * WIDTH)
 _ENABLED_BITS = {m.PLAYER_0: 1, m.MISSILE_0: 2, m.PLAYER_1: 4, m.MISSILE_1: 8, m.BALL: 16}
 _PLAYFIELD_ENABLED = 32
 
 
 def fields_of(game: Game, machine: Machine) -> Fields:
+    """Return ALE's fields for a machine, without the counters of the game's rules."""
     cpu, tia, began = machine.cpu, machine.tia, machine.start_cycle
     fields = {
         name: (getattr(owner, key) if isinstance(key, str) else owner[key]) - began * per_cycle
@@ -68,7 +75,7 @@ def fields_of(game: Game, machine: Machine) -> Fields:
 
 
 def machine_of(game: Game, fields: Mapping[str, int]) -> Machine:
-    """The game's counters are left at 0."""
+    """Return the machine for ALE's fields. The counters of the game's rules are left at 0."""
     machine = Machine(start_cycle=fields["began"] // -3)
     for name, owner, key, per_cycle in _copied(machine):
         if name in fields:
@@ -98,7 +105,11 @@ def machine_of(game: Game, fields: Mapping[str, int]) -> Machine:
 
 
 def _copied(machine: Machine) -> Iterator[tuple[str, Any, Any, int]]:
-    """Yield each field that both have: its name, where ours is, and for a time its unit."""
+    """Yield `(name, owner, key, per_cycle)` for each field that both emulators store alike.
+
+    The console's value is the attribute or item `key` of `owner`. For a point in time, `per_cycle`
+    is its units per CPU cycle: 1 for cycles, 3 for color clocks. For other fields it is 0.
+    """
     cpu, riot, tia, dpc = machine.cpu, machine.riot, machine.tia, machine.dpc
     for owner, per_cycle, names in (
         (machine, 0, "frames episode_frames mode difficulty"),
@@ -132,6 +143,7 @@ def _copied(machine: Machine) -> Iterator[tuple[str, Any, Any, int]]:
 
 
 def _mask_offset(which: int, shape: int, position: int) -> int:
+    """Return the offset in ALE's table of the mask for object `which`."""
     if shape == m.NO_SHAPE:
         return BLANK_MASK
     row = shape & 7 | (shape & m.SKIP_FIRST_COPY) >> 1 if which <= m.PLAYER_1 else shape - m.BAR
@@ -139,6 +151,7 @@ def _mask_offset(which: int, shape: int, position: int) -> int:
 
 
 def _shape(which: int, offset: int) -> int:
+    """Return the console's shape for a mask offset. This inverts `_mask_offset`."""
     if offset == BLANK_MASK:
         return m.NO_SHAPE
     row = offset // _MASK_ROW % _MASK_SHAPES[which]
@@ -146,4 +159,5 @@ def _shape(which: int, offset: int) -> int:
 
 
 def _reversed_if(reflected: int, byte: int) -> int:
+    """Reverse a player's 8 bits if REFP is set, as ALE stores them."""
     return int(f"{byte:08b}"[::-1], 2) if reflected else byte

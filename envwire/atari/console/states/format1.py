@@ -1,11 +1,13 @@
-"""Format 1: ALE's own state, and what `ale_memory` adds to it. Numbers are little-endian.
+"""Emulator state format 1: ALE's serialized state, plus the parts that ALE leaves out of it.
+
+ALE writes this format, and both emulators read it. Numbers are little-endian.
 
     offset  bytes  content
          0      2  the version, 1
          2     16  MD5 of the ROM
         18      4  mode
         22      4  difficulty
-        26      8  resets since the ROM was loaded, which stand for the console's random generator
+        26      8  resets since the ROM was loaded, which determine the hardware's random generator
         34      1  whether a frame is half drawn
         35      1  whether its undrawn rows have been grayed
         36      4  position of the next pixel in the current frame buffer
@@ -18,7 +20,8 @@
             H * W  the other frame buffer XOR the current one, which compresses better
                 4  CRC-32 of all that precedes the frame buffers, then of their sum as uint64 words
 
-The checksum catches damage, not forgery, so `parse` checks all that ALE would trust.
+The checksum catches damage but not forgery, so `parse` also validates every length and index that
+ALE would use unchecked.
 """
 
 from __future__ import annotations
@@ -42,7 +45,7 @@ _UINT = struct.Struct("<I")
 
 
 class AleParts(NamedTuple):
-    """A state as ALE holds it."""
+    """The contents of a format-1 state, in the form that ALE loads. See the table above."""
 
     mode: int
     difficulty: int
@@ -51,12 +54,13 @@ class AleParts(NamedTuple):
     grayed: bool
     cursor: int
     masks: tuple[int, ...]
-    saved: bytes
-    unsaved: bytes
+    saved: bytes  # `ALEState.serialize()`
+    unsaved: bytes  # The game's fields that ALE does not save.
     screens: tuple[np.ndarray, np.ndarray]
 
 
 def join(game: Game, parts: AleParts) -> bytes:
+    """Serialize the parts of an ALE state."""
     digest, (current, other) = bytes.fromhex(game.md5), parts.screens
     header = _HEADER.pack(VERSION, digest, *parts[:6], *parts.masks, len(parts.saved))
     front = header + parts.saved + parts.unsaved
@@ -65,7 +69,10 @@ def join(game: Game, parts: AleParts) -> bytes:
 
 
 def parse(game: Game, stored: bytes) -> tuple[AleParts, State]:
-    """Return a sound state in the terms of both emulators."""
+    """Validate a stored state, and return it both for ALE and for the console.
+
+    Raises SnapshotError if the state is damaged or holds values out of range.
+    """
     if len(stored) < _HEADER.size:
         raise damaged(f"it has only {len(stored)} bytes")
     _, _, *header, saved_bytes = _HEADER.unpack_from(stored)
@@ -83,7 +90,7 @@ def parse(game: Game, stored: bytes) -> tuple[AleParts, State]:
 
 
 def write(game: Game, state: State) -> bytes:
-    """The state's screens must be all tail."""
+    """Serialize a console's state. Both of its screens must hold all their pixels in `tail`."""
     machine, screens, rng_state = state
     counters = stored_state.counters_of(machine, game.rules)
     fields = ale_machine.fields_of(game, machine)
@@ -109,6 +116,7 @@ def write(game: Game, state: State) -> bytes:
 
 
 def _state_of(game: Game, parts: AleParts) -> State:
+    """Validate ALE's parts, and convert them to a console's state."""
     fields, twister = ale_fields.unpack(game, parts.saved)
     if not _stays_on_screen(game, fields, parts) or parts[:2] != (
         fields["mode"],
@@ -131,7 +139,7 @@ def _state_of(game: Game, parts: AleParts) -> State:
 
 
 def _stays_on_screen(game: Game, fields: ale_fields.Fields, parts: AleParts) -> bool:
-    """Say whether ALE would draw only inside its buffer, with masks from inside its tables."""
+    """Return whether ALE would stay inside its frame buffer and its tables of masks."""
     began, top, bottom, drawn = (fields[name] for name in ("began", "top", "bottom", "beam_clock"))
     pixels_left = ((bottom - drawn) // LINE_CLOCKS + 2) * WIDTH
     cursors = range(SCREEN_BYTES + 1)
@@ -151,6 +159,7 @@ def masks_are_valid(offsets: tuple[int, ...]) -> bool:
 
 
 def _unsaved_layout(game: Game) -> struct.Struct:
+    """Return the layout of `AleParts.unsaved`: the DPC's music phase if any, then the counters."""
     codes = "".join("B" if field.is_bool else "i" for field in game.rules.unsaved)
     return struct.Struct("<" + "d" * (game.cartridge == "DPC") + codes)
 

@@ -1,20 +1,25 @@
-"""Format 2, which stores a screen as the state that draws it. Numbers are little-endian.
+"""Emulator state format 2, the console's compact format. Both emulators read it.
+
+In place of its pixels, a screen is stored as the `Machine` at the start of the frame that draws it
+(its "frame start"). Any pixels beyond those that this frame covers are stored as the screen's
+"tail". See `state.Screen`. Numbers are little-endian.
 
     bytes  content
         2  the version, 2
        16  MD5 of the ROM
         8  resets since the ROM was loaded
-        4  `Chance.frames`
-        2  T, the length of `Chance.twister`
-        2  1 if the state is tight, or else 0
-    2 * 12  for each screen: its reach, its action, and the length of its tail
+        4  `RngState.frames`
+        2  T, the length of `RngState.twister`
+        2  1 if the frame starts are compressed, or else 0
+   2 * 12  for each screen: the pixels covered, the frame's action, and the length of the tail
         M  the `Machine`
-    0..2 M  the origin of each screen whose reach is not 0, unless it is tight
+   0..2 M  unless compressed, the frame start of each screen that covers any pixels
         T  the twister
-           compressed with zlib, unless empty: a tight state's origins, then both tails
+           one zlib stream, omitted if empty: the frame starts if compressed, then both tails
         4  CRC-32 of all the above
 
-The checksum catches damage, not forgery. The console can run any `Machine` safely.
+The checksum catches damage but not forgery. That is enough, as the console runs any `Machine`
+safely.
 """
 
 from __future__ import annotations
@@ -45,8 +50,10 @@ _ACTIONS = {*range(len(NAMES)), RESET}
 
 
 def write(game: Game, state: State) -> bytes:
+    """Serialize a state."""
     machine, (shown, other), rng_state = state
     tails = shown.tail.rstrip(b"\0"), other.tail.rstrip(b"\0")
+    # Compressing is slow, but lets a state with a 2.5 KB twister still fit in a state buffer.
     compressed_starts = bool(
         rng_state.twister
     )  # That takes time, but the state then still fits a cell.
@@ -65,11 +72,12 @@ def write(game: Game, state: State) -> bytes:
 
 
 def read(game: Game, stored: bytes) -> State:
+    """Parse a stored state. Raise SnapshotError if it is damaged or holds values out of range."""
     body, checksum = stored[:-_CHECKSUM_BYTES], stored[-_CHECKSUM_BYTES:]
     if len(body) < _HEADER.size or zlib.crc32(body) != int.from_bytes(checksum, "little"):
         raise damaged("its checksum is wrong")
     _, _, resets, frames, twister_bytes, compressed_starts, *numbers = _HEADER.unpack_from(body)
-    shown, other = numbers[:3], numbers[3:]  # Each is a reach, an action and a tail's length.
+    shown, other = numbers[:3], numbers[3:]  # Each is (covered, action, length of the tail).
     other_at = _MACHINE_BYTES * (shown[0] > 0)
     start_bytes = other_at + _MACHINE_BYTES * (other[0] > 0)
     twister_at = _FRAME_STARTS_AT + (0 if compressed_starts else start_bytes)
@@ -78,7 +86,7 @@ def read(game: Game, stored: bytes) -> State:
     for covered, action, tail_bytes in (shown, other):
         if covered + tail_bytes > game.height * WIDTH or action not in _ACTIONS:
             raise out_of_range()
-    parts = body[_FRAME_STARTS_AT:twister_at]  # These are to be the origins, and then the tails.
+    parts = body[_FRAME_STARTS_AT:twister_at]  # Will hold the frame starts, then the tails.
     parts += _inflate(body[compressed_at:], start_bytes + shown[2] + other[2] - len(parts))
     machine, tails = Machine.from_buffer_copy(body, _HEADER.size), parts[start_bytes:]
     screens = (
@@ -97,6 +105,7 @@ def _screen(tail: bytes, covered: int, action: int, frame_starts: bytes, at: int
 
 
 def _inflate(compressed: bytes, size: int) -> bytes:
+    """Decompress data that must have exactly `size` bytes, without ever producing many more."""
     try:
         data = zlib.decompressobj().decompress(compressed, size + 1) if compressed else b""
     except zlib.error:

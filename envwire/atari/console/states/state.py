@@ -1,4 +1,4 @@
-"""All that a stored state holds, whatever its format."""
+"""The contents of an emulator state, whatever its stored format, and the checks on them."""
 
 from __future__ import annotations
 
@@ -18,9 +18,11 @@ FORMATS = (1, 2)
 
 
 class Screen(NamedTuple):
-    """The first `reach` pixels are what `origin` draws under `action`. The rest are `tail`.
+    """A stored frame buffer, described by the frame that drew it instead of by its pixels.
 
-    A tail may leave out zeros at its end.
+    To get the first `covered` pixels, play one frame from the machine `frame_start` with `action`.
+    The remaining pixels are left over from earlier frames, and are stored in `tail`, which may omit
+    trailing zeros. If `covered` is 0, `tail` is the whole screen and there is no `frame_start`.
     """
 
     tail: bytes
@@ -30,13 +32,15 @@ class Screen(NamedTuple):
 
 
 class State(NamedTuple):
+    """Everything that decides an emulator's future."""
+
     machine: Machine
-    screens: tuple[Screen, Screen]  # The one that is shown, and the one that is drawn on next.
+    screens: tuple[Screen, Screen]  # The current frame buffer, then the one that is drawn on next.
     rng_state: RngState
 
 
 def format_of(game: Game, stored: bytes) -> int:
-    """Refuse a state of another ROM, or of a later envwire."""
+    """Return a stored state's format. Raise SnapshotError for another ROM or an unknown format."""
     if len(stored) < PREFIX.size:
         raise damaged(f"it has only {len(stored)} bytes")
     version, digest = PREFIX.unpack_from(stored)
@@ -54,6 +58,7 @@ def format_of(game: Game, stored: bytes) -> int:
 
 
 def check_choices(game: Game, machine: Machine, rng_state: RngState) -> None:
+    """Raise SnapshotError unless the mode, difficulty and random state are valid for the game."""
     if not (
         machine.mode in game.modes
         and machine.difficulty in (0, *game.difficulties)
@@ -73,10 +78,12 @@ def damaged(reason: str) -> SnapshotError:
 
 
 def counters_of(machine: Machine, rules: Rules) -> dict[str, int]:
+    """Return the counters of the game's rules, by name."""
     return dict(zip(rules.counters, machine.rule_values[FIRST_COUNTER:], strict=False))
 
 
 def set_counters(machine: Machine, rules: Rules, counters: Mapping[str, int]) -> None:
+    """Store the counters in the machine, with the reward, lives and game over that they imply."""
     for place, name in enumerate(rules.counters, FIRST_COUNTER):
         machine.rule_values[place] = counters[name]
     for place, report in ((REWARD, rules.reward), (LIVES, rules.lives), (OVER, rules.over)):

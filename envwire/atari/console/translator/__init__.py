@@ -1,5 +1,9 @@
-"""Turns one ROM into machine code. What it does not find is left to the interpreter.
+"""The translator, which compiles one ROM's 6507 code to native machine code.
 
-`profile` plays the game for a moment, `discovery` follows its code from there, and `blocks` writes
-that code. `translation` compiles it into the cache, and `background` has that done while envs play.
+Code that it does not find, such as code in RAM, is left to the interpreter.
+
+- `profile` plays the game briefly, and records which addresses run.
+- `discovery` follows the control flow from those addresses.
+- `blocks` generates LLVM code for the instructions, and `accesses` for their reads and writes.
+- `translation` compiles and caches the result. `background` does so in a helper process.
 """

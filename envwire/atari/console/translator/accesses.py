@@ -1,4 +1,8 @@
-"""The reads and writes of translated code. Most addresses are known, or known well enough."""
+"""Generates the memory reads and writes of translated code.
+
+The interpreter decodes every address at run time. The translator usually knows the address, or a
+narrow range for it, and so can go straight to the RAM, a ROM constant or one chip's register.
+"""
 
 from __future__ import annotations
 
@@ -16,13 +20,17 @@ from envwire.native.values import Bool, Int
 
 
 class StaticBusProcessor(Processor):
-    """A processor that knows its board, and which slices are mapped in."""
+    """A `Processor` that resolves addresses at translation time, from its board and region.
 
-    hot = False  # Whether this instruction deserves its own copy of a register's code.
+    The attributes below describe the instruction that is being translated.
+    """
+
+    hot = False  # Whether it runs often enough to inline a TIA register's handler.
     may_stop = False  # Whether it may have ended the frame or switched banks.
-    may_wait = False  # Whether it may have waited for the next line.
-    line_cycle: int | None = None  # Its last cycle within the line, if it follows a WSYNC.
-    last_byte: Int = 0
+    may_wait = False  # Whether it may have written to WSYNC, and so waited for the next line.
+    # Its last cycle within the scanline, known if it follows a WSYNC.
+    line_cycle: int | None = None
+    last_byte: Int = 0  # The last byte on the data bus.
 
     def __init__(self, console: View, board: Board, region: Region) -> None:
         super().__init__(console)
@@ -32,6 +40,10 @@ class StaticBusProcessor(Processor):
 
     @contextlib.contextmanager
     def stack_in_ram(self) -> Iterator[None]:
+        """Within this context, assume that the stack is in RAM. The caller has checked that.
+
+        In general it need not be: games also point the stack at the TIA's registers.
+        """
         self._stack_is_in_ram = True
         yield
         self._stack_is_in_ram = False
@@ -65,6 +77,7 @@ class StaticBusProcessor(Processor):
         return None
 
     def _read_known(self, address: int) -> Int:
+        """Read an address that is a constant."""
         console, cycle, at = self.console, self.r.cycle, address % BANK_BYTES
         if bus.is_ram(address):
             return console.machine.memory[address % RAM_BYTES]
@@ -82,6 +95,7 @@ class StaticBusProcessor(Processor):
         return cartridge.read(console, address, cycle)
 
     def _write_known(self, address: int, value: Int) -> None:
+        """Write to an address that is a constant."""
         console, r, register = self.console, self.r, address & 0x3F
         if bus.is_ram(address):
             console.machine.memory[address % RAM_BYTES] = value
@@ -102,6 +116,7 @@ class StaticBusProcessor(Processor):
             write(console, value, r.cycle, register=register)
 
     def _read_dynamic(self, address: Int, possible: range) -> Int:
+        """Read an address that is computed at run time, with a fast path for its likeliest chip."""
         board, memory, found = self.board, self.console.machine.memory, self._found
         if possible == STACK and self._stack_is_in_ram:
             return memory[address % RAM_BYTES]
@@ -120,6 +135,7 @@ class StaticBusProcessor(Processor):
         return found.byte
 
     def _read_rom(self, address: Int) -> Int:
+        """Read plain ROM at a computed address, from a constant table if the bank is known."""
         first = self.region.slices[0]
         if first is None or self.board.sliced or self.board.bank_bit:
             return cartridge.read_rom(self.console, address)
@@ -127,4 +143,5 @@ class StaticBusProcessor(Processor):
 
 
 def _is_ram(address: Int, possible: range) -> Bool:
+    """Test for a RAM address. In pages 0 and 1, a single bit tells the RAM from the TIA."""
     return address & RAM_BYTES != 0 if possible.stop <= STACK.stop else bus.is_ram(address)

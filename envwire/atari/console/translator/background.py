@@ -1,8 +1,11 @@
-"""Has games translated by helper processes, while the interpreter plays them.
+"""Translates games in helper processes, while the workers play them with the interpreter.
 
-All processes that are forked after this module's import share one file in memory, with a slot for
-each game. The one that locks a slot starts the helper, and all of them read its result there. So a
-server's workers compile a game once, even without a cache on disk.
+All processes that are forked after this module's import share one in-memory file, which has a slot
+for each game. The worker that locks a game's slot starts the helper, and stores the compiled code
+in the slot, where the other workers find it. So a server's workers compile each game only once,
+even without a cache on disk.
+
+Run as a script, this module is the helper.
 """
 
 from __future__ import annotations
@@ -27,33 +30,37 @@ from envwire.system import host
 
 log = logging.getLogger("envwire.worker")
 
-_START_DELAY_S = 0.5  # A run that is over by then has no use for a translation.
+_START_DELAY_S = 0.5  # A pool that closes within this time has no use for a translation.
 _POLL_S = 0.05
 _SLOT_BYTES, _LENGTH_BYTES = 1 << 24, 8  # A slot holds the code's length, then the code.
-_FAILED = b"\0"  # In place of the code.
+_FAILED = b"\0"  # Stored in place of the code if the helper failed.
 _shared = host.memory_file("envwire-translations")
 
 
 class Translator:
-    """Sees to it that a game's board gets its translation."""
+    """Gets a game's translation from the cache or a helper, and installs it on the game's board.
+
+    `waiting` is true until the translation is installed, or the helper has failed.
+    """
 
     _helper_running = False  # A process runs one helper at a time.
 
     def __init__(self, game: Game, image: bytes) -> None:
         self._game, self._image, self._board = game, image, board_of(game, image)
         self._slot = (1 + game_names().index(game.name)) * _SLOT_BYTES
-        self._outcome: bytes | None = None  # Of our own helper: the code, or nothing.
-        self._due: float | None = None
+        self._outcome: bytes | None = None  # The result of this process's own helper, once it ends.
+        self._due: float | None = None  # When `poll` should next look for a result.
         self.waiting = True
         self.take_from_cache()
 
     def take_from_cache(self) -> None:
+        """Install the translation if the cache on disk has it."""
         if self.waiting and (code := disk_cache.stored(translation.cache_name(self._game))):
             translation.install(self._board, code)
             self.waiting = False
 
     def poll(self) -> None:
-        """Call this between steps, while `waiting`."""
+        """Install a finished translation, or start a helper. Call between steps while `waiting`."""
         now = time.monotonic()
         self._due = self._due or now + _START_DELAY_S
         if now < self._due:
@@ -68,18 +75,24 @@ class Translator:
             self._start()
 
     def _start(self) -> None:
-        """The first bytes of the file are seats: one helper runs on each core at most."""
+        """Start a helper if a core is free for one. The caller has locked the game's slot.
+
+        Byte `i` of the shared file serves as the lock for core `i`, so helpers never outnumber
+        cores.
+        """
         self.take_from_cache()
         core = next(filter(_lock, range(host.usable_cores())), None) if self.waiting else None
         if core is None:
             _unlock(self._slot)
-        else:  # A thread sees the helper out, since this worker may get no further step.
+        else:  # A thread waits for the helper, as this worker may never be stepped again.
             Translator._helper_running = True
             threading.Thread(target=self._supervise, args=[core], daemon=True).start()
 
     def _supervise(self, core: int) -> None:
+        """Run the helper, share its result, and release the locks."""
         self._outcome = code = self._run_helper()
-        with contextlib.suppress(OSError):  # As under `ulimit -f`. The others then try themselves.
+        # The write can fail, as under `ulimit -f`. The other workers then start their own helpers.
+        with contextlib.suppress(OSError):
             if os.pwrite(_shared, code, self._slot + _LENGTH_BYTES) == len(code):
                 os.pwrite(_shared, len(code).to_bytes(_LENGTH_BYTES, "little"), self._slot)
         _unlock(core)
@@ -87,20 +100,13 @@ class Translator:
         Translator._helper_running = False
 
     def _run_helper(self) -> bytes:
+        """Run a helper process to its end, and return the compiled code or `_FAILED`."""
         name, version = self._game.name, translation.cache_name(self._game)
+        command = [sys.executable, "-P", "-m", __name__, name, version, str(os.getpid())]
         try:
             with open(out := host.memory_file("envwire-translation"), "rb") as result:
                 subprocess.run(
-                    [
-                        sys.executable,
-                        "-P",
-                        "-m",
-                        __name__,
-                        name,
-                        version,
-                        f"{os.getpid()}",
-                        f"{out}",
-                    ],
+                    [*command, str(out)],
                     input=self._image,
                     stdout=subprocess.DEVNULL,
                     pass_fds=[out],
@@ -117,7 +123,7 @@ translator_of = functools.cache(Translator)
 
 
 def _lock(offset: int) -> bool:
-    """The lock is this process's, and ends with it."""
+    """Try to lock one byte of the shared file. The lock is released if this process dies."""
     try:
         fcntl.lockf(_shared, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, offset)
     except OSError:
@@ -130,12 +136,14 @@ def _unlock(offset: int) -> None:
 
 
 def _helper_main(name: str, cache_name: str, parent: str, out: str) -> None:
+    """Translate the ROM on standard input, and write the code to the file descriptor `out`."""
     host.signal_at_parents_death(signal.SIGKILL)
     if cache_name != translation.cache_name(game := game_named(name)):
         sys.exit("envwire was changed since this server started. Restart it for full speed.")
     if os.getppid() == int(parent):
         _, most = resource.getrlimit(resource.RLIMIT_DATA)
-        resource.setrlimit(resource.RLIMIT_DATA, (most, most))  # The worker's limit is for envs.
+        # The worker's memory limit is meant for its envs, not for the compiler.
+        resource.setrlimit(resource.RLIMIT_DATA, (most, most))
         with open(int(out), "wb") as result:
             result.write(translation.compiled(game, sys.stdin.buffer.read()))
             result.seek(0)

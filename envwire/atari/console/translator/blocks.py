@@ -1,7 +1,9 @@
-"""Writes a ROM's instructions as straight code: `run(console)`.
+"""Generates a ROM's translation: the function `run(console)`, in native code.
 
-It runs until the frame ends, until the board's cutoff is near, or until it comes to an address that
-it does not know. It counts no instructions, and looks at the time only now and then.
+`run` returns when the frame ends, when `Board.cutoff` is near, or when it reaches an address that
+was not translated. The interpreter then continues. For speed, the code counts no instructions. It
+compares the cycle with `Console.stop_cycle` only at the heads of loops, after an access that may
+have stopped it, and at least every `_UNCHECKED_CYCLES`.
 """
 
 from __future__ import annotations
@@ -33,21 +35,29 @@ from envwire.native.memory import Variables, View
 from envwire.native.values import Bool, Int, in_range, maximum, minimum
 
 ENTRY_POINT = "run"
-_UNCHECKED_CYCLES = 8 * LINE_CYCLES  # The most that pass between two looks at the time.
-_LONGEST_INSTRUCTION = 8 + LINE_CYCLES
-_STACK_IN_RAM = {"JSR": (0x81, 0x100), "RTS": (0x80, 0xFE)}  # With the pointer in these ranges.
-# A loop of a load from the timer and one of these branches goes on while the timer is this high.
+_UNCHECKED_CYCLES = 8 * LINE_CYCLES  # The most cycles that may pass between two checks of the time.
+_LONGEST_INSTRUCTION = 8 + LINE_CYCLES  # In cycles, including a wait for WSYNC.
+# The ranges of the stack pointer in which JSR and RTS touch only RAM. Outside of them, the
+# interpreter runs the instruction.
+_STACK_IN_RAM = {"JSR": (0x81, 0x100), "RTS": (0x80, 0xFE)}
+# Wait loops are a load from a timer register, and a branch back to that load. This maps (register,
+# branch) to the lowest timer value at which the loop still repeats.
 _WAITS = {(riot.TIMER, "BNE"): 1, (riot.TIMER, "BPL"): 0, (riot.TIMER, "BMI"): 128}
 _WAITS |= {(riot.TIMER_FLAG, "BPL"): 0}
 
 
 def write(module: Any, board: Board, regions: list[Region], hot: int) -> None:
-    """An instruction that was seen `hot` times is written for speed, and others for size."""
+    """Generate `run` in an LLVM module, with one subroutine for each region.
+
+    An instruction that ran at least `hot` times in the profile is optimized for speed, and the
+    others for size.
+    """
 
     @subroutine
     def run_region(console: View, *, number: int) -> None:
         _RegionWriter(console, board, regions[number], hot).write_all()
 
+    # Each region's index, by 4 * slice + window for the windows that it covers.
     numbers = {
         region.slices[window] * 4 + window: number  # type: ignore[operator]
         for number, region in enumerate(regions)
@@ -62,12 +72,14 @@ def write(module: Any, board: Board, regions: list[Region], hot: int) -> None:
             window = cartridge.window_of(machine.cpu.pc)
             for key in switch(machine.slices[window] * 4 + window, numbers):
                 run_region(console, number=numbers[key])
-            jump_if(console.stop_cycle != 0, done)  # Else it stopped for another region.
+            jump_if(console.stop_cycle != 0, done)  # 0 means a switch of region, or a halt.
 
     export(module, run, Console)
 
 
 class _RegionWriter(StaticBusProcessor):
+    """Generates the subroutine of one region, instruction by instruction in address order."""
+
     def __init__(self, console: View, board: Board, region: Region, hot: int) -> None:
         super().__init__(console, board, region)
         self._hot_from = hot
@@ -84,11 +96,12 @@ class _RegionWriter(StaticBusProcessor):
                     if target <= this.address:
                         self._loops.add(target)
         self._labels = {target: new_label() for target in sorted(targets)}
-        # By address: the most cycles that may have passed there since a look at the time.
+        # For each address, the most cycles that may have passed since the last check of the time.
         self._unchecked: dict[int, int] = collections.defaultdict(int)
         self._spent = 0
 
     def write_all(self) -> None:
+        """Generate a dispatch on the program counter, then all the instructions, then the exit."""
         place_label(self._dispatch)
         jump_if(self._must_stop(), self._exit, likely=False)
         entries = {at: self._labels[at] for at in sorted(self.region.entries)}
@@ -96,7 +109,7 @@ class _RegionWriter(StaticBusProcessor):
         for before, instruction in zip([None, *self._ordered], self._ordered, strict=False):
             self._previous = None if instruction.address in self._labels else before
             self._write_instruction(instruction)
-        if self._return is not None:  # All share one, for it is long.
+        if self._return is not None:  # The code of RTS is long, so all RTS share one copy.
             place_label(self._return[0])
             self._write_operation(self._return[1])
         place_label(self._exit)
@@ -116,7 +129,7 @@ class _RegionWriter(StaticBusProcessor):
             self._pass_on_cycles(target)
             return jump(self._labels[target])
         self._out.pc, self.console.bus = target, self.last_byte
-        if self.board.sliced:  # The target may well be in another region.
+        if self.board.sliced:  # The target may be in another window, and so in another region.
             window = cartridge.window_of(target)
             with when(window != self.region.windows[0]):
                 self.console.stop_cycle = 0
@@ -130,6 +143,7 @@ class _RegionWriter(StaticBusProcessor):
             self.jump(target)
 
     def _write_instruction(self, this: Instruction) -> None:
+        """Generate one instruction, with its label, its checks and the step to the next."""
         address, name = this.address, this.opcode.name
         if address in self._labels:
             place_label(self._labels[address])
@@ -152,6 +166,7 @@ class _RegionWriter(StaticBusProcessor):
         return self._pass_on_cycles(this.following)
 
     def _write_operation(self, this: Instruction) -> None:
+        """Generate the instruction's own effect."""
         name, mode, access, cycles, _ = this.opcode
         self._this, self._fetched, self.hot = this, 0, this.visits >= self._hot_from
         self.may_stop = self.may_wait = False
@@ -177,7 +192,7 @@ class _RegionWriter(StaticBusProcessor):
                 self.write(address, MODIFIES[name](self, self.read(address, possible)), possible)
 
     def _skip_wait(self, load: Instruction, branch_cycles: Int) -> None:
-        """Leave out the rounds of a loop that only watches the timer run down."""
+        """If this branch and `load` only wait for the timer, add the loop's cycles in one go."""
         address, branch = load.accessed, self._this.opcode.name
         loads = ("LDA", "LDX", "LDY") if branch == "BNE" else ("LDA", "LDX", "LDY", "BIT")
         if address is None or not bus.is_riot(address) or load.opcode.name not in loads:
@@ -189,6 +204,7 @@ class _RegionWriter(StaticBusProcessor):
             self.r.cycle += spare // period * period
 
     def _pass_on_cycles(self, target: int) -> None:
+        """Record how many unchecked cycles may have passed on reaching `target` from here."""
         cycles = self._this.opcode.cycles + 1 + (self._this.opcode.name in BRANCHES)
         spent = self._spent + cycles + LINE_CYCLES * self.may_wait
         self._unchecked[target] = max(self._unchecked[target], spent)
@@ -197,5 +213,6 @@ class _RegionWriter(StaticBusProcessor):
         return self.r.cycle >= self.console.stop_cycle
 
     def _exit_if(self, truth: Bool, address: int) -> None:
+        """Return from the region if the condition holds, with `address` as the program counter."""
         self._out.pc = address
         jump_if(truth, self._exit, likely=False)

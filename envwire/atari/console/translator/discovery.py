@@ -1,4 +1,8 @@
-"""Finds a ROM's instructions, by following its branches and jumps from where it was seen to run."""
+"""Finds the instructions in a ROM, and groups them into regions for the translator.
+
+A ROM mixes code and data, so the search starts from the addresses that ran in a profile, and
+follows branches and jumps from there. `chips.cartridge` explains slices and windows.
+"""
 
 from __future__ import annotations
 
@@ -13,11 +17,13 @@ from envwire.atari.console.chips.bus import is_cartridge, is_tia
 from envwire.atari.console.chips.opcodes import BRANCHES, JUMPS, OPCODES, Access, Mode, Opcode
 from envwire.native.values import sign_extend
 
-_LEFT_TO_INTERPRETER = {"BRK", "RTI", "JAM"}  # Met here, they are most likely data.
-_LAST_SLICE = 7  # A sliced cartridge always shows it in its last window.
+_LEFT_TO_INTERPRETER = {"BRK", "RTI", "JAM"}  # These bytes are more likely data than code.
+_LAST_SLICE = 7  # An E0 (sliced) cartridge always maps this slice into its last window.
 
 
 class Instruction(NamedTuple):
+    """A decoded instruction, with its bytes (`code`) and its count in the profile (`visits`)."""
+
     address: int
     opcode: Opcode
     code: bytes
@@ -25,6 +31,7 @@ class Instruction(NamedTuple):
 
     @property
     def following(self) -> int:
+        """The address of the next instruction."""
         return self.address + len(self.code) & 0xFFFF
 
     @property
@@ -33,18 +40,18 @@ class Instruction(NamedTuple):
 
     @property
     def target(self) -> int | None:
-        """Where it may jump to, if its bytes say so."""
+        """The address that it branches or jumps to, if that is a constant."""
         if self.opcode.name in BRANCHES:
             return int(self.following + sign_extend(self.operand, 8) & 0xFFFF)
         return self.operand if self.opcode.name in ("JMP", "JSR") else None
 
     @property
     def accessed(self) -> int | None:
-        """The address that it reads or writes, if its bytes say so."""
+        """The address that it reads or writes, if that is a constant."""
         return self.operand if self.opcode.mode in (Mode.ZERO, Mode.ABSOLUTE) else None
 
     def writes_to(self, register: int) -> bool:
-        """Say whether it is known to write to this register of the video chip."""
+        """Return whether it is known to write to this TIA register."""
         address, writes = self.accessed, self.opcode.access >= Access.WRITE
         return (
             address is not None and writes and bool(is_tia(address)) and address & 0x3F == register
@@ -53,16 +60,20 @@ class Instruction(NamedTuple):
 
 @dataclass(eq=False)
 class Region:
-    """The code that runs while certain slices are mapped in. It becomes one function."""
+    """The code that runs under one mapping of the ROM: a bank, or one slice of an E0 cartridge.
 
-    slices: tuple[int | None, ...]  # By window, where that is known.
-    windows: tuple[int, ...]  # Those that the code lies in.
-    mirrors: set[int] = field(default_factory=set)  # The top four bits of its addresses.
-    entries: set[int] = field(default_factory=set)  # Where it can be entered from outside.
+    Each region becomes one native function.
+    """
+
+    slices: tuple[int | None, ...]  # The ROM slice in each window, or None if it varies.
+    windows: tuple[int, ...]  # The windows that the region's code lies in.
+    # The cartridge appears at several addresses. These are the top four address bits seen in use.
+    mirrors: set[int] = field(default_factory=set)
+    entries: set[int] = field(default_factory=set)  # The addresses at which the function can start.
     instructions: dict[int, Instruction] = field(default_factory=dict)
 
     def rom_offset(self, board: Board, address: int) -> int | None:
-        """Return where an address lies in the ROM, if it is known and plain to read."""
+        """Return an address's offset in the ROM, or None unless it is known to be plain ROM."""
         mapped = self.slices[cartridge.window_of(address)]
         if mapped is None or not cartridge.is_plain(board, address):
             return None
@@ -70,10 +81,13 @@ class Region:
 
 
 def discover(board: Board, visits: np.ndarray) -> list[Region]:
+    """Return a ROM's regions, given the interpreter's profile (see `interpreter.VISITS_SHAPE`)."""
     return _Search(board, visits).run()
 
 
 class _Search:
+    """A worklist search over (region, address) pairs."""
+
     def __init__(self, board: Board, visits: np.ndarray) -> None:
         self._board, self._visits = board, visits
         self._regions: dict[tuple[int | None, ...], Region] = {}
@@ -93,7 +107,7 @@ class _Search:
         return [region for region in self._regions.values() if region.entries]
 
     def _region_of(self, mapped: int, address: int) -> Region:
-        """Return the region in which this slice is mapped in at this address."""
+        """Return the region in which the slice `mapped` lies at this address."""
         window = cartridge.window_of(address)
         slices: tuple[int | None, ...] = tuple(range(mapped - window, mapped - window + 4))
         if self._board.sliced:
@@ -102,10 +116,12 @@ class _Search:
         return self._regions.setdefault(slices, Region(slices, windows))
 
     def _enter(self, region: Region, address: int) -> None:
+        """Make an address an entry point of a region, and queue it."""
         region.entries.add(address)
         self._waiting.append((region, address))
 
     def _follow(self, region: Region, address: int) -> None:
+        """Add the instruction at an address to its region, and queue its successors."""
         if is_cartridge(address) and cartridge.window_of(address) not in region.windows:
             for mapped in np.flatnonzero(self._visits[:, address]).tolist():
                 self._enter(self._region_of(mapped, address), address)
@@ -116,7 +132,7 @@ class _Search:
         name, accessed = found.opcode.name, found.accessed
         if found.target is not None:
             self._waiting.append((region, found.target))
-            if name in JUMPS:  # The interpreter hands back after a jump.
+            if name in JUMPS:  # After a jump, the interpreter returns to translated code.
                 region.entries.add(found.target)
         if (bank := self._bank_chosen(accessed)) is not None:
             self._enter(self._region_of(4 * bank, 0), found.following)
@@ -126,6 +142,7 @@ class _Search:
             self._waiting.append((region, found.following))
 
     def _decode(self, region: Region, address: int) -> Instruction | None:
+        """Return the instruction at an address, or None if it must be left to the interpreter."""
         board, window = self._board, cartridge.window_of(address)
         if address // BANK_BYTES not in region.mirrors:
             return None
@@ -140,6 +157,7 @@ class _Search:
         return Instruction(address, OPCODES[code[0]], bytes(code), visits)
 
     def _bank_chosen(self, address: int | None) -> int | None:
+        """Return the bank that an access to this address switches to, or None."""
         if address is None or not is_cartridge(address) or self._board.sliced:
             return None
         bank: int = address % BANK_BYTES - self._board.first_hotspot

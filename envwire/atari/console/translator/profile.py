@@ -1,4 +1,4 @@
-"""Watches the interpreter, to learn where a game's jumps lead and which of its code is hot."""
+"""Profiles a game in the interpreter, to find its jump targets and hot code for the translator."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ _FRAMES_PER_ACTION = 8
 
 @contextlib.contextmanager
 def watching(driver: Driver) -> Iterator[np.ndarray]:
-    """Yield the array in which the interpreter counts: see `VISITS_SHAPE`."""
+    """Yield an array that counts the instructions which this console interprets in the context.
+
+    `interpreter.VISITS_SHAPE` describes the array.
+    """
     visits = np.zeros(VISITS_SHAPE, np.uint32)
     driver.console.visits = visits.ctypes.data_as(ctypes.POINTER(ctypes.c_uint32))
     try:
@@ -31,9 +34,12 @@ def watching(driver: Driver) -> Iterator[np.ndarray]:
 
 
 def of_random_play(game: Game, image: bytes) -> np.ndarray:
-    """The result is the same every time, and so the translation depends on the ROM alone."""
+    """Return the profile of `FRAMES` frames of random play.
+
+    The seed is fixed, so that a translation depends on nothing but the ROM.
+    """
     driver, rng = Driver(game, image), random.Random(0)
-    driver.plug_in(new_board(game, image))  # One without a translation.
+    driver.plug_in(new_board(game, image))  # The shared board may already have a translation.
     rng_state = resets.power_on(driver, game.default_mode, 0)
     with watching(driver) as visits:
         for step in range(FRAMES // _FRAMES_PER_ACTION):

@@ -1,4 +1,4 @@
-"""A game's translation: compiling it, finding it in the cache, and putting it on its board."""
+"""Compiles a game's translation (its ROM as native code), caches it, and installs it on a board."""
 
 from __future__ import annotations
 
@@ -11,28 +11,31 @@ from envwire.atari.games.game import Game
 from envwire.native import jit, sources
 
 _VERSION = sources.fingerprint(__name__)
-_HOT_PER_FRAME = 4
+_HOT_PER_FRAME = 4  # An instruction that runs this often per frame is optimized for speed.
 
 
 def cache_name(game: Game) -> str:
+    """Return the name of the game's translation in the cache on disk."""
     return jit.cache_name(game.name, _VERSION)
 
 
 def compiled(game: Game, image: bytes) -> bytes:
-    """Return the game's translation, from the cache if it is there. Compiling takes seconds."""
+    """Return the game's translation as an object file. Without a cached one, this takes seconds."""
     return jit.object_file(game.name, _VERSION, lambda module: writer(game, image)(module))
 
 
 def writer(game: Game, image: bytes) -> jit.Writer:
+    """Profile a game, and return a function that generates its translation in an LLVM module."""
     visits = profile.of_random_play(game, image)
     return writer_for(board_of(game, image), visits, _HOT_PER_FRAME * profile.FRAMES)
 
 
 def writer_for(board: Board, visits: np.ndarray, hot: int) -> jit.Writer:
+    """Like `writer`, for a given profile. Code with `hot` visits is optimized for speed."""
     regions = discovery.discover(board, visits)
     return lambda module: blocks.write(module, board, regions, hot)
 
 
 def install(board: Board, code: bytes) -> None:
-    """Every console on this board runs it from its next frame on."""
+    """Load a translation. Every console on this board runs it from its next frame on."""
     board.translation = jit.link(code)(blocks.ENTRY_POINT)
