@@ -95,7 +95,7 @@ class PrivateServer:
         return answer
 
     def stop(self) -> int | None:
-        """Send SIGTERM, and SIGKILL if needed. Return the exit code, or None if it never started."""
+        """Send SIGTERM, then SIGKILL if needed. Return the exit code, or None if never started."""
         try:
             return self._end_process()
         finally:

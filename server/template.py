@@ -79,7 +79,7 @@ class Template:
             self.pid = host.start_child(_serve, given, [self._pipe])
 
     def spawn(self, plan: WorkerPlan) -> tuple[int, Address, bool]:
-        """Start a worker. Return its pid, the address at which it listens, and if it was a standby."""
+        """Start a worker. Return its pid, its listening address, and whether it was a standby."""
         pid, address, resumed = self._ask("spawn", plan)
         self._workers.add(pid)
         return pid, address, resumed
@@ -95,7 +95,7 @@ class Template:
         self._ask("end_standbys", session)
 
     def exits(self) -> dict[int, int]:
-        """Return exit codes by pid, for workers that have died but have not been passed to `end`."""
+        """Return exit codes by pid, for dead workers that have not been passed to `end`."""
         return dict(self._ask("exits"))
 
     def close(self) -> None:

@@ -1,4 +1,8 @@
-"""Claims an address. We bind, not ZeroMQ, so that errors are exact and permissions come first."""
+"""Binds the listening sockets of servers and workers.
+
+We bind them ourselves and then pass them to ZeroMQ. That gives precise errors, and lets us set a
+unix socket's permissions before anybody can connect.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,10 @@ from envwire.protocol.errors import ConnectError
 
 
 def listen(address: Address) -> tuple[socket.socket, Address]:
-    """Return a listening socket and its real address. Only its user can open a unix socket."""
+    """Return a listening socket, and its address with the host and port resolved.
+
+    A unix socket can be opened only by this user.
+    """
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
     server = socket.socket(socket.AF_UNIX if address.path else family)
     try:
@@ -42,6 +49,7 @@ def is_local(address: Address) -> bool:
 
 
 def remove_sockets(address: Address) -> None:
+    """Delete the socket files of an ipc address. Files of any other type are left alone."""
     for path in (address.path, address.side_path) if address.path else ():
         with contextlib.suppress(OSError):
             if stat.S_ISSOCK(os.lstat(path).st_mode):
@@ -50,9 +58,10 @@ def remove_sockets(address: Address) -> None:
 
 @contextlib.contextmanager
 def claimed(address: Address) -> Iterator[tuple[socket.socket, Address]]:
-    """Listen at an address that the operator chose, and clean up afterwards.
+    """Listen at an address that the operator chose, and remove its files afterwards.
 
-    A socket file says nothing of whether its owner lives, so a lock file beside it does.
+    A socket file stays behind when its process is killed. So a lock on a file beside it tells
+    whether the address is really in use.
     """
     with contextlib.ExitStack() as cleanup:
         if address.path:
@@ -70,6 +79,7 @@ def claimed(address: Address) -> Iterator[tuple[socket.socket, Address]]:
 
 
 def _lock(address: Address) -> int:
+    """Lock the address's lock file and return its descriptor, or raise ConnectError."""
     path = address.path + ".lock"
     while True:
         try:
@@ -81,7 +91,7 @@ def _lock(address: Address) -> int:
         except OSError:
             os.close(lock)
             raise cannot_bind(address, "it is in use by another envwire daemon") from None
-        if os.fstat(lock).st_nlink:  # Else its last owner removed it just as we opened it.
+        if os.fstat(lock).st_nlink:  # Otherwise its previous owner has just deleted it: try again.
             return lock
         os.close(lock)
 

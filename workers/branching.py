@@ -1,4 +1,8 @@
-"""Consoles and cells: cloning to them, restoring from them, and a Branch, which does both."""
+"""Clones and restores Atari games through state buffers, and carries out Branch requests.
+
+A state buffer is a fixed-size slot in shared memory that holds one state (see `steppath/cells.py`).
+It spares a planner from sending states in messages.
+"""
 
 from __future__ import annotations
 
@@ -7,40 +11,53 @@ import numpy as np
 from envwire.protocol import checks, rows
 from envwire.protocol import messages as m
 from envwire.protocol.errors import SnapshotError, UsageError
-from envwire.steppath import cells as cell_form
+from envwire.steppath import buffers as cell_form
 from envwire.workers.backends import actions
 from envwire.workers.backends.base import Backend, BatchedBackend
 
 
-class Consoles:
-    """`envs` are checked uint16 numbers. If a method raises, they may be anywhere on their way."""
+class Brancher:
+    """Works on a worker's Atari games, when all of them run on our console.
+
+    In the methods, `envs` holds uint16 indices that the caller has validated, and
+    `buffers[indices[i]]` is the state buffer for `envs[i]`. If a method raises, the envs may be
+    left partway through it.
+
+    Args:
+        backends: The back end of each env.
+        batched: The fast path. The states that it cannot handle go through `backends`.
+        latest: The envs' rows.
+    """
 
     def __init__(self, backends: list[Backend], batched: BatchedBackend, latest: rows.Rows) -> None:
         self._backends, self._batched, self._latest = backends, batched, latest
 
-    def restore(self, envs: np.ndarray, cells: np.ndarray, places: np.ndarray) -> None:
-        for position in self._batched.restore(envs, cells, places):
-            state = cell_form.read(cells[places[position]]).tobytes()
+    def restore(self, envs: np.ndarray, buffers: np.ndarray, indices: np.ndarray) -> None:
+        for position in self._batched.restore(envs, buffers, indices):
+            state = cell_form.read(buffers[indices[position]]).tobytes()
             self._backends[envs[position]].restore_without_observation(state, None)
 
-    def clone(self, envs: np.ndarray, cells: np.ndarray, places: np.ndarray) -> None:
-        for position in self._batched.clone(envs, cells, places):
-            if not cell_form.write(cells[places[position]], self._backends[envs[position]].clone()):
-                raise SnapshotError("A state does not fit its cell. Use CloneState.")
+    def clone(self, envs: np.ndarray, buffers: np.ndarray, indices: np.ndarray) -> None:
+        for position in self._batched.clone(envs, buffers, indices):
+            if not cell_form.write(
+                buffers[indices[position]], self._backends[envs[position]].clone()
+            ):
+                raise SnapshotError("A state does not fit its buffer. Use CloneState.")
 
-    def branch(self, request: m.Branch, cells: np.ndarray) -> m.Result:
+    def branch(self, request: m.Branch, buffers: np.ndarray) -> m.Result:
+        """Restore each env from its source, play its actions, and clone it to its target."""
         envs, codes = np.array(request.envs, np.uint16), self._checked_codes(request)
-        sources = _checked_places(request.sources, len(envs), len(cells))
-        targets = _checked_places(request.targets, len(envs), len(cells))
-        self.restore(envs, cells, sources)
+        sources = _checked_indices(request.sources, len(envs), len(buffers))
+        targets = _checked_indices(request.targets, len(envs), len(buffers))
+        self.restore(envs, buffers, sources)
         trace, steps = self._play(request, envs, codes)
-        self.clone(envs, cells, targets)
+        self.clone(envs, buffers, targets)
         return m.Result(trace=[trace], steps=steps)
 
     def _play(
         self, request: m.Branch, envs: np.ndarray, codes: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the rows by step and env, and how many steps each env has played."""
+        """Return the rows, uint8 (steps, envs, row size), and how many steps each env played."""
         latest, fields, floor = self._latest, self._latest.fields, request.life_loss_floor
         trace = np.zeros((codes.shape[1], len(envs), latest.row.itemsize), np.uint8)
         steps, playing = np.zeros(len(envs), np.int64), np.flatnonzero(request.playing)
@@ -66,8 +83,8 @@ class Consoles:
         return np.ascontiguousarray(codes)
 
 
-def _checked_places(places: np.ndarray, count: int, cells: int) -> np.ndarray:
-    fits = places.dtype == np.int64 and places.shape == (count,)
-    if not (fits and 0 <= places.min() <= places.max() < cells):
-        raise UsageError(f"A Branch takes {count} sources and targets as i8, below {cells}.")
-    return places.copy()
+def _checked_indices(indices: np.ndarray, count: int, buffers: int) -> np.ndarray:
+    fits = indices.dtype == np.int64 and indices.shape == (count,)
+    if not (fits and 0 <= indices.min() <= indices.max() < buffers):
+        raise UsageError(f"A Branch takes {count} sources and targets as i8, below {buffers}.")
+    return indices.copy()

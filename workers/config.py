@@ -15,14 +15,16 @@ from envwire.workers.standby import Standbys
 
 @dataclass(slots=True, kw_only=True)
 class WorkerConfig:
-    """What a worker may do, and for whom."""
+    """Which envs a worker may host, and for which client."""
 
     catalog: Catalog
     max_envs: int = limits.MAX_ENVS_PER_WORKER
     keys: Keys | None = None
-    session: bytes = b""  # Set by a server. Without it the worker stands alone, for any client.
-    env: m.EnvSpec | None = None  # What a worker that stands alone offers.
+    # The session token from the server. Empty for a standalone worker, which serves any client.
+    session: bytes = b""
+    env: m.EnvSpec | None = None  # The env that a standalone worker offers.
     env_id: str | None = None  # See `Welcome.env_id`.
     standbys: Standbys | None = None  # Only a server's workers have them, and only on Linux.
-    spin_s: float = 0.0
-    counters: np.ndarray = field(default_factory=lambda: np.zeros(2, np.int64))  # Steps, errors.
+    spin_s: float = 0.0  # How long to busy-poll for the next request.
+    # The numbers of steps and of errors so far, for the server's status.
+    counters: np.ndarray = field(default_factory=lambda: np.zeros(2, np.int64))

@@ -1,4 +1,4 @@
-"""A worker's envs and their rows: carries out requests, and knows nothing of sockets."""
+"""Carries out requests on a worker's envs. Sockets and sessions are handled by `loop`."""
 
 from __future__ import annotations
 
@@ -30,12 +30,22 @@ from envwire.workers.backends import actions
 from envwire.workers.backends.base import Backend
 from envwire.workers.backends.catalog import Catalog
 from envwire.workers.backends.formats import GroupSchema
-from envwire.workers.branching import Consoles
+from envwire.workers.branching import Brancher
 from envwire.workers.kept_files import keeping_files
 
 
 class EnvGroup:
-    """A request is checked whole before any env moves. After that, each env fails by itself."""
+    """The envs of one worker, and the rows that hold their latest results.
+
+    A request is validated as a whole before any env changes. After that, an env that raises fails
+    alone: the reply lists its Failure, and has the results of the other envs.
+
+    Attributes:
+        opened: The reply to the Open request.
+        row: The dtype of one env's row.
+        all: The indices of all envs.
+        batched: Faster operations on many envs at once, or None if the back end has none.
+    """
 
     def __init__(self, request: m.Open, catalog: Catalog, generation: int) -> None:
         checks.choice("illegal_action", request.illegal_action, ILLEGAL_ACTION_POLICIES)
@@ -51,13 +61,14 @@ class EnvGroup:
         self._request, self._catalog, self._generation = request, catalog, generation
         self._backends = [self._build(spec) for spec in request.envs]
         self._sends_objects = bool(request.objects and catalog.trusting)
-        self._started = [False] * len(self._backends)
-        self._broken: set[int] = set()  # Raised midway; built anew at their next reset.
+        self._started = [False] * len(self._backends)  # Whether each env was reset or restored.
+        # Envs that raised. They are rebuilt at their next reset or restore.
+        self._broken: set[int] = set()
         self.all = list(range(len(self._backends)))
         self._shared = False
-        self.cells = np.zeros((0, limits.CELL_BYTES), np.uint8)  # Of a Branch.
+        self.state_buffers = np.zeros((0, limits.CELL_BYTES), np.uint8)  # For Branch.
         self._publishes = any(type(b).publish is not Backend.publish for b in self._backends)
-        self._refuses = request.illegal_action == "refuse"
+        self._refuses_illegal = request.illegal_action == "refuse"
         schema = self._schema()
         self.row, self._action_reader = schema.row, schema.action_reader
         self._action_space = schema.action_space
@@ -65,9 +76,10 @@ class EnvGroup:
         self._bind(None)
 
     def _build(self, spec: m.EnvSpec, again: bool = False) -> Backend:
-        replaces_one = (again or self._generation) and spec.kind not in m.ATARI_KINDS
-        with keeping_files() if replaces_one else contextlib.nullcontext():
-            # A copy, because an env may write to its options and a frame is read-only.
+        """Make one env. A replacement for a lost env must not truncate that env's log files."""
+        is_replacement = (again or self._generation) and spec.kind not in m.ATARI_KINDS
+        with keeping_files() if is_replacement else contextlib.nullcontext():
+            # Copy the spec: an env may modify its options, and arrays in a message are read-only.
             return self._catalog.build(copy.deepcopy(spec), self._request, self._generation, again)
 
     def _schema(self) -> GroupSchema:
@@ -81,7 +93,7 @@ class EnvGroup:
     def _describe(self, schema: GroupSchema) -> m.Opened:
         first, request = self._backends[0], self._request
         emulators = {backend.emulator for backend in self._backends}
-        # The console, the pixel reduction, deltas and the mailbox are the parts that are compiled.
+        # Machine code runs the console, the pixel reduction, deltas and the mailbox.
         wants_console = request.emulator != "ale" and any(s.kind == "atari" for s in request.envs)
         reduces_or_diffs = request.observe == "reduced" or bool(request.deltas)
         reason = fallback_reason() if wants_console or reduces_or_diffs or request.mailbox else None
@@ -103,21 +115,23 @@ class EnvGroup:
 
     @property
     def size(self) -> int:
-        """The bytes that all rows take."""
+        """The size of all rows together, in bytes."""
         return self.row.itemsize * len(self._backends)
 
     def offer_mailbox(self) -> None:
+        """Announce in `opened` that this worker supports a mailbox."""
         self.opened.machine_code = True
         self.opened.mailbox, self.opened.branches = m.MAILBOX, bool(self.batched) or None
 
     def task_form(self, frames: int | None) -> tasks.TaskForm:
-        """Return what these envs' tasks look like. A console's step has so many `frames`."""
+        """Return the layout of mailbox tasks. `frames` is the frames per step of Atari envs."""
         frames = frames and checks.integer("frames", frames, 1, tasks.MAX_FRAMES)
         form = tasks.TaskForm(self._action_space, self._backends[0].seats, frames)
         checks.integer("The bytes of a task's action", form.action_bytes, 0, tasks.MAX_ACTION_BYTES)
         return form
 
     def share(self, memory: mmap.mmap) -> None:
+        """Move the rows to shared memory. Replies will no longer carry them."""
         memory[: self.size] = self._rows.raw.tobytes()
         self._bind(memory)
         self._shared = True
@@ -126,7 +140,10 @@ class EnvGroup:
         return self._rows.raw.copy()
 
     def unshare(self, saved_rows: np.ndarray) -> None:
-        """In a standby: let go of the worker's memory, whose rows have moved on since the fork."""
+        """In a new standby: go back to private rows, with their content from before the fork.
+
+        The shared rows belong to the worker, which has gone on writing to them.
+        """
         self._bind(None)
         self._rows.raw[:], self._shared = saved_rows, False
 
@@ -141,7 +158,7 @@ class EnvGroup:
         self.batched = self._backends[0].batched(self._backends)
 
     def close(self) -> list[Exception]:
-        """Return what the envs have raised: one must not keep the others open."""
+        """Close all envs, even if some raise. Return their exceptions."""
         errors = []
         for backend in self._backends:
             try:
@@ -153,7 +170,7 @@ class EnvGroup:
     def handle(self, request: m.EnvRequest) -> m.EnvReply:
         envs = request.envs
         self._check_envs(envs)
-        if isinstance(request, m.Step):  # Much sooner told than by `match`.
+        if isinstance(request, m.Step):  # The hot path: faster than going through `match`.
             return self._step(request)
         match request:
             case m.Reset():
@@ -184,13 +201,13 @@ class EnvGroup:
         if self.batched is not None:
             arrays = np.array(envs, np.uint16), actions.checked_codes(request.actions, len(envs))
             if (idle := self.batched.stepper(*arrays)(len(envs))) is not None:
-                self._need_reset([idle])
+                self._refuse_without_episode([idle])
             return self._result(envs, [], [])
         chosen = self._action_reader.read(request.actions, len(envs))
         for env in envs:
             if not backends[env].running:
-                self._need_reset([env])
-        if self._refuses and not all(map(self._allows, envs, chosen)):
+                self._refuse_without_episode([env])
+        if self._refuses_illegal and not all(map(self._allows, envs, chosen)):
             raise UsageError("An action is not legal now. Choose one that the mask allows.")
         infos: list[Any] = []
         failures = []
@@ -199,7 +216,7 @@ class EnvGroup:
                 infos.append(backends[env].step(action))
             except Exception as error:
                 infos.append(None)
-                failures.append(self._break(env, error, ErrorCode.STEP_ERROR))
+                failures.append(self._mark_broken(env, error, ErrorCode.STEP_ERROR))
         for env in envs if self._publishes else ():
             if env not in self._broken:
                 backends[env].publish()
@@ -216,22 +233,22 @@ class EnvGroup:
         infos, failures = [], []
         for position, env in enumerate(envs):
             try:
-                infos.append(self._mended(env).reset(request, position))
+                infos.append(self._rebuilt_if_broken(env).reset(request, position))
                 self._started[env] = True
             except Exception as error:
                 infos.append(None)
-                failures.append(self._break(env, error, ErrorCode.RESET_ERROR))
+                failures.append(self._mark_broken(env, error, ErrorCode.RESET_ERROR))
         return self._result(envs, infos, failures)
 
     def _clone(self, request: m.CloneState) -> m.States:
-        """A checkpoint also saves the envs that have not been reset yet."""
+        """Clone the envs. Only a recovery checkpoint may clone envs before their first reset."""
         is_checkpoint = bool(request.checkpoint and self.opened.checkpoints)
         room = limits.MAX_PAYLOAD_BYTES
 
         def clone(backend: Backend, position: int) -> np.ndarray:
             nonlocal room
             if (env := request.envs[position]) in self._broken:
-                self._need_reset([env])
+                self._refuse_without_episode([env])
             state = np.frombuffer(backend.clone(), np.uint8)
             if state.nbytes + 8 > room:
                 raise SnapshotError(
@@ -260,22 +277,23 @@ class EnvGroup:
                 self._restore_one(env, state, seed, bool(request.blind))
                 self._started[env] = True
             except NotDeterministicError as error:
-                failures.append(self._break(env, error, error.code))
+                failures.append(self._mark_broken(env, error, error.code))
             except (SnapshotError, DeniedError) as error:  # Refused before anything changed.
                 failures.append(failure_of(env, error))
             except Exception as error:
-                failures.append(self._break(env, error, ErrorCode.RESET_ERROR))
+                failures.append(self._mark_broken(env, error, ErrorCode.RESET_ERROR))
         return self._result(envs, [], failures)
 
     def _restore_one(self, env: int, state: bytes, seed: int | None, blind: bool) -> None:
-        backend = self._fit_for(env, state)
+        backend = self._backend_for_state(env, state)
         was_new = backend.is_new
         try:
             (backend.restore_without_observation if blind else backend.restore)(state, seed)
         except NotDeterministicError:
             if was_new:
                 raise
-            self._renew(env).restore(state, seed)  # This instance's own past may be in the way.
+            # State left in this instance may have misled the replay. Try again on a new one.
+            self._rebuild(env).restore(state, seed)
 
     def _rollout(self, request: m.Rollout) -> m.Result:
         envs, arrays = request.envs, request.actions
@@ -286,7 +304,7 @@ class EnvGroup:
         plans = [
             self._action_reader.read([a[:, t] for a in arrays], len(envs)) for t in range(steps)
         ]
-        self._need_reset([env for env in envs if not self._backends[env].running])
+        self._refuse_without_episode([env for env in envs if not self._backends[env].running])
         floor = request.life_loss_floor
         lives = None if floor is None else self._rows.fields.get("lives")
         infos: list[Any] = [None] * len(envs)
@@ -295,7 +313,7 @@ class EnvGroup:
             backend, played = self._backends[env], []
             try:
                 for plan in plans:
-                    if self._refuses and not backend.allows(plan[position]):
+                    if self._refuses_illegal and not backend.allows(plan[position]):
                         break
                     before = lives is not None and int(lives[env])
                     infos[position] = backend.step(plan[position])
@@ -304,35 +322,37 @@ class EnvGroup:
                     if not backend.running or (lives is not None and floor <= lives[env] < before):
                         break
             except Exception as error:
-                failures.append(self._break(env, error, ErrorCode.STEP_ERROR))
+                failures.append(self._mark_broken(env, error, ErrorCode.STEP_ERROR))
             trace.append(np.array(played, np.uint8).reshape(-1, self.row.itemsize))
         result = self._result(envs, infos, failures)
         result.trace = trace
         return result
 
     def _branch(self, request: m.Branch) -> m.Result:
-        result = self._consoles().branch(request, self.cells)
+        result = self._brancher().branch(request, self.state_buffers)
         for env in request.envs:
             self._started[env] = True
         return result
 
-    def use_state_buffers(self, envs: list[int], cells: np.ndarray, restore: bool) -> m.Result:
-        """Clone each env to the cell of its number, or restore it from there."""
+    def use_state_buffers(
+        self, envs: list[int], state_buffers: np.ndarray, restore: bool
+    ) -> m.Result:
+        """Clone env i to `state_buffers[i]`, or with `restore`, restore it from there."""
         self._check_envs(envs)
-        consoles = self._consoles()
-        self._need_reset([env for env in envs if not (restore or self._started[env])])
-        if len(cells) < len(self.all):
-            raise UsageError("This mailbox has no cells. Share it with `frames`.")
-        act = consoles.restore if restore else consoles.clone
-        act(np.array(envs, np.uint16), cells, np.array(envs, np.int64))
+        brancher = self._brancher()
+        self._refuse_without_episode([env for env in envs if not (restore or self._started[env])])
+        if len(state_buffers) < len(self.all):
+            raise UsageError("This mailbox has no state buffers. Share it with `frames`.")
+        act = brancher.restore if restore else brancher.clone
+        act(np.array(envs, np.uint16), state_buffers, np.array(envs, np.int64))
         for env in envs:
             self._started[env] = True
         return m.Result()
 
-    def _consoles(self) -> Consoles:
+    def _brancher(self) -> Brancher:
         if not (self.opened.branches and self._shared and self.batched) or self._broken:
-            raise UsageError("These envs cannot use cells now. Use CloneState and RestoreState.")
-        return Consoles(self._backends, self.batched, self._rows)
+            raise UsageError("These envs have no state buffers. Use CloneState and RestoreState.")
+        return Brancher(self._backends, self.batched, self._rows)
 
     def _call(self, request: m.Call) -> m.Values:
         self._catalog.check_attribute(request.name)
@@ -363,12 +383,15 @@ class EnvGroup:
     def _query(
         self, envs: list[int], ask: Callable[[Backend, int], Any], needs_episode: bool = False
     ) -> tuple[list[Any], list[m.Failure] | None]:
-        """Run something whose failure leaves the episode as it is."""
+        """Call `ask(backend, position)` for each env, and return the answers and any failures.
+
+        Unlike an exception in a step, one here does not end the env's episode.
+        """
         answers, failures = [], []
         for position, env in enumerate(envs):
             try:
                 if needs_episode and not self._started[env]:
-                    self._need_reset([env])
+                    self._refuse_without_episode([env])
                 answers.append(ask(self._backends[env], position))
             except Exception as error:
                 answers.append(None)
@@ -378,31 +401,35 @@ class EnvGroup:
     def _allows(self, env: int, action: Any) -> bool:
         return self._backends[env].allows(action)
 
-    def _need_reset(self, envs: list[int]) -> None:
+    def _refuse_without_episode(self, envs: list[int]) -> None:
+        """Raise NeedsResetError if `envs`, which lists envs without an episode, is not empty."""
         if envs:
             raise NeedsResetError(f"Env {envs[0]} of this worker has no episode. Send Reset.")
 
-    def _break(self, env: int, error: Exception, code: ErrorCode) -> m.Failure:
+    def _mark_broken(self, env: int, error: Exception, code: ErrorCode) -> m.Failure:
         self._broken.add(env)
         self._started[env] = self._backends[env].running = False
         failure = failure_of(env, error)
         failure.code = int(code)
         return failure
 
-    def _mended(self, env: int) -> Backend:
-        """Return a back end that can be reset."""
+    def _rebuilt_if_broken(self, env: int) -> Backend:
+        """Return the env's back end for a reset, after rebuilding it if it has raised."""
         if env in self._broken:
             broken = self._backends[env]
-            self._renew(env).inherit(broken)
+            self._rebuild(env).inherit(broken)
         return self._backends[env]
 
-    def _fit_for(self, env: int, state: bytes) -> Backend:
-        """Return a back end that can take this state, which may do only what a client may."""
-        backend = self._backends[env]
-        fits = backend.can_restore(state, self._catalog)  # A broken env must refuse it too.
-        return backend if fits and env not in self._broken else self._renew(env)
+    def _backend_for_state(self, env: int, state: bytes) -> Backend:
+        """Return a back end that can restore this state, rebuilding the env if necessary.
 
-    def _renew(self, env: int) -> Backend:
+        Raises DeniedError if restoring the state would do what this client is not allowed to.
+        """
+        backend = self._backends[env]
+        fits = backend.can_restore(state, self._catalog)  # First, so that a broken env checks too.
+        return backend if fits and env not in self._broken else self._rebuild(env)
+
+    def _rebuild(self, env: int) -> Backend:
         with contextlib.suppress(Exception):
             self._backends[env].close()
         backend = self._build(self._request.envs[env], again=True)
@@ -424,11 +451,12 @@ class EnvGroup:
 
 
 def failure_of(env: int, error: Exception) -> m.Failure:
-    told = codec.describe(error)
-    return m.Failure(env=env, code=told.code, message=told.message, traceback=told.traceback)
+    reply = codec.describe(error)
+    return m.Failure(env=env, code=reply.code, message=reply.message, traceback=reply.traceback)
 
 
 def _values(answers: list[Any], failures: list[m.Failure] | None) -> m.Values:
+    """Build a Values reply, with any spaces among the answers converted to plain data."""
     places = [i for i, answer in enumerate(answers) if isinstance(answer, gymnasium.Space)]
     for place in places:
         answers[place] = spaces.to_data(answers[place])

@@ -1,6 +1,7 @@
-"""The unix socket on which a client of the same host hands a worker memory and bells.
+"""The side socket, on which a worker receives file descriptors from a client on its host.
 
-docs/protocol.md calls this the side socket.
+ZeroMQ cannot pass descriptors. So the client first sends those of its shared memory and wakeup fds
+to this unix socket, and then sends the request that uses them (Share, Attach or Branch).
 """
 
 from __future__ import annotations
@@ -27,16 +28,16 @@ def listen_for_fds(address: Address) -> socket.socket:
 
 
 class Offer:
-    """Owns descriptors that came batched."""
+    """The descriptors that a client sent in one message. `close` closes those still held."""
 
     def __init__(self, descriptors: list[int]) -> None:
         self._descriptors = descriptors
 
     def memory(self, position: int, least: int) -> mmap.mmap:
-        """Map all of a memfd."""
+        """Map the memory file at `position`. Raises UsageError unless it has `least` bytes."""
         with contextlib.suppress(OSError, IndexError):
             descriptor = self._descriptors[position]
-            # Without the seal its sender could shrink it, and our next write would be SIGBUS.
+            # Without the seal the client could shrink the file, and our next write would be SIGBUS.
             if host.is_sealed(descriptor) and os.fstat(descriptor).st_size >= least:
                 return map_file(descriptor)
         raise UsageError(
@@ -45,7 +46,7 @@ class Offer:
         )
 
     def split_off(self, position: int) -> list[int]:
-        """Hand over the descriptors from this one on."""
+        """Remove and return the descriptors from `position` on. The caller must close them."""
         taken, self._descriptors = self._descriptors[position:], self._descriptors[:position]
         return taken
 
@@ -55,7 +56,7 @@ class Offer:
 
 
 class FdSocket:
-    """Owns `server`, a listening socket that never blocks."""
+    """Collects Offers. Takes ownership of `server`, a non-blocking listening socket."""
 
     def __init__(self, server: socket.socket) -> None:
         self._server = server
@@ -63,16 +64,20 @@ class FdSocket:
         self._offers: dict[int, Offer] = {}
 
     def take(self, token: bytes, number: int) -> Offer:
-        """Return the latest that the holder of `token` has sent with this number, or 0 for none."""
+        """Return the latest Offer that came with this token and number, or an empty one.
+
+        Descriptors sent without a number, as for Share, have the number 0.
+        """
         waiting, self._silent = self._silent, []
         for connection in waiting:
-            self._hear(connection, token)
-        with contextlib.suppress(OSError):  # It ends when nobody else is waiting.
+            self._receive(connection, token)
+        with contextlib.suppress(OSError):  # `accept` raises when no connection is waiting.
             while True:
-                self._hear(self._server.accept()[0], token)
+                self._receive(self._server.accept()[0], token)
         return self._offers.pop(number, Offer([]))
 
-    def _hear(self, connection: socket.socket, token: bytes) -> None:
+    def _receive(self, connection: socket.socket, token: bytes) -> None:
+        """Read one connection's message, and store its descriptors if it has the right token."""
         connection.setblocking(False)
         try:
             claim, descriptors, _, _ = socket.recv_fds(connection, 256, _MAX_DESCRIPTORS)

@@ -1,4 +1,4 @@
-"""The ROUTER socket of a worker or a daemon: limits, keys, and who is still connected."""
+"""The ZeroMQ socket on which a server or a worker receives requests and sends replies."""
 
 from __future__ import annotations
 
@@ -27,7 +27,18 @@ TICK_MS = 200
 
 
 class Listener:
-    """Takes over a listening socket. One thread uses it, and closes it."""
+    """A ROUTER socket with size limits, optional CURVE keys, and tracking of connections.
+
+    Use it and close it from a single thread.
+
+    Args:
+        server: A socket that is already listening. The Listener takes ownership of it.
+        address: That socket's address.
+        keys: If given, only clients with one of the trusted keys can connect.
+        headers_only: Accept only small messages, as a server does.
+        track: Keep track of connections, for `connected`. `receive` then also returns after TICK_MS
+            without a message.
+    """
 
     def __init__(
         self,
@@ -38,27 +49,29 @@ class Listener:
         headers_only: bool = False,
         track: bool = False,
     ) -> None:
-        """With `track`, `receive` gives up after a tick and `connected` works."""
         self._context = zmq.Context()
         self._context.linger = 0
         self._socket = router = self._context.socket(zmq.ROUTER)
         router.maxmsgsize = limits.MAX_HEADER_BYTES if headers_only else limits.MAX_PAYLOAD_BYTES
-        # A shallow queue wakes the other thread more often, which a worker's steps would feel.
+        # A short queue wakes ZeroMQ's I/O thread more often, which would slow a worker's steps.
         router.rcvhwm = router.sndhwm = 8 if headers_only else 64
         router.sndtimeo = TICK_MS
-        router.router_mandatory = True  # A full queue must hold a reply back, not drop it.
+        router.router_mandatory = True  # Report a full queue, instead of dropping the reply.
         router.rcvtimeo = TICK_MS if track else -1
-        # The kernel answers these probes, so a client in a debugger stays and a dead host goes.
+        # The client's kernel answers TCP keepalive probes. So a client that is paused in a debugger
+        # stays connected, while a dead host is dropped.
         router.tcp_keepalive, router.tcp_keepalive_idle = 1, 30
         router.tcp_keepalive_intvl, router.tcp_keepalive_cnt = 10, 6
         if keys is not None:
             self._require_keys(keys)
-        self._connections: dict[int, int] = {}  # Descriptors are reused, their serials are not.
+        # A serial number for each open connection, by descriptor. Descriptors get reused.
+        self._connections: dict[int, int] = {}
         self._serial = 0
         self._track = track
-        self.descriptor: int = router.fileno()  # Stirs after a `poll` that found nothing.
+        # Edge-triggered: wait on it only after `poll` has found nothing.
+        self.descriptor: int = router.fileno()
         self._events_lock = threading.Lock()
-        self._large: zmq.MessageTracker | None = None
+        self._large: zmq.MessageTracker | None = None  # The last large reply.
         self._monitor = self._backlog = None
         if track or address.host:
             self._monitor = router.get_monitor_socket(zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
@@ -77,11 +90,16 @@ class Listener:
             )
 
     def _require_keys(self, keys: Keys) -> None:
-        gate = self._context.socket(zmq.REP)
-        gate.bind("inproc://zeromq.zap.01")
+        """Turn on CURVE, and start the thread that checks each new client's key.
+
+        pyzmq's ThreadAuthenticator is no use here. It runs an asyncio loop, whose unnamed sockets
+        look like an env's own to `linux_forking`, so the worker would get no standbys.
+        """
+        zap_socket = self._context.socket(zmq.REP)
+        zap_socket.bind("inproc://zeromq.zap.01")
         allowed = {z85.decode(key) for key in keys.trusted}
         threading.Thread(
-            target=_check_keys, args=(gate, allowed), name="envwire keys", daemon=True
+            target=_check_keys, args=(zap_socket, allowed), name="envwire keys", daemon=True
         ).start()
         # Without both of these, CURVE admits anybody who knows the server's public key.
         self._socket.zap_domain = _ZAP_DOMAIN
@@ -96,7 +114,10 @@ class Listener:
         return bool(self._socket.get(_EVENTS) & _READABLE)  # type: ignore[operator]
 
     def receive(self) -> tuple[bytes, list[Any], int] | None:
-        """Return a message's sender, frames and connection, or None after a quiet tick."""
+        """Return a message's (peer, frames, connection), or None if `track` is on and none came.
+
+        Pass `peer` to `send`, and `connection` to `connected`.
+        """
         router = self._socket
         try:
             peer = router.recv()
@@ -117,20 +138,25 @@ class Listener:
             if not frame.more:
                 return peer, frames, connection
             frame = router.recv(copy=False)
-            if len(frames) <= limits.MAX_FRAMES:  # One too many is enough to be refused.
+            if len(frames) <= limits.MAX_FRAMES:  # Keep one extra, so that decoding refuses it.
                 frames.append(frame.buffer)
 
     def send(self, peer: bytes, frames: list[bytes], until: threading.Event | None = None) -> None:
-        """Send a reply, unless the peer is gone. One that is not reading is awaited `until`."""
+        """Send a reply. It is dropped if the peer has disconnected.
+
+        If the peer's queue is full, wait for room until the event `until` is set. Without an event,
+        drop the reply, so that a peer that does not read cannot stall us.
+        """
         router, large = self._socket, len(frames[-1]) > _LARGE_BYTES
-        # ZeroMQ's queue counts messages, not bytes, so only one large reply at a time goes in.
+        # ZeroMQ limits its queue by messages, not bytes. To bound memory, queue only one large
+        # reply at a time.
         while large and self._large is not None and not self._large.done:
             if until is None or until.is_set():
                 return
             with contextlib.suppress(zmq.NotDone):
                 self._large.wait(TICK_MS / 1000)
             router.get(_EVENTS)  # Lets ZeroMQ free the queue of a peer that has left.
-        if until is None:  # A busy socket is slow to learn that its queue has room again.
+        if until is None:  # Make the socket notice any room in its queue now.
             router.get(_EVENTS)
         while True:
             try:
@@ -156,6 +182,7 @@ class Listener:
             return dict(self._connections)
 
     def _read_events(self) -> None:
+        """Update `_connections` from the socket's monitor."""
         with self._events_lock:
             while self._monitor is not None and self._monitor.get(_EVENTS) & _READABLE:  # type: ignore[operator]
                 event, descriptor = struct.unpack("=HI", self._monitor.recv_multipart()[0])
@@ -171,14 +198,16 @@ class Listener:
         if self._monitor is not None:
             self._socket.disable_monitor()
             self._monitor.close()
-        self._socket.close(linger=200)  # Lets the answer to Close out.
+        self._socket.close(linger=200)  # Gives the last reply time to leave.
         self._context.term()
 
 
-def _check_keys(gate: zmq.Socket[bytes], allowed: set[bytes]) -> None:
-    """Answer ZeroMQ's authentication requests (RFC 27) until the context ends."""
-    with gate, contextlib.suppress(zmq.ContextTerminated):
+def _check_keys(zap_socket: zmq.Socket[bytes], allowed: set[bytes]) -> None:
+    """Answer ZeroMQ's authentication requests (ZAP, RFC 27) until the context is terminated."""
+    with zap_socket, contextlib.suppress(zmq.ContextTerminated):
         while True:
-            version, sequence, _, _, _, mechanism, *credentials = gate.recv_multipart()
+            version, sequence, _, _, _, mechanism, *credentials = zap_socket.recv_multipart()
             admitted = mechanism == b"CURVE" and credentials[0] in allowed
-            gate.send_multipart([version, sequence, b"200" if admitted else b"400", b"", b"", b""])
+            zap_socket.send_multipart(
+                [version, sequence, b"200" if admitted else b"400", b"", b"", b""]
+            )

@@ -1,4 +1,4 @@
-"""The worker: answers one request at a time, for one pool at a time."""
+"""The worker's main loop. It answers one request at a time, for one pool at a time."""
 
 from __future__ import annotations
 
@@ -35,7 +35,20 @@ _NO_ENVS = "This worker has no envs. Send Open first."
 
 
 class Worker:
-    """Owns `server`, a listening socket. `run` returns at `stop`, which a Close may set."""
+    """Checks each request's session and order, and passes it to the worker's envs.
+
+    The client whose token the worker accepts is its "owner".
+
+    Args:
+        server: A listening socket. The Worker takes ownership of it.
+        address: That socket's address.
+        config: Which envs the worker may host, and for whom.
+        fd_server: The side socket, if `listen_for_fds` was already called before a fork.
+        inherited: For a standby that takes over: its envs, which the first Open then keeps.
+
+    Attributes:
+        stop: Set this event to make `run` return.
+    """
 
     def __init__(
         self,
@@ -45,10 +58,6 @@ class Worker:
         fd_server: socket.socket | None = None,
         inherited: EnvGroup | None = None,
     ) -> None:
-        """`fd_server` is what `listen_for_fds` returned, if that was called before a fork.
-
-        A standby has `inherited` its envs, and its first Open takes those.
-        """
         self._inherited = inherited
         self.stop = threading.Event()
         self._config = config
@@ -57,26 +66,27 @@ class Worker:
         self._spin = Spin(config.spin_s)
         self._counters = config.counters.data
         self._sends_changes = False
-        self._deltas: tuple[bytes, Deltas] | None = None  # With the peer that they belong to.
+        self._deltas: tuple[bytes, Deltas] | None = None  # The peer, and the rows last sent to it.
         self._group: EnvGroup | None = None
         self._mailbox: WorkerMailbox | None = None
         self._token, self._peer = config.session, b""
-        self._generation = self._last_id = self._owner = 0
-        self._cells = 0  # The number of the memory that Branch last named.
+        self._generation = self._last_id = self._owner_connection = 0
+        self._buffers_number = 0  # The `Branch.memory` that is mapped now.
 
     def run(self) -> None:
-        """Serve until `stop` is set. In a standby, this raises `Forked` with the envs."""
+        """Serve until `stop` is set. In a newly forked standby, this raises `Forked` instead."""
         with contextlib.ExitStack() as cleanup:
-            (listening := cleanup.enter_context(contextlib.ExitStack())).callback(
-                self._listener.close
-            )
+            listening = cleanup.enter_context(contextlib.ExitStack())
+            listening.callback(self._listener.close)
             if self._fd_socket is not None:
                 cleanup.callback(self._fd_socket.close)
             cleanup.callback(self._drop_envs)
             try:
                 self._serve()
             except Forked as forked:
-                listening.pop_all()  # Closing would wait for ZeroMQ's threads, which a fork lacks.
+                # Leave the listener open: closing waits for ZeroMQ's threads, which a fork does not
+                # have.
+                listening.pop_all()
                 forked.group, self._group = self._group, None
                 raise
 
@@ -84,61 +94,64 @@ class Worker:
         listener, stop = self._listener, self.stop
         while not stop.is_set():
             if self._mailbox is not None:
-                self._play(self._mailbox.serve, self._last_id, stop, bool(self._config.session))
+                self._play_tasks(
+                    self._mailbox.serve, self._last_id, stop, bool(self._config.session)
+                )
             elif self._config.spin_s:
                 self._spin.wait(listener.poll, TICK_MS)
             if not stop.is_set() and (received := listener.receive()):
-                frames, owner = self._answer(*received)
+                frames, is_owner = self._answer(*received)
                 if frames:
-                    listener.send(received[0], frames, stop if owner else None)
+                    listener.send(received[0], frames, stop if is_owner else None)
 
-    def _play(self, play: Callable[..., m.Result | None], *arguments: Any) -> None:
-        """Call one of the mailbox's methods until it has nothing more for the client."""
+    def _play_tasks(self, play: Callable[..., m.Result | None], *arguments: Any) -> None:
+        """Call the mailbox's `serve` or `play`, and send each reply, until it returns None."""
         while not self.stop.is_set():
             try:
-                if (notes := play(*arguments)) is None:
+                if (reply := play(*arguments)) is None:
                     return
-                frames = self._encode_notes(notes)
+                frames = self._encode_task_reply(reply)
             except ScriptedFault as fault:
-                frames = self._act_out(str(fault))
+                frames = self._simulate_fault(str(fault))
             if frames:
                 self._listener.send(self._peer, frames, self.stop)
 
-    def _encode_notes(self, notes: m.Result) -> list[bytes]:
+    def _encode_task_reply(self, reply: m.Result) -> list[bytes]:
         try:
-            return codec.encode(notes, 0, b"", self._generation)
-        except Exception as error:  # Infos may be past the limits.
-            failures = [failure_of(env, error) for env in notes.played or ()]
+            return codec.encode(reply, 0, b"", self._generation)
+        except Exception as error:  # Infos may exceed the protocol's limits.
+            failures = [failure_of(env, error) for env in reply.played or ()]
             return codec.encode(
-                m.Result(played=notes.played, failures=failures), 0, b"", self._generation
+                m.Result(played=reply.played, failures=failures), 0, b"", self._generation
             )
 
     def _answer(self, peer: bytes, frames: list[Any], connection: int) -> tuple[list[bytes], bool]:
-        """Return the reply, and whether it goes to our owner."""
+        """Return the reply's frames, and whether the request came from the owner."""
         id = generation = 0
-        owner = False
+        is_owner = False
         try:
             request, id, token, generation = codec.decode(frames)
             if type(request) is m.Hello:
                 return codec.encode(self._welcome(request), id, b"", generation), False
             self._admit(request, id, token, generation, connection)
-            owner, self._peer = True, peer
+            is_owner, self._peer = True, peer
             if self._mailbox is not None and type(request) is not m.Open:
-                self._play(self._mailbox.play, id - 1)
+                self._play_tasks(self._mailbox.play, id - 1)  # Tasks posted before this request.
                 if self.stop.is_set():
                     return [], True
             reply = self._handle(request)
             return self._encode(peer, getattr(request, "envs", None), reply, id), True
         except (Exception, ScriptedFault) as error:
-            return self._failed(error, id, generation), owner
+            return self._error_reply(error, id, generation), is_owner
 
-    def _failed(self, error: BaseException, id: int, generation: int) -> list[bytes]:
+    def _error_reply(self, error: BaseException, id: int, generation: int) -> list[bytes]:
         if isinstance(error, ScriptedFault):
-            return self._act_out(str(error))
+            return self._simulate_fault(str(error))
         id = error.request_id if isinstance(error, ProtocolError) and not id else id
         return codec.encode(codec.describe(error), id, generation=generation)
 
     def _encode(self, peer: bytes, envs: Any, reply: Any, id: int) -> list[bytes]:
+        """Encode a reply. Its rows are sent as deltas if the client asked and that is smaller."""
         if not (self._sends_changes and type(reply) is m.Result and reply.rows is not None):
             return codec.encode(reply, id, b"", self._generation)
         assert self._group is not None
@@ -149,7 +162,7 @@ class Worker:
         if (changes := deltas.changes(envs, rows)) is not None:
             reply.rows, reply.changes = None, changes
         frames = codec.encode(reply, id, b"", self._generation)
-        deltas.keep(envs, rows)  # Only now: a reply that is past the limits is never sent.
+        deltas.keep(envs, rows)  # Only after encoding: a reply that is too large is never sent.
         return frames
 
     def _welcome(self, hello: m.Hello) -> m.Welcome:
@@ -164,11 +177,12 @@ class Worker:
         )
 
     def _admit(self, request: Any, id: int, token: bytes, generation: int, connection: int) -> None:
+        """Refuse a stale request, or one from another session. Otherwise record its id."""
         opens = type(request) is m.Open
         if not hmac.compare_digest(token, self._token):
             if self._config.session or not opens:
                 raise DeniedError("This worker belongs to another session. Use your own, or Open.")
-            if self._group is not None and self._listener.connected(self._owner):
+            if self._group is not None and self._listener.connected(self._owner_connection):
                 raise BusyError(
                     "This worker is serving another pool. Close that, or start another."
                 )
@@ -180,10 +194,10 @@ class Worker:
         if stale:
             raise self._stale(id, generation)
         self._token, self._generation, self._last_id = token, generation, id
-        self._owner = connection
+        self._owner_connection = connection
 
     def _stale(self, id: int, generation: int) -> UsageError:
-        """This is what keeps a delayed or repeated request from being applied."""
+        """Return the error that keeps a delayed or repeated request from being applied."""
         return UsageError(
             f"Request {id} of generation {generation} is stale: this is generation "
             f"{self._generation}, and ids must rise above {self._last_id}."
@@ -199,13 +213,18 @@ class Worker:
                 self._drop_envs()
                 self._group = self._inherited or EnvGroup(request, config.catalog, self._generation)
                 self._inherited = None
-                self._sends_changes, self._deltas, self._cells = bool(request.deltas), None, 0
+                self._sends_changes, self._deltas, self._buffers_number = (
+                    bool(request.deltas),
+                    None,
+                    0,
+                )
                 if request.mailbox == m.MAILBOX and self._fd_socket and compiled_part():
                     self._group.offer_mailbox()
                 return self._group.opened
             case m.Close():
                 errors = self._drop_envs()
-                # ZeroMQ can drop the answer of a peer that exits, so we wait to be killed.
+                # Do not exit, or ZeroMQ could drop the reply. The server will kill this process, so
+                # flush what the envs have printed.
                 children.flush_output()
                 if errors:
                     raise errors[0]
@@ -228,10 +247,11 @@ class Worker:
         return m.Done()
 
     def _handle_envs(self, group: EnvGroup, request: Any) -> Any:
-        if type(request) is m.Branch and request.memory != self._cells:
+        """Carry out a request for envs, and count its steps and errors."""
+        if type(request) is m.Branch and request.memory != self._buffers_number:
             with self._offer(request.memory) as offer:
-                group.cells = cells_in(offer.memory(0, limits.CELL_BYTES))
-            self._cells = request.memory
+                group.state_buffers = cells_in(offer.memory(0, limits.CELL_BYTES))
+            self._buffers_number = request.memory
         if type(request) is m.CloneState and request.checkpoint:
             return self._checkpoint(group, request, request.checkpoint)
         reply = group.handle(request)
@@ -246,7 +266,10 @@ class Worker:
         return reply
 
     def _checkpoint(self, group: EnvGroup, request: m.CloneState, number: int) -> m.States:
-        """Clone the envs, in case this host is lost, and leave a standby if they allow it."""
+        """Take a recovery checkpoint: clone the envs, and fork a standby if they allow it.
+
+        The cloned states are needed even with a standby, in case this whole host is lost.
+        """
         checks.integer("checkpoint", number, 1, 2**62)
         began, standbys = time.thread_time(), self._config.standbys
         reply = group.handle(request)
@@ -270,6 +293,7 @@ class Worker:
         return reply
 
     def _offer(self, number: int) -> contextlib.closing[Offer]:
+        """Return the descriptors that the owner has sent to the side socket with this number."""
         found = self._fd_socket.take(self._token, number) if self._fd_socket else Offer([])
         return contextlib.closing(found)
 
@@ -292,12 +316,13 @@ class Worker:
         group, self._group = self._group, None
         return [] if group is None else group.close()
 
-    def _act_out(self, fault: str) -> list[bytes]:
+    def _simulate_fault(self, fault: str) -> list[bytes]:
+        """Carry out a mock's scripted "garbage", "hang" or "crash". Return any frames to send."""
         if fault == "garbage":
             return [b"\xc1 scripted garbage"]
         if fault == "hang":
             self.stop.wait()
         elif threading.current_thread() is threading.main_thread():
             os.kill(os.getpid(), signal.SIGKILL)
-        self.stop.set()  # In a thread, a crash is the socket closing without an answer.
+        self.stop.set()  # A worker in a thread "crashes" by closing its socket without a reply.
         return []

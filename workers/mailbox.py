@@ -1,4 +1,10 @@
-"""A worker's end of its mailbox: it plays the tasks that its client leaves in shared memory."""
+"""The worker's side of a mailbox: a queue of tasks in memory shared with a local client.
+
+A task is one env's step, reset, clone or restore, and a task batch is all that the client posted at
+once. Generated code (`steppath/worker_code.py`) takes each batch from the queue. After the envs
+have played it, that code stacks their observations into the client's memory and wakes the client.
+No message is sent, unless the envs return infos or fail. See docs/step-path.md.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +30,7 @@ from envwire.workers.env_group import EnvGroup, failure_of
 from envwire.workers.fd_socket import Offer
 from envwire.workers.listener import TICK_MS, Listener
 
-_DUE = [(-1, 0)]  # Stands among a poll's events for a run that can be taken.
+_DUE = [(-1, 0)]  # A stand-in for a poll's events, which means "a task batch is ready".
 
 
 def compiled_part() -> bool:
@@ -37,7 +43,17 @@ def compiled_part() -> bool:
 
 
 class WorkerMailbox:
-    """Has `group` write its rows to the offer's memory. `handle` carries out a Step or a Reset."""
+    """Plays the tasks that a client posts.
+
+    Args:
+        group: The envs. Their rows move to the shared memory.
+        request: The Share request that set up this mailbox.
+        offer: Its descriptors: the memory of the rows and the queue, the memory of the pool's
+            completion counter, our wakeup fd, and the client's.
+        listener: The ZeroMQ socket. A message on it ends `serve`.
+        config: The worker's settings.
+        handle: Carries out a Step or a Reset request.
+    """
 
     def __init__(
         self,
@@ -57,22 +73,24 @@ class WorkerMailbox:
         self._form = form = group.task_form(request.frames)
         sizes = group.row.itemsize, len(group.all), form
         memory = offer.memory(0, mailbox.memory_bytes(*sizes))
-        self._tally = mailbox.Tally.from_buffer(offer.memory(1, ctypes.sizeof(mailbox.Tally)))
+        self._counter = mailbox.Tally.from_buffer(offer.memory(1, ctypes.sizeof(mailbox.Tally)))
         with contextlib.ExitStack() as cleanup:
             self._waiter = cleanup.enter_context(contextlib.closing(host.Waiter()))
             self._waiter.watch(listener.descriptor)
             cleanup.callback(closer(self, *(given := offer.split_off(2))))
             try:
-                own_bell, clients_bell = given
-                self._waiter.listen(own_bell)
+                own_wakeup_fd, client_wakeup_fd = given
+                self._waiter.listen(own_wakeup_fd)
             except (ValueError, OSError):
                 raise UsageError("A mailbox needs two eventfds after its two memfds.") from None
             self.close = cleanup.pop_all().close
 
-        self._mailbox, self._run = mailbox.Mailbox(), np.zeros(len(group.all), form.dtype(0))
-        *self._mapped, self._cells = mailbox.lay_out(self._mailbox, memory, *sizes, clients_bell)
-        self._types = self._run["type"]
-        self._addresses = ctypes.addressof(self._mailbox), self._run.ctypes.data
+        self._mailbox, self._task_batch = mailbox.Mailbox(), np.zeros(len(group.all), form.dtype(0))
+        *self._mapped, self._state_buffers = mailbox.lay_out(
+            self._mailbox, memory, *sizes, client_wakeup_fd
+        )
+        self._types = self._task_batch["type"]
+        self._addresses = ctypes.addressof(self._mailbox), self._task_batch.ctypes.data
         self._handle, self._spin, self._handled = handle, Spin(config.spin_s), 0
         self._deliver_to(Stacking(), 0)
         self._counters = config.counters.data
@@ -80,13 +98,14 @@ class WorkerMailbox:
         self._bind_steps()
 
     def _bind_steps(self) -> None:
-        """Let consoles play straight from the run, if they can."""
+        """Prepare the fast path, in which compiled code steps the envs straight from the tasks."""
         self._batched = batched = self._group.batched
         self._step = None
         if batched is not None and self._form.frames:
-            self._step = batched.stepper(self._run["env"], self._run["action0"])
+            self._step = batched.stepper(self._task_batch["env"], self._task_batch["action0"])
 
     def attach(self, request: m.Attach, offer: Offer) -> None:
+        """Map the client's frame stacks and output batches, where observations are to go."""
         history, ring = (np.frombuffer(offer.memory(each, 1), np.uint8) for each in range(2))
         number = checks.integer("number", request.number, 1, 2**32 - 1)
         stacking = stacking_for(request, self._group.row, len(self._group.all), history, ring)
@@ -95,16 +114,23 @@ class WorkerMailbox:
 
     def _deliver_to(self, stacking: Stacking, number: int) -> None:
         self._stacking = stacking
-        self._destination = ctypes.addressof(stacking), number, ctypes.addressof(self._tally)
+        self._destination = ctypes.addressof(stacking), number, ctypes.addressof(self._counter)
 
-    def serve(self, handled: int, stop: threading.Event, patient: bool) -> m.Result | None:
-        """Go on playing until a run needs a message, or one arrives.
+    def serve(self, handled: int, stop: threading.Event, may_block: bool) -> m.Result | None:
+        """Wait for task batches and play them.
 
-        `handled` is the id of the last request. Unless `patient`, it looks at `stop` each tick.
+        Args:
+            handled: The id of the last request that the worker has answered.
+            stop: Ends the wait when it is set.
+            may_block: Wait without a timeout. Otherwise `stop` is checked every TICK_MS.
+
+        Returns:
+            A reply that must be sent (see `play`), or None if a message has arrived or `stop` is
+            set.
         """
         listener, wait, self._handled = self._listener, self._spin.wait, handled
-        timeout_s = -1 if patient else TICK_MS / 1000
-        if listener.poll(0):  # Its descriptor signals only a change, not what is queued.
+        timeout_s = -1 if may_block else TICK_MS / 1000
+        if listener.poll(0):  # The socket's descriptor would not report messages already queued.
             return None
         while not stop.is_set():
             if notes := self.play(handled):
@@ -120,37 +146,41 @@ class WorkerMailbox:
         return self._waiter.poll(timeout_s, 2)
 
     def play(self, handled: int) -> m.Result | None:
-        """Play the runs that wait for no later request, up to the first with infos or failures.
+        """Play the waiting task batches that were posted before the request after `handled`.
 
-        Return these. Such a run is left for the client to deliver, once it has them.
+        Stops at the first batch that has infos or failures, and returns them as a reply to send.
+        That batch's observations are not stacked here: the client does so when it gets the reply.
         """
-        code, run = self._code, self._run
+        code, task_batch = self._code, self._task_batch
         while counts := code.take(*self._addresses, handled):
-            others, steps = divmod(counts, tasks.OTHERS_UNIT)
-            notes, (stacking, attachment, tally) = None, self._destination
-            if self._group.batched is not self._batched:  # An env was built anew.
+            others, steps = divmod(counts, tasks.OTHERS_UNIT)  # The steps come first in a batch.
+            notes, (stacking, attachment, counter) = None, self._destination
+            if self._group.batched is not self._batched:  # An env was rebuilt.
                 self._bind_steps()
             if self._step is not None and self._step(steps) is None:
                 self._counters[0] += steps
             elif steps:
-                notes = self._carry_out(tasks.STEP, run[:steps], None)
+                notes = self._carry_out(tasks.STEP, task_batch[:steps], None)
             if others:
                 notes = self._carry_out(
-                    kind := int(self._types[steps]), run[steps : steps + others], notes
+                    kind := int(self._types[steps]), task_batch[steps : steps + others], notes
                 )
-                attachment *= kind == tasks.RESET
+                attachment *= kind == tasks.RESET  # Clones and restores stack nothing.
             if notes is not None:
-                played = run["env"][: steps + others].tolist()
+                played = task_batch["env"][: steps + others].tolist()
                 infos = [notes[0].get(env, {}) for env in played] if notes[0] else None
                 return m.Result(played=played, infos=infos, failures=notes[1] or None)
-            code.finish(*self._addresses, steps + others, stacking, attachment, tally)
+            code.finish(*self._addresses, steps + others, stacking, attachment, counter)
         return None
 
     def _carry_out(self, kind: int, part: np.ndarray, notes: _Notes | None) -> _Notes | None:
+        """Play tasks of one kind in Python. Return `notes` with their infos and failures added."""
         try:
             if kind in (tasks.CLONE, tasks.RESTORE):
                 envs = part["env"].tolist()
-                result = self._group.use_state_buffers(envs, self._cells, kind == tasks.RESTORE)
+                result = self._group.use_state_buffers(
+                    envs, self._state_buffers, kind == tasks.RESTORE
+                )
             else:
                 result = self._handle(
                     (self._form.step if kind == tasks.STEP else self._form.reset)(part)

@@ -1,4 +1,7 @@
-"""Keeps an env's values within what a client will read, or it would take them for garbage."""
+"""Fits an env's infos and attributes to the protocol's limits.
+
+A client treats a reply beyond those limits as a fault of the worker.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ _KEYS = (str, int, float, bytes, np.number, type(None))
 
 
 def info(value: Any, depth: int = 0) -> Any:
-    """Return an info with text in place of other keys, and of what is too long or too deep."""
+    """Return an info, with `repr` in place of unsupported keys and of too long or deep values."""
     of_objects = isinstance(value, np.ndarray) and value.dtype == object
     if not (of_objects or isinstance(value, Mapping | list | tuple)):
         return value  # The codec sends it, or its repr.
@@ -33,12 +36,15 @@ def info(value: Any, depth: int = 0) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """Likewise for a message in which the codec would refuse an odd object."""
+    """Like `info`, and also replace unsendable objects by their `repr`.
+
+    The codec does that by itself only for a Result.
+    """
     return values.settle(values.unpack(*values.pack(info(value), lenient=True)))
 
 
 def answer(value: Any) -> Any:
-    """Return what a Call found, or refuse it: text in its place would be a wrong answer."""
+    """Return a Call's result, or raise if it cannot be sent. A `repr` would be a wrong answer."""
     if not isinstance(value, gymnasium.Space):
         try:
             values.from_blob(values.to_blob([[value]]))

@@ -74,7 +74,7 @@ class Mailboxes:
         return TaskForm(schema.action_space, len(schema.seat_names or ()), self._frames)
 
     def bind(self, schema: Schema, latest: np.ndarray) -> None:
-        """Allocate `self.tasks`, where tasks are prepared, and have rows collected into `latest`."""
+        """Allocate `self.tasks`, where tasks are prepared. Rows will be collected in `latest`."""
         self.form = form = self._form_for(schema)
         self.latest, row = latest, schema.row
         self.tasks = np.zeros(
@@ -124,16 +124,13 @@ class ClientMailbox:
 
     def open(self) -> None:
         """Register this mailbox with the pool, which may then post tasks to it."""
-        self._owner.state_buffers[
-            self._first_slot : self._first_slot + len(self._state_buffers)
-        ] = self._state_buffers
+        if len(self._state_buffers):  # Only Atari envs have them.
+            self._owner.state_buffers[self._slots] = self._state_buffers
         self._owner.missing.discard(self._worker_index)
 
     def close(self) -> None:
         self._owner.missing.add(self._worker_index)
-        self._owner.state_buffers[self._first_slot : self._first_slot + len(self._tickets)] = [
-            None
-        ] * len(self._tickets)
+        self._owner.state_buffers[self._slots] = [None] * len(self._tickets)
         self._close_wakeup_fd()
 
     def awaits(self, envs: list[int]) -> bool:

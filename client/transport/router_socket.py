@@ -124,7 +124,7 @@ class RouterSocket:
         router.send(frames[-1])
 
     def receive(self, wait: bool = True) -> tuple[bytes, list[Any]] | None:
-        """Return the next message's (peer, frames), or None. With `wait`, block for up to TICK_S."""
+        """Return the next message's (peer, frames), or None. With `wait`, block up to TICK_S."""
         router = self._socket
         self.may_have_input = wait or bool(router.get(_EVENTS) & _READABLE)
         if not self.may_have_input:

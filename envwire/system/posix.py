@@ -76,7 +76,7 @@ def _mapped(descriptor: int) -> _Zeros:
 
 
 def free_pages(descriptor: int, start: int, size: int) -> None:
-    """Does nothing: POSIX cannot free part of a file. The file is on disk, and is freed as a whole."""
+    """Does nothing: POSIX cannot free part of a file. It is on disk, and is freed as a whole."""
 
 
 def copy_pages(start: int, stop: int) -> bool:
@@ -223,7 +223,7 @@ def _socket(descriptor: int) -> socket.socket:
 
 
 def _be_child(parent: int, descriptor: int) -> None:
-    """The entry point of a child from `start_child`. `descriptor` is its pickled arguments' file."""
+    """The entry point of `start_child`'s child. `descriptor` has the pickled arguments."""
 
     def child() -> None:
         signal_at_parents_death(signal.SIGKILL)

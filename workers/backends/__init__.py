@@ -1,9 +1,13 @@
-"""One back end for each kind of env.
+"""Back ends: the objects that run one env each in a worker. There is a class per kind of env.
 
-Read `base`, the interface, with the `formats` of its rows and `actions`. Then `catalog`, which
-builds a back end if the operator's `permissions` admit it; `names` and `seat_names` read what
-people type. The kinds are `console` (for `atari` and `mock`) with its compiled twin
-`console_backend`, `gym` (also for `weiss`) and `seats`.
+Read:
+- `base`: the `Backend` interface. `formats` describes its rows, and `actions` its actions.
+- `catalog`: builds a back end, if the operator's `permissions` allow it.
+- `names` and `multi_agent_names`: resolve the env names that people type.
+- `atari_backend`: runs Atari envs in Python, on ALE or the `mock`. `console_backend` is its
+  compiled version for our console, and `atari` chooses between the two.
+- `gym`: runs Gymnasium envs, including `weiss`.
+- `multi_agent`: runs multi-agent envs.
 
-A new kind of env is a subclass of `Backend` and an entry in `catalog.BUILDERS`.
+To add a kind of env, subclass `Backend` and add an entry to `catalog.BUILDERS`.
 """

@@ -1,4 +1,4 @@
-"""Checks a request's actions, and hands them out one per env."""
+"""Validates a request's action arrays, and splits them into one action per env."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ class ActionReader(abc.ABC):
 
     @abc.abstractmethod
     def read(self, arrays: list[np.ndarray], count: int) -> list[Any]:
-        """Return an action for each of `count` envs, or refuse them all."""
+        """Return an action for each of `count` envs. Raises UsageError if any is invalid."""
 
 
 class SpaceActions(ActionReader):
-    """An action is a tuple, with one value for each leaf of the space."""
+    """For Gymnasium spaces. An action is a tuple with one value for each leaf of the space."""
 
     def __init__(self, space: spaces.Space) -> None:
         self._format = ActionFormat(space)
@@ -34,7 +34,7 @@ class SpaceActions(ActionReader):
         ]
 
     def read(self, arrays: list[np.ndarray], count: int) -> list[Any]:
-        # Copies, because an env may write to its action and a frame is read-only.
+        # Copy: an env may modify its action, and arrays in a message are read-only.
         parts = [*map(np.ndarray.copy, self._format.check(arrays, (count,)))]
         for at, leaf in self._ragged:
             ragged.read(leaf, parts[at])  # Refuses bad bytes before any env moves.
@@ -42,26 +42,29 @@ class SpaceActions(ActionReader):
 
 
 class FrameCodes(ActionReader):
-    """An action is bytes: a console's ALE code for each frame."""
+    """For Atari envs. An action is a byte string with one ALE action code per frame."""
 
     def read(self, arrays: list[np.ndarray], count: int) -> list[Any]:
         return _frame_codes(arrays, count)
 
 
 class CodesWithStrengths(ActionReader):
-    """An action is such bytes, and for each frame how far it turns a paddle."""
+    """For continuous Atari actions. An action is (codes, strengths), with one of each per frame.
+
+    A strength scales how far that frame turns a paddle.
+    """
 
     def read(self, arrays: list[np.ndarray], count: int) -> list[Any]:
         codes, strengths = _frame_codes(arrays[:1], count), arrays[-1]
         if len(arrays) != 2 or strengths.dtype != np.float32 or strengths.shape != arrays[0].shape:
-            raise UsageError("These consoles take a float32 strength for each code, as an array.")
+            raise UsageError("These envs take an array with a float32 strength for each code.")
         if not ((strengths >= 0) & (strengths <= MAX_STRENGTH)).all():
             raise UsageError(f"Strengths go from 0 to {MAX_STRENGTH:g}.")
         return list(zip(codes, strengths, strict=True))
 
 
 class MultiAgentFrameCodes(ActionReader):
-    """An action is an array of ALE codes, shaped (seats, frames)."""
+    """For multi-agent Atari envs. An action is an array of ALE codes, shaped (seats, frames)."""
 
     def __init__(self, seats: int) -> None:
         self._seats = seats
@@ -70,7 +73,7 @@ class MultiAgentFrameCodes(ActionReader):
         codes, shape = arrays[0] if len(arrays) == 1 else np.empty(0), (count, self._seats)
         if codes.dtype != np.uint8 or codes.shape[:-1] != shape:
             raise UsageError(
-                f"These consoles take one uint8 array of ALE codes, shaped {shape} + (frames,)."
+                f"These Atari envs take one uint8 array of ALE codes, shaped {shape} + (frames,)."
             )
         checks.integer("A step's frames", codes.shape[-1], 1, limits.MAX_FRAMES_PER_STEP)
         if codes.max() >= len(_CODES):
@@ -84,23 +87,25 @@ def check_prologue(prologue: np.ndarray, count: int) -> None:
 
 
 def checked_codes(arrays: list[np.ndarray], count: int) -> np.ndarray:
-    """Return the rows of a Step's codes, with their padding."""
+    """Validate a Step's ALE codes, and return them as one array (envs, frames), still padded."""
+    # Only padded or invalid codes need the slower check.
     if _rows_of_codes(arrays, count)[0].translate(None, _CODES):
         _frame_codes(arrays, count)
     return np.ascontiguousarray(arrays[0])
 
 
 def _rows_of_codes(arrays: list[np.ndarray], count: int) -> tuple[bytes, int]:
+    """Check the dtype and shape. Return the bytes of all rows, and the width of a row."""
     codes = arrays[0] if len(arrays) == 1 else np.empty(0)
     if codes.dtype != np.uint8 or codes.ndim != 2 or len(codes) != count:
-        raise UsageError(f"Consoles take one uint8 array of ALE codes, shaped ({count}, frames).")
+        raise UsageError(f"Atari envs take one uint8 array of ALE codes, shaped ({count}, frames).")
     if not 1 <= (width := codes.shape[1]) <= limits.MAX_FRAMES_PER_STEP:
         raise UsageError(f"A step has 1 to {limits.MAX_FRAMES_PER_STEP} frames, not {width}.")
     return codes.tobytes(), width
 
 
 def _frame_codes(arrays: list[np.ndarray], count: int, may_be_empty: bool = False) -> list[bytes]:
-    """Return each console's ALE action codes, one per frame, without their padding."""
+    """Return each env's ALE action codes, one per frame, without their padding."""
     raw, width = _rows_of_codes(arrays, count)
     windows = [raw[at : at + width].rstrip(PADDING) for at in range(0, len(raw), width)]
     if b"".join(windows).translate(None, _CODES) or not (may_be_empty or all(windows)):

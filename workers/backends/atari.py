@@ -1,4 +1,4 @@
-"""Builds the back end of an Atari game."""
+"""Builds the back end of an Atari game, on our console or on ALE."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from envwire.workers.backends.atari_backend import AtariBackend
 
 
 def preload(game: str) -> None:
-    """Load the console's code, and a bundled game's first states and translation."""
+    """Load the console's machine code, and a bundled game's start states and translated code."""
     if emulators.has_console():
         from envwire.atari.console.translator.background import translator_of
 
@@ -23,7 +23,7 @@ def preload(game: str) -> None:
 
 
 def build(name: str, options: dict[str, Any], request: Open) -> AtariBackend:
-    """`name` is a bundled game, or the path of a ROM."""
+    """Return a game's back end. `name` is a bundled game, or the path of a ROM."""
     checks.keywords("An Atari game", options, ("mode", "difficulty"))
     chosen = {k: checks.integer(k, v, 0, 255) for k, v in options.items() if v is not None}
     kind = checks.choice("emulator", request.emulator or EMULATORS[0], EMULATORS)

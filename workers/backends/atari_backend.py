@@ -1,4 +1,8 @@
-"""The back end for Atari games, and for the mock that imitates one."""
+"""The Python back end for Atari envs: games on ALE, and the mock.
+
+It defines the rules that `console_backend` implements in compiled code. docs/protocol.md specifies
+them.
+"""
 
 from __future__ import annotations
 
@@ -20,11 +24,15 @@ from envwire.workers.backends.actions import PADDING
 from envwire.workers.backends.base import Backend
 from envwire.workers.backends.formats import AtariFormat
 
-_STATE = struct.Struct("<q?B")  # Frame number, game over, last action; then the game's own bytes.
+# The header of a state: frame number, game over, last action. The emulator's bytes follow.
+_STATE = struct.Struct("<q?B")
 
 
 class AtariBackend(Backend):
-    """Plays the frames it is sent. Stickiness, lives and stacking are the client's business."""
+    """Plays one ALE action code per frame, as the request gives them.
+
+    Sticky actions, frame skip, episodic lives and frame stacking are done by the client.
+    """
 
     def __init__(self, game: Emulator, name: str, identity: str, request: Open) -> None:
         console = AtariInfo(
@@ -60,7 +68,7 @@ class AtariBackend(Backend):
         self._raw, self._ram_bytes = rows.raw[index].data, self._ram.data
         self._reducer = None
         shape = (2, *game.screen_shape)
-        if observe == "screens":  # The field fits the worker's tallest game.
+        if observe == "screens":  # The field is sized for the worker's tallest screen.
             self._screens = self._obs.reshape(-1)[: np.prod(shape)].reshape(shape)
             return
         self._screens = np.zeros(shape, np.uint8)
@@ -71,6 +79,10 @@ class AtariBackend(Backend):
             )
 
     def reset(self, request: Reset, position: int) -> None:
+        """Start a new game unless `keep_game` is set, then play the prologue (no-ops, FIRE).
+
+        If the game ends during the prologue, another starts, and the row has `terminated` set.
+        """
         fresh = request.seeds[position] is not None
         keep = request.keep_game is not None and request.keep_game[position]
         if new_game := fresh or not (keep and self.running):
@@ -103,7 +115,9 @@ class AtariBackend(Backend):
         if len(action) > left:
             action = action[: max(left, 1)]
         reward, played, self._episode.over = (
-            self._play_singly(action, strengths) if self._conventions else self._play(action)
+            self._play_frame_by_frame(action, strengths)
+            if self._conventions
+            else self._play(action)
         )
         self._episode.frame += played
         self._episode.action = action[played - 1]
@@ -114,15 +128,17 @@ class AtariBackend(Backend):
         self._outcome = (reward, self._episode.over, capped)
 
     def _split(self, action: Any) -> tuple[bytes, np.ndarray | None]:
-        """Return the codes and any strengths. The row shows the last of these."""
+        """Return an action's codes and strengths, and write the last strength to the row."""
         if m.STRENGTHS not in self._conventions:
             return action, None
         codes, strengths = action
         self._row["strength"][0] = strengths[len(codes) - 1]
         return codes, strengths
 
-    def _play_singly(self, codes: bytes, strengths: np.ndarray | None) -> tuple[float, int, bool]:
-        """As `_play`, under conventions that bear on each frame."""
+    def _play_frame_by_frame(
+        self, codes: bytes, strengths: np.ndarray | None
+    ) -> tuple[float, int, bool]:
+        """Like `_play`, for conventions that apply to each frame: strengths and stop-at-life."""
         game, screens, total = self._game, self._screens, 0.0
         lives = game.lives() if m.STOP_AT_LIFE in self._conventions else 0
         for frame in range(len(codes)):
@@ -150,8 +166,9 @@ class AtariBackend(Backend):
         self._write(0.0, self._episode.over, False)
 
     def _load(self, state: bytes) -> None:
+        """Restore a state without updating the row."""
         if len(state) < _STATE.size or not 0 <= _STATE.unpack_from(state)[0] < 2**62:
-            raise SnapshotError("This is no state of a console. Use what CloneState returned.")
+            raise SnapshotError("This is no state of an Atari env. Use what CloneState returned.")
         self._game.restore(state[_STATE.size :])
         self._episode.frame, self._episode.over, self._episode.action = _STATE.unpack_from(state)
         self.running = not self._episode.over
@@ -162,19 +179,20 @@ class AtariBackend(Backend):
         return self._game.rgb_palette.take(shown, axis=0)
 
     def _play(self, codes: bytes) -> tuple[float, int, bool]:
+        """Play a frame per code, up to game over. Return (reward, frames played, game over)."""
         return self._game.play(codes, self._screens)
 
     def _restart(self, fresh: bool) -> None:
         self._game.restart(fresh)
-        self._episode.frame = (
-            self._game.frame_number()
-        )  # Some games' resets play frames that count.
+        self._episode.frame = self._game.frame_number()  # Some games play frames while resetting.
 
     def _show_unpooled(self) -> None:
+        """Put the current screen in both screen slots, so that max-pooling has no effect."""
         self._game.screen(self._screens[1])
         self._screens[0] = self._screens[1]
 
     def _write(self, reward: float, terminated: bool, truncated: bool) -> None:
+        """Write the whole row: status, checksum, observation and extras."""
         row, game = self._row, self._game
         game.ram(self._ram)
         check = zlib.crc32(self._ram_bytes, self._episode.frame & 0xFFFFFFFF)

@@ -1,4 +1,4 @@
-"""All that a worker asks of an env, and what users implement for native snapshots."""
+"""The interface between a worker and its envs, and the public `CloneableEnv`."""
 
 from __future__ import annotations
 
@@ -19,49 +19,103 @@ Info = dict[Any, Any]
 
 
 class CloneableEnv(gymnasium.Env[Any, Any], abc.ABC):
-    """A Gymnasium env that can save itself, so that its snapshots need no replay.
+    """A Gymnasium env that saves and restores its own state.
 
-    envwire saves `np_random`, the last observation and the state of any wrappers beside your bytes.
+    Snapshots of other Gymnasium envs may have to replay the current episode. Those of a
+    `CloneableEnv` never do. You need not save `np_random`, the last observation or the state of
+    wrappers: envwire stores these beside your bytes.
+
+    Example:
+        ```python
+        import gymnasium
+        import envwire
+
+        class Counter(envwire.CloneableEnv):
+            observation_space = gymnasium.spaces.Discrete(100)
+            action_space = gymnasium.spaces.Discrete(2)
+
+            def reset(self, *, seed=None, options=None):
+                super().reset(seed=seed)
+                self.count = 0
+                return self.count, {}
+
+            def step(self, action):
+                self.count += int(action)
+                return self.count, 0.0, self.count == 99, False, {}
+
+            def clone_state(self):
+                return bytes([self.count])
+
+            def restore_state(self, state):
+                self.count = state[0]
+
+        with envwire.make(Counter) as pool:
+            pool.reset(seed=0)
+            snapshots = pool.clone_state()
+            pool.step([1])
+            pool.restore_state(snapshots)
+            assert pool.get_attr("count") == (0,)
+        ```
     """
 
     @abc.abstractmethod
     def clone_state(self) -> bytes:
-        """Return everything that decides the env's future, and what `render` shows."""
+        """Save the env's state, without changing it.
 
-    @abc.abstractmethod
-    def restore_state(self, state: bytes) -> None:
-        """Continue from what `clone_state` returned. A client sends these bytes: no pickle."""
-
-
-class BatchedBackend(abc.ABC):
-    """Quicker ways to work on many of a worker's consoles. `envs` are their uint16 numbers."""
-
-    @abc.abstractmethod
-    def stepper(self, envs: np.ndarray, codes: np.ndarray) -> Callable[[int], int | None]:
-        """Return what steps and publishes the first so many that these arrays then hold.
-
-        If one of them is not running, it steps none and returns that one.
+        Returns:
+            Everything that decides the env's future and what `render` shows, in any format.
         """
 
     @abc.abstractmethod
-    def restore(self, envs: np.ndarray, cells: np.ndarray, places: np.ndarray) -> list[int]:
-        """Restore blindly from these cells. Return the positions that are left to do."""
+    def restore_state(self, state: bytes) -> None:
+        """Continue from a saved state.
+
+        Args:
+            state: What `clone_state` returned, possibly in another process. On a daemon these bytes
+                come from a client, so never unpickle them.
+        """
+
+
+class BatchedBackend(abc.ABC):
+    """Operates on many of a worker's envs in one call of compiled code.
+
+    `envs` holds their indices as uint16, and `buffers[indices[i]]` is the state buffer for
+    `envs[i]`.
+    """
 
     @abc.abstractmethod
-    def clone(self, envs: np.ndarray, cells: np.ndarray, places: np.ndarray) -> list[int]:
-        """Clone to these cells, likewise."""
+    def stepper(self, envs: np.ndarray, codes: np.ndarray) -> Callable[[int], int | None]:
+        """Return a function `step(count)`, which steps the first `count` of `envs` by `codes`.
+
+        The function reads both arrays each time it is called, and writes the envs' rows. It returns
+        None. But if one of the envs has no running episode, it steps none and returns that env's
+        index.
+        """
+
+    @abc.abstractmethod
+    def restore(self, envs: np.ndarray, buffers: np.ndarray, indices: np.ndarray) -> list[int]:
+        """Restore states from buffers, without writing observations.
+
+        Returns the positions in `envs` that it could not handle, for their Backends to do.
+        """
+
+    @abc.abstractmethod
+    def clone(self, envs: np.ndarray, buffers: np.ndarray, indices: np.ndarray) -> list[int]:
+        """Clone states to buffers. Returns the positions in `envs` that it could not handle."""
 
 
 class Backend(abc.ABC):
-    """One env of a worker. Reset, restore, and step with publish leave their result in its row.
+    """Runs one env in a worker, and writes its results to the env's row.
 
-    An exception from `reset`, `step` or `restore` breaks the env, which is built anew when it is
-    next reset or restored. After one from `clone`, `render`, `call` or `set_attr`, it goes on.
+    The row is up to date after `reset`, after `restore`, and after `step` followed by `publish`.
+
+    If `reset`, `step` or `restore` raises, the env counts as broken, and is rebuilt at its next
+    reset or restore. If `clone`, `render`, `call` or `set_attr` raises, the episode continues.
     """
 
     description: Description
-    seat_names: list[str] | None = None  # Of a multi-agent env.
-    emulator: str | None = None  # Of an Atari game: the one that runs it, "console" or "ale".
+    seat_names: list[str] | None = None  # Set for multi-agent envs.
+    emulator: str | None = None  # For an Atari game: "console" or "ale".
     takes_checkpoints = False  # Whether `clone` works before the first reset too.
     needs_standby = False  # Whether it may have state that `clone` cannot save.
     running = False  # Whether it may be stepped: an episode has begun and has not ended.
@@ -72,7 +126,7 @@ class Backend(abc.ABC):
 
     @property
     def is_new(self) -> bool:
-        """If it is not, a restore that is not exact is tried again on a new instance."""
+        """Whether the env is unused. If not, an inexact restore is retried on a new instance."""
         return True
 
     @abc.abstractmethod
@@ -80,62 +134,63 @@ class Backend(abc.ABC):
         """Return what decides the spaces, the fields of a row and the form of an action."""
 
     def traits(self) -> dict[str, Any] | None:
-        """Return what `Opened` tells of a worker's first env."""
+        """Return `Opened.traits`. Only a worker's first env is asked."""
         return None
 
     @abc.abstractmethod
     def bind(self, rows: Rows, index: int) -> None:
-        """Write all later results to this row. It is called again if the rows move."""
+        """Write all later results to row `index`. Called again when the rows move."""
 
     @abc.abstractmethod
     def reset(self, request: Reset, position: int) -> Info | None:
-        """Carry out the part of `request` at `position`."""
+        """Start an episode and return its info. `position` indexes the request's per-env lists."""
 
     def allows(self, action: Any) -> bool:
-        """Say whether an action is legal now. Asked before any env steps, under "refuse"."""
+        """Return whether an action is legal now. Only used with `illegal_action="refuse"`."""
         return True
 
     @abc.abstractmethod
     def step(self, action: Any) -> Info | None:
-        """Play one action, as the format's `ActionReader` gives it."""
+        """Play one action, in the form that the `ActionReader` returns. Return the info."""
 
     def publish(self) -> None:  # noqa: B027
-        """Finish a step's row. A worker does this for all envs in one go, which is faster."""
+        """Finish writing a step's row. Called after all envs have stepped, which is faster."""
 
     def batched(self, group: Sequence[Backend]) -> BatchedBackend | None:
-        """Return quicker ways to work on any of these, if there are such."""
+        """Return a BatchedBackend for all of the worker's back ends, or None if there is none."""
         return None
 
     @abc.abstractmethod
     def clone(self) -> bytes:
-        """Return a state from which any env of this identity continues alike."""
+        """Return a state from which any env with the same identity continues identically."""
 
     def check_restore(self, states: list[bytes]) -> None:  # noqa: B027
         """Raise SnapshotError if the states of one request cannot be restored batched."""
 
     def can_restore(self, state: bytes, permissions: Permissions) -> bool:
-        """Say whether this instance can take a state. If not, a new one is built for it.
+        """Return whether this instance can restore a state. If not, a new one is built for it.
 
-        A client sends these bytes, so check with `permissions` all that restoring them would do in
-        the client's name. Change nothing.
+        The state comes from a client. So check everything that restoring it would do against
+        `permissions`, and raise DeniedError if any is not allowed. Do not change the env.
         """
         return True
 
     @abc.abstractmethod
     def restore(self, state: bytes, seed: int | None) -> None:
-        """Continue from a state, with new random streams if there is a seed.
+        """Continue from a state. If there is a seed, reseed the env's random streams with it.
 
-        Refuse a foreign state with SnapshotError before anything changes: that breaks no env.
+        For a state that does not belong to this env, raise SnapshotError before changing anything.
+        The env then does not count as broken.
         """
 
     def restore_without_observation(self, state: bytes, seed: int | None) -> None:
-        """Like `restore`, but the row's observation is not wanted."""
+        """Like `restore`, but free to leave the row's observation out of date."""
         self.restore(state, seed)
 
     def inherit(self, broken: Self) -> None:  # noqa: B027
-        """Take over what outlives an episode from the closed env that this one replaces.
+        """Copy what outlives an episode from the broken, closed env that this one replaces.
 
-        A reset follows. Before a restore this is not called, since a state holds everything.
+        Called before a reset. It is not called before a restore, since a state holds everything.
         """
 
     @abc.abstractmethod

@@ -1,4 +1,4 @@
-"""Which back end serves each env that a client can name."""
+"""Builds the right back end for each env that a client asks for."""
 
 from __future__ import annotations
 
@@ -51,10 +51,10 @@ BUILDERS: dict[tuple[str, str], Builder] = {
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Catalog(Permissions):
-    """Builds the envs that its permissions admit."""
+    """Builds the envs that the operator's permissions allow."""
 
-    factories: dict[str, bytes] = field(default_factory=dict)  # From the owner's pipe.
-    modules: tuple[str, ...] = ()  # The operator's, which register envs.
+    factories: dict[str, bytes] = field(default_factory=dict)  # Pickled, on a private server.
+    modules: tuple[str, ...] = ()  # From --import: modules that register envs.
 
     def import_modules(self) -> None:
         for module in self.modules:
@@ -64,7 +64,7 @@ class Catalog(Permissions):
                 raise UsageError(f"Cannot import {module!r}: {error}. Check PYTHONPATH.") from None
 
     def check(self) -> None:
-        """Refuse entries that match nothing, which are most likely mistyped."""
+        """Refuse --allow entries that match no env, since they are most likely mistyped."""
         own_names = [name for _, name in BUILDERS]
         for entry in self.envs:
             spec = names.resolve(entry)
@@ -78,7 +78,7 @@ class Catalog(Permissions):
                 raise names.unknown_env(entry, list(gymnasium.registry))
 
     def build(self, spec: EnvSpec, request: Open, generation: int, again: bool = False) -> Backend:
-        """Make an env. `again` says that this process has made it before."""
+        """Make an env's back end. `again` says that this process has made the same env before."""
         if spec.kind == "callable" and spec.name in self.factories:
             return self._from_factory(spec, request, again)
         name = self.admit(spec, [name for kind, name in BUILDERS if kind == spec.kind])
@@ -111,7 +111,7 @@ class Catalog(Permissions):
 
 
 def preload(game: str) -> None:
-    """Load the console, and a bundled game, so that processes forked later have them for free."""
+    """Load a game's code and data in the template, so that the workers it forks inherit them."""
     if game in multi_agent_names.GAMES:
         building.preload(game)
     else:

@@ -1,4 +1,4 @@
-"""The back end for our own console, whose compiled code takes whole steps and writes the rows."""
+"""The back end for games on our console. Compiled code plays a whole step and writes the row."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ from envwire.workers.backends.base import Backend, BatchedBackend
 
 
 class CompiledConsoleBackend(AtariBackend):
+    """An AtariBackend whose hot methods call the console's compiled `core`."""
+
     def __init__(self, emulator: ConsoleEmulator, name: str, identity: str, request: Open) -> None:
         super().__init__(emulator, name, identity, request)
         self._driver = driver = emulator.driver
@@ -61,12 +63,12 @@ class CompiledConsoleBackend(AtariBackend):
         self._write_screen()
 
     def publish(self) -> None:
-        pass  # The step has.
+        pass  # `step` has already written the row.
 
     def batched(self, group: Sequence[Backend]) -> BatchedBackend | None:
         backends = [each for each in group if isinstance(each, CompiledConsoleBackend)]
-        singly = self._shows_screen or m.STRENGTHS in self._conventions
-        return None if len(backends) < len(group) or singly else _Consoles(backends)
+        needs_python = self._shows_screen or m.STRENGTHS in self._conventions
+        return None if len(backends) < len(group) or needs_python else _BatchedConsoles(backends)
 
     def restore_without_observation(self, state: bytes, seed: int | None) -> None:
         self._load(state)
@@ -84,12 +86,15 @@ class CompiledConsoleBackend(AtariBackend):
         self._write_screen()
 
     def _write_screen(self) -> None:
+        """Write the RGB `screen` field, if it was requested. Compiled code does not."""
         if self._shows_screen:
             shown = self._driver.observed()[1] if self._observed else self._driver.show()
             self._game.rgb_palette.take(shown, axis=0, out=self._row["screen"], mode="clip")
 
 
-class _Consoles(BatchedBackend):
+class _BatchedConsoles(BatchedBackend):
+    """Passes a table of all envs' addresses to `core`, which loops over them."""
+
     def __init__(self, backends: list[CompiledConsoleBackend]) -> None:
         self._count = len(backends)
         self._table = np.array([each._address for each in backends], np.uintp)
@@ -105,16 +110,18 @@ class _Consoles(BatchedBackend):
                 if translator.waiting:
                     translator.poll()
             idle = core.step_all(table, total, ctypes.addressof(steps), count)
-            return idle - 1 if idle else None
+            return idle - 1 if idle else None  # 0, or 1 + an env that has no running episode.
 
         return step
 
-    def restore(self, envs: np.ndarray, cells: np.ndarray, places: np.ndarray) -> list[int]:
-        return self._left_by(core.load_all, envs, cells, places)
+    def restore(self, envs: np.ndarray, buffers: np.ndarray, indices: np.ndarray) -> list[int]:
+        return self._unhandled_by(core.load_all, envs, buffers, indices)
 
-    def clone(self, envs: np.ndarray, cells: np.ndarray, places: np.ndarray) -> list[int]:
-        return self._left_by(core.save_all, envs, cells, places)
+    def clone(self, envs: np.ndarray, buffers: np.ndarray, indices: np.ndarray) -> list[int]:
+        return self._unhandled_by(core.save_all, envs, buffers, indices)
 
-    def _left_by(self, act: Callable[..., int], envs: np.ndarray, *where: np.ndarray) -> list[int]:
+    def _unhandled_by(
+        self, act: Callable[..., int], envs: np.ndarray, *where: np.ndarray
+    ) -> list[int]:
         act(self._table, envs, *where, len(envs), done := np.empty(len(envs), np.bool_))
         return (~done).nonzero()[0].tolist()

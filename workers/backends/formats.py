@@ -1,4 +1,4 @@
-"""The form of a back end's observations and actions, and the rows that follow from it."""
+"""Describes a back end's observations and actions, from which its row layout follows."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from envwire.workers.backends import actions
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GroupSchema:
-    """What all envs of one worker have in common. The spaces are one seat's."""
+    """The spaces and the row layout that all envs of a worker share. Spaces are per seat."""
 
     observation_space: spaces.Space
     action_space: spaces.Space
@@ -25,16 +25,16 @@ class GroupSchema:
 
 
 class Format(abc.ABC):
-    """Envs can share a worker if their formats are equal."""
+    """One env's spaces. Envs can share a worker only if their formats are equal."""
 
     @abc.abstractmethod
     def schema(self, envs: list[Description]) -> GroupSchema:
-        """Lay out the rows of these envs, which all have this format."""
+        """Return the schema for a worker of these envs, which all have this format."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SpacesFormat(Format):
-    """Of any env that Gymnasium spaces describe. `rows.env_row` lists the fields of its row."""
+    """The format of any env that Gymnasium spaces describe. See `rows.env_row` for its row."""
 
     observation_space: spaces.Space
     action_space: spaces.Space
@@ -58,7 +58,7 @@ class SpacesFormat(Format):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class AtariFormat(Format):
-    """Of consoles. The request says what they show, and their screens may differ in size."""
+    """The format of Atari envs. Open sets their observation, and their screen sizes may differ."""
 
     request: Open = field(compare=False)
     seats: int | None = None

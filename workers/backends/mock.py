@@ -1,4 +1,4 @@
-"""A scripted console that needs no emulator. docs/testing.md lists its options."""
+"""The mock: a scripted Atari env for tests, with no emulator. docs/testing.md has its options."""
 
 from __future__ import annotations
 
@@ -20,15 +20,21 @@ from envwire.workers.backends.atari_backend import AtariBackend
 
 _FAULTS = ("raise", "hang", "crash", "garbage")
 _MOMENTS = ("step", "reset", "clone", "restore")
-_STATE = struct.Struct("<4sQQQB64s")  # Mark, games, steps, frames, count and codes of a window.
+# b"mock", games, steps, frames, and the last step's codes with their count.
+_STATE = struct.Struct("<4sQQQB64s")
 
 
 class ScriptedFault(BaseException):
-    """Passes EnvGroup's handlers, so that the worker loop can hang, crash or answer garbage."""
+    """Tells the worker loop to hang, crash or send garbage.
+
+    It is a BaseException so that EnvGroup does not catch it as an ordinary error of the env.
+    """
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class _Fault:
+    """One scripted fault: `kind` happens at the `at`-th call of `during`. None means "all"."""
+
     kind: str
     at: int = 1
     during: str = "step"
@@ -46,6 +52,8 @@ class _Fault:
 
 
 class _MockGame:
+    """Implements the `Emulator` interface by following the script in its arguments."""
+
     def __init__(
         self,
         episode_length: int = 100,
@@ -69,14 +77,14 @@ class _MockGame:
         self.rgb_palette = np.repeat(self.gray_palette[:, None], 3, axis=1)
         script = (self._length, self._rewards, self._lives, self._pictures, self._echo)
         self.identity = f"mock:{zlib.crc32(values.to_blob(script)):08x}"
-        self.counting = False  # The frames of a reset's prologue are no step of the script.
+        self.counting = False  # False during a reset's prologue, which does not advance the script.
         self.steps = self._games = self._frames = 0
-        self._window = b""
+        self._last_codes = b""
 
     def restart(self, fresh: bool) -> None:
         self._games = 0 if fresh else self._games + 1
         self.steps = self._frames = 0
-        self._window = b""
+        self._last_codes = b""
 
     def play(
         self, codes: bytes, screens: np.ndarray, strength: float = 1.0
@@ -86,7 +94,7 @@ class _MockGame:
             reward = codes[-1] if self._echo else self._rewards[self.steps % len(self._rewards)]
             self.steps += 1
         self._frames += len(codes)
-        self._window = codes[-64:]
+        self._last_codes = codes[-64:]
         self.screen(screens[1])
         screens[0] = screens[1]
         return reward, len(codes), self.steps >= self._length
@@ -96,12 +104,14 @@ class _MockGame:
             out[:] = self._pictures[self.steps % len(self._pictures)]
             return
         out[:70] = self.steps % 256
-        out[70:140] = 10 * self._window[-1] if self._window else 0
+        out[70:140] = 10 * self._last_codes[-1] if self._last_codes else 0
         out[140:] = self._games % 256
 
     def ram(self, out: np.ndarray) -> None:
         counts = struct.pack("<3Q", self._games, self.steps, self._frames)
-        out[:] = np.frombuffer(self._window.ljust(64, b"\xff") + counts.ljust(64, b"\0"), np.uint8)
+        out[:] = np.frombuffer(
+            self._last_codes.ljust(64, b"\xff") + counts.ljust(64, b"\0"), np.uint8
+        )
 
     def frame_number(self) -> int:
         return self._frames
@@ -111,17 +121,17 @@ class _MockGame:
 
     def clone(self) -> bytes:
         counts = (self._games, self.steps, self._frames)
-        return _STATE.pack(b"mock", *counts, len(self._window), self._window)
+        return _STATE.pack(b"mock", *counts, len(self._last_codes), self._last_codes)
 
     def restore(self, state: bytes) -> None:
         if len(state) != _STATE.size or not state.startswith(b"mock"):
             raise SnapshotError("This is no state of a mock. Use what CloneState returned.")
-        _, self._games, self.steps, self._frames, count, window = _STATE.unpack(state)
-        self._window = window[:count]
+        _, self._games, self.steps, self._frames, count, codes = _STATE.unpack(state)
+        self._last_codes = codes[:count]
 
 
 class MockBackend(AtariBackend):
-    """Counts steps within the episode, and resets, clones and restores since it was built."""
+    """The mock's back end, which adds the scripted faults."""
 
     def __init__(self, spec: EnvSpec, request: Open, generation: int) -> None:
         options = spec.options
@@ -137,8 +147,10 @@ class MockBackend(AtariBackend):
         self._mock.counting = False
         super().reset(request, position)
 
-    def _play_singly(self, codes: bytes, strengths: np.ndarray | None) -> tuple[float, int, bool]:
-        return self._play(codes)  # It has no paddle, and its script goes by whole steps.
+    def _play_frame_by_frame(
+        self, codes: bytes, strengths: np.ndarray | None
+    ) -> tuple[float, int, bool]:
+        return self._play(codes)  # The mock has no paddle, and its script counts whole steps.
 
     def step(self, action: Any) -> None:
         self._trigger("step")
@@ -158,7 +170,11 @@ class MockBackend(AtariBackend):
 
 
 class FaultScript:
-    """The scripted faults of one env in one generation."""
+    """The scripted faults that apply to one env in one generation of its worker.
+
+    Steps are counted within the episode. Resets, clones and restores are counted since the env was
+    built.
+    """
 
     def __init__(self, spec: EnvSpec, generation: int) -> None:
         self._faults = [
@@ -170,7 +186,10 @@ class FaultScript:
         self._calls: Counter[str] = Counter()
 
     def trigger(self, moment: str, steps: int) -> None:
-        """Carry out what is due at this moment, `steps` into the episode."""
+        """Raise any fault that is due at this "step", "reset", "clone" or "restore".
+
+        `steps` is the number of steps already played in the episode.
+        """
         self._calls[moment] += 1
         count = steps + 1 if moment == "step" else self._calls[moment]
         for fault in self._faults:
@@ -181,7 +200,7 @@ class FaultScript:
 
 
 def check_script(options: dict[str, Any]) -> None:
-    """The mock turns these arrays into lists, which take forty times the memory."""
+    """Limit the length of array options. They become lists, which take forty times the memory."""
     for name, value in options.items():
         if name != "frames" and isinstance(value, np.ndarray):
             checks.integer(
@@ -210,6 +229,7 @@ def _read_faults(options: dict[str, Any]) -> list[_Fault]:
 
 
 def as_list(name: str, value: Any) -> list[Any]:
+    """Return an option that is a single value, a sequence or an array as a non-empty list."""
     value = value.tolist() if isinstance(value, np.ndarray) else value
     items = list(value) if isinstance(value, list | tuple) else [value]
     if not items:

@@ -1,4 +1,7 @@
-"""The names of multi-agent envs. A client resolves them without PettingZoo, which workers need."""
+"""Resolves the names of PettingZoo's games.
+
+The names are listed here so that a client can resolve them without having PettingZoo installed.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +37,7 @@ _BY_LETTERS = {_letters(_stem(game)): game for game in GAMES} | {"connect4": "co
 
 
 def game(name: str) -> EnvSpec | None:
-    """Return the game of PettingZoo's that `name` spells in any way, or None."""
+    """Return the spec of the PettingZoo game with this name, in any spelling, or None."""
     parsed = _ID.fullmatch(name.strip().casefold())
     known = _BY_LETTERS.get(_letters(parsed[2])) if parsed else None
     if parsed is None or known is None or parsed[1] not in (None, GAMES[known]):
@@ -46,7 +49,10 @@ def game(name: str) -> EnvSpec | None:
 
 
 def unmistakable_game(name: str) -> EnvSpec | None:
-    """Likewise, but only as PettingZoo itself spells it: "pong" and "Chess-v0" mean others."""
+    """Like `game`, but only for PettingZoo's exact spellings.
+
+    For `make`, names such as "pong" and "Chess-v0" mean single-agent envs.
+    """
     spec = game(name)
     if spec is None or name.strip() not in (spec.name, registry_id(spec.name)):
         return None
@@ -54,7 +60,7 @@ def unmistakable_game(name: str) -> EnvSpec | None:
 
 
 def registry_id(name: str) -> str:
-    """Return the id in PettingZoo's registry of a spec's name."""
+    """Convert a name such as "pong_v3" to its id in PettingZoo's registry, "atari/pong-v3"."""
     known = _BY_LETTERS.get(_letters(_stem(name)))
     if known is None or _stem(known) != _stem(name):
         return name
@@ -62,7 +68,7 @@ def registry_id(name: str) -> str:
 
 
 def known_seats(name: str) -> int | None:
-    """Return a game's seats under its default options, where that is known without making it."""
+    """Return a game's default number of seats, or None if the game must be made to find out."""
     if (spec := game(name)) is None:
         return 2 if _letters(name.casefold()) == "weisssim" else None
     if GAMES.get(spec.name) not in ("atari", "classic"):

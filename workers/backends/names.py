@@ -1,4 +1,4 @@
-"""Env names as people type them."""
+"""Resolves the env names that people type to EnvSpecs, and words the errors for unknown ones."""
 
 from __future__ import annotations
 
@@ -15,20 +15,13 @@ from envwire.protocol.messages import MULTI_AGENT, EnvSpec
 from envwire.workers.backends import multi_agent_names
 
 MOCK_SCRIPT = ("episode_length", "rewards", "lives", "frames", "num_actions", "echo")
-MOCK_OPTIONS = (
-    *MOCK_SCRIPT,
-    "raise_at",
-    "hang_at",
-    "crash_at",
-    "garbage_at",
-    "fault_envs",
-    "faults",
-)
+MOCK_FAULT_OPTIONS = ("raise_at", "hang_at", "crash_at", "garbage_at", "fault_envs", "faults")
+MOCK_OPTIONS = MOCK_SCRIPT + MOCK_FAULT_OPTIONS
 WEISS = "weiss-sim"
 
 
 def resolve(name: str | os.PathLike[str]) -> EnvSpec:
-    """Say what kind of env a name means. What is no game, ROM or mock is a Gymnasium id."""
+    """Return a name's EnvSpec. A name that is not a game, ROM or mock is a Gymnasium id."""
     text = os.fsdecode(name)
     if isinstance(name, os.PathLike) or text.strip().casefold().endswith(ROM_SUFFIXES):
         return EnvSpec(kind="atari", name=os.path.abspath(checks.path("The ROM", text.strip())))
@@ -38,7 +31,8 @@ def resolve(name: str | os.PathLike[str]) -> EnvSpec:
         return EnvSpec(kind="mock", name="mock")
     if fold(text) == fold(WEISS):
         return EnvSpec(kind="gym", name=WEISS)
-    # Somebody's own Tetris-v0 is not the Atari game. Without gymnasium, nothing is registered.
+    # A user's registered "Tetris-v0" wins over the Atari game of that name. If gymnasium has not
+    # been imported, nothing can be registered.
     registered = getattr(sys.modules.get("gymnasium"), "registry", {}).get(text.strip())
     if registered is not None and "ale_py" not in str(registered.entry_point):
         return EnvSpec(kind="gym", name=registered.id)
@@ -52,13 +46,13 @@ def resolve(name: str | os.PathLike[str]) -> EnvSpec:
 
 
 def settings_of_id(env: object) -> dict[str, Any]:
-    """Return the keywords of `make` that an env's id stands for: none, unless it is a game's."""
+    """Return the keywords of `make` that an Atari id such as "Pong-v4" implies, if any."""
     is_game = isinstance(env, str) and resolve(env).kind == "atari"
     return roms.settings_of_id(str(env)) if is_game else {}
 
 
 def resolve_multi_agent(name: str) -> EnvSpec:
-    """Like `resolve`, for a multi-agent pool. An unknown name is an id of PettingZoo's registry."""
+    """Like `resolve`, for a multi-agent pool. An unknown name is taken for a PettingZoo id."""
     if len(name) > 1000:
         raise UsageError(f"An env name has at most 1,000 characters, not {len(name):,}.")
     own = {fold(each): each for each in ("mock", WEISS)}.get(fold(name), name.strip())

@@ -1,4 +1,4 @@
-"""What an operator lets clients ask for: envs, options and attributes."""
+"""The operator's allow-lists: the envs, options and attributes that clients may use."""
 
 from __future__ import annotations
 
@@ -18,13 +18,17 @@ from envwire.workers.backends import multi_agent_names, names
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Permissions:
-    """The operator's lists. A client's text is matched against them, never imported or opened."""
+    """Checks a client's requests against the allow-lists, and raises DeniedError.
+
+    A name from a client is only ever compared with these lists. It is never imported or opened,
+    unless `trusting` is set.
+    """
 
     envs: tuple[str, ...] = ("atari", "mock")  # Names, Gymnasium id patterns and ROM paths.
     options: tuple[str, ...] = ()  # Keywords for Gymnasium envs, and keys of reset options.
     attributes: tuple[str, ...] = ()  # For Call and SetAttr.
-    state: bool = False  # Whether snapshots may show and set all attributes.
-    trusting: bool = False  # A private server: its only client is its owner.
+    state: bool = False  # Whether snapshots may read and set all attributes.
+    trusting: bool = False  # Allow everything. For a private server, whose client is its owner.
 
     def serves_game(self, game: str) -> bool:
         """Say whether `game` is a bundled one that clients may ask for."""
@@ -49,7 +53,7 @@ class Permissions:
         self._permit("attribute", name, self.attributes)
 
     def may_set(self, attribute: str) -> bool:
-        """Say whether a snapshot may show and set this attribute."""
+        """Return whether a snapshot may read and set this attribute."""
         return self.trusting or self.state or attribute in self.attributes
 
     def _permit(self, what: str, name: str, allowed: tuple[str, ...]) -> None:
@@ -60,9 +64,9 @@ class Permissions:
             )
 
     def admit(self, spec: EnvSpec, own_names: Collection[str]) -> str:
-        """Return the name to build, or refuse. A ROM's path always comes from the operator's list.
+        """Return the name to build if the env is allowed. For a ROM, that is the operator's path.
 
-        `own_names` count as registered, though Gymnasium does not know them.
+        `own_names` are envwire's built-in envs, which count as registered with Gymnasium.
         """
         if spec.kind in MULTI_AGENT_KINDS:
             if not self._serves_multi_agent(spec.name):
@@ -88,7 +92,7 @@ class Permissions:
         raise self._not_served(spec)
 
     def _serves_multi_agent(self, name: str) -> bool:
-        """Multi-agent envs are listed by name: neither "atari" nor a pattern covers them."""
+        """A multi-agent env must be listed by name. Neither "atari" nor a pattern includes it."""
         listed = (names.resolve(entry) for entry in self.envs)
         return self.trusting or any(each.kind != "atari" and each.name == name for each in listed)
 

@@ -1,4 +1,4 @@
-"""weiss-sim's card game as a Gymnasium env with legal actions. See docs/weiss.md."""
+"""weiss-sim, a Weiss Schwarz card game simulator, as a Gymnasium env. See docs/weiss.md."""
 
 from __future__ import annotations
 
@@ -32,13 +32,13 @@ _OPTIONS = (*_DECKS, *_RULES, "db_path", "max_episode_steps", "render_mode")
 
 
 def make_weiss(**options: Any) -> gymnasium.Env[Any, Any]:
-    """Return one game. `db_path` is the only option that names a file."""
+    """Return one game as a Gymnasium env. `db_path` is the only option that names a file."""
     game, most_steps = weiss_game(options)
     return game if most_steps is None else TimeLimit(game, most_steps)
 
 
 def weiss_game(options: dict[str, Any]) -> tuple[WeissEnv, int | None]:
-    """Return the game without a limit on its steps, and that limit."""
+    """Return the game without a time limit, and its `max_episode_steps` separately."""
     checks.keywords(names.WEISS, options, _OPTIONS)
     options = {name: value for name, value in options.items() if value is not None}
     for name in options.keys() & {*_COUNTS, "max_episode_steps"}:
@@ -67,7 +67,8 @@ class WeissEnv(gymnasium.Env[Any, Any]):
             )
         except (library.WeissSimError, ValueError, TypeError, RuntimeError, OSError) as error:
             raise UsageError(f"weiss-sim refuses these options: {error}") from None
-        # The spec decides which snapshots fit, so it holds the cards, however they were named.
+        # The spec decides which snapshots this env accepts. So it lists the resolved cards,
+        # whichever way the decks were given.
         config = game.effective_config()
         self.spec = EnvSpec(
             names.WEISS,
@@ -84,13 +85,13 @@ class WeissEnv(gymnasium.Env[Any, Any]):
         self._action = np.zeros(1, np.uint32)
         self._packed = np.zeros((actions, self.action_metadata_size), np.uint16)
         self._unused = library.ACTION_META_UNUSED
-        self.seat = 0  # Whose view the latest observation is.
+        self.seat = 0  # The seat from whose view the latest observation is.
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
-        if seed is None:  # The engine's own sequence of episodes could not be replayed.
+        if seed is None:  # Always pass a seed: the engine's own sequence could not be replayed.
             seed = int(self.np_random.integers(limits.MAX_SEED, dtype=np.uint64, endpoint=True))
         self._engine.reset_indices_with_episode_seeds_into([0], [seed], self._out)
         return self._observe()
@@ -113,7 +114,7 @@ class WeissEnv(gymnasium.Env[Any, Any]):
         return np.array(self._out.masks[0], np.bool_)
 
     def action_metadata(self) -> np.ndarray:
-        """Return each action's family and three arguments; all are unused where it is illegal."""
+        """Return each action's family and three arguments, or "unused" for illegal actions."""
         count = self._engine.legal_action_meta_into(self._packed)
         table = np.full(self._packed.shape, self._unused, np.int32)
         table[self.action_masks()] = self._packed[:count]
@@ -134,7 +135,7 @@ def _library() -> Any:
 
 
 def _deck(option: str, deck: Any, presets: list[str]) -> Any:
-    """Let through only cards and presets: weiss-sim would open other text as a path."""
+    """Validate a deck: cards or a preset's name. weiss-sim would open any other text as a path."""
     if isinstance(deck, str):
         return "preset:" + checks.choice(option, deck.strip().removeprefix("preset:"), presets)
     if isinstance(deck, Mapping):

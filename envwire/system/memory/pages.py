@@ -11,7 +11,7 @@ from envwire.system.memory import mapping
 
 
 def sealed_file(name: str, size: int) -> int:
-    """Return the descriptor of a memory file of `size` zeros, which other processes can safely map."""
+    """Return the descriptor of a memory file of `size` zeros that others can safely map."""
     descriptor = host.memory_file(name)
     try:
         os.ftruncate(descriptor, size)

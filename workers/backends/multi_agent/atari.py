@@ -1,4 +1,4 @@
-"""The back end for PettingZoo's Atari games: a console with seats."""
+"""The back end for PettingZoo's multi-player Atari games."""
 
 from __future__ import annotations
 
@@ -12,7 +12,11 @@ from envwire.workers.backends.atari_backend import AtariBackend
 
 
 class MultiAgentAtariBackend(AtariBackend):
-    """A step's codes are shaped (seats, frames). A reset's prologue is played by all seats."""
+    """An AtariBackend with a reward and flags for each seat. All seats see the same screen.
+
+    A step's ALE codes are shaped (seats, frames). In a reset's prologue, all seats play the same
+    codes.
+    """
 
     def __init__(self, game: MultiAgentEmulator, name: str, request: Open) -> None:
         super().__init__(game, name, game.identity, request)

@@ -1,4 +1,4 @@
-"""The back end for any multi-agent env that is no console, and what it asks of such an env."""
+"""The back end and the base class for multi-agent envs other than Atari games."""
 
 from __future__ import annotations
 
@@ -20,25 +20,29 @@ from envwire.workers.backends.gym.backend import GymBackend, write_observation
 
 @dataclass(slots=True, kw_only=True)
 class Turn:
-    """What a reset or a step did, by seat. A seat without a new observation keeps its last."""
+    """The outcome of a reset or a step. The collections hold seats, and the dicts go by seat.
 
-    alive: Collection[int]  # The game is over when there is none.
-    acting: Collection[int]  # Whose actions the next step plays.
+    A seat that has no entry in `obs` keeps its last observation.
+    """
+
+    alive: Collection[int]  # Still in the game. The episode ends when there are none.
+    acting: Collection[int]  # The seats whose actions the next step plays.
     obs: dict[int, Any] = field(default_factory=dict)
     rewards: dict[int, float] = field(default_factory=dict)
     terminated: Collection[int] = ()
     truncated: Collection[int] = ()
     infos: dict[int, Info] = field(default_factory=dict)
-    masks: dict[int, Any] = field(default_factory=dict)  # Of acting seats; else all is legal.
+    masks: dict[int, Any] = field(default_factory=dict)  # Legal actions; by default, all.
 
 
 class MultiAgentEnv(gymnasium.Env[Any, Any], abc.ABC):
-    """A multi-agent env, with one seat's spaces.
+    """The base class of multi-agent envs. Its spaces are those of a single seat.
 
-    It is a Gymnasium env so that `GymBackend` seeds, logs, clones and replays it like any other.
+    It subclasses `gymnasium.Env` so that `GymBackend`'s seeding, snapshots and replays work for it
+    too. Subclasses implement `begin` and `play`.
     """
 
-    wrapped: Any = None  # Another library's env that this one adapts, and whose state is carried.
+    wrapped: Any = None  # The other library's env that this adapts. Snapshots save its state.
 
     def __init__(
         self, name: str, settings: dict[str, Any], seat_names: list[str], turn_based: bool
@@ -46,7 +50,7 @@ class MultiAgentEnv(gymnasium.Env[Any, Any], abc.ABC):
         checks.integer("An env's number of seats", len(seat_names), 1, limits.MAX_SEATS)
         self.spec = EnvSpec(re.sub(r"[^\w.-]", "_", name), kwargs=settings)
         self.seat_names, self.turn_based = seat_names, turn_based
-        self.ended: set[int] = set()  # Seats whose end has been reported, for subclasses to keep.
+        self.ended: set[int] = set()  # Seats whose end was already reported. Subclasses update it.
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -57,7 +61,7 @@ class MultiAgentEnv(gymnasium.Env[Any, Any], abc.ABC):
 
     @abc.abstractmethod
     def begin(self, seed: int | None, options: dict[str, Any] | None) -> Turn:
-        """Start a game. Without a seed, all chance must come from `np_random`."""
+        """Start a game. If there is no seed, all randomness must come from `np_random`."""
 
     @abc.abstractmethod
     def play(self, actions: dict[int, Any]) -> Turn:
@@ -65,7 +69,11 @@ class MultiAgentEnv(gymnasium.Env[Any, Any], abc.ABC):
 
 
 class MultiAgentBackend(GymBackend):
-    """Actions are one array per leaf, behind a seat axis. Those of other seats are ignored."""
+    """Runs a MultiAgentEnv, and writes every seat's results to one row.
+
+    An action has one array per leaf of the space, with the seat as its first axis. The entries of
+    seats that are not acting are ignored.
+    """
 
     def __init__(
         self,
@@ -91,13 +99,16 @@ class MultiAgentBackend(GymBackend):
     def bind(self, rows_: rows.Rows, index: int) -> None:
         super().bind(rows_, index)
         row, names = self._row, rows.observation_names(self.observation_space)
-        self._seen = [[row[name][seat, ...] for name in names] for seat in range(len(row["alive"]))]
+        self._obs_by_seat = [
+            [row[name][seat, ...] for name in names] for seat in range(len(row["alive"]))
+        ]
         self._mask = row.get("mask")
 
     def allows(self, action: tuple[Any, ...]) -> bool:
         return not self._illegal(action)
 
     def _illegal(self, parts: tuple[Any, ...]) -> list[int]:
+        """Return the seats whose action the mask forbids."""
         if self._mask is None:
             return []
         chosen = enumerate(parts[0].tolist())
@@ -117,7 +128,7 @@ class MultiAgentBackend(GymBackend):
             row["illegal"][illegal] = True
             if illegal and not (self._illegal_action == "replace" and self._mask.any(1).all()):
                 alive = np.flatnonzero(row["alive"]).tolist()
-                return self._conclude(Turn(alive=(), acting=(), terminated=alive))
+                return self._finish_turn(Turn(alive=(), acting=(), terminated=alive))
             if illegal:
                 action = (action[0].copy(),)
                 action[0][illegal] = self._mask[illegal].argmax(1) + self._first_action
@@ -130,11 +141,12 @@ class MultiAgentBackend(GymBackend):
         )
         if self._most_steps is not None and self._steps >= self._most_steps:
             turn.truncated, turn.alive, turn.acting = [*turn.truncated, *turn.alive], (), ()
-        return self._conclude(turn)
+        return self._finish_turn(turn)
 
-    def _conclude(self, turn: Turn) -> Info | None:
+    def _finish_turn(self, turn: Turn) -> Info | None:
+        """Write a step's outcome to the row, and return its info."""
         playing = (seat for seat, was in enumerate(self._row["alive"].tolist()) if was)
-        # An agent that just vanishes must be seen to end all the same.
+        # A seat that has left the game without either flag counts as terminated.
         turn.terminated = [
             seat
             for seat in playing
@@ -146,9 +158,9 @@ class MultiAgentBackend(GymBackend):
 
     def _observe(self, obs: Any, info: Info) -> None:
         row, turn = self._row, obs
-        for seat, seen in turn.obs.items():
-            write_observation(self._seen[seat], self.observation_space, seen)
-        seats = range(len(self._seen))
+        for seat, seat_obs in turn.obs.items():
+            write_observation(self._obs_by_seat[seat], self.observation_space, seat_obs)
+        seats = range(len(self._obs_by_seat))
         row["reward"][:] = [turn.rewards.get(seat, 0.0) for seat in seats]
         for name in ("terminated", "truncated", "alive", "acting"):
             among = getattr(turn, name)
@@ -160,7 +172,7 @@ class MultiAgentBackend(GymBackend):
                     self._mask[seat] = np.reshape(mask, self._mask.shape[1:])
 
     def _finish(self, reward: Any, terminated: bool, truncated: bool) -> None:
-        """The turn has brought each seat's own reward and flags."""
+        """Write the checksum. The arguments are unused: `_observe` wrote each seat's values."""
         self._row["check"][()] = zlib.crc32(self._raw.data)
         self.running = True in self._row["alive"].tolist()
 

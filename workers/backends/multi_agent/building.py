@@ -22,7 +22,7 @@ from envwire.workers.backends.permissions import Permissions
 
 
 def registered() -> list[str]:
-    """Return the ids in PettingZoo's registry. Without its import, nobody has added any."""
+    """Return the ids in PettingZoo's registry, or none if PettingZoo has not been imported."""
     zoo = sys.modules.get("pettingzoo")
     return [*getattr(zoo, "aec_registry", ()), *getattr(zoo, "parallel_registry", ())]
 
@@ -50,6 +50,7 @@ def from_instance(
     name: str = "",
     most_steps: int | None = None,
 ) -> Backend:
+    """Return the back end for a PettingZoo env that has already been made."""
     name = name or str(getattr(env, "metadata", {}).get("name") or type(env.unwrapped).__name__)
     kind = AECEnvAdapter if isinstance(env, _library().AECEnv) else ParallelEnvAdapter
     seated = kind(env, name, dict(options))
@@ -57,7 +58,7 @@ def from_instance(
 
 
 def find(name: str) -> tuple[str, Any]:
-    """Return a game's interface, simultaneous if it has that, and its entry in the registry."""
+    """Return a game's API ("parallel" if it has one, else "aec") and its registry entry."""
     zoo = _library()
     errors, id = zoo.env_registry.exceptions, multi_agent_names.registry_id(name)
     for api in ("parallel", "aec"):
@@ -71,8 +72,8 @@ def find(name: str) -> tuple[str, Any]:
 
 
 def preload(name: str) -> None:
-    """Import a game before workers are forked. Each would spend most of a second on it."""
-    with contextlib.suppress(Exception):  # The worker says what is wrong.
+    """Import a game before workers are forked, which saves each of them most of a second."""
+    with contextlib.suppress(Exception):  # The worker will report the error.
         importlib.import_module(find(name)[1].entry_point.partition(":")[0])
 
 

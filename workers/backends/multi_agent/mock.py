@@ -1,4 +1,4 @@
-"""A scripted game of several seats. docs/testing.md lists its options."""
+"""A scripted multi-agent env for tests. docs/testing.md lists its options."""
 
 from __future__ import annotations
 
@@ -24,16 +24,22 @@ _DEFAULTS: dict[str, Any] = {
     "num_actions": 6,
     "echo": False,
 }
-_FAULT_OPTIONS = [name for name in names.MOCK_OPTIONS if name not in names.MOCK_SCRIPT]
 _NEVER = 2**62
-_INDEX, _GAMES, _STEPS, _MOVER, _ACTIONS = range(5)  # Places in the state; an action per seat.
+# Indices into `_state`. From _ACTIONS on, it has each seat's last action.
+_INDEX, _GAMES, _STEPS, _MOVER, _ACTIONS = range(5)
 
 
 class MultiAgentMock(MultiAgentEnv, CloneableEnv):
-    """A seat sees its env's index, the games since the seed, the steps, itself and its action."""
+    """The multi-agent mock.
+
+    A seat observes five numbers: the env's index in the pool, the games since the last seed, the
+    steps of this game, the seat's own index, and its last action.
+    """
 
     def __init__(self, spec: EnvSpec, generation: int) -> None:
-        checks.keywords("The multi-seat mock", spec.options, [*_DEFAULTS, *_FAULT_OPTIONS])
+        checks.keywords(
+            "The multi-agent mock", spec.options, [*_DEFAULTS, *names.MOCK_FAULT_OPTIONS]
+        )
         script = {name: spec.options.get(name, default) for name, default in _DEFAULTS.items()}
         seats = checks.integer("seats", script["seats"], 1, limits.MAX_SEATS)
         turn_based = checks.flag("turn_based", script["turn_based"])

@@ -1,4 +1,4 @@
-"""PettingZoo's two kinds of env, simultaneous and turn-based, as seats."""
+"""Adapts PettingZoo's two APIs, Parallel and AEC (turn-based), to MultiAgentEnv."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from envwire.workers.backends.multi_agent.backend import MultiAgentEnv, Turn
 
 
 class _PettingZooAdapter(MultiAgentEnv):
+    """What both adapters share. Seat i is `possible_agents[i]`."""
+
     def __init__(self, env: Any, name: str, settings: dict[str, Any], turn_based: bool) -> None:
         agents = list(getattr(env, "possible_agents", ()))
         if not agents:
@@ -30,11 +32,12 @@ class _PettingZooAdapter(MultiAgentEnv):
 
     def _reset(self, seed: int | None, options: dict[str, Any] | None) -> Any:
         self.ended.clear()
-        if seed is None:  # Most of these envs would take a seed from the system.
+        if seed is None:  # Most PettingZoo envs would otherwise seed from the OS.
             seed = int(self.np_random.integers(2**31))
         return self._env.reset(seed=seed, options=options)
 
     def _note(self, turn: Turn, agent: Any, obs: Any, info: Any) -> None:
+        """Record an agent's observation, info and action mask in `turn`."""
         seat = self._seats[agent]
         if obs is not None:
             turn.obs[seat] = obs
@@ -52,6 +55,8 @@ class _PettingZooAdapter(MultiAgentEnv):
 
 
 class ParallelEnvAdapter(_PettingZooAdapter):
+    """For a ParallelEnv, in which all live agents act in each step."""
+
     def __init__(self, env: Any, name: str, settings: dict[str, Any]) -> None:
         super().__init__(env, name, settings, turn_based=False)
 
@@ -80,7 +85,11 @@ class ParallelEnvAdapter(_PettingZooAdapter):
 
 
 class AECEnvAdapter(_PettingZooAdapter):
-    """A step is one move. The empty moves that PettingZoo wants of dead agents are made here."""
+    """For an AECEnv. One step is one agent's move.
+
+    PettingZoo also expects a `step(None)` for each agent that is done. This adapter makes those
+    calls itself.
+    """
 
     def __init__(self, env: Any, name: str, settings: dict[str, Any]) -> None:
         super().__init__(env, name, settings, turn_based=True)
@@ -95,12 +104,12 @@ class AECEnvAdapter(_PettingZooAdapter):
         return self._turn()
 
     def _turn(self) -> Turn:
-        env, seats = self._env, self._seats  # Each attribute is read through all of its wrappers.
+        env, seats = self._env, self._seats  # Attribute reads pass through all wrappers: do few.
         ended: list[int] = []
         cut: list[int] = []
         turn = Turn(alive=(), acting=(), terminated=ended, truncated=cut)
         for _ in range(len(seats) + 1):
-            # `rewards` are the latest step's, for every agent: also for those that wait.
+            # `rewards` has the latest step's reward for every agent, including those that wait.
             for agent, reward in env.rewards.items():
                 turn.rewards[seats[agent]] = turn.rewards.get(seats[agent], 0.0) + reward
             terminated, truncated, infos = env.terminations, env.truncations, env.infos

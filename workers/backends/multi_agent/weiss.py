@@ -12,7 +12,7 @@ _BOTH = (0, 1)
 
 
 class MultiAgentWeiss(MultiAgentEnv):
-    """weiss-sim shows only the view of the seat to move, so the other keeps its last."""
+    """weiss-sim observes only for the seat to move, so the other keeps its last observation."""
 
     def __init__(self, game: WeissEnv) -> None:
         assert game.spec is not None
@@ -28,7 +28,8 @@ class MultiAgentWeiss(MultiAgentEnv):
         ((mover, action),) = actions.items()
         obs, reward, terminated, truncated, info = self._game.step(action)
         turn = self._turn(obs, info)
-        # weiss-sim pays the mover. The game is zero-sum, but a timeout costs both seats alike.
+        # weiss-sim's reward is for the seat that moved. The game is zero-sum, so the other seat
+        # gets the negative, except that a timeout penalizes both equally.
         turn.rewards = {mover: reward, 1 - mover: reward if truncated else 0.0 - reward}
         if terminated or truncated:
             turn.alive = turn.acting = ()
