@@ -1,4 +1,8 @@
-"""Hands `make` and its kin to the trainer, for `envwire train` and `envwire eval`."""
+"""Entry points of `envwire train` and `envwire eval`.
+
+`envwire.trainer` is a lower layer than `make` and may not import it. This module bundles the env
+constructors in an `EnvFactory`, and binds the trainer's functions to that factory.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +19,7 @@ from envwire.workers.backends import multi_agent_names, names
 
 
 def _settings_of_id(env: str, options: dict[str, Any]) -> dict[str, Any]:
+    """Return the `make` keywords that an Atari id implies, less those that `options` override."""
     return {k: v for k, v in names.settings_of_id(env).items() if k in keys_left_to_ids(options)}
 
 

@@ -1,6 +1,6 @@
-"""The `envwire` command. Read `app`, which finds each command in a module beside it.
+"""The `envwire` command line. `app` maps each command to the module that implements it.
 
-A command imports what it needs when it runs, so that start-up is quick.
+A command imports its dependencies only when it runs, so that start-up is fast.
 """
 
 from envwire.cli.app import main

@@ -1,4 +1,4 @@
-"""The `envwire` command."""
+"""The entry point of the `envwire` command."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import typer
 from envwire.protocol.errors import Error, UsageError
 from envwire.system.machine import ONE_THREAD
 
-# Each command is the function of its name in this module of `envwire.cli`.
+# Maps each command to its module in `envwire.cli`. The function there has the command's name.
 _COMMANDS = {
     "demo": "demo",
     "games": "games",
@@ -29,12 +29,16 @@ _COMMANDS = {
 
 
 def main() -> None:
+    """Run the command in `sys.argv`. An envwire error prints one line, with no traceback.
+
+    The exit status is then 2 for a usage error, and 1 for any other.
+    """
     asked = sys.argv[1] if len(sys.argv) > 1 else ""
     if asked in ("serve", "worker"):
-        os.environ.update(ONE_THREAD | dict(os.environ))  # Before numpy is imported.
+        os.environ.update(ONE_THREAD | dict(os.environ))  # Limit BLAS threads before numpy loads.
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
     app.callback(help="An environment server for reinforcement learning.")(lambda: None)
-    for name in [asked] if asked in _COMMANDS else _COMMANDS:
+    for name in [asked] if asked in _COMMANDS else _COMMANDS:  # Import only what is needed.
         module = importlib.import_module(f"envwire.cli.{_COMMANDS[name]}")
         app.command(name)(getattr(module, name))
     try:

@@ -1,4 +1,4 @@
-"""`envwire bench`."""
+"""`envwire bench`: parses the flags, and runs the benchmark in `envwire.bench`."""
 
 import json
 import sys
@@ -14,26 +14,26 @@ def bench(
     game: Annotated[
         list[str] | None,
         Option(
-            help="Atari games, with commas between; `envwire games` lists them. The sections "
-            "throughput, large, single, tcp and games play each, the others the first. "
-            "Default: pong."
+            help="Comma-separated Atari games; `envwire games` lists them. The sections "
+            "throughput, large, single, tcp and games play all of them, and the other sections "
+            "only the first. Default: pong."
         ),
     ] = None,
-    all_games: Annotated[bool, Option(help="Have the section games play all 104.")] = False,
-    num_envs: Annotated[int, Option(help="Envs in each contender's pool.")] = 16,
+    all_games: Annotated[bool, Option(help="Play all 104 games in the games section.")] = False,
+    num_envs: Annotated[int, Option(help="Envs per pool in most sections.")] = 16,
     large_envs: Annotated[
-        int, Option(help="The same for the other sections, of which some take a multiple.")
+        int, Option(help="Envs per pool where a section needs many. Some use a multiple.")
     ] = 64,
-    envs_per_core: Annotated[int, Option(help="The same for scaling, per core.")] = 8,
-    policy_ms: Annotated[float, Option(help="How long the policy section waits a batch.")] = 2.0,
+    envs_per_core: Annotated[int, Option(help="Envs per core in the scaling section.")] = 8,
+    policy_ms: Annotated[float, Option(help="The policy section's delay per batch.")] = 2.0,
     slices: Annotated[int, Option(help="Timed slices for each contender.")] = 16,
     slice_seconds: Annotated[float, Option(help="The length of a slice.")] = 0.5,
     contenders: Annotated[
         list[str] | None,
         Option(
-            help="Whose throughput to measure, with commas between: limit, emulator, gymnasium, "
-            "ale, ale-async, envpool, envpool-async, envwire, envwire-auto, envwire-async. "
-            "Default: all."
+            help="What the throughput section compares, comma-separated: limit, emulator, "
+            "gymnasium, ale, ale-async, envpool, envpool-async, envwire, envwire-auto, "
+            "envwire-async. Default: all."
         ),
     ] = None,
     sections: Annotated[

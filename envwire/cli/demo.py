@@ -1,4 +1,4 @@
-"""`envwire demo`."""
+"""`envwire demo`: plays Atari games at random, and checks that snapshots replay exactly."""
 
 import time
 from collections import Counter
@@ -14,7 +14,9 @@ if TYPE_CHECKING:
 
 _CHECKED_STEPS = 50
 _FILMED_ENVS = 16
-_GIF_GAME_SECONDS = 160  # ffmpeg holds all frames to choose a palette: 5 MB per game and second.
+# The most seconds of a GIF, summed over its games. ffmpeg holds all frames in memory to choose the
+# palette, at 5 MB per game and second.
+_GIF_GAME_SECONDS = 160
 
 
 def demo(
@@ -58,8 +60,8 @@ def demo(
     ) as pool:
         workers = len(set(pool.worker_pids))
         counts = Counter(listed)
-        told = ", ".join(f"{count} x {game}" for game, count in counts.items())
-        print(f"Playing {told} at random, in {workers} workers.")
+        summary = ", ".join(f"{count} x {game}" for game, count in counts.items())
+        print(f"Playing {summary} at random, in {workers} workers.")
         pool.action_space.seed(0)
         if video is not None:
             _film(pool, video, seconds)
@@ -80,7 +82,7 @@ def _check_video(path: Path, num_envs: int, seconds: float) -> None:
 
 
 def _film(pool: "Pool", path: Path, seconds: float) -> None:
-    """Film at the console's own speed, ahead of the timed play, which encoding would slow."""
+    """Record a real-time video. Doing so in `_play` would lower the speed that it reports."""
     from envwire.cli.mosaic import mosaic
     from envwire.trainer.evaluation.video import Video
 
@@ -95,6 +97,7 @@ def _film(pool: "Pool", path: Path, seconds: float) -> None:
 
 
 def _play(pool: "Pool", seconds: float) -> None:
+    """Step at random for `seconds`, and print the speed and the scores."""
     import numpy as np
     from rich import progress
 
@@ -121,7 +124,7 @@ def _play(pool: "Pool", seconds: float) -> None:
 
 
 def _check_snapshots(pool: "Pool") -> None:
-    """Play on from a clone, restore it from its byte form, and play the same actions again."""
+    """Take snapshots and play on. Then restore them from bytes, and expect the same results."""
     import numpy as np
 
     from envwire.client.state.snapshot import Snapshot

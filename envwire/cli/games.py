@@ -1,4 +1,4 @@
-"""`envwire games`."""
+"""`envwire games`: lists the names of the envs that can be served."""
 
 import sys
 import textwrap
@@ -42,6 +42,6 @@ def _names(kind: str) -> list[str]:
     if kind == "gymnasium":
         import gymnasium
 
-        # Retired ids have a function that only raises in place of an entry point.
+        # Skip retired ids, whose entry point is a function that only raises an error.
         return [id for id, spec in gymnasium.registry.items() if isinstance(spec.entry_point, str)]
     return [*(name for each in _KINDS[:-1] for name in _names(each)), "mock"]

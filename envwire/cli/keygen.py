@@ -1,4 +1,4 @@
-"""`envwire keygen`."""
+"""`envwire keygen`: makes a key pair for encrypted connections."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""Lays out one picture of many games: each screen, and beside it what the agent sees."""
+"""Lays out one frame of the demo's video: each game's screen, with its observation beside it."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-_GAP, _SEAM = 12, 2  # Pixels around each game, and between the parts of one.
+_GAP, _SEAM = 12, 2  # Pixels between games, and between the frames of one stack.
 _BACKGROUND = 32
 
 

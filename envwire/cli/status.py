@@ -1,4 +1,4 @@
-"""`envwire status`."""
+"""`envwire status`: asks a daemon for its status, and prints it as a table or as JSON."""
 
 import contextlib
 import datetime
@@ -17,7 +17,7 @@ from envwire.protocol.addresses import parse_address
 from envwire.protocol.errors import ProtocolError, UsageError, printable
 
 Option = typer.Option
-_TIMEOUT_S = 30.0  # A daemon answers nobody while it starts a large pool.
+_TIMEOUT_S = 30.0  # A daemon does not reply while it starts a large pool.
 _WATCH_INTERVAL_S = 1.0
 
 
@@ -67,7 +67,7 @@ def status(
 def _view(report: dict[str, Any]) -> Group:
     sessions = report["sessions"]
     summary = (
-        f"envwire {report['version']}, pid {report['pid']}, up {_span(report['uptime_s'])}"
+        f"envwire {report['version']}, pid {report['pid']}, up {_duration(report['uptime_s'])}"
         + ", draining" * bool(report["draining"]),
         f"sessions {len(sessions)}, workers {report['workers']}, envs {report['envs']}, "
         f"steps/s {report['steps_per_s']:,.0f}, memory {_mebibytes(report['memory_bytes'])}, "
@@ -81,7 +81,7 @@ def _view(report: dict[str, Any]) -> Group:
         cells = (
             session["session"],
             session["client"],
-            _span(session["age_s"]),
+            _duration(session["age_s"]),
             f"{session['worker_count']}" + f" ({dead} dead)" * bool(dead),
             session["envs"],
             f"{session['steps_per_s']:,.0f}",
@@ -93,11 +93,11 @@ def _view(report: dict[str, Any]) -> Group:
 
 
 def _plain(value: Any) -> Text:
-    """Keep a peer's text from being read as markup or as terminal codes."""
+    """Escape text from the daemon, so that it cannot act as markup or as terminal codes."""
     return Text(printable(str(value)[:200]))
 
 
-def _span(seconds: float) -> str:
+def _duration(seconds: float) -> str:
     return str(datetime.timedelta(seconds=round(seconds)))
 
 

@@ -1,4 +1,4 @@
-"""`envwire thrust`."""
+"""`envwire thrust`: prints the settings that connect thrust-rl to `envwire.thrust`."""
 
 import shlex
 import sys

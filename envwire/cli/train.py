@@ -1,4 +1,4 @@
-"""`envwire train` and `envwire eval`."""
+"""`envwire train` and `envwire eval`: parses their flags, and calls `envwire.training`."""
 
 import ast
 import dataclasses
@@ -18,7 +18,7 @@ from envwire.protocol.errors import UsageError
 from envwire.system.extras import require
 from envwire.system.files import check_writable
 from envwire.system.folders import user_folder
-from envwire.trainer.runs.hardware.launch import Launch
+from envwire.trainer.runs.hardware.launch import RankLauncher
 from envwire.trainer.runs.recipes import RECIPES
 from envwire.trainer.runs.settings import ATARI, ATARI_ON_GPU, PQN, PQN_ON_ATARI, TrainSettings
 from envwire.trainer.selfplay.settings import ATARI_OPPONENTS, BOARD_GAMES, SelfPlaySettings
@@ -36,7 +36,11 @@ EnvOptions = Annotated[
 
 
 def _with_setting_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Replace `**settings` by one flag per field of the settings, None unless it is given."""
+    """Give `command` one flag for each field of `TrainSettings` and `SelfPlaySettings`.
+
+    Typer reads a function's signature, so this replaces `**settings` there by one parameter per
+    field. Each defaults to None, meaning "not given", since the real default depends on the env.
+    """
     parameters = list(inspect.signature(command).parameters.values())[:-1]
     tables = {
         "Atari": ATARI | ATARI_OPPONENTS,
@@ -67,7 +71,7 @@ def train(
     env: Annotated[str | None, typer.Argument(help="A game, ROM path or Gymnasium id.")] = None,
     out: Annotated[Path | None, Option(help="The run's folder. Default: runs/ENV-TIME.")] = None,
     resume: Annotated[
-        Path | None, Option(help="A run's folder or checkpoint to go on from.")
+        Path | None, Option(help="A run's folder or checkpoint to resume from.")
     ] = None,
     recipe: Annotated[
         str | None, Option(help=f"Settings by name: {', '.join(RECIPES)}. Flags override them.")
@@ -90,11 +94,12 @@ def train(
     """Train an agent with PPO or PQN, on the GPU if there is one."""
     from envwire import training
 
+    # Each rank runs this same command line, but under torchrun, which sets LOCAL_WORLD_SIZE.
     launches = (
         checks.integer("--ranks", ranks, 1, 1024) > 1 and "LOCAL_WORLD_SIZE" not in os.environ
     )
     _ensure_temporary_folder()
-    launch = Launch(ranks, sys.argv[1:]) if launches else None
+    launch = RankLauncher(ranks, sys.argv[1:]) if launches else None
     settings["recipe"] = recipe
     given = {name: value for name, value in settings.items() if value is not None}
     options = _options(option) | _connection(address, key, server_key)
@@ -155,7 +160,7 @@ def eval(
     else:
         if env is not None or against is not None:
             raise UsageError("--suite names the games itself. Leave out --env and --against.")
-        if plot is not None:  # Not only after hours of play.
+        if plot is not None:  # Fail now, and not after hours of play.
             require("plot", "--plot", "matplotlib")
             check_writable(plot)
         if checkpoint is None:
@@ -171,7 +176,10 @@ def eval(
 
 
 def _ensure_temporary_folder() -> None:
-    """Torch, torchrun and matplotlib need one. If none is writable, give them our own folder."""
+    """Point TMPDIR at envwire's own folder if no temporary folder is writable.
+
+    Torch, torchrun and matplotlib all need one.
+    """
     try:
         tempfile.gettempdir()
     except FileNotFoundError:
@@ -181,12 +189,14 @@ def _ensure_temporary_folder() -> None:
 def _connection(
     address: list[str] | None, key: Path | None, server_key: list[Path] | None
 ) -> dict[str, Any]:
+    """Turn the flags for connecting to daemons into keywords for `make`."""
     servers = server_key[0] if server_key and len(server_key) == 1 else server_key
     named = {"address": address, "key": key, "server_key": servers}
     return {name: value for name, value in named.items() if value}
 
 
 def _options(pairs: list[str] | None) -> dict[str, Any]:
+    """Parse the `-o KEY=VALUE` flags into keywords for `make`."""
     options = {}
     for pair in pairs or []:
         name, equals, text = (part.strip() for part in pair.partition("="))
@@ -197,7 +207,7 @@ def _options(pairs: list[str] | None) -> dict[str, Any]:
 
 
 def _value(text: str) -> Any:
-    """Read a Python literal. Anything else, such as a bare word, is text."""
+    """Parse a Python literal, or true, false, none or null. Anything else stays a string."""
     words = {"true": True, "false": False, "none": None, "null": None}
     if text.casefold() in words:
         return words[text.casefold()]

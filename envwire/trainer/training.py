@@ -1,6 +1,7 @@
-"""What `envwire train` does: settle the env and the settings, start a learner, and run it.
+"""Implements `envwire train`: resolves the env and the settings, starts a learner, and runs it.
 
-Torch loads only after the cheap checks, so that a mistake or a missing extra is told at once.
+Torch is imported only after the cheap checks, so that a mistake or a missing extra is reported at
+once. Continue with `ppo/run.py`, which is the training loop.
 """
 
 from __future__ import annotations
@@ -14,10 +15,10 @@ from typing import TYPE_CHECKING, Any
 from envwire.protocol.errors import UsageError, printable
 from envwire.system.extras import require
 from envwire.trainer.evaluation.settings import refuse_options
-from envwire.trainer.runs.checkpoint import Checkpoint, Task, read_checkpoint
+from envwire.trainer.runs.checkpoint import Checkpoint, TrainingTask, read_checkpoint
 from envwire.trainer.runs.env_factory import EnvFactory
 from envwire.trainer.runs.folder import choose_folder, locked_folder
-from envwire.trainer.runs.hardware.launch import Launch
+from envwire.trainer.runs.hardware.launch import RankLauncher
 from envwire.trainer.runs.recipes import with_recipe
 from envwire.trainer.runs.resume import (
     RESERVED_OPTIONS,
@@ -44,14 +45,29 @@ def train(
     out: Path | None = None,
     resume: Path | None = None,
     self_play: bool = False,
-    launch: Launch | None = None,
+    launch: RankLauncher | None = None,
 ) -> Path:
-    """Train with `options` for `make` and the `given` settings. Return the run's folder.
+    """Train an agent, or continue training one.
 
-    With `launch`, this process only checks all that, and its ranks train.
+    Args:
+        factory: Makes the envs.
+        env: The env's name. With `resume` it may be None.
+        options: Keywords for `make`.
+        given: The settings that the user chose: fields of `TrainSettings` and `SelfPlaySettings`,
+            and "recipe". The others come from the checkpoint or from the defaults.
+        out: The run's folder. By default the checkpoint's folder, or `runs/ENV-TIME`.
+        resume: A checkpoint, or the folder of a run, to continue from.
+        self_play: Train in a multi-agent env, against past versions of the agent.
+        launch: If given, this process only checks the arguments. It then starts the ranks, each of
+            which calls this function without `launch`.
+
+    Returns:
+        The run's folder.
     """
     require("train", "Training", "torch", "tensorboard", "matplotlib")
     refuse_options("Training", options, *RESERVED_OPTIONS)
+
+    # Merge the flags with a recipe or a checkpoint.
     checkpoint = None if resume is None else read_checkpoint(resume)
     if "recipe" in given:
         if resume is not None or self_play or env is None:
@@ -64,44 +80,49 @@ def train(
     is_atari = factory.is_atari if self_play_settings is None else factory.is_multi_agent_atari
     if env is not None and self_play_settings is not None:
         env = factory.multi_agent_name(env)
-    names_precision = "precision" in given
+    precision_was_given = "precision" in given
     if checkpoint is not None:
         env, options, given = merge_with_checkpoint(factory, checkpoint, env, options, given)
     elif env is None:
         raise UsageError("Name an env, as in `envwire train pong`, or a run to --resume.")
     elif is_atari(env):
-        # A checkpoint has the game's plain name, so the rules of an id go into its options.
+        # A checkpoint stores only the game's plain name. So the settings that an id such as
+        # PongNoFrameskip-v4 implies are made explicit options, which it does store.
         options = {"reward_clip": True} | factory.settings_of_id(env, options) | options
 
     from envwire.trainer.runs.hardware.devices import choose_device, find_device
     from envwire.trainer.runs.hardware.ranks import Ranks
     from envwire.trainer.runs.plan import RunPlan
 
+    # Choose the device, on which the remaining defaults depend.
     ranks = Ranks()
     if launch is None:
         device = choose_device(given.get("device", "auto"), ranks.local_rank)
     else:  # The launcher only checks that its last rank has a device.
         device = find_device(given.get("device", "auto"), launch.ranks - 1)
-    if checkpoint is not None and not names_precision:
+    if checkpoint is not None and not precision_was_given:
         given["precision"] = saved_precision(checkpoint, device.type)
     settings = settings_for(given, is_atari(env), device.type == "cuda")
     if checkpoint is not None:
         check_resumable(checkpoint, settings, launch.ranks if launch else ranks.size)
+
+    # Train in this process, or start the ranks that will.
     folder = choose_folder(factory.canonical_name(env), out, checkpoint)
     plan = RunPlan(factory, env, options, settings, device, ranks)
     if launch is None:
-        _carry_out(plan, self_play_settings, checkpoint, folder)
+        _train_on_this_rank(plan, self_play_settings, checkpoint, folder)
     else:
         with locked_folder(folder, checkpoint):
-            if self_play_settings is None:
+            if self_play_settings is None:  # Report a bad env once, and not from every rank.
                 factory.make(env, 1, **options).close()
         launch.run()
     return folder
 
 
-def _carry_out(
+def _train_on_this_rank(
     plan: RunPlan, self_play: SelfPlaySettings | None, checkpoint: Checkpoint | None, folder: Path
 ) -> None:
+    """Start the envs and the learner, restore `checkpoint` if there is one, and run the loop."""
     from envwire.trainer.ppo.run import run, summary
     from envwire.trainer.ppo.start import start_ppo
 
@@ -115,7 +136,7 @@ def _carry_out(
             learner, identity = cleanup.enter_context(start_ppo(plan))
         else:
             learner, identity = cleanup.enter_context(start_self_play(plan, self_play))
-        task = Task(
+        task = TrainingTask(
             env=plan.factory.canonical_name(plan.env),
             options=options,
             identity=identity,
@@ -130,8 +151,8 @@ def _carry_out(
         learner.rollout.stopwatch.seconds.clear()
         if ranks.rank == 0:
             envs = settings.num_envs * ranks.size
-            told = f"Training {plan.env} with {envs} envs on {plan.device}, into {folder}"
-            print(printable(told), file=sys.stderr)
+            banner = f"Training {plan.env} with {envs} envs on {plan.device}, into {folder}"
+            print(printable(banner), file=sys.stderr)
         run(learner, task, folder, ranks)
     if ranks.rank == 0:
         done = learner.counters.steps >= settings.total_steps
@@ -141,4 +162,5 @@ def _carry_out(
 
 
 def _as_argument(folder: Path) -> str:
+    """Spell `folder` so that a command does not take it for a flag."""
     return f"./{folder}" if str(folder).startswith("-") else str(folder)

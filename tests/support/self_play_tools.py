@@ -6,8 +6,8 @@ import torch
 from envwire.multi_agent import make_multi_agent
 from envwire.trainer.networks.agent import new_agent
 from envwire.trainer.runs.settings import TrainSettings
-from envwire.trainer.selfplay.inputs import seen_space
-from envwire.trainer.selfplay.rollout import SeatRollout
+from envwire.trainer.selfplay.inputs import input_space
+from envwire.trainer.selfplay.rollout import SelfPlayRollout
 
 ENV, GAME, STEP, SEAT, LAST_ACTION = range(5)  # What the mock shows.
 NEW = 1  # The version that is swapped in.
@@ -26,20 +26,20 @@ class Table:
 
     def __init__(self, pool, device="cpu"):
         self.pool, self.reads = pool, {}
-        self.spaces = spaces = seen_space(pool), pool.single_action_space
+        self.spaces = spaces = input_space(pool), pool.single_action_space
         self.networks = {
             version: new_agent(
                 *spaces, TrainSettings(seed=version, lstm=True, hidden_size=4), torch.device(device)
             )
             for version in (0, NEW)
         }
-        self.rollout = SeatRollout(pool, self.networks, steps=12)
+        self.rollout = SelfPlayRollout(pool, self.networks, steps=12)
         for version, network in self.networks.items():
             network.register_forward_pre_hook(lambda _, read, v=version: self._note(v, *read))
         for policy in range(pool.lineup.num_policies):
             pool.swap(policy, 0)
         pool.reset(seed=0)
-        self.rollout.catch_up()
+        self.rollout.take_initial_batches()
 
     def _note(self, version, obs, legal, first, memory):
         whole = self.rollout.inputs.obs[0]
@@ -67,19 +67,19 @@ class Table:
         self.act(in_flight)
         swap = None if swapped is None else self.rollout.swap(swapped, NEW, "now")
         self.receive(in_flight)
-        news, later = np.array(self.rollout.inputs.news).T, []
+        outcomes, later = np.array(self.rollout.inputs.outcomes).T, []
         for _ in range(3):
             self.reads = {}
             self.act(groups)
             self.receive(groups)
             later.append(self.reads)
-        return swap, news, later
+        return swap, outcomes, later
 
 
 def check_swap(pool, policies, swapped, steps, in_flight, device="cpu"):
-    """Compare a run with a swap to one without. Return the latter's news and reads."""
+    """Compare a run with a swap to one without. Return the latter's outcomes and reads."""
     _, usual_news, usual = Table(pool, device).play(steps, in_flight, None)
-    swap, news, reads = Table(pool, device).play(steps, in_flight, swapped)
+    swap, outcomes, reads = Table(pool, device).play(steps, in_flight, swapped)
     envs = [env for env, own in enumerate(policies) if swapped in own]
     assert swap.envs.tolist() == envs
     assert len(reads[0]) == np.size(policies)
@@ -89,10 +89,10 @@ def check_swap(pool, policies, swapped, steps, in_flight, device="cpu"):
             assert read["obs"][STEP:] == [0, read["seat"], -1]
             assert read["first"]
             assert not np.any(read["memory"])
-            assert not news[row].any()
+            assert not outcomes[row].any()
             assert read["version"] == (NEW if pool.lineup.policy[row] == swapped else 0)
             assert reads[1][row]["obs"][:SEAT] == [env, read["obs"][GAME], 1]
         else:
             assert [each[row] for each in reads] == [each[row] for each in usual]
-            assert news[row].tolist() == usual_news[row].tolist()
+            assert outcomes[row].tolist() == usual_news[row].tolist()
     return usual_news, usual[0]

@@ -27,7 +27,7 @@ from envwire.trainer.ppo.start import start_ppo
 from envwire.trainer.runs.checkpoint import read_checkpoint
 from envwire.trainer.runs.hardware import cuda_graphs, devices
 from envwire.trainer.runs.hardware.devices import Uploader, choose_device
-from envwire.trainer.runs.hardware.launch import Launch
+from envwire.trainer.runs.hardware.launch import RankLauncher
 from envwire.trainer.runs.plan import RunPlan
 from envwire.trainer.runs.settings import TrainSettings
 
@@ -191,8 +191,8 @@ def graph_type(device, monkeypatch):
         return torch.cuda.CUDAGraph
     cuda = mock.MagicMock(CUDAGraph=Tape)
     monkeypatch.setattr(cuda_graphs, "torch", mock.Mock(cuda=cuda, Generator=torch.Generator))
-    monkeypatch.setattr(cuda_graphs, "_replay", lambda _: True)
-    monkeypatch.setattr(cuda_graphs, "_FINDS_GENERATORS", False)
+    monkeypatch.setattr(cuda_graphs, "_graphs_match_eager", lambda _: True)
+    monkeypatch.setattr(cuda_graphs, "_TORCH_REGISTERS_GENERATORS", False)
     for user in (learner, rollout):
         monkeypatch.setattr(
             user, "CudaGraphs", lambda _, on, *__: cuda_graphs.CudaGraphs(torch.device("cuda"), on)
@@ -266,7 +266,7 @@ def test_each_rank_gets_a_gpu_of_its_own_without_tf32(three_gpus):
 
 
 def test_the_launcher_checks_the_gpus_of_its_ranks_and_uses_none(three_gpus, ipc, tmp_path):
-    launch = mock.Mock(Launch, ranks=2)
+    launch = mock.Mock(RankLauncher, ranks=2)
     train = functools.partial(training.train, "mock", {"address": ipc}, out=tmp_path, launch=launch)
     train({"device": "cuda:1"})
     with pytest.raises(envwire.UsageError, match="no CUDA device 3 for rank 1"):
@@ -315,7 +315,7 @@ def test_cuda_goes_on_after_a_failed_recording():
 
 @needs_cuda
 def test_graphs_pass_their_check():
-    assert cuda_graphs._replay(choose_device("cuda"))
+    assert cuda_graphs._graphs_match_eager(choose_device("cuda"))
 
 
 @needs_cuda

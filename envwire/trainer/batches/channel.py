@@ -1,15 +1,24 @@
-"""The socket between a collector and its consumer. Each message is a msgpack list.
+"""The unix socket between a collector and its consumer.
 
-    collector to consumer                consumer to collector
-    hello  version, description          want     how many batches it has asked for in all
-    batch  slot, group                   release  slot
-    done   the answer to a request       step     group, the bytes of each action array
-    failed fatal, code, text, traceback  clone / restore states / reset seed: the requests
-    ring   a new one, for later batches  follow   it takes `ring`, if the description "renews"
-                                         close
+Each message is a msgpack list that begins with its kind. The collector sends:
 
-A slot belongs to the consumer from `batch` to `release`, and otherwise to the collector. The
-messages are also the memory barriers. A ring's descriptor travels with its message's first byte.
+    hello    version, description          The first message. It carries the ring's descriptor.
+    batch    slot, group                   This slot now holds the group's next step.
+    ring                                   Carries the descriptor of a new ring, for later batches.
+    done     result                        The reply to clone, restore or reset.
+    failed   fatal, code, text, traceback  An error. After a fatal error the collector exits.
+
+The consumer sends:
+
+    step     group, bytes of each action array
+    want     count                         It is waiting for its `count`-th batch.
+    release  slot
+    clone / restore states / reset seed    Requests, answered by `done` or `failed`.
+    close
+
+A slot belongs to the consumer from `batch` to `release`, and otherwise to the collector. Sending
+and receiving a message are also the memory barriers for the shared slots. A file descriptor is
+attached to the first byte of its message.
 """
 
 from __future__ import annotations
@@ -28,25 +37,28 @@ from envwire.protocol import checks
 from envwire.protocol.errors import ConnectError, ProtocolError
 from envwire.system import host
 
-VERSION = 1
+VERSION = 2
 MAX_WAIT_S = 1e6
 _MAX_MESSAGE_BYTES = 2**31 - 1
-_open: weakref.WeakSet[Channel] = weakref.WeakSet()
+_open_channels: weakref.WeakSet[Channel] = weakref.WeakSet()
 
 
 class Channel:
-    """Owns `connection`. If the peer is gone, a ConnectError says `when_lost`."""
+    """One end of the socket. It owns `connection`.
 
-    def __init__(self, connection: socket.socket, when_lost: str) -> None:
-        self.descriptors: list[int] = []  # Received, and the owner's to close.
-        self._socket, self._when_lost = connection, when_lost
+    If the peer is gone, `send` and `receive` raise `ConnectError(lost_message)`.
+    """
+
+    def __init__(self, connection: socket.socket, lost_message: str) -> None:
+        self.descriptors: list[int] = []  # File descriptors received. Whoever pops one closes it.
+        self._socket, self._lost_message = connection, lost_message
         self._socket.setblocking(True)
         self._unpacker = msgpack.Unpacker(max_buffer_size=_MAX_MESSAGE_BYTES)
         self._poller = select.poll()
         self._poller.register(connection, select.POLLIN)
-        _open.add(self)
+        _open_channels.add(self)
 
-    def limit_sends(self, timeout_s: float) -> None:
+    def set_send_timeout(self, timeout_s: float) -> None:
         seconds, fraction = divmod(timeout_s, 1)
         limit = struct.pack("ll", int(seconds), int(fraction * 1e6))
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
@@ -59,10 +71,10 @@ class Channel:
                 data = data[1:]
             self._socket.sendall(data, host.NO_SIGPIPE)
         except OSError:
-            raise ConnectError(self._when_lost) from None
+            raise ConnectError(self._lost_message) from None
 
     def receive(self, timeout_s: float | None) -> list[Any] | None:
-        """Return the next message, or None if there is none in time."""
+        """Return the next message, or None on a timeout. A `timeout_s` of None waits for ever."""
         deadline = None if timeout_s is None else time.monotonic() + timeout_s
         while (message := self._unpack()) is None:
             left_ms = None if deadline is None else max(deadline - time.monotonic(), 0) * 1000
@@ -71,14 +83,15 @@ class Channel:
             try:
                 data, descriptors, _, _ = socket.recv_fds(self._socket, 1 << 16, 1)
             except OSError:
-                raise ConnectError(self._when_lost) from None
+                raise ConnectError(self._lost_message) from None
             self.descriptors += descriptors
             if not data:
-                raise ConnectError(self._when_lost)
+                raise ConnectError(self._lost_message)
             self._unpacker.feed(data)
         return message
 
     def _unpack(self) -> list[Any] | None:
+        """Return the next complete message among the bytes received so far, or None."""
         try:
             message = self._unpacker.unpack()
         except msgpack.OutOfData:
@@ -110,8 +123,8 @@ def becomes_readable(connection: socket.socket, timeout_s: float) -> bool:
 
 
 def _close_inherited() -> None:
-    """A forked child that kept the socket open would hide its parent's death from the peer."""
-    for channel in _open:
+    """Close all channels in a forked child. An open copy would hide the parent's death."""
+    for channel in _open_channels:
         channel.close()
 
 

@@ -1,4 +1,4 @@
-"""The collector: owns a pool, steps it as its consumer says, and writes the results to the ring."""
+"""The collector: steps a pool with the consumer's actions, and writes the results to the ring."""
 
 from __future__ import annotations
 
@@ -19,20 +19,27 @@ from envwire.protocol import checks, codec, ragged, rows, spaces, values
 from envwire.protocol.errors import ConnectError, Error, ProtocolError, SnapshotError, UsageError
 from envwire.steppath.ring import BlockLayout
 from envwire.trainer.batches.channel import VERSION, Channel
-from envwire.trainer.batches.scores import Scores
+from envwire.trainer.batches.scores import ScoreTracker
 from envwire.trainer.batches.slots import Slots
 
-_FROM_POOL = {"reward": "float32", "terminated": "bool", "truncated": "bool", "error_code": "uint8"}
-_FROM_SCORES = {
+# The fields of a batch besides observations and masks, with their dtypes, by where they come from.
+_POOL_FIELDS = {
+    "reward": "float32",
+    "terminated": "bool",
+    "truncated": "bool",
+    "error_code": "uint8",
+}
+_SCORE_FIELDS = {
     "first": "bool",
     "valid": "bool",
     "game_ended": "bool",
     "game_return": "float64",
     "game_length": "int64",
 }
-_STATE_HEAD = struct.Struct("<Hdq")  # Format, and the game's return and length; then a snapshot.
+# A cloned env's state is this header (format, return so far, length so far) and then a snapshot.
+_STATE_HEAD = struct.Struct("<Hdq")
 _STATE_FORMAT = 1
-_MAX_GROUPS = 64  # One unread notice per group must fit the socket's buffer.
+_MAX_GROUPS = 64  # One unread message per group must fit in the socket's buffer.
 
 
 def channel_to_consumer(connection: socket.socket) -> Channel:
@@ -43,12 +50,12 @@ def channel_to_consumer(connection: socket.socket) -> Channel:
 
 
 def report_failure(channel: Channel, error: Exception, fatal: bool) -> None:
-    told = codec.describe(error)
-    channel.send("failed", fatal, told.code, told.message, told.traceback)
+    described = codec.describe(error)
+    channel.send("failed", fatal, described.code, described.message, described.traceback)
 
 
-def ring_shape(pool: Pool, groups: int, slots: int | None) -> tuple[int, int]:
-    """Return the numbers of groups and slots, if the pool can be served that way."""
+def checked_ring_shape(pool: Pool, groups: int, slots: int | None) -> tuple[int, int]:
+    """Check that `pool` can be served in `groups`, and return the numbers of groups and slots."""
     if pool.config["autoreset_mode"] != "NextStep":
         raise UsageError("Batches need autoreset_mode='NextStep'. Leave that keyword out.")
     ragged.refuse_in(pool, "Shared-memory batches")
@@ -62,21 +69,22 @@ def ring_shape(pool: Pool, groups: int, slots: int | None) -> tuple[int, int]:
 
 
 @dataclass(slots=True)
-class _Owed:
-    """A batch that a group has yet to deliver."""
+class _PendingBatch:
+    """A batch that the collector has yet to publish."""
 
     group: int
-    ready: dict[str, np.ndarray] | None = None  # Its arrays, unless it is still stepping.
-    slot: int | None = None  # Its workers write there, if it had one when it began.
+    # The content after a reset or a restore. None for a step.
+    ready: dict[str, np.ndarray] | None = None
+    slot: int | None = None  # The slot reserved for the batch. None if no slot was free.
 
 
 class Collector:
-    """Serves one consumer. Batches go out in the order in which their actions came in."""
+    """Serves one consumer. Batches are published in the order in which their actions arrived."""
 
     def __init__(self, pool: Pool, channel: Channel, groups: int, slots: int) -> None:
-        self._pool, self._channel, self._scores = pool, channel, Scores(pool)
-        # Interleaved, so that every packed worker has envs of each group and none stands idle.
-        self._envs = [np.arange(group, pool.num_envs, groups) for group in range(groups)]
+        self._pool, self._channel, self._scores = pool, channel, ScoreTracker(pool)
+        # Groups are interleaved, so that a worker with several envs has work in every group.
+        self._group_envs = [np.arange(group, pool.num_envs, groups) for group in range(groups)]
         self._rows = pool.num_envs // groups
         self._masked = bool(rows.masked_actions(pool.single_action_space))
         self._layout = Layout(
@@ -86,30 +94,23 @@ class Collector:
         self._obs_names = rows.observation_names(pool.single_observation_space)
         self._all_legal = pool._core.pipeline.observations.mask is None
         self._slot_count = slots
-        self._held: set[int] = set()
-        self._owed: deque[_Owed] = deque()
-        self._wanted = self._published = 0
+        self._held: set[int] = set()  # Slots that the consumer holds.
+        self._pending: deque[_PendingBatch] = deque()
+        self._wanted = self._published = 0  # Batches that were asked for, and sent, in total.
 
     def run(self) -> None:
-        """Return when the consumer closes. Raise if it dies, or if the pool fails."""
+        """Serve until the consumer closes. Raises if the consumer dies or the pool fails."""
         cleanup = contextlib.ExitStack()
         try:
             self._reset(None)
             self._share_ring(cleanup)
             while True:
-                # Waiting for one group while another has no actions yet would idle the workers.
-                able = self._owed and (self._owed[0].slot is not None or self._slots.free)
-                if able and len(self._owed) == len(self._envs):
-                    message = None
-                else:
-                    wanted = able and self._wanted > self._published
-                    message = self._channel.receive(0 if wanted else None)
-                if message is None:
+                if (message := self._next_message()) is None:
                     self._publish()
                 elif message == ["close"]:
                     return
                 else:
-                    self._obey(message)
+                    self._handle(message)
         except Exception as error:
             if self._was_closed():
                 return
@@ -119,36 +120,49 @@ class Collector:
         finally:
             cleanup.close()
 
+    def _next_message(self) -> list[Any] | None:
+        """Return the consumer's next message, or None if it is time to publish a batch.
+
+        Publishing blocks until the oldest step has finished. While a group still lacks actions,
+        that would leave its workers idle, so it is done only when the consumer asks for the batch.
+        """
+        can_publish = self._pending and (self._pending[0].slot is not None or self._slots.free)
+        if can_publish and len(self._pending) == len(self._group_envs):
+            return None
+        return self._channel.receive(0 if can_publish and self._wanted > self._published else None)
+
     def _was_closed(self) -> bool:
-        """A consumer may close while its next batch is being written, and that is no failure."""
+        """Return whether `close` is among the unread messages. A failed send is then no error."""
         try:
             return ["close"] in iter(lambda: self._channel.receive(0), None)
         except Error:
             return False
 
     def _share_ring(self, cleanup: contextlib.ExitStack) -> None:
+        """Create the ring, and send it to the consumer with a description of the batches."""
         pool, slots = self._pool, self._slot_count
         sample = self._arrays_of(pool.buffers(self._layout, self._rows))
         layout = BlockLayout(
             {name: (array.dtype.name, array.shape) for name, array in sample.items()}
-            | {name: (dtype, (self._rows,)) for name, dtype in (_FROM_POOL | _FROM_SCORES).items()}
+            | {
+                name: (dtype, (self._rows,))
+                for name, dtype in (_POOL_FIELDS | _SCORE_FIELDS).items()
+            }
         )
-        both = [spaces.to_data(pool.single_observation_space)]
-        both.append(spaces.to_data(pool.single_action_space))
+        both_spaces = pool.single_observation_space, pool.single_action_space
         self._slots = cleanup.enter_context(
             contextlib.closing(Slots(pool, layout, self._rows, slots))
         )
         description = {
             "fields": layout.fields,
             "slots": slots,
-            "groups": len(self._envs),
-            "spaces": values.to_blob(both),
+            "groups": len(self._group_envs),
+            "spaces": values.to_blob([spaces.to_data(space) for space in both_spaces]),
             "config": json.dumps(pool.config),
-            "renews": self._slots.can_follow,
         }
         self._channel.send("hello", VERSION, description, descriptor=self._slots.descriptor)
 
-    def _obey(self, message: list[Any]) -> None:
+    def _handle(self, message: list[Any]) -> None:
         match message:
             case ["want", count]:
                 self._wanted = count
@@ -162,8 +176,6 @@ class Collector:
                 )
                 actions = spaces.join(self._pool.single_action_space, leaves)
                 self._step(group, actions)
-            case ["follow"] if self._slots.can_follow:
-                self._slots.follow()
             case ["clone"]:
                 self._answer(self._clone)
             case ["restore", states]:
@@ -174,6 +186,7 @@ class Collector:
                 raise ProtocolError(f"The consumer sent {message!r:.80}, which has no meaning now.")
 
     def _answer(self, request: Any, *arguments: Any) -> None:
+        """Run a request, and send its result or its error. Such an error is not fatal."""
         try:
             answer = request(*arguments)
         except Error as error:
@@ -182,19 +195,21 @@ class Collector:
             self._channel.send("done", answer)
 
     def _step(self, group: int, actions: Any) -> None:
+        """Start a group's step, without waiting for it."""
         slots, pool = self._slots, self._pool
-        self._owed.append(owed := _Owed(group))
-        for each in self._owed:  # In turn, or the next batch might wait for a later one's slot.
+        self._pending.append(pending := _PendingBatch(group))
+        # Reserve slots oldest first, or the next batch could wait for a slot that a later one has.
+        for each in self._pending:
             if each.slot is None and slots.free:
                 each.slot = slots.free.popleft()
-        batch = None if owed.slot is None else slots.batch(owed.slot)
+        batch = None if pending.slot is None else slots.batch(pending.slot)
         pool._core.guard.check_usable()
-        pool._send_to(pool._core.select(self._envs[group]), actions, lambda _: batch)
+        pool._send_to(pool._core.select(self._group_envs[group]), actions, lambda _: batch)
 
     def _receive(self, group: int, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
-        """Finish a group's step, and return what may not yet be in its slot's `arrays`."""
-        envs, at = self._envs[group], slice(group, None, len(self._envs))
-        in_place = self._slots.follows and self._all_legal  # `out` takes the pool much longer.
+        """Wait for a group's step. Return the fields that may still need copying to `arrays`."""
+        envs, at = self._group_envs[group], slice(group, None, len(self._group_envs))
+        in_place = self._slots.zero_copy and self._all_legal  # Much faster than passing `out`.
         out = None if in_place else self._buffers_of(arrays)
         obs, reward, terminated, truncated, info = self._pool.recv(envs, out=out)
         rest: dict[str, Any] = self._scores.add(at, reward, terminated | truncated, info)
@@ -208,10 +223,12 @@ class Collector:
         return rest
 
     def _publish(self) -> None:
-        owed = self._owed.popleft()
-        group, slot = owed.group, self._slots.free.popleft() if owed.slot is None else owed.slot
+        """Complete the oldest pending batch in its slot, and hand the slot to the consumer."""
+        pending = self._pending.popleft()
+        group = pending.group
+        slot = self._slots.free.popleft() if pending.slot is None else pending.slot
         arrays = self._slots.arrays[slot]
-        for name, array in (owed.ready or self._receive(group, arrays)).items():
+        for name, array in (pending.ready or self._receive(group, arrays)).items():
             if array is not arrays[name]:
                 arrays[name][:] = array
         if self._slots.renew(slot):
@@ -221,10 +238,10 @@ class Collector:
         self._channel.send("batch", slot, group)
 
     def _reset(self, seed: int | None) -> None:
-        whole = self._pool.buffers(self._layout)
-        self._pool.reset(seed=seed, out=whole)
+        buffers = self._pool.buffers(self._layout)
+        self._pool.reset(seed=seed, out=buffers)
         self._scores.clear()
-        self._owe_all(whole, first=True)
+        self._queue_initial_batches(buffers, first=True)
 
     def _clone(self) -> list[bytes]:
         scores = self._scores
@@ -242,31 +259,34 @@ class Collector:
                 f"These are not the states of {self._pool.num_envs} envs. Pass what clone_state() "
                 "of such batches returned."
             )
-        whole = self._pool.buffers(self._layout)
-        self._pool.restore_state([Snapshot.from_bytes(s[size:]) for s in states], out=whole)
+        buffers = self._pool.buffers(self._layout)
+        self._pool.restore_state([Snapshot.from_bytes(s[size:]) for s in states], out=buffers)
         _, self._scores.returns[:], self._scores.lengths[:] = zip(*heads, strict=True)
-        self._owe_all(whole, first=False)
+        self._queue_initial_batches(buffers, first=False)
 
-    def _owe_all(self, whole: Buffers, first: bool) -> None:
-        """Queue one batch per group that shows where the envs stand, and reports no step."""
+    def _queue_initial_batches(self, buffers: Buffers, first: bool) -> None:
+        """After a reset or a restore, queue one batch per group with the current observations."""
         count = self._pool.num_envs
-        arrays = self._arrays_of(whole) | {name: getattr(whole, name) for name in _FROM_POOL}
-        arrays |= {name: np.zeros(count, dtype) for name, dtype in _FROM_SCORES.items()}
+        arrays = self._arrays_of(buffers) | {name: getattr(buffers, name) for name in _POOL_FIELDS}
+        arrays |= {name: np.zeros(count, dtype) for name, dtype in _SCORE_FIELDS.items()}
         arrays["first"][:] = first
         self._scores.ended[:] = arrays["terminated"] | arrays["truncated"]
-        for group, envs in enumerate(self._envs):
-            self._owed.append(_Owed(group, {name: array[envs] for name, array in arrays.items()}))
+        for group, envs in enumerate(self._group_envs):
+            of_group = {name: array[envs] for name, array in arrays.items()}
+            self._pending.append(_PendingBatch(group, of_group))
 
     def _arrays_of(self, buffers: Buffers) -> dict[str, np.ndarray]:
+        """Return the observation leaves and the legal mask in `buffers`, by field name."""
         leaves = spaces.split(self._pool.single_observation_space, buffers.obs)
         arrays = dict(zip(self._obs_names, leaves, strict=True))
         return arrays if buffers.legal_mask is None else arrays | {"legal_mask": buffers.legal_mask}
 
     def _buffers_of(self, arrays: dict[str, np.ndarray]) -> Buffers:
+        """Wrap a slot's `arrays` for the pool's `out` argument."""
         leaves = (arrays[name] for name in self._obs_names)
         return Buffers(
             layout=self._layout,
             obs=spaces.join(self._pool.single_observation_space, leaves),
             legal_mask=arrays.get("legal_mask"),
-            **{name: arrays[name] for name in _FROM_POOL},
+            **{name: arrays[name] for name in _POOL_FIELDS},
         )

@@ -1,4 +1,4 @@
-"""The consumer's side of shared-memory batches. Only what makes tensors needs torch."""
+"""The consumer's side of shared-memory batches. Only the methods that return tensors need torch."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import os
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
@@ -27,54 +27,106 @@ from envwire.protocol.errors import (
 from envwire.steppath.ring import BlockLayout, map_ring
 from envwire.trainer.batches.channel import VERSION, Channel
 
+if TYPE_CHECKING:
+    from envwire.trainer.batches.tensors import Tensor
+
+Array = TypeVar("Array")  # np.ndarray or torch.Tensor
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class BatchData:
-    """One step of one group, a row per env: views of a slot, valid until it is released.
+class BatchData(Generic[Array]):
+    """One step of one group of envs, as numpy arrays or torch tensors with one row per env.
 
-    Where an episode ends, `obs` is its true last observation. The env's next action is ignored,
-    and its next row is `first`.
+    The fields are views of a slot in shared memory, and are valid until the `Batch` is released.
+    All but `obs` and `legal_mask` are shaped `(rows,)`. The rest of the pool's `info` is left out.
+
+    Attributes:
+        obs: The observations, nested like the observation space, with leaves shaped `(rows,
+            *leaf.shape)`. Where an episode ends, this is its true last observation.
+        reward: float32. The reward for the action that was sent last.
+        terminated: bool. The episode has reached a terminal state. The env ignores its next action
+            and resets, so its next row has `first` set.
+        truncated: bool. The episode was cut short. The env resets as after `terminated`.
+        first: bool. `obs` begins an episode. Clear any recurrent state here.
+        valid: bool. The action was played. False for a reset and for a fault: learn from neither.
+        error_code: uint8. An `envwire.ErrorCode`, nonzero if the env has faulted.
+        game_ended: bool. A whole game has ended, and not only a life.
+        game_return: float64. Where `game_ended`, the game's unclipped score over all lives.
+        game_length: int64. Where `game_ended`, the game's number of steps.
+        legal_mask: bool, shaped `(rows, actions)`, for a `Discrete` action space. Otherwise None.
     """
 
-    obs: Any  # Nested like the observation space.
-    reward: Any
-    terminated: Any
-    truncated: Any
-    first: Any  # `obs` begins an episode.
-    valid: Any  # The action was played: this is no reset and no fault.
-    error_code: Any
-    game_ended: Any
-    game_return: Any  # Unclipped and over all lives, where `game_ended`.
-    game_length: Any
-    legal_mask: Any = None  # (rows, actions), for a Discrete action space.
+    obs: Any
+    reward: Array
+    terminated: Array
+    truncated: Array
+    first: Array
+    valid: Array
+    error_code: Array
+    game_ended: Array
+    game_return: Array
+    game_length: Array
+    legal_mask: Array | None = None
 
 
 class Batch:
-    """A slot of the ring. It is yours, and nothing writes to it, until you release it."""
+    """One slot of the shared ring buffer, as returned by `Batches.take`.
+
+    Nothing writes to the slot until you call `release()` or leave the batch's `with` block. You may
+    hold several batches, and release them in any order.
+
+    Attributes:
+        group: The group of envs whose step this is. Pass it to `Batches.send`.
+        slot: The index of the slot in the ring.
+    """
 
     def __init__(self, owner: Batches, slot: int, group: int) -> None:
         self.slot, self.group = slot, group
         self._owner, self._held = owner, True
-        self._raw, self._arrays = owner._ring[slot], owner._arrays[slot]  # The ring may change.
+        # Keep our own references, since `owner` moves to a new ring after a worker's fault.
+        self._raw, self._arrays = owner._ring[slot], owner._arrays[slot]
 
-    def arrays(self) -> BatchData:
-        """Return read-only numpy views."""
+    def arrays(self) -> BatchData[np.ndarray]:
+        """View the batch as numpy arrays, without a copy.
+
+        Returns:
+            Read-only views of the slot.
+
+        Raises:
+            UsageError: The batch was released.
+        """
         self._check_held()
         return self._arrays
 
-    def tensors(self) -> BatchData:
-        """Return CPU tensors on the same memory."""
+    def tensors(self) -> BatchData[Tensor]:
+        """View the batch as torch tensors, without a copy.
+
+        Returns:
+            CPU tensors on the slot's memory.
+
+        Raises:
+            UsageError: The batch was released.
+        """
         return self._owner.unpack(self.packed())
 
-    def packed(self) -> Any:
-        """Return the whole slot as one CPU tensor of bytes, to upload in a single copy."""
+    def packed(self) -> Tensor:
+        """View the whole slot as one tensor, so that it can be uploaded to a GPU in one copy.
+
+        Release the batch only after that copy has finished. `Batches.unpack` reads the copy.
+
+        Returns:
+            A uint8 CPU tensor on the slot's memory, shaped `(batches.slot_bytes,)`.
+
+        Raises:
+            UsageError: The batch was released.
+        """
         from envwire.trainer.batches.tensors import shared_tensor
 
         self._check_held()
         return shared_tensor(self._raw)
 
     def release(self) -> None:
-        """Hand the slot back. Whatever still points into it will be overwritten."""
+        """Return the slot to the collector, which will overwrite it. A second call does nothing."""
         if self._held:
             self._held = False
             self._owner._release(self.slot)
@@ -91,15 +143,27 @@ class Batch:
 
 
 class Batches:
-    """Made by `envwire.open_batches` or `envwire.attach_batches`; for one thread at a time.
+    """The consumer's connection to a collector: take batches from it, and send actions to it.
 
-    Each group first delivers its reset, and then one batch for each `send`, in the order sent.
+    Get one from `envwire.open_batches`, which has an example, or from `envwire.attach_batches`. Use
+    it from one thread at a time. Each group first delivers its reset. After that, every `send`
+    yields exactly one batch, in the order sent.
+
+    Attributes:
+        num_envs: The number of envs in the collector's pool.
+        groups: The number of groups. A batch has `num_envs // groups` rows.
+        env_ids: The env behind each row of each group, shaped `(groups, rows)`.
+        slots: How many batches the ring buffer holds.
+        slot_bytes: The size of one slot.
+        single_observation_space: The observation space of one env.
+        single_action_space: The action space of one env.
+        config: The `config` of the collector's pool.
     """
 
     def __init__(
         self, connection: socket.socket, timeout_s: float, cleanup: contextlib.ExitStack
     ) -> None:
-        """Take over `connection`, and `cleanup` to run after closing it."""
+        # This object takes over `connection`, and the callbacks in `cleanup`, which `close` runs.
         self._cleanup, self._timeout_s = cleanup.pop_all(), timeout_s
         self._channel = Channel(
             connection,
@@ -107,31 +171,29 @@ class Batches:
         )
         self._cleanup.callback(self._channel.close)
         self._pins = self._cleanup.enter_context(contextlib.ExitStack())
-        self._channel.limit_sends(timeout_s)
+        self._channel.set_send_timeout(timeout_s)
         self._failure: Error | None = None
         try:
-            described = self._greeting()
-            self._layout = BlockLayout(described["fields"])
+            description = self._receive_hello()
+            self._layout = BlockLayout(description["fields"])
             self.single_observation_space, self.single_action_space = map(
-                spaces.from_data, values.from_blob(described["spaces"])
+                spaces.from_data, values.from_blob(description["spaces"])
             )
-            self.slots: int = described["slots"]
+            self.slots: int = description["slots"]
             self._map_ring()
         except BaseException:
             self.close()
             raise
-        if described.get("renews"):
-            self._send("follow")
-        self.config: dict[str, Any] = json.loads(described["config"])
+        self.config: dict[str, Any] = json.loads(description["config"])
         self.num_envs: int = self.config["num_envs"]
-        self.groups: int = described["groups"]
+        self.groups: int = description["groups"]
         self.slot_bytes = self._layout.size
-        self.env_ids = np.arange(self.num_envs).reshape(-1, self.groups).T  # By group and row.
+        self.env_ids = np.arange(self.num_envs).reshape(-1, self.groups).T
 
         self._actions = ActionFormat(self.single_action_space, exact=True)
         self._action_dtypes = [leaf.dtype for leaf in spaces.leaves(self.single_action_space)]
         self._idle: set[int] = set()  # Groups whose batch was taken, and which await actions.
-        self._held = self._taken = 0
+        self._held = self._taken = 0  # Batches held now, and taken in total.
         self._pinned = False
 
     def _map_ring(self) -> None:
@@ -144,8 +206,8 @@ class Batches:
         readable.flags.writeable = False
         self._arrays = [self._data(self._layout.views(raw)) for raw in readable]
 
-    def _follow(self) -> None:
-        """Take the ring that replaces one which a faulty worker might still write to."""
+    def _switch_ring(self) -> None:
+        """Map the new ring that the collector has sent after a worker's fault."""
         self._map_ring()
         self._pins.close()
         if self._pinned:
@@ -153,7 +215,17 @@ class Batches:
             self.pin()
 
     def take(self) -> Batch:
-        """Wait for the next batch."""
+        """Wait for the next batch.
+
+        Returns:
+            The batch. Release it when you are done, or use it in a `with` block.
+
+        Raises:
+            UsageError: No batch can come, because every group awaits actions or you hold every
+                slot.
+            ConnectError: The collector has died, or was silent for `timeout_s`.
+            WorkerError: The collector's pool has failed for good.
+        """
         self._check_usable()
         if len(self._idle) == self.groups:
             raise UsageError("No batch is coming: every group awaits actions. send() them first.")
@@ -162,7 +234,7 @@ class Batches:
                 f"You hold all {self.slots} slots, so the collector is waiting. Release a batch "
                 "first, or ask for more slots."
             )
-        if self._idle:  # Once every group is stepping, the collector needs no asking.
+        if self._idle:  # If every group is stepping, the collector publishes unasked.
             self._send("want", self._taken + 1)
         slot, group = self._receive("batch")
         self._taken += 1
@@ -171,7 +243,16 @@ class Batches:
         return Batch(self, slot, group)
 
     def send(self, group: int, actions: Any) -> None:
-        """Step a group whose batch you have taken, and return at once."""
+        """Start the next step of a group, and return without waiting for it.
+
+        Args:
+            group: A group whose latest batch you have taken, usually `batch.group`.
+            actions: One action per row of the group, shaped `(rows, *single_action_space.shape)`.
+
+        Raises:
+            UsageError: The group already has a batch coming, or an action is outside the action
+                space. No env has moved.
+        """
         self._check_usable()
         group = checks.integer("group", group, 0, self.groups - 1)
         if group not in self._idle:
@@ -182,25 +263,63 @@ class Batches:
         self._idle.remove(group)
 
     def clone_state(self) -> list[bytes]:
-        """Return each env's snapshot with its score so far. No group may have a batch coming."""
+        """Save the state of all envs. First take a batch of every group, and send no new actions.
+
+        Returns:
+            One `bytes` per env, with its snapshot and the score of its game so far.
+
+        Raises:
+            UsageError: A group still has a batch coming.
+            SnapshotError: The envs cannot be saved.
+        """
         return list(self._request("clone"))
 
     def restore_state(self, states: Sequence[bytes]) -> None:
-        """Go back to what `clone_state` returned. Each group then delivers where it stands."""
+        """Restore all envs. First take a batch of every group, and send no new actions.
+
+        Each group then delivers a batch with its restored observations, in which `first` and
+        `valid` are False.
+
+        Args:
+            states: The list that `clone_state` returned, here or for an equal pool.
+
+        Raises:
+            UsageError: A group still has a batch coming.
+            SnapshotError: The states are damaged, or do not fit these envs.
+        """
         if not (isinstance(states, list | tuple) and all(isinstance(s, bytes) for s in states)):
             raise UsageTypeError("Pass the list of bytes that clone_state() returned.")
         self._request("restore", states)
         self._idle.clear()
 
     def reset(self, seed: int | None = None) -> None:
-        """Reset all envs, env i with `seed` + i. Each group then delivers its reset."""
+        """Reset all envs. First take a batch of every group, and send no new actions.
+
+        Each group then delivers a batch with its first observations.
+
+        Args:
+            seed: Env `i` is seeded with `seed + i`. With None, the envs are not reseeded.
+
+        Raises:
+            UsageError: A group still has a batch coming, or the seed is invalid.
+        """
         if seed is not None:
             seed = checks.integer("seed", seed, 0, limits.MAX_SEED)
         self._request("reset", seed)
         self._idle.clear()
 
-    def unpack(self, packed: Any) -> BatchData:
-        """Return views of copies of `Batch.packed()`, on any device and with any leading axes."""
+    def unpack(self, packed: Tensor) -> BatchData[Tensor]:
+        """View copies of `Batch.packed()` field by field.
+
+        Args:
+            packed: A uint8 tensor on any device, shaped `(..., slot_bytes)`.
+
+        Returns:
+            Views into `packed`. Each has the leading axes of `packed` before its own.
+
+        Raises:
+            UsageError: `packed` has another dtype or last axis.
+        """
         from envwire.trainer.batches.tensors import tensor_views
 
         if tuple(packed.shape[-1:]) != (self.slot_bytes,) or packed.element_size() != 1:
@@ -208,9 +327,14 @@ class Batches:
         return self._data(tensor_views(self._layout, packed))
 
     def pin(self) -> bool:
-        """Register the ring with CUDA, so that copies from it can be asynchronous.
+        """Pin (page-lock) the ring for CUDA, so that `non_blocking=True` copies are asynchronous.
 
-        Returns whether it is pinned; if the driver refuses, it warns and copies still work.
+        Returns:
+            Whether the ring is pinned. If the driver refuses, there is a warning, and copies still
+            work.
+
+        Raises:
+            UsageError: Torch sees no CUDA device.
         """
         from envwire.trainer.batches.tensors import pinned
 
@@ -219,7 +343,7 @@ class Batches:
         return self._pinned
 
     def close(self) -> None:
-        """Tell the collector to stop, and let go of the shared memory."""
+        """Stop the collector, and give up the shared memory. Leaving a `with` block does this."""
         with contextlib.suppress(ConnectError):
             self._channel.send("close")
         self._cleanup.close()
@@ -230,16 +354,16 @@ class Batches:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _greeting(self) -> dict[str, Any]:
-        version, described = self._receive("hello")
+    def _receive_hello(self) -> dict[str, Any]:
+        version, description = self._receive("hello")
         if version != VERSION:
             raise VersionMismatchError(
                 f"The collector's batches have version {version!r:.20}, and these have {VERSION}. "
                 "Use the same envwire on both sides."
             )
-        return dict(described)
+        return dict(description)
 
-    def _data(self, views: dict[str, Any]) -> BatchData:
+    def _data(self, views: dict[str, Array]) -> BatchData[Array]:
         space = self.single_observation_space
         obs = spaces.join(space, (views[name] for name in rows.observation_names(space)))
         known = [field.name for field in dataclasses.fields(BatchData)]
@@ -250,6 +374,7 @@ class Batches:
         self._send("release", slot)
 
     def _request(self, *message: Any) -> Any:
+        """Send a clone, restore or reset request, and return the collector's reply."""
         self._check_usable()
         if len(self._idle) < self.groups:
             raise UsageError("A batch is still coming. take() one of every group first.")
@@ -257,11 +382,16 @@ class Batches:
         return self._receive("done")[0]
 
     def _send(self, *message: Any) -> None:
-        # If the collector is gone, the next wait says so, with its last words if it left any.
+        # If the collector is gone, the next `_receive` raises, with the collector's error if it
+        # sent one.
         with contextlib.suppress(ConnectError):
             self._channel.send(*message)
 
     def _receive(self, expected: str) -> list[Any]:
+        """Wait for a message of the `expected` kind, and return its fields.
+
+        A fatal failure is kept, so that every later call raises it again.
+        """
         try:
             message = self._channel.receive(self._timeout_s)
         except Error as error:
@@ -271,7 +401,7 @@ class Batches:
             case [kind, *parts] if kind == expected:
                 return parts
             case ["ring"] if self._channel.descriptors:
-                self._follow()
+                self._switch_ring()
                 return self._receive(expected)
             case ["failed", fatal, code, text, traceback]:
                 failure = error_for(code, text, traceback)

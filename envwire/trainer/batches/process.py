@@ -1,4 +1,4 @@
-"""The collector as a child process of its consumer: its start, its main function and its end."""
+"""Runs the collector as a child process of its consumer: starting, main function and shutdown."""
 
 from __future__ import annotations
 
@@ -23,18 +23,19 @@ from envwire.trainer.batches.channel import Channel, checked_timeout
 from envwire.trainer.batches.collector import (
     Collector,
     channel_to_consumer,
+    checked_ring_shape,
     report_failure,
-    ring_shape,
 )
 from envwire.trainer.batches.consumer import Batches
 
+# The child's program: adopt the parent's sys.path, then import and call the entry point.
 _BOOT = "import json, sys; sys.path[:] = json.loads(sys.argv.pop());from {0} import {1}; {1}()"
-_GRACE_S = 3.0  # For a collector to close its pool, once its consumer is gone.
+_GRACE_S = 3.0  # How long a collector may take to notice that its consumer is gone.
 
 
 @dataclass(frozen=True, slots=True)
 class CollectorArguments:
-    """What the child reads from its standard input: the arguments of `make`, and of the ring."""
+    """The arguments for `make` and for the ring. The child unpickles them from standard input."""
 
     env: Any
     num_envs: int | None
@@ -51,7 +52,10 @@ class CollectorArguments:
 def start_collector(
     main: Callable[[], None], arguments: CollectorArguments, timeout_s: float
 ) -> Batches:
-    """Start a child that imports `main` and calls it, and attach. `main` calls `run_collector`."""
+    """Start the child process, and connect to it.
+
+    The child imports and calls `main`, which must call `run_collector`.
+    """
     timeout_s = checked_timeout(timeout_s)
     boot = _BOOT.format(main.__module__, main.__name__)
     try:
@@ -61,14 +65,15 @@ def start_collector(
             f"The arguments cannot be sent to the collector ({error!r:.200}). Pass plain data."
         ) from None
     ours, theirs = socket.socketpair()
-    # Nothing is ever sent on this second pair, so the child's read of it ends just when we close
-    # it or die. POSIX has no wait for the end of a socket that also carries messages.
+    # A second socket pair tells the child when this process closes the batches or dies: nothing is
+    # ever sent on it, so the child's read returns only then. The first pair cannot do this, because
+    # POSIX has no way to wait for the end of a socket without also waking for its messages.
     our_lifeline, their_lifeline = socket.socketpair()
     inherited = [their_lifeline.fileno(), theirs.fileno()]
     paths = json.dumps([os.fspath(path) for path in sys.path])
     with contextlib.ExitStack() as cleanup:
         cleanup.enter_context(ours)
-        lifeline = Channel(our_lifeline, "")  # A channel closes itself in our forks.
+        lifeline = Channel(our_lifeline, "")  # As a Channel, it is closed in forked children.
         cleanup.callback(lifeline.close)
         with theirs, their_lifeline, open(host.memory_file("envwire-arguments"), "w+b") as file:
             file.write(pickled)
@@ -78,15 +83,15 @@ def start_collector(
                 stdin=file,
                 pass_fds=inherited,
                 env=machine.ONE_THREAD | dict(os.environ),
-                start_new_session=True,  # The consumer decides what a Ctrl-C means.
+                start_new_session=True,  # Ctrl-C must reach only the consumer.
             )
         cleanup.callback(_reap, process, os.getpid(), arguments.close_timeout_s)
-        cleanup.callback(lifeline.close)  # Before we wait for the child.
+        cleanup.callback(lifeline.close)  # Callbacks run in reverse, so this precedes `_reap`.
         return Batches(ours, timeout_s, cleanup)
 
 
 def run_collector(make: Callable[..., Pool]) -> None:
-    """Be the child. Its errors are the consumer's to raise."""
+    """The child's main function. Errors are sent to the consumer, which raises them."""
     connection, lifeline = (socket.socket(fileno=int(sys.argv.pop())) for _ in range(2))
     for each in (connection, lifeline):
         each.set_inheritable(False)
@@ -97,7 +102,8 @@ def run_collector(make: Callable[..., Pool]) -> None:
         try:
             given: CollectorArguments = cloudpickle.load(sys.stdin.buffer)
             pool = cleanup.enter_context(make(given.env, given.num_envs, **given.options))
-            collector = Collector(pool, channel, *ring_shape(pool, given.groups, given.slots))
+            groups, slots = checked_ring_shape(pool, given.groups, given.slots)
+            collector = Collector(pool, channel, groups, slots)
         except Exception as error:
             report_failure(channel, error, fatal=True)
         else:
@@ -106,9 +112,10 @@ def run_collector(make: Callable[..., Pool]) -> None:
 
 
 def _exit_with_peer(lifeline: socket.socket, closing: threading.Event) -> None:
-    """End this process even if it is stuck in an env that hangs. Its workers follow it.
+    """Exit once the consumer is gone, even if the main thread waits for an env that hangs.
 
-    Once it is `closing` its pool as asked, that has a limit of its own.
+    The workers exit with this process. If `closing` is set, the pool is being closed normally,
+    which has a timeout of its own.
     """
     lifeline.setblocking(True)  # The consumer may have set a default timeout for sockets.
     lifeline.recv(1)
@@ -117,6 +124,7 @@ def _exit_with_peer(lifeline: socket.socket, closing: threading.Event) -> None:
 
 
 def _reap(process: subprocess.Popen[bytes], owner: int, close_timeout_s: float) -> None:
+    """Wait for the child to exit, and kill it if it does not. A fork of `owner` does nothing."""
     if os.getpid() == owner:
         try:
             process.wait(_GRACE_S + 2 + max(close_timeout_s, 0))

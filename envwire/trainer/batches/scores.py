@@ -1,4 +1,4 @@
-"""Whole-game scores, for any pool whose autoreset mode is NextStep."""
+"""Tracks the scores of whole games, for any pool whose autoreset mode is NextStep."""
 
 from __future__ import annotations
 
@@ -10,31 +10,38 @@ from envwire.client.pool import Pool
 from envwire.client.preprocessing.presets import plays_atari
 
 
-class Scores:
-    """Follows each env's episodes. An Atari pool keeps the scores itself, unclipped."""
+class ScoreTracker:
+    """Sums each env's rewards and steps until its episode ends.
+
+    For Atari envs it passes on the pool's own `info["game"]`, which is unclipped and covers all
+    lives, even if rewards are clipped or a lost life ends the episode.
+    """
 
     def __init__(self, pool: Pool) -> None:
         self._atari = plays_atari(pool.config)
         self.returns = np.zeros(pool.num_envs)
         self.lengths = np.zeros(pool.num_envs, np.int64)
-        self.ended = np.zeros(pool.num_envs, np.bool_)  # The next step is a reset.
+        self.ended = np.zeros(pool.num_envs, np.bool_)  # The env's next step is an autoreset.
 
-    def clear(self, at: Any = slice(None)) -> None:
-        self.returns[at], self.lengths[at], self.ended[at] = 0, 0, False
+    def clear(self, envs: Any = slice(None)) -> None:
+        self.returns[envs], self.lengths[envs], self.ended[envs] = 0, 0, False
 
     def unclipped(self, reward: np.ndarray, info: dict[str, Any]) -> np.ndarray:
-        """Return a step's reward as it counts in the score."""
+        """Return a step's rewards before any clipping."""
         return np.asarray(info.get("raw_reward", reward)) if self._atari else reward
 
     def add(
-        self, at: Any, reward: np.ndarray, ended: np.ndarray, info: dict[str, Any]
+        self, envs: Any, reward: np.ndarray, ended: np.ndarray, info: dict[str, Any]
     ) -> dict[str, np.ndarray]:
-        """Take one step of the envs `at`. A game that a fault cuts short has no score."""
-        first, healthy = self.ended[at].copy(), info["error_code"] == 0
-        self.ended[at] = ended
+        """Record one step of `envs`, and return the fields of `BatchData` that follow from it.
+
+        A game that a fault truncates is not reported as ended, and has no score.
+        """
+        first, healthy = self.ended[envs].copy(), info["error_code"] == 0
+        self.ended[envs] = ended
         if not self._atari:
-            self.returns[at] = returns = np.where(first, 0, self.returns[at] + reward)
-            self.lengths[at] = lengths = np.where(first, 0, self.lengths[at] + 1)
+            self.returns[envs] = returns = np.where(first, 0, self.returns[envs] + reward)
+            self.lengths[envs] = lengths = np.where(first, 0, self.lengths[envs] + 1)
             over = ended & healthy
             returns, lengths = np.where(over, returns, 0), np.where(over, lengths, 0)
         elif "game" in info:

@@ -1,4 +1,4 @@
-"""A collector that the user runs, and its consumer: they meet at a unix socket."""
+"""Connects a collector and a consumer that the user started separately, through a unix socket."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from envwire.protocol import checks
 from envwire.protocol.addresses import Address, parse_address
 from envwire.protocol.errors import ConnectError, UsageError
 from envwire.trainer.batches.channel import MAX_WAIT_S, becomes_readable, checked_timeout
-from envwire.trainer.batches.collector import Collector, channel_to_consumer, ring_shape
+from envwire.trainer.batches.collector import Collector, channel_to_consumer, checked_ring_shape
 from envwire.trainer.batches.consumer import Batches
 
-# Yields a listening socket and where it is bound, and cleans up afterwards.
+# A context manager that yields a listening socket and its address, and removes the socket on exit.
 Listen = Callable[[Address], contextlib.AbstractContextManager[tuple[socket.socket, Address]]]
 
 
@@ -28,9 +28,10 @@ def serve(
     slots: int | None,
     timeout_s: float,
 ) -> None:
+    """Implement `envwire.serve_batches`. `listen` is passed in because it is in a higher layer."""
     timeout_s = checked_timeout(timeout_s)
-    shape = ring_shape(pool, groups, slots)
-    with listen(_local(address)) as (server, bound):
+    shape = checked_ring_shape(pool, groups, slots)
+    with listen(_unix_address(address)) as (server, bound):
         if not becomes_readable(server, timeout_s):
             raise ConnectError(
                 f"Nobody attached to {bound} in {timeout_s:g} s. Start the consumer, or raise "
@@ -42,9 +43,10 @@ def serve(
 
 
 def attach(address: str | os.PathLike[str], connect_timeout_s: float, timeout_s: float) -> Batches:
+    """Implement `envwire.attach_batches`: retry until a collector accepts the connection."""
     timeout_s = checked_timeout(timeout_s)
     patience_s = checks.number("connect_timeout_s", connect_timeout_s, 0, MAX_WAIT_S)
-    place, deadline = _local(address), time.monotonic() + patience_s
+    place, deadline = _unix_address(address), time.monotonic() + patience_s
     with contextlib.ExitStack() as cleanup:
         connection = cleanup.enter_context(socket.socket(socket.AF_UNIX))
         connection.setblocking(False)
@@ -58,7 +60,7 @@ def attach(address: str | os.PathLike[str], connect_timeout_s: float, timeout_s:
         return Batches(connection, timeout_s, cleanup)
 
 
-def _local(address: str | os.PathLike[str]) -> Address:
+def _unix_address(address: str | os.PathLike[str]) -> Address:
     parsed = parse_address(address)
     if not parsed.path:
         raise UsageError(f"Shared memory cannot cross {parsed}. Use an ipc://PATH address.")

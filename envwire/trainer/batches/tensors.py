@@ -1,4 +1,4 @@
-"""All that batches need of torch. It is imported only when a consumer asks for tensors."""
+"""The parts of batches that need torch. Imported only when a consumer asks for tensors."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from torch import Tensor
 
 from envwire.protocol.errors import UsageError
 from envwire.steppath.ring import BlockLayout
+
+__all__ = ["Tensor", "pinned", "shared_tensor", "tensor_views"]
 
 
 def shared_tensor(raw: np.ndarray) -> Tensor:
@@ -28,14 +30,14 @@ def tensor_views(layout: BlockLayout, raw: Tensor) -> dict[str, Tensor]:
 
 @contextlib.contextmanager
 def pinned(memory: np.ndarray) -> Iterator[bool]:
-    """Register `memory` with CUDA for the block, and yield whether that worked."""
+    """Pin (page-lock) `memory` for CUDA inside the `with` block. Yields whether that worked."""
     if not torch.cuda.is_available():
         raise UsageError("Pinning needs CUDA, and torch sees no device. On a CPU, leave it out.")
     runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
-    probe = torch.zeros(1, device="cuda")  # Also makes the context that registering needs.
-    portable = 1  # Pinned for every device.
+    probe = torch.zeros(1, device="cuda")  # Also creates the CUDA context that pinning needs.
+    portable = 1  # cudaHostRegisterPortable: pinned for every device.
     if code := int(runtime.cudaHostRegister(memory.ctypes.data, memory.nbytes, portable)):
-        # The runtime keeps the error for the next kernel launch to find, so let it be this one.
+        # CUDA reports the error again at the next kernel launch. Launch a dummy kernel to clear it.
         with contextlib.suppress(RuntimeError):
             probe.add_(1)
         warnings.warn(
@@ -49,6 +51,6 @@ def pinned(memory: np.ndarray) -> Iterator[bool]:
     try:
         yield True
     finally:
-        with contextlib.suppress(RuntimeError):  # An earlier CUDA error is the one to show.
+        with contextlib.suppress(RuntimeError):  # Do not hide an earlier CUDA error.
             torch.cuda.synchronize()
         runtime.cudaHostUnregister(memory.ctypes.data)

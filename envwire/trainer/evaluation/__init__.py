@@ -1,5 +1,6 @@
-"""The scores of any policy over whole games, without torch.
+"""Evaluates any policy over whole games. Nothing here needs torch.
 
-Read `settings`, then `single_agent` for one policy and `match` for two that play each other. Both
-keep the same `rules`, and can write a `video`. `suite` sums up many games.
+Read `settings`, then `single_agent` for one policy and `match` for two policies that play each
+other. Both use the helpers in `rules`, and can write a `video`. `suite` aggregates the scores of
+many Atari games.
 """

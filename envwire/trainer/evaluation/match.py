@@ -1,4 +1,8 @@
-"""Whole games between two players, with the first in every seat in turn."""
+"""A match: whole games between two players in a multi-agent env.
+
+The first player is the one being evaluated. It plays from every seat in turn, and the second player
+fills all other seats.
+"""
 
 from __future__ import annotations
 
@@ -15,21 +19,23 @@ from envwire.client.preprocessing.presets import plays_atari
 from envwire.protocol.errors import printable
 from envwire.trainer.evaluation.rules import check_faults, game_quotas, random_legal_actions
 
-Player = Callable[[AgentBatch, slice], np.ndarray]  # The actions of some rows of a whole batch.
+# Takes a batch of all the pool's rows and a slice of them, and returns the actions for that slice.
+Player = Callable[[AgentBatch, slice], np.ndarray]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SeatResult:
-    """A game is won by a higher score than every other seat's, and drawn by sharing the highest.
+    """The evaluated player's results from one seat.
 
-    A game that is cut off has no result, so `wins`, `draws`, `losses` and `cut_off` add up to all.
+    A win is a higher score than every other seat's, and a draw is a tie for the highest. A game
+    that is cut off is neither, so `wins + draws + losses + cut_off` is the number of games.
     """
 
     seat: str
     wins: int
     draws: int
     losses: int
-    win_share: float  # Of all games, also those that were cut off.
+    win_share: float  # Wins divided by all games, including those that were cut off.
     interval: tuple[float, float]  # Wilson's 95% interval of `win_share`.
     returns: list[float]  # A game that was cut off has its score until then.
     cut_off: int  # Games that reached `max_steps`, or Atari's `max_episode_frames`.
@@ -46,6 +52,8 @@ class SeatResult:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Match:
+    """The result of a match: the opponent's description, and the results from each seat."""
+
     against: str
     seats: list[SeatResult]
 
@@ -54,7 +62,10 @@ class Match:
 
 
 def match_policies(envs: int, seats: int) -> list[list[int]]:
-    """Policy 0 has one seat of each env, and every seat equally often. Policy 1 has the rest."""
+    """Return the `policies` for `make_multi_agent`, for `envs` rounded up to a multiple of `seats`.
+
+    In env `e`, policy 0 (the evaluated player) has seat `e % seats`, and policy 1 has the others.
+    """
     count = math.ceil(envs / seats) * seats
     return [[int(seat != env % seats) for seat in range(seats)] for env in range(count)]
 
@@ -66,30 +77,36 @@ def play_match(
     max_steps: int,
     watch: Callable[[], None] | None = None,
 ) -> list[SeatResult]:
-    """Play `games` from each seat of `match_policies`. `watch` sees env 0's first game."""
+    """Play `games` games from each seat, in a pool that was made with `match_policies`.
+
+    `watch` is called for each frame of env 0's first game, to record a video.
+    """
     count, seats, lineup = pool.num_envs, pool.num_seats, pool.lineup
     quotas = [quota for quota in game_quotas(games, count // seats) for _ in range(seats)]
+    # For each env, its finished games as (the score of each seat, whether it was cut off).
     played: list[list[tuple[list[float], bool]]] = [[] for _ in quotas]
-    so_far = np.zeros((count, seats))
+    running_scores = np.zeros((count, seats))
     steps, faults = np.zeros(count, np.int64), np.zeros(count, np.int64)
-    # Some other games, such as rock paper scissors, have no end but their limit.
+    # Only in Atari does a truncation mean that the game was cut off. Other games, such as rock
+    # paper scissors, always end by truncation, and that is their result.
     limit_cuts_off = plays_atari(pool.config)
     batch = pool.reset()
-    while any(len(own) < quota for own, quota in zip(played, quotas, strict=True)):
+    while any(len(of_env) < quota for of_env, quota in zip(played, quotas, strict=True)):
         if watch and not played[0]:
             watch()
         actions = [player(batch, lineup.rows(0, policy)) for policy, player in enumerate(players)]
         batch = pool.step(np.concatenate(actions))
         begun, faulted = batch.first[lineup.row[:, 0]], batch.error_code[lineup.row].any(axis=1)
-        so_far = np.where(begun[:, None], 0, so_far + batch.reward[lineup.row])
+        running_scores = np.where(begun[:, None], 0, running_scores + batch.reward[lineup.row])
         steps = np.where(begun, 0, steps + 1)
         cut = np.flatnonzero((steps >= max_steps) & batch.alive[lineup.row].any(axis=1))
         ended = [
             (game.env, list(game.returns), game.truncated and limit_cuts_off)
             for game in batch.games
         ]
+        ended += [(env, running_scores[env].tolist(), True) for env in cut.tolist()]
         faults += faulted  # A faulted game is played again.
-        for env, returns, was_cut in ended + [(env, so_far[env].tolist(), True) for env in cut]:
+        for env, returns, was_cut in ended:
             if watch and env == 0 and not played[0]:
                 watch()
             if len(played[env]) < quotas[env]:
@@ -97,9 +114,9 @@ def play_match(
             faults[env] = 0
         check_faults(faults)
         if len(cut):
-            batch, so_far[cut], steps[cut] = pool.reset_indices(cut), 0, 0
+            batch, running_scores[cut], steps[cut] = pool.reset_indices(cut), 0, 0
     return [
-        _result(str(name), seat, [game for own in played[seat::seats] for game in own])
+        _result(str(name), seat, [game for of_env in played[seat::seats] for game in of_env])
         for seat, name in enumerate(pool.seat_names)
     ]
 
@@ -108,20 +125,20 @@ def random_player(pool: MultiAgentPool, seed: int) -> Player:
     random, space = np.random.default_rng(seed), pool.single_action_space
     space.seed(seed)
 
-    def player(batch: AgentBatch, at: slice) -> np.ndarray:
+    def player(batch: AgentBatch, span: slice) -> np.ndarray:
         if batch.legal_mask is None:
-            return np.stack([space.sample() for _ in batch.rows[at]])
-        return random_legal_actions(batch.legal_mask[at], space, random)
+            return np.stack([space.sample() for _ in batch.rows[span]])
+        return random_legal_actions(batch.legal_mask[span], space, random)
 
     return player
 
 
 def wilson_interval(wins: int, games: int) -> tuple[float, float]:
+    """Return Wilson's 95% confidence interval of the probability of a win."""
     z = statistics.NormalDist().inv_cdf(0.975)
     middle, margin = wins + z**2 / 2, z * math.sqrt(wins * (games - wins) / games + z**2 / 4)
-    return max((middle - margin) / (games + z**2), 0.0), min(
-        (middle + margin) / (games + z**2), 1.0
-    )
+    scale = games + z**2
+    return max((middle - margin) / scale, 0.0), min((middle + margin) / scale, 1.0)
 
 
 def _result(name: str, seat: int, games: list[tuple[list[float], bool]]) -> SeatResult:

@@ -1,4 +1,4 @@
-"""The rules that hold for one agent and in a match alike."""
+"""Helpers that single-agent evaluation and matches share."""
 
 from __future__ import annotations
 
@@ -11,12 +11,15 @@ _MAX_FAULTS_IN_A_ROW = 10
 
 
 def game_quotas(games: int, envs: int) -> list[int]:
-    """Share the games out beforehand: taking the first to finish would favour short ones."""
+    """Return how many games each env must play.
+
+    The numbers are fixed in advance, because taking the first games to finish favours short ones.
+    """
     return [len(range(env, games, envs)) for env in range(envs)]
 
 
 def check_faults(faults: np.ndarray) -> None:
-    """Give up on an evaluation. `faults` counts each env's games in a row that have faulted."""
+    """Raise if an env keeps faulting. `faults` counts each env's consecutive faulted games."""
     if faults.max() > _MAX_FAULTS_IN_A_ROW:
         raise WorkerError(
             f"Env {faults.argmax()} faulted in {faults.max()} games in a row, so its scores "
@@ -28,5 +31,5 @@ def check_faults(faults: np.ndarray) -> None:
 def random_legal_actions(
     mask: np.ndarray, space: spaces.Space, random: np.random.Generator
 ) -> np.ndarray:
-    """Pick evenly among the legal actions of each row of `mask`."""
+    """Pick uniformly among the legal actions of each row of `mask`."""
     return np.asarray((random.random(mask.shape) + mask).argmax(1) + getattr(space, "start", 0))

@@ -1,4 +1,4 @@
-"""What every evaluation is told, for one agent or a match, and the checks of it."""
+"""The settings of an evaluation, for one agent or for a match."""
 
 from __future__ import annotations
 
@@ -17,11 +17,13 @@ _BOUNDS = {"games": (1, 10**7), "max_steps": (1, 2**62), "seed": (0, 2**63 - 1)}
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EvalSettings:
-    games: int = 30  # In a match, from each seat.
-    num_envs: int | None = None  # By default one for each game, up to MAX_DEFAULT_ENVS.
+    """The arguments of `envwire.evaluate` that have these names, validated."""
+
+    games: int = 30  # In a match, this many are played from each seat.
+    num_envs: int | None = None
     seed: int = 0
-    video: str | os.PathLike[str] | None = None  # Shows one game.
-    max_steps: int = 100_000  # A game is cut off after these.
+    video: str | os.PathLike[str] | None = None
+    max_steps: int = 100_000
 
     def __post_init__(self) -> None:
         for name, bounds in _BOUNDS.items():
@@ -30,7 +32,7 @@ class EvalSettings:
             checks.integer("num_envs", self.num_envs, 1, limits.MAX_ENVS_PER_POOL)
 
     def pool_options(self, options: dict[str, Any], *reserved: str) -> dict[str, Any]:
-        """Return the keywords for `make`. The user's `options` may name none of `reserved`."""
+        """Return the keywords for `make`. Raises if the user's `options` set any of `reserved`."""
         refuse_options("An evaluation", options, *reserved)
         options = {"envs_per_worker": "auto"} | options
         if self.video is not None:
@@ -43,6 +45,7 @@ class EvalSettings:
 
 
 def refuse_options(what: str, options: dict[str, Any], *names: str) -> None:
+    """Raise if `options` has any of `names`, which `what` (such as "Training") sets itself."""
     for name in names:
         if name in options:
             raise UsageError(f"{what} sets {name} itself. Leave it out of the env's options.")

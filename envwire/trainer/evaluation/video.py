@@ -15,16 +15,17 @@ from envwire.system.extras import require
 from envwire.system.files import check_writable, write_atomically
 from envwire.system.folders import user_folder
 
-# Players want even sides, and H.264 in 4:2:0.
+# Video players expect H.264 with 4:2:0 chroma, which needs an even width and height.
 _ENCODINGS: dict[str, dict[str, Any]] = {
     ".mp4": {"codec": "libx264", "quality": 8, "macro_block_size": 2},
     ".gif": {"codec": "gif", "pix_fmt_out": "pal8", "quality": None, "macro_block_size": 1},
 }
+# ffmpeg filters that choose a GIF's 256 colors from the video itself.
 _PALETTE = ["-vf", "split[a][b];[a]palettegen[p];[b][p]paletteuse=dither=none"]
 
 
 def checked_path(path: str | os.PathLike[str]) -> Path:
-    """Refuse now what could not be written later."""
+    """Check that a video can be written to `path`, before any time is spent on playing."""
     target = checks.path("The video", path)
     if target.suffix.casefold() not in _ENCODINGS:
         raise UsageError(f"A video's name ends in .mp4 or .gif, unlike {os.fspath(path)!r}.")
@@ -34,12 +35,12 @@ def checked_path(path: str | os.PathLike[str]) -> Path:
 
 
 class Video:
-    """A context manager. The file appears, complete, when the block ends without an error."""
+    """A video being written. The file appears only when the `with` block ends without an error."""
 
     def __init__(self, path: str | os.PathLike[str], fps: float) -> None:
         self._path, self._fps = checked_path(path), fps
         self._suffix = self._path.suffix.casefold()
-        # ffmpeg reads meaning into names, so it never sees the user's.
+        # ffmpeg interprets file names such as "rtp:..." or "%d", so it writes to a name of ours.
         self._folder = tempfile.TemporaryDirectory(prefix="video-", dir=user_folder())
         self._draft = Path(self._folder.name, "draft" + self._suffix)
         self._writer: Any = None

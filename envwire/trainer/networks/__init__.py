@@ -1,5 +1,6 @@
-"""The models.
+"""The neural networks.
 
-Read `agent`, which joins `encoders` and `heads`, and normalises by running `moments`. `weights`
-moves its tensors into and out of a checkpoint, and `policy` plays a saved agent.
+Read `agent` first. It combines one of the `encoders` with one of the `heads`, and can normalise by
+running `moments`. `weights` copies tensors to and from a training checkpoint, and `policy` plays a
+saved agent.
 """

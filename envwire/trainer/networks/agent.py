@@ -14,6 +14,21 @@ from envwire.trainer.runs.settings import TrainSettings
 
 
 class Agent(nn.Module):
+    """An actor-critic network for PPO, or a Q-network for PQN.
+
+    The names of its submodules and buffers are keys in training checkpoints, and must not change.
+
+    Args:
+        observation_space: An image gets the Nature CNN, and any other space an MLP.
+        action_space: Chooses the policy head.
+        size: The width of the dense layers and of the LSTM.
+        lstm: Put an LSTM between the encoder and the heads.
+        bfloat16: Run the CNN in bfloat16.
+        q_learning: Output Q-values, use layer normalisation, and have no value head.
+        normalize_obs: Standardise the inputs by their running moments.
+        normalize_values: Let the value head predict standardised returns.
+    """
+
     def __init__(
         self,
         observation_space: spaces.Space,
@@ -27,14 +42,15 @@ class Agent(nn.Module):
         normalize_values: bool = False,
     ) -> None:
         super().__init__()
-        seen, image = observation_space, is_image(observation_space)
+        space, image = observation_space, is_image(observation_space)
         self.encoder = (
-            NatureCNN(seen, size, bfloat16, q_learning) if image else MLP(seen, size, q_learning)
+            NatureCNN(space, size, bfloat16, q_learning) if image else MLP(space, size, q_learning)
         )
         self.input_moments = self.encoder.new_moments() if normalize_obs else None
         self.value_moments = Moments() if normalize_values else None
-        # In a small shared network the value's large gradients drown the policy's.
-        self.value_encoder = None if image or lstm or q_learning else MLP(seen, size)
+        # A plain MLP agent has a second encoder for the value. In a small shared network, the large
+        # gradients of the value loss would swamp those of the policy.
+        self.value_encoder = None if image or lstm or q_learning else MLP(space, size)
         self.lstm = nn.LSTMCell(size, size) if lstm else None
         if self.lstm is not None:
             for name, weights in self.lstm.named_parameters():
@@ -43,7 +59,7 @@ class Agent(nn.Module):
         self.value = None if q_learning else orthogonal(nn.Linear(size, 1), 1.0)
 
     def new_memory(self, count: int) -> Tensor:
-        """Return the LSTM's state for `count` envs, (count, 2, size); without one, size is 0."""
+        """Return a zeroed LSTM state ("memory"), (count, 2, size). Without an LSTM, size is 0."""
         return next(self.parameters()).new_zeros(
             count, 2, self.lstm.hidden_size if self.lstm else 0
         )
@@ -51,10 +67,14 @@ class Agent(nn.Module):
     def forward(
         self, obs: list[Tensor], legal: Tensor | None, first: Tensor, memory: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the policy's parameters, the values, and the memory afterwards.
+        """Return the parameters of the action distribution, the values, and the new memory.
 
-        Rows are samples. With an LSTM they are whole time steps, one after the other, of the envs
-        that `memory` belongs to; an env's memory is cleared where `first` is set.
+        Args:
+            obs: One tensor per leaf of the observation space, shaped (rows, ...). With an LSTM the
+                rows are a flattened (steps, envs) sequence.
+            legal: The mask of legal actions, (rows, actions), for a `Discrete` action space.
+            first: Bool, (rows,). An episode begins here, so the env's memory is cleared first.
+            memory: The LSTM state before the first step, (envs, 2, size).
         """
         features = self.encoder(obs, self.input_moments)
         if self.lstm is not None:
@@ -71,19 +91,21 @@ class Agent(nn.Module):
             features = self.value_encoder(obs, self.input_moments)
         return policy, self._values(features), memory
 
-    def policy_alone(self, obs: list[Tensor], legal: Tensor | None) -> Tensor:
-        """With a `value_encoder`, this and `values_alone` are the two halves of `forward`."""
+    def policy_only(self, obs: list[Tensor], legal: Tensor | None) -> Tensor:
+        """Compute only the policy half of `forward`. This needs a separate `value_encoder`."""
         return self.head(self.encoder(obs, self.input_moments), legal)  # type: ignore[no-any-return]
 
-    def values_alone(self, obs: list[Tensor]) -> Tensor:
+    def values_only(self, obs: list[Tensor]) -> Tensor:
+        """Compute only the value half of `forward`. This needs a separate `value_encoder`."""
         assert self.value_encoder is not None
         return self._values(self.value_encoder(obs, self.input_moments))
 
     def _values(self, features: Tensor) -> Tensor:
+        """Apply the value head, and undo the standardisation of returns if there is any."""
         assert self.value is not None
         values: Tensor = self.value(features)[:, 0]
         if self.value_moments is not None:
-            values = torch.addcmul(self.value_moments.mean, values, self.value_moments.spread)
+            values = torch.addcmul(self.value_moments.mean, values, self.value_moments.std)
         return values
 
 
@@ -93,9 +115,9 @@ def new_agent(
     settings: TrainSettings,
     device: torch.device,
 ) -> Agent:
-    """The first weights depend only on the seed, not on the device.
+    """Build an agent on `device`. Its initial weights depend on the seed, but not on the device.
 
-    The learner has settled `settings.precision` by now: it is no longer "auto".
+    The caller must have resolved a `settings.precision` of "auto".
     """
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(settings.seed)

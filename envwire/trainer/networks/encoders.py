@@ -1,4 +1,4 @@
-"""From observations to features: the Nature CNN for images, an MLP for everything else.
+"""Encoders, which turn observations into features: the Nature CNN for images, otherwise an MLP.
 
 An observation is a list of tensors, one per leaf of its space, with one leading batch axis.
 """
@@ -19,9 +19,10 @@ from envwire.protocol.errors import UsageError
 from envwire.trainer.networks.moments import Moments
 
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
-_MIN_SIDE = 36  # The smallest image that the three convolutions leave a pixel of.
+_MIN_SIDE = 36  # The three convolutions reduce an image of this side to a single pixel.
 _MAX_MLP_INPUTS = 1 << 20
-_LEAST_VARIANCE = 1e-5  # Of an input, on a scale on which bytes go from 0 to 1.
+# Added to an input's variance. For bytes it applies after scaling them to the range 0 to 1.
+_MIN_VARIANCE = 1e-5
 
 
 def orthogonal(layer: Layer, gain: float = math.sqrt(2)) -> Layer:
@@ -38,7 +39,7 @@ def is_image(space: spaces.Space) -> bool:
 
 
 def _channels_first(images: Tensor) -> Tensor:
-    """Accept (H, W), (C, H, W), (H, W, color) and (stack, H, W, color), after the batch axis."""
+    """Reshape a batch of (H, W), (C, H, W), (H, W, RGB) or (stack, H, W, RGB) to (N, C, H, W)."""
     if images.ndim == 3:
         return images[:, None]
     if images.shape[-1] <= 4:
@@ -46,16 +47,17 @@ def _channels_first(images: Tensor) -> Tensor:
     return images.flatten(1, -3)
 
 
-def _in_blocks(images: Tensor) -> Tensor:
-    """Make each block of 4x4 pixels one pixel with 16 times the channels, stored channels last.
+def _space_to_depth(images: Tensor) -> Tensor:
+    """Turn each 4x4 block into one pixel with 16 times the channels, stored channels last.
 
-    Done to images and weights alike, this turns the 8x8 convolution with stride 4 into a 2x2 one
-    with stride 1 and the same result. Tensor cores need many channels, and a stack has only four.
+    Applied to both the images and the weights, this turns the 8x8 convolution with stride 4 into an
+    equivalent 2x2 convolution with stride 1. That is faster on tensor cores, which need many input
+    channels, whereas a frame stack has only four.
     """
     count, channels, height, width = images.shape
     rows, columns = height // 4, width // 4
     flat = images[..., : 4 * rows, : 4 * columns].contiguous().view(-1)
-    if flat.dtype == torch.uint8:  # Four bytes that stay side by side move faster as one word.
+    if flat.dtype == torch.uint8:  # A block's four adjacent bytes are copied faster as one int32.
         flat = flat.view(torch.int32)
     flat = flat.view(count, channels, rows, 4, columns, -1).permute(0, 2, 4, 1, 3, 5).flatten()
     if images.dtype == torch.uint8:
@@ -64,13 +66,13 @@ def _in_blocks(images: Tensor) -> Tensor:
 
 
 def _scale(leaf: spaces.Space) -> float:
-    """Bytes are brought to the range 0 to 1."""
+    """Return the factor that scales a uint8 `Box` to the range 0 to 1. For other leaves it is 1."""
     is_bytes = isinstance(leaf, gym_spaces.Box) and leaf.dtype == np.uint8
     return 1 / max(int(np.max(getattr(leaf, "high", 1))), 1) if is_bytes else 1.0
 
 
 class NatureCNN(nn.Module):
-    """Mnih et al. (2015). With `layer_norm`, each layer is normalised over its channels."""
+    """The CNN of Mnih et al. (2015). `layer_norm` normalises each layer over its channels."""
 
     def __init__(
         self, space: spaces.Space, size: int, bfloat16: bool, layer_norm: bool = False
@@ -89,41 +91,42 @@ class NatureCNN(nn.Module):
         self.convolutions.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.dense = orthogonal(nn.Linear(self.convolutions(example).numel(), size))
         self.norm = nn.LayerNorm(size) if layer_norm else nn.Identity()
-        self._input_shape = tuple(_in_blocks(example).permute(0, 2, 3, 1).shape[1:])
+        self._input_shape = tuple(_space_to_depth(example).permute(0, 2, 3, 1).shape[1:])
 
     def new_moments(self) -> Moments:
-        return Moments(self._input_shape, _LEAST_VARIANCE / self._scale**2)
+        return Moments(self._input_shape, _MIN_VARIANCE / self._scale**2)
 
     def inputs(self, obs: list[Tensor]) -> Tensor:
-        """Return what the moments are of."""
-        return _in_blocks(_channels_first(obs[0])).permute(0, 2, 3, 1)
+        """Return the images as the first layer reads them, before scaling or standardisation."""
+        return _space_to_depth(_channels_first(obs[0])).permute(0, 2, 3, 1)
 
     def forward(self, obs: list[Tensor], moments: Moments | None = None) -> Tensor:
         dtype = torch.bfloat16 if self._bfloat16 else torch.float32
         first, *others = self.convolutions
         assert isinstance(first, nn.Conv2d)
-        if moments is None:
+        if moments is None:  # Scaling the weights costs less than scaling the images.
             images, weights = self.inputs(obs).to(dtype), first.weight * self._scale
         else:
             images, weights = moments(self.inputs(obs), dtype), first.weight
         with torch.autocast(images.device.type, dtype) if self._bfloat16 else nullcontext():
-            maps = nn.functional.conv2d(images.permute(0, 3, 1, 2), _in_blocks(weights), first.bias)
+            maps = torch.conv2d(images.permute(0, 3, 1, 2), _space_to_depth(weights), first.bias)
             for layer in others:
                 maps = layer(maps)
-            features: Tensor = self.dense(maps.permute(0, 2, 3, 1).flatten(1))  # In memory order.
+            # Flatten in channels-last order, which needs no copy.
+            features: Tensor = self.dense(maps.permute(0, 2, 3, 1).flatten(1))
         normalized: Tensor = self.norm(features.float())
         return normalized.relu()
 
 
 class _ChannelNorm(nn.LayerNorm):
-    """And then a ReLU."""
+    """Layer normalisation over the channels of (N, C, H, W), followed by a ReLU."""
 
     def forward(self, input: Tensor) -> Tensor:
         return super().forward(input.permute(0, 2, 3, 1)).permute(0, 3, 1, 2).relu()
 
 
 class MLP(nn.Module):
-    """Two layers on all leaves side by side. Discrete values become one-hot."""
+    """Two dense layers on the concatenated leaves of an observation."""
 
     def __init__(self, space: spaces.Space, size: int, layer_norm: bool = False) -> None:
         super().__init__()
@@ -147,9 +150,10 @@ class MLP(nn.Module):
         )
 
     def new_moments(self) -> Moments:
-        return Moments((self._inputs,), _LEAST_VARIANCE)
+        return Moments((self._inputs,), _MIN_VARIANCE)
 
     def inputs(self, obs: list[Tensor]) -> Tensor:
+        """Flatten and concatenate the leaves, with discrete values one-hot and bytes scaled."""
         columns = []
         for leaf, scale, values in zip(self._leaves, self._scales, obs, strict=True):
             values = values.reshape(len(values), -1)

@@ -1,6 +1,11 @@
-"""From features to actions. A head gives a distribution's parameters, and knows its maths.
+"""Policy heads, which turn features into a distribution over actions.
 
-torch.distributions would check its arguments, which waits for the GPU, and takes no generator.
+Every head has the same methods. `forward` returns the distribution's parameters, which `sample`,
+`log_prob` and `entropy` take. `for_env` converts sampled actions to the env's action space. `shape`
+and `dtype` describe one sampled action.
+
+torch.distributions is not used: its argument checks synchronize with the GPU, and its sampling
+takes no generator.
 """
 
 from __future__ import annotations
@@ -17,12 +22,12 @@ from envwire.protocol import rows, spaces
 from envwire.protocol.errors import UsageError
 from envwire.trainer.networks.encoders import orthogonal
 
-_ILLEGAL = -1e9  # Finite, so that an illegal action adds 0 to the entropy and not NaN.
+_ILLEGAL = -1e9  # The logit of an illegal action. With -inf the entropy would be NaN.
 _MAX_CHOICES = 1 << 16
 
 
 class Categorical(nn.Module):
-    """One of n actions, among the legal ones. The parameters are log-probabilities."""
+    """A softmax over the legal `Discrete` actions. The parameters are log-probabilities."""
 
     shape: tuple[int, ...] = ()
     dtype = torch.int64
@@ -36,11 +41,11 @@ class Categorical(nn.Module):
         return _log_probs(self.logits(features), legal)
 
     def sample(self, log_probs: Tensor, generator: torch.Generator | None) -> Tensor:
-        """Draw actions, or without a generator take the likeliest."""
+        """Sample actions. Without a generator, take the likeliest."""
         if generator is None:
             return log_probs.argmax(-1)
-        waits = torch.empty_like(log_probs).exponential_(generator=generator)
-        return (log_probs - waits.clamp_(min=1e-30).log_()).argmax(-1)  # The Gumbel-max trick.
+        noise = torch.empty_like(log_probs).exponential_(generator=generator)
+        return (log_probs - noise.clamp_(min=1e-30).log_()).argmax(-1)  # The Gumbel-max trick.
 
     def log_prob(self, log_probs: Tensor, actions: Tensor) -> Tensor:
         return log_probs.gather(-1, actions[..., None])[..., 0]
@@ -53,7 +58,7 @@ class Categorical(nn.Module):
 
 
 class EpsilonGreedy(Categorical):
-    """For Q-learning. The parameters are the actions' values, and `log_prob` gives that of one."""
+    """The head for Q-learning. The parameters are Q-values, and `log_prob` returns Q(s, action)."""
 
     epsilon: Tensor
 
@@ -70,25 +75,29 @@ class EpsilonGreedy(Categorical):
     def sample(self, values: Tensor, generator: torch.Generator | None) -> Tensor:
         if generator is None:
             return values.argmax(-1)
+        # Column 0 decides whether a row explores. The other columns pick a random legal action.
         draws = values.new_empty(len(values), 1 + values.shape[1]).uniform_(generator=generator)
         any_legal = draws[:, 1:] + (values > _ILLEGAL)
         return torch.where(draws[:, :1] < self.epsilon, any_legal, values).argmax(-1)
 
 
 class Factored(Categorical):
-    """Several independent choices. The parameters are a row of log-probabilities for each."""
+    """Independent softmaxes, for `MultiDiscrete` and `MultiBinary` actions.
 
-    _offered: Tensor
+    The parameters are log-probabilities, shaped (rows, parts, choices of the largest part).
+    """
+
+    _exists: Tensor
 
     def __init__(self, space: spaces.Space, counts: np.ndarray, features: int) -> None:
-        width = int(counts.max())  # Shorter rows are padded with illegal choices.
+        width = int(counts.max())  # Parts with fewer choices are padded with illegal ones.
         super().__init__(gym_spaces.Discrete(counts.size * width), features)
         self._space, self.shape = space, (counts.size,)
-        offered = torch.from_numpy(np.arange(width) < counts.reshape(-1, 1))
-        self.register_buffer("_offered", offered, persistent=False)
+        exists = torch.from_numpy(np.arange(width) < counts.reshape(-1, 1))
+        self.register_buffer("_exists", exists, persistent=False)
 
     def forward(self, features: Tensor, legal: Tensor | None) -> Tensor:
-        return _log_probs(self.logits(features).unflatten(-1, self._offered.shape), self._offered)
+        return _log_probs(self.logits(features).unflatten(-1, self._exists.shape), self._exists)
 
     def log_prob(self, log_probs: Tensor, actions: Tensor) -> Tensor:
         return super().log_prob(log_probs, actions).sum(-1)
@@ -102,7 +111,7 @@ class Factored(Categorical):
 
 
 class Gaussian(nn.Module):
-    """Real actions with a learned spread. The parameters are the means."""
+    """A diagonal normal distribution with a learned deviation. The parameters are the means."""
 
     dtype = torch.float32
 
@@ -129,7 +138,7 @@ class Gaussian(nn.Module):
         return (self.log_std + math.log(2 * math.pi * math.e) / 2).sum().expand(means.shape[:-1])
 
     def for_env(self, actions: Tensor) -> np.ndarray:
-        """Only the env sees the clipping: the loss needs the action that was drawn."""
+        """Clip to the space's bounds. The loss uses the unclipped action that was sampled."""
         space = self._space
         shaped = actions.cpu().numpy().reshape(-1, *space.shape)
         return np.asarray(np.clip(shaped, space.low, space.high), space.dtype)

@@ -1,4 +1,4 @@
-"""A checkpoint's agent as a policy for `envwire.evaluate`."""
+"""Wraps the agent of a training checkpoint as a policy for `envwire.evaluate`."""
 
 from __future__ import annotations
 
@@ -17,34 +17,35 @@ from envwire.trainer.runs.checkpoint import Checkpoint
 
 
 def saved_agent(
-    checkpoint: Checkpoint, seen: spaces.Space, actions: spaces.Space, device: torch.device
+    checkpoint: Checkpoint, input_space: spaces.Space, actions: spaces.Space, device: torch.device
 ) -> Agent:
-    """Return the checkpoint's agent, ready to play in an env with these spaces."""
+    """Load the checkpoint's agent. Raises UsageError if it was trained for other spaces."""
     checkpoint.check_same(
         "an agent for",
         checkpoint.task.interface,
-        interface_of(seen, actions),
+        interface_of(input_space, actions),
         "Use the env and the options that it was trained with.",
     )
-    torch.set_num_threads(1)  # More would fight the envs for their cores.
+    torch.set_num_threads(1)  # More threads would compete with the envs for cores.
     settings = dataclasses.replace(checkpoint.settings, precision="float32", compile=False)
-    agent = new_agent(seen, actions, settings, device)
+    agent = new_agent(input_space, actions, settings, device)
     load_into(agent.state_dict(), checkpoint, keys.AGENT)
     return agent
 
 
 class AgentPolicy:
-    """Samples as in training, or without a `seed` takes the likeliest action."""
+    """A `policy(obs, info)` that samples as in training. Without a `seed` it acts greedily."""
 
     def __init__(
         self, checkpoint: Checkpoint, pool: Pool, device: torch.device, seed: int | None
     ) -> None:
-        self._space, actions = self._seen_space(pool), pool.single_action_space
+        self._space, actions = self._input_space(pool), pool.single_action_space
         self._device, self._agent = device, saved_agent(checkpoint, self._space, actions, device)
         self._memory = self._agent.new_memory(pool.num_envs)
         self._generator = None if seed is None else torch.Generator(device).manual_seed(seed)
 
-    def _seen_space(self, pool: Pool) -> spaces.Space:
+    def _input_space(self, pool: Pool) -> spaces.Space:
+        """Return the space of the network's input, which a subclass may extend."""
         return pool.single_observation_space
 
     @torch.no_grad()

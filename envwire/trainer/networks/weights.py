@@ -1,4 +1,4 @@
-"""Tensors on their way into and out of a checkpoint."""
+"""Copies tensors to and from the arrays of a training checkpoint."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from envwire.trainer.runs.checkpoint import Checkpoint
 
 
 def interface_of(observation_space: spaces.Space, action_space: spaces.Space) -> str:
-    """Describe what must be the same for weights to make sense in another env."""
+    """Describe the spaces' dtypes and shapes. Weights fit any env with the same description."""
 
     def describe(space: spaces.Space) -> str:
         return " ".join(
@@ -28,9 +28,11 @@ def interface_of(observation_space: spaces.Space, action_space: spaces.Space) ->
 
 
 def load_into(tensors: Mapping[str, Tensor], checkpoint: Checkpoint, prefix: str) -> None:
+    """Overwrite each of `tensors` in place with the checkpoint's array "`prefix`/name"."""
     for name, tensor in tensors.items():
         tensor.copy_(torch.tensor(checkpoint.array(f"{prefix}/{name}", tuple(tensor.shape))))
 
 
 def to_numpy(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
+    """Copy `tensors` to numpy arrays that are named "`prefix`/name"."""
     return {f"{prefix}/{name}": tensor.cpu().numpy().copy() for name, tensor in tensors.items()}

@@ -1,4 +1,4 @@
-"""A rollout as learners take it, and what is done to it before they do."""
+"""The data of one rollout, and its optional preprocessing before an update."""
 
 from __future__ import annotations
 
@@ -11,28 +11,32 @@ import torch
 from torch import Tensor, nn
 
 from envwire.trainer.networks.agent import Agent
-from envwire.trainer.networks.moments import Moments, Share
+from envwire.trainer.networks.moments import AverageOverRanks, Moments
 
-_MOST_IMPORTANCE = 2.0
-_MOST_REWARD = 10.0  # Once normalised.
+_MAX_IMPORTANCE = 2.0  # Importance weights are clipped here.
+_MAX_NORMALIZED_REWARD = 10.0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Experience:
-    """A rollout, shaped (steps, envs, ...). Row t: an observation, its action, the outcome."""
+    """One rollout. Tensors are shaped (steps, envs, ...), unless a comment says otherwise.
 
-    obs: list[Tensor]
-    legal: Tensor | None
-    first: Tensor
-    memory: Tensor  # (envs, ...), before the first step.
+    Index t holds an observation, the action taken there, and that action's reward and flags.
+    """
+
+    obs: list[Tensor]  # One tensor per leaf of the observation space.
+    legal: Tensor | None  # The mask of legal actions, for a Discrete action space.
+    first: Tensor  # `obs` begins an episode.
+    memory: Tensor  # The LSTM state before the first step, (envs, 2, size).
     actions: Tensor
     log_probs: Tensor
-    values: Tensor  # One row longer: the last is that of the observation after the rollout.
+    values: Tensor  # (steps + 1, envs). The last row is for bootstrapping.
     rewards: Tensor
     terminated: Tensor
     truncated: Tensor
     valid: Tensor  # False for autoresets and faults, which count in no loss and no statistic.
-    # How much likelier each action is under `log_probs` than it was for the policy that played.
+    # Set by `reevaluate`: each action's probability under `log_probs`, divided by its probability
+    # under the policy that collected the rollout.
     importance: Tensor | None = None
 
     def clone(self) -> Experience:
@@ -56,58 +60,64 @@ def _cloned(value: Any) -> Any:
     return copies if isinstance(value, list) else next(iter(copies), None)
 
 
-def note_inputs(agent: Agent, x: Experience, parts: int, share: Share) -> None:
-    """Add the observations to the agent's moments, in so many parts, to bound the memory."""
+def update_input_moments(
+    agent: Agent, data: Experience, parts: int, average: AverageOverRanks
+) -> None:
+    """Add the observations to the agent's running moments, in `parts` chunks to limit memory."""
     assert agent.input_moments is not None
-    for rows in _slices(len(x.valid), parts):
-        inputs = agent.encoder.inputs([leaf[rows].flatten(0, 1) for leaf in x.obs])
-        agent.input_moments.add(inputs, x.valid[rows].flatten(), share)
+    for rows in _slices(len(data.valid), parts):
+        inputs = agent.encoder.inputs([leaf[rows].flatten(0, 1) for leaf in data.obs])
+        agent.input_moments.add(inputs, data.valid[rows].flatten(), average)
 
 
 @torch.no_grad()
-def judged_anew(agent: Agent, x: Experience, parts: int) -> Experience:
-    """Return it as the agent sees it now, which is not as the one who played it did.
+def reevaluate(agent: Agent, data: Experience, parts: int) -> Experience:
+    """Recompute the log-probabilities and values with the agent as it is now, in `parts` chunks.
 
-    The clipping and the KL are then those of this update alone (Hilton et al., 2022).
+    This is needed if the weights or the input moments have changed since the rollout was collected.
+    PPO's clipping and KL then measure only the coming update, and importance weights correct for
+    the older behaviour policy. This is the decoupled objective of Hilton et al. (2022).
     """
-    steps, judged = len(x.valid), []
-    for envs in _slices(x.valid.shape[1], parts):
+    steps, chunks = len(data.valid), []
+    for envs in _slices(data.valid.shape[1], parts):
 
         def pick(tensor: Tensor, envs: slice = envs) -> Tensor:
             return tensor[:, envs].flatten(0, 1)
 
-        legal = None if x.legal is None else pick(x.legal)
-        policy, values, _ = agent([*map(pick, x.obs)], legal, pick(x.first), x.memory[envs])
-        both = torch.stack([agent.head.log_prob(policy, pick(x.actions)), values])
-        judged.append(both.view(2, steps, -1))
-    log_probs, values = torch.cat(judged, dim=2)
-    importance = (log_probs - x.log_probs).exp().clamp(max=_MOST_IMPORTANCE)
-    values = torch.cat([values, x.values[-1:]])
-    return dataclasses.replace(x, log_probs=log_probs, values=values, importance=importance)
+        legal = None if data.legal is None else pick(data.legal)
+        obs = [pick(leaf) for leaf in data.obs]
+        policy, values, _ = agent(obs, legal, pick(data.first), data.memory[envs])
+        both = torch.stack([agent.head.log_prob(policy, pick(data.actions)), values])
+        chunks.append(both.view(2, steps, -1))
+    log_probs, values = torch.cat(chunks, dim=2)
+    importance = (log_probs - data.log_probs).exp().clamp(max=_MAX_IMPORTANCE)
+    values = torch.cat([values, data.values[-1:]])
+    return dataclasses.replace(data, log_probs=log_probs, values=values, importance=importance)
 
 
 class RewardScaler(nn.Module):
-    """Divides rewards by the spread of their discounted sums."""
+    """Divides rewards by the running standard deviation of the discounted return."""
 
-    sums: Tensor
+    sums: Tensor  # Each env's discounted sum of rewards in its current episode.
 
     def __init__(self, envs: int, gamma: float) -> None:
         super().__init__()
         self.moments, self._gamma = Moments(), gamma
         self.register_buffer("sums", torch.zeros(envs))
 
-    def forward(self, x: Experience, share: Share) -> Experience:
-        sums, rewards = self.sums, x.rewards * x.valid
+    def forward(self, data: Experience, average: AverageOverRanks) -> Experience:
+        sums, rewards = self.sums, data.rewards * data.valid
         history = [
             sums := torch.addcmul(reward, sums, carry)
-            for reward, carry in zip(rewards, self._gamma * (x.valid & ~x.first), strict=True)
+            for reward, carry in zip(rewards, self._gamma * (data.valid & ~data.first), strict=True)
         ]
         self.sums.copy_(sums)
-        self.moments.add(torch.cat(history), x.valid.flatten(), share)
-        scaled = (rewards / self.moments.spread).clamp(-_MOST_REWARD, _MOST_REWARD)
-        return dataclasses.replace(x, rewards=scaled)
+        self.moments.add(torch.cat(history), data.valid.flatten(), average)
+        scaled = (rewards / self.moments.std).clamp(-_MAX_NORMALIZED_REWARD, _MAX_NORMALIZED_REWARD)
+        return dataclasses.replace(data, rewards=scaled)
 
 
 def _slices(count: int, parts: int) -> list[slice]:
+    """Split `range(count)` into at most `parts` consecutive slices."""
     size = -(-count // parts)
     return [slice(start, start + size) for start in range(0, count, size)]

@@ -1,4 +1,4 @@
-"""Collects the next rollout while the learner updates."""
+"""The learner for `--overlap`, which collects the next rollout in a thread during each update."""
 
 from __future__ import annotations
 
@@ -11,75 +11,86 @@ import torch
 from envwire.trainer.networks.agent import Agent, new_agent
 from envwire.trainer.networks.weights import load_into, to_numpy
 from envwire.trainer.ppo.experience import Experience
-from envwire.trainer.ppo.learner import Learner, Played
+from envwire.trainer.ppo.learner import Learner, RolloutStats
 from envwire.trainer.runs import checkpoint_keys as keys
 from envwire.trainer.runs.checkpoint import Checkpoint
-from envwire.trainer.runs.hardware.devices import Lane
+from envwire.trainer.runs.hardware.devices import BackgroundThread
 
-# Graphs are recorded and kernels compiled in a start's first iterations, which takes one thread.
-_ITERATIONS_IN_TURN = 2
+# A process's first iterations do not overlap. They capture CUDA graphs and compile kernels, which
+# must not happen in two threads at once.
+_SEQUENTIAL_ITERATIONS = 2
 
 
 class OverlappingLearner(Learner):
-    """Each rollout is played by an actor with the weights from before the previous update.
+    """Collects with an actor, a copy of the agent whose weights are one update behind.
 
-    That holds whether or not it was collected ahead. So a checkpoint needs the actor's weights
-    and no rollout, and a run is the same wherever it was saved or stopped.
+    The actor lags by one update even when a rollout is not collected ahead, as after a save. So the
+    results do not depend on timing or on when the run was saved, and a checkpoint needs only the
+    actor's weights, and no rollout.
     """
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._lane, self._acting = Lane(self._device), torch.Generator(self._device)
-        self._learned_from: Experience | None = None  # A copy, which stays in place.
+        self._background = BackgroundThread(self._device)
+        self._actor_generator = torch.Generator(self._device)
+        # The update reads this copy while the rollout's own tensors are being refilled. It is
+        # allocated once, for the CUDA graph's sake.
+        self._training_copy: Experience | None = None
         self._iterations = 0
-        self._follow_agent()
+        self._sync_actor()
 
     def _new_actor(self) -> Agent:
         self._actor = new_agent(*self._spaces, self.settings, self._device)
         return self._actor
 
-    def _follow_agent(self) -> None:
+    def _sync_actor(self) -> None:
         self._actor.load_state_dict(self.agent.state_dict())
 
-    def _play_and_learn(self, last: bool) -> Played:
+    def _collect_and_update(self, last: bool) -> RolloutStats:
         try:
-            return self._learn_while_playing(last)
+            return self._update_while_collecting(last)
         except BaseException:
             self.rollout.abandoned = True
-            self._lane.submit(lambda: None).exception()  # The batches are for one thread at a time.
+            # Wait for the thread to stop, since the caller will close the batches that it uses.
+            self._background.submit(lambda: None).exception()
             raise
 
-    def _learn_while_playing(self, last: bool) -> Played:
+    def _update_while_collecting(self, last: bool) -> RolloutStats:
         update, rollout = self.counters.updates, self.rollout
-        if not self.is_ahead:
+
+        # Take over the rollout to learn from, collecting it now if that was not done ahead.
+        if not self.has_pending_rollout:
             self._collect(update).result()
-        played = Played(rollout.games, rollout.faults, rollout.env_steps)
-        if self._learned_from is None:
-            self._learned_from = rollout.experience().clone()
-        rollout.experience().copy_to(self._learned_from)
-        self._follow_agent()
+        stats = RolloutStats(rollout.games, rollout.faults, rollout.env_steps)
+        if self._training_copy is None:
+            self._training_copy = rollout.experience().clone()
+        rollout.experience().copy_to(self._training_copy)
+
+        # Start the next rollout with the weights from before this update, and update meanwhile.
+        self._sync_actor()
         steps = self.counters.steps + rollout.env_steps * self._ranks.size
-        self.is_ahead = not last and steps < self.settings.total_steps
-        collecting = self._collect(update + 1) if self.is_ahead else None
-        if collecting and self._iterations < _ITERATIONS_IN_TURN:
+        self.has_pending_rollout = not last and steps < self.settings.total_steps
+        collecting = self._collect(update + 1) if self.has_pending_rollout else None
+        if collecting and self._iterations < _SEQUENTIAL_ITERATIONS:
             collecting.result()
         self._seed(self._generator, update, 1)
         self._update()
         if collecting:
             collecting.result()
         self._iterations += 1
-        return played
+        return stats
 
     def _collect(self, number: int) -> Future[None]:
-        self._seed(self._acting, number)
-        return self._lane.submit(self.rollout.collect, self._acting)
+        """Start collecting the rollout for update `number` in the background."""
+        self._seed(self._actor_generator, number)
+        return self._background.submit(self.rollout.collect, self._actor_generator)
 
     def _experience(self) -> Experience:
-        assert self._learned_from is not None
-        return self._learned_from
+        assert self._training_copy is not None
+        return self._training_copy
 
     def arrays(self) -> dict[str, np.ndarray]:
-        assert not self.is_ahead
+        assert not self.has_pending_rollout
         return super().arrays() | to_numpy(keys.ACTOR, self._actor.state_dict())
 
     def restore(self, checkpoint: Checkpoint) -> None:

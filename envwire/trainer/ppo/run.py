@@ -1,4 +1,4 @@
-"""The training loop: iterate, log, save now and then, and stop when told."""
+"""The training loop: iterate, log, save at intervals, and stop at a limit or a signal."""
 
 from __future__ import annotations
 
@@ -11,15 +11,17 @@ from pathlib import Path
 
 from envwire.protocol.errors import Error
 from envwire.trainer.ppo.learner import ACTIVITIES, BaseLearner
-from envwire.trainer.runs.checkpoint import FILE_NAME, Checkpoint, Task
+from envwire.trainer.runs.checkpoint import FILE_NAME, Checkpoint, TrainingTask
 from envwire.trainer.runs.hardware.ranks import Ranks
 from envwire.trainer.runs.progress import ProgressBar
 
-_ECHO_S = 0.25  # A launcher passes on a Ctrl-C that its ranks may have had already.
+# Two SIGINTs this close together count as one Ctrl-C: a rank may get the signal both from the
+# terminal and from its launcher.
+_DUPLICATE_SIGINT_S = 0.25
 
 
-def run(learner: BaseLearner, task: Task, folder: Path, ranks: Ranks) -> None:
-    """Train until total_steps, the time limit or a signal. Only rank 0 shows and writes."""
+def run(learner: BaseLearner, task: TrainingTask, folder: Path, ranks: Ranks) -> None:
+    """Train until `total_steps`, the time limit or a signal. Only rank 0 logs and writes files."""
     settings, counters = learner.settings, learner.counters
     with contextlib.ExitStack() as cleanup:
         signals = cleanup.enter_context(_stop_signals())
@@ -47,13 +49,13 @@ def run(learner: BaseLearner, task: Task, folder: Path, ranks: Ranks) -> None:
             stop = bool(signals) or counters.steps >= settings.total_steps
             stop |= 0 < settings.time_limit_s <= now - began
             due = now - saved >= settings.checkpoint_every_s
-            # Clocks and signals differ between ranks, and they must all do the same.
+            # Clocks and signals differ between ranks. If any rank stops or saves, all must.
             stop, due = map(any, zip(*ranks.gather((stop, due)), strict=True))
             if stop or due:
-                if learner.is_ahead:
+                if learner.has_pending_rollout:
                     iterate(last=True)
                     stop |= counters.steps >= settings.total_steps
-                arrays = learner.arrays()
+                arrays = learner.arrays()  # Every rank contributes its envs.
                 if logs:
                     checkpoint = Checkpoint(
                         path=folder / FILE_NAME,
@@ -69,19 +71,20 @@ def run(learner: BaseLearner, task: Task, folder: Path, ranks: Ranks) -> None:
 
 
 def summary(learner: BaseLearner, steps_before: int, seconds_before: float) -> str:
-    """Say what this start of the run has reached, how fast, and where its time went."""
+    """Describe the run's progress, and its speed and use of time since this process began it."""
     counters, spent = learner.counters, learner.rollout.stopwatch.seconds
     seconds = counters.seconds - seconds_before
     shares = ", ".join(f"{name} {spent[name] / seconds:.0%}" for name in ACTIVITIES)
+    total, performance = learner.settings.total_steps, learner.describe_performance()
     return (
-        f"{counters.steps:,} of {learner.settings.total_steps:,} steps; {learner.standing()}.\n"
+        f"{counters.steps:,} of {total:,} steps; {performance}.\n"
         f"{(counters.steps - steps_before) / seconds:,.0f} steps/s: {shares}."
     )
 
 
 @contextlib.contextmanager
 def _writing_to(folder: Path) -> Iterator[None]:
-    """Give one message for any file of the run that cannot be written."""
+    """Turn an OSError from writing any of the run's files into an error with a remedy."""
     try:
         yield
     except OSError as error:
@@ -97,14 +100,17 @@ def _writing_to(folder: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _stop_signals() -> Iterator[list[int]]:
-    """Note Ctrl-C and SIGTERM, so that the iteration can end. A second Ctrl-C interrupts."""
+    """Collect SIGINT and SIGTERM in the yielded list, so that the iteration can finish.
+
+    A second Ctrl-C raises KeyboardInterrupt at once.
+    """
     received: list[int] = []
     pressed: list[float] = []
 
     def note(number: int, _: object) -> None:
         if number == signal.SIGINT:
             pressed.append(time.monotonic())
-            if pressed[-1] - pressed[0] > _ECHO_S:
+            if pressed[-1] - pressed[0] > _DUPLICATE_SIGINT_S:
                 raise KeyboardInterrupt
         received.append(number)
 

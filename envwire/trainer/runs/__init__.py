@@ -1,7 +1,8 @@
-"""What a training run has besides its learner.
+"""The parts of a training run other than the learning itself.
 
-- Its start: read `settings` with its `recipes`, `env_factory` and `plan`.
-- Its files: `folder`, `checkpoint` with `checkpoint_keys`, `resume`, `logs` with TensorBoard's
-  `events`, and a `progress` bar.
-- Its `hardware`: devices, CUDA graphs and ranks.
+- Configuration: `settings`, `recipes`, `env_factory`, and the resulting `plan`.
+- Files: the run's `folder`, its `checkpoint` with `checkpoint_keys` and the rules to `resume` it,
+  and its `logs` with TensorBoard `events`.
+- Display: the `progress` bar.
+- `hardware`: devices, CUDA graphs, and data-parallel ranks.
 """

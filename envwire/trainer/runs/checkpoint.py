@@ -1,6 +1,7 @@
-"""Checkpoints: a numpy .npz of plain arrays, so loading one runs no code and checks its CRCs.
+"""Reads and writes training checkpoints.
 
-`checkpoint_keys` names the entries, and docs/training.md describes them.
+A checkpoint is a numpy .npz file of plain arrays. Loading it unpickles nothing, and checks each
+entry's CRC. `checkpoint_keys` names the entries, and docs/training.md describes them.
 """
 
 from __future__ import annotations
@@ -20,25 +21,29 @@ from envwire.protocol import checks
 from envwire.protocol.errors import UsageError
 from envwire.system.files import replace_file
 from envwire.trainer.runs import checkpoint_keys as keys
-from envwire.trainer.runs.settings import PASSING, TrainSettings
+from envwire.trainer.runs.settings import NOT_SAVED, TrainSettings
 
-FORMAT = 2  # A run that uses nothing of it is written as format 1.
+# The format that is written. Format 1 lacks the settings for overlap, normalising and PQN, so it is
+# read with their defaults.
+FORMAT = 2
 FILE_NAME = "checkpoint.npz"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Task:
-    """What a run trains on."""
+class TrainingTask:
+    """The env that a run trains on. Resuming checks that these have not changed."""
 
     env: str
-    options: dict[str, Any]  # Keywords of `make` that shape the env, and not where it runs.
-    identity: str
-    interface: str  # The agent's inputs and actions, in words.
+    options: dict[str, Any]  # Keywords of `make`, except those for where and how the envs run.
+    identity: str  # From the pool's `config["identities"]`. It tells different ROMs apart.
+    interface: str  # The observation and action spaces, as described by `interface_of`.
     ranks: int
 
 
 @dataclass(slots=True, kw_only=True)
 class Counters:
+    """A run's progress, over all ranks and over all the times that it was resumed."""
+
     updates: int = 0
     steps: int = 0
     games: int = 0
@@ -49,25 +54,26 @@ class Counters:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Checkpoint:
+    """The content of a training checkpoint, and the path that it is read from or written to."""
+
     path: Path
-    task: Task
+    task: TrainingTask
     settings: TrainSettings
     counters: Counters
     arrays: dict[str, np.ndarray]
 
     def write(self) -> None:
         """Replace the file at `path`, or raise OSError and leave it as it was."""
-        settings = {k: v for k, v in dataclasses.asdict(self.settings).items() if k not in PASSING}
-        usual = TrainSettings()
-        is_plain = all(settings[name] == getattr(usual, name) for name in keys.FORMAT_2_SETTINGS)
-        for name in keys.FORMAT_2_SETTINGS if is_plain else ():
-            del settings[name]
+        settings = {
+            k: v for k, v in dataclasses.asdict(self.settings).items() if k not in NOT_SAVED
+        }
         run = {
-            keys.TASK: keys.TASK_KEYS.to_stored(dataclasses.asdict(self.task)),
-            keys.SETTINGS: keys.TRAIN_SETTINGS_KEYS.to_stored(settings),
-            keys.COUNTERS: keys.COUNTERS_KEYS.to_stored(dataclasses.asdict(self.counters)),
-            keys.FORMAT: 1 if is_plain else FORMAT,
-            keys.ARRAY_COUNT: len(self.arrays),  # A zip's own directory has no checksum.
+            keys.TASK: dataclasses.asdict(self.task),
+            keys.SETTINGS: settings,
+            keys.COUNTERS: dataclasses.asdict(self.counters),
+            keys.FORMAT: FORMAT,
+            # Detects lost entries: a zip's directory has no checksum.
+            keys.ARRAY_COUNT: len(self.arrays),
         }
         entries: dict[str, Any] = {keys.RUN: np.frombuffer(json.dumps(run).encode(), np.uint8)}
         entries |= self.arrays
@@ -76,12 +82,14 @@ class Checkpoint:
         replace_file(self.path, file.getvalue())
 
     def array(self, name: str, shape: tuple[int, ...] | None = None) -> np.ndarray:
+        """Return a numeric array. Raises UsageError if it is missing or has another `shape`."""
         array = self.arrays.get(name)
         if array is None or array.dtype.kind not in "fiub" or shape not in (None, array.shape):
             raise damaged(self.path, f"{name} is missing or does not fit the agent")
         return array
 
     def check_same(self, what: str, saved: Any, given: Any, remedy: str) -> None:
+        """Raise UsageError unless the `saved` value of `what` equals the `given` one."""
         if saved != given:
             raise UsageError(
                 f"The checkpoint {str(self.path)!r} does not match: it has {what} {saved!r:.200}, "
@@ -90,7 +98,7 @@ class Checkpoint:
 
 
 def read_checkpoint(place: str | os.PathLike[str]) -> Checkpoint:
-    """Read a checkpoint, or the one in a run's folder."""
+    """Read a checkpoint file, or the checkpoint in a run's folder. Any fault is a UsageError."""
     path = checks.path("The checkpoint", place)
     try:
         path = path / FILE_NAME if path.is_dir() else path
@@ -110,12 +118,12 @@ def read_checkpoint(place: str | os.PathLike[str]) -> Checkpoint:
                 raise ValueError("entries are missing")
             return Checkpoint(
                 path=path,
-                task=typed(Task(**keys.TASK_KEYS.from_stored(run[keys.TASK]))),
-                settings=TrainSettings(**keys.TRAIN_SETTINGS_KEYS.from_stored(run[keys.SETTINGS])),
-                counters=typed(Counters(**keys.COUNTERS_KEYS.from_stored(run[keys.COUNTERS]))),
+                task=check_field_types(TrainingTask(**run[keys.TASK])),
+                settings=TrainSettings(**run[keys.SETTINGS]),
+                counters=check_field_types(Counters(**run[keys.COUNTERS])),
                 arrays=arrays,
             )
-    except Exception as error:  # zipfile, numpy and json refuse bad bytes with many types.
+    except Exception as error:  # zipfile, numpy and json raise many types for bad bytes.
         raise damaged(path, f"{error!r:.120}") from None
     raise UsageError(
         f"The checkpoint {str(path)!r} has format {version!r:.20}, and this envwire reads "
@@ -124,10 +132,11 @@ def read_checkpoint(place: str | os.PathLike[str]) -> Checkpoint:
 
 
 def _arrays(data: bytes) -> dict[str, np.ndarray]:
+    """Unpack an .npz file, refusing zip bombs, pickles and entries with a wrong CRC."""
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         if sum(entry.file_size for entry in archive.infolist()) > 1000 * len(data):
             raise ValueError("it claims to unpack to over 1,000 times its size")
-        # Reading each entry whole is what makes zipfile check its CRC.
+        # zipfile checks an entry's CRC only if the entry is read to its end.
         return {
             name.removesuffix(".npy"): np.lib.format.read_array(
                 io.BytesIO(archive.read(name)), allow_pickle=False
@@ -136,7 +145,8 @@ def _arrays(data: bytes) -> dict[str, np.ndarray]:
         }
 
 
-def typed(record: Any) -> Any:
+def check_field_types(record: Any) -> Any:
+    """Return the dataclass `record`, or raise TypeError if a field does not have its type."""
     for name, kind in get_type_hints(type(record)).items():
         if not isinstance(getattr(record, name), get_origin(kind) or kind):
             raise TypeError(f"{name} has the wrong type")

@@ -1,4 +1,4 @@
-"""How the trainer makes and names envs. It lies below `make`, so `envwire.training` hands it in."""
+"""The functions through which the trainer makes envs and resolves their names."""
 
 from __future__ import annotations
 
@@ -14,14 +14,17 @@ from envwire.trainer.batches.consumer import Batches
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EnvFactory:
+    """Functions of a higher layer, which the trainer may not import. See `envwire.training`."""
+
     make: Callable[..., Pool]
     make_multi_agent: Callable[..., MultiAgentPool]
     open_batches: Callable[..., Batches]
-    resolve: Callable[[str], EnvSpec]  # What a name means to `make`.
-    # The keywords of `make` that an Atari id stands for, less those that the given ones override.
+    resolve: Callable[[str], EnvSpec]  # Resolves an env's name as `make` does.
+    # (id, options) -> the `make` keywords that an Atari id implies, less those that options
+    # override.
     settings_of_id: Callable[[str, dict[str, Any]], dict[str, Any]]
-    multi_agent_game: Callable[[str], EnvSpec | None]  # The PettingZoo game that a name spells.
-    known_seats: Callable[[str], int | None]  # None where only making the env can tell.
+    multi_agent_game: Callable[[str], EnvSpec | None]  # The PettingZoo game of this name, if any.
+    known_seats: Callable[[str], int | None]  # The number of seats, if the name alone tells it.
 
     def is_atari(self, env: str) -> bool:
         return self.resolve(env).kind in ATARI_KINDS
@@ -31,10 +34,10 @@ class EnvFactory:
         return spec is not None and spec.kind == MULTI_AGENT_ATARI
 
     def canonical_name(self, env: str) -> str:
-        """One spelling for each env, which also holds in another working directory."""
+        """Return the env's standard name. For a ROM file this is its absolute path."""
         return self.resolve(env).name
 
     def multi_agent_name(self, env: str) -> str:
-        """Return the spelling that means the multi-agent game everywhere: pong_v3 for pong."""
+        """Return the unambiguous name of a multi-agent game, such as pong_v3 for pong."""
         spec = self.multi_agent_game(env)
         return env if spec is None else spec.name

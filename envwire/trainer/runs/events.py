@@ -1,7 +1,7 @@
-"""A TensorBoard event file.
+"""Writes a TensorBoard event file.
 
-Torch's SummaryWriter writes in a thread, which prints a traceback of its own when the disk is full.
-This one writes in the caller's thread, so a failure is one OSError there.
+Torch's SummaryWriter is not used, because it writes in a background thread, which prints its own
+traceback when the disk is full. Here a failed write is an OSError in the caller's thread.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 class EventLog:
     def __init__(self, folder: Path, steps: int) -> None:
-        """Start a new file. TensorBoard drops what earlier files have after `steps`."""
+        """Start a new file. TensorBoard will discard earlier files' events after step `steps`."""
         # TensorBoard reads a folder's files in the order of their names.
         name = f"events.out.tfevents.{time.time():017.6f}.{socket.gethostname()}.{os.getpid()}"
         self._path = folder / name

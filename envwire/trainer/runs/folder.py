@@ -1,4 +1,4 @@
-"""A run's folder: its name, and the lock that keeps it to one trainer."""
+"""Chooses a training run's folder, and locks it against other trainers."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from envwire.trainer.runs.logs import CSV_NAME
 
 
 def choose_folder(env: str, out: Path | None, checkpoint: Checkpoint | None) -> Path:
+    """Return `out` if given, else the folder of the resumed checkpoint, else runs/ENV-TIME."""
     if out is not None:
         return checks.path("The output folder", out)
     if checkpoint is not None:
@@ -27,7 +28,7 @@ def choose_folder(env: str, out: Path | None, checkpoint: Checkpoint | None) -> 
 
 @contextlib.contextmanager
 def locked_folder(folder: Path, checkpoint: Checkpoint | None) -> Iterator[None]:
-    """Make the folder, refuse to overwrite another run, and keep other trainers out."""
+    """Create and lock `folder`. Refuses a folder that holds a run other than `checkpoint`'s."""
     with contextlib.ExitStack() as cleanup:
         try:
             new = not folder.exists()
@@ -48,8 +49,9 @@ def locked_folder(folder: Path, checkpoint: Checkpoint | None) -> Iterator[None]
             ) from None
         except OSError:  # Some network file systems have no locks.
             pass
-        own = checkpoint is not None and checkpoint.path.resolve() == (folder / FILE_NAME).resolve()
-        if not own and any((folder / name).exists() for name in (FILE_NAME, CSV_NAME)):
+        resumed = None if checkpoint is None else checkpoint.path.resolve()
+        is_resumed_here = resumed == (folder / FILE_NAME).resolve()
+        if not is_resumed_here and any((folder / name).exists() for name in (FILE_NAME, CSV_NAME)):
             raise UsageError(
                 f"{str(folder)!r} holds another run or checkpoint. Go on with --resume and that "
                 "folder, or choose another --out."
@@ -57,6 +59,6 @@ def locked_folder(folder: Path, checkpoint: Checkpoint | None) -> Iterator[None]
         try:
             yield
         finally:
-            if new:  # A start that was refused leaves nothing behind.
+            if new:  # Remove the folder again if nothing was written to it.
                 with contextlib.suppress(OSError):
                     folder.rmdir()

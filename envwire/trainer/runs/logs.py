@@ -1,4 +1,4 @@
-"""What a run leaves to read: progress.csv, TensorBoard events and curve.png."""
+"""A training run's logs: progress.csv, TensorBoard events and curve.png."""
 
 from __future__ import annotations
 
@@ -14,7 +14,11 @@ CSV_NAME = "progress.csv"
 
 
 class CsvLog:
-    """Rows after `steps` are from work that the checkpoint lacks, so they are dropped."""
+    """A CSV file that a resumed run continues.
+
+    Rows with more than `steps` steps were logged after the checkpoint was saved. That work will be
+    repeated, so they are dropped. `earlier` holds the remaining rows until the first `add`.
+    """
 
     def __init__(self, path: Path, steps: int, number_column: str) -> None:
         self._path, self._started = path, False
@@ -36,15 +40,15 @@ class CsvLog:
 
 
 class Logs:
-    """`column` is the run's main figure: the curve and the progress bar show it.
+    """Writes each iteration's row to all logs. A failed write raises OSError.
 
-    A file that cannot be written raises OSError.
+    `column` names the value that the curve and the progress bar show, and `label` describes it.
     """
 
     column, label = "return", "mean score of the last 100 games"
 
     def __init__(self, folder: Path, title: str, steps: int) -> None:
-        from envwire.trainer.runs.events import EventLog  # It needs the extra `train`.
+        from envwire.trainer.runs.events import EventLog  # TensorBoard is an optional dependency.
 
         self._folder, self._title = folder, title
         self._progress = CsvLog(folder / CSV_NAME, steps, self.column)
@@ -62,6 +66,7 @@ class Logs:
         self._curve.append((row["steps"], row[self.column]))
 
     def draw(self) -> None:
+        """Redraw curve.png."""
         from matplotlib.figure import Figure
         from matplotlib.ticker import EngFormatter
 
@@ -79,7 +84,10 @@ class Logs:
 
 
 def _read_rows(path: Path, steps: int, number_column: str) -> list[dict[str, Any]]:
-    """Return the rows up to `steps`. A file that is no longer as we wrote it is set aside."""
+    """Return the rows up to `steps`. A file that cannot be parsed is renamed, and gives no rows.
+
+    `number_column` must hold numbers, which a spreadsheet program may have reformatted.
+    """
     if not path.is_file():
         return []
     try:

@@ -1,4 +1,4 @@
-"""All that a learner starts from, once the flags, the defaults and a checkpoint are merged."""
+"""The resolved configuration of a training run."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from envwire.trainer.runs.settings import TrainSettings
 
 @dataclass(frozen=True, slots=True)
 class RunPlan:
+    """What a learner starts from, after the flags, the defaults and any checkpoint are merged."""
+
     factory: EnvFactory
     env: str
     options: dict[str, Any]  # The user's keywords for `make`.
@@ -22,5 +24,5 @@ class RunPlan:
     ranks: Ranks = field(default_factory=Ranks)
 
     def pool_options(self) -> dict[str, Any]:
-        """Return a new dict of the options, with training's own default."""
+        """Return a copy of `options`, with `envs_per_worker="auto"` as the default."""
         return {"envs_per_worker": "auto"} | self.options

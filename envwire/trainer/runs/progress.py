@@ -1,4 +1,4 @@
-"""Shows a run's progress: a bar on a terminal, and otherwise a line now and then."""
+"""Shows a training run's progress: a bar on a terminal, and otherwise a line every 30 seconds."""
 
 from __future__ import annotations
 
@@ -35,6 +35,7 @@ class ProgressBar:
         self._bar.start()
 
     def show(self, row: dict[str, Any]) -> None:
+        """Show a row of the logs. The speed and the time left are estimated from the last 20."""
         now, steps, (then, before) = time.monotonic(), row["steps"], self._history[0]
         self._history.append((now, steps))
         rate = (steps - before) / (now - then)

@@ -1,4 +1,4 @@
-"""Named sets of settings. Flags and options that are given override them."""
+"""Recipes: named sets of training settings, for `--recipe`. Flags and options override them."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from envwire.protocol.errors import UsageError
 
 class Recipe(NamedTuple):
     settings: dict[str, Any]
-    on_atari: dict[str, Any]  # Further settings there,
-    options: dict[str, Any]  # and keywords for `make`.
+    on_atari: dict[str, Any]  # Settings that are added for Atari envs.
+    options: dict[str, Any]  # Keywords for `make`, also only for Atari envs.
 
 
 _NORMALIZED = {"normalize_obs": True, "normalize_values": True, "target_kl": 0.01}
 RECIPES = {
-    # The settings with which rl_games learns Pong, and overlap.
+    # The settings of rl_games for Pong, plus overlap.
     "fast": Recipe(
         {"num_envs": 64, "rollout_steps": 128, "epochs": 4, "minibatches": 4, "clip": 0.2}
         | {"learning_rate": 3e-4, "value_weight": 2.0, "max_grad_norm": 1.0, "overlap": True}
@@ -24,14 +24,14 @@ RECIPES = {
         {},
         {},
     ),
-    # Its ppo.py and ppo_atari.py, without their clipping of the value loss.
+    # CleanRL's ppo.py and ppo_atari.py, except that the value loss is not clipped.
     "cleanrl": Recipe(
         {"num_envs": 4, "rollout_steps": 128, "epochs": 4, "minibatches": 4, "groups": 1}
         | {"learning_rate": 2.5e-4},
         {"num_envs": 8, "clip": 0.1},
         {"preset": "sb3"},
     ),
-    # A small network on the console's RAM, for a CPU.
+    # A small network that reads the Atari's RAM, for training on a CPU.
     "ram": Recipe(
         {"num_envs": 256, "rollout_steps": 32, "epochs": 2, "minibatches": 8, "clip": 0.2}
         | {"learning_rate": 1e-3, "hidden_size": 128, "normalize_obs": True}
@@ -45,7 +45,7 @@ RECIPES = {
 def with_recipe(
     given: dict[str, Any], options: dict[str, Any], atari: bool
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the settings and options, with those of `given["recipe"]` filled in."""
+    """Return `given` and `options`, completed from the recipe that `given["recipe"]` names."""
     given = dict(given)
     if (name := given.pop("recipe", None)) is None:
         return given, options

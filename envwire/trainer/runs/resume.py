@@ -1,4 +1,4 @@
-"""What a checkpoint keeps of a run's env and settings, and what a later start may change."""
+"""The rules for resuming: which options and settings are saved, and which of them may change."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from envwire.client.preprocessing import presets
 from envwire.protocol.errors import UsageError
 from envwire.trainer.runs.checkpoint import Checkpoint
 from envwire.trainer.runs.env_factory import EnvFactory
-from envwire.trainer.runs.settings import FIXED, PASSING, TrainSettings, flag_of
+from envwire.trainer.runs.settings import FIXED_ON_RESUME, NOT_SAVED, TrainSettings, flag_of
 
-# Keywords of `make` that say where and how envs run. Results do not depend on them, and a
-# checkpoint neither keeps nor supplies them.
-_PLACEMENT = (
+# Keywords of `make` for where and how the envs run. Results do not depend on them, so they are
+# neither written to a checkpoint nor accepted from one.
+_DEPLOYMENT_OPTIONS = (
     *("address", "key", "server_key", "rom_dir", "envs_per_worker", "preprocess_at", "on_fault"),
     *("max_restarts", "step_timeout_s", "connect_timeout_s", "reconnect_timeout_s", "timeout_s"),
     *("emulator", "transport", "close_timeout_s"),
@@ -33,13 +33,13 @@ RESERVED_OPTIONS = (
     "layout",
     "slots",
 )
-_NEW_RUN = "Leave it out, or start a new run."
+_REMEDY = "Leave it out, or start a new run."
 
 
 def options_to_save(options: dict[str, Any]) -> dict[str, Any]:
-    return dict(
-        _as_json({name: value for name, value in options.items() if name not in _PLACEMENT})
-    )
+    """Return the options that a checkpoint stores, as they will read back from JSON."""
+    saved = {name: value for name, value in options.items() if name not in _DEPLOYMENT_OPTIONS}
+    return dict(_as_json(saved))
 
 
 def merge_with_checkpoint(
@@ -49,19 +49,23 @@ def merge_with_checkpoint(
     options: dict[str, Any],
     given: dict[str, Any],
 ) -> tuple[str, dict[str, Any], dict[str, Any]]:
-    """Return the env, options and settings to go on with."""
+    """Return the env, options and settings for a resumed run.
+
+    The checkpoint supplies whatever the user left out. Raises UsageError if the user gave a
+    different value for something that cannot change.
+    """
     saved = saved_options(checkpoint)
     for name, value in options.items():
-        if name not in _PLACEMENT:
-            checkpoint.check_same(f"the option {name}", saved.get(name), _as_json(value), _NEW_RUN)
+        if name not in _DEPLOYMENT_OPTIONS:
+            checkpoint.check_same(f"the option {name}", saved.get(name), _as_json(value), _REMEDY)
     settings = dataclasses.asdict(checkpoint.settings)
-    check_unchanged(checkpoint, FIXED, settings, given)
+    check_unchanged(checkpoint, FIXED_ON_RESUME, settings, given)
     if env is not None and not os.path.isabs(factory.canonical_name(env)):  # A ROM may have moved.
-        checkpoint.check_same("the env", checkpoint.task.env, factory.canonical_name(env), _NEW_RUN)
+        checkpoint.check_same("the env", checkpoint.task.env, factory.canonical_name(env), _REMEDY)
     if env is not None and factory.is_atari(env):
-        _warn_of_other_rules(env, factory.settings_of_id(env, options), saved)
-        env = factory.canonical_name(env)  # The plain name brings no rules of its own.
-    inherited = {name: value for name, value in settings.items() if name not in PASSING}
+        _warn_if_id_differs(env, factory.settings_of_id(env, options), saved)
+        env = factory.canonical_name(env)  # Unlike an id, the plain name implies no settings.
+    inherited = {name: value for name, value in settings.items() if name not in NOT_SAVED}
     return (
         env or trusted_env(factory, checkpoint, "after `train`"),
         saved | options,
@@ -69,8 +73,12 @@ def merge_with_checkpoint(
     )
 
 
-def _warn_of_other_rules(env: str, of_id: dict[str, Any], saved: dict[str, Any]) -> None:
-    """No error: in version 0.1 an id set no rules, and its runs go on under the same command."""
+def _warn_if_id_differs(env: str, of_id: dict[str, Any], saved: dict[str, Any]) -> None:
+    """Warn where the settings that an Atari id implies differ from the `saved` ones, which win.
+
+    This is not an error, because version 0.1 ignored an id's settings, and its checkpoints must
+    resume under the command that started them.
+    """
     chosen = {name: value for name, value in saved.items() if name in presets.FIELDS}
     played = presets.atari_settings(saved.get("preset") or "machado", chosen)
     for name, value in of_id.items():
@@ -81,7 +89,7 @@ def _warn_of_other_rules(env: str, of_id: dict[str, Any], saved: dict[str, Any])
 
 
 def saved_precision(checkpoint: Checkpoint, device_type: str) -> str:
-    """Version 0.1 stored "auto" itself, which then meant float32 on every CPU."""
+    """Return the checkpoint's precision. Version 0.1 stored "auto", meaning float32 on a CPU."""
     saved = checkpoint.settings.precision
     return "float32" if (saved, device_type) == ("auto", "cpu") else saved
 
@@ -89,9 +97,9 @@ def saved_precision(checkpoint: Checkpoint, device_type: str) -> str:
 def check_unchanged(
     checkpoint: Checkpoint, names: Iterable[str], saved: dict[str, Any], given: dict[str, Any]
 ) -> None:
-    """Refuse a flag that gives one of these settings another value than the saved one."""
+    """Raise UsageError if `given` changes any of the settings `names` from its `saved` value."""
     for name in names:
-        checkpoint.check_same(flag_of(name), saved[name], given.get(name, saved[name]), _NEW_RUN)
+        checkpoint.check_same(flag_of(name), saved[name], given.get(name, saved[name]), _REMEDY)
 
 
 def check_resumable(checkpoint: Checkpoint, settings: TrainSettings, ranks: int) -> None:
@@ -105,15 +113,22 @@ def check_resumable(checkpoint: Checkpoint, settings: TrainSettings, ranks: int)
 
 
 def saved_options(checkpoint: Checkpoint) -> dict[str, Any]:
-    """A checkpoint from somebody else must not choose the hosts that we connect to."""
+    """Return the checkpoint's options for `make`.
+
+    They are filtered again, because an untrusted file must not choose the hosts that we connect to.
+    """
     return {
         k: v
         for k, v in checkpoint.task.options.items()
-        if k not in (*_PLACEMENT, *RESERVED_OPTIONS)
+        if k not in (*_DEPLOYMENT_OPTIONS, *RESERVED_OPTIONS)
     }
 
 
 def trusted_env(factory: EnvFactory, checkpoint: Checkpoint, where: str) -> str:
+    """Return the checkpoint's env, unless it is a "module:id" name, which would import code.
+
+    `where` tells the user where on the command line to name such an env instead.
+    """
     env = checkpoint.task.env
     if ":" in env and not factory.is_atari(env):
         raise UsageError(

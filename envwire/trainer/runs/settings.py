@@ -11,12 +11,12 @@ from envwire.protocol.errors import UsageError
 
 
 def setting(default: Any, help: str, *allowed: Any) -> Any:
-    """`allowed` is a number's two bounds, or a text's choices."""
+    """Declare a field. `allowed` is a number's lower and upper bound, or a string's choices."""
     return field(default=default, metadata={"help": help, "allowed": allowed})
 
 
 def check_fields(settings: Any) -> None:
-    """Check a dataclass whose fields were made by `setting`."""
+    """Validate and normalise the fields of a dataclass that were declared with `setting`."""
     by_type: dict[type, Any] = {int: checks.integer, float: checks.number, bool: checks.flag}
     for each in fields(settings):
         value, allowed = getattr(settings, each.name), each.metadata["allowed"]
@@ -28,13 +28,13 @@ def check_fields(settings: Any) -> None:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TrainSettings:
-    """The defaults suit small vector envs; `settings_for` knows those for Atari."""
+    """The defaults suit small vector observations. `settings_for` applies Atari's and PQN's."""
 
     total_steps: int = setting(500_000, "Env steps to train for, over all ranks.", 1, 10**15)
     time_limit_s: float = setting(0.0, "Save and stop after this long; 0 for never.", 0, 1e9)
     seed: int = setting(0, "Seeds the envs, the weights and the sampling.", 0, 2**32 - 1)
     num_envs: int = setting(16, "Envs per rank.", 1, limits.MAX_ENVS_PER_POOL)
-    groups: int = setting(2, "Parts of the envs that step in turn.", 1, 16)
+    groups: int = setting(2, "Groups of envs; one steps while another gets its actions.", 1, 16)
     rollout_steps: int = setting(64, "Steps of each env between updates.", 1, 100_000)
     epochs: int = setting(4, "Passes over each rollout.", 1, 1000)
     minibatches: int = setting(4, "Gradient steps in each pass.", 1, 100_000)
@@ -42,21 +42,21 @@ class TrainSettings:
     anneal: bool = setting(True, "Lower the learning rate linearly to 0 at total-steps.")
     gamma: float = setting(0.99, "The discount.", 0, 1)
     gae_lambda: float = setting(0.95, "GAE's trade of bias for variance.", 0, 1)
-    clip: float = setting(0.2, "How far an update may move an action's probability.", 0, 10)
+    clip: float = setting(0.2, "PPO's clipping range for the probability ratio.", 0, 10)
     entropy_weight: float = setting(0.01, "The entropy bonus.", 0, 100)
     value_weight: float = setting(0.5, "The weight of the value loss.", 0, 100)
     max_grad_norm: float = setting(0.5, "Gradients are clipped to this norm.", 1e-9, 1e9)
     reward_scale: float = setting(1.0, "Multiplies rewards for learning only.", 1e-9, 1e9)
     algorithm: str = setting("ppo", "ppo, or pqn: Q-learning with no replay buffer.", "ppo", "pqn")
-    overlap: bool = setting(False, "Collect during each update, with the weights before it.")
+    overlap: bool = setting(False, "Collect the next rollout during each update.")
     normalize_obs: bool = setting(False, "Standardise each input by its running moments.")
-    normalize_rewards: bool = setting(False, "Divide rewards by the spread of discounted sums.")
-    normalize_values: bool = setting(False, "Learn values in units of their running spread.")
-    target_kl: float = setting(0.0, "Adapt the rate to this KL, and do not anneal; 0: no.", 0, 10)
-    final_epsilon: float = setting(0.001, "PQN's share of random actions, in the end.", 0, 1)
-    exploration: float = setting(0.1, "The share of total-steps in which that falls from 1.", 0, 1)
+    normalize_rewards: bool = setting(False, "Divide rewards by the returns' running std.")
+    normalize_values: bool = setting(False, "Let the critic predict standardised returns.")
+    target_kl: float = setting(0.0, "Adapt the learning rate to this KL; 0 turns it off.", 0, 10)
+    final_epsilon: float = setting(0.001, "PQN's final probability of a random action.", 0, 1)
+    exploration: float = setting(0.1, "The fraction of the run in which epsilon decays.", 0, 1)
     hidden_size: int = setting(64, "The width of the dense layers and the LSTM.", 1, 16_384)
-    lstm: bool = setting(False, "Give the agent a memory.")
+    lstm: bool = setting(False, "Put an LSTM after the encoder.")
     device: str = setting("auto", "auto, cpu, cuda or cuda:N.")
     precision: str = setting(
         "auto",
@@ -65,7 +65,7 @@ class TrainSettings:
     )
     compile: bool = setting(False, "Run the encoder through torch.compile.")
     graphs: bool = setting(True, "On a GPU, replay the steps and the update as CUDA graphs.")
-    threads: int = setting(0, "Torch's threads for updates; 0 chooses.", 0, 4096)
+    threads: int = setting(0, "Torch's threads for updates; 0 for automatic.", 0, 4096)
     checkpoint_every_s: float = setting(120.0, "Seconds between checkpoints.", 0, 1e9)
 
     def __post_init__(self) -> None:
@@ -94,7 +94,7 @@ ATARI: dict[str, Any] = {
     "clip": 0.1,
     "hidden_size": 512,
 }
-# A GPU needs wide batches to earn back its launch latency.
+# A GPU needs large batches to amortise the latency of its kernel launches.
 ATARI_ON_GPU: dict[str, Any] = {
     "num_envs": 256,
     "rollout_steps": 32,
@@ -113,16 +113,17 @@ PQN_ON_ATARI: dict[str, Any] = {
     "learning_rate": 2.5e-4,
     "anneal": False,
 }
-# These shape what a checkpoint holds, so a resumed run cannot change them.
-FIXED = (
+# Settings that determine what a checkpoint holds, so a resumed run cannot change them.
+FIXED_ON_RESUME = (
     *("seed", "num_envs", "groups", "hidden_size", "lstm", "algorithm", "overlap"),
     *("normalize_obs", "normalize_rewards", "normalize_values"),
 )
-# These describe one start on one machine, so a resumed run does not inherit them.
-PASSING = ("time_limit_s", "device", "compile", "graphs", "threads")
+# Settings that belong to one invocation on one machine, and are not written to a checkpoint.
+NOT_SAVED = ("time_limit_s", "device", "compile", "graphs", "threads")
 
 
 def settings_for(given: dict[str, Any], atari: bool, gpu: bool) -> TrainSettings:
+    """Complete the `given` settings with the defaults for this env, device and algorithm."""
     checks.keywords("Training", given, [each.name for each in fields(TrainSettings)])
     defaults = (ATARI if atari else {}) | (ATARI_ON_GPU if atari and gpu else {})
     if given.get("algorithm") == "pqn":

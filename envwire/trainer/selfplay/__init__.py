@@ -1,6 +1,10 @@
-"""Self-play: a learner, a pool of its past versions, and the games between them.
+"""Self-play: PPO in a multi-agent env, against frozen past versions of the agent.
 
-Read `settings` and `start`, then `learner`, then `rollout` with its `inputs` and `decisions`, then
-`opponents`. `logs` and `stored` are what the logs and a checkpoint gain. `evaluation` sets two
-`players` against each other.
+A multi-agent pool has one row for each seat of each env, and each row belongs to a policy. Policy 0
+is the learner. Every other policy is an opponent slot, which plays one past version at a time.
+
+Read `settings` and `start`, then `learner`. `rollout` collects experience: it keeps the networks'
+`inputs`, and records the learner's `decisions`. `opponents` rates and samples the past versions.
+`logs` and `stored` add self-play's data to the logs and the checkpoint. `evaluation` plays a match
+between two `players`.
 """

@@ -1,4 +1,7 @@
-"""What the networks read: a row per agent on the device, in the order of the pool's rows."""
+"""The networks' inputs in a multi-agent env: one row per seat, stored on the device.
+
+The rows are in the pool's order, in which each policy's rows within a group are adjacent.
+"""
 
 from __future__ import annotations
 
@@ -17,10 +20,11 @@ from envwire.client.preprocessing.presets import plays_atari
 from envwire.protocol import rows, spaces
 from envwire.trainer.networks.agent import Agent
 from envwire.trainer.networks.encoders import is_image
+from envwire.trainer.ppo.rollout import storage_dtype
 
 
-class News(NamedTuple):
-    """What has happened to some rows since they were last served. On the host."""
+class Outcomes(NamedTuple):
+    """Each row's summed reward and its flags, since `take_outcomes` last cleared them."""
 
     reward: np.ndarray
     terminated: np.ndarray
@@ -29,13 +33,13 @@ class News(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Entries:
-    """What a network read and gave, for some rows."""
+class PolicyStep:
+    """The inputs and outputs of one forward pass, for some rows."""
 
     obs: list[Tensor]
     legal: Tensor | None
     first: Tensor
-    memory: Tensor  # Before the decision.
+    memory: Tensor  # The LSTM state before the pass.
     actions: Tensor
     log_probs: Tensor
     values: Tensor
@@ -47,14 +51,16 @@ class Entries:
         return named | {name: getattr(self, name) for name in others}
 
 
-def seen_space(pool: MultiAgentPool) -> spaces.Space:
-    return with_seat(pool.single_observation_space, pool.num_seats, plays_atari(pool.config))
+def input_space(pool: MultiAgentPool) -> spaces.Space:
+    """Return the space of the networks' input: an observation of `pool`, plus the seat."""
+    return space_with_seat(pool.single_observation_space, pool.num_seats, plays_atari(pool.config))
 
 
-def with_seat(space: spaces.Space, seats: int, atari: bool) -> spaces.Space:
-    """Return the observation with the agent's seat, which Atari's shared picture does not tell.
+def space_with_seat(space: spaces.Space, seats: int, atari: bool) -> spaces.Space:
+    """Extend an observation space so that the network can tell which seat it plays.
 
-    A stack of frames gets one more plane for each bit of the seat's number.
+    Atari shows every seat the same picture, so its frame stack gets one more plane for each bit of
+    the seat's number. Other images get nothing. Any other observation is paired with the number.
     """
     if not is_image(space):
         return gym_spaces.Tuple([space, gym_spaces.Discrete(seats)])
@@ -64,9 +70,11 @@ def with_seat(space: spaces.Space, seats: int, atari: bool) -> spaces.Space:
     return gym_spaces.Box(space.low.min(), space.high.max(), shape, np.dtype(space.dtype).type)
 
 
-class Inputs:
+class NetworkInputs:
+    """The latest observation, legal mask and LSTM state of every row of a multi-agent pool."""
+
     def __init__(self, pool: MultiAgentPool, agent: Agent) -> None:
-        count, seen = pool.lineup.num_rows, seen_space(pool)
+        count, extended = pool.lineup.num_rows, input_space(pool)
         self._space = pool.single_observation_space
         self.memory = agent.new_memory(count)
 
@@ -74,44 +82,45 @@ class Inputs:
             return self.memory.new_zeros(count, *shape, dtype=dtype)
 
         self.obs = [
-            zeros(*leaf.shape or (), dtype=torch.uint8 if leaf.dtype == np.uint8 else torch.float32)
-            for leaf in spaces.leaves(seen)
+            zeros(*leaf.shape or (), dtype=storage_dtype(leaf)) for leaf in spaces.leaves(extended)
         ]
         actions = rows.masked_actions(pool.single_action_space)
         self.legal = zeros(actions, dtype=torch.bool) if actions else None
         self.first = zeros(dtype=torch.bool)  # The seat has not moved in this game yet.
-        self.news = News(np.zeros(count, np.float32), *np.zeros((3, count), np.bool_))
+        self.outcomes = Outcomes(np.zeros(count, np.float32), *np.zeros((3, count), np.bool_))
         self.acting = np.zeros(count, np.bool_)
-        self.version = np.zeros(count, np.int64)
+        self.version = np.zeros(count, np.int64)  # Which network plays the row.
 
-        # Where the env's own leaves go, and where the seat goes, with its code for each seat.
+        # Split `obs` into views for the env's observation and for the seat. For seat s, the seat's
+        # view is filled with `_seat_codes[s]`.
         seats = torch.arange(pool.num_seats)
-        if isinstance(seen, gym_spaces.Box):
+        if isinstance(extended, gym_spaces.Box):
             image, depth = self.obs[0], (self._space.shape or ())[0]
-            self._own, self._seat = [image[:, :depth]], image[:, depth:]
+            self._env_leaves, self._seat = [image[:, :depth]], image[:, depth:]
             bits = seats[:, None] >> torch.arange(self._seat.shape[1]) & 1
-            seats = bits.view(*bits.shape, *[1] * (image.ndim - 2)) * float(seen.high.max())
+            seats = bits.view(*bits.shape, *[1] * (image.ndim - 2)) * float(extended.high.max())
         else:
-            *self._own, self._seat = self.obs
+            *self._env_leaves, self._seat = self.obs
         self._seat_codes = seats.to(self._seat)
 
     def load(self, batch: AgentBatch) -> None:
-        """Take any rows. Where a game begins, nothing is left of the one before."""
+        """Store a batch of any rows. Where a game begins, outcomes and LSTM state are cleared."""
         at = batch.rows
         begun = at[batch.first]
-        for array in self.news:
+        for array in self.outcomes:
             array[begun] = 0
-        self.news.reward[at] += batch.reward
-        self.news.terminated[at] |= batch.terminated
-        self.news.truncated[at] |= batch.truncated
-        self.news.faulted[at] |= batch.error_code != 0
+        self.outcomes.reward[at] += batch.reward
+        self.outcomes.terminated[at] |= batch.terminated
+        self.outcomes.truncated[at] |= batch.truncated
+        self.outcomes.faulted[at] |= batch.error_code != 0
         self.acting[at], self.version[at] = batch.acting, batch.version
 
         # A group's rows are adjacent; only those of a swap are scattered.
         adjacent = at[-1] - at[0] + 1 == len(at)
         target = slice(int(at[0]), int(at[-1]) + 1) if adjacent else self.upload(at)
-        for kept, leaf in zip(self._own, spaces.split(self._space, batch.obs), strict=True):
-            kept[target] = self.upload(leaf).to(kept.dtype)
+        leaves = spaces.split(self._space, batch.obs)
+        for stored, leaf in zip(self._env_leaves, leaves, strict=True):
+            stored[target] = self.upload(leaf).to(stored.dtype)
         self._seat[target] = self._seat_codes[self.upload(batch.seat)]
         if self.legal is not None and batch.legal_mask is not None:
             self.legal[target] = self.upload(batch.legal_mask)
@@ -119,12 +128,12 @@ class Inputs:
             self.first.index_fill_(0, index := self.upload(begun), True)
             self.memory.index_fill_(0, index, 0)
 
-    def take_news(self, at: slice, chosen: np.ndarray) -> News:
-        """Return the news of the rows `at` that are `chosen`, once; the others show none."""
-        news = News(*(array[at] * chosen for array in self.news))
-        for array in self.news:
+    def take_outcomes(self, at: slice, chosen: np.ndarray) -> Outcomes:
+        """Return and clear the outcomes of the `chosen` rows among `at`. Other rows read as 0."""
+        outcomes = Outcomes(*(array[at] * chosen for array in self.outcomes))
+        for array in self.outcomes:
             array[at][chosen] = 0
-        return news
+        return outcomes
 
     def decide(
         self,
@@ -132,10 +141,12 @@ class Inputs:
         networks: Mapping[int, Agent],
         moving: np.ndarray,
         generator: torch.Generator | None,
-    ) -> Entries:
-        """Let each row's version read the rows `at`. Only those `moving` advance their memory.
+    ) -> PolicyStep:
+        """Run each row of `at` through its version's network, and sample the actions.
 
-        Every version reads the whole slice, so nothing is gathered; the choice is made afterwards.
+        Every version that occurs in the slice runs on the whole slice, and each row then keeps its
+        own version's result. This avoids gathering observations. Only the rows that are `moving`
+        advance their LSTM state.
         """
         obs, legal = [leaf[at] for leaf in self.obs], None if self.legal is None else self.legal[at]
         first, before = self.first[at].clone(), self.memory[at].clone()
@@ -144,15 +155,15 @@ class Inputs:
             network = networks[version]
             policy, values, memory = network(obs, legal, first, before)
             actions = network.head.sample(policy, generator)
-            own = [actions, network.head.log_prob(policy, actions), values, memory]
+            outputs = [actions, network.head.log_prob(policy, actions), values, memory]
             if results:
-                served = self.upload(self.version[at] == version)
-                own = [_where(served, *pair) for pair in zip(own, results, strict=True)]
-            results = own
+                chosen = self.upload(self.version[at] == version)
+                outputs = [_where(chosen, *pair) for pair in zip(outputs, results, strict=True)]
+            results = outputs
         actions, log_probs, values, memory = results
         moved = self.upload(moving)
         self.memory[at], self.first[at] = _where(moved, memory, before), first & ~moved
-        return Entries(
+        return PolicyStep(
             obs=obs,
             legal=legal,
             first=first,
@@ -162,14 +173,17 @@ class Inputs:
             values=values,
         )
 
-    def carried(self) -> dict[str, Tensor]:
-        """Return views of what restored envs would not tell."""
-        news = {name: torch.from_numpy(array) for name, array in self.news._asdict().items()}
-        return news | {"first": self.first, "memory": self.memory}
+    def carried_state(self) -> dict[str, Tensor]:
+        """Return views of the state that passes between rollouts, other than the envs' own."""
+        outcomes = {
+            name: torch.from_numpy(array) for name, array in self.outcomes._asdict().items()
+        }
+        return outcomes | {"first": self.first, "memory": self.memory}
 
     def upload(self, array: np.ndarray) -> Tensor:
         return torch.as_tensor(array, device=self.memory.device)
 
 
 def _where(chosen: Tensor, these: Tensor, others: Tensor) -> Tensor:
+    """`torch.where` with one condition per row."""
     return torch.where(chosen.view(-1, *[1] * (these.ndim - 1)), these, others)

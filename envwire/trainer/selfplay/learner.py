@@ -1,4 +1,4 @@
-"""The learner of self-play. After each update it rates, freezes and swaps its opponents."""
+"""The self-play learner. After each update it rates, freezes and swaps its opponents."""
 
 from __future__ import annotations
 
@@ -23,20 +23,21 @@ from envwire.trainer.runs.hardware.ranks import Ranks
 from envwire.trainer.runs.logs import Logs
 from envwire.trainer.runs.settings import TrainSettings
 from envwire.trainer.selfplay import stored
-from envwire.trainer.selfplay.inputs import seen_space
+from envwire.trainer.selfplay.inputs import input_space
 from envwire.trainer.selfplay.logs import SelfPlayLogs
 from envwire.trainer.selfplay.opponents import Opponents
-from envwire.trainer.selfplay.rollout import LEARNER, SeatRollout
+from envwire.trainer.selfplay.rollout import LEARNER, SelfPlayRollout
 from envwire.trainer.selfplay.settings import SelfPlaySettings
 
 
 class SelfPlayLearner(BaseLearner):
-    """Policy 0 of the pool learns. The others are slots, each filled with a past version.
+    """Trains policy 0 of a multi-agent pool. The other policies are slots for past versions.
 
-    Each rank has a pool and draws its own opponents. All keep the same versions and ratings.
+    Each rank has its own pool and draws its own opponents. All ranks keep the same versions and
+    ratings.
     """
 
-    rollout: SeatRollout
+    rollout: SelfPlayRollout
 
     def __init__(
         self,
@@ -46,82 +47,87 @@ class SelfPlayLearner(BaseLearner):
         device: torch.device,
         ranks: Ranks | None = None,
     ) -> None:
-        super().__init__(seen_space(pool), pool.single_action_space, settings, device, ranks)
+        super().__init__(input_space(pool), pool.single_action_space, settings, device, ranks)
         self._pool, self._self_play = pool, self_play
         self._slots = range(1, pool.lineup.num_policies)
-        self.networks = {LEARNER: self.agent}
-        self._spare: list[Agent] = []  # Making a CNN takes far longer than loading its weights.
-        self.rollout = SeatRollout(pool, self.networks, settings.rollout_steps)
+        self.networks = {LEARNER: self.agent}  # By version, for those that are playing.
+        self._spare: list[Agent] = []  # Reused, as building a CNN is far slower than loading one.
+        self.rollout = SelfPlayRollout(pool, self.networks, settings.rollout_steps)
         self.opponents = Opponents(self_play.opponents)
         self._freeze()
         self._start_games()
 
     def iterate(self, last: bool = False) -> dict[str, Any]:
-        # Only now, when the logs have their last results.
-        self.opponents.prune(set[int]().union(*self._ranks.gather(self._playing())))
+        # Old versions are dropped one iteration late, after their last results were logged.
+        self.opponents.prune(set[int]().union(*self._ranks.gather(self._versions_in_use())))
         row = super().iterate()
         points = self._rate_games()
         if self.counters.updates % self._self_play.freeze_every == 0:
             self._freeze()
         if self.counters.updates % self._self_play.swap_every == 0:
             self._swap_opponents()
-        self._keep_what_plays()
+        self._load_serving_networks()
         win_rate = statistics.fmean(points) if points else None
         return row | {"elo": self.opponents.learner_elo, "win_rate": win_rate}
 
     def open_logs(self, folder: Path, title: str) -> Logs:
         return SelfPlayLogs(folder, title, self.counters.steps, self.opponents)
 
-    def standing(self) -> str:
+    def describe_performance(self) -> str:
         if not self.counters.games:
             return "no game against a past version has ended"
         games, elo = self.counters.games, self.opponents.learner_elo
         return f"Elo {elo:.0f} after {games:,} games against past versions"
 
     def arrays(self) -> dict[str, np.ndarray]:
-        own = {}
+        of_rank = {}
         try:
-            own[self._own(keys.SELF_PLAY_ENVS)] = np.frombuffer(self._pool.clone_all(), np.uint8)
+            saved_pool = np.frombuffer(self._pool.clone_all(), np.uint8)
+            of_rank[self._rank_entry(keys.SELF_PLAY_ENVS)] = saved_pool
         except SnapshotError as error:
             warnings.warn(f"The checkpoint holds no envs. {error}", RuntimeWarning, stacklevel=1)
-        for entry, tensors in self.rollout.carried().items():
-            own |= to_numpy(self._own(entry), tensors)
-        envs = {name: array for part in self._ranks.gather(own) for name, array in part.items()}
+        for entry, tensors in self.rollout.carried_state().items():
+            of_rank |= to_numpy(self._rank_entry(entry), tensors)
+        envs = {name: array for part in self._ranks.gather(of_rank) for name, array in part.items()}
         return super().arrays() | stored.to_arrays(self._self_play, self.opponents) | envs
 
-    def _own(self, entry: str) -> str:
+    def _rank_entry(self, entry: str) -> str:
+        """Return the name under which this rank stores `entry` in a checkpoint."""
         return keys.RANK_SELF_PLAY.format(self._ranks.rank, entry) if self._ranks.rank else entry
 
     def restore(self, checkpoint: Checkpoint) -> None:
         super().restore(checkpoint)
         self.opponents = stored.from_checkpoint(checkpoint)[1]
         self.opponents.size = self._self_play.opponents
-        self._put_aside(keep=set())
+        self._recycle_networks(keep=set())
         try:
-            if (envs := self._own(keys.SELF_PLAY_ENVS)) not in checkpoint.arrays:
+            if (envs := self._rank_entry(keys.SELF_PLAY_ENVS)) not in checkpoint.arrays:
                 raise SnapshotError("The checkpoint holds no envs.")
             self._pool.restore_all(checkpoint.array(envs).tobytes())
         except SnapshotError as error:
             warnings.warn(f"The envs start new games. {error}", RuntimeWarning, stacklevel=1)
             self._start_games()
             return
-        if not self._playing() <= set(self.opponents.members):
+        if not self._versions_in_use() <= set(self.opponents.members):
             raise damaged(checkpoint.path, "an opponent that plays is missing")
-        self._keep_what_plays()
-        self.rollout.catch_up()
-        for entry, tensors in self.rollout.carried().items():
-            load_into(tensors, checkpoint, self._own(entry))
+        self._load_serving_networks()
+        self.rollout.take_initial_batches()
+        for entry, tensors in self.rollout.carried_state().items():
+            load_into(tensors, checkpoint, self._rank_entry(entry))
 
     def _start_games(self) -> None:
-        for slot, version in self._drawn().items():
+        for slot, version in self._draw_opponents().items():
             self._pool.swap(slot, version)
         first = self._ranks.rank * self.settings.num_envs
         self._pool.reset(seed=self.settings.seed + self.counters.steps + first)
-        self.rollout.catch_up()
-        self._keep_what_plays()
+        self.rollout.take_initial_batches()
+        self._load_serving_networks()
 
     def _rate_games(self) -> list[float]:
-        """Each pair of a learner's seat and a past version's is one result. Return the points."""
+        """Update the ratings from all ranks' finished games, and return the learner's points.
+
+        A game gives one result for each pair of a learner's seat and a past version's seat.
+        """
         points = []
         for game in itertools.chain(*self._ranks.gather(self.rollout.finished)):
             seats = list(zip(game.policies, game.versions, game.returns, strict=True))
@@ -136,10 +142,12 @@ class SelfPlayLearner(BaseLearner):
         return points
 
     def _freeze(self) -> None:
+        """Add a copy of the agent's current weights as the newest past version."""
         weights = {name: t.cpu().numpy().copy() for name, t in self.agent.state_dict().items()}
         self.opponents.add(weights, self.counters.steps)
 
-    def _drawn(self) -> dict[int, int]:
+    def _draw_opponents(self) -> dict[int, int]:
+        """Sample a past version for each slot."""
         random = np.random.default_rng(
             [self.settings.seed, self.counters.updates, self._ranks.rank]
         )
@@ -148,20 +156,22 @@ class SelfPlayLearner(BaseLearner):
 
     def _swap_opponents(self) -> None:
         when = self._self_play.swap_mode.replace("-", "_")
-        for slot, version in self._drawn().items():
+        for slot, version in self._draw_opponents().items():
             serving = self._pool.serving(slot)
-            # Where games outlast the interval, queued swaps would pile up and grow ever staler.
+            # Skip a slot whose last swap is still under way. If games last longer than the swap
+            # interval, swaps would otherwise queue up and become ever more stale.
             if serving != (version,) and (when == "now" or len(serving) == 1):
                 self.rollout.swap(slot, version, when)
 
-    def _playing(self) -> set[int]:
+    def _versions_in_use(self) -> set[int]:
+        """Return the past versions that are playing in this rank's pool, or are queued to."""
         pool = self._pool
         return {each for slot in self._slots for each in pool.serving(slot) + pool.queued(slot)}
 
-    def _keep_what_plays(self) -> None:
-        """Have a network on the device for just the versions that the pool serves."""
-        playing = self._playing()
-        self._put_aside(keep=playing)
+    def _load_serving_networks(self) -> None:
+        """Make `networks` hold exactly the learner and the versions in use."""
+        playing = self._versions_in_use()
+        self._recycle_networks(keep=playing)
         settings = dataclasses.replace(self.settings, compile=False)
         for version in playing - set(self.networks):
             spare = self._spare
@@ -170,6 +180,7 @@ class SelfPlayLearner(BaseLearner):
             network.load_state_dict({name: torch.tensor(a) for name, a in weights.items()})
             self.networks[version] = network
 
-    def _put_aside(self, keep: set[int]) -> None:
+    def _recycle_networks(self, keep: set[int]) -> None:
+        """Move the networks of all past versions except `keep` to the spares."""
         for version in set(self.networks) - keep - {LEARNER}:
             self._spare.append(self.networks.pop(version))

@@ -1,4 +1,4 @@
-"""The logs of self-play: Elo as the curve, and the results against each past version."""
+"""Self-play's logs: the curve shows Elo, and opponents.csv the results against past versions."""
 
 from __future__ import annotations
 
@@ -6,25 +6,25 @@ from pathlib import Path
 from typing import Any
 
 from envwire.trainer.runs.logs import CsvLog, Logs
-from envwire.trainer.selfplay.opponents import FIRST_ELO, Opponents
+from envwire.trainer.selfplay.opponents import INITIAL_ELO, Opponents
 
 
 class SelfPlayLogs(Logs):
-    column, label = "elo", f"Elo; the untrained agent has {FIRST_ELO:.0f}"
+    column, label = "elo", f"Elo; the untrained agent has {INITIAL_ELO:.0f}"
 
     def __init__(self, folder: Path, title: str, steps: int, opponents: Opponents) -> None:
         super().__init__(folder, title, steps)
         self._opponents = opponents
         self._table = CsvLog(folder / "opponents.csv", steps, "elo")
         listed = {row.get("version") for row in self._table.earlier}
-        self._games = {  # Of each version, when its last line was written.
+        self._games = {  # Each version's number of games when its last line was written.
             each.version: each.games
             for each in opponents.members.values()
             if str(each.version) in listed
         }
 
     def add(self, row: dict[str, Any]) -> None:
-        """Also give a line to each version that has none, or has played since its last line."""
+        """Log `row`, and a line for each version that is new or has played since its last line."""
         super().add(row)
         members = self._opponents.members.values()
         for each in members:

@@ -10,7 +10,7 @@ from envwire.trainer.runs.settings import check_fields, setting
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SelfPlaySettings:
-    opponents: int = setting(16, "Past versions to keep; the oldest leaves.", 1, 1000)
+    opponents: int = setting(16, "How many of the newest past versions to keep.", 1, 1000)
     opponent_share: float = setting(
         0.9,
         "The share of envs with a past version; in the others the learner has every seat.",
@@ -35,9 +35,9 @@ class SelfPlaySettings:
         check_fields(self)
 
 
-# These decide the policy layout, so a resumed run cannot change them.
-FIXED = ("opponent_share", "opponent_slots")
-# What differs from plain training in all games but Atari's. Chosen on Connect Four.
+# These determine which rows each policy has, so a resumed run cannot change them.
+FIXED_ON_RESUME = ("opponent_share", "opponent_slots")
+# The defaults of `TrainSettings` for self-play in all games but Atari's. Tuned on Connect Four.
 BOARD_GAMES: dict[str, Any] = {
     "total_steps": 600_000,
     "num_envs": 128,
@@ -45,15 +45,21 @@ BOARD_GAMES: dict[str, Any] = {
     "minibatches": 8,
     "learning_rate": 2e-3,
     "gamma": 0.95,
-    "entropy_weight": 0.05,  # With less, play narrows to a few lines that a stranger leaves.
+    # With less, the agent learns only a few lines of play, and fails when an opponent leaves them.
+    "entropy_weight": 0.05,
     "hidden_size": 256,
 }
-# An update sees a small part of an Atari game, and each frozen CNN's pass is dear.
+# The defaults for Atari. Versions are frozen less often, since an update covers only a small part
+# of a game. There are fewer opponents, since each costs a pass through its CNN.
 ATARI_OPPONENTS: dict[str, Any] = {"opponent_share": 0.5, "opponent_slots": 2, "freeze_every": 100}
 
 
 def policies_for(settings: SelfPlaySettings, envs: int, seats: int) -> list[list[int]]:
-    """Give the learner one seat against a past version in a share of the envs, and the others."""
+    """Return the `policies` for `make_multi_agent`, in which 0 is the learner.
+
+    In `opponent_share` of the envs, the learner has one seat and an opponent slot has the rest. In
+    the other envs the learner has every seat.
+    """
     mixed = max(round(settings.opponent_share * envs), settings.opponent_share > 0)
-    rivals = [1 + env % settings.opponent_slots if env < mixed else 0 for env in range(envs)]
-    return [[0, *[rival] * (seats - 1)] for rival in rivals]
+    opponents = [1 + env % settings.opponent_slots if env < mixed else 0 for env in range(envs)]
+    return [[0, *[opponent] * (seats - 1)] for opponent in opponents]

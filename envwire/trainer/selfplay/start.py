@@ -1,4 +1,4 @@
-"""From the flags of self-play to a learner on a multi-agent pool. Torch loads only at the end."""
+"""Resolves self-play's settings, and creates its learner. Only `start_self_play` imports torch."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from envwire.trainer.selfplay import stored
 from envwire.trainer.selfplay.settings import (
     ATARI_OPPONENTS,
     BOARD_GAMES,
-    FIXED,
+    FIXED_ON_RESUME,
     SelfPlaySettings,
     policies_for,
 )
@@ -37,14 +37,17 @@ def split_settings(
     env: str | None,
     checkpoint: Checkpoint | None,
 ) -> tuple[SelfPlaySettings | None, dict[str, Any]]:
-    """Return the settings of self-play, None in plain training, and the other `given` ones."""
+    """Split `given` into self-play's settings and the rest. `wanted` is the `--self-play` flag.
+
+    The first result is None for single-agent training. A self-play checkpoint implies the flag.
+    """
     names = [each.name for each in dataclasses.fields(SelfPlaySettings)]
-    own = {name: value for name, value in given.items() if name in names}
-    others = {name: value for name, value in given.items() if name not in own}
+    for_self_play = {name: value for name, value in given.items() if name in names}
+    others = {name: value for name, value in given.items() if name not in for_self_play}
     if checkpoint is not None and stored.is_self_play(checkpoint):
         saved = stored.from_checkpoint(checkpoint)[0]
-        settings = dataclasses.replace(saved, **own)
-        check_unchanged(checkpoint, FIXED, dataclasses.asdict(saved), dataclasses.asdict(settings))
+        settings = dataclasses.replace(saved, **for_self_play)
+        check_unchanged(checkpoint, FIXED_ON_RESUME, dataclasses.asdict(saved), for_self_play)
         return settings, others
     if wanted and checkpoint is not None:
         raise UsageError(
@@ -53,10 +56,12 @@ def split_settings(
         )
     if wanted:
         if env is not None and factory.is_multi_agent_atari(env):
-            return SelfPlaySettings(**ATARI_OPPONENTS | own), others
-        return SelfPlaySettings(**own), BOARD_GAMES | others
-    if own:
-        raise UsageError(f"{flag_of(next(iter(own)))} belongs to --self-play. Add that flag.")
+            return SelfPlaySettings(**ATARI_OPPONENTS | for_self_play), others
+        return SelfPlaySettings(**for_self_play), BOARD_GAMES | others
+    if for_self_play:
+        raise UsageError(
+            f"{flag_of(next(iter(for_self_play)))} belongs to --self-play. Add that flag."
+        )
     return None, others
 
 
@@ -64,7 +69,7 @@ def split_settings(
 def start_self_play(
     plan: RunPlan, self_play: SelfPlaySettings
 ) -> Iterator[tuple[SelfPlayLearner, str]]:
-    """Yield a new learner with a pool of its own, and the env's identity."""
+    """Yield a new learner, and the identity of its env. The pool closes when the block ends."""
     from envwire.trainer.selfplay.learner import SelfPlayLearner
 
     settings, options = plan.settings, plan.pool_options()
@@ -88,7 +93,7 @@ def start_self_play(
 
 
 def count_seats(factory: EnvFactory, env: str, options: dict[str, Any]) -> int:
-    """The layout needs this before the pool exists."""
+    """Return the env's number of seats, making one env to find out if the name does not tell."""
     seats = factory.known_seats(env)
     if seats is None or any("players" in name for name in options):
         with factory.make_multi_agent(env, 1, **options) as pool:

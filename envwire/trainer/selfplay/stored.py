@@ -1,4 +1,4 @@
-"""What self-play adds to a checkpoint. `checkpoint_keys` names the entries."""
+"""Writes and reads self-play's entries in a training checkpoint. See `checkpoint_keys`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from envwire.protocol.errors import UsageError
 from envwire.trainer.runs import checkpoint_keys as keys
-from envwire.trainer.runs.checkpoint import Checkpoint, damaged, typed
+from envwire.trainer.runs.checkpoint import Checkpoint, check_field_types, damaged
 from envwire.trainer.selfplay.opponents import Opponent, Opponents
 from envwire.trainer.selfplay.settings import SelfPlaySettings
 
@@ -23,12 +23,9 @@ def is_self_play(checkpoint: Checkpoint) -> bool:
 def to_arrays(settings: SelfPlaySettings, opponents: Opponents) -> dict[str, np.ndarray]:
     record = {
         keys.FORMAT: FORMAT,
-        keys.SETTINGS: keys.SELF_PLAY_SETTINGS_KEYS.to_stored(dataclasses.asdict(settings)),
+        keys.SETTINGS: dataclasses.asdict(settings),
         keys.ELO: opponents.learner_elo,
-        keys.OPPONENTS: [
-            keys.OPPONENT_KEYS.to_stored(dataclasses.asdict(each))
-            for each in opponents.members.values()
-        ],
+        keys.OPPONENTS: [dataclasses.asdict(each) for each in opponents.members.values()],
     }
     arrays = {keys.SELF_PLAY: np.frombuffer(json.dumps(record).encode(), np.uint8)}
     for version, weights in opponents.weights.items():
@@ -39,15 +36,12 @@ def to_arrays(settings: SelfPlaySettings, opponents: Opponents) -> dict[str, np.
 
 
 def from_checkpoint(checkpoint: Checkpoint) -> tuple[SelfPlaySettings, Opponents]:
+    """Read self-play's settings and the past versions. Raises UsageError if they are damaged."""
     try:
         record = json.loads(checkpoint.arrays[keys.SELF_PLAY].tobytes())
         if (version := record[keys.FORMAT]) == FORMAT:
-            saved = keys.SELF_PLAY_SETTINGS_KEYS.from_stored(record[keys.SETTINGS])
-            settings = SelfPlaySettings(**saved)
-            members = [
-                typed(Opponent(**keys.OPPONENT_KEYS.from_stored(each)))
-                for each in record[keys.OPPONENTS]
-            ]
+            settings = SelfPlaySettings(**record[keys.SETTINGS])
+            members = [check_field_types(Opponent(**each)) for each in record[keys.OPPONENTS]]
             if min(each.version for each in members) < 1:
                 raise ValueError("versions begin at 1")
             opponents = Opponents(settings.opponents)
@@ -59,7 +53,7 @@ def from_checkpoint(checkpoint: Checkpoint) -> tuple[SelfPlaySettings, Opponents
             f"The checkpoint {str(checkpoint.path)!r} has self-play format {version!r:.20}, and "
             f"this envwire reads {FORMAT}. Upgrade envwire."
         )
-    shapes = {
+    shapes = {  # Every past version must have the agent's arrays.
         name.removeprefix(f"{keys.AGENT}/"): array.shape
         for name, array in checkpoint.arrays.items()
         if name.startswith(f"{keys.AGENT}/")

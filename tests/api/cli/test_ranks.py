@@ -51,7 +51,8 @@ def test_a_rank_saves_and_ends_if_its_launcher_is_killed_also_on_the_posix_back_
 ):
     monkeypatch.setenv("ENVWIRE_PORTABLE", "1")
     flags = ["train", "mock", *HERE[1:], *SMALL, "--out", str(tmp_path), f"--total-steps={10**9}"]
-    script = f"from envwire.trainer.runs.hardware.launch import Launch; Launch(1, {flags}).run()"
+    script = "from envwire.trainer.runs.hardware import launch\n"
+    script += f"launch.RankLauncher(1, {flags}).run()"
     with subprocess.Popen([sys.executable, "-c", script]) as launcher:
         wait_until(lambda: launcher.poll() or (tmp_path / "progress.csv").exists(), 200)
         family = [launcher.pid]

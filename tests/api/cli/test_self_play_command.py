@@ -19,7 +19,7 @@ from envwire.testing import server_process
 from envwire.trainer.networks.agent import Agent
 from envwire.trainer.runs.checkpoint import read_checkpoint
 from envwire.trainer.selfplay import stored
-from envwire.trainer.selfplay.inputs import Inputs, seen_space
+from envwire.trainer.selfplay.inputs import NetworkInputs, input_space
 from envwire.trainer.selfplay.learner import SelfPlayLearner
 
 # envwire train tictactoe --self-play --num-envs 32 --groups 1 --rollout-steps 4 --lstm
@@ -171,7 +171,7 @@ def test_two_player_atari_trains_and_its_network_is_told_the_seat(command, serve
     assert command("eval", "run", *served, *capped)[1].count("drew 0, lost 0, 1 cut off") == 2
 
     with make_multi_agent("pong", 1, address=served[1]) as pool:
-        inputs = Inputs(pool, Agent(seen_space(pool), pool.single_action_space, 4))
+        inputs = NetworkInputs(pool, Agent(input_space(pool), pool.single_action_space, 4))
         inputs.load(batch := pool.reset())
     assert np.array_equal(inputs.obs[0][:, :4], batch.obs)
     assert [plane.unique().tolist() for plane in inputs.obs[0][:, 4]] == [[0], [255]]

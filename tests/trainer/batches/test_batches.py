@@ -129,14 +129,14 @@ def test_a_full_ring_makes_the_collector_wait_and_nothing_is_lost(served):
 
 
 def test_a_refused_call_changes_nothing(served):
-    batches, twin = served(), served()
+    batches, untouched = served(), served()
     for call, words in [
         (lambda: batches.send(0, [0, 0]), "has a batch coming"),
         (batches.clone_state, "still coming"),
     ]:
         with pytest.raises(envwire.UsageError, match=words):
             call()
-    take_all(batches), take_all(twin)
+    take_all(batches), take_all(untouched)
     for call, words in [
         (batches.take, "No batch is coming"),
         (lambda: batches.send(2, [0, 0]), "group must be"),
@@ -149,7 +149,7 @@ def test_a_refused_call_changes_nothing(served):
     ]:
         with pytest.raises(envwire.UsageError, match=words):
             call()
-    assert_same(play(batches, 3), play(twin, 3))
+    assert_same(play(batches, 3), play(untouched, 3))
     batches.close()
     with pytest.raises(envwire.UsageError, match="closed"):
         batches.take()
@@ -283,15 +283,8 @@ def test_the_example_learns(ipc):
 
 
 @pytest.mark.filterwarnings("ignore::envwire.FaultWarning")
-@pytest.mark.parametrize("follows", [True, False])
-def test_batches_go_on_alike_through_faults_and_held_ones_stay(served, monkeypatch, follows):
-    """A released consumer does not follow the collector to a new ring."""
+def test_batches_go_on_alike_through_faults_and_held_ones_stay(served):
     calm = served(groups=2)
-    if not follows:
-        greeting = envwire.Batches._greeting
-        monkeypatch.setattr(
-            envwire.Batches, "_greeting", lambda self: greeting(self) | {"renews": False}
-        )
     faults = [{"kind": "crash", "at": at, "generations": [at - 2]} for at in (2, 3, 4)]
     batches = served(options=MOCK | {"envs_per_worker": 2, "faults": faults}, groups=2, slots=5)
     held, first_ring = batches.take(), batches._ring
@@ -300,7 +293,15 @@ def test_batches_go_on_alike_through_faults_and_held_ones_stay(served, monkeypat
     take_all(calm)
     assert_same(play(batches, 12), play(calm, 12))
     assert_same(copy_of(held), before)
-    assert (batches._ring is not first_ring) == follows
+    assert batches._ring is not first_ring
+
+
+def test_a_collector_of_another_version_is_refused(make, tmp_path, monkeypatch):
+    monkeypatch.setattr("envwire.trainer.batches.collector.VERSION", 1)
+    with ThreadPoolExecutor() as threads:
+        threads.submit(envwire.serve_batches, make("mock", 4, **MOCK), tmp_path / "s")
+        with pytest.raises(envwire.Error, match="Use the same envwire on both sides"):
+            envwire.attach_batches(tmp_path / "s", connect_timeout_s=60)
 
 
 def test_workers_write_the_batches_themselves(served, monkeypatch):

@@ -62,7 +62,7 @@ def test_moments_are_those_of_all_valid_samples():
 def test_a_normalising_cnn_is_the_plain_one_on_standardised_pixels():
     agent = Agent(IMAGE, spaces.Discrete(3), 8, normalize_obs=True)
     x = played_by(agent, IMAGE, steps=20)
-    experience.note_inputs(agent, x, 3, alone)
+    experience.update_input_moments(agent, x, 3, alone)
     images = x.obs[0][x.valid]
     variance, mean = torch.var_mean(images / 255, 0, correction=0)
     maps = agent.encoder.convolutions((images / 255 - mean) / (variance + 1e-5).sqrt())
@@ -75,12 +75,12 @@ def test_a_normalising_cnn_is_the_plain_one_on_standardised_pixels():
 def test_a_rollout_is_judged_as_by_the_newer_agent(lstm):
     old = Agent(VECTOR, spaces.Discrete(3), 8, lstm)
     x, new = played_by(old, VECTOR), copy.deepcopy(old)
-    same = experience.judged_anew(old, x, 2)
+    same = experience.reevaluate(old, x, 2)
     torch.testing.assert_close((same.log_probs, same.values), (x.log_probs, x.values))
     with torch.no_grad():
         new.head.logits.bias += torch.tensor([0.5, 0, 0])
         new.value.bias += 1
-    judged = experience.judged_anew(new, x, 2)
+    judged = experience.reevaluate(new, x, 2)
     assert torch.equal(judged.importance > 1, x.actions == 0)
     torch.testing.assert_close(judged.importance * x.log_probs.exp(), judged.log_probs.exp())
     torch.testing.assert_close(judged.values[:-1], x.values[:-1] + 1)

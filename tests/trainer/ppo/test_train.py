@@ -20,7 +20,7 @@ from envwire import training
 from envwire.testing import server_process
 from envwire.trainer.evaluation.settings import EvalSettings
 from envwire.trainer.networks.agent import Agent
-from envwire.trainer.ppo.rollout import Rollout
+from envwire.trainer.ppo.rollout import SingleAgentRollout
 from envwire.trainer.runs import progress
 from envwire.trainer.runs.checkpoint import read_checkpoint
 from envwire.trainer.runs.logs import Logs
@@ -100,7 +100,7 @@ def test_a_continuous_task_is_learned_within_its_bounds(toys, tmp_path):
 def test_a_rollout_holds_true_final_observations_and_marks_resets_and_faults(toys):
     agent = Agent(spaces.Box(0, 9, (1,)), spaces.Discrete(3), 8)
     with envwire.open_batches("Count-v0", 2, on_fault="truncate", **toys) as batches:
-        rollout = Rollout(batches, agent, 9, None, CPU)
+        rollout = SingleAgentRollout(batches, agent, 9, None, CPU)
         rollout.collect(torch.Generator())
     x = rollout.experience()
     assert x.obs[0][:, 1, 0].tolist() == [0, 1, 2, 0, 1, 2, 0, 1, 1]

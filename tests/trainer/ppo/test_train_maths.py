@@ -41,14 +41,14 @@ def seeded():
 def test_gae_matches_cases_worked_out_on_paper(terminated, truncated, valid, expected):
     flags = (torch.tensor(each).bool()[:, None] for each in (terminated, truncated, valid))
     rewards, values = torch.tensor([[1.0], [2], [3]]), torch.tensor([[4.0], [8], [12], [16]])
-    assert maths.advantages_of(rewards, values, *flags, 0.5, 0.5)[:, 0].tolist() == expected
+    assert maths.estimate_advantages(rewards, values, *flags, 0.5, 0.5)[:, 0].tolist() == expected
 
 
 def test_the_losses_match_a_case_worked_out_on_paper():
     ratios, advantages = torch.tensor([2.0, 1.1, 50]), torch.tensor([5.0, 1, 99])
     errors, entropies = torch.tensor([2.0, 4, 99]), torch.tensor([1.0, 2, 99])
     valid = torch.tensor([True, True, False])
-    metrics = maths.losses_of(ratios.log(), advantages, errors, entropies, valid, 0.2)
+    metrics = maths.ppo_losses(ratios.log(), advantages, errors, entropies, valid, 0.2)
     # The advantages normalize to 1 and -1, and only the first ratio is clipped.
     assert metrics.tolist() == pytest.approx(
         [-(1.2 - 1.1) / 2, 5, 1.5, (1.1 - np.log(2.2)) / 2, 0.5]

@@ -3,12 +3,10 @@
 import json
 
 import numpy as np
-import pytest
 from gymnasium import spaces
 
 from envwire import training
 from envwire.trainer.networks.agent import Agent
-from envwire.trainer.runs.checkpoint_keys import Keys
 
 SMALL = {"num_envs": 2, "rollout_steps": 2, "total_steps": 4, "hidden_size": 4, "lstm": True}
 SMALL |= {"epochs": 1, "minibatches": 1, "device": "cpu", "threads": 1}
@@ -38,7 +36,7 @@ def written(folder):
 def check_run_entry(entries):
     run = json.loads(entries["run"].tobytes())
     assert set(run) == words("format task settings counters arrays")
-    assert (run["format"], run["arrays"]) == (1, len(entries) - 1)
+    assert (run["format"], run["arrays"]) == (2, len(entries) - 1)
     assert set(run["task"]) == words("env options identity interface ranks")
     assert set(run["counters"]) == words(
         "updates steps games seconds recent_returns recent_lengths"
@@ -46,7 +44,8 @@ def check_run_entry(entries):
     assert set(run["settings"]) == words(
         """total_steps seed num_envs groups rollout_steps epochs minibatches learning_rate anneal
         gamma gae_lambda clip entropy_weight value_weight max_grad_norm reward_scale hidden_size
-        lstm precision checkpoint_every_s"""
+        lstm precision checkpoint_every_s algorithm overlap normalize_obs normalize_rewards
+        normalize_values target_kl final_epsilon exploration"""
     )
 
 
@@ -89,11 +88,3 @@ def test_the_names_of_the_other_networks_weights():
         """encoder.layers.0 encoder.layers.2 value_encoder.layers.0 value_encoder.layers.2
         head.mean value"""
     )
-
-
-def test_a_renamed_field_keeps_its_key_and_an_undeclared_one_is_not_written():
-    keys = Keys("obs", steps="env_steps")
-    assert keys.to_stored({"obs1": 0, "env_steps": 5}) == {"obs1": 0, "steps": 5}
-    assert keys.from_stored({"steps": 5}) == {"env_steps": 5}
-    with pytest.raises(KeyError):
-        keys.to_stored({"steps": 5})

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 import envwire
 from envwire.trainer.evaluation.match import wilson_interval
 from envwire.trainer.ppo import maths
-from envwire.trainer.selfplay.decisions import Decisions
-from envwire.trainer.selfplay.inputs import Entries, News
-from envwire.trainer.selfplay.opponents import FIRST_ELO, Opponents
+from envwire.trainer.selfplay.decisions import DecisionBuffer
+from envwire.trainer.selfplay.inputs import Outcomes, PolicyStep
+from envwire.trainer.selfplay.opponents import INITIAL_ELO, Opponents
 from envwire.trainer.selfplay.settings import SelfPlaySettings, policies_for
 
 GAMMA, LAMBDA = 0.9, 0.8
@@ -28,7 +28,7 @@ def test_the_oldest_version_leaves_the_pool_but_not_before_its_games_end():
     opponents = pool_of(2, 5)
     opponents.prune(playing={1, 5})
     assert list(opponents.members) == list(opponents.weights) == [1, 4, 5]
-    assert opponents.chances("uniform") == {4: 0.5, 5: 0.5}
+    assert opponents.probabilities("uniform") == {4: 0.5, 5: 0.5}
     opponents.prune(playing={5})
     assert list(opponents.members) == [4, 5]
     assert opponents.add({}, 9) == 6
@@ -51,11 +51,11 @@ def test_winning_three_games_of_four_is_worth_191_elo_which_a_frozen_version_kee
     opponents = pool_of(4, 1)
     for game in range(2000):
         opponents.record(1, game % 4, 0.5)
-    assert opponents.learner_elo == pytest.approx(FIRST_ELO + 191, abs=5)
+    assert opponents.learner_elo == pytest.approx(INITIAL_ELO + 191, abs=5)
     assert opponents.members[1].recent_win_rate == pytest.approx(0.75, abs=0.01)
     reached = opponents.learner_elo
     opponents.record(opponents.add({}, 0), 0, 1)
-    assert [each.elo for each in opponents.members.values()] == [FIRST_ELO, reached]
+    assert [each.elo for each in opponents.members.values()] == [INITIAL_ELO, reached]
     assert opponents.learner_elo == pytest.approx(reached - 2)
 
 
@@ -81,12 +81,12 @@ def test_the_interval_of_a_win_share_is_wilsons():
 
 
 def advantages_by_rollout(events, rewards, values, steps):
-    """Feed (time, row) events to Decisions. Yield {(time, row): advantage} for each rollout."""
+    """Feed (time, row) events to the buffer. Yield {(time, row): advantage} for each rollout."""
     rows = events.shape[1]
 
     def entries(time):
         zeros = torch.zeros(rows)
-        return Entries(
+        return PolicyStep(
             obs=[zeros + time],
             legal=None,
             first=zeros.bool(),
@@ -96,15 +96,17 @@ def advantages_by_rollout(events, rewards, values, steps):
             values=torch.tensor(values[time], dtype=torch.float32),
         )
 
-    decisions = Decisions(steps, rows, entries(0))
+    decisions = DecisionBuffer(steps, rows, entries(0))
     for time, now in enumerate(events):
-        news = News(rewards[time], now == "end", (now == "cut") | (now == "fault"), now == "fault")
-        decisions.add(slice(0, rows), entries(time), now == "move", news)
+        outcomes = Outcomes(
+            rewards[time], now == "end", (now == "cut") | (now == "fault"), now == "fault"
+        )
+        decisions.add(slice(0, rows), entries(time), now == "move", outcomes)
         if decisions.full or time == len(events) - 1:
             x = decisions.drain()
             assert torch.equal(x.memory[x.valid[0]], x.obs[0][0][x.valid[0]])
             flags = x.terminated, x.truncated, x.valid
-            found = maths.advantages_of(x.rewards, x.values, *flags, GAMMA, LAMBDA)
+            found = maths.estimate_advantages(x.rewards, x.values, *flags, GAMMA, LAMBDA)
             yield {
                 (int(x.obs[0][at, row]), row): float(found[at, row])
                 for at, row in x.valid.nonzero().tolist()

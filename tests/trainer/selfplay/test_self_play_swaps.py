@@ -36,9 +36,9 @@ def pool(ipc):
 @pytest.mark.parametrize("in_flight", [[], [0], [0, 1]], ids=["idle", "one-flying", "both-flying"])
 @pytest.mark.parametrize("policy", [0, 1, 2])
 def test_a_swap_clears_exactly_the_agents_of_the_envs_that_hold_the_policy(pool, policy, in_flight):
-    news, reads = check_swap(pool, POLICIES, policy, 3, in_flight)
+    outcomes, reads = check_swap(pool, POLICIES, policy, 3, in_flight)
     # Without the swap, every row has something to clear.
-    assert news[:, 0].all()
+    assert outcomes[:, 0].all()
     assert all(np.all(read["memory"]) and read["obs"][STEP] >= 3 for read in reads.values())
 
 

@@ -1,1 +1,1 @@
-"""Where a run computes: its `devices` and their `cuda_graphs`, its `ranks` and their `launch`."""
+"""Where training computes: `devices`, `cuda_graphs`, and the `ranks` that `launch` starts."""

@@ -1,4 +1,8 @@
-"""CUDA graphs. A small network keeps a GPU waiting for Python; a graph is launched as a whole."""
+"""Captures repeated calls as CUDA graphs.
+
+With a small network, the GPU mostly waits for Python to launch the next kernel. A graph launches
+all the kernels of a call at once.
+"""
 
 from __future__ import annotations
 
@@ -12,48 +16,58 @@ import torch
 from envwire.protocol.errors import Error
 from envwire.trainer.runs.hardware import devices
 
-_MAX_GRAPHS = 4096  # Each holds memory of the driver's. Further calls run as they are.
-_FINDS_GENERATORS = torch.__version__ >= "2.14"  # By itself. Torch compares these as versions.
+_MAX_GRAPHS = 4096  # Each graph holds driver memory. Calls beyond this many run eagerly.
+# From 2.14 on, torch finds the generators that a graph uses. Its version string compares as a
+# version, not as text.
+_TORCH_REGISTERS_GENERATORS = torch.__version__ >= "2.14"
 
 
 class CudaGraphs:
-    """Runs a call as it is the first time, records it the second time, and replays it from then on.
+    """Runs each distinct call eagerly once, captures it the second time, and then replays it.
 
-    A replay runs no Python. So the function must do the same for the same arguments, wait for no
-    result, and read and write only tensors that stay where they are. A generator that it draws
-    from must be among the arguments. Without CUDA, or unless `wanted`, calls are only passed on.
+    A replay runs no Python. So the function must launch the same kernels for the same arguments,
+    never synchronize with the GPU, and keep its inputs and outputs in tensors whose addresses stay
+    fixed. Any generator that it uses must be among the arguments.
+
+    Without CUDA, or if not `wanted`, every call runs eagerly.
     """
 
     def __init__(self, device: torch.device, wanted: bool = True, priority: int = 0) -> None:
-        """Kernels keep the `priority` of the stream that they are recorded on."""
+        """`priority` is that of the capturing stream, which the replayed kernels keep."""
+        # By function and arguments. None marks a call that has run once, and is not yet captured.
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph | None] = {}
         self._stream: Any = None
-        if wanted and device.type == "cuda" and devices.works("CUDA graphs", _replay, device):
+        on_gpu = wanted and device.type == "cuda"
+        if on_gpu and devices.works("CUDA graphs", _graphs_match_eager, device):
             self._turn_on(device, priority)
 
     def _turn_on(self, device: torch.device, priority: int = 0) -> None:
         self._stream = torch.cuda.Stream(device, priority=priority)  # type: ignore[no-untyped-call]
-        # Replays never overlap and leave nothing behind, so they can share their scratch.
+        # The graphs can share a memory pool: replays never overlap, and keep no temporaries.
         self._scratch = torch.cuda.graph_pool_handle()
 
     def run(self, function: Callable[..., None], *arguments: Hashable) -> None:
-        # Not the bound method: that would tie its owner, and the owner's GPU memory, into a cycle.
+        """Call `function(*arguments)`, or replay its graph."""
+        # The key has the function's name. A bound method would form a reference cycle with its
+        # owner, and keep the owner's GPU memory alive.
         call = (function.__qualname__, *arguments)
         if call in self._graphs and self._graphs[call] is None:
             try:
                 self._graphs[call] = self._record(function, arguments)
-            except RuntimeError as error:  # Recording runs nothing, so the call can start anew.
+            # Capturing executes nothing, so the call can be repeated.
+            except RuntimeError as error:
                 devices.log.warning(
                     "Going on without CUDA graphs: %.200r", error.__context__ or error
                 )
                 self._graphs, self._stream = {}, None
-                return _after_a_failed_recording(function, arguments)
+                return _run_after_failed_capture(function, arguments)
         if graph := self._graphs.get(call):
             graph.replay()
         elif self._stream is None or len(self._graphs) == _MAX_GRAPHS:
             function(*arguments)
         else:
-            # Libraries set themselves up for a stream at its first use, which cannot be recorded.
+            # Warm up on the capturing stream: libraries initialise themselves at their first use of
+            # a stream, and that cannot be captured.
             with self._on_own_stream():
                 function(*arguments)
             self._graphs[call] = None
@@ -63,11 +77,11 @@ class CudaGraphs:
     ) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
         for argument in arguments:
-            if isinstance(argument, torch.Generator) and not _FINDS_GENERATORS:
+            if isinstance(argument, torch.Generator) and not _TORCH_REGISTERS_GENERATORS:
                 graph.register_generator_state(argument)
-        # torch.cuda.graph would empty the allocator's cache for each of our many graphs.
+        # `torch.cuda.graph` is not used, since it empties the allocator's cache for each graph.
         with self._on_own_stream(), contextlib.ExitStack() as cleanup:
-            if gc.isenabled():  # Freeing somebody's old graph would spoil the recording.
+            if gc.isenabled():  # Collecting an old graph now would break the capture.
                 gc.disable()
                 cleanup.callback(gc.enable)
             graph.capture_begin(self._scratch, capture_error_mode="thread_local")
@@ -84,11 +98,12 @@ class CudaGraphs:
         main.wait_stream(self._stream)
 
 
-def _after_a_failed_recording(function: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+def _run_after_failed_capture(function: Callable[..., None], arguments: tuple[Any, ...]) -> None:
     try:
         for each in arguments:
             if isinstance(each, torch.Generator) and each.device.type == "cuda":
-                each.graphsafe_set_state(each.clone_state())  # It believes that it still records.
+                # The generator is still in capture mode, so give it a fresh copy of its state.
+                each.graphsafe_set_state(each.clone_state())
         function(*arguments)
     except RuntimeError as error:
         raise Error(
@@ -97,14 +112,12 @@ def _after_a_failed_recording(function: Callable[..., None], arguments: tuple[An
         ) from error
 
 
-def _replay(device: torch.device) -> bool:
-    """Say whether a graph learns from random numbers exactly as plain calls do."""
+def _graphs_match_eager(device: torch.device) -> bool:
+    """Return whether a small random update gives the same weights with and without graphs."""
 
     def learned(recorded: bool) -> torch.Tensor:
-        weights, generator = (
-            torch.ones(8, device=device, requires_grad=True),
-            torch.Generator(device),
-        )
+        weights = torch.ones(8, device=device, requires_grad=True)
+        generator = torch.Generator(device)
         rate = torch.full((), 0.1, device=device)
         adam = torch.optim.Adam([weights], rate, fused=True)
 

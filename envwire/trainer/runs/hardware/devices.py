@@ -1,4 +1,4 @@
-"""Choosing the CPU or CUDA, and uploading to either. The learners are the same on both."""
+"""Hides the differences between a CPU and a GPU: device choice, precision, streams, uploads."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ import torch
 from envwire.protocol.errors import UsageError
 from envwire.trainer.runs.settings import device_name
 
-Device = torch.device
-URGENT = -1  # The priority of a stream whose kernels are small, and which the envs wait for.
+# The CUDA stream priority for choosing actions, which is little work that the envs are waiting for.
+HIGH_PRIORITY = -1
 log = logging.getLogger("envwire.trainer")
 
 
@@ -47,7 +47,8 @@ def choose_device(name: str, local_rank: int = 0) -> torch.device:
     device = find_device(name, local_rank)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        # Runs would not repeat if cuDNN timed its algorithms, or took one that sums in any order.
+        # For reproducible runs, cuDNN must not choose algorithms by timing, nor use any that is
+        # nondeterministic.
         torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = False, True
         # By default cuDNN rounds the inputs of a float32 convolution to TF32's 10-bit mantissa.
         torch.backends.cudnn.allow_tf32 = False
@@ -69,10 +70,10 @@ def choose_precision(name: str, device: torch.device) -> str:
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Ask for the instructions. A timing could go either way, and runs would not repeat."""
+    """Return whether the hardware has bfloat16 instructions. Timing would not be reproducible."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    # No public call tells this in every torch that we admit, and a later one may rename it.
+    # Not every supported torch has a public function for this, and the private one may be renamed.
     return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)())
 
 
@@ -82,7 +83,7 @@ def can_compile(device: torch.device) -> bool:
 
 @functools.cache
 def works(feature: str, check: Callable[[torch.device], bool], device: torch.device) -> bool:
-    """Try a feature once, and say so in a line if training must do without it."""
+    """Return whether `check(device)` passes. It runs once, and a failure logs one warning."""
     try:
         if check(device):
             return True
@@ -108,27 +109,28 @@ def _compile_a_sum(device: torch.device) -> bool:
 
 
 def keep_freed_memory() -> None:
-    """Make malloc reuse large blocks, as CUDA's allocator does. This holds for the whole process.
+    """Make glibc's malloc keep large freed blocks for reuse. This affects the whole process.
 
-    By default it returns each to the kernel: 8,000 page faults for a minibatch of 256 Atari stacks.
+    By default malloc returns each large block to the kernel, which costs 8,000 page faults for a
+    minibatch of 256 Atari stacks.
     """
-    trim_threshold, most_mappings = -1, -4  # From glibc's malloc.h.
+    trim_threshold, mmap_max = -1, -4  # M_TRIM_THRESHOLD and M_MMAP_MAX in glibc's malloc.h.
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(most_mappings, 0)
+        mallopt(mmap_max, 0)
         mallopt(trim_threshold, 1 << 30)
 
 
-class Lane:
-    """A second thread, and on a GPU a stream of its own, so that its work goes on beside ours."""
+class BackgroundThread:
+    """Runs calls in a second thread, and on a GPU in their own CUDA stream."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._thread = device, ThreadPoolExecutor(1, "envwire collecting")
         self._stream: Any = None
         if device.type == "cuda":
-            self._stream = torch.cuda.Stream(device, priority=URGENT)  # type: ignore[no-untyped-call]
+            self._stream = torch.cuda.Stream(device, priority=HIGH_PRIORITY)  # type: ignore[no-untyped-call]
 
     def submit(self, function: Callable[..., None], *arguments: Any) -> Future[None]:
-        """The call sees all work that we have queued. Its own is done when the future is."""
+        """Start a call after the caller's queued GPU work. The future includes its own GPU work."""
         if self._stream is not None:
             self._stream.wait_stream(torch.cuda.current_stream(self._device))
         return self._thread.submit(self._run, function, arguments)
@@ -143,7 +145,7 @@ class Lane:
 
 
 class Uploader:
-    """Copies from the ring to the device, on a side stream if the device has streams."""
+    """Copies batches from shared memory to the device. On a GPU it uses a separate stream."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -152,13 +154,17 @@ class Uploader:
 
     @contextlib.contextmanager
     def copying(self, source: torch.Tensor, target: torch.Tensor) -> Iterator[None]:
-        """Work queued in the block sees the copy. After the block, `source` may be overwritten."""
+        """Copy `source` to `target`, overlapping with the host's work in the `with` block.
+
+        GPU work that the block queues runs after the copy. Once the block has ended, the copy is
+        complete, and `source` may be overwritten.
+        """
         if self._side is None:
             target.copy_(source)
             yield
             return
         main = torch.cuda.current_stream(self._device)
-        self._side.wait_stream(main)  # Work that still reads the target's old content.
+        self._side.wait_stream(main)  # Queued work may still read the target's old content.
         with torch.cuda.stream(self._side):
             target.copy_(source, non_blocking=True)
         main.wait_stream(self._side)

@@ -1,7 +1,7 @@
-"""Starts several ranks under torchrun, such that a Ctrl-C ends them cleanly.
+"""Implements `--ranks`: starts several training processes under torchrun.
 
-torchrun itself answers that signal with a traceback and status 1, whatever its ranks do. So it
-runs in a session of its own, and the ranks are told directly.
+torchrun answers Ctrl-C with a traceback and exit status 1, whatever its ranks do. So it runs in a
+new session, out of the terminal's reach, and the launcher forwards signals directly to the ranks.
 """
 
 from __future__ import annotations
@@ -17,43 +17,38 @@ from envwire.protocol.errors import Error
 from envwire.system import host, meters
 
 
-class Launch(NamedTuple):
-    """So many ranks on this host, each of which runs `envwire` with these arguments."""
+class RankLauncher(NamedTuple):
+    """Runs `envwire` with these `arguments` in `ranks` processes on this host."""
 
     ranks: int
     arguments: list[str]
 
     def run(self) -> None:
-        command = [
-            sys.executable,
-            "-m",
-            __name__,
-            str(os.getpid()),
-            f"--nproc-per-node={self.ranks}",
-        ]
+        command = [sys.executable, "-m", __name__, str(os.getpid())]
+        command += [f"--nproc-per-node={self.ranks}"]
         command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
         with subprocess.Popen(
             [*command, "-m", "envwire", *self.arguments],
-            env={"OMP_NUM_THREADS": "1"} | dict(os.environ),  # Or torchrun warns that it sets this.
+            env={"OMP_NUM_THREADS": "1"} | dict(os.environ),  # torchrun warns if this is unset.
             start_new_session=True,
         ) as torchrun:
 
-            def pass_on(number: int, _: object) -> None:
+            def forward(number: int, _: object) -> None:
                 ranks = [pid for pid, parent in meters.parents().items() if parent == torchrun.pid]
                 for pid in ranks or [torchrun.pid]:
                     with contextlib.suppress(ProcessLookupError):
                         os.kill(pid, number)
 
             for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(number, pass_on)
+                signal.signal(number, forward)
             torchrun.wait()
         if torchrun.returncode:
             raise Error("A rank has failed or was interrupted. The output above says why.")
 
 
-def _be_torchrun(launcher: int, arguments: list[str]) -> None:
+def _run_torchrun(launcher: int, arguments: list[str]) -> None:
     """Run torchrun in this process, and have it stop its ranks if the launcher dies."""
-    # Only now, after the exec: on macOS this starts a thread, which an exec would end.
+    # This must follow the exec: on macOS it starts a thread, which an exec would end.
     host.signal_at_parents_death(signal.SIGTERM)
     if os.getppid() != launcher:
         sys.exit(1)
@@ -63,9 +58,9 @@ def _be_torchrun(launcher: int, arguments: list[str]) -> None:
 
     try:
         run.run(run.parse_args(arguments))  # type: ignore[no-untyped-call]
-    except ChildFailedError:  # The rank has said why, and torchrun has logged its exit status.
+    except ChildFailedError:  # The rank has printed its error, and torchrun has logged its status.
         sys.exit(1)
 
 
 if __name__ == "__main__":
-    _be_torchrun(int(sys.argv[1]), sys.argv[2:])
+    _run_torchrun(int(sys.argv[1]), sys.argv[2:])

@@ -1,4 +1,4 @@
-"""Data-parallel training under torchrun. A lone process is a world of one rank."""
+"""Data-parallel training under torchrun. Each process is a rank, with its own envs and device."""
 
 from __future__ import annotations
 
@@ -17,8 +17,15 @@ T = TypeVar("T")
 
 
 class Ranks:
+    """This process's place among the ranks. Without torchrun, it is rank 0 of 1.
+
+    `rank` and `size` count the processes on all hosts, and `local_rank` and `local_size` those on
+    this host. Every rank must call `average` and `gather` in the same order.
+    """
+
     def __init__(self) -> None:
-        launched = "LOCAL_WORLD_SIZE" in os.environ  # Other launchers set only RANK and WORLD_SIZE.
+        # Only torchrun sets this variable. RANK and WORLD_SIZE may come from an unrelated launcher.
+        launched = "LOCAL_WORLD_SIZE" in os.environ
 
         def read(name: str, alone: int) -> int:
             return int(os.environ.get(name, alone)) if launched else alone
@@ -28,10 +35,11 @@ class Ranks:
 
     @contextlib.contextmanager
     def joined(self, device: torch.device) -> Iterator[None]:
+        """Join torch's process group for the duration of the `with` block."""
         if self.size == 1:
             yield
             return
-        with _talking():
+        with _reporting_lost_ranks():
             dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
         try:
             yield
@@ -42,7 +50,7 @@ class Ranks:
         """Replace each tensor by its mean over the ranks, in one exchange."""
         if self.size > 1:
             flat = torch.cat([tensor.flatten() for tensor in tensors])
-            with _talking():
+            with _reporting_lost_ranks():
                 dist.all_reduce(flat)
             parts = torch.split(flat.div_(self.size), [tensor.numel() for tensor in tensors])
             for tensor, part in zip(tensors, parts, strict=True):
@@ -52,13 +60,13 @@ class Ranks:
         """Return every rank's value, on every rank."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
-            with _talking():
+            with _reporting_lost_ranks():
                 dist.all_gather_object(values, value)
         return values
 
 
 @contextlib.contextmanager
-def _talking() -> Iterator[None]:
+def _reporting_lost_ranks() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
