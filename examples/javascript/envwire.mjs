@@ -13,7 +13,7 @@ const DTYPES = {
   f4: Float32Array, f8: Float64Array,
 };
 
-/** An array as it travels: a dtype, a shape and row-major bytes. */
+/** An array in its wire form: a dtype, a shape and row-major bytes. */
 class WireArray {
   constructor(dtype, shape, bytes) {
     Object.assign(this, { dtype, shape, bytes });
@@ -62,7 +62,7 @@ export class RemoteError extends Error {
   }
 }
 
-/** A server or a worker. Await each request before sending the next. */
+/** A connection to a server or a worker. Await each request before sending the next. */
 class Peer {
   constructor(address, timeoutMs) {
     this.address = address;
@@ -81,7 +81,7 @@ class Peer {
       await this.socket.send(encode(request, { extensionCodec, useBigInt64: true }));
       [header, bytes] = await this.socket.receive();
     } catch (cause) {
-      this.socket.close(); // A late reply must not pass for the next one.
+      this.socket.close(); // A late reply must not be mistaken for the next request's.
       throw new Error(`${this.address} did not answer ${type}. Is it running?`, { cause });
     }
     const reply = decode(header, { extensionCodec, context: { bytes, offset: 0 } });
@@ -126,7 +126,7 @@ export class Game {
     return this.#row("Reset", { seeds: [seed === null ? null : BigInt(seed)] });
   }
 
-  /** Play one ALE code for each frame. Frame skip and sticky actions are the caller's. */
+  /** Play one ALE code for each frame. The caller implements frame skip and sticky actions. */
   step(codes) {
     const actions = new WireArray("u1", [1, codes.length], Uint8Array.from(codes));
     return this.#row("Step", { actions: [actions] });

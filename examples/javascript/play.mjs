@@ -6,7 +6,7 @@ import { Game } from "./envwire.mjs";
 const STEPS = 100;
 const FRAME_SKIP = 4;
 
-/** Cycle through the actions, and describe all that was seen on the way. */
+/** Cycle through the actions, and return the frame count, the score and a hash of all pixels. */
 async function play(game) {
   const pixels = createHash("sha256");
   let score = 0;
