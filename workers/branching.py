@@ -11,7 +11,7 @@ import numpy as np
 from envwire.protocol import checks, rows
 from envwire.protocol import messages as m
 from envwire.protocol.errors import SnapshotError, UsageError
-from envwire.steppath import buffers as cell_form
+from envwire.steppath import cells as cell_form
 from envwire.workers.backends import actions
 from envwire.workers.backends.base import Backend, BatchedBackend
 
