@@ -11,7 +11,7 @@ import numpy as np
 from envwire.protocol import checks, rows
 from envwire.protocol import messages as m
 from envwire.protocol.errors import SnapshotError, UsageError
-from envwire.steppath import cells as cell_form
+from envwire.steppath import cells as buffer_format
 from envwire.workers.backends import actions
 from envwire.workers.backends.base import Backend, BatchedBackend
 
@@ -34,12 +34,12 @@ class Brancher:
 
     def restore(self, envs: np.ndarray, buffers: np.ndarray, indices: np.ndarray) -> None:
         for position in self._batched.restore(envs, buffers, indices):
-            state = cell_form.read(buffers[indices[position]]).tobytes()
+            state = buffer_format.read(buffers[indices[position]]).tobytes()
             self._backends[envs[position]].restore_without_observation(state, None)
 
     def clone(self, envs: np.ndarray, buffers: np.ndarray, indices: np.ndarray) -> None:
         for position in self._batched.clone(envs, buffers, indices):
-            if not cell_form.write(
+            if not buffer_format.write(
                 buffers[indices[position]], self._backends[envs[position]].clone()
             ):
                 raise SnapshotError("A state does not fit its buffer. Use CloneState.")
