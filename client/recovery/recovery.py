@@ -210,7 +210,9 @@ class Recovery:
         if type(reply) is m.Error:
             return
         self._note_envs(worker, pending, reply)
-        if journal is not None and pending.id and kind not in (m.CloneState, m.Render):
+        # A Gymnasium env may change as it renders: LunarLander's particles fade, for one.
+        is_query = kind is m.CloneState or (kind is m.Render and not (journal and journal.pace))
+        if journal is not None and pending.id and not is_query:
             journal.answered.append(pending.effect(pending.request) if pending.effect else pending)
         # With on_fault="truncate" a reset follows every fault, so it is no sign of progress.
         if kind is not m.Reset or self._settings.on_fault != "truncate":

@@ -53,7 +53,8 @@ def steps_to_replay(state: np.ndarray) -> int:
     """
     try:
         saved = values.from_blob(state.tobytes())
-        return len(saved.get("episode", saved)["events"]) // 10
+        episode = saved.get("episode", saved)
+        return (len(episode["events"]) + len(episode.get("earlier", ()))) // 10
     except (ProtocolError, LookupError, TypeError, AttributeError):  # The state has no log.
         return 0
 

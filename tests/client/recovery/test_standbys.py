@@ -77,6 +77,22 @@ def test_workers_that_die_together_each_find_their_standby(make, checkpoints_oft
 
 
 @pytest.mark.parametrize("with_keys", [False, True])
+class Fading(Hidden):
+    render_mode = "rgb_array"
+
+    def render(self):
+        self.secret += 1
+        return np.full((1, 1, 3), self.secret, np.uint8)
+
+
+def test_what_rendering_has_changed_survives_a_kill(make):
+    pool = make(lambda: Fading([]), address=None)
+    pool.reset()
+    pool.render(), pool.render()
+    kill(pool)
+    assert pool.render()[0].max() == 3
+
+
 def test_a_daemon_has_standbys_too(monkeypatch, checkpoints_often, tmp_path, with_keys):
     monkeypatch.setenv("PYTHONPATH", str(SUPPORT), prepend=os.pathsep)
     flags, keys = ["--import", "hidden_state", "--allow", "Opaque-v0"], {}

@@ -55,7 +55,7 @@ class GymBackend(Backend):
         self._flat_obs = spaces.is_array(self.observation_space)
         self._has_masks = env.has_wrapper_attr("action_masks")
         self._action_masks = self._optional("action_masks")
-        self.edits: dict[str, Edit] = {}  # The latest for each name, in order.
+        self.edits: dict[str, Edit] = {}  # The latest edit of each attribute or method, in order.
         self.log = episode_log.EpisodeLog(self._logged_space())
         self.has_episode = False
         self._seeds_itself: bool | None = None
@@ -82,7 +82,8 @@ class GymBackend(Backend):
                 "render_fps": env.metadata.get("render_fps"),
             },
         )
-        # A generator that nobody has seeded draws a seed of 128 bits, and one that was set has -1.
+        # Report whether the factory has seeded the env. Gymnasium's `_np_random_seed` has 128
+        # random bits if nobody gave a seed, and is -1 if a generator was assigned.
         if env._np_random is not None and (seed := env._np_random_seed or 0) <= limits.MAX_SEED:
             self.description.metadata["seed"] = max(int(seed), 0)
         self._snapshots = Snapshots(self, self._stateful_env(), may_set)
@@ -202,7 +203,7 @@ class GymBackend(Backend):
             self._row["reward"][:] = reward
             reward = self._row["reward"][0]
         _OUTCOME.pack_into(self._bytes, 0, reward, terminated, truncated)
-        # The row still holds the previous check, so each one covers all since the last seed.
+        # The row holds the previous checksum, so each covers all results since the last seed.
         _CHECK.pack_into(self._bytes, _OUTCOME.size, zlib.crc32(self._bytes))
         self.running = not (terminated or truncated)
 
@@ -214,7 +215,7 @@ class GymBackend(Backend):
     def check_restore(self, states: list[bytes]) -> None:
         readable = []
         for state in states:
-            with contextlib.suppress(SnapshotError):  # It is refused by itself, later.
+            with contextlib.suppress(SnapshotError):  # `can_restore` refuses it for its env alone.
                 readable.append(self._snapshots.read(state))
         self._snapshots.check_neighbors(readable)
 
@@ -306,7 +307,7 @@ class GymBackend(Backend):
 
     def redo(self, edits: Iterable[Edit]) -> None:
         for edit in edits:
-            with contextlib.suppress(Exception):  # A method may need the episode that it had then.
+            with contextlib.suppress(Exception):  # A method may fail outside its own episode.
                 edit.apply(self.env)
             self._note(edit)
 

@@ -39,7 +39,7 @@ def random_state(env: gymnasium.Env[Any, Any]) -> Any:
 
 
 def dump_random_state(state: Any) -> str:
-    """JSON, because the state holds integers wider than msgpack's."""
+    """Return a generator's state as JSON, since its integers are too wide for msgpack."""
     return json.dumps(state, default=np.ndarray.tolist)
 
 
@@ -113,7 +113,7 @@ class EpisodeLog:
                     elif part.dtype.kind != np.dtype(leaf.dtype).kind:
                         size += _FLOATS
                 events.append(size)
-                events.extend(part)  # Through the buffer protocol, which a scalar serves fastest.
+                events.extend(part)  # For a numpy scalar, this is faster than `tobytes`.
 
     def reseed(self, seed: int) -> None:
         self._events += bytes([_RESEED]) + seed.to_bytes(8, "little")

@@ -56,7 +56,8 @@ class Snapshots:
         layers = layers_of(env)
         self._core = core = layers[-1]
         self._native = core if isinstance(core, CloneableEnv) else None
-        # envwire's own envs start afresh at each reset, and their attributes are no stored format.
+        # envwire's own envs are only replayed: each reset starts them afresh, and storing their
+        # attributes would tie snapshots to one version of their code.
         self._is_built_in = type(core).__module__.startswith("envwire.")
         self.tracker = tracker.StateTracker(layers[: len(layers) - self._is_built_in], may_set)
         self.tracker.start([core] * (self._native is not None))
@@ -145,7 +146,7 @@ class Snapshots:
             )
 
     def needs_new_env(self, saved: Saved) -> bool:
-        """Say whether this instance has been through something that a restore cannot undo."""
+        """Say whether this env has had an edit or a first reset that the restore cannot undo."""
         backend = self._backend
         if saved["format"] == format1.FORMAT:
             return bool(backend.edits)
@@ -163,7 +164,7 @@ class Snapshots:
         if backend.is_new and saved["has_episode"]:
             if "native" in saved or _starts_unseeded(backend, saved["episode"]):
                 backend.begin(0, None)  # Envs expect their first reset to have a seed.
-            backend.redo(edits)  # A daemon may allow a method, and not what the method sets.
+            backend.redo(edits)  # A daemon may allow a method, but not the attributes that it sets.
         if self._native is not None and "native" in saved:
             self.tracker.skipped = [] if edits else [self._native]
             self.tracker.load(saved["state"], check=False)

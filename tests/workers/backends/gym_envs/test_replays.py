@@ -14,6 +14,7 @@ from hidden_state import Hidden, attribute
 from sample_envs import Bonus
 
 import envwire
+from envwire.client.transport.requests import steps_to_replay
 from envwire.protocol import messages as m
 from envwire.protocol import values
 from envwire.protocol.errors import ErrorCode
@@ -133,6 +134,7 @@ def test_resets_that_are_not_read_are_replayed(monkeypatch, name):
     saved, expected = clone(source), run(source, 150)
     events = source._backends[0].log.read(saved["episode"]["earlier"])
     assert episode_log.Start(5, {"any": 1}) in [e for e in events if type(e) is episode_log.Start]
+    assert steps_to_replay(np.frombuffer(values.to_blob(saved), np.uint8)) > 200
     for group in (target, source):
         assert restore(group, saved) == []
         assert restore(group, clone(group)) == []

@@ -62,7 +62,7 @@ def name_of(kind: Any) -> str:
 
 
 def is_ignored_type(kind: type) -> bool:
-    # Many classes of users derive from typing.Generic, so for `typing` only the class counts.
+    # Users' classes often derive from typing.Generic, so a base class in `typing` does not count.
     bases = (
         name_of(base)
         for base in kind.__mro__
@@ -129,7 +129,7 @@ def parts_of(value: Any) -> list[Any]:
 
 
 def _mujoco_model(model: Any) -> list[Any]:
-    """Envs change its masses and frictions. Its integers index memory, and are only compared."""
+    """Carry its floats, such as masses. Its integers index memory, so they are only compared."""
     fields = _mujoco_fields(model) | {f"opt.{k}": v for k, v in _mujoco_fields(model.opt).items()}
     floats = [v for v in fields.values() if isinstance(v, np.ndarray) and v.dtype.kind == "f"]
     rest = [v for v in fields.values() if not (isinstance(v, np.ndarray) and v.dtype.kind == "f")]
@@ -158,7 +158,8 @@ def _mujoco_data(data: Any) -> list[Any]:
 
 
 def _ale(ale: Any) -> list[Any]:
-    sticks = ale.getFloat("repeat_action_probability") > 0  # Only then does its generator matter.
+    # ALE's random generator matters only with sticky actions.
+    sticks = ale.getFloat("repeat_action_probability") > 0
     state = ale.cloneState(include_rng=True).serialize() if sticks else ale.getRAM().tobytes()
     return [ale.getEpisodeFrameNumber(), trees.digest(state)]
 

@@ -28,7 +28,7 @@ from envwire.workers.backends.gym.state.scope import (
 )
 from envwire.workers.backends.gym.state.trees import Tree
 
-DECLARATION = "envwire_replayed"  # The attribute in which a user lists what needs no carrying.
+DECLARATION = "envwire_replayed"  # In this attribute, users list those that a replay rebuilds.
 MAX_OBJECTS = 200_000
 MAX_ARRAY_BYTES = 8 << 20  # A larger array is only compared.
 _NUMBERS = frozenset({type(None), bool, int, float})
@@ -94,7 +94,7 @@ class Reader:
             raise
         except Exception as error:  # Objects may be nested too deeply, for one.
             raise SnapshotError(f"{name} cannot be read ({error!r:.200})") from None
-        if namespace.is_shared:  # A replay does not rebuild a global.
+        if namespace.is_shared:  # A replay rebuilds no global, so its native objects do not count.
             self.has_native = had_native
         self.origin.present.setdefault(name, set(namespace.attributes))
         at_first = self.origin.described.setdefault(name, set(found))
@@ -306,7 +306,7 @@ def is_ignored(value: Any) -> bool:
 
 
 def _may_hold_state(name: str, value: Any) -> bool:
-    """Leave out a class's or module's definitions and imports, unless a function keeps state."""
+    """Say whether a class's or module's attribute is data, or a function that keeps some."""
     if functions := functions_in(value):
         is_renamed = type(value) is types.FunctionType and value.__name__ != name
         return any(map(_has_state, functions)) or (is_renamed and not name.startswith("__"))
@@ -357,7 +357,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
 
 
 def items_of(collection: Any) -> list[Any]:
-    """Return a dict's keys and values in turn, and a set's items in an order of their own."""
+    """Return a dict's keys and values in turn, and a set's items sorted by their `repr`."""
     if isinstance(collection, dict):
         return [each for pair in collection.items() for each in pair]
     is_set = isinstance(collection, set | frozenset)

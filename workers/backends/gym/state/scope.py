@@ -16,7 +16,7 @@ from envwire.workers.backends.gym.state import generators
 from envwire.workers.backends.gym.state.known_types import name_of
 
 GLOBAL_GENERATORS = "the global generator of"
-# Their envs keep all state in instances.
+# The envs of these packages keep no state in classes or modules.
 _STATELESS_PACKAGES = frozenset({"gymnasium", "gym", "pettingzoo", "shimmy", "stable_baselines3"})
 # Gymnasium's wrappers that only check or draw. A snapshot fits an env with or without them.
 _UNREAD_WRAPPERS = ("PassiveEnvChecker", "RecordVideo", "RenderCollection", "HumanRendering")
@@ -27,7 +27,7 @@ _COMPILED_SUFFIXES = tuple(importlib.machinery.EXTENSION_SUFFIXES)
 @dataclass(frozen=True, slots=True)
 class Namespace:
     name: str
-    attributes: Mapping[str, Any]  # Live.
+    attributes: Mapping[str, Any]  # The owner's own mapping, not a copy.
     owner: Any  # An env, a wrapper, a class, or a module's dict.
     is_shared: bool  # Whether the other envs of this process see it too.
 
@@ -209,7 +209,7 @@ def _globals_of(package: str, modules_loaded: int) -> dict[int, Any]:
 
 def _held_by(value: Any, package: str) -> Iterable[Any]:
     if issubclass(type(value), type):
-        return vars(value).values() if _package(value.__module__) == package else ()
+        return vars(value).values() if _package(name_of(value)) == package else ()
     if type(value) is dict:
         return value.values()
     return value if type(value) in (list, tuple) else ()

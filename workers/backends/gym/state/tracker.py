@@ -20,7 +20,7 @@ MAX_STATE_BYTES, _MAX_COMPRESSED_BYTES = 64 << 20, 16 << 20
 # Reads before a reset are spaced to take 2% of the time. A restore replays all since the last one.
 _INTERVAL_PER_COST, _MAX_INTERVAL_S = 50, 20.0
 _FIRST_RESETS = 3  # These are all read, which finds the objects that outlive an episode.
-# Bookkeeping of Gymnasium and PettingZoo. Even a daemon carries it, if it is a number or the like.
+# Attributes of Gymnasium's and PettingZoo's base classes. A daemon carries their simple values.
 _BOOKKEEPING = frozenset(
     {"_np_random", "_np_random_seed", "_has_reset", "_elapsed_steps", "_skip_agent_selection"}
 )
@@ -46,7 +46,7 @@ class StateTracker:
         self._may_set = may_set
         self.skipped: list[Any] = []  # Layers that take care of their own state.
         self.at_reset: bytes | None = None  # The state before the first reset in the log, if read.
-        self._opaque_at_reset: dict[int, Any] = {}  # By id. Holding them keeps their ids in use.
+        self._opaque_at_reset: dict[int, Any] = {}  # By id. Held, so that no new object gets one.
         self._reads_at_reset = True
         self._resets = 0
         self._read_at, self._read_cost_s = -math.inf, 0.0  # Of `at_reset`.
@@ -78,7 +78,7 @@ class StateTracker:
         if live is None:
             self.at_reset = None
         else:
-            # An object that has outlived a whole episode rules out snapshots, so spare the time.
+            # If an opaque object outlives an episode, no restore is possible, so stop reading.
             self._reads_at_reset = not (self._resets > 1 and self._outlived(live))
             self._opaque_at_reset = {id(each): each for each in live.opaque.values()}
             try:
@@ -185,7 +185,7 @@ class StateTracker:
         return live
 
     def _try_read(self) -> Reader | None:
-        """An env that is too large to be read must still run."""
+        """Return None if the env cannot be read. It must still run."""
         try:
             return self._read()
         except SnapshotError:
@@ -193,7 +193,7 @@ class StateTracker:
             return None
 
     def _outlived(self, live: Reader, is_known: bool = False) -> list[str]:
-        """Unless the objects from before the reset are known, any may be that old."""
+        """Describe the opaque objects from before the reset, or all if those are not known."""
         return [
             f"{path} (a {name_of(type(each))})"
             for path, each in live.opaque.items()

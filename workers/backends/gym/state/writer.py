@@ -55,7 +55,7 @@ class Writer:
         self._may_set_all = may_set("")  # No list of attributes has the empty name.
         self._definitions = _ALWAYS_KNOWN | live.scope.definitions
         self._objects = dict(live.objects)  # By path, as aliases need them.
-        # A live object can stand for one stored object only. The wrappers stand for themselves.
+        # The ids of the live objects that are in use: each can take one stored object only.
         self._taken = {id(each.owner) for each in live.namespaces.values()}
 
     def write_attributes(self, saved: Attributes, may_carry: Callable[[str, bytes], bool]) -> None:
@@ -341,7 +341,7 @@ def _fill(base: Any, collection: Any, items: list[Any]) -> None:
 
 
 def _dtype(name: str, old: Any) -> np.dtype[Any]:
-    """A structured dtype is taken from the live array. One with objects would hold pointers."""
+    """Take a structured dtype from the live array. Refuse objects: their bytes are pointers."""
     dtype: np.dtype[Any] = old.dtype if name.startswith(("[", "{")) else np.dtype(name)
     if dtype.hasobject or reader.dtype_name(dtype) != name:
         raise _UnwritableError
