@@ -95,7 +95,7 @@ def test_results_that_follow_the_order_of_an_old_set_are_not_passed_off_as_exact
 
 
 def group_of(name, **catalog):
-    request = m.Open(envs=[m.EnvSpec(kind="gym", name=name)], extended=True)
+    request = m.Open(envs=[m.EnvSpec(kind="gym", name=name)])
     return EnvGroup(request, Catalog(**catalog), 0)
 
 
