@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import re
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,7 +66,7 @@ def game_names() -> list[str]:
 @functools.cache
 def game_named(name: str) -> Game:
     """Return the game with this name, which must be one of `game_names()`."""
-    table = tomllib.loads(_tables()[name])
+    table = _tables()[name]
     fields: dict[str, Any] = {"height": 250} if table.get("pal") else {}
     for key, value in table.items():
         if key in ("actions", "opening"):
@@ -86,13 +85,10 @@ def game_of(md5: str) -> Game | None:
     the cartridge type, display and controllers afresh. A `Game` fixes those too, so it is matched
     by MD5 only.
     """
-    line = f'md5 = "{md5}"\n'
-    return next((game_named(name) for name, text in _tables().items() if line in text), None)
+    return next((game_named(name) for name, game in _tables().items() if game["md5"] == md5), None)
 
 
 @functools.cache
-def _tables() -> dict[str, str]:
-    """Return the text of each game's table, since a worker has no use for parsing them all."""
-    text = Path(__file__).with_name("games.toml").read_text(encoding="utf-8")
-    _, *parts = re.split(r"^\[(\w+)\]$", text, flags=re.MULTILINE)
-    return dict(zip(parts[::2], parts[1::2], strict=True))
+def _tables() -> dict[str, dict[str, Any]]:
+    """Parse `games.toml`. This takes 20 ms, so a server does it once, before it forks workers."""
+    return tomllib.loads(Path(__file__).with_name("games.toml").read_text(encoding="utf-8"))
