@@ -50,16 +50,21 @@ def verify(
     seed: Annotated[int, typer.Option(help="Seed of the random actions.")] = 0,
     mode: Annotated[int | None, typer.Option(help="Game mode. Default: each game's own.")] = None,
     difficulty: Annotated[int | None, typer.Option(help="Game difficulty. Default: 0.")] = None,
+    trace: Annotated[
+        bool, typer.Option("--trace", help="List the instructions that lead to each difference.")
+    ] = False,
     jobs: Jobs = None,
 ) -> None:
     """Play envwire's console and ALE side by side, and report the first difference in each game."""
     chosen = _chosen_roms(games)
     checks.integer("--frames", frames, 1, 10**9)
+    if trace:
+        _check_can_trace()
     versions = (f"{name} {machine.version_of(name)}" for name in ("envwire", "ale-py", "llvmlite"))
     print(f"{', '.join(versions)}, on {platform.machine()}; seed {seed}")
     print("Compared: RAM, screen, reward, lives, frame number and game over.")
     print("In the interpreter and the translation, each with and without skipped drawing.")
-    work = functools.partial(_verify, frames, seed, mode, difficulty)
+    work = functools.partial(_verify, frames, seed, mode, difficulty, trace)
     equal = 0
     for same, line in _map_in_processes(work, chosen, jobs, "Playing"):
         equal += same
@@ -125,22 +130,35 @@ def _compile(rom: Rom) -> bool:
 
 
 def _verify(
-    frames: int, seed: int, mode: int | None, difficulty: int | None, rom: Rom
+    frames: int, seed: int, mode: int | None, difficulty: int | None, trace: bool, rom: Rom
 ) -> tuple[bool, str]:
     """Compare one game with ALE. Return whether they were equal, and the text to print."""
     from envwire.atari.console.translator import translation
+    from envwire.atari.trace import explain
     from envwire.atari.verification import Comparison, DifferenceError
 
     game = game_named(rom.name)
-    comparison = Comparison(rom._replace(game=game), mode, difficulty)
+    rom = rom._replace(game=game)
+    comparison = Comparison(rom, mode, difficulty)
     comparison.add("interpreter", None)
     comparison.add("translation", translation.compiled(game, rom.image))
     try:
         comparison.play_randomly(frames, seed)
     except DifferenceError as difference:
-        return False, f"{rom.name:20} {rom.md5}  DIFFERENT. {difference}"
+        listing = f"\n{explain(rom, mode, difficulty, frames, seed)}" if trace else ""
+        return False, f"{rom.name:20} {rom.md5}  DIFFERENT. {difference}{listing}"
     played = f"{comparison.frames:,} frames and {comparison.resets:,} resets"
     return True, f"{rom.name:20} {rom.md5}  equal in {played}"
+
+
+def _check_can_trace() -> None:
+    from envwire.atari.ale import ale_layout
+
+    if not ale_layout.is_known_version():
+        raise UsageError(
+            f"--trace reads ALE's memory, and so needs ale-py {ale_layout.VERSION} on Linux. "
+            "Install that version, or leave out --trace."
+        )
 
 
 def _count(games: int) -> str:

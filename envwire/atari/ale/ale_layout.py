@@ -8,7 +8,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
-from ctypes import c_bool, c_size_t
+from ctypes import POINTER, c_bool, c_size_t, c_uint8, c_uint16, c_uint32
 from typing import Any
 
 import ale_py
@@ -39,7 +39,20 @@ Tia = _members(
     masks=(0x2F8, c_size_t * 6),
     grayed=(0x34A, c_bool),
 )
-CARTRIDGE_IN_SYSTEM = 0x20  # The offset of the cartridge's pointer in ALE's `System` object.
+System = _members(
+    pages=(0x08, POINTER(c_size_t)),  # Three words for each 64 bytes of the address space.
+    cartridge=(0x20, c_size_t),
+    cpu=(0x338, c_size_t),
+    cycle=(0x350, c_uint32),
+)
+RAM_IN_PAGES = 6  # The word of `System.pages` that points to the RAM.
+Cpu = _members(
+    vtable=(0x00, c_size_t),
+    **{name: (offset, c_uint8) for offset, name in enumerate(("a", "x", "y", "sp"), 0x08)},
+    pc=(0x0E, c_uint16),
+    flags=(0x10, c_bool * 7),  # N, V, B, D, I, not Z, C
+    halted=(0x17, c_uint8),
+)
 
 
 def is_known_version() -> bool:

@@ -82,7 +82,7 @@ class AleInternals:
         }
 
         owner, offset, size = _UNSAVED.get(game, ("rules", 0, 0))
-        self._cartridge = _pointer_at(self.tia.system + ale_layout.CARTRIDGE_IN_SYSTEM)
+        self._cartridge = _pointer_at(self.tia.system + ale_layout.System.cartridge.offset)
         owners = {"rules": _pointer_at(interface + 0x10), "cartridge": self._cartridge}
         self.unsaved = _view(owners[owner] + offset, size)
 

@@ -9,7 +9,7 @@ import functools
 
 import numpy as np
 
-from envwire.atari.console import envs, frames, state_buffers
+from envwire.atari.console import envs, frames, interpreter, state_buffers
 from envwire.atari.console.board import Console, Env, Steps
 from envwire.native import library, sources
 
@@ -25,10 +25,12 @@ _EXPORTS: library.Exports = {
     envs.publish: (Env, int, int, int),
     state_buffers.load_all: _BUFFER_ARGUMENTS,
     state_buffers.save_all: _BUFFER_ARGUMENTS,
+    frames.begin_stepping: (Console, int),
+    interpreter.interpret: (Console, int),
 }
 
 
 write = functools.partial(library.write, _EXPORTS)
-play, hold, show, draw, step, step_all, report, publish, load_all, save_all = library.load(
-    "console", sources.fingerprint(__name__), _EXPORTS
-)
+_functions = library.load("console", sources.fingerprint(__name__), _EXPORTS)
+play, hold, show, draw, step, step_all, report, publish, load_all, save_all = _functions[:-2]
+begin_stepping, interpret = _functions[-2:]

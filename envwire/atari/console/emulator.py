@@ -22,13 +22,19 @@ class ConsoleEmulator:
 
     kind = "console"
 
-    def __init__(self, rom: Rom, mode: int | None = None, difficulty: int | None = None) -> None:
+    def __init__(
+        self,
+        rom: Rom,
+        mode: int | None = None,
+        difficulty: int | None = None,
+        driver: Driver | None = None,
+    ) -> None:
         name, image, _, game = rom
         assert game is not None
         mode = game.default_mode if mode is None else checked_choice(name, "mode", mode, game.modes)
         if difficulty is not None:
             checked_choice(name, "difficulty", difficulty, game.difficulties)
-        self.game, self.driver = game, Driver(game, image)
+        self.game, self.driver = game, driver or Driver(game, image)
         self.screen_shape, self.minimal_actions = (game.height, WIDTH), game.actions
         self.rgb_palette, self.gray_palette = palettes.of(game.pal)
         self._ram = np.ctypeslib.as_array(self.driver.machine.memory)[:RAM_BYTES]

@@ -118,6 +118,15 @@ def draw(console: View, which: Value) -> None:
     _pixels_of(console, console.frame_buffers[which & 1])
 
 
+@subroutine
+def begin_stepping(console: View, action: Value) -> None:
+    """Start or continue a frame without drawing, so that `interpret` can single-step it."""
+    _apply_action(console, action)
+    with when(console.machine.tia.half_drawn == 0):
+        _begin_frame(console)
+    beam.resume(console, NULL, with_overdraw=0)
+
+
 def _current_buffer(console: View) -> View:
     buffer: View = console.frame_buffers[console.current]
     return buffer

@@ -114,13 +114,17 @@ def test_compile_fills_the_cache_and_verify_reports_each_game(cache):
     assert (done.returncode, total) == (0, "1 of 1 game equal")
 
 
-def test_verify_fails_on_a_difference(cache):
+def test_verify_fails_on_a_difference_and_traces_it():
     script = (
         "from envwire.atari.console import board; board.PADDLE_TURN += 9000;"
         "from envwire.cli.app import main; main()"
     )
-    done = run(disk_cache.cache_folder().parent, "-c", script, "verify", "breakout")
+    done = run(disk_cache.cache_folder().parent, "-c", script, "verify", "breakout", "--trace")
     assert "DIFFERENT. After frame" in done.stdout
+    *_, ours, theirs, _ = (line.split() for line in done.stdout.splitlines())
+    # The first instruction that differs reads the paddle: INPT0, at its mirror $38.
+    assert (ours[0], theirs[0], ours[2:5]) == ("console", "ALE", ["B5", "38", "LDA"])
+    assert ours[5] != theirs[5]
     assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "0 of 1 game equal")
 
 

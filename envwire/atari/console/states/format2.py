@@ -54,9 +54,7 @@ def write(game: Game, state: State) -> bytes:
     machine, (shown, other), rng_state = state
     tails = shown.tail.rstrip(b"\0"), other.tail.rstrip(b"\0")
     # Compressing is slow, but lets a state with a 2.5 KB twister still fit in a state buffer.
-    compressed_starts = bool(
-        rng_state.twister
-    )  # That takes time, but the state then still fits a cell.
+    compressed_starts = bool(rng_state.twister)
     header = _HEADER.pack(
         *(VERSION, bytes.fromhex(game.md5)),
         *(rng_state.resets, rng_state.frames, len(rng_state.twister), compressed_starts),
