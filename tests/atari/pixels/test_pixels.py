@@ -1,4 +1,4 @@
-"""The pixel reduction against OpenCV, ALE's own screens, a slow reference, and its twin."""
+"""The numpy reduction against OpenCV, ALE's own screens, a slow reference, and the kernel."""
 
 from __future__ import annotations
 
