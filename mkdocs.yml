@@ -70,7 +70,11 @@ plugins:
           paths: [.]
           options:
             extensions: [scripts/site_docstrings.py]
-            docstring_style: null
+            docstring_style: google
+            docstring_section_style: list
+            docstring_options:
+              returns_named_value: false
+              returns_multiple_items: false
             filters: ["!^_"]
             heading_level: 3
             inherited_members: true

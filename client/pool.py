@@ -75,6 +75,7 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
             `(num_envs, actions)`.
 
     Examples:
+        >>> import envwire
         >>> with envwire.make("pong", num_envs=2, seed=0) as pool:
         ...     obs, info = pool.reset()
         ...     obs, reward, terminated, truncated, info = pool.step(pool.action_space.sample())
@@ -134,6 +135,7 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
                 still stepping after `send`.
 
         Examples:
+            >>> import envwire
             >>> with envwire.make("breakout", num_envs=4) as pool:
             ...     obs, info = pool.reset()
             ...     obs, reward, terminated, truncated, info = pool.step([1, 0], env_ids=[3, 1])
@@ -199,6 +201,7 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
             UsageError: Fewer than `batch_size` envs are stepping, or one of `env_ids` is not.
 
         Examples:
+            >>> import envwire
             >>> with envwire.make("breakout", num_envs=4, batch_size=2) as pool:
             ...     obs, info = pool.reset()
             ...     pool.send([0, 0, 0, 0])
@@ -251,6 +254,7 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
             UsageError: As for `step`, or the rollout is too long.
 
         Examples:
+            >>> import envwire, numpy as np
             >>> with envwire.make("breakout", num_envs=2) as pool:
             ...     obs, info = pool.reset()
             ...     obs, rewards, *_, info = pool.rollout(np.zeros((10, 2), int))
@@ -386,6 +390,7 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
             UsageError: The seeds or the mask do not fit, or an Atari env was given other options.
 
         Examples:
+            >>> import envwire
             >>> with envwire.make("breakout", num_envs=2) as pool:
             ...     obs, info = pool.reset(seed=0)
             >>> info["lives"]
@@ -411,6 +416,7 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
             UsageError: An index is out of range or repeated, or the seeds do not fit.
 
         Examples:
+            >>> import envwire
             >>> with envwire.make("breakout", num_envs=3) as pool:
             ...     obs, info = pool.reset()
             ...     obs, info = pool.reset_indices([2], seeds=[7])
@@ -519,6 +525,7 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
                 changed.
 
         Examples:
+            >>> import envwire, numpy as np
             >>> with envwire.make("breakout", num_envs=2, seed=0) as pool:
             ...     start, info = pool.reset()
             ...     snapshots = pool.clone_state()
@@ -614,6 +621,7 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
             SnapshotError: A state is of another game than the env that should play it.
 
         Examples:
+            >>> import envwire
             >>> with envwire.make("breakout", num_envs=4) as pool:
             ...     obs, info = pool.reset()
             ...     root = pool.keep_states([0])
@@ -740,9 +748,10 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
             UsageError: The number of values is wrong, or one cannot be sent to the workers.
 
         Examples:
-            >>> with envwire.make("CartPole-v1", num_envs=2) as pool:
-            ...     pool.set_attr("gravity", [9.8, 1.6])
-            ...     pool.get_attr("gravity")
+            >>> import envwire
+            >>> with envwire.make("Pendulum-v1", num_envs=2) as pool:
+            ...     pool.set_attr("g", [9.8, 1.6])
+            ...     pool.get_attr("g")
             (9.8, 1.6)
         """
         chosen = self._core.ready(indices, started=False)

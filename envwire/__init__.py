@@ -75,32 +75,23 @@ __all__ = [
     "serve_batches",
 ]
 
-_HOMES = {
-    "AgentBatch": "client.multi_agent.results",
-    "BASELINES": "atari.games.suites",
-    "Batch": "trainer.batches.consumer",
-    "BatchData": "trainer.batches.consumer",
-    "Batches": "trainer.batches.consumer",
-    "Buffers": "client.state.layout",
-    "CloneableEnv": "workers.backends.base",
-    "Evaluation": "evaluation",
-    "Game": "client.multi_agent.results",
-    "Layout": "client.state.layout",
-    "Lineup": "client.multi_agent.lineup",
-    "MultiAgentPool": "client.multi_agent.pool",
-    "Pool": "client.pool",
-    "SUITES": "atari.games.suites",
-    "Snapshot": "client.state.snapshot",
-    "SuiteEvaluation": "trainer.evaluation.suite",
-    "Swap": "client.multi_agent.results",
-    "attach_batches": "collecting",
-    "evaluate": "evaluation",
-    "make": "factory",
-    "make_env": "compat.gymnasium",
-    "make_multi_agent": "multi_agent",
-    "open_batches": "collecting",
-    "parallel_env": "multi_agent",
-    "serve_batches": "collecting",
+# The public names that are imported on first use, by the module that defines them.
+_LAZY = {
+    "atari.games.suites": ["BASELINES", "SUITES"],
+    "client.multi_agent.lineup": ["Lineup"],
+    "client.multi_agent.pool": ["MultiAgentPool"],
+    "client.multi_agent.results": ["AgentBatch", "Game", "Swap"],
+    "client.pool": ["Pool"],
+    "client.state.layout": ["Buffers", "Layout"],
+    "client.state.snapshot": ["Snapshot"],
+    "collecting": ["attach_batches", "open_batches", "serve_batches"],
+    "compat.gymnasium": ["make_env"],
+    "evaluation": ["Evaluation", "evaluate"],
+    "factory": ["make"],
+    "multi_agent": ["make_multi_agent", "parallel_env"],
+    "trainer.batches.consumer": ["Batch", "BatchData", "Batches"],
+    "trainer.evaluation.suite": ["SuiteEvaluation"],
+    "workers.backends.base": ["CloneableEnv"],
 }
 
 if sys.platform == "win32":
@@ -116,9 +107,10 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("envwire.system.machine").version_of()
     if name == "ray":
         return importlib.import_module("envwire.ray")
-    if name not in _HOMES:
-        raise AttributeError(f"module 'envwire' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"envwire.{_HOMES[name]}"), name)
+    for module, names in _LAZY.items():
+        if name in names:
+            return getattr(importlib.import_module(f"envwire.{module}"), name)
+    raise AttributeError(f"module 'envwire' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

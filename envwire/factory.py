@@ -125,6 +125,7 @@ def make(
         WorkerError: An env raised, or a worker died, while the envs were being made.
 
     Examples:
+        >>> import envwire
         >>> with envwire.make("pong", num_envs=4, seed=0, frame_stack=2) as pool:
         ...     obs, info = pool.reset()
         >>> obs.shape

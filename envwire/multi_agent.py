@@ -60,6 +60,7 @@ def make_multi_agent(
         WorkerError: An env raised, or a worker died, while the envs were being made.
 
     Examples:
+        >>> import envwire
         >>> with envwire.make_multi_agent("mock", 4, seats=2, policies=[0, 1]) as pool:
         ...     batch = pool.reset(seed=0)
         ...     learner, opponent = pool.lineup.slices[0]
@@ -90,6 +91,7 @@ def parallel_env(env: MultiAgentEnvName | None = None, **options: Any) -> Parall
         UsageError: As for `make_multi_agent`.
 
     Examples:
+        >>> import envwire
         >>> env = envwire.parallel_env("mock", seats=2)
         >>> obs, infos = env.reset(seed=0)
         >>> len(env.agents)

@@ -28,6 +28,7 @@ class Lineup:
             within that group's batch. It may be empty.
 
     Examples:
+        >>> import envwire
         >>> with envwire.make_multi_agent("mock", 2, policies=[0, 0, 1]) as pool:
         ...     lineup = pool.lineup
         >>> lineup.policy, lineup.env

@@ -51,6 +51,7 @@ class MultiAgentPool:
         action_meanings (list[str] | None): For Atari games, the name of each action.
 
     Examples:
+        >>> import envwire, numpy as np
         >>> with envwire.make_multi_agent("mock", num_envs=2, seats=3) as pool:
         ...     batch = pool.reset(seed=0)
         ...     batch = pool.step(np.zeros(pool.lineup.num_rows, int))
@@ -257,6 +258,7 @@ class MultiAgentPool:
             UsageError: There is no such policy, or 1,024 of its swaps are already queued.
 
         Examples:
+            >>> import envwire
             >>> with envwire.make_multi_agent("mock", 2, policies=[[0, 0, 0], [0, 0, 1]]) as pool:
             ...     batch = pool.reset()
             ...     swap = pool.swap(policy=1, version=7)

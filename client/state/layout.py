@@ -29,6 +29,7 @@ class Layout:
         UsageError: A field has a value that is not listed here.
 
     Examples:
+        >>> import envwire
         >>> with envwire.make("Taxi-v4", 2, layout=envwire.Layout(legal="mask")) as pool:
         ...     obs, info = pool.reset()
         >>> info["legal_mask"].shape
@@ -70,6 +71,7 @@ class Buffers:
             process.
 
     Examples:
+        >>> import envwire, numpy as np
         >>> out = envwire.Buffers(reward=np.zeros(2, np.float32))
         >>> with envwire.make("pong", num_envs=2) as pool:
         ...     obs, info = pool.reset()

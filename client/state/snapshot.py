@@ -30,6 +30,7 @@ class Snapshot:
         settings: The settings that affect the env's results.
 
     Examples:
+        >>> import envwire
         >>> with envwire.make("pong") as pool:
         ...     obs, info = pool.reset()
         ...     data = pool.clone_state()[0].to_bytes()

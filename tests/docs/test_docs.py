@@ -25,7 +25,7 @@ def test_links_lead_somewhere():
         for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
             path = page.parent / target if target else page
             assert path.exists(), f"{page.name} links to {target}"
-            if anchor:
+            if anchor and not anchor.startswith("envwire."):  # The site's build checks those.
                 titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
                 slugs = [
                     re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles

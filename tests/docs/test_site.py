@@ -8,8 +8,10 @@ import re
 import subprocess
 import sys
 
+import griffe
 import pytest
 from helpers import ROOT
+from site_docstrings import undocumented
 
 import envwire.compat
 from envwire.cli.app import _COMMANDS
@@ -49,19 +51,46 @@ def test_each_public_name_is_in_the_reference_with_its_signature_and_docstring(s
     for name in module.__all__:
         path, thing = f"{module_name}.{name}", getattr(module, name)
         assert path in entries
-        if not callable(thing):  # A table.
+        if getattr(thing, "__name__", None) != name:  # A table, or another name for a function.
             continue
         if thing.__doc__ and not thing.__doc__.startswith(f"{name}("):  # A dataclass makes one up.
             assert thing.__doc__.splitlines()[0].replace("`", "") in entries[path]
         if inspect.isclass(thing):
             members = {f"{path}.{member}" for member in vars(thing) if not member.startswith("_")}
             assert members <= entries.keys()
-        elif thing.__name__ == name:  # An alias only names the function that it stands for.
+        else:
             assert all(each in entries[path] for each in inspect.signature(thing).parameters)
 
 
-def test_a_fields_comment_is_its_documentation(site):
-    assert "Unclipped." in (site / "api.html").read_text().partition('id="envwire.Game.returns"')[2]
+def test_a_fields_description_is_under_its_name(site):
+    after = (site / "api.html").read_text().partition('id="envwire.Game.returns"')[2]
+    assert "unclipped return" in after.partition('id="envwire.Game.length"')[0]
+
+
+def test_an_argument_or_field_that_is_left_out_of_a_docstring_is_found():
+    source = '''
+        from dataclasses import dataclass
+
+        @dataclass
+        class Thing:
+            """A thing.
+
+            Attributes:
+                size: Documented.
+            """
+            size: int
+            weight: int
+
+            def move(self, here, there, **options):
+                """Move it.
+
+                Args:
+                    here: Documented.
+                    **options: Documented.
+                """
+    '''
+    with griffe.temporary_visited_package("toy", {"__init__.py": source}) as toy:
+        assert set(undocumented(toy["Thing"])) == {"toy.Thing.weight", "toy.Thing.move(there)"}
 
 
 def test_each_command_is_in_the_reference(site):
