@@ -193,9 +193,9 @@ def test_killed_daemon_takes_its_workers_along_and_frees_its_address():
 
 def test_daemon_serves_on_after_an_unexpected_exception(tmp_path, monkeypatch):
     (tmp_path / "sabotage.py").write_text(
-        "from envwire.server.status import Meter\n"
+        "from envwire.server.status import StatusReporter\n"
         "from envwire.atari.pixels import reducer\n"
-        "Meter.report = reducer.warm_up = lambda *_: 1 / 0\n"
+        "StatusReporter.report = reducer.warm_up = lambda *_: 1 / 0\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     with server_process("--import", "sabotage") as daemon, connect(daemon.address) as client:
