@@ -166,9 +166,8 @@ def _plain_pipeline(
     observations = PlainObservations(state, latest, schema.observation_space)
     scores = _attached(engine, state, seating) or PlainScores(state, latest, illegal_action)
     stored = _seat_settings(seating) | {"illegal_action": illegal_action}
-    return Pipeline(
-        rows, Actions(schema.action_space), observations, scores, [stored] * state.count
-    )
+    actions = Actions(schema.action_space)
+    return Pipeline(rows, actions, observations, scores, [stored] * state.count)
 
 
 def _atari_pipeline(

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Sequence
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
@@ -22,17 +22,10 @@ from envwire.client.planning.branching import Branching
 from envwire.client.preprocessing.presets import plays_atari
 from envwire.client.state import pool_file
 from envwire.client.state.env_state import DONE, RUNNING
-from envwire.client.state.layout import Buffers, Layout
+from envwire.client.state.layout import Buffers, Layout, Out
 from envwire.client.state.selection import Selection, seeds_for
 from envwire.client.state.snapshot import Snapshot
-from envwire.client.state.type_aliases import (
-    ActionBatch,
-    EnvIds,
-    ObsBatch,
-    ResetResult,
-    Seeds,
-    StepResult,
-)
+from envwire.client.state.type_aliases import ActionBatch, EnvIds, ResetResult, Seeds, StepResult
 from envwire.client.stepping.core import Lend, PoolCore, ResetPlan
 from envwire.client.stepping.engine import Infos
 from envwire.client.stepping.output import Output, Target
@@ -44,8 +37,6 @@ from envwire.protocol import messages as m
 from envwire.protocol.actions import ActionFormat
 from envwire.protocol.errors import UsageError
 from envwire.steppath.ring import Batch
-
-Out: TypeAlias = Buffers | ObsBatch | None
 
 
 class Pool(VectorEnv[Any, Any, np.ndarray]):
@@ -267,9 +258,8 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         self._refuse_illegal(leaves[0][0], chosen)
         builder = ResultBuilder(self._parts, self._output.target(out, len(chosen)), chosen)
         core.guard.open(chosen.slots)
-        return self._finish_rollout(
-            builder, core.rollouts.play(chosen, leaves), env_ids is not None
-        )
+        played = core.rollouts.play(chosen, leaves)
+        return self._finish_rollout(builder, played, env_ids is not None)
 
     def xla(self) -> xla.Functions:
         """Return functions that step this pool from JAX, under `jit` and `lax.scan`.

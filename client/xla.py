@@ -67,9 +67,8 @@ def call(function: Callable[..., Any], example: Any, handle: Any, *arguments: An
     from jax.experimental import io_callback
     from jax.experimental.buffer_callback import buffer_callback
 
-    given, given_tree = jax.tree.flatten(
-        jax.tree.map(jax.numpy.asarray, arguments, is_leaf=_is_list)
-    )
+    as_arrays = jax.tree.map(jax.numpy.asarray, arguments, is_leaf=lambda x: isinstance(x, list))
+    given, given_tree = jax.tree.flatten(as_arrays)
     leaves, result_tree = jax.tree.flatten(example)
     shapes = [
         jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype))
@@ -85,10 +84,8 @@ def call(function: Callable[..., Any], example: Any, handle: Any, *arguments: An
             np.asarray(target)[...] = result
 
     def with_jax_dtypes(*arrays: Any) -> list[np.ndarray]:
-        return [
-            np.asarray(x, shape.dtype)
-            for x, shape in zip(call_on_host(*arrays), shapes, strict=True)
-        ]
+        pairs = zip(call_on_host(*arrays), shapes, strict=True)
+        return [np.asarray(result, shape.dtype) for result, shape in pairs]
 
     # On the CPU we can write into JAX's own arrays, which saves a third of a step.
     if jax.default_backend() == "cpu":
@@ -96,7 +93,3 @@ def call(function: Callable[..., Any], example: Any, handle: Any, *arguments: An
     else:
         handle, *results = io_callback(with_jax_dtypes, shapes, handle, *given)
     return handle, result_tree.unflatten(results)
-
-
-def _is_list(value: Any) -> bool:
-    return isinstance(value, list)

@@ -91,12 +91,8 @@ def settings_of_ids(env: Any, defaults: dict[str, Any]) -> dict[str, Any]:
     for key, default in defaults.items():
         values = {settings.get(key, default): each for each, settings in by_id}
         if len(values) > 1:
-            conflict = " and ".join(
-                f"{each!r} has {key}={value!r}" for value, each in values.items()
-            )
-            raise UsageError(
-                f"{conflict}, but a pool has one value. Pass {key}, or use ids of a kind."
-            )
+            both = " and ".join(f"{each!r} has {key}={value!r}" for value, each in values.items())
+            raise UsageError(f"{both}, but a pool has one value. Pass {key}, or use ids of a kind.")
         (found[key],) = values
     return found
 

@@ -236,10 +236,8 @@ def _split_options(
 
 def _settings_from_ids(env: Any, preset: str | None, options: dict[str, Any]) -> dict[str, Any]:
     """Return the Atari settings that ids such as "Pong-v4" imply, except those the user set."""
-    keys, defaults = (
-        sorted(keys_left_to_ids(options | {"preset": preset})),
-        presets.AtariSettings(),
-    )
+    keys = sorted(keys_left_to_ids(options | {"preset": preset}))
+    defaults = presets.AtariSettings()
     return settings_of_ids(env, {key: getattr(defaults, key) for key in keys})
 
 

@@ -71,11 +71,8 @@ class Seating(Scores):
     ) -> None:
         """Add the arrays to `state`. `latest` has the fields of the workers' latest rows."""
         shape = (len(seat_names),)
-        policies = (
-            np.zeros((state.count, *shape), int)
-            if self._requested_policies is None
-            else self._requested_policies
-        )
+        if (policies := self._requested_policies) is None:
+            policies = np.zeros((state.count, *shape), int)
         if policies.shape[1:] != shape:
             raise UsageError(
                 f"{name} has {shape[0]} seats, and policies fills {policies.shape[1]}. Give each "

@@ -139,9 +139,8 @@ class Branching:
         engine, state, pipeline = core.engine, core.state, core.pipeline
         if not (len(chosen) and engine.cells()):
             return None
-        if (
-            kept.unshared_blobs and not kept.unshared_blobs.keys().isdisjoint(sources.tolist())
-        ) or not self._share():
+        unshared = kept.unshared_blobs.keys()
+        if (unshared and not unshared.isdisjoint(sources.tolist())) or not self._share():
             return None
         kept.put_back(sources, chosen.at)
         if seeded := {

@@ -121,11 +121,8 @@ class KeptStates:
 
     def blob(self, place: int) -> np.ndarray:
         """Return a view of the worker's part of a state."""
-        return (
-            self.unshared_blobs[place]
-            if place in self.unshared_blobs
-            else cells.read(self.state_buffers[place])
-        )
+        blob = self.unshared_blobs.get(place)
+        return cells.read(self.state_buffers[place]) if blob is None else blob
 
     def set_blob(self, place: int, blob: np.ndarray, may_share: bool) -> None:
         """Store the worker's part of a state: in its state buffer, if `may_share` and it fits."""
@@ -179,15 +176,9 @@ class KeptStates:
         records, used = [], cells.used_bytes(self.state_buffers, places)
         for place, buffer_bytes in zip(places.tolist(), used.tolist(), strict=True):
             row_at, buffer_at = place * size, place * limits.CELL_BYTES
-            row, buffer = (
-                rows[row_at : row_at + size],
-                buffers[buffer_at : buffer_at + buffer_bytes],
-            )
-            parts = (
-                (row, buffer, self.unshared_blobs[place].data)
-                if place in self.unshared_blobs
-                else (row, buffer)
-            )
+            parts = [rows[row_at : row_at + size], buffers[buffer_at : buffer_at + buffer_bytes]]
+            if place in self.unshared_blobs:
+                parts.append(self.unshared_blobs[place].data)
             records.append(lz4.block.compress(b"".join(parts)))
         return records
 
@@ -197,9 +188,8 @@ class KeptStates:
         for place, record in zip(places.tolist(), records, strict=True):
             rows[place * size : (place + 1) * size] = memoryview(record)[:size]
             if (buffer := record[size:]).startswith(cells.EMPTY):
-                self.set_blob(
-                    place, np.frombuffer(buffer, np.uint8, offset=len(cells.EMPTY)), False
-                )
+                blob = np.frombuffer(buffer, np.uint8, offset=len(cells.EMPTY))
+                self.set_blob(place, blob, may_share=False)
             else:
                 buffer_at = place * limits.CELL_BYTES
                 self.pages[buffer_at : buffer_at + len(buffer)] = buffer

@@ -119,10 +119,8 @@ class FrameStack(Observations):
         self._frames[at] = 0
 
     def write(self, at: Index, out: list[np.ndarray], history: History | None = None) -> None:
-        order = (
-            self._order_by_oldest.take(self._pushes[at] % self.depth, axis=0)
-            + self._first_frames[at, None]
-        )
+        oldest = self._pushes[at] % self.depth
+        order = self._order_by_oldest.take(oldest, axis=0) + self._first_frames[at, None]
         flat = history["frames"].reshape(self._flat.shape) if history else self._flat
         # The default mode, "raise", would copy through a temporary buffer.
         flat.take(order, axis=0, out=out[0], mode="clip")

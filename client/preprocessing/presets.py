@@ -61,10 +61,8 @@ class AtariSettings:
         if self.fire_on_reset not in ("frame", "first"):
             validate("fire_on_reset", checks.flag)
         validate("life_loss", checks.choice, ("ignore", "restart", "continue", "resume", "stop"))
-        for name in ("reward_clip", "full_action_space", "grayscale"):
-            validate(name, checks.flag)
-        for name in ("max_pool", "count_prologue", "continuous"):
-            validate(name, checks.flag)
+        for flag in (field.name for field in dataclasses.fields(self) if field.type == "bool"):
+            validate(flag, checks.flag)
         validate("continuous_action_threshold", checks.number, 0, 1)
         validate("max_episode_frames", checks.count, 1, 2**62, optional=True)
         validate("obs_type", checks.choice, ("pixels", "ram"))

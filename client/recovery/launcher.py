@@ -143,9 +143,8 @@ class Launcher:
             worker.send(pending)
         offers = []
         for worker, pending in zip(workers, openings, strict=True):
-            worker.opened(
-                read_schema(worker.open_request, _unless_error(self._wait(worker, pending)))
-            )
+            reply = _unless_error(self._wait(worker, pending))
+            worker.opened(read_schema(worker.open_request, reply))
             assert worker.lease is not None
             if self._may_share_memory and worker.lease.address.path:
                 boxes = self._mailboxes

@@ -126,9 +126,8 @@ class Recovery:
         elif type(request) is m.Reset and None in request.seeds:
             # An env's first reset without a seed cannot be replayed, because a new process would
             # seed the env differently. Counting it as MAX_BYTES forces a checkpoint.
-            unseeded = (
-                s for s, seed in zip(pending.slots, request.seeds, strict=True) if seed is None
-            )
+            pairs = zip(pending.slots, request.seeds, strict=True)
+            unseeded = (slot for slot, seed in pairs if seed is None)
             size = size if self._in_episode.issuperset(unseeded) else MAX_BYTES
         self._count(worker, request.actions[0].shape[1] if type(request) is m.Rollout else 1, size)
 
@@ -255,9 +254,8 @@ class Recovery:
             return
         lost = {}
         for env, slot in enumerate(worker.slots):
-            if why := replay.why_lost(
-                env, latest_checks[slot] if slot in self._in_episode else None
-            ):
+            check = latest_checks[slot] if slot in self._in_episode else None
+            if why := replay.why_lost(env, check):
                 lost[slot] = Fault(fault.code, f"{fault.cause}, and {why}", unreplayable=True)
                 self.lost.setdefault(slot, lost[slot])
         worker.serve()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
@@ -91,3 +92,6 @@ class Buffers:
     legal_offsets: np.ndarray | None = None
     legal_meta: np.ndarray | None = None
     fingerprint: np.ndarray | None = None
+
+
+Out: TypeAlias = Buffers | ObsBatch | None  # The `out` argument of a pool's methods.
