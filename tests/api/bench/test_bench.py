@@ -1,7 +1,6 @@
 """The benchmark is fair and counts rightly. Nothing here asserts a speed."""
 
 import contextlib
-import functools
 import itertools
 import json
 import multiprocessing
@@ -15,6 +14,7 @@ import types
 import numpy as np
 import pytest
 
+import envwire
 from envwire import Error
 from envwire.bench import run
 from envwire.bench.cases import footprint, other_baselines, planner
@@ -37,8 +37,13 @@ IN_STEP = [name for name in (*PEERS, *ENVWIRE_OPTIONS) if "async" not in name]
 @pytest.fixture(autouse=True)
 def warm_daemons(monkeypatch, ipc, tcp):
     """A private server for each pool would take most of these tests' time."""
-    # Contenders start side by side, and a daemon that is loading a game answers nobody.
-    make = functools.partial(contenders.make, address=ipc, connect_timeout_s=120)
+
+    def make(env, num_envs, **options):
+        if not callable(env):  # Only a private server takes a callable.
+            # Contenders start side by side, and a daemon that is loading a game answers nobody.
+            options = {"address": ipc, "connect_timeout_s": 120} | options
+        return envwire.make(env, num_envs, **options)
+
     for module in (contenders, planner):
         monkeypatch.setattr(module, "make", make)
     daemon = types.SimpleNamespace(address=tcp, process=types.SimpleNamespace(pid=os.getpid()))
