@@ -24,6 +24,7 @@ UNUSED += ["PIL/_avif*", "pillow.libs/libavif*", "setuptools*", "_distutils_hack
 TO_STRIP = ["llvmlite/binding/*.so", "kiwisolver/*.so"]
 CHECKS = ["scripts/gpu_checks.py", "tests/conftest.py", "tests/trainer/test_gpu.py"]
 CHECKS += ["tests/support/helpers.py", "tests/support/tape.py", "pyproject.toml"]
+CHECKS += ["tests/support/threaded_collector.py"]
 RUN = """#!/bin/sh
 set -eu
 unpacked=$(mktemp -d)

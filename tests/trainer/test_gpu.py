@@ -1,14 +1,10 @@
 """The CUDA path. A test that takes `device` also runs on the CPU, which keeps the test working."""
 
-import contextlib
-import dataclasses
 import functools
 import gc
 import subprocess
 import sys
-import tempfile
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -16,6 +12,7 @@ import pytest
 import torch
 from helpers import assert_same
 from tape import Tape
+from threaded_collector import THREADED_FACTORY
 
 import envwire
 from envwire import training
@@ -38,25 +35,6 @@ SHORT_GAMES = {"max_episode_frames": 50, "screen_size": 36, "envs_per_worker": 4
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
 def device(request):
     return choose_device(request.param)
-
-
-@pytest.fixture
-def threaded_factory():
-    """Spares the tests that start many learners a collector process for each."""
-
-    @contextlib.contextmanager
-    def open_batches(env, num_envs, groups, **options):
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            envwire.make(env, num_envs, **options) as pool,
-            ThreadPoolExecutor() as threads,
-        ):
-            served = threads.submit(envwire.serve_batches, pool, f"ipc://{folder}/s", groups=groups)
-            with envwire.attach_batches(f"ipc://{folder}/s", connect_timeout_s=100) as batches:
-                yield batches
-            served.result()
-
-    return dataclasses.replace(training.FACTORY, open_batches=open_batches)
 
 
 @needs_cuda
@@ -109,15 +87,13 @@ def test_an_upload_is_seen_inside_its_block_and_frees_its_source_after_it(device
     ("env", "game"),
     [("breakout", {}), ("mock", {"preset": "sb3", "lives": [3, 3, 2], "episode_length": 7})],
 )
-def test_frames_stacked_on_the_device_are_those_that_the_pool_would_stack(
-    ipc, threaded_factory, device, env, game
-):
+def test_frames_stacked_on_the_device_are_those_that_the_pool_would_stack(ipc, device, env, game):
     settings = TrainSettings(
         num_envs=4, rollout_steps=8, seed=3, hidden_size=8, epochs=1, minibatches=1
     )
     options, order, ends = SHORT_GAMES | game | {"address": ipc}, [0, 2, 1, 3], 0
     with (
-        start_ppo(RunPlan(threaded_factory, env, options, settings, device)) as (own, _),
+        start_ppo(RunPlan(THREADED_FACTORY, env, options, settings, device)) as (own, _),
         envwire.make(env, 4, seed=3, **options) as pool,
     ):
         obs, _ = pool.reset()
@@ -137,11 +113,9 @@ EVERYTHING |= {"normalize_obs": True, "normalize_rewards": True}
 PQN = {"algorithm": "pqn", "overlap": True, "exploration": 0.9}
 
 
-def test_each_rollout_is_played_one_update_behind_and_during_the_next(
-    ipc, threaded_factory, device
-):
+def test_each_rollout_is_played_one_update_behind_and_during_the_next(ipc, device):
     settings = TrainSettings(num_envs=2, rollout_steps=4, minibatches=1, overlap=True, graphs=False)
-    plan = RunPlan(threaded_factory, "CartPole-v1", {"address": ipc}, settings, device)
+    plan = RunPlan(THREADED_FACTORY, "CartPole-v1", {"address": ipc}, settings, device)
     with start_ppo(plan) as (own, _):
         collect, learn, met = own.rollout.collect, own._learn, threading.Barrier(2, timeout=60)
         played, learned = [], [own.agent.value.bias.item()]
@@ -166,12 +140,12 @@ def test_each_rollout_is_played_one_update_behind_and_during_the_next(
 
 
 @pytest.mark.parametrize("more", [{}, EVERYTHING, PQN], ids=["plain", "everything", "pqn"])
-def test_a_resumed_run_equals_one_that_never_stopped(ipc, threaded_factory, device, tmp_path, more):
+def test_a_resumed_run_equals_one_that_never_stopped(ipc, device, tmp_path, more):
     """With all there is to carry over: emulators, sticky actions, stacks, an LSTM and Adam."""
     place, here = {"address": ipc}, {"device": str(device), "threads": 1}
     settings = here | {"num_envs": 4, "rollout_steps": 9, "total_steps": 180, "lstm": True}
     settings |= {"hidden_size": 8, "epochs": 1, "minibatches": 2} | more
-    train = functools.partial(training.training.train, threaded_factory)
+    train = functools.partial(training.training.train, THREADED_FACTORY)
     whole, parts = tmp_path / "whole", tmp_path / "parts"
     train("pong", place | SHORT_GAMES, settings, out=whole)
     train("pong", place | SHORT_GAMES, settings | {"time_limit_s": 1e-9}, out=parts)
@@ -209,7 +183,7 @@ def graph_type(device, monkeypatch):
     ],
 )
 def test_graphs_are_replayed_and_change_no_weight(
-    ipc, threaded_factory, monkeypatch, device, graph_type, env, options, more
+    ipc, monkeypatch, device, graph_type, env, options, more
 ):
     options, arrays, replayed = {"address": ipc, "envs_per_worker": 4} | options, [], []
     replay = graph_type.replay
@@ -217,7 +191,7 @@ def test_graphs_are_replayed_and_change_no_weight(
     given = {"num_envs": 4, "rollout_steps": 4, "total_steps": 80, "hidden_size": 8} | more
     for graphs in (False, True):
         settings = TrainSettings(**given, epochs=1, minibatches=2, threads=1, graphs=graphs)
-        with start_ppo(RunPlan(threaded_factory, env, options, settings, device)) as (own, _):
+        with start_ppo(RunPlan(THREADED_FACTORY, env, options, settings, device)) as (own, _):
             for _ in range(4):  # The learning rate falls meanwhile.
                 replayed.clear()
                 own.iterate()

@@ -19,11 +19,11 @@ from envwire.trainer.runs.hardware import devices
 # envwire train PongNoFrameskip-v4 -o obs_type=ram -o frame_stack=1 --hidden-size 4 --num-envs 2
 #     --rollout-steps 16 --total-steps 64
 RELEASED = FIXTURES / "checkpoint-pong-v4.npz"
-command = test_train_command.command
+command, collect_in_a_thread = test_train_command.command, test_train_command.collect_in_a_thread
 
 
 @pytest.fixture
-def train(command, ipc):
+def train(command, ipc, collect_in_a_thread):
     def run(*words):
         code, _, err = command("train", *words, "--address", ipc, *ON_CPU)
         assert code == 0, err

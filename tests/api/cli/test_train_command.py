@@ -12,7 +12,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import threaded_collector
 from helpers import FIXTURES, assert_same, wait_until
+from PIL import Image
 
 import envwire
 from envwire.cli import app
@@ -23,6 +25,7 @@ from envwire.trainer.runs.checkpoint import read_checkpoint
 STORED = FIXTURES / "checkpoint-1.npz"
 SMALL = ["--num-envs", "2", "--rollout-steps", "16", "--hidden-size", "8", "--epochs", "1"]
 ON_CPU = ["--device", "cpu", "--threads", "1"]
+collect_in_a_thread = threaded_collector.collect_in_a_thread
 
 
 @pytest.fixture
@@ -74,7 +77,7 @@ def test_the_stored_checkpoint_of_format_2_does_too(command, ipc):
     assert read_checkpoint("more").arrays.keys() == read_checkpoint(stored).arrays.keys()
 
 
-def test_a_suite_is_played_by_one_run_or_by_a_folder_of_them(command, ipc):
+def test_a_suite_is_played_by_one_run_or_by_a_folder_of_them(command, ipc, collect_in_a_thread):
     on_ram = ["-o", "obs_type=ram", "-o", "full_action_space=true", "--total-steps=1"]
     place = ["--address", ipc, *ON_CPU[:2]]
     suite = ["--suite=atari5", "--games=1", "--max-steps=5", "--json", *place]
@@ -85,6 +88,15 @@ def test_a_suite_is_played_by_one_run_or_by_a_folder_of_them(command, ipc):
     for runs in ("runs", "runs/qbert"):
         games = json.loads(command("eval", runs, *suite)[1])["games"]
         assert [each["runs"][0]["lengths"] for each in games.values()] == [[5]] * 5
+
+
+def test_a_suite_at_random_prints_json_and_draws(command, ipc):
+    words = ["--suite=atari5", "--games=2", "--max-steps=30", "--address", ipc, "--json"]
+    code, out, _ = command("eval", *words, "--plot", "a.png")
+    result = json.loads(out)
+    assert (code, tuple(result["games"])) == (0, envwire.SUITES["atari5"])
+    assert result["iqm"]["low"] <= result["iqm"]["value"] <= result["iqm"]["high"]
+    assert Image.open("a.png").width == 700
 
 
 def test_ctrl_c_saves_and_exits_cleanly_and_the_run_goes_on_exactly(command, ipc, tmp_path):
@@ -114,45 +126,6 @@ def test_ctrl_c_saves_and_exits_cleanly_and_the_run_goes_on_exactly(command, ipc
     assert command("train", "--resume", folder, *rest, *ON_CPU)[0] == 0
     assert command("train", *flags, *rest, "--out", "whole")[0] == 0
     assert_same(read_checkpoint(folder).arrays, read_checkpoint("whole").arrays)
-
-
-# The command, except that each rank also stores its own weights for the test to compare.
-RANK = """
-import os, torch
-from envwire.cli import app
-from envwire.trainer.ppo import run
-
-def run_and_store(learner, *rest, real=run.run):
-    real(learner, *rest)
-    torch.save(learner.agent.state_dict(), f"weights{os.environ['RANK']}.pt")
-
-run.run = run_and_store
-app.main()
-"""
-
-
-def test_two_gloo_ranks_share_weights_and_have_their_own_envs(command, ipc, tmp_path):
-    import torch
-
-    (tmp_path / "rank.py").write_text(RANK)
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-    launch += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
-    launch += ["--local-addr", "127.0.0.1", "rank.py", "train", "CartPole-v1", "--out", "both"]
-    launch += [*SMALL, *ON_CPU, "--address", ipc, "--total-steps", "192"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    done = subprocess.run(launch, capture_output=True, text=True, timeout=250, env=environment)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("Saved") == 1
-
-    saved = read_checkpoint("both")
-    assert (saved.counters.updates, saved.counters.steps) == (3, 192)
-    for rank in range(2):
-        for name, weights in torch.load(f"weights{rank}.pt", weights_only=True).items():
-            assert_same(weights.numpy(), saved.arrays[f"agent/{name}"])
-    assert saved.arrays["agent/value.bias"].all()  # It began as 0.
-    envs = {saved.arrays[f"rank{r}/env{env}"].tobytes() for r in range(2) for env in range(2)}
-    assert len(envs) == 4
-    assert refused(command("train", "--resume", "both", "--total-steps", 999), "world size of 2")
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,7 @@
 """Scores over a suite."""
 
-import json
-import subprocess
-import sys
-
 import numpy as np
 import pytest
-from PIL import Image
 from scipy import stats
 
 import envwire
@@ -76,12 +71,3 @@ def test_policies_by_game_play_each_game_as_they_would_alone(ipc):
             envwire.evaluate(given, suite="atari5")
     with pytest.raises(envwire.UsageError, match="atari57, atari100k, atari5"):
         envwire.evaluate(None, suite="atari6")
-
-
-def test_the_command_prints_json_and_draws(ipc, tmp_path):
-    words = ["--suite=atari5", "--games=2", "--max-steps=30", "--address", ipc, "--json"]
-    command = [sys.executable, "-m", "envwire", "eval", *words, "--plot", tmp_path / "a.png"]
-    result = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-    assert tuple(result["games"]) == FIVE
-    assert result["iqm"]["low"] <= result["iqm"]["value"] <= result["iqm"]["high"]
-    assert Image.open(tmp_path / "a.png").width == 700

@@ -1,5 +1,6 @@
 """Training through the whole chain: workers, a collector process, the ring and the learner.
 
+Where the network or the algorithm is the subject, the collector is a thread, which starts sooner.
 What has to hold on every device, such as stacking and resuming, is in test_gpu.py.
 """
 
@@ -10,6 +11,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import threaded_collector
 import torch
 from gymnasium import spaces
 from helpers import SUPPORT
@@ -27,6 +29,7 @@ from envwire.trainer.runs.logs import Logs
 
 CPU = torch.device("cpu")
 QUICK = {"device": "cpu", "threads": 1}
+collect_in_a_thread = threaded_collector.collect_in_a_thread
 
 
 @pytest.fixture(scope="module")
@@ -65,28 +68,28 @@ def test_cartpole_is_learned_one_update_behind_with_all_normalised(toys, tmp_pat
 
 
 @pytest.mark.parametrize("env", ["Spot-v0", "Masked-v0"])
-def test_pqn_learns(toys, tmp_path, env):
+def test_pqn_learns(toys, tmp_path, collect_in_a_thread, env):
     settings = {"algorithm": "pqn", "rollout_steps": 11, "total_steps": 4000, "gamma": 0.3}
     assert score_after(env, toys, tmp_path, exploration=0.5, **settings) >= 9
 
 
-def test_a_pixel_task_is_learned(toys, tmp_path):
+def test_a_pixel_task_is_learned(toys, tmp_path, collect_in_a_thread):
     settings = {"rollout_steps": 11, "total_steps": 2500, "epochs": 2, "gamma": 0.3}
     assert score_after("Spot-v0", toys, tmp_path, **settings) >= 9  # Of 10; guessing scores 3.3.
 
 
-def test_a_task_that_needs_memory_is_learned(toys, tmp_path):
+def test_a_task_that_needs_memory_is_learned(toys, tmp_path, collect_in_a_thread):
     settings = {"num_envs": 32, "rollout_steps": 8, "total_steps": 6000, "learning_rate": 5e-3}
     settings |= {"minibatches": 2, "hidden_size": 32, "games": 100, "groups": 1}
     assert score_after("Recall-v0", toys, tmp_path, lstm=True, **settings) >= 0.9  # Else 1/3.
 
 
-def test_a_masked_task_is_learned_without_one_illegal_action(toys, tmp_path):
+def test_a_masked_task_is_learned_without_one_illegal_action(toys, tmp_path, collect_in_a_thread):
     settings = {"rollout_steps": 16, "total_steps": 2500, "learning_rate": 5e-3, "gamma": 0.3}
     assert score_after("Masked-v0", toys, tmp_path, **settings) >= 9  # Guessing scores 5.
 
 
-def test_a_continuous_task_is_learned_within_its_bounds(toys, tmp_path):
+def test_a_continuous_task_is_learned_within_its_bounds(toys, tmp_path, collect_in_a_thread):
     settings = {
         "num_envs": 32,
         "rollout_steps": 8,
@@ -133,7 +136,9 @@ def test_reported_scores_are_unclipped_and_cover_all_lives(toys, tmp_path, capsy
     assert all(words in output.out for words in ("waiting", "copying", "learning"))
 
 
-def test_an_env_that_cannot_be_restored_resumes_with_new_episodes(toys, tmp_path):
+def test_an_env_that_cannot_be_restored_resumes_with_new_episodes(
+    toys, tmp_path, collect_in_a_thread
+):
     settings = QUICK | {"num_envs": 2, "rollout_steps": 4, "total_steps": 8}
     training.train("Drifting-v0", toys, settings, out=tmp_path)
     with pytest.warns(RuntimeWarning, match="start new episodes.*not deterministic"):
