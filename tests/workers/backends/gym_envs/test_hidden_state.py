@@ -84,7 +84,8 @@ def test_a_restore_is_exact_or_refused_by_name(make, seed):
     source, other = (make(factories, address=None, on_fault="raise") for _ in range(2))
     actions = chance.integers(3, size=(STEPS, len(firsts)))
     source.reset(seed=0)
-    play(source, actions[: chance.integers(8, 30)])
+    # Before the third episode, a replay can bring the iterator to its saved position.
+    play(source, actions[: chance.integers(16, 40)])
     snapshots = [envwire.Snapshot.from_bytes(each.to_bytes()) for each in source.clone_state()]
     expected = play(source, actions)
     plain = list(range(len(PLAIN)))

@@ -97,7 +97,7 @@ class Writer:
         write = _METHODS[tree[0]]
         if tree[0] not in _IN_PLACE or not self._must_not_change(old, tree):
             return write(self, old, path, *tree[1:])
-        equals_only_itself = type(old).__eq__ is object.__eq__
+        equals_only_itself = inspect.getattr_static(old, "__eq__") is object.__eq__
         if equals_only_itself or (new := write(self, _ABSENT, path, *tree[1:])) is _ABSENT:
             raise _UnwritableError
         return new
