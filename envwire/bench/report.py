@@ -42,16 +42,12 @@ def _pivot(group: str, figures: list[dict[str, Any]]) -> Table:
     """Arrange one group's figures in a table, with a row per case and a column per measure."""
     cells = {(figure["case"], figure["measure"]): _cell(figure) for figure in figures}
     measures = list(dict.fromkeys(measure for _, measure in cells))
-    table = _table(group, measures)
+    columns = [Column(name, justify="right", overflow="fold") for name in measures]
+    label = Column(group, overflow="fold")
+    table = Table(label, *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for case in dict.fromkeys(case for case, _ in cells):
         table.add_row(case, *(cells.get((case, measure), "") for measure in measures))
     return table
-
-
-def _table(label: str, values: list[str]) -> Table:
-    columns = [Column(label, overflow="fold")]
-    columns += [Column(name, justify="right", overflow="fold") for name in values]
-    return Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
 
 
 def _cell(figure: dict[str, Any]) -> str:

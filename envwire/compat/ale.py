@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from envwire.client import xla
 from envwire.client.preprocessing.actions import StickyActions
 from envwire.client.state import selection
 from envwire.client.state.settings import autoreset_mode_of
-from envwire.client.state.type_aliases import ResetResult
+from envwire.client.state.type_aliases import ResetResult, Seeds
 from envwire.client.stepping.results import Stepped
 from envwire.compat.adapters.pending import Columns, PendingResults
 from envwire.compat.pools import adapted_pool, envs_per_worker_for
@@ -155,12 +154,7 @@ class AtariVectorEnv(VectorEnv[Any, Any, Any]):
         for env in range(count):
             self._plan_noops(env)
 
-    def reset(
-        self,
-        *,
-        seed: int | Sequence[int | None] | np.ndarray | None = None,
-        options: dict[str, Any] | None = None,
-    ) -> ResetResult:
+    def reset(self, *, seed: Seeds = None, options: dict[str, Any] | None = None) -> ResetResult:
         """Start new games.
 
         Args:

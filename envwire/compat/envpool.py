@@ -130,9 +130,8 @@ def make(task_id: str, env_type: str, **keywords: Any) -> EnvPool | DMEnvPool:
         options |= {name: value for name, value in given.items() if value is not None}
         spec = gymnasium.registry.get(task_id) if isinstance(task_id, str) else None
         config["reward_threshold"] = spec and spec.reward_threshold
-        config["max_episode_steps"] = given["max_episode_steps"] or (
-            spec and spec.max_episode_steps
-        )
+        if not config["max_episode_steps"]:
+            config["max_episode_steps"] = spec and spec.max_episode_steps
     with adapted_pool(task_id, options | keywords, **fixed) as pool:
         return adapter(pool, config, render_mode, render_env_id)
 

@@ -124,31 +124,18 @@ def make_vec_env(
         # keyword that `envwire.make` would take for its own needs a callable too.
         clash = keywords.keys() & inspect.signature(make).parameters.keys()
         if not (wrapped or clash or callable(env_id)):
-            return with_seeded_actions(
-                lambda: VecEnv(env_id, n_envs, **keywords | options), first_seed
-            )
+            by_id = VecEnv(env_id, n_envs, **keywords | options)
+            by_id.action_space.seed(first_seed)
+            return by_id
         factory = functools.partial(_factory(env_id), **keywords)
-
-        def factory_of_rank(rank: int) -> Callable[[], gymnasium.Env[Any, Any]]:
-            own = (
-                factory
-                if seed is None
-                else functools.partial(with_seeded_actions, factory, seed + rank)
-            )
-            if not wrapped:
-                return own
-            return functools.partial(
-                _monitored, own, monitor_kwargs or {}, wrapper_class, wrapper_kwargs or {}
-            )
-
-        ranks = range(
-            start_index, start_index + checks.integer("n_envs", n_envs, 1, limits.MAX_ENVS_PER_POOL)
-        )
-        return VecEnv(
-            factory_of_rank(0) if seed is None else [*map(factory_of_rank, ranks)],
-            n_envs,
-            **options,
-        )
+        count = checks.integer("n_envs", n_envs, 1, limits.MAX_ENVS_PER_POOL)
+        # Without a seed all envs are alike, and share one factory.
+        seeds = () if first_seed is None else range(first_seed, first_seed + count)
+        factories = [functools.partial(with_seeded_actions, factory, s) for s in seeds] or [factory]
+        if wrapped:
+            wrapping = monitor_kwargs or {}, wrapper_class, wrapper_kwargs or {}
+            factories = [functools.partial(_monitored, each, *wrapping) for each in factories]
+        return VecEnv(factories[0] if seed is None else factories, n_envs, **options)
 
     given = env_kwargs or {}
     if callable(env_id) or "render_mode" in given | options:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Sequence
 from typing import Any
 
 from envwire.client.pool import Pool
+from envwire.client.state.type_aliases import Seeds
 from envwire.protocol import spaces
 from envwire.protocol.errors import UsageError
 from envwire.system import extras
@@ -63,10 +63,7 @@ class TorchPool:
         _pools[self._name] = self
 
     def reset(
-        self,
-        *,
-        seed: int | Sequence[int | None] | None = None,
-        options: dict[str, Any] | None = None,
+        self, *, seed: Seeds = None, options: dict[str, Any] | None = None
     ) -> tuple[Tensors, dict[str, Tensors]]:
         """Reset the envs. Call this method outside compiled code.
 
@@ -78,9 +75,8 @@ class TorchPool:
             `(obs, info)` as tensors, with one row per env.
         """
         obs, info = self.pool.reset(seed=seed, options=options)
-        obs, *_, info = pytree.tree_unflatten(
-            self._tensors((obs, 0, 0, 0, info)), self._result_tree
-        )
+        tensors = self._tensors((obs, 0, 0, 0, info))
+        obs, *_, info = pytree.tree_unflatten(tensors, self._result_tree)
         return obs, info
 
     def step(

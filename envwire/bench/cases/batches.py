@@ -28,8 +28,7 @@ def measure(runner: Runner) -> Section:
             "its halves in turn": partial(envwire_player, settings, True, **_AS_IN_TRAINING),
             "batches": partial(_Consumer, settings),
         }
-        with runner.started(starts) as processes:
-            section.add_comparison(runner.measure(processes))
+        runner.compare(starts, section)
     return section
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import operator
 from functools import partial
 from typing import Any
 
@@ -42,11 +41,10 @@ def measure(runner: Runner) -> Section:
         spent = {c: runner.records(r, "cpu") for c, r in processes.items()}
     calls = {}
     for case, slices in spent.items():
-        rate = figures.rate(slices)
-        calls[case] = rate.map(partial(operator.truediv, 1e6 * cases[case][0]))
+        calls[case] = figures.duration(slices, 1e-6 / cases[case][0])
         section.add(case, "us per call", calls[case])
-        section.add(case, "us per env step", rate.map(lambda each: 1e6 / each))
-        section.add(case, "steps per CPU second", rate)
+        section.add(case, "us per env step", figures.duration(slices, 1e-6))
+        section.add(case, "steps per CPU second", figures.rate(slices))
     if many > few:  # Fit a line through the two sizes. Its intercept is the fixed cost of a call.
         small, large, _ = (each.value for each in calls.values())
         fixed = small - few * (large - small) / (many - few)

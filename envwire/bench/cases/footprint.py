@@ -31,7 +31,7 @@ def measure_startup(runner: Runner) -> Section:
     timings = interleave(cases, max(settings.slices // 4, 2), warm_up=False)
     peers = [timings[name] for name in timings if name not in ENVWIRE_OPTIONS]
     for name, slices in timings.items():
-        section.add(name, "seconds", figures.rate(slices).map(lambda rate: 1 / rate))
+        section.add(name, "seconds", figures.duration(slices, 1))
         if name in ENVWIRE_OPTIONS and peers:
             ratio = figures.ratio(slices, max(peers, key=lambda each: figures.rate(each).value))
             section.add(name, "x faster than the fastest peer", ratio)
@@ -49,15 +49,10 @@ def measure(runner: Runner) -> Section:
     settings = runner.settings
     section = Section("Memory, the client's CPU time and idling", group=settings.game)
     _compare_sizes(runner, section, "envwire", settings.num_envs, 4 * settings.num_envs)
-    _compare_sizes(
-        runner,
-        section,
-        "envwire-auto",
-        settings.wide_envs,
-        LARGEST_POOL_FACTOR * settings.wide_envs,
-    )
+    largest = LARGEST_POOL_FACTOR * settings.wide_envs
+    _compare_sizes(runner, section, "envwire-auto", settings.wide_envs, largest)
     with server_process() as daemon:
-        _add_idle_cpu(section, "a daemon", usage.process_tree(daemon.process.pid), settings.case_s)
+        _add_idle_cpu(section, "a daemon", daemon.process.pid, settings.case_s)
     section.note("Memory is the PSS of the client, its private server and all workers.")
     return section
 
@@ -66,12 +61,9 @@ def _compare_sizes(runner: Runner, section: Section, name: str, few: int, many: 
     """Measure the contender `name` with `few` and with `many` envs, and compare the two."""
     small, large = f"{name}, {few} envs", f"{name}, {many} envs"
     runner.log(f"Starting {small} and {many}")
+    start = partial(envwire_player, **ENVWIRE_OPTIONS[name])
     starts = {
-        case: partial(
-            envwire_player,
-            dataclasses.replace(runner.settings, num_envs=count),
-            **ENVWIRE_OPTIONS[name],
-        )
+        case: partial(start, dataclasses.replace(runner.settings, num_envs=count))
         for case, count in ((small, few), (large, many))
     }
     sizes = {}
@@ -81,13 +73,9 @@ def _compare_sizes(runner: Runner, section: Section, name: str, few: int, many: 
             sizes[case] = usage.pss_mb(usage.process_tree(process.pid))
             cpu = runner.records(process, "cpu")
             section.add(case, "steps/s", figures.rate(timings[case]))
-            section.add(
-                case, "client us per env step", figures.rate(cpu).map(lambda rate: 1e6 / rate)
-            )
+            section.add(case, "client us per env step", figures.duration(cpu, 1e-6))
             section.add(case, "MB", Measurement.exact(sizes[case]))
-        _add_idle_cpu(
-            section, large, usage.process_tree(processes[large].pid), runner.settings.case_s
-        )
+        _add_idle_cpu(section, large, processes[large].pid, runner.settings.case_s)
     further = (sizes[large] - sizes[small]) / (many - few)
     section.add(large, "MB per further env", Measurement.exact(further))
     if name == "envwire-auto":
@@ -96,8 +84,9 @@ def _compare_sizes(runner: Runner, section: Section, name: str, few: int, many: 
         section.add(large, "x its memory", Measurement.exact(grown))
 
 
-def _add_idle_cpu(section: Section, case: str, pids: list[int], seconds: float) -> None:
-    """Sleep for `seconds`, and add the CPU use of the processes `pids` in that time."""
+def _add_idle_cpu(section: Section, case: str, pid: int, seconds: float) -> None:
+    """Sleep for `seconds`, and add the CPU use of the process and its descendants."""
+    pids = usage.process_tree(pid)
     before, start = usage.cpu_seconds(pids), time.perf_counter()
     time.sleep(seconds)
     share = (usage.cpu_seconds(pids) - before) / (time.perf_counter() - start)

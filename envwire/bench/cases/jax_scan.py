@@ -27,8 +27,7 @@ def measure(runner: Runner) -> Section:
         "plain": partial(envwire_player, settings, envs_per_worker="auto"),
         "scanned": partial(_Scanner, settings),
     }
-    with runner.started(starts) as processes:
-        section.add_comparison(runner.measure(processes))
+    runner.compare(starts, section)
     return section
 
 

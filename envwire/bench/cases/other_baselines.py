@@ -28,8 +28,7 @@ def measure_single(runner: Runner) -> Section:
             "gymnasium": partial(peers.gymnasium_single, settings),
             "envwire": partial(envwire_player, settings),
         }
-        with runner.started(starts) as processes:
-            section.add_comparison(runner.measure(processes))
+        runner.compare(starts, section)
     return section
 
 
@@ -79,6 +78,5 @@ def measure_cartpole(runner: Runner) -> Section:
         "AsyncVectorEnv": partial(peers.gymnasium_vector, settings, _CHEAP_ENV, "async"),
         "envwire-auto": partial(envwire_player, settings, env=_CHEAP_ENV, envs_per_worker="auto"),
     }
-    with runner.started(starts) as processes:
-        section.add_comparison(runner.measure(processes))
+    runner.compare(starts, section)
     return section

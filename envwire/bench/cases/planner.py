@@ -102,8 +102,7 @@ def measure(runner: Runner) -> Section:
             "ale-py": partial(EmulatorPerCore, settings, _AlePlanner),
             "envwire-auto": partial(_Planner, settings, obs_type="ram"),
         }
-        with runner.started(starts) as processes:
-            section.add_comparison(runner.measure(processes))
+        runner.compare(starts, section)
         with runner.started({"tree": partial(_Planner, settings)}) as processes:
             for name, value in processes["tree"].call(_Planner.grow_tree).items():
                 section.add("a tree of pixel states", name, Measurement.exact(value))

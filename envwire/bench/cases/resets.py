@@ -24,7 +24,7 @@ def measure(runner: Runner) -> Section:
     runner.log("Timing resets")
     timings = interleave(cases, max(settings.slices // 2, 2))  # ALE's resets are very slow.
     for name, slices in timings.items():
-        section.add(name, "ms", figures.milliseconds(slices))
+        section.add(name, "ms", figures.duration(slices, 1e-3))
         if name in ENVWIRE_OPTIONS:
             section.add(name, "x faster than ale", figures.ratio(slices, timings["ale"]))
     return section

@@ -17,10 +17,7 @@ _PROCESS_PER_ENV = ("gymnasium", "envwire")
 
 def measure(runner: Runner) -> Section:
     settings = runner.settings
-    section = Section(f"Throughput of {settings.num_envs} envs")
-    for each in settings.by_game():
-        section.group = each.game
-        _compare(runner, section, each)
+    section = _in_each_game(runner, settings)
     section.note(
         f"With all contenders closed, the cores were {hardware.busy_share(settings.slice_s):.0%} "
         "busy. More than a few percent makes the figures unreliable."
@@ -30,11 +27,14 @@ def measure(runner: Runner) -> Section:
 
 def measure_large(runner: Runner) -> Section:
     """Measure at `large_envs`, without the contenders that need a process per env."""
-    settings = _without(runner.settings.large(), *_PROCESS_PER_ENV)
+    return _in_each_game(runner, _without(runner.settings.large(), *_PROCESS_PER_ENV), ", large")
+
+
+def _in_each_game(runner: Runner, settings: Settings, purpose: str = "") -> Section:
     section = Section(f"Throughput of {settings.num_envs} envs")
     for each in settings.by_game():
         section.group = each.game
-        _compare(runner, section, each, ", large")
+        _compare(runner, section, each, purpose)
     return section
 
 

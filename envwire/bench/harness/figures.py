@@ -72,9 +72,9 @@ def rate(slices: Sequence[Slice]) -> Measurement:
     return _bootstrap(_rate, slices)
 
 
-def milliseconds(slices: Sequence[Slice]) -> Measurement:
-    """Return the mean time of one call."""
-    return rate(slices).map(lambda per_second: 1000 / per_second)
+def duration(slices: Sequence[Slice], unit_s: float) -> Measurement:
+    """Return the mean time of one step or call, in units of `unit_s` seconds."""
+    return rate(slices).map(lambda per_second: 1 / unit_s / per_second)
 
 
 def ratio(slices: Sequence[Slice], others: Sequence[Slice]) -> Measurement:

@@ -19,17 +19,13 @@ from ale_py.vector_env import AtariVectorEnv
 from envwire.bench.harness import hardware
 from envwire.bench.harness.players import AsyncPlayer, Player, SinglePlayer
 from envwire.bench.harness.process import die_with_parent
-from envwire.bench.harness.settings import (
-    FRAME_SIDE,
-    FRAME_SKIP,
-    FRAME_STACK,
-    MAX_EPISODE_FRAMES,
-    Settings,
-)
+from envwire.bench.harness.settings import FRAME_SKIP, MAX_EPISODE_FRAMES, Settings
 from envwire.bench.harness.slices import Slice
 from envwire.protocol.errors import Error
 from envwire.system import host
 from envwire.system.extras import remedy
+
+FRAME_STACK, FRAME_SIDE = 4, 84  # As in the `machado` preset.
 
 
 class UnavailableError(Error):

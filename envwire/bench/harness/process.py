@@ -36,13 +36,10 @@ class ContenderProcess:
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(start, theirs))
         self._process.start()
+        assert self._process.pid is not None
+        self.pid = self._process.pid
         theirs.close()
         self._idle = False
-
-    @property
-    def pid(self) -> int:
-        assert self._process.pid is not None
-        return self._process.pid
 
     def send(self, work: Callable[[Any], Any]) -> None:
         """Have the child call `work(contender)`, without waiting. `work` must be picklable."""

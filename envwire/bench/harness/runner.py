@@ -86,6 +86,11 @@ class Runner:
         cases = {name: functools.partial(each.play, seconds) for name, each in processes.items()}
         return interleave(cases, self.settings.slices)
 
+    def compare(self, starts: Mapping[str, Start], section: Section) -> None:
+        """Start and time the contenders, and add to `section` how the last one compares."""
+        with self.started(starts) as processes:
+            section.add_comparison(self.measure(processes))
+
     def records(self, process: ContenderProcess, name: str) -> list[Any]:
         """Fetch a player's `cpu` or `latencies` for the timed slices, without the warm-up's."""
         return list(process.call(operator.attrgetter(name))[-self.settings.slices :])

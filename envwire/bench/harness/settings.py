@@ -11,7 +11,7 @@ from envwire.protocol.errors import UsageError, suggest
 
 # All contenders play as the `machado` preset does: with these numbers, gray frames and the minimal
 # action set, and without no-ops, FIRE on reset, reward clipping or a signal for lost lives.
-FRAME_SKIP, FRAME_STACK, FRAME_SIDE, MAX_EPISODE_FRAMES = 4, 4, 84, 108_000
+FRAME_SKIP, MAX_EPISODE_FRAMES = 4, 108_000
 LARGEST_POOL_FACTOR = 10  # The largest pool has this many times `wide_envs` envs.
 
 

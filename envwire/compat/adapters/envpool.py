@@ -89,9 +89,8 @@ class EnvPoolBase(abc.ABC):
         else:
             leaves = self._actions.from_user(action, (len(envs),))
             if not restarts.all():
-                self.pool.send(
-                    spaces.join(space, (leaf[~restarts] for leaf in leaves)), envs[~restarts]
-                )
+                actions = spaces.join(space, (leaf[~restarts] for leaf in leaves))
+                self.pool.send(actions, envs[~restarts])
         self._pending.expect(envs)
         if restarts.any():
             self._restart(envs[restarts])

@@ -83,9 +83,8 @@ def dm_observation(obs: Any, info: dict[str, Any]) -> Any:
     """Build EnvPool's `TimeStep.observation`: a named tuple of `obs` and the info's arrays."""
     players = _named_tuple("players", ("env_id",))(**info["players"])
     own = {name: info[name] for name in ("lives", "reward", "terminated", "ram") if name in info}
-    return _named_tuple("State", ("env_id", "players", "obs", *own))(
-        info["env_id"], players, obs, **own
-    )
+    state = _named_tuple("State", ("env_id", "players", "obs", *own))
+    return state(info["env_id"], players, obs, **own)
 
 
 @functools.cache
@@ -135,10 +134,8 @@ def _dm_spec(path: str, array: ArraySpec) -> Any:
     extras.require("dm", "dm_env's interface", "dm_env")
     from dm_env import specs
 
-    name, shape = (
-        path.replace(":", ".").split(".")[-1],
-        [n for n in array.shape if n != _PER_PLAYER],
-    )
+    name = path.replace(":", ".").split(".")[-1]
+    shape = [n for n in array.shape if n != _PER_PLAYER]
     if not shape and array.dtype.kind in "iu" and array.minimum == 0:
         return specs.DiscreteArray(array.maximum + 1, array.dtype, name)
     return specs.BoundedArray(shape, array.dtype, array.minimum, array.maximum, name)

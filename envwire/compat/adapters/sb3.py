@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import gymnasium
@@ -70,7 +71,8 @@ class PoolVecEnv(VecEnv):
         for env, options in enumerate(self._options):
             groups.setdefault(id(options) if options else 0, []).append(env)
         for envs in groups.values():
-            options = (self._options[envs[0]] or {}) | {"reset_mask": self._mask_of(envs)}
+            mask = np.isin(np.arange(self.num_envs), envs)
+            options = (self._options[envs[0]] or {}) | {"reset_mask": mask}
             obs, info = self._call_pool(self.pool.reset, seed=self._seeds, options=options)
             self._begin_episodes(envs, info)
         self._reset_seeds()
@@ -102,9 +104,8 @@ class PoolVecEnv(VecEnv):
             each["TimeLimit.truncated"] = timed_out
         if ended := np.flatnonzero(dones).tolist():
             for env in ended:
-                infos[env]["terminal_observation"] = observation_at(
-                    self.observation_space, obs, env
-                )
+                last = observation_at(self.observation_space, obs, env)
+                infos[env]["terminal_observation"] = last
             obs, info = self._call_pool(self.pool.reset_done, dones)
             obs = self._to_sb3_shape(obs)
             totals = self._returns.tolist(), self._lengths.tolist()
@@ -154,9 +155,6 @@ class PoolVecEnv(VecEnv):
         stack_last = np.moveaxis(obs, 1, 3)
         return stack_last.reshape(*stack_last.shape[:3], -1)
 
-    def _mask_of(self, envs: list[int]) -> np.ndarray:
-        return np.isin(np.arange(self.num_envs), envs)
-
     # Access to the envs in the workers
 
     def get_images(self) -> Sequence[np.ndarray | None]:
@@ -205,7 +203,8 @@ class PoolVecEnv(VecEnv):
         if attr_name == "render_mode":
             return [self.pool.render_mode] * len(envs)
         once = list(dict.fromkeys(envs))
-        found = self._query_envs(attr_name, lambda: self.pool.get_attr(attr_name, once))
+        with self._missing_as_attribute_error(attr_name):
+            found = self.pool.get_attr(attr_name, once)
         return [found[once.index(env)] for env in envs]
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
@@ -239,9 +238,8 @@ class PoolVecEnv(VecEnv):
         envs = self._envs(indices)
         if method_name == "action_masks" and self._has_masks:
             return list(self._masks[envs])
-        return self._query_envs(
-            method_name, lambda: self.pool.call_at(envs, method_name, *args, **kwargs)
-        )
+        with self._missing_as_attribute_error(method_name):
+            return list(self.pool.call_at(envs, method_name, *args, **kwargs))
 
     def env_is_wrapped(
         self,
@@ -274,14 +272,15 @@ class PoolVecEnv(VecEnv):
         envs = [listed] if isinstance(listed, int | np.integer) else list(listed)
         return [env + self.num_envs if -self.num_envs <= env < 0 else env for env in envs]
 
-    def _query_envs(self, name: str, query: Callable[[], tuple[Any, ...]]) -> list[Any]:
-        """Run `query`, and turn a worker's `AttributeError` into a local one."""
+    @contextlib.contextmanager
+    def _missing_as_attribute_error(self, name: str) -> Iterator[None]:
+        """Turn an `AttributeError` in a worker into one that SB3 can catch."""
         if self._is_atari:
             raise MissingAttributeError(
                 f"Atari games have no attribute {name!r}. Look in the infos, or in pool.config."
             )
         try:
-            return list(query())
+            yield
         except WorkerError as error:
             if "AttributeError" not in error.args[0]:
                 raise
@@ -293,8 +292,7 @@ class PoolVecEnv(VecEnv):
         Classes cannot be sent from a worker, but `str(env)` names them:
         `<Monitor<TimeLimit<...>>>`.
         """
-        try:
-            texts = [""] * self.num_envs if self._is_atari else self.pool.call("__str__")
-        except DeniedError:
-            texts = [""] * self.num_envs
-        return [text.split("<") for text in texts]
+        if not self._is_atari:
+            with contextlib.suppress(DeniedError):  # A daemon may not allow this call.
+                return [text.split("<") for text in self.pool.call("__str__")]
+        return [[]] * self.num_envs

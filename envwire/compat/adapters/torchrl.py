@@ -37,22 +37,19 @@ class PoolEnv(EnvBase):  # type: ignore[misc]
         self.pool, self._categorical = pool, categorical
         self._seeds: list[int | None] | None = None
 
-        observed = self._composite_spec(pool.single_observation_space, "observation")
+        observed = self._root_spec(pool.single_observation_space, "observation")
         self._info_keys = list(_ATARI_INFO) if plays_atari(pool.config) else []
         for key in self._info_keys:
-            observed[key] = _scalar_spec(_ATARI_INFO[key])
+            observed[key] = _column_spec(_ATARI_INFO[key])
         self._masked = pool.config["layout"]["legal"] == "mask"
         if self._masked:
             count = int(pool.single_action_space.n)  # type: ignore[attr-defined]
             observed["action_mask"] = specs.Binary(count, dtype=torch.bool)
         self.observation_spec = self._batched(observed)
-        self.full_action_spec = self._batched(
-            self._composite_spec(pool.single_action_space, "action")
-        )
-        self.reward_spec = self._batched(_scalar_spec(torch.float32))
-        self.done_spec = self._batched(
-            specs.Composite({k: _scalar_spec(torch.bool) for k in _FLAGS})
-        )
+        self.full_action_spec = self._batched(self._root_spec(pool.single_action_space, "action"))
+        self.reward_spec = self._batched(_column_spec(torch.float32))
+        flags = specs.Composite({key: _column_spec(torch.bool) for key in _FLAGS})
+        self.done_spec = self._batched(flags)
         self.is_closed = False
 
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
@@ -74,14 +71,16 @@ class PoolEnv(EnvBase):  # type: ignore[misc]
             used = info["_error_code"].tolist()  # This mask marks the envs that were reset.
             left = [None if done else seed for seed, done in zip(self._seeds, used, strict=True)]
             self._seeds = left if any(seed is not None for seed in left) else None
-        return self._to_tensordict(obs, info, {})
+        return self._tensordict(obs, info, {})
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         space = self.pool.single_action_space
-        actions = self._decode(space, tensordict if _is_dict(space) else tensordict["action"])
+        actions = self._decode(
+            space, tensordict if isinstance(space, spaces.Dict) else tensordict["action"]
+        )
         obs, reward, terminated, truncated, info = self.pool.step(actions)
         flags = zip(_FLAGS, (terminated | truncated, terminated, truncated), strict=True)
-        return self._to_tensordict(obs, info, {"reward": reward.astype(np.float32), **dict(flags)})
+        return self._tensordict(obs, info, {"reward": reward.astype(np.float32), **dict(flags)})
 
     def _set_seed(self, seed: int | None) -> None:
         self._seeds = None if seed is None else selection.seeds_for(seed, self.pool.num_envs)
@@ -95,12 +94,10 @@ class PoolEnv(EnvBase):  # type: ignore[misc]
         self.pool.close()
         super().close(raise_if_closed=raise_if_closed)
 
-    def _to_tensordict(
-        self, obs: Any, info: Info, scalars: dict[str, np.ndarray]
-    ) -> TensorDictBase:
+    def _tensordict(self, obs: Any, info: Info, scalars: dict[str, np.ndarray]) -> TensorDictBase:
         space = self.pool.single_observation_space
         encoded = self._encode(space, obs)
-        entries = encoded if _is_dict(space) else {"observation": encoded}
+        entries = encoded if isinstance(space, spaces.Dict) else {"observation": encoded}
         for key, values in scalars.items():
             entries[key] = torch.from_numpy(values[:, None])
         for key in self._info_keys:
@@ -115,9 +112,13 @@ class PoolEnv(EnvBase):  # type: ignore[misc]
     # Conversions between Gymnasium's spaces and TorchRL's specs. TorchRL counts categories from 0,
     # so a space's `start` is subtracted from observations and added to actions.
 
-    def _composite_spec(self, space: gymnasium.Space[Any], key: str) -> Any:
+    def _root_spec(self, space: gymnasium.Space[Any], key: str) -> Any:
         """Return the spec of `space`, nested under `key` unless the space is a `Dict`."""
-        return self._spec(space) if _is_dict(space) else specs.Composite({key: self._spec(space)})
+        return (
+            self._spec(space)
+            if isinstance(space, spaces.Dict)
+            else specs.Composite({key: self._spec(space)})
+        )
 
     def _spec(self, space: gymnasium.Space[Any]) -> Any:
         if children := _children(space):
@@ -163,17 +164,14 @@ class PoolEnv(EnvBase):  # type: ignore[misc]
         return values + space.start if hasattr(space, "start") else values
 
 
-def _is_dict(space: gymnasium.Space[Any]) -> bool:
-    return isinstance(space, spaces.Dict)
-
-
 def _children(space: gymnasium.Space[Any]) -> list[tuple[Any, gymnasium.Space[Any]]]:
     if isinstance(space, spaces.Dict):
         return list(space.items())
     return list(enumerate(space)) if isinstance(space, spaces.Tuple) else []
 
 
-def _scalar_spec(dtype: torch.dtype) -> Any:
+def _column_spec(dtype: torch.dtype) -> Any:
+    """Return the spec of one number per env, which TorchRL shapes (1,)."""
     if dtype == torch.bool:
         return specs.Categorical(2, shape=(1,), dtype=dtype)
     return specs.Unbounded((1,), dtype=dtype)
