@@ -165,17 +165,12 @@ class _Actor:
 
         self.cpus, self.keys = cpus, keys
         self._node, self._session = node, _session()
-        self._handle = (
-            cast(Any, ray.remote(EnvwireServer))
-            .options(
-                num_cpus=cpus,
-                max_restarts=-1,
-                max_task_retries=-1,
-                # With `soft`, Ray may restart the actor elsewhere if this node is lost.
-                scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=True),
-            )
-            .remote(factories, keys.public)
+        # With `soft`, Ray may restart the actor elsewhere if this node is lost.
+        strategy = NodeAffinitySchedulingStrategy(node, soft=True)
+        actor_class = cast(Any, ray.remote(EnvwireServer)).options(
+            num_cpus=cpus, max_restarts=-1, max_task_retries=-1, scheduling_strategy=strategy
         )
+        self._handle = actor_class.remote(factories, keys.public)
         self._pending_locate = self._handle.locate.remote()
         self._timeout_s = _START_TIMEOUT_S
 

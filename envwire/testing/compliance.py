@@ -102,9 +102,8 @@ class WorkerCompliance:
     def test_other_generation_is_refused_and_not_applied(self, worker: Probe) -> None:
         with worker.expect_unchanged():
             for other in (GENERATION - 1, GENERATION + 1):
-                assert (
-                    worker.refusal(worker.step_request(), generation=other) == ErrorCode.BAD_REQUEST
-                )
+                refusal = worker.refusal(worker.step_request(), generation=other)
+                assert refusal == ErrorCode.BAD_REQUEST
 
     def test_other_token_is_denied_and_not_applied(self, worker: Probe) -> None:
         with worker.expect_unchanged():

@@ -42,7 +42,7 @@ def measure(runner: Runner) -> Section:
         section.add(name, "the same in steps", figures.Measurement(*(s / step_s for s in delay)))
         kept = figures.ratio(paired["recover"], paired["raise"])
         section.add(name, "throughput lost, %", kept.map(lambda x: 100 * (1 - x)))
-        section.notes.append(
+        section.note(
             f"{name}: {len(kills)} kills, and {len(paired['raise'])} pairs of slices with "
             "on_fault='recover' and 'raise'."
         )

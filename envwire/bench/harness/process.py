@@ -14,7 +14,7 @@ import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, cast
 
 from envwire.bench.harness.players import Contender
 from envwire.bench.harness.slices import Slice
@@ -70,8 +70,7 @@ class ContenderProcess:
         return self.recv()
 
     def play(self, seconds: float) -> Slice:
-        played: Slice = self.call(operator.methodcaller("play", seconds))
-        return played
+        return cast(Slice, self.call(operator.methodcaller("play", seconds)))
 
     def close(self) -> None:
         """Close the contender if it is idle, then kill the child. Safe to call twice."""
