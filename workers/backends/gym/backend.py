@@ -89,7 +89,7 @@ class GymBackend(Backend):
         self._snapshots = Snapshots(self, self._stateful_env(), may_set)
 
     def _stateful_env(self) -> Any:
-        """Return the env whose state a snapshot carries."""
+        """Return the env whose state a snapshot stores."""
         return self.env
 
     def _logged_space(self) -> spaces.Space:
@@ -142,7 +142,8 @@ class GymBackend(Backend):
         if self._seeds_itself is None:
             self._seeds_itself = self.env.unwrapped._np_random is not None
         if seed is not None and not self._seeds_itself:
-            # The env ignores `np_random`. Unseeded, that would make equal runs' checksums differ.
+            # The env does not seed `np_random`, whose state goes into later checksums. Seed it
+            # here, or identical runs would get different checksums.
             episode_log.seed_random(self.env, seed)
         self._snapshots.tracker.after_reset()
         self._raw[:] = 0
@@ -215,7 +216,7 @@ class GymBackend(Backend):
     def check_restore(self, states: list[bytes]) -> None:
         readable = []
         for state in states:
-            with contextlib.suppress(SnapshotError):  # `can_restore` refuses it for its env alone.
+            with contextlib.suppress(SnapshotError):  # `can_restore` reports it, for that env only.
                 readable.append(self._snapshots.read(state))
         self._snapshots.check_neighbors(readable)
 
@@ -229,7 +230,7 @@ class GymBackend(Backend):
             self._reseed(seed)
 
     def save_progress(self) -> dict[str, Any]:
-        """Return what this back end knows of the episode, beside its log."""
+        """Return the episode's latest result, flags and `np_random` state, for a snapshot."""
         started = self.has_episode
         return {
             "has_episode": started,
@@ -280,7 +281,7 @@ class GymBackend(Backend):
         self.log.reseed(seed)
         episode_log.seed_random(self.env, seed)
 
-    # Looking inside
+    # Rendering, method calls and attributes
 
     def render(self) -> Any:
         return self.env.render()
@@ -338,12 +339,12 @@ def write_observation(targets: list[np.ndarray], space: spaces.Space, obs: Any) 
 
 
 def _without_end_zeros(field: np.ndarray) -> np.ndarray:
-    """Most of a field for text or a graph is padding."""
+    """Return a field's bytes without trailing zeros. Text and graph fields are mostly padding."""
     return np.frombuffer(field.tobytes().rstrip(b"\0"), np.uint8)
 
 
 def _assign(target: np.ndarray, part: Any) -> None:
-    """Refuse a cast that would change values other than by rounding one float to another."""
+    """Copy `part` to `target`. Raise TypeError if the cast changes values beyond float rounding."""
     given = np.asarray(part)
     if given.dtype == target.dtype or target.dtype.kind == "f" == given.dtype.kind:
         target[...] = given
@@ -359,7 +360,7 @@ def _assign(target: np.ndarray, part: Any) -> None:
 
 
 def _stable(value: Any) -> Any:
-    """Return JSON data, without the addresses that `repr` would show."""
+    """Return JSON data, without the memory addresses that `repr` would show."""
     if isinstance(value, Mapping):
         return {str(key): _stable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -1,4 +1,4 @@
-"""An assignment by SetAttr, or a method call by Call."""
+"""An edit is a client's `set_attr` or `call` on an env, recorded so that it can be repeated."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Edit:
     given: list[Any]  # [value] of an assignment, or [args, kwargs] of a call.
 
     def apply(self, env: gymnasium.Env[Any, Any]) -> Any:
-        """The env gets copies, which it may keep and change."""
+        """Assign or call, with copies of the arguments: the env may keep and change them."""
         if len(self.given) == 1:
             return env.set_wrapper_attr(self.name, _own_copy(self.given[0]))
         args, kwargs = self.given
@@ -34,7 +34,7 @@ class Edit:
         return env.get_wrapper_attr(self.name)(*map(_own_copy, args), **named)
 
     def to_blob(self) -> bytes | None:
-        """Return None if it holds a pickle or is large: snapshots store neither."""
+        """Serialize the edit for a snapshot. Return None if it holds a pickle or is too large."""
         if not values.is_plain(self.given):
             return None
         blob = values.to_blob([self.name, *self.given])

@@ -53,7 +53,7 @@ def load_random_state(env: gymnasium.Env[Any, Any], text: str) -> None:
 
 
 def seed_random(env: gymnasium.Env[Any, Any], seed: int) -> None:
-    """Work in place: an env may have handed its generator to other objects."""
+    """Reseed `np_random` in place, because other objects may hold a reference to it."""
     random: Any = env.unwrapped.np_random
     if isinstance(random, np.random.RandomState):
         random.seed([seed & 0xFFFFFFFF, seed >> 32])
@@ -62,7 +62,9 @@ def seed_random(env: gymnasium.Env[Any, Any], seed: int) -> None:
 
 
 class EpisodeLog:
-    """Each event is a tag byte, then an action, a u64 seed, or a u64 size and a blob.
+    """Records the steps, reseeds and edits of an episode as a byte string of events.
+
+    Each event is a tag byte, then an action, a u64 seed, or a u64 size and a blob.
 
     The blob is an edit, or the `Start` of an earlier episode.
 
@@ -97,7 +99,10 @@ class EpisodeLog:
     def begin(
         self, seed: int | None, options: dict[str, Any] | None, random: Any, check_before: int
     ) -> None:
-        """`random` is the state of `np_random`, and `check_before` the last episode's checksum."""
+        """Start the log of a new episode.
+
+        `random` is the state of `np_random`, and `check_before` the previous episode's checksum.
+        """
         self._start = (seed, options, random, check_before)
         self._events, self._has_all_edits = bytearray(), True
 
@@ -106,7 +111,7 @@ class EpisodeLog:
         if len(events) <= MAX_LOG_BYTES:
             events.append(_STEP)
             for index, part in enumerate(parts):
-                size = part.itemsize  # Floats reach the env as wide as they were given.
+                size = part.itemsize  # The env gets floats in the caller's precision.
                 if not self._is_simple:
                     if not spaces.is_array(leaf := self._leaves[index]):
                         part = ragged.without_padding(part)
@@ -125,7 +130,7 @@ class EpisodeLog:
             self._events += _sized(_EDIT, blob)
 
     def dump(self) -> dict[str, Any]:
-        """An incomplete log is saved without its events."""
+        """Return the log for a snapshot. An incomplete log is saved without its events."""
         seed, options, random, check_before = self._start
         return {
             "seed": seed,

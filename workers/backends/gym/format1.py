@@ -63,7 +63,7 @@ def restore(
 def _set_attributes(
     layers: list[Any], saved: list[Any], may_set: Callable[[str], bool]
 ) -> list[str]:
-    """Return the names of those that differ and may not be set."""
+    """Set the saved attributes. Return the names of those that differ but may not be set."""
     stuck = []
     for depth, name, crc, blob in saved:
         attributes = vars(layers[depth])

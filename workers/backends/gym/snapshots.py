@@ -1,18 +1,19 @@
-"""Clones and restores a Gymnasium env, and shows that the copy is exact.
+"""Clones and restores a Gymnasium env, and verifies that the copy is exact.
 
 A restore takes three steps:
 
-1. Replay the episode from its seed and actions. That rebuilds what is no plain data, such as a
+1. Replay the episode from its seed and actions. That rebuilds what is not plain data, such as a
    physics engine, and a checksum of all results tells whether the replay went the same way.
-2. Write the saved plain data and random generators, wherever they lie.
+2. Write the saved plain data and random generators, wherever in the env they are.
 3. Read the env again, and compare it with the snapshot.
 
-A replay starts from the state that the env had before a reset. Reading that is too slow to do at
-each reset, so the replay may cover several episodes.
+A replay starts from the state that the env had before a reset. Recording that state is too slow
+to do at every reset, so the replay may cover several episodes.
 
-The envs of Gymnasium and PettingZoo whose state is all known are not read before a reset. Their
-replay starts from the saved state, and may go another way: running statistics have moved on, for
-one. That is accepted if a second replay shows that the saved state alone decides the results.
+Gymnasium's and PettingZoo's own envs skip that recording if all their state can be read. Their
+replay starts from the snapshot's state, so its results may differ from the original ones, for
+example because running statistics have changed. That is accepted if a second replay gives the same
+results as the first, which shows that the snapshot's state alone determines them.
 """
 
 from __future__ import annotations
@@ -45,14 +46,14 @@ class Snapshots:
     """The snapshots of one back end.
 
     Args:
-        backend: It plays the replays.
-        env: The env whose state is carried. For PettingZoo, this is not `backend.env`.
+        backend: The back end, which steps the env during a replay.
+        env: The env whose state is saved. For PettingZoo, this is not `backend.env`.
         may_set: Whether the client may read and set an attribute.
     """
 
     def __init__(self, backend: GymBackend, env: Any, may_set: Callable[[str], bool]) -> None:
         self._backend, self._may_set = backend, may_set
-        self._last_read: tuple[bytes | None, Saved] = (None, {})  # A restore asks three times.
+        self._last_read: tuple[bytes | None, Saved] = (None, {})  # A cache for `read`.
         layers = layers_of(env)
         self._core = core = layers[-1]
         self._native = core if isinstance(core, CloneableEnv) else None
@@ -65,7 +66,7 @@ class Snapshots:
     def note_edit(self) -> None:
         """Read a CloneableEnv's attributes from now on: its `clone_state` may miss an edit."""
         self.tracker.skipped = []
-        self.tracker.read_at_next_reset()  # Then only the edit's own episode repeats it.
+        self.tracker.read_at_next_reset()  # So that later episodes' replays do not repeat the edit.
 
     def clone(self) -> bytes:
         backend = self._backend
@@ -80,7 +81,7 @@ class Snapshots:
         else:
             saved["episode"] = backend.log.dump()
             saved["needs_replay"] = saved.get("needs_replay") or self._is_built_in
-        if outlived := self._unexcused(saved.pop("outlived", []), saved):
+        if outlived := self._without_cloneable_paths(saved.pop("outlived", []), saved):
             saved["lost"] = tracker.explain_outlived(outlived)
         elif "episode" in saved and saved["needs_replay"] and not backend.log.is_complete:
             saved.setdefault("lost", episode_log.INCOMPLETE)
@@ -90,7 +91,7 @@ class Snapshots:
         return values.to_blob(saved | arrays)
 
     def read(self, state: bytes) -> Saved:
-        """Return what `clone` saved, or refuse it."""
+        """Decode a state from `clone`, or raise SnapshotError. A restore calls this three times."""
         if state is self._last_read[0]:
             return self._last_read[1]
         identity = self._backend.description.identity
@@ -108,7 +109,7 @@ class Snapshots:
         return saved
 
     def check(self, saved: Saved, permissions: Permissions) -> None:
-        """Refuse a state that cannot be restored exactly, or does what the client may not."""
+        """Refuse a state that cannot be restored exactly, or uses forbidden options or names."""
         if not permissions.trusting:  # Only a daemon takes the time to go through the whole log.
             episode = saved if saved["format"] == format1.FORMAT else saved.get("episode", {})
             permissions.check_options(episode.get("options") or ())
@@ -146,7 +147,7 @@ class Snapshots:
             )
 
     def needs_new_env(self, saved: Saved) -> bool:
-        """Say whether this env has had an edit or a first reset that the restore cannot undo."""
+        """Say whether this env has had an edit or a first reset that a restore cannot undo."""
         backend = self._backend
         if saved["format"] == format1.FORMAT:
             return bool(backend.edits)
@@ -171,11 +172,11 @@ class Snapshots:
             self._native.restore_state(saved["native"])
         else:
             followed = self._replay(saved)
-        if differences := self._unexcused(self.tracker.load(saved["state"]), saved):
+        if differences := self._without_cloneable_paths(self.tracker.load(saved["state"]), saved):
             raise NotDeterministicError(
                 f"This env cannot be restored exactly: {self._explain(differences)}"
             )
-        if not followed and _must_follow(saved):
+        if not followed and _replay_must_match(saved):
             raise NotDeterministicError(
                 "This env cannot be restored exactly: a replay from its saved state gave other "
                 "results, so they depend on something that a snapshot does not hold, such as the "
@@ -195,7 +196,7 @@ class Snapshots:
             """Return the checksum of its results."""
             with (
                 self.tracker.replaying(saved["start_state"], saved["state"]),
-                contextlib.suppress(Exception),  # If it goes another way, an action may be illegal.
+                contextlib.suppress(Exception),  # If the replay diverges, an action may be illegal.
             ):
                 return backend.replay(saved["episode"], saved["has_episode"])
             return None
@@ -218,7 +219,7 @@ class Snapshots:
         backend.log.load(saved["episode"])
         return followed
 
-    def _unexcused(self, paths: list[str], saved: Saved) -> list[str]:
+    def _without_cloneable_paths(self, paths: list[str], saved: Saved) -> list[str]:
         """Drop the paths within a CloneableEnv, whose `restore_state` is responsible for them."""
         if "native" not in saved or self.tracker.skipped:
             return paths
@@ -243,8 +244,8 @@ def _starts_unseeded(backend: GymBackend, episode: Saved) -> bool:
     return (first.seed if type(first) is episode_log.Start else episode["seed"]) is None
 
 
-def _must_follow(saved: Saved) -> bool:
-    """Say whether the snapshot has all that went into the episode, so that a replay repeats it."""
+def _replay_must_match(saved: Saved) -> bool:
+    """Return whether the snapshot has all of the episode's inputs, so a replay must match it."""
     has_neighbors = saved.get("envs", 1) > 1  # Other envs may have changed its globals.
     has_actions = saved["episode"]["events"] is not None
     return saved["start_state"] is not None and has_actions and not has_neighbors

@@ -33,7 +33,7 @@ class Constants:
         self._places: dict[int, tuple[Constant, int]] = {}  # By the id of a part.
 
     def offer(self, path: str, value: Any) -> None:
-        """Take a value that the env has just been made with, if it is large and plain."""
+        """Register a value of a newly made env as a constant, if it is large plain data."""
         if id(value) in self._places or (parts := _containers_in(value)) is None:
             return
         content = _Digest(value)
@@ -43,7 +43,7 @@ class Constants:
             self._places |= {id(part): (constant, place) for place, part in enumerate(parts)}
 
     def check(self) -> None:
-        """Find out which constants still have their first content."""
+        """Find out which constants still have their original content."""
         self._unchanged = {path for path, each in self._all.items() if _is_unchanged(each)}
 
     def find(self, value: Any) -> tuple[Constant, int] | None:
@@ -106,7 +106,7 @@ class _Digest:
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """numpy's own pickles change with its version."""
+        """Pickle arrays as raw bytes, because numpy's own format changes between versions."""
         if isinstance(value, np.ndarray | np.generic):
             content = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
             return tuple, ((value.dtype.str, value.shape, pickle.PickleBuffer(content.data)),)

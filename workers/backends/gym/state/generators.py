@@ -66,7 +66,7 @@ def state_of(generator: Any) -> bytes:
 
 
 def set_state(generator: Any, packed: bytes) -> None:
-    """Work in place: an env may have handed its generator to native code."""
+    """Set the state in place, because native code may hold a reference to the generator."""
     state = trees.unpack(packed)
     if isinstance(generator, np.random.RandomState):
         check_position(state)

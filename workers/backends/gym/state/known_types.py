@@ -1,4 +1,4 @@
-"""What we know about the types of other libraries. Types are named, so that none is imported."""
+"""How snapshots treat other libraries' types. They are matched by name, to avoid importing them."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ _MUJOCO_ASSETS = ("mesh_", "tex_", "bvh_", "skin_", "flex_", "oct_")  # Large, a
 
 
 def per_type(function: Callable[[type], _T]) -> Callable[[type], _T]:
-    """Cache a function of a class. mypy does not take a class for hashable."""
+    """`functools.cache` for a function that takes a class, which mypy rejects as unhashable."""
     return functools.cache(function)
 
 
@@ -129,11 +129,14 @@ def parts_of(value: Any) -> list[Any]:
 
 
 def _mujoco_model(model: Any) -> list[Any]:
-    """Carry its floats, such as masses. Its integers index memory, so they are only compared."""
+    """Save a model's float arrays, such as masses. Only hash the rest: integers index memory."""
     fields = _mujoco_fields(model) | {f"opt.{k}": v for k, v in _mujoco_fields(model.opt).items()}
     floats = [v for v in fields.values() if isinstance(v, np.ndarray) and v.dtype.kind == "f"]
     rest = [v for v in fields.values() if not (isinstance(v, np.ndarray) and v.dtype.kind == "f")]
-    return [Buffers(floats), trees.digest(b"".join(np.asarray(each).tobytes() for each in rest))]
+    return [
+        NativeArrays(floats),
+        trees.digest(b"".join(np.asarray(each).tobytes() for each in rest)),
+    ]
 
 
 def _mujoco_fields(struct: Any) -> dict[str, Any]:
@@ -170,7 +173,7 @@ def _memmap(array: Any) -> list[Any]:
     return [array.shape, array.dtype]
 
 
-class Buffers:
+class NativeArrays:
     """Many small arrays that a native object owns, stored as one string of bytes."""
 
     def __init__(self, arrays: list[np.ndarray]) -> None:

@@ -28,9 +28,10 @@ from envwire.workers.backends.gym.state.scope import (
 )
 from envwire.workers.backends.gym.state.trees import Tree
 
-DECLARATION = "envwire_replayed"  # In this attribute, users list those that a replay rebuilds.
+# The attribute in which a user lists the attributes that a replay rebuilds, and snapshots skip.
+DECLARATION = "envwire_replayed"
 MAX_OBJECTS = 200_000
-MAX_ARRAY_BYTES = 8 << 20  # A larger array is only compared.
+MAX_ARRAY_BYTES = 8 << 20  # A larger array is stored as a hash, and only compared.
 _NUMBERS = frozenset({type(None), bool, int, float})
 
 Attributes = dict[str, dict[str, bytes]]  # Packed trees, by namespace and attribute.
@@ -42,7 +43,8 @@ class Origin:
 
     constants: Constants = field(default_factory=Constants)
     file_paths: dict[str, Any] = field(default_factory=dict)  # By the path of their attribute.
-    # By namespace: the attributes that were read as state, and all that it had, such as methods.
+    # Attribute names by namespace. `described` has those that were read as state, and `present`
+    # has all of them, including methods.
     described: dict[str, set[str]] = field(default_factory=dict)
     present: dict[str, set[str]] = field(default_factory=dict)
     is_complete: bool = False  # Whether the first walk is over.
@@ -53,7 +55,7 @@ class Reader:
 
     Args:
         layers: The env's wrappers, and the env.
-        skipped: Those of them that are not to be read.
+        skipped: The layers to leave out.
         origin: Filled in by the first walk, and used by all later ones.
 
     Raises:
@@ -69,8 +71,8 @@ class Reader:
         self.generators: dict[str, bytes] = {}  # Their states, by path.
         self.opaque: dict[str, Any] = {}  # Objects that cannot be looked into, by path.
         self.declared: list[str] = []  # Paths that the user has listed in DECLARATION.
-        self.shared: dict[str, bytes] = {}  # What the other envs of this process see too, by path.
-        self.has_native = False  # Whether it has met a native type that `known_types` lacks.
+        self.shared: dict[str, bytes] = {}  # State common to all envs of the process, by path.
+        self.has_native = False  # Whether the walk found a native type not in `known_types`.
         self.trees: dict[int, Tree] = {}  # By the id of an object.
         self._paths: dict[int, str] = {}
         for place, layer in enumerate(layers):
@@ -92,7 +94,7 @@ class Reader:
             }
         except SnapshotError:
             raise
-        except Exception as error:  # Objects may be nested too deeply, for one.
+        except Exception as error:  # For example, objects may be nested too deeply.
             raise SnapshotError(f"{name} cannot be read ({error!r:.200})") from None
         if namespace.is_shared:  # A replay rebuilds no global, so its native objects do not count.
             self.has_native = had_native
@@ -140,7 +142,7 @@ class Reader:
         return tree
 
     def _is_own_path(self, file_path: Any, path: str) -> bool:
-        """Say whether this is a file's path that the env was made with, unlike the text "3/4"."""
+        """Return whether this is a file path that the env was made with. A slash is not enough."""
         if not self.origin.is_complete and _looks_like_a_path(file_path):
             self.origin.file_paths[path] = file_path
         return bool(self.origin.file_paths.get(path) == file_path)
@@ -194,7 +196,7 @@ class Reader:
         self.generators[path] = generators.state_of(value)
         return [trees.GENERATOR, generators.class_of(value)]
 
-    def _buffers(self, value: known_types.Buffers, path: str) -> Tree:
+    def _buffers(self, value: known_types.NativeArrays, path: str) -> Tree:
         return [trees.BUFFERS, value.read()]
 
     def _array(self, array: np.ndarray, path: str) -> Tree:
@@ -279,7 +281,7 @@ def _method_for(kind: type) -> Callable[[Reader, Any, str], Tree]:
         (property, staticmethod, classmethod, functools.cached_property): Reader._descriptor,
         (types.MethodType, types.BuiltinMethodType): Reader._method,
         types.CellType: Reader._cell,
-        known_types.Buffers: Reader._buffers,
+        known_types.NativeArrays: Reader._buffers,
         io.IOBase: Reader._file,
     }
     if kind is np.ndarray:
@@ -357,7 +359,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
 
 
 def items_of(collection: Any) -> list[Any]:
-    """Return a dict's keys and values in turn, and a set's items sorted by their `repr`."""
+    """Return a dict's keys and values alternately, and a set's items sorted by their `repr`."""
     if isinstance(collection, dict):
         return [each for pair in collection.items() for each in pair]
     is_set = isinstance(collection, set | frozenset)

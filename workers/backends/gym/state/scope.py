@@ -61,8 +61,9 @@ def link_inward(layer: Any) -> str:
 class Scope:
     """The namespaces of one walk over an env.
 
-    The env's own code is that of its packages, and any that is not installed: the user's scripts.
-    Only such classes and modules are searched for state. Other libraries' are taken as constant.
+    The env's "own code" is the packages that define it and its wrappers, and any code outside
+    site-packages, such as the user's scripts. Only those classes and modules are searched for
+    state. Other libraries are assumed not to change.
     """
 
     def __init__(self, layers: list[Any]) -> None:
@@ -71,10 +72,10 @@ class Scope:
         self._names: set[str] = set()
         self._found: list[Namespace] = []
         self.has_own_code = False
-        self.compiled_modules: set[str] = set()  # Of the env's own code. They may hold state.
+        self.compiled_modules: set[str] = set()  # Own extension modules, which may hide state.
         self.definitions: dict[str, Any] = {}  # The classes and functions that were met, by name.
         self._met: set[int] = set()
-        self._libraries: set[str] = set()  # The other packages that the env's code has led to.
+        self._libraries: set[str] = set()  # The other packages that the env's code refers to.
 
         self._add(GLOBAL_GENERATORS, found := generators.global_generators(), found)
         for layer in layers:
@@ -84,17 +85,17 @@ class Scope:
                 self._add(type(layer).__name__, vars(layer), layer, is_shared=False)
 
     def __iter__(self) -> Iterator[Namespace]:
-        """Yield each namespace, also those that `meet` finds in the meantime."""
+        """Yield each namespace, including those that `meet` adds during the iteration."""
         yield from self._found
 
     def is_own(self, definition: Any) -> bool:
-        """Say whether a class is of the env's own code."""
+        """Say whether a class is defined in the env's own code."""
         name = getattr(definition, "__module__", "builtins")
         file = getattr(sys.modules.get(name), "__file__", None)
         return self._is_own_module(name, file) and not _is_compiled(file)
 
     def belongs_to_a_library(self, value: Any) -> bool:
-        """Say whether `value` is among the globals of a library, such as one of its levels."""
+        """Say whether `value` is among the globals of a library, such as a level's map."""
         return any(id(value) in _globals_of(name, len(sys.modules)) for name in self._libraries)
 
     def meet(self, value: Any) -> None:
@@ -172,7 +173,7 @@ def functions_in(value: Any) -> list[types.FunctionType]:
 
 
 def function_name(function: types.FunctionType) -> str:
-    """Lambdas all have one name, so theirs includes a checksum of their code."""
+    """Return a function's full name. Add a checksum of a lambda's code, to tell lambdas apart."""
     if function.__name__ != "<lambda>":
         return name_of(function)
     code = function.__code__
@@ -183,7 +184,7 @@ def function_name(function: types.FunctionType) -> str:
 
 @functools.cache
 def _imported_names(code: types.CodeType) -> list[str]:
-    """Return the modules that a function imports in its body, and the names that it takes."""
+    """Return the modules that a function imports in its body, and the names imported from them."""
     names, module = [], ""
     if dis.opmap["IMPORT_NAME"] in code.co_code[::2]:
         for instruction in dis.get_instructions(code):
@@ -196,7 +197,10 @@ def _imported_names(code: types.CodeType) -> list[str]:
 
 @functools.lru_cache(maxsize=64)
 def _globals_of(package: str, modules_loaded: int) -> dict[int, Any]:
-    """Return what a package's modules and classes hold, by id. An import outdates the cache."""
+    """Return what a package's modules and classes hold, by id.
+
+    `modules_loaded` is only part of the cache key, so that a new import invalidates the entry.
+    """
     modules = [each for name, each in list(sys.modules.items()) if _package(name) == package]
     found: dict[int, Any] = {}
     level: list[Any] = [getattr(each, "__dict__", None) for each in modules]

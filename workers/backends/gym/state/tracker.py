@@ -1,4 +1,4 @@
-"""Saves and loads one env's state, and knows what cannot be carried."""
+"""Saves and loads one env's state, and reports what a snapshot cannot hold."""
 
 from __future__ import annotations
 
@@ -17,10 +17,11 @@ from envwire.workers.backends.gym.state.scope import GLOBAL_GENERATORS
 from envwire.workers.backends.gym.state.writer import Writer, added_since
 
 MAX_STATE_BYTES, _MAX_COMPRESSED_BYTES = 64 << 20, 16 << 20
-# Reads before a reset are spaced to take 2% of the time. A restore replays all since the last one.
+# The state is recorded before only some resets, so that recording takes 2% of the time. A restore
+# replays all episodes since the last recording.
 _INTERVAL_PER_COST, _MAX_INTERVAL_S = 50, 20.0
-_FIRST_RESETS = 3  # These are all read, which finds the objects that outlive an episode.
-# Attributes of Gymnasium's and PettingZoo's base classes. A daemon carries their simple values.
+_FIRST_RESETS = 3  # Always record before these resets, to find objects that outlive an episode.
+# Attributes of Gymnasium's and PettingZoo's base classes. Even a daemon saves these, if simple.
 _BOOKKEEPING = frozenset(
     {"_np_random", "_np_random_seed", "_has_reset", "_elapsed_steps", "_skip_agent_selection"}
 )
@@ -34,7 +35,7 @@ _untouched: dict[str, bytes] = {}
 
 
 class StateTracker:
-    """Follows the layers of one env.
+    """Saves and loads the state of one env and its wrappers, and records it before resets.
 
     Args:
         layers: Its wrappers, and the env itself.
@@ -46,12 +47,13 @@ class StateTracker:
         self._may_set = may_set
         self.skipped: list[Any] = []  # Layers that take care of their own state.
         self.at_reset: bytes | None = None  # The state before the first reset in the log, if read.
-        self._opaque_at_reset: dict[int, Any] = {}  # By id. Held, so that no new object gets one.
+        # The opaque objects at that reset, by id. The references keep their ids from being reused.
+        self._opaque_at_reset: dict[int, Any] = {}
         self._reads_at_reset = True
         self._resets = 0
-        self._read_at, self._read_cost_s = -math.inf, 0.0  # Of `at_reset`.
+        self._read_at, self._read_cost_s = -math.inf, 0.0  # For the last read of `at_reset`.
         self._is_replaying = False
-        self._loaded_globals: dict[str, bytes] = {}  # As `load` has left them.
+        self._loaded_globals: dict[str, bytes] = {}  # The shared state after the last `load`.
 
     def start(self, skipped: list[Any]) -> None:
         """Read the env as it was made. Later reads leave out the `skipped` layers."""
@@ -66,7 +68,7 @@ class StateTracker:
         return time.monotonic() - self._read_at < min(interval_s, _MAX_INTERVAL_S)
 
     def read_at_next_reset(self) -> None:
-        """Keep the next replay short, as after a snapshot, which more are likely to follow."""
+        """Record the state at the next reset, which keeps the replays of later snapshots short."""
         self._read_at = -math.inf
 
     def before_reset(self) -> None:
@@ -151,7 +153,7 @@ class StateTracker:
         return sorted((theirs ^ ours) - skipped)
 
     def outlived(self) -> list[str]:
-        """After a replay, describe the opaque objects that it has not made anew."""
+        """After a replay, describe the opaque objects that the replay has not recreated."""
         return self._outlived(self._read(), is_known=True)
 
     def conflicts(self, state: bytes, changed: list[str]) -> dict[str, bytes]:
@@ -166,7 +168,7 @@ class StateTracker:
         return {k: v for k, v in in_use.items() if not trees.match(v, live.shared.get(k, b"\xc0"))}
 
     def accept_globals(self, changed: list[str]) -> None:
-        """After `load`, count the globals as untouched, but for those that the snapshot changed."""
+        """After `load`, take the loaded globals as the baseline, except for those in `changed`."""
         for name, packed in self._loaded_globals.items():
             if name not in changed:
                 _untouched[name] = trees.digest(packed)
@@ -185,7 +187,7 @@ class StateTracker:
         return live
 
     def _try_read(self) -> Reader | None:
-        """Return None if the env cannot be read. It must still run."""
+        """Read the env, or return None if that fails: an env without snapshots must still run."""
         try:
             return self._read()
         except SnapshotError:
@@ -193,7 +195,7 @@ class StateTracker:
             return None
 
     def _outlived(self, live: Reader, is_known: bool = False) -> list[str]:
-        """Describe the opaque objects from before the reset, or all if those are not known."""
+        """Describe the opaque objects that predate the reset, or all if that was not recorded."""
         return [
             f"{path} (a {name_of(type(each))})"
             for path, each in live.opaque.items()
@@ -229,7 +231,7 @@ def explain_difference(path: str) -> str:
 
 
 def _needs_start_state(live: Reader) -> bool:
-    """Say whether a replay may have to rebuild some of the state, so that it must start right.
+    """Return whether a replay needs the exact state from before the reset, to rebuild the rest.
 
     Code that we do not know may depend on what no tree holds: the order of a set, or an image. In
     Gymnasium's own envs, MuJoCo and ALE depend on `np_random` and the actions alone.

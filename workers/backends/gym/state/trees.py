@@ -14,7 +14,7 @@ import msgpack
 
 Tree = Any
 
-ALIAS = "alias"  # path: the very object that lies there.
+ALIAS = "alias"  # path: another reference to the object at that path.
 NAMED = "named"  # name: a class, a module or a compiled function.
 ENUM = "enum"  # class, the member's name or a Flag's value
 SCALAR = "scalar"  # dtype, bytes: a numpy scalar.
@@ -29,12 +29,12 @@ CELL = "cell"  # [its content], or [] if it is empty
 METHOD = "method"  # name, the object that it is bound to
 GENERATOR = "generator"  # class. A random generator's state is stored apart, under its path.
 NATIVE = "native"  # class, the parts that describe it: see `known_types.parts_of`.
-BUFFERS = "buffers"  # bytes: see `known_types.Buffers`.
+BUFFERS = "buffers"  # bytes: see `known_types.NativeArrays`.
 OPAQUE = "opaque"  # class. Nothing is known of its content.
 PATH = "path"  # A file's path as the env was made with it. Each env keeps its own.
-IGNORED = "ignored"  # It does not affect results, as a logger or a window does not.
-DELETED = "deleted"  # An attribute that the env had when it was made.
-DIGEST = "digest"  # of a tree that is too large, or that a daemon does not show.
+IGNORED = "ignored"  # A value that does not affect results, such as a logger or a window.
+DELETED = "deleted"  # An attribute that the env was made with, and has since deleted.
+DIGEST = "digest"  # hash: replaces a value that is too large, or that a daemon must not reveal.
 
 _WIDE_INT = 0  # msgpack's own integers end at 64 bits.
 

@@ -47,19 +47,20 @@ class Writer:
     """Writes to the env that `live` has just read.
 
     Unless `may_set` allows every attribute, a tree can refer neither to the objects in other
-    attributes nor to the env's code. Otherwise `get_attr` would show them, or the env call it.
+    attributes nor to the env's code. Such a reference would let a client read forbidden
+    objects through `get_attr`, or make the env call a function of the client's choice.
     """
 
     def __init__(self, live: Reader, may_set: Callable[[str], bool]) -> None:
         self._live, self._origin, self._may_set = live, live.origin, may_set
-        self._may_set_all = may_set("")  # No list of attributes has the empty name.
+        self._may_set_all = may_set("")  # True only if every name is allowed.
         self._definitions = _ALWAYS_KNOWN | live.scope.definitions
         self._objects = dict(live.objects)  # By path, as aliases need them.
-        # The ids of the live objects that are in use: each can take one stored object only.
+        # The ids of the live objects that are already reused. Each may hold only one stored object.
         self._taken = {id(each.owner) for each in live.namespaces.values()}
 
     def write_attributes(self, saved: Attributes, may_carry: Callable[[str, bytes], bool]) -> None:
-        """`may_carry` is asked with the name and the packed tree of each attribute."""
+        """Write each saved attribute for which `may_carry(name, packed_tree)` is true."""
         for name, namespace in self._live.namespaces.items():
             stored = saved.get(name, {})
             for attribute in (key for key in sorted(stored) if may_carry(key, stored[key])):
@@ -78,7 +79,7 @@ class Writer:
     def write_generators(self, states: dict[str, bytes]) -> None:
         for path, state in states.items():
             if generators.is_generator(type(generator := self._objects.get(path))):
-                with contextlib.suppress(Exception):  # It is of another kind.
+                with contextlib.suppress(Exception):  # The live generator may have another type.
                     generators.set_state(generator, state)
 
     def _try(self, tree: Tree, old: Any, path: str) -> Any:
@@ -136,7 +137,7 @@ class Writer:
             for name, tree in stored.items()
         }
         new = {name: each for name, each in new.items() if each is not _ABSENT}
-        if not old and len(new) < len(stored):  # A new object must be whole.
+        if not old and len(new) < len(stored):  # A new object needs all its attributes.
             raise _UnwritableError
         slots = known_types.slots_of(type(value))
         for name in (name for name in old.keys() - new.keys() if not reader.is_ignored(old[name])):
@@ -332,7 +333,7 @@ def added_since(saved: Attributes, live: Reader, namespace: str) -> list[str]:
 
 
 def _fill(base: Any, collection: Any, items: list[Any]) -> None:
-    """Use the built-in type's own methods, which a subclass may have given other meanings."""
+    """Add the items with the built-in type's methods, which a subclass may have overridden."""
     if issubclass(base, dict):
         for key, item in zip(items[::2], items[1::2], strict=True):
             base.__setitem__(collection, key, item)
