@@ -1,7 +1,7 @@
-"""What the workers of a private server take over from the process that owns it.
+"""Gives a private server's workers the logging and the `multiprocessing` key of its owner.
 
-Under `AsyncVectorEnv` an env can log to the trainer's handlers, and use its `multiprocessing`
-proxies. This gives it the same here.
+The owner is the process that started the server, usually a trainer. As under `AsyncVectorEnv`, an
+env can then log to the trainer's handlers, and use the trainer's `multiprocessing` proxies.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import threading
 from dataclasses import dataclass
 
 _MAX_RECORD_BYTES = 1 << 17
-_MAX_TEXT = 10_000  # Of one field of a record. JSON may take twelve bytes for a character.
+_MAX_TEXT = 10_000  # Characters per field of a record. JSON may take twelve bytes for each.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -52,16 +52,18 @@ class _LogSender(logging.Handler):
             del fields["message"]
             fields = {k: v[:_MAX_TEXT] if isinstance(v, str) else v for k, v in fields.items()}
             self._socket.send(
-                json.dumps([_first_unserved(record.name), fields], default=repr).encode()
+                json.dumps([_logger_for_owner(record.name), fields], default=repr).encode()
             )
         except Exception:
             self.handleError(record)
 
 
-def _first_unserved(name: str) -> str:
-    """Name the logger from which the owner goes on: those below it have handlers in this process.
+def _logger_for_owner(name: str) -> str:
+    """Return the logger at which the owner should start to handle a record of logger `name`.
 
-    A module that adds a handler when it is imported has done so in both processes.
+    It is the parent of the highest non-root logger with a handler in this worker, or else `name`.
+    A module that adds a handler on import has done so in both processes, so starting any lower
+    would log the record twice.
     """
     logger = first = logging.getLogger(name)
     while logger.parent is not None:

@@ -1,4 +1,4 @@
-"""The template's children: workers, what their envs have started, and standbys of lost workers."""
+"""Tracks and ends the template's children: workers, their envs' subprocesses, and standbys."""
 
 from __future__ import annotations
 
@@ -20,17 +20,17 @@ _DEATH_TIMEOUT_S = 5.0
 @dataclass(slots=True)
 class _Worker:
     session: bytes
-    standbys: np.ndarray  # Its table of them. See `Standbys`.
-    older_files: set[str]  # The shared memory objects from before it started.
+    standbys: np.ndarray  # The table of its standbys. See `Standbys`.
+    older_files: set[str]  # Shared memory files that existed before the worker started.
     exit_code: int | None = None
 
 
 @dataclass(slots=True)
 class _Orphans:
-    """What is left of a dead worker's process group."""
+    """The processes that are still running in a dead worker's process group."""
 
-    deadline: float  # For SIGKILL.
-    files: set[str]  # Shared memory that its envs made for them, and can no longer remove.
+    deadline: float  # When they get SIGKILL.
+    files: set[str]  # Shared memory files that the dead worker's envs can no longer remove.
 
 
 class ProcessTable:
@@ -54,7 +54,10 @@ class ProcessTable:
         return self._standbys.pop((session, checkpoint), None)
 
     def end_standbys(self, session: bytes) -> None:
-        """Spare those whose worker the client has not released yet: it will ask for them."""
+        """Kill the standbys that a session's dead workers have left.
+
+        Standbys of a worker that the client has not released yet are kept for its recovery.
+        """
         awaited = {pid for each in self._workers.values() for pid in each.standbys[:, 1].tolist()}
         for key, pid in list(self._standbys.items()):
             if key[0] == session and pid not in awaited:
@@ -73,7 +76,7 @@ class ProcessTable:
         return codes
 
     def end_all(self) -> None:
-        """Also end the processes that have left their worker's group, and outlived the worker."""
+        """End all workers, then all other children, such as those that left a worker's group."""
         self.end(list(self._workers), 0.0)
         for number, timeout_s in ((signal.SIGTERM, _GRACE_S), (signal.SIGKILL, 0.0)):
             for pid in host.children() if self.reap() else ():
@@ -81,7 +84,7 @@ class ProcessTable:
             self._wait(lambda: not self.reap(), timeout_s)
 
     def exits(self) -> dict[int, int]:
-        """Return the exit codes of the workers that have died and are not yet ended."""
+        """Return the exit codes of the workers that have died but were not yet passed to `end`."""
         self.reap()
         return {
             p: each.exit_code for p, each in self._workers.items() if each.exit_code is not None
@@ -116,7 +119,7 @@ class ProcessTable:
         if signal_group(pid, 0):
             files = host.mapped_shared_memory(pid) - worker.older_files
             self._ending[pid] = _Orphans(time.monotonic() + _GRACE_S, files)
-            signal_group(pid, signal.SIGTERM)  # A simulator may have more to clean up.
+            signal_group(pid, signal.SIGTERM)  # Not SIGKILL, so that a simulator can clean up.
 
     def _wait(self, is_done: Callable[[], bool], timeout_s: float) -> None:
         deadline = time.monotonic() + timeout_s
@@ -131,7 +134,7 @@ def is_running_child(pid: int) -> bool:
 
 
 def signal_group(group: int, number: int) -> bool:
-    """Say whether the process group has any member."""
+    """Signal a process group, and return whether it has any member. Signal 0 only checks."""
     try:
         os.killpg(group, number)
     except (ProcessLookupError, PermissionError):

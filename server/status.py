@@ -12,7 +12,7 @@ from envwire.server.sessions import Session, Sessions
 from envwire.system import machine, meters
 
 _RATE_WINDOW_S = 3
-_MAX_LISTED_WORKERS = 2048  # Keeps a report within the header's limit.
+_MAX_LISTED_WORKERS = 2048  # Keeps a report within `limits.MAX_HEADER_BYTES`.
 
 
 class StatusReporter:

@@ -1,4 +1,4 @@
-"""What runs in a worker's process, from its start to a standby's taking over."""
+"""The main function of a worker process, which also runs in a standby that takes over."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class WorkerPlan:
 
     order: Order
     session: bytes
-    address: Address  # The worker gets it with the port that it really has.
+    address: Address  # The template fills in the bound port before the worker sees this.
     ports: range | None  # The TCP ports to try; None leaves the choice to the kernel.
     counter: int  # Its row in `Template.counters`.
     spin_s: float
@@ -45,7 +45,7 @@ class WorkerPlan:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class WorkerContext:
-    """What all workers of a server get."""
+    """The settings and resources that all workers of a server share."""
 
     catalog: Catalog
     keys: Keys | None
@@ -69,7 +69,7 @@ def send_plan(to: socket.socket, plan: WorkerPlan, sockets: list[socket.socket])
 
 
 def receive_plan(plans: socket.socket) -> tuple[WorkerPlan, list[socket.socket]]:
-    """Only the template holds the other end of `plans`."""
+    """Read a plan and its sockets. Unpickling is safe: only the template writes to `plans`."""
     message, descriptors, _, _ = socket.recv_fds(plans, _MAX_PLAN_BYTES, 2)
     sockets = [socket.socket(fileno=each) for each in descriptors]
     for each in sockets:
@@ -81,7 +81,11 @@ def receive_plan(plans: socket.socket) -> tuple[WorkerPlan, list[socket.socket]]
 def run(
     common: WorkerContext, plan: WorkerPlan, server: socket.socket, *fd_server: socket.socket
 ) -> None:
-    """Be a worker that listens on these sockets. This also returns in each of its successors."""
+    """Serve on these sockets until the worker is closed.
+
+    A standby is forked inside `_serve`, and comes back here by raising `Forked`. It waits until it
+    must take over, and then goes round the loop with new sockets and the envs that it inherited.
+    """
     os.setpgid(0, 0)  # So that the template can end the children of our envs.
     inherited = None if IS_PORTABLE else linux_forking.resources()
     _set_up(common)
@@ -92,7 +96,9 @@ def run(
             standbys = Standbys(standbys_in(common.counters, plan.counter), plan.address, inherited)
         try:
             if group is not None and standbys is not None:
-                standbys.fork(checkpoint)  # In case this process is lost before the next one.
+                # A standby has just taken over. It needs a standby of its own, in case it dies
+                # before the next checkpoint. Then it tells the template that it is ready.
+                standbys.fork(checkpoint)
                 common.plans.send(str(os.getpid()).encode())
             _serve(common, plan, sockets, standbys, group)
             return
@@ -111,12 +117,12 @@ def _set_up(common: WorkerContext) -> None:
     if "PYTHONBREAKPOINT" not in os.environ:
         sys.breakpointhook = _refuse_breakpoint
     common.catalog.import_modules()
-    np.random.seed()  # Or all workers would share the global streams.
+    np.random.seed()  # Otherwise all forked workers would draw the same random numbers.
     random.seed()
 
 
 def _refuse_breakpoint(*_: Any, **__: Any) -> None:
-    raise bdb.BdbQuit  # As pdb does without a terminal. `codec.describe` tells what to do.
+    raise bdb.BdbQuit  # As pdb does without a terminal. `codec.describe` adds advice for the user.
 
 
 def _serve(

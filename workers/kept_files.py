@@ -1,4 +1,4 @@
-"""Keeps the files that an env has written when a replacement for it is made.
+"""Backs up an env's files, so that creating a replacement env does not erase them.
 
 A constructor that opens its log with mode "w", as Stable-Baselines3's Monitor does, would empty it.
 """
@@ -16,12 +16,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-_copies: list[dict[Path, Path]] = []  # By original. It has an entry only within `keeping_files`.
+# For each active `keeping_files` block: the path of each backup, by the path of its original.
+_copies: list[dict[Path, Path]] = []
 
 
 @contextlib.contextmanager
 def keeping_files() -> Iterator[None]:
-    """Meanwhile, copy a file to `before-restart-N.NAME` before Python's `open` empties it."""
+    """Within this block, copy a file to `before-restart-N.NAME` before `open` truncates it."""
     _install_hook()
     copies: dict[Path, Path] = {}
     _copies.append(copies)
@@ -31,11 +32,11 @@ def keeping_files() -> Iterator[None]:
         _copies.pop()
         for original, copy in copies.items():
             with contextlib.suppress(OSError):
-                if filecmp.cmp(original, copy, shallow=False):  # The env writes it at each start.
+                if filecmp.cmp(original, copy, shallow=False):  # Rewritten with the same content.
                     copy.unlink()
 
 
-@functools.cache  # An audit hook cannot be removed.
+@functools.cache  # Install it only once: an audit hook cannot be removed.
 def _install_hook() -> None:
     sys.addaudithook(_before_open)
 

@@ -1,7 +1,7 @@
 """Standbys: forks of a worker that wait at a checkpoint, and take over if the worker is lost.
 
-A fork has all of an env's state, also what no snapshot can hold. It shares the worker's memory
-until the worker changes a page, and it uses no processor while it waits.
+A fork has all of an env's state, including what a snapshot cannot hold. It shares the worker's
+memory copy-on-write, and uses no CPU while it waits.
 """
 
 from __future__ import annotations
@@ -25,11 +25,14 @@ _SIGNALS = {WAKE, _PARENT_DIED}
 class Forked(BaseException):
     """Raised in a new standby, to leave the worker's loop without closing the envs."""
 
-    group: Any = None  # The envs, once the worker has let go of them.
+    group: Any = None  # The worker's `EnvGroup`, attached as this leaves the worker's loop.
 
 
 class Standbys:
-    """The standbys of one worker: that of the client's checkpoint, and one that it may adopt.
+    """The standbys of one worker, of which there are at most two.
+
+    One waits at the checkpoint that the client would recover from. The other waits at a newer
+    checkpoint, which the client has not confirmed yet.
 
     Args:
         table: int64 (2, 2) in memory that the template can read: a checkpoint's number and its
@@ -44,15 +47,15 @@ class Standbys:
         self._table, self._address, self._inherited = table, address, inherited
         self._template = os.getppid()
         self._ended: list[int] = []  # Killed, and not yet reaped.
-        self.number = 0  # In a standby: that of its checkpoint.
+        self.number = 0  # In a standby: the number of the checkpoint at which it was forked.
 
     def obstacle(self) -> str | None:
-        """Say what the envs have that a fork would lack, or share with the worker."""
+        """Describe what makes a fork unsafe, such as an env's thread, or return None."""
         return linux_forking.obstacle(self._inherited, self._address)
 
     def fork(self, number: int) -> None:
-        """Leave a standby for this checkpoint. Raises OSError, or `Forked` in the standby."""
-        children.flush_output()  # Or the standby would print it again.
+        """Fork a standby at this checkpoint. Raises `Forked` in the child. May raise OSError."""
+        children.flush_output()  # Otherwise the standby would print buffered output again.
         self._positions = linux_forking.read_positions(self._inherited)
         self._worker, self.number = os.getpid(), number
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
@@ -66,10 +69,10 @@ class Standbys:
             raise Forked
         self._table[self._table[:, 1].argmin()] = number, pid
         with contextlib.suppress(ProcessLookupError):
-            os.setpgid(pid, pid)  # The worker's own process group ends with the worker.
+            os.setpgid(pid, pid)  # Leave the worker's group, which is killed when the worker dies.
 
     def keep_only(self, number: int) -> None:
-        """End the standbys of all other checkpoints."""
+        """Kill all standbys except the one at checkpoint `number`."""
         for row in self._table:
             if row[1] and row[0] != number:
                 with contextlib.suppress(ProcessLookupError):
@@ -79,7 +82,7 @@ class Standbys:
         self._ended = [pid for pid in self._ended if not _reap(pid)]
 
     def wait(self) -> None:
-        """In a standby: return when it is to take over, or exit if nobody can ask for that."""
+        """In a standby: sleep until told to take over. Exit if worker and template are gone."""
         linux_forking.close_connections(self._inherited, self._address)
         host.signal_at_parents_death(_PARENT_DIED)
         with linux_forking.first_to_be_killed():

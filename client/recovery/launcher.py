@@ -1,7 +1,8 @@
 """Starts and ends the process behind a `WorkerHandle`.
 
-A start asks a server for a process, has it make fresh envs, and shares memory with it if it is on
-this host. The handle is then STARTING, and `Recovery` decides when it begins to serve.
+To start a worker, the launcher asks a server for a process, has that process make fresh envs, and
+shares memory with it if it is on this host. The handle is then STARTING, and `Recovery` decides
+when it begins to serve.
 """
 
 from __future__ import annotations
@@ -85,7 +86,8 @@ class Launcher:
         """End a failed worker's process. Return its fault and its unanswered requests.
 
         The fault includes what the server knows of the death. `withdrawn` are the unfinished
-        requests from the worker's mailbox, which count as unanswered.
+        requests from the worker's mailbox (its task queue in shared memory). They count as
+        unanswered too.
         """
         fault, lease = worker.fault, worker.lease
         self._poller.disconnect(worker)
@@ -154,8 +156,8 @@ class Launcher:
                     memory = offer_memory(
                         worker.lease, size, mailbox.descriptors if mailbox else []
                     )
-                # The socket that passes descriptors is out of reach. Rows will come in messages, as
-                # over TCP.
+                # The socket that passes descriptors is unreachable. The worker will send its
+                # results in messages, as over TCP.
                 except OSError:
                     continue
                 worker.send(pending := PendingRequest(mailbox.request if mailbox else m.Share()))

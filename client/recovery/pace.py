@@ -9,29 +9,30 @@ from collections.abc import Hashable
 
 from envwire.client.transport.servers import ServerConnection
 
-# A worker reports its own time. Copying the pages that it shares with the standby, and ending the
-# last standby, take up to twice as much again, so checkpoints cost 1 to 2% of the time in all.
+# The interval between rounds, as a multiple of the checkpoint time that workers report. Copying the
+# pages shared with the new standby, and ending the previous standby, add up to twice that time. In
+# total, checkpoints take 1 to 2% of the run time.
 _INTERVAL_PER_COST = 200
 _MIN_INTERVAL_S = 0.1
 
 
 class Pace:
-    """All of a pool's workers take their checkpoints in rounds.
+    """Schedules checkpoints in rounds, so that all workers of a pool take them at the same time.
 
     A step waits for the slowest worker, so checkpoints at different times would each stall it.
     """
 
     def __init__(self) -> None:
-        self.numbers = itertools.count(1)  # Of checkpoints: no two of a pool have the same.
+        self.numbers = itertools.count(1)  # Gives each checkpoint of the pool a unique number.
         self._costs: dict[Hashable, tuple[ServerConnection, float]] = {}
         self._round, self._began = 0, time.monotonic()
-        self._interval_s: float | None = None  # Worked out when it is needed.
+        self._interval_s: float | None = None  # Cached by `round`, until a cost changes.
 
     def note_cost(self, worker: Hashable, server: ServerConnection, cost_s: float) -> None:
         self._costs[worker], self._interval_s = (server, cost_s), None
 
     def round(self) -> int:
-        """Return the number of the latest round, which may begin now."""
+        """Start a new round if the interval has passed. Return the current round's number."""
         if self._interval_s is None:
             self._interval_s = max(self._stall_s() * _INTERVAL_PER_COST, _MIN_INTERVAL_S)
         if (now := time.monotonic()) - self._began >= self._interval_s:

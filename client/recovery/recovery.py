@@ -209,7 +209,7 @@ class Recovery:
         if type(reply) is m.Error:
             return
         self._note_envs(worker, pending, reply)
-        # A Gymnasium env may change as it renders: LunarLander's particles fade, for one.
+        # A Gymnasium env may change as it renders. For example, LunarLander's particles fade.
         is_query = kind is m.CloneState or (kind is m.Render and not (journal and journal.pace))
         if journal is not None and pending.id and not is_query:
             journal.answered.append(pending.effect(pending.request) if pending.effect else pending)

@@ -1,4 +1,4 @@
-"""Brings a new worker to where the lost one was, and finds the envs that did not get there."""
+"""Replays a failed worker's journal on its replacement, and finds the envs that now differ."""
 
 from __future__ import annotations
 
@@ -14,16 +14,24 @@ from envwire.protocol.rows import Rows
 
 
 class Replay:
-    """One attempt, on a worker that is STARTING. `ask` sends it a request and returns the reply."""
+    """One attempt to rebuild a failed worker's envs on a new worker, which is still STARTING.
+
+    `ask` sends the new worker a request and returns the reply.
+    """
 
     def __init__(self, worker: WorkerHandle, ask: Callable[[PendingRequest], Any]) -> None:
         self._worker, self._ask = worker, ask
         self._is_standby = bool(worker.lease and worker.lease.resumed)
-        self._checks: dict[int, int | None] = {}  # By env: that of its last row, unless it failed.
-        self._unrestored: dict[int, str] = {}  # Envs that were made anew, and why.
+        # The checksum of each env's latest replayed result, or None if the env failed since.
+        self._checks: dict[int, int | None] = {}
+        self._unrestored: dict[int, str] = {}  # Why the checkpoint did not restore an env.
         self._no_standby = ""
 
     def play(self, journal: Journal) -> None:
+        """Restore the checkpoint, and repeat the requests that were answered after it.
+
+        A standby is a fork that was taken at the checkpoint, so it needs no restore.
+        """
         if not self._is_standby:
             self._unrestored = dict(journal.unsaved)
             self._no_standby = journal.no_standby or "it was lost too"
@@ -34,13 +42,16 @@ class Replay:
             self._play(PendingRequest(request))
 
     def assign(self, assigned: Assignments) -> None:
-        """Repeat SetAttr for the envs that no state has brought their attributes."""
+        """Repeat `set_attr` for the envs that were not restored. The others have these values."""
         for (env, name), value in assigned.items():
             if self._checks.get(env) is None:
                 self._play(PendingRequest(m.SetAttr(envs=[env], name=name, values=[value])))
 
     def why_lost(self, env: int, check: int | None) -> str | None:
-        """Say why an env is not as it was. `check` is its last row's, if it has an episode."""
+        """Return why an env differs from its state before the fault, or None if it does not.
+
+        `check` is the checksum of its last result before the fault, or None outside an episode.
+        """
         if env in self._unrestored:
             return (
                 f"the env was made anew, and has lost all its state but what set_attr gave it. "
@@ -54,7 +65,8 @@ class Replay:
     def _play(self, pending: PendingRequest, is_checkpoint: bool = False) -> None:
         request, worker = pending.request, self._worker
         envs, reply = request.envs, self._ask(pending)
-        if type(reply) is m.Error and len(envs) > 1:  # One env's refusal has refused them all.
+        if type(reply) is m.Error and len(envs) > 1:
+            # One env's error fails the whole request, so repeat it for each env separately.
             for position in range(len(envs)):
                 self._play(PendingRequest(narrowed(request, [position])), is_checkpoint)
             return

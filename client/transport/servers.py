@@ -21,7 +21,7 @@ _RESTART_S = 5.0  # How long a supervisor such as systemd may take to restart a 
 
 
 class OwnServer(Protocol):
-    """A private server. `address` starts it if it is not running."""
+    """A private server. Calling `address()` starts it if it is not running."""
 
     def address(self) -> Address: ...
     def stop(self) -> object: ...
@@ -35,7 +35,9 @@ class WorkerLease:
     token: bytes
     pid: int
     number: int = 0
-    resumed: bool = False  # It is a standby, so its envs are already at the recovery checkpoint.
+    # Whether the process is a standby: a fork that the failed worker left at its last recovery
+    # checkpoint. Its envs are then at that checkpoint already.
+    resumed: bool = False
 
 
 class ServerConnection:

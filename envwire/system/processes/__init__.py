@@ -1,4 +1,5 @@
-"""Child processes: how they end (`children`), and the `pickles` that a private server exchanges.
+"""Helpers for child processes.
 
-`linux_forking` says when a fork is safe. Only Linux has it.
+`children` exits a child cleanly. `pickles` serializes objects between a pool and its private
+server. `linux_forking`, which works only on Linux, checks whether a worker can be forked safely.
 """

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 
 def run_to_the_end(main: Callable[[], None]) -> NoReturn:
-    """Exit after `main`, without the exit handlers, which may be a parent's."""
+    """Run `main` and exit. Skip the exit handlers, which a fork inherits from its parent."""
     code = 1
     try:
         main()
@@ -26,6 +26,6 @@ def run_to_the_end(main: Callable[[], None]) -> NoReturn:
 
 
 def flush_output() -> None:
-    """Write out what was printed, which neither `os._exit` nor a kill does."""
+    """Flush standard output, whose buffer is lost at `os._exit` or when the process is killed."""
     with contextlib.suppress(Exception):
         sys.stdout.flush()

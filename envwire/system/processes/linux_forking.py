@@ -1,4 +1,8 @@
-"""What a fork of this process would lack, or share with it. It needs Linux's /proc."""
+"""Checks whether a fork would be a complete and independent copy of this process, and makes one.
+
+A fork lacks its parent's threads and children, and shares its open files and shared memory. This
+module finds those through Linux's /proc.
+"""
 
 from __future__ import annotations
 
@@ -18,13 +22,13 @@ from envwire.system import machine
 
 _OWN_MEMORY = "/memfd:envwire"
 _STATELESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom", "/dev/tty")
-_WAITING = ("anon_inode:[eventfd]", "anon_inode:[eventpoll]")  # ZeroMQ's and the mailbox's.
+_EVENT_TARGETS = ("anon_inode:[eventfd]", "anon_inode:[eventpoll]")  # Used by ZeroMQ and mailboxes.
 _OOM_SCORE = Path("/proc/self/oom_score_adj")
 
 
 @dataclass(frozen=True, slots=True)
 class Resources:
-    descriptors: set[tuple[int, str]]  # Each with what it refers to.
+    descriptors: set[tuple[int, str]]  # (file descriptor, its link target in /proc)
     shared_memory: set[str]
 
 
@@ -48,7 +52,7 @@ def obstacle(inherited: Resources, address: Address) -> str | None:
         is_known = (descriptor, target) in inherited.descriptors
         if is_known or target.startswith((_OWN_MEMORY, *_STATELESS_DEVICES)):
             continue
-        if not (_is_connection(descriptor, target, address) or _goes_one_way(descriptor)):
+        if not (_is_connection(descriptor, target, address) or _is_one_way_file(descriptor)):
             return f"{target} open"
     for mapping in _shared_memory():
         if mapping not in inherited.shared_memory and _OWN_MEMORY not in mapping:
@@ -57,7 +61,7 @@ def obstacle(inherited: Resources, address: Address) -> str | None:
 
 
 def fork() -> int:
-    """Like `os.fork`, but Python's global random generator goes on in the fork as it does here."""
+    """Like `os.fork`, but keep the state of `random`, which Python would reseed in the child."""
     state = random.getstate()
     if not (pid := os.fork()):
         random.setstate(state)
@@ -65,9 +69,9 @@ def fork() -> int:
 
 
 def close_connections(inherited: Resources, address: Address) -> None:
-    """In a fork: close what ZeroMQ has open. The client must see the worker's connection end."""
+    """In a fork: close ZeroMQ's descriptors, or the client would not notice the worker's death."""
     for descriptor, target in _descriptors():
-        is_inherited = target in _WAITING and (descriptor, target) in inherited.descriptors
+        is_inherited = target in _EVENT_TARGETS and (descriptor, target) in inherited.descriptors
         if not is_inherited and _is_connection(descriptor, target, address):
             os.close(descriptor)
 
@@ -90,7 +94,7 @@ def set_positions(positions: dict[int, int]) -> None:
 
 @contextlib.contextmanager
 def first_to_be_killed() -> Iterator[None]:
-    """Meanwhile, the kernel ends this process before any other if memory runs out."""
+    """Within this block, the kernel kills this process first if memory runs out."""
     before = _OOM_SCORE.read_text()
     with contextlib.suppress(OSError):  # A sandbox may forbid it.
         _OOM_SCORE.write_text("1000")
@@ -125,7 +129,7 @@ def _foreign_threads() -> Iterator[str]:
 
 def _is_connection(descriptor: int, target: str, address: Address) -> bool:
     if not target.startswith("socket:"):
-        return target in _WAITING
+        return target in _EVENT_TARGETS
     try:
         with socket.socket(fileno=os.dup(descriptor)) as copy:
             name = copy.getsockname()
@@ -136,7 +140,7 @@ def _is_connection(descriptor: int, target: str, address: Address) -> bool:
     return isinstance(name, tuple) and name[1] == address.port
 
 
-def _goes_one_way(descriptor: int) -> bool:
+def _is_one_way_file(descriptor: int) -> bool:
     """Say whether it is a file that is only read, or only written, as a log is."""
     try:
         mode, flags = os.fstat(descriptor).st_mode, fcntl.fcntl(descriptor, fcntl.F_GETFL)

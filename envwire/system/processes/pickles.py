@@ -1,4 +1,4 @@
-"""Python objects between a pool and its own private server, which trust each other.
+"""Pickles objects for a pool and its private server, which trust each other.
 
 Nothing from a daemon, a daemon's client or a stored file may be passed to `load` or `loads`.
 """
@@ -52,7 +52,7 @@ def load_info(info: dict[Any, Any]) -> dict[Any, Any]:
         return info
     try:
         return dict(load(info[_INFO_KEY]))
-    except Exception as error:  # An odd object is no reason to lose the step.
+    except Exception as error:  # An object that fails to unpickle must not fail the step.
         return {"unpickling_error": repr(error)}
 
 
@@ -65,9 +65,10 @@ def _picklable(value: Any) -> Any:
 
 
 class _Unpickler(pickle.Unpickler):
-    """cloudpickle sends a class of a script whole, and on arrival overwrites the one that is there.
+    """Keeps cloudpickle from overwriting a class that this process already has.
 
-    That would set its counters back, and give its methods copies of the script's globals.
+    cloudpickle pickles a script's classes by value, and loading one overwrites the existing class's
+    attributes. That would reset class-level counters, and give its methods copies of the globals.
     """
 
     def __init__(self, content: bytes) -> None:
