@@ -18,7 +18,7 @@ from envwire.testing import server_process
 ENVS, OPTIONS = 32, {"seed": 0, "envs_per_worker": 16}
 WARM_STEPS, STEPS = 40, 288  # STEPS spans three recovery checkpoints.
 LINKS_GBIT = (1, 10, 100)
-PAYLOAD_SHARE = 0.9  # Of a link's bits, after the headers of Ethernet, IP and TCP.
+PAYLOAD_SHARE = 0.9  # The share of a link's bits left after Ethernet, IP and TCP headers.
 
 
 def measure(game, **connection):

@@ -20,7 +20,7 @@ _SIZE_MASK, _OFFSET_MASK = (1 << _OFFSET_SHIFT) - 1, (1 << _SEGMENT_SHIFT - _OFF
 class _Segment:
     def __init__(self, size: int) -> None:
         self.memory = Pages(size)
-        self.keys = array("q")  # Of every record written here, including those since removed.
+        self.keys = array("q")  # The key of every record written here, even if removed since.
         self.used = self.removed = 0  # In bytes.
 
 

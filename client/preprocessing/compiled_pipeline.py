@@ -1,4 +1,6 @@
-"""The preprocessing of a step or an automatic reset, as machine code. Importing this loads it.
+"""Generates machine code for the preprocessing of a step or an automatic reset.
+
+Importing this module loads that code.
 
 The numpy code in this package and in `Episodes` is the reference. Each code generator here names
 the method that it must match. The generators share these arguments:
@@ -111,6 +113,7 @@ def _prepare_choices(
 def _set_aside(state: View, stacking: View, spare: Value, slots: Value, count: Value) -> None:
     """Back up to `spare` the frames that the next tasks will overwrite. See `SpareHistory`.
 
+    A reset or restore needs them to return the old observations of envs that are still stepping.
     An Atari step overwrites only the oldest frame of the history. Anything else overwrites all.
     """
     with loop(0, count) as position, loop(0, stacking.leaf_count) as index:
@@ -125,7 +128,7 @@ def _set_aside(state: View, stacking: View, spare: Value, slots: Value, count: V
 
 
 def _draw(stream: Value, ordinal: Int) -> Value:
-    """Return the `ordinal`-th next number of a random stream, from 1 on. Matches `rng.peek`."""
+    """Look ahead in a random stream: `ordinal` 1 gives the next number. Matches `rng.peek`."""
     mixed: Value = stream + ordinal * _GAMMA
     for shift, factor in rng.ROUNDS:
         mixed = (mixed ^ mixed.logical_shift_right(shift)) * sign_extend(factor, 64)
@@ -151,6 +154,7 @@ def _prepare_reset(state: View, slot: Value, task: View, presses: Value) -> None
         task.noops = _draw(state.stream[slot], 1) % state.noop_choices + state.noop_min
         state.stream[slot] += _GAMMA
     drawn = select(state.planned_noops[slot] < 0, task.noops, state.planned_noops[slot])
+    # With `idles`, a reset that continues the game after a lost life plays one step of NOOP.
     idles = state.idles_after_life != 0
     task.noops = select(
         idles & same_game, state.frame_skip, maximum(drawn - action_set.noops_saved, 0)
@@ -162,7 +166,7 @@ def _prepare_reset(state: View, slot: Value, task: View, presses: Value) -> None
 
 
 def _action_set_of(state: View, slot: Value) -> View:
-    """Return the env's action set, as a view of a `PackedSet`."""
+    """Return the env's action set, as a view of a `PackedActionSet`."""
     action_set: View = state.sets[state.action_set[slot]]
     return action_set
 
@@ -186,7 +190,7 @@ def _absorb(
                 continue
             after = after_step if case == STEPPING else _after_reset
             oldest.replaced = after(state, slot, View(row, AtariRowHeader))
-            with loop(0, state.kept_count) as index:
+            with loop(0, state.kept_count) as index:  # Fields that are copied unchanged.
                 kept = state.kept[index]
                 memcpy(kept.array.offset(slot * kept.size), row.offset(kept.in_row), kept.size)
             with when(state.delivered[slot] == 0):

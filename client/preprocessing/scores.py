@@ -124,7 +124,7 @@ class AtariScores(Scores):
 
     def after_reset(self, at: np.ndarray) -> np.ndarray:
         latest, continued = self._latest, self._resumable[at]
-        # In a reset's row, "terminated" means that the game ended in the prologue and began anew.
+        # In a reset's row, "terminated" means that the game ended in the prologue and restarted.
         gained, restarted = latest["reward"][at], latest["terminated"][at]
         self._game_return[at[continued]] += gained[continued]
         self._end_games(at[continued & restarted])

@@ -30,7 +30,7 @@ class EnvState:
     def __init__(self, seeds: list[int]) -> None:
         self.count = len(seeds)
         self.arrays: dict[str, np.ndarray] = {}
-        self._forms: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {}  # Of one row, by name.
+        self._forms: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {}  # A row's dtype, shape.
         self._small = SmallArrays(self.count)
         self._names: list[str] = []
         self._large: list[str] = []  # The names of the arrays that are not in `_small`.

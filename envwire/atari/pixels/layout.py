@@ -31,8 +31,8 @@ class PackedPlan(Structure):
     """A `Plan` in the form that the kernel reads."""
 
     _fields_ = (
-        *((name, c_int32) for name in ("height", "width")),  # Of a screen.
-        *((name, c_int32) for name in ("rows", "columns", "channels")),  # Of the frame.
+        *((name, c_int32) for name in ("height", "width")),  # The screen's size.
+        *((name, c_int32) for name in ("rows", "columns", "channels")),  # The frame's shape.
         *((name, c_int32) for name in ("taps", "tile_count", "shift_before", "shift_after")),
         *((name, c_int32) for name in ("fraction_bits", "half")),
         *((name, c_uint8) for name in ("integer", "rounds", "floats")),

@@ -46,7 +46,7 @@ class Plan:
     """The tables for one reduction, screen shape and palette. Envs share it: never modify it."""
 
     screen_shape: tuple[int, int]
-    shape: tuple[int, ...]  # Of the frame.
+    shape: tuple[int, ...]  # The output frame's shape.
     dtype: np.dtype
     pooled: np.ndarray  # float32 (channels, 65536): the color of `first << 8 | second`.
     rows: Taps  # For the vertical pass: which screen rows make each row of the frame.

@@ -19,7 +19,8 @@ from envwire.client.preprocessing.presets import plays_atari
 from envwire.protocol.errors import printable
 from envwire.trainer.evaluation.rules import check_faults, game_quotas, random_legal_actions
 
-# Takes a batch of all the pool's rows and a slice of them, and returns the actions for that slice.
+# Takes the pool's batch, which has a row for each seat of each env, and the slice of rows that this
+# player controls. Returns the actions for those rows.
 Player = Callable[[AgentBatch, slice], np.ndarray]
 
 

@@ -15,6 +15,8 @@ _LINE_EVERY_S = 30.0
 
 
 class ProgressBar:
+    """Shows the steps, the speed, the time left, and the log's `column` as the score."""
+
     def __init__(
         self, steps: int, total_steps: int, time_limit_s: float, column: str = "return"
     ) -> None:
@@ -35,7 +37,7 @@ class ProgressBar:
         self._bar.start()
 
     def show(self, row: dict[str, Any]) -> None:
-        """Show a row of the logs. The speed and the time left are estimated from the last 20."""
+        """Show a row of the logs. The speed and the time left come from the last 20 rows."""
         now, steps, (then, before) = time.monotonic(), row["steps"], self._history[0]
         self._history.append((now, steps))
         rate = (steps - before) / (now - then)

@@ -33,7 +33,7 @@ class CudaGraphs:
     """
 
     def __init__(self, device: torch.device, wanted: bool = True, priority: int = 0) -> None:
-        """`priority` is that of the capturing stream, which the replayed kernels keep."""
+        """`priority` is the capturing stream's priority. Replayed kernels keep it."""
         # By function and arguments. None marks a call that has run once, and is not yet captured.
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph | None] = {}
         self._stream: Any = None
