@@ -64,8 +64,10 @@ wheel-check: | $(BIN)/pip  ## Build the wheel, and use it in a fresh environment
 install-check: | $(BIN)/uv  ## Do the same with an sdist, a git URL and a zip of the repository.
 	$(BIN)/python scripts/check_install.py sdist git zip unzipped
 
+# Only the files that have the marker are given to pytest, because collecting all tests is slow.
 compat: $(VENV)/dev.done  ## Check that the releases' files open, and the released examples run.
-	$(BIN)/pytest -q -n 2 --dist loadfile -m released_files $(PYTEST_FLAGS)
+	$(BIN)/pytest -q -n 2 --dist loadfile -m released_files $(PYTEST_FLAGS) \
+		$$(grep -rl --include='test_*.py' released_files tests)
 	$(BIN)/python scripts/check_compat.py
 
 bench: $(VENV)/dev.done  ## Measure envwire beside its peers.
