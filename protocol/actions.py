@@ -17,6 +17,8 @@ ILLEGAL_ACTION_POLICIES = ("allow", "refuse", "replace", "terminate")
 class ActionFormat:
     """Validates batches of actions, and converts them to one array per leaf of the space.
 
+    A leaf is a space inside nested Dicts and Tuples: see `spaces.leaves`.
+
     Discrete actions must be whole numbers and in range. The bounds of a Box are not checked: as in
     Gymnasium, that is left to the env.
 
@@ -27,8 +29,6 @@ class ActionFormat:
     """
 
     def __init__(self, space: spaces.Space, exact: bool = False) -> None:
-        """If `exact`, not even a Box of integers takes floats as they are."""
-
         def takes_floats(leaf: spaces.Space) -> bool:
             return np.dtype(leaf.dtype).kind == "f" or (
                 isinstance(leaf, gym_spaces.Box) and not exact

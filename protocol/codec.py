@@ -24,7 +24,7 @@ class Envelope(NamedTuple):
 
     Attributes:
         message: One of the classes in `messages`.
-        id: The request's number. Its reply has the same.
+        id: The request's number. Its reply has the same id.
         token: The secret that identifies the client's session. Replies have none.
         generation: How often this worker has been replaced. A reply repeats the request's.
     """

@@ -5,6 +5,8 @@ Never rename either. A field with a default may be left out on the wire.
 
 In the requests from Reset to SetAttr, `envs` lists indices within one worker, in ascending order.
 Their other lists and arrays have one entry for each of those envs.
+
+The "side socket" is a worker's second unix socket, on which it receives file descriptors.
 """
 
 from __future__ import annotations
@@ -126,7 +128,7 @@ class Opened:
     fields: list[Any]  # [name, dtype, shape, offset] of each field of a row.
     row_bytes: int
     seats: int = 1
-    action_meta_size: int = 0
+    action_meta_size: int = 0  # How many numbers the env gives to describe each action.
     seat_names: list[str] | None = None  # Set for all multi-agent envs, even with one seat.
     mailbox: int | None = None  # Repeats Open's version if the worker supports that mailbox.
     branches: bool | None = None  # Whether these envs support Branch, which needs a mailbox.
@@ -134,7 +136,7 @@ class Opened:
     checkpoints: bool | None = None  # Whether these envs support `CloneState.checkpoint`.
     emulator: str | None = None  # Atari games only: "ale" if ALE runs any of them, else "console".
     machine_code: bool | None = None  # Whether the worker runs generated machine code for them.
-    fallback_reason: str | None = None  # Why it cannot run machine code, if that would be faster.
+    fallback_reason: str | None = None  # Why these envs must do without faster machine code.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -168,7 +170,11 @@ class Attach:
 
 @dataclass(slots=True, kw_only=True)
 class Reset:
-    """Start new episodes. Answered by Result."""
+    """Start new episodes. Answered by Result.
+
+    An Atari env's "prologue" is the frames that it plays before its first observation, such as
+    no-ops.
+    """
 
     envs: list[int]
     seeds: list[int | None]
@@ -217,9 +223,9 @@ class CloneState:
     """Save the envs' states, without changing them. Answered by States."""
 
     envs: list[int]
-    # Make this a recovery checkpoint with this number: fork a standby.
+    # If set, the clone is the recovery checkpoint of this number, and the worker forks a standby.
     checkpoint: int | None = None
-    keep: int | None = None  # First end all standbys except the one for this checkpoint.
+    keep: int | None = None  # First end all standbys except the one at checkpoint `keep`.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -285,7 +291,7 @@ class Result:
     trace: list[np.ndarray] | None = None  # Per env, the row of each step that a rollout played.
     # Delta-encoded `rows`: a bitmap with a bit for each 8-byte word, and the words that changed.
     changes: list[np.ndarray] | None = None
-    played: list[int] | None = None  # In the reply to a mailbox's task batch (id 0): its envs.
+    played: list[int] | None = None  # In the reply (id 0) to a mailbox's task batch: the envs.
     # For a Branch: how many steps each env played. `trace` is then one array for all envs.
     steps: np.ndarray | None = None
 

@@ -29,7 +29,7 @@ def has_any(space: Space) -> bool:
 
 
 def refuse(space: Space, user: str) -> None:
-    """Raise UsageError if the space has a ragged leaf. `user` names who cannot handle it."""
+    """Raise UsageError if the space has a ragged leaf. `user` names the refusing feature."""
     for leaf in spaces.leaves(space):
         if not spaces.is_array(leaf):
             raise UsageError(

@@ -32,7 +32,7 @@ _COMMON: list[Field] = [
     ("reward", "f8", (SEATS,)),
     ("terminated", "b1", (SEATS,)),
     ("truncated", "b1", (SEATS,)),
-    ("check", "u4", ()),  # A CRC of the env's state: a faithful replay arrives at the same one.
+    ("check", "u4", ()),  # A CRC of the env's state: an exact replay gives the same CRC.
 ]
 _ATARI = [*_COMMON, ("lives", "i4", ()), ("frame_number", "i8", ()), ("action", "u1", (SEATS,))]
 # ATARI_ROW_HEADER writes all of the _ATARI fields in one call, which makes a step measurably

@@ -112,7 +112,7 @@ def random_states(space: Space) -> list[str | None]:
 
 
 def set_random_states(space: Space, states: Any) -> None:
-    """Apply what `random_states` returned in the peer. Raises ProtocolError if it is malformed."""
+    """Set the RNG states from a peer's `random_states`. Raises ProtocolError for malformed ones."""
     try:
         for node, state in zip(_nodes(space), states, strict=True):
             if state is not None:

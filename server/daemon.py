@@ -82,13 +82,13 @@ def _exporting(
 class _Daemon:
     def __init__(self, settings: ServerSettings, listener: Listener, sessions: Sessions) -> None:
         self._settings, self._listener, self._sessions = settings, listener, sessions
-        self._meter = StatusReporter(sessions)
+        self._status = StatusReporter(sessions)
         self._stop_at: float | None = None
         self._lock = threading.RLock()  # The metrics server's threads also read the sessions.
 
     def report(self) -> dict[str, Any]:
         with self._lock:
-            return self._meter.report() | {"draining": self._stop_at is not None}
+            return self._status.report() | {"draining": self._stop_at is not None}
 
     def drain(self, *_: Any) -> None:
         """The signal handler: refuse new sessions, and stop when the last one has closed.
@@ -114,8 +114,8 @@ class _Daemon:
                 if time.monotonic() >= next_sample:
                     next_sample = time.monotonic() + 1.0
                     sessions.template.exits()  # Reaps dead workers, and exits if the template died.
-                    self._meter.sample()
-            # A private server's owner has died.
+                    self._status.sample()
+            # A private server stops when its owner, the process that started it, has died.
             if self._settings.owner not in (None, os.getppid()):
                 break
         with self._lock:

@@ -47,7 +47,7 @@ class _LogSender(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            self.format(record)  # Sets its message, and the text of its exception.
+            self.format(record)  # Sets `record.message` and `record.exc_text`.
             fields = vars(record) | {"msg": record.message, "args": None, "exc_info": None}
             del fields["message"]
             fields = {k: v[:_MAX_TEXT] if isinstance(v, str) else v for k, v in fields.items()}

@@ -130,7 +130,7 @@ def main() -> None:
     from envwire.workers.backends.catalog import Catalog
 
     # A server that was stopped (SIGSTOP) must resume to notice that its owner has died. Linux also
-    # sends this signal when only the owner's starting thread ends, where SIGCONT is harmless.
+    # sends the signal if just the owner's thread that started us ends. SIGCONT is then harmless.
     host.signal_at_parents_death(signal.SIGCONT)
     logging.getLogger("envwire").addHandler(logging.NullHandler())  # The pool reports faults.
     pipe: Connection[object, Any] = Connection(int(sys.argv.pop()))

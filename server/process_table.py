@@ -20,7 +20,7 @@ _DEATH_TIMEOUT_S = 5.0
 @dataclass(slots=True)
 class _Worker:
     session: bytes
-    standbys: np.ndarray  # The table of its standbys. See `Standbys`.
+    standbys: np.ndarray  # A (checkpoint, pid) row for each of its standbys. See `Standbys`.
     older_files: set[str]  # Shared memory files that existed before the worker started.
     exit_code: int | None = None
 
@@ -34,7 +34,10 @@ class _Orphans:
 
 
 class ProcessTable:
-    """Each worker leads a process group, which ends when the worker does."""
+    """The template's record of its workers and their standbys.
+
+    Each worker leads a process group. When the worker dies, the rest of its group is ended too.
+    """
 
     def __init__(self) -> None:
         self._workers: dict[int, _Worker] = {}

@@ -83,8 +83,8 @@ class Sessions:
         """Start all of the requested workers, or none."""
         session = self.live.get(token)
         # An interrupted client may have missed the reply to an earlier Launch, and with it the
-        # token. So also look the session up by connection, and end the workers that it does not
-        # know of.
+        # token. So also look the session up by connection, and end the workers that the client
+        # does not know of.
         if request.keep is not None:
             on_connection = (each for each in self.live.values() if each.connection == connection)
             if session := session or next(on_connection, None):
@@ -110,7 +110,7 @@ class Sessions:
             if is_new:
                 self.close(session, "its workers could not start")
             raise
-        self.template.end_standbys(session.token)  # Those that no order has resumed.
+        self.template.end_standbys(session.token)  # The standbys that were not resumed above.
         return m.Launched(session=session.token, workers=leases)
 
     def _check_limits(self, request: m.Launch, new_session: bool) -> None:

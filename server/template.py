@@ -68,7 +68,7 @@ class Template:
         max_workers: int,
         set_up: Callable[[], None] | None = None,
     ) -> None:
-        # Whoever started us may ignore SIGCHLD, and then the kernel discards exit statuses.
+        # We may have inherited SIG_IGN for SIGCHLD, which makes the kernel discard exit statuses.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         shared = host.zeros_for_children(max_workers * COUNTER_BYTES)
         self.counters = counters_in(shared)
@@ -188,7 +188,7 @@ class _TemplateProcess:
         return pid, address, bool(resumed)
 
     def _preload(self, plan: WorkerPlan) -> None:
-        """Load what the order hints at, so that this worker and later ones inherit it."""
+        """Load the game and code named in `plan.order`, for this and later workers to inherit."""
         if game := plan.order.game:
             preload(game if self._common.catalog.serves_game(game) else "")
         if plan.order.mailbox:

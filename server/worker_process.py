@@ -51,7 +51,8 @@ class WorkerContext:
     keys: Keys | None
     counters: mmap.mmap
     set_up: Callable[[], None] | None  # Called first in each worker.
-    # The template sends a plan here, and then wakes the one standby that is to read it.
+    # For takeovers: the template sends a WorkerPlan to this socket, and then wakes the one standby
+    # that is to read it. The standby answers with its pid.
     plans: socket.socket
 
 
@@ -86,7 +87,7 @@ def run(
     A standby is forked inside `_serve`, and comes back here by raising `Forked`. It waits until it
     must take over, and then goes round the loop with new sockets and the envs that it inherited.
     """
-    os.setpgid(0, 0)  # So that the template can end the children of our envs.
+    os.setpgid(0, 0)  # Lead a process group, so that the template can end our envs' subprocesses.
     inherited = None if IS_PORTABLE else linux_forking.resources()
     _set_up(common)
     sockets, group, standbys = [server, *fd_server], None, None
@@ -141,7 +142,8 @@ def _serve(
         counters=counters_in(common.counters)[plan.counter],
         standbys=standbys,
     )
-    # With a core to itself, a worker is better off if its I/O thread wakes at once.
+    # ZeroMQ's I/O thread starts here and inherits the scheduling policy. A worker that spins has a
+    # core to itself, and is faster without SCHED_BATCH, because that thread then wakes at once.
     with host.batch_threads(not plan.spin_s):
         fd_server = sockets[1] if plan.address.path else None
         worker = Worker(sockets[0], plan.address, config, fd_server, group)

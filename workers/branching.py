@@ -17,7 +17,7 @@ from envwire.workers.backends.base import Backend, BatchedBackend
 
 
 class Brancher:
-    """Works on a worker's Atari games, when all of them run on our console.
+    """Restores, plays and clones a worker's Atari games. All of them must run on our console.
 
     In the methods, `envs` holds uint16 indices that the caller has validated, and
     `buffers[indices[i]]` is the state buffer for `envs[i]`. If a method raises, the envs may be

@@ -426,7 +426,7 @@ class EnvGroup:
         Raises DeniedError if restoring the state would do what this client is not allowed to.
         """
         backend = self._backends[env]
-        fits = backend.can_restore(state, self._catalog)  # First, so that a broken env checks too.
+        fits = backend.can_restore(state, self._catalog)  # Checks permissions, even if broken.
         return backend if fits and env not in self._broken else self._rebuild(env)
 
     def _rebuild(self, env: int) -> Backend:

@@ -34,7 +34,7 @@ class Offer:
         self._descriptors = descriptors
 
     def memory(self, position: int, least: int) -> mmap.mmap:
-        """Map the memory file at `position`. Raises UsageError unless it has `least` bytes."""
+        """Map the memory file at `position`. Raises UsageError if below `least` bytes."""
         with contextlib.suppress(OSError, IndexError):
             descriptor = self._descriptors[position]
             # Without the seal the client could shrink the file, and our next write would be SIGBUS.

@@ -101,7 +101,7 @@ class Listener:
         threading.Thread(
             target=_check_keys, args=(zap_socket, allowed), name="envwire keys", daemon=True
         ).start()
-        # Without both of these, CURVE admits anybody who knows the server's public key.
+        # Without both ZAP settings, CURVE admits anybody who knows the server's public key.
         self._socket.zap_domain = _ZAP_DOMAIN
         self._socket.zap_enforce_domain = True
         self._socket.curve_secretkey, self._socket.curve_publickey = keys.secret, keys.public

@@ -35,7 +35,7 @@ _NO_ENVS = "This worker has no envs. Send Open first."
 
 
 class Worker:
-    """Checks each request's session and order, and passes it to the worker's envs.
+    """Checks each request's session token and id, and passes the request to the worker's envs.
 
     The client whose token the worker accepts is its "owner".
 
@@ -44,7 +44,7 @@ class Worker:
         address: That socket's address.
         config: Which envs the worker may host, and for whom.
         fd_server: The side socket, if `listen_for_fds` was already called before a fork.
-        inherited: For a standby that takes over: its envs, which the first Open then keeps.
+        inherited: The envs of a standby that takes over. The first Open reuses them.
 
     Attributes:
         stop: Set this event to make `run` return.

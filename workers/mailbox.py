@@ -30,7 +30,7 @@ from envwire.workers.env_group import EnvGroup, failure_of
 from envwire.workers.fd_socket import Offer
 from envwire.workers.listener import TICK_MS, Listener
 
-_DUE = [(-1, 0)]  # A stand-in for a poll's events, which means "a task batch is ready".
+_BATCH_READY = [(-1, 0)]  # A stand-in for a poll's events, which means "a task batch is ready".
 
 
 def compiled_part() -> bool:
@@ -48,8 +48,8 @@ class WorkerMailbox:
     Args:
         group: The envs. Their rows move to the shared memory.
         request: The Share request that set up this mailbox.
-        offer: Its descriptors: the memory of the rows and the queue, the memory of the pool's
-            completion counter, our wakeup fd, and the client's.
+        offer: The descriptors sent for that request: the memory of the rows and the queue, the
+            memory of the pool's completion counter, our wakeup fd, and the client's.
         listener: The ZeroMQ socket. A message on it ends `serve`.
         config: The worker's settings.
         handle: Carries out a Step or a Reset request.
@@ -133,8 +133,8 @@ class WorkerMailbox:
         if listener.poll(0):  # The socket's descriptor would not report messages already queued.
             return None
         while not stop.is_set():
-            if notes := self.play(handled):
-                return notes
+            if reply := self.play(handled):
+                return reply
             for descriptor, _ in wait(self._poll, timeout_s):
                 if descriptor == listener.descriptor and listener.poll(0):
                     return None
@@ -142,11 +142,14 @@ class WorkerMailbox:
 
     def _poll(self, timeout_s: float) -> list[tuple[int, int]]:
         if self._code.is_due(self._addresses[0], self._handled, timeout_s != 0):
-            return _DUE
+            return _BATCH_READY
         return self._waiter.poll(timeout_s, 2)
 
     def play(self, handled: int) -> m.Result | None:
-        """Play the waiting task batches that were posted before the request after `handled`.
+        """Play the waiting task batches, except those that must wait for an unanswered request.
+
+        `handled` is the id of the last request answered. A batch stays in the queue if the client
+        sent a newer request before posting it.
 
         Stops at the first batch that has infos or failures, and returns them as a reply to send.
         That batch's observations are not stacked here: the client does so when it gets the reply.

@@ -22,7 +22,7 @@ def info(value: Any, depth: int = 0) -> Any:
     """Return an info, with `repr` in place of unsupported keys and of too long or deep values."""
     of_objects = isinstance(value, np.ndarray) and value.dtype == object
     if not (of_objects or isinstance(value, Mapping | list | tuple)):
-        return value  # The codec sends it, or its repr.
+        return value  # The codec sends this value, or its repr if it is not plain data.
     length = value.size + 2 if of_objects else len(value)
     if depth >= _MAX_DEPTH or length >= limits.MAX_CONTAINER_LENGTH:
         return repr(value)[: limits.MAX_TEXT_LENGTH]

@@ -69,7 +69,7 @@ class Standbys:
             raise Forked
         self._table[self._table[:, 1].argmin()] = number, pid
         with contextlib.suppress(ProcessLookupError):
-            os.setpgid(pid, pid)  # Leave the worker's group, which is killed when the worker dies.
+            os.setpgid(pid, pid)  # Move the standby out of the process group that dies with us.
 
     def keep_only(self, number: int) -> None:
         """Kill all standbys except the one at checkpoint `number`."""

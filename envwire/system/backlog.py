@@ -20,7 +20,8 @@ from dataclasses import dataclass
 
 from envwire.system import meters
 
-_INTERVAL_S, _ALERT_INTERVAL_S = 0.1, 0.01  # Between checks; the second once a backlog builds up.
+# The time between checks: normally, and while a backlog is building up.
+_INTERVAL_S, _ALERT_INTERVAL_S = 0.1, 0.01
 _FRAME_OVERHEAD = 64  # More bytes than ZeroMQ's framing and encryption add to a frame.
 _TRIM_BYTES = 4 << 20  # When the backlog falls by this much, its memory is returned to the system.
 # SO_LINGER with no timeout closes with a TCP reset. Without a reset, a sender that is blocked on a
@@ -43,7 +44,7 @@ class BacklogLimiter:
         connections: Returns an id for each open connection, by file descriptor. Descriptors are
             reused, so only the id tells two connections apart. Called from the thread.
         on_cut: Called from the thread with the id of a connection that is about to be closed.
-        limit_bytes: The most unread input.
+        limit_bytes: The largest backlog that is allowed.
         shared: If True, the limit is for all connections together, and those with the largest
             backlog are closed first. If False, each connection has the whole limit.
     """

@@ -35,7 +35,7 @@ _F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1, 2, 4
 _FALLOC_FL_KEEP_SIZE, _FALLOC_FL_PUNCH_HOLE = 1, 2
 _LOCKABLE_BYTES = 64 << 10  # The lowest default of `ulimit -l`.
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_ARMING_TIMEOUT_S = 60.0
+_ARMING_TIMEOUT_S = 60.0  # How long a new child may take to set its parent-death signal.
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -226,7 +226,8 @@ def start_child(main: Callable[..., None], arguments: Sequence[Any], ours: Seque
     """Fork a child that runs `main(*arguments)`, and return its pid.
 
     The kernel kills the child when this process dies, even if the child is stopped. The child
-    inherits the sockets and pipes in `arguments`, and closes those in `ours`.
+    inherits the sockets and pipes in `arguments`. `ours` lists the parent's own ends, which the
+    child closes.
     """
     parent = os.getpid()
     armed, arming = Pipe(duplex=False)
@@ -243,8 +244,8 @@ def start_child(main: Callable[..., None], arguments: Sequence[Any], ours: Seque
         with arming:
             if not (pid := os.fork()):
                 run_to_the_end(child)
-        # The child closes the pipe once it has asked for that SIGKILL. If it were stopped before
-        # then, it would outlive us.
+        # Wait until the child closes the pipe, which shows that its parent-death signal is set. A
+        # child that was stopped before that point would outlive us, so it is killed.
         if not armed.poll(_ARMING_TIMEOUT_S):
             os.kill(pid, signal.SIGKILL)
     return pid

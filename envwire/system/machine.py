@@ -39,8 +39,8 @@ def reserve_files(count: int) -> None:
 def keep_freed_memory() -> None:
     """Make glibc's malloc keep and reuse large freed blocks, instead of unmapping them.
 
-    Faulting in fresh pages for each block costs more than filling the block. In return, each thread
-    may keep up to the trim threshold for good, since `malloc_trim` does not release that part.
+    Faulting in fresh pages for each block costs more than filling the block. The price is that each
+    thread may keep up to the trim threshold for good: `malloc_trim` does not release that part.
     """
     with contextlib.suppress(AttributeError):
         for parameter, size in ((_M_MMAP_THRESHOLD, 16 << 20), (_M_TRIM_THRESHOLD, 32 << 20)):

@@ -45,7 +45,7 @@ def memory_file(name: str) -> int:
 
 
 def seal(descriptor: int) -> None:
-    """Does nothing. Only processes of its own user can send a worker memory, so it trusts them."""
+    """Does nothing. A worker trusts the memory that it gets: only its own user can send any."""
 
 
 def is_sealed(descriptor: int) -> bool:

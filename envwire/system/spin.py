@@ -14,7 +14,7 @@ SPIN_S = 0.001
 class Spin:
     """Busy-polls for up to `longest_s` before it blocks.
 
-    It spins only if the previous wait was shorter than that. With `longest_s=0` it never spins.
+    It spins only if the previous wait was shorter than `longest_s`, so with 0 it never spins.
     """
 
     def __init__(self, longest_s: float) -> None:

@@ -37,7 +37,7 @@ class SpaceActions(ActionReader):
         # Copy: an env may modify its action, and arrays in a message are read-only.
         parts = [*map(np.ndarray.copy, self._format.check(arrays, (count,)))]
         for at, leaf in self._ragged:
-            ragged.read(leaf, parts[at])  # Refuses bad bytes before any env moves.
+            ragged.read(leaf, parts[at])  # Raises for malformed bytes before any env is stepped.
         return list(zip(*parts, strict=True))
 
 
@@ -107,7 +107,7 @@ def _rows_of_codes(arrays: list[np.ndarray], count: int) -> tuple[bytes, int]:
 def _frame_codes(arrays: list[np.ndarray], count: int, may_be_empty: bool = False) -> list[bytes]:
     """Return each env's ALE action codes, one per frame, without their padding."""
     raw, width = _rows_of_codes(arrays, count)
-    windows = [raw[at : at + width].rstrip(PADDING) for at in range(0, len(raw), width)]
-    if b"".join(windows).translate(None, _CODES) or not (may_be_empty or all(windows)):
+    codes_by_env = [raw[at : at + width].rstrip(PADDING) for at in range(0, len(raw), width)]
+    if b"".join(codes_by_env).translate(None, _CODES) or not (may_be_empty or all(codes_by_env)):
         raise UsageError("ALE action codes go from 0 to 17; 255 pads a row after its last frame.")
-    return windows
+    return codes_by_env

@@ -187,7 +187,7 @@ class AtariBackend(Backend):
         self._episode.frame = self._game.frame_number()  # Some games play frames while resetting.
 
     def _show_unpooled(self) -> None:
-        """Put the current screen in both screen slots, so that max-pooling has no effect."""
+        """Put the current screen in both of `_screens`, so that max-pooling has no effect."""
         self._game.screen(self._screens[1])
         self._screens[0] = self._screens[1]
 

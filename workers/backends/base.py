@@ -96,7 +96,8 @@ class BatchedBackend(abc.ABC):
     def restore(self, envs: np.ndarray, buffers: np.ndarray, indices: np.ndarray) -> list[int]:
         """Restore states from buffers, without writing observations.
 
-        Returns the positions in `envs` that it could not handle, for their Backends to do.
+        Returns the positions in `envs` that were not restored. The caller must restore those envs
+        through their own Backends.
         """
 
     @abc.abstractmethod
@@ -116,7 +117,8 @@ class Backend(abc.ABC):
     description: Description
     seat_names: list[str] | None = None  # Set for multi-agent envs.
     emulator: str | None = None  # For an Atari game: "console" or "ale".
-    takes_checkpoints = False  # Whether `clone` works before the first reset too.
+    # Whether it supports recovery checkpoints, for which `clone` must work before the first reset.
+    takes_checkpoints = False
     needs_standby = False  # Whether it may have state that `clone` cannot save.
     running = False  # Whether it may be stepped: an episode has begun and has not ended.
 
@@ -126,15 +128,18 @@ class Backend(abc.ABC):
 
     @property
     def is_new(self) -> bool:
-        """Whether the env is unused. If not, an inexact restore is retried on a new instance."""
+        """Whether the env is still as it was built.
+
+        If a restore into a used env turns out inexact, the worker retries it on a new instance.
+        """
         return True
 
     @abc.abstractmethod
     def format(self) -> Format:
-        """Return what decides the spaces, the fields of a row and the form of an action."""
+        """Return the env's Format, which decides its spaces, row fields and action encoding."""
 
     def traits(self) -> dict[str, Any] | None:
-        """Return `Opened.traits`. Only a worker's first env is asked."""
+        """Return the metadata and the spaces' RNG states. Only a worker's first env is asked."""
         return None
 
     @abc.abstractmethod
@@ -165,7 +170,7 @@ class Backend(abc.ABC):
         """Return a state from which any env with the same identity continues identically."""
 
     def check_restore(self, states: list[bytes]) -> None:  # noqa: B027
-        """Raise SnapshotError if the states of one request cannot be restored batched."""
+        """Raise SnapshotError if the states of one request cannot be restored together."""
 
     def can_restore(self, state: bytes, permissions: Permissions) -> bool:
         """Return whether this instance can restore a state. If not, a new one is built for it.

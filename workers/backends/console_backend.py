@@ -86,7 +86,7 @@ class CompiledConsoleBackend(AtariBackend):
         self._write_screen()
 
     def _write_screen(self) -> None:
-        """Write the RGB `screen` field, if it was requested. Compiled code does not."""
+        """Write the RGB `screen` field, if requested. The compiled step leaves it out."""
         if self._shows_screen:
             shown = self._driver.observed()[1] if self._observed else self._driver.show()
             self._game.rgb_palette.take(shown, axis=0, out=self._row["screen"], mode="clip")
@@ -109,8 +109,9 @@ class _BatchedConsoles(BatchedBackend):
             for translator in translators:
                 if translator.waiting:
                     translator.poll()
+            # `step_all` returns 0, or 1 + the index of an env that has no running episode.
             idle = core.step_all(table, total, ctypes.addressof(steps), count)
-            return idle - 1 if idle else None  # 0, or 1 + an env that has no running episode.
+            return idle - 1 if idle else None
 
         return step
 

@@ -33,7 +33,10 @@ class ScriptedFault(BaseException):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class _Fault:
-    """One scripted fault: `kind` happens at the `at`-th call of `during`. None means "all"."""
+    """One scripted fault: `kind` happens at the `at`-th call of `during`.
+
+    `envs` and `generations` say where it happens. None means all of them.
+    """
 
     kind: str
     at: int = 1

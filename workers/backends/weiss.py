@@ -85,7 +85,7 @@ class WeissEnv(gymnasium.Env[Any, Any]):
         self._action = np.zeros(1, np.uint32)
         self._packed = np.zeros((actions, self.action_metadata_size), np.uint16)
         self._unused = library.ACTION_META_UNUSED
-        self.seat = 0  # The seat from whose view the latest observation is.
+        self.seat = 0  # The seat that the latest observation is for.
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

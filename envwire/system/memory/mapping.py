@@ -1,4 +1,4 @@
-"""Maps files and zeros through the C library's `mmap`.
+"""Maps files and anonymous memory through the C library's `mmap`.
 
 Never pass a descriptor to Python's `mmap.mmap`. It keeps a duplicate of the descriptor open, and on
 macOS it first flushes the whole disk cache (F_FULLFSYNC).
@@ -25,7 +25,7 @@ _Mapping = TypeVar("_Mapping", bound=mmap.mmap)
 def map_at(address: int | None, size: int, descriptor: int, flags: int) -> int:
     """Map a file or ZEROS, readable and writable, and return the address. Raises OSError.
 
-    An `address` replaces the mapping there in one step. With None, the system chooses one.
+    Any mapping at `address` is replaced atomically. With None, the system chooses the address.
     """
     flags |= _MAP_FIXED * (address is not None) | mmap.MAP_ANONYMOUS * (descriptor == ZEROS)
     mapped: int = _libc.mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)

@@ -53,12 +53,15 @@ class SplitPages:
         Args:
             needed: By part, the ranges of addresses whose content must stay. They are copied into
                 this process's own memory and the file is emptied, because any private mapping of a
-                file holds all of that file. None leaves the file whole, for others who read it.
+                file holds all of that file. With None, the file keeps its content, for other
+                processes that still read it.
         """
         if (descriptor := self.descriptor) is None:
             return
         mapping.map_at(self._address, self._size, descriptor, mmap.MAP_PRIVATE)
-        self.descriptor = None  # After an interrupt, a second mapping would discard the copies.
+        # Set this before copying: a call repeated after an interrupt must not map the file again,
+        # which would discard the pages already copied.
+        self.descriptor = None
         if needed is not None:
             for index in range(len(self.parts)):  # Part by part, so that memory use never doubles.
                 if all(host.copy_pages(span.start, span.stop) for span in needed.get(index, ())):

@@ -37,11 +37,13 @@ def resources() -> Resources:
 
 
 def obstacle(inherited: Resources, address: Address) -> str | None:
-    """Describe a thread, child, connection, device or shared memory that is not envwire's own.
+    """Describe the first thing that makes a fork unsafe, or return None.
+
+    That is any thread, child, connection, device or shared memory that is not envwire's own.
 
     Args:
         inherited: What was open before any env was imported.
-        address: Where this process listens. Connections to that are envwire's.
+        address: Where this process listens. Connections to this address are envwire's own.
     """
     if thread := next(_foreign_threads(), None):
         return f"a thread ({thread})"
@@ -141,7 +143,7 @@ def _is_connection(descriptor: int, target: str, address: Address) -> bool:
 
 
 def _is_one_way_file(descriptor: int) -> bool:
-    """Say whether it is a file that is only read, or only written, as a log is."""
+    """Say whether the descriptor is a file opened only to read, only to write, or to append."""
     try:
         mode, flags = os.fstat(descriptor).st_mode, fcntl.fcntl(descriptor, fcntl.F_GETFL)
     except OSError:  # It has been closed since.

@@ -38,7 +38,7 @@ def loads(content: bytes) -> Any:
 
 
 def dump_info(info: dict[Any, Any]) -> dict[Any, Any]:
-    """Return an info that can be sent. An entry that pickle refuses goes as its `repr`."""
+    """Return an info that can be sent. An entry that pickle refuses is sent as its `repr`."""
     if values.is_plain(info):
         return info
     try:

@@ -28,7 +28,7 @@ from envwire.workers.backends.gym.state.scope import layers_of
 from envwire.workers.backends.permissions import Permissions
 
 Env = gymnasium.Env[Any, Any]
-# Writing a row's first fields with these takes a quarter of the time that numpy does.
+# Writing a row's first fields with `struct` takes a quarter of the time that numpy needs.
 _OUTCOME, _CHECK = struct.Struct("<d?7x?7x"), struct.Struct("<I")
 _PLAIN_NUMBERS = frozenset({float, int, np.float64, np.float32, np.int64})
 
@@ -55,10 +55,10 @@ class GymBackend(Backend):
         self._flat_obs = spaces.is_array(self.observation_space)
         self._has_masks = env.has_wrapper_attr("action_masks")
         self._action_masks = self._optional("action_masks")
-        self.edits: dict[str, Edit] = {}  # The latest edit of each attribute or method, in order.
+        self.edits: dict[str, Edit] = {}  # The latest `set_attr` or `call` by name, in order.
         self.log = episode_log.EpisodeLog(self._logged_space())
         self.has_episode = False
-        self._seeds_itself: bool | None = None
+        self._seeds_itself: bool | None = None  # Whether the first reset created `np_random`.
         self._is_plain = False  # Whether the observation is one array, with no action mask.
         self._plain_shape = self.observation_space.shape
 
@@ -73,7 +73,7 @@ class GymBackend(Backend):
             spaces.to_data(self.observation_space, with_order=False),
             spaces.to_data(self.action_space, with_order=False),
         ]
-        digest = hashlib.sha256(json.dumps(_stable(traits), sort_keys=True).encode())
+        digest = hashlib.sha256(json.dumps(_as_stable_json(traits), sort_keys=True).encode())
         self.description = Description(
             name=label,
             identity=f"{label}:{digest.hexdigest()[:16]}",
@@ -204,7 +204,8 @@ class GymBackend(Backend):
             self._row["reward"][:] = reward
             reward = self._row["reward"][0]
         _OUTCOME.pack_into(self._bytes, 0, reward, terminated, truncated)
-        # The row holds the previous checksum, so each covers all results since the last seed.
+        # The hashed row still holds the previous checksum. So the checksums form a chain, which
+        # covers all results since the last seeded reset.
         _CHECK.pack_into(self._bytes, _OUTCOME.size, zlib.crc32(self._bytes))
         self.running = not (terminated or truncated)
 
@@ -359,12 +360,12 @@ def _assign(target: np.ndarray, part: Any) -> None:
     )
 
 
-def _stable(value: Any) -> Any:
+def _as_stable_json(value: Any) -> Any:
     """Return JSON data, without the memory addresses that `repr` would show."""
     if isinstance(value, Mapping):
-        return {str(key): _stable(item) for key, item in value.items()}
+        return {str(key): _as_stable_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_stable(item) for item in value]
+        return [_as_stable_json(item) for item in value]
     if isinstance(value, np.ndarray | np.generic):
-        return _stable(value.tolist())
+        return _as_stable_json(value.tolist())
     return value if isinstance(value, str | int | float | None) else type(value).__name__

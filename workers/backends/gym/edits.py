@@ -13,7 +13,7 @@ from envwire.protocol.errors import ProtocolError
 from envwire.system.processes import pickles
 
 _MAX_BYTES = 1 << 19
-# Methods that learners call all the time, and that are known to change nothing.
+# Methods that trainers call often and that change nothing. Their calls are not recorded as edits.
 QUERIES = (
     *("action_masks", "action_metadata", "has_wrapper_attr"),
     *("compute_reward", "compute_terminated", "compute_truncated"),

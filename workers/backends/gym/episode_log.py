@@ -68,8 +68,9 @@ class EpisodeLog:
 
     The blob is an edit, or the `Start` of an earlier episode.
 
-    An action is, for each leaf, its item size in one byte and its raw bytes. The size has _FLOATS
-    added if a Box of integers was given floats. A leaf of no fixed size is as in `ragged`.
+    An action is stored leaf by leaf: one byte for the dtype's item size, then the raw bytes. The
+    flag _FLOATS is added to the size if a Box of integers was given floats. A leaf of no fixed size
+    is serialized as `ragged` describes.
     """
 
     def __init__(self, action_space: spaces.Space) -> None:

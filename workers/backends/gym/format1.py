@@ -53,9 +53,9 @@ def restore(
                 f"{name} is not deterministic, or keeps state across episodes, which a snapshot of "
                 "version 0.1 does not hold: its replay led elsewhere. Reset the env."
             )
-    if stuck := _set_attributes(layers, saved.get("attributes", []), may_set):
+    if denied := _set_attributes(layers, saved.get("attributes", []), may_set):
         raise NotDeterministicError(
-            f"{name} has changed {stuck} since a method set them, and they cannot be put back. "
+            f"{name} has changed {denied} since a method set them, and they cannot be put back. "
             "Have the daemon's operator list them with --allow-attribute."
         )
 
@@ -64,7 +64,7 @@ def _set_attributes(
     layers: list[Any], saved: list[Any], may_set: Callable[[str], bool]
 ) -> list[str]:
     """Set the saved attributes. Return the names of those that differ but may not be set."""
-    stuck = []
+    denied = []
     for depth, name, crc, blob in saved:
         attributes = vars(layers[depth])
         if blob is not None and may_set(name):
@@ -73,5 +73,5 @@ def _set_attributes(
         with contextlib.suppress(Error):
             if zlib.crc32(values.to_blob(attributes.get(name))) == crc:
                 continue
-        stuck.append(name)
-    return stuck
+        denied.append(name)
+    return denied

@@ -38,7 +38,9 @@ if TYPE_CHECKING:
     from envwire.workers.backends.gym.backend import GymBackend
 
 FORMAT = 2
-_BLOBS = ("state", "start_state", "native")  # They travel as arrays, which may be large.
+# A snapshot's byte strings: the env's plain data, the same from before the first replayed reset,
+# and what a CloneableEnv's `clone_state` returned. They are stored as arrays, which may be large.
+_BLOBS = ("state", "start_state", "native")
 Saved = dict[str, Any]
 
 
@@ -130,15 +132,16 @@ class Snapshots:
     def check_neighbors(self, states: list[Saved]) -> None:
         """Refuse states whose globals would change the future of other envs, or depend on theirs.
 
-        `states` are all that one request restores.
+        The envs of one worker ("neighbors") share module and class globals. `states` are all the
+        states that one request restores.
         """
         current = [each for each in states if "state" in each]
         envs = self._backend.envs_in_worker
-        is_packed_alike = all(each.get("envs", envs) == envs for each in current)
-        if envs == 1 and is_packed_alike:
+        same_envs_per_worker = all(each.get("envs", envs) == envs for each in current)
+        if envs == 1 and same_envs_per_worker:
             return
         found = [self.tracker.conflicts(each["state"], each["changed_globals"]) for each in current]
-        is_whole_worker = len(current) == envs and is_packed_alike
+        is_whole_worker = len(current) == envs and same_envs_per_worker
         if any(found) and not (is_whole_worker and all(each == found[0] for each in found)):
             raise SnapshotError(
                 f"The envs of a worker share {min(key for each in found for key in each)}, so they "
@@ -147,15 +150,15 @@ class Snapshots:
             )
 
     def needs_new_env(self, saved: Saved) -> bool:
-        """Say whether this env has had an edit or a first reset that a restore cannot undo."""
+        """Say whether this env must be rebuilt: a restore cannot undo its edit or first reset."""
         backend = self._backend
         if saved["format"] == format1.FORMAT:
             return bool(backend.edits)
-        is_unstarted = backend.has_episode and not saved["has_episode"]
-        return is_unstarted or bool("native" in saved and backend.edits and not saved["edits"])
+        undoes_reset = backend.has_episode and not saved["has_episode"]
+        return undoes_reset or bool("native" in saved and backend.edits and not saved["edits"])
 
     def restore(self, saved: Saved) -> None:
-        backend, followed = self._backend, True
+        backend, replay_matched = self._backend, True
         self._last_read = None, {}
         self.tracker.read_at_next_reset()
         if saved["format"] == format1.FORMAT:
@@ -171,12 +174,12 @@ class Snapshots:
             self.tracker.load(saved["state"], check=False)
             self._native.restore_state(saved["native"])
         else:
-            followed = self._replay(saved)
+            replay_matched = self._replay(saved)
         if differences := self._without_cloneable_paths(self.tracker.load(saved["state"]), saved):
             raise NotDeterministicError(
                 f"This env cannot be restored exactly: {self._explain(differences)}"
             )
-        if not followed and _replay_must_match(saved):
+        if not replay_matched and _replay_must_match(saved):
             raise NotDeterministicError(
                 "This env cannot be restored exactly: a replay from its saved state gave other "
                 "results, so they depend on something that a snapshot does not hold, such as the "
@@ -202,8 +205,8 @@ class Snapshots:
             return None
 
         check = replay()
-        followed = check == saved["check"] or not saved["has_episode"]
-        if not followed and (saved["needs_replay"] or replay() != check):
+        replay_matched = check == saved["check"] or not saved["has_episode"]
+        if not replay_matched and (saved["needs_replay"] or replay() != check):
             unwritten = self.tracker.load(saved["start_state"] or saved["state"])
             hint = f" Or the cause is that {self._explain(unwritten)}" if unwritten else ""
             raise NotDeterministicError(
@@ -217,7 +220,7 @@ class Snapshots:
                 f"This env cannot be restored exactly: {tracker.explain_outlived(old)}"
             )
         backend.log.load(saved["episode"])
-        return followed
+        return replay_matched
 
     def _without_cloneable_paths(self, paths: list[str], saved: Saved) -> list[str]:
         """Drop the paths within a CloneableEnv, whose `restore_state` is responsible for them."""
@@ -225,8 +228,8 @@ class Snapshots:
             return paths
         core = type(self._core).__name__
         edited = {f"{core}.{Edit.from_blob(blob).name}" for blob in saved["edits"]}
-        theirs = (f"{core}.", "class ", "module ")
-        return [path for path in paths if path in edited or not path.startswith(theirs)]
+        cloneable = (f"{core}.", "class ", "module ")
+        return [path for path in paths if path in edited or not path.startswith(cloneable)]
 
     def _explain(self, paths: list[str]) -> str:
         denied = [path for path in paths if not self.tracker.is_allowed(path)]

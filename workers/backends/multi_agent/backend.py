@@ -20,7 +20,7 @@ from envwire.workers.backends.gym.backend import GymBackend, write_observation
 
 @dataclass(slots=True, kw_only=True)
 class Turn:
-    """The outcome of a reset or a step. The collections hold seats, and the dicts go by seat.
+    """The outcome of a reset or a step. Collections hold seat indices, and dicts are keyed by them.
 
     A seat that has no entry in `obs` keeps its last observation.
     """

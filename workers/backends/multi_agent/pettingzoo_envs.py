@@ -104,10 +104,10 @@ class AECEnvAdapter(_PettingZooAdapter):
         return self._turn()
 
     def _turn(self) -> Turn:
-        env, seats = self._env, self._seats  # Attribute reads pass through all wrappers: do few.
-        ended: list[int] = []
-        cut: list[int] = []
-        turn = Turn(alive=(), acting=(), terminated=ended, truncated=cut)
+        env, seats = self._env, self._seats  # Each read of `env.x` goes through all its wrappers.
+        terminated_seats: list[int] = []
+        truncated_seats: list[int] = []
+        turn = Turn(alive=(), acting=(), terminated=terminated_seats, truncated=truncated_seats)
         for _ in range(len(seats) + 1):
             # `rewards` has the latest step's reward for every agent, including those that wait.
             for agent, reward in env.rewards.items():
@@ -119,8 +119,8 @@ class AECEnvAdapter(_PettingZooAdapter):
                     alive.append(agent)
                 elif seats[agent] not in self.ended:
                     self.ended.add(seats[agent])
-                    ended += [seats[agent]] * bool(terminated[agent])
-                    cut += [seats[agent]] * bool(truncated[agent])
+                    terminated_seats += [seats[agent]] * bool(terminated[agent])
+                    truncated_seats += [seats[agent]] * bool(truncated[agent])
                     self._note(turn, agent, env.observe(agent), infos.get(agent))
             if not alive:
                 return turn

@@ -12,7 +12,10 @@ _BOTH = (0, 1)
 
 
 class MultiAgentWeiss(MultiAgentEnv):
-    """weiss-sim observes only for the seat to move, so the other keeps its last observation."""
+    """Both seats of a WeissEnv.
+
+    weiss-sim gives an observation only to the seat that moves next. The other keeps its last one.
+    """
 
     def __init__(self, game: WeissEnv) -> None:
         assert game.spec is not None

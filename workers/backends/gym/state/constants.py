@@ -66,7 +66,10 @@ def _is_unchanged(constant: Constant) -> bool:
 
 
 def _containers_in(value: Any) -> list[Any] | None:
-    """Return None unless `value` is plain data, without cycles and without views of arrays."""
+    """Return `value` and the mutable containers within it.
+
+    Returns None unless `value` is plain data, without cycles and without views of arrays.
+    """
     if type(value) not in _CONTAINERS:
         return None
     parts, seen = [value], set()

@@ -35,7 +35,7 @@ def is_generator(kind: type) -> bool:
 
 
 def class_of(generator: Any) -> str:
-    """Return what `new` needs to make a generator of the same kind."""
+    """Return a generator's kind, such as "Generator:PCG64", from which `new` makes another."""
     inner = generator.bit_generator if isinstance(generator, np.random.Generator) else generator
     return f"{type(generator).__name__}:{type(inner).__name__}"
 

@@ -26,7 +26,7 @@ _IGNORED = (
     "gymnasium.envs.mujoco.mujoco_rendering.",
     "stable_baselines3.common.monitor.ResultsWriter",
 )
-# These stand for something outside of this process's memory, whatever their attributes say.
+# Opaque types: their real state is not in their attributes, so it cannot be read or written.
 _OPAQUE = (
     *("threading.Thread", "subprocess.", "multiprocessing.", "concurrent.", "socket."),
     *("ctypes.CDLL", "zmq.", "asyncio.", "builtins.generator", "pymunk."),
@@ -36,7 +36,7 @@ IGNORED_ATTRIBUTES = frozenset(
     {"render_mode", "_ezpickle_args", "_ezpickle_kwargs", "_saved_kwargs", "_cached_spec"}
     | {"tile_cache", "_value2member_map_"}  # MiniGrid's, and that of `enum`.
 )
-# Calling one of these with the arguments that its `__reduce__` gives is safe, whatever they are.
+# Types that a restore may construct from stored `__reduce__` arguments: any arguments are safe.
 REBUILDABLE = (
     *(complex, range, slice, bytearray, itertools.count, decimal.Decimal, fractions.Fraction),
     *(datetime.date, datetime.time, datetime.datetime, datetime.timedelta, datetime.timezone),
@@ -85,7 +85,7 @@ def slots_of(kind: type) -> tuple[str, ...]:
 
 
 def is_pure_python(kind: type) -> bool:
-    """Say whether an instance's attributes are all that it holds."""
+    """Say whether an instance keeps all its state in Python attributes, and none in C fields."""
 
     class Empty:
         pass
@@ -99,7 +99,7 @@ def is_pure_python(kind: type) -> bool:
 
 @per_type
 def defines_its_state(kind: type) -> bool:
-    """Say whether a class tells pickle what its state is, which leaves its caches out."""
+    """Say whether a class customizes its pickling. Such a pickle leaves out the class's caches."""
     # An env's pickle often holds only its constructor's arguments.
     if any(base.__name__ in ("EzPickle", "Env") for base in kind.__mro__):
         return False
@@ -116,8 +116,9 @@ def is_known(kind: type) -> bool:
 def parts_of(value: Any) -> list[Any]:
     """Return values that together describe a native object. Raises Exception if there are none.
 
-    A part that the object really holds, such as a tensor's memory, is restored in place. Any other
-    is a copy, and can only show whether a replay has brought the object to the same state.
+    A native object is one that its Python attributes do not describe, such as a C extension's. A
+    part that the object really holds, such as a tensor's memory, is restored in place. Any other
+    part is a copy, and can only show whether a replay has brought the object to the same state.
     """
     for base in type(value).__mro__:
         if describe := _DESCRIPTIONS.get(name_of(base)):
@@ -129,7 +130,10 @@ def parts_of(value: Any) -> list[Any]:
 
 
 def _mujoco_model(model: Any) -> list[Any]:
-    """Save a model's float arrays, such as masses. Only hash the rest: integers index memory."""
+    """Save a model's float arrays, such as masses, and only a hash of its other fields.
+
+    MuJoCo uses the integer fields as indices into memory, so a snapshot must not set them.
+    """
     fields = _mujoco_fields(model) | {f"opt.{k}": v for k, v in _mujoco_fields(model.opt).items()}
     floats = [v for v in fields.values() if isinstance(v, np.ndarray) and v.dtype.kind == "f"]
     rest = [v for v in fields.values() if not (isinstance(v, np.ndarray) and v.dtype.kind == "f")]

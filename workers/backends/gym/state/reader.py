@@ -76,7 +76,7 @@ class Reader:
         self.trees: dict[int, Tree] = {}  # By the id of an object.
         self._paths: dict[int, str] = {}
         for place, layer in enumerate(layers):
-            self._note(layer, type(layer).__name__ + "'" * _repeats(layers, place))
+            self._note(layer, type(layer).__name__ + "'" * _same_name_count(layers, place))
         for namespace in self.scope:
             self._read_namespace(namespace)
         origin.is_complete = True
@@ -96,11 +96,11 @@ class Reader:
             raise
         except Exception as error:  # For example, objects may be nested too deeply.
             raise SnapshotError(f"{name} cannot be read ({error!r:.200})") from None
-        if namespace.is_shared:  # A replay rebuilds no global, so its native objects do not count.
+        if namespace.is_shared:  # A replay does not rebuild globals, so ignore their native types.
             self.has_native = had_native
         self.origin.present.setdefault(name, set(namespace.attributes))
-        at_first = self.origin.described.setdefault(name, set(found))
-        found |= dict.fromkeys(at_first - namespace.attributes.keys(), trees.PACKED_DELETED)
+        original_names = self.origin.described.setdefault(name, set(found))
+        found |= dict.fromkeys(original_names - namespace.attributes.keys(), trees.PACKED_DELETED)
         self.namespaces[name] = namespace
         if found or not namespace.is_shared:
             self.attributes[name] = found
@@ -142,7 +142,10 @@ class Reader:
         return tree
 
     def _is_own_path(self, file_path: Any, path: str) -> bool:
-        """Return whether this is a file path that the env was made with. A slash is not enough."""
+        """Return whether the attribute at `path` still holds a file path from the env's creation.
+
+        Text does not count as a file path just because it contains a slash.
+        """
         if not self.origin.is_complete and _looks_like_a_path(file_path):
             self.origin.file_paths[path] = file_path
         return bool(self.origin.file_paths.get(path) == file_path)
@@ -308,7 +311,7 @@ def is_ignored(value: Any) -> bool:
 
 
 def _may_hold_state(name: str, value: Any) -> bool:
-    """Say whether a class's or module's attribute is data, or a function that keeps some."""
+    """Say whether a class's or module's attribute is data, or a function that holds data."""
     if functions := functions_in(value):
         is_renamed = type(value) is types.FunctionType and value.__name__ != name
         return any(map(_has_state, functions)) or (is_renamed and not name.startswith("__"))
@@ -329,7 +332,7 @@ def _looks_like_a_path(value: str | pathlib.PurePath) -> bool:
 
 
 def _is_bound(value: Any) -> bool:
-    """Say whether it is a method of some object, as `random.randint` is."""
+    """Say whether `value` is a method bound to an instance, as `random.randint` is."""
     is_method = isinstance(value, types.MethodType | types.BuiltinMethodType)
     return is_method and not isinstance(value.__self__, types.ModuleType | type | None)
 
@@ -343,7 +346,7 @@ def _has_state(function: types.FunctionType) -> bool:
     return any(is_local or not isinstance(each, int | float | str | None) for each in defaults)
 
 
-def _repeats(layers: list[Any], place: int) -> int:
+def _same_name_count(layers: list[Any], place: int) -> int:
     return sum(type(each).__name__ == type(layers[place]).__name__ for each in layers[:place])
 
 

@@ -73,7 +73,7 @@ class Scope:
         self._found: list[Namespace] = []
         self.has_own_code = False
         self.compiled_modules: set[str] = set()  # Own extension modules, which may hide state.
-        self.definitions: dict[str, Any] = {}  # The classes and functions that were met, by name.
+        self.definitions: dict[str, Any] = {}  # Classes and functions seen by `meet`, by name.
         self._met: set[int] = set()
         self._libraries: set[str] = set()  # The other packages that the env's code refers to.
 
@@ -95,7 +95,7 @@ class Scope:
         return self._is_own_module(name, file) and not _is_compiled(file)
 
     def belongs_to_a_library(self, value: Any) -> bool:
-        """Say whether `value` is among the globals of a library, such as a level's map."""
+        """Say whether `value` is among a library's globals, as a built-in level's map may be."""
         return any(id(value) in _globals_of(name, len(sys.modules)) for name in self._libraries)
 
     def meet(self, value: Any) -> None:

@@ -17,11 +17,12 @@ from envwire.workers.backends.gym.state.scope import GLOBAL_GENERATORS
 from envwire.workers.backends.gym.state.writer import Writer, added_since
 
 MAX_STATE_BYTES, _MAX_COMPRESSED_BYTES = 64 << 20, 16 << 20
-# The state is recorded before only some resets, so that recording takes 2% of the time. A restore
-# replays all episodes since the last recording.
+# The state is recorded before only some resets. The interval is 50 times a recording's duration, so
+# recording takes 2% of the time. A restore replays all episodes since the last recording.
 _INTERVAL_PER_COST, _MAX_INTERVAL_S = 50, 20.0
 _FIRST_RESETS = 3  # Always record before these resets, to find objects that outlive an episode.
-# Attributes of Gymnasium's and PettingZoo's base classes. Even a daemon saves these, if simple.
+# Attributes of Gymnasium's and PettingZoo's base classes. A daemon saves these without the
+# operator's permission, if their values pass `trees.is_simple`.
 _BOOKKEEPING = frozenset(
     {"_np_random", "_np_random_seed", "_has_reset", "_elapsed_steps", "_skip_agent_selection"}
 )
@@ -31,15 +32,16 @@ _REMEDY = (
 )
 
 # Digests of the state that all envs of this process share, from before any env changed it.
-_untouched: dict[str, bytes] = {}
+_baselines: dict[str, bytes] = {}
 
 
 class StateTracker:
     """Saves and loads the state of one env and its wrappers, and records it before resets.
 
     Args:
-        layers: Its wrappers, and the env itself.
-        may_set: Whether the client may read and set an attribute. Others are only compared.
+        layers: The env's wrappers, outermost first, and the env itself.
+        may_set: Whether the client may read and set an attribute. Other attributes are stored as
+            hashes, and only compared.
     """
 
     def __init__(self, layers: list[Any], may_set: Callable[[str], bool]) -> None:
@@ -61,7 +63,10 @@ class StateTracker:
         self.skipped = skipped
 
     def can_wait(self, envs_in_worker: int) -> bool:
-        """Say whether this reset may do without `before_reset`, if the log keeps the episode."""
+        """Say whether this reset may skip recording the state (`before_reset`).
+
+        The caller must then keep the finished episode in the log, so that a restore can replay it.
+        """
         if self.at_reset is None or not self._reads_at_reset or self._resets < _FIRST_RESETS:
             return False
         interval_s = self._read_cost_s * _INTERVAL_PER_COST * envs_in_worker
@@ -72,7 +77,7 @@ class StateTracker:
         self._read_at = -math.inf
 
     def before_reset(self) -> None:
-        """Keep the state that a replay must start from, if the env needs that."""
+        """Record the current state in `at_reset`, if the env's replays must start from it."""
         if self._is_replaying:
             return
         began = time.monotonic()
@@ -109,7 +114,7 @@ class StateTracker:
             self._reads_at_reset = live is not None and _needs_start_state(live)
 
     def save(self, has_episode: bool) -> dict[str, Any]:
-        """Return the entries of a snapshot that describe the state, or say what is `lost`."""
+        """Return the snapshot's entries for the state, or `{"lost": reason}` if saving fails."""
         try:
             state = self._serialize(live := self._read())
         except SnapshotError as error:
@@ -136,12 +141,12 @@ class StateTracker:
         return _differences(*_deserialize(state), live) if was_written else []
 
     def _write(self, state: bytes, live: Reader) -> bool:
-        """Return False if `live` equals the state already."""
+        """Write the state to the env. Return False if `live` already equals it."""
         attributes, generators = _deserialize(state)
         if not _differences(attributes, generators, live):
             return False
         writer = Writer(live, self._may_set)
-        writer.write_attributes(attributes, self._may_carry)
+        writer.write_attributes(attributes, self._may_store)
         writer.write_generators(generators)
         return True
 
@@ -157,9 +162,10 @@ class StateTracker:
         return self._outlived(self._read(), is_known=True)
 
     def conflicts(self, state: bytes, changed: list[str]) -> dict[str, bytes]:
-        """Return the globals in use whose saved values are not the live ones, with those values.
+        """Return the saved values of the globals that restoring `state` would overwrite.
 
-        `changed` names the globals that were in use when the state was saved.
+        Only globals that an env has changed count: either by now, or before the state was saved.
+        `changed` names the latter.
         """
         live, (attributes, generators) = self._read(), _deserialize(state)
         saved = {f"{n}.{key}": v for n, each in attributes.items() for key, v in each.items()}
@@ -171,19 +177,19 @@ class StateTracker:
         """After `load`, take the loaded globals as the baseline, except for those in `changed`."""
         for name, packed in self._loaded_globals.items():
             if name not in changed:
-                _untouched[name] = trees.digest(packed)
+                _baselines[name] = trees.digest(packed)
 
     def is_allowed(self, path: str) -> bool:
         return bool(self._may_set(path.rpartition(".")[2]))
 
-    def _may_carry(self, name: str, packed: bytes) -> bool:
+    def _may_store(self, name: str, packed: bytes) -> bool:
         return self._may_set(name) or (name in _BOOKKEEPING and trees.is_simple(packed))
 
     def _read(self) -> Reader:
         self._origin.constants.check()
         live = Reader(self._layers, self.skipped, self._origin)
-        for name in live.shared.keys() - _untouched.keys():
-            _untouched[name] = trees.digest(live.shared[name])
+        for name in live.shared.keys() - _baselines.keys():
+            _baselines[name] = trees.digest(live.shared[name])
         return live
 
     def _try_read(self) -> Reader | None:
@@ -195,7 +201,11 @@ class StateTracker:
             return None
 
     def _outlived(self, live: Reader, is_known: bool = False) -> list[str]:
-        """Describe the opaque objects that predate the reset, or all if that was not recorded."""
+        """Describe the opaque objects that are older than the recorded reset.
+
+        If no reset was recorded, describe all opaque objects. `is_known` says that
+        `_opaque_at_reset` is valid even so, as it is after a replay.
+        """
         return [
             f"{path} (a {name_of(type(each))})"
             for path, each in live.opaque.items()
@@ -204,7 +214,7 @@ class StateTracker:
 
     def _serialize(self, live: Reader) -> bytes:
         attributes = {
-            name: {k: v if self._may_carry(k, v) else trees.hidden(v) for k, v in found.items()}
+            name: {k: v if self._may_store(k, v) else trees.hidden(v) for k, v in found.items()}
             for name, found in live.attributes.items()
             if name != GLOBAL_GENERATORS
         }
@@ -233,7 +243,7 @@ def explain_difference(path: str) -> str:
 def _needs_start_state(live: Reader) -> bool:
     """Return whether a replay needs the exact state from before the reset, to rebuild the rest.
 
-    Code that we do not know may depend on what no tree holds: the order of a set, or an image. In
+    Unknown code may depend on what a snapshot does not hold, such as a set's order or an image. In
     Gymnasium's own envs, MuJoCo and ALE depend on `np_random` and the actions alone.
     """
     return live.scope.has_own_code or live.has_native or _needs_replay(live)
@@ -245,7 +255,7 @@ def _needs_replay(live: Reader) -> bool:
 
 
 def _changed_globals(live: Reader) -> list[str]:
-    return [name for name, value in live.shared.items() if trees.digest(value) != _untouched[name]]
+    return [name for name, value in live.shared.items() if trees.digest(value) != _baselines[name]]
 
 
 def _deserialize(state: bytes) -> tuple[dict[str, dict[str, bytes]], dict[str, bytes]]:

@@ -62,7 +62,7 @@ def digest(content: Any) -> bytes:
 
 
 def hidden(packed: bytes) -> bytes:
-    """Return a tree that can be compared with this one, and does not show its value."""
+    """Replace a packed tree by its hash, which `match` can compare but which hides the value."""
     return packed if packed == PACKED_IGNORED else pack([DIGEST, digest(packed)])
 
 

@@ -1,11 +1,12 @@
 """Makes an env's live objects match stored trees, as far as it can.
 
-Objects are changed in place wherever the live one fits, since native code may refer to them, but
-never an object among another library's globals. What cannot be written is left as it is, and the
-caller finds it by reading the env again.
+A live object of the right type and shape is changed in place, since native code may refer to it.
+But an object among another library's globals is never changed. What cannot be written is left as it
+is, and the caller finds it by reading the env again.
 
-A tree may come from a file, so it never imports a module or calls a constructor that it names. The
-only objects that are made are plain data, and bare instances of classes that the env already uses.
+A tree may come from an untrusted file, so the writer never imports a module or calls a constructor
+that the tree names. It makes only plain data, and bare instances of classes that the env already
+uses.
 """
 
 from __future__ import annotations
@@ -59,11 +60,11 @@ class Writer:
         # The ids of the live objects that are already reused. Each may hold only one stored object.
         self._taken = {id(each.owner) for each in live.namespaces.values()}
 
-    def write_attributes(self, saved: Attributes, may_carry: Callable[[str, bytes], bool]) -> None:
-        """Write each saved attribute for which `may_carry(name, packed_tree)` is true."""
+    def write_attributes(self, saved: Attributes, may_write: Callable[[str, bytes], bool]) -> None:
+        """Write each saved attribute for which `may_write(name, packed_tree)` is true."""
         for name, namespace in self._live.namespaces.items():
             stored = saved.get(name, {})
-            for attribute in (key for key in sorted(stored) if may_carry(key, stored[key])):
+            for attribute in (key for key in sorted(stored) if may_write(key, stored[key])):
                 old = namespace.attributes.get(attribute, _ABSENT)
                 if stored[attribute] != trees.PACKED_DELETED:
                     tree = trees.unpack(stored[attribute])
@@ -73,7 +74,7 @@ class Writer:
                     namespace.delete(attribute)
             for attribute in added_since(saved, self._live, name):
                 is_new = attribute not in self._origin.present[name]
-                if is_new and may_carry(attribute, trees.PACKED_DELETED):
+                if is_new and may_write(attribute, trees.PACKED_DELETED):
                     namespace.delete(attribute)
 
     def write_generators(self, states: dict[str, bytes]) -> None:
@@ -90,7 +91,7 @@ class Writer:
             return old
 
     def _write(self, tree: Tree, old: Any, path: str) -> Any:
-        """Return the value that the tree describes, which is `old` if that could be changed."""
+        """Return the value that the tree describes, reusing the live value `old` if possible."""
         if old is not _ABSENT and reader.is_ignored(old):
             return old
         if type(tree) is not list:
@@ -107,7 +108,7 @@ class Writer:
         live = self._live.trees.get(id(old), tree)
         return live != tree and self._live.scope.belongs_to_a_library(old)
 
-    def _check_reach(self, path: str) -> None:
+    def _check_reference(self, path: str) -> None:
         """Refuse a reference to an object within an attribute that may not be set."""
         if not self._may_set_all:
             starts = (f"{name}." for name in self._live.namespaces)
@@ -116,7 +117,7 @@ class Writer:
                 raise _UnwritableError
 
     def _items(self, items: list[Tree], old: list[Any], path: str) -> list[Any]:
-        """Raises _UnwritableError if an item has no live value and cannot be made."""
+        """Write each item. Raises _UnwritableError if one has no live value and cannot be made."""
         old = old + [_ABSENT] * (len(items) - len(old))
         new = [self._try(item, old[at], f"{path}[{at}]") for at, item in enumerate(items)]
         if any(each is _ABSENT for each in new):
@@ -124,7 +125,7 @@ class Writer:
         return new
 
     def _take(self, old: Any, fits: bool, path: str, make: Callable[[], Any]) -> Any:
-        """Return `old` if it fits and is free, or else a new object."""
+        """Return `old` if it fits and is neither reused already nor a constant. Else `make()`."""
         is_free = id(old) not in self._taken and not self._origin.constants.find(old)
         self._objects[path] = value = old if fits and is_free else make()
         self._taken.add(id(value))
@@ -153,14 +154,14 @@ class Writer:
         return old
 
     def _alias(self, old: Any, path: str, first: str) -> Any:
-        self._check_reach(first)
+        self._check_reference(first)
         return self._objects[first]
 
     def _file_path(self, old: Any, path: str) -> Any:
         return self._origin.file_paths[path]
 
     def _constant(self, old: Any, path: str, *place: Any) -> Any:
-        self._check_reach(place[0])
+        self._check_reference(place[0])
         return self._origin.constants.part(*place)
 
     def _named(self, old: Any, path: str, name: str) -> Any:
