@@ -1,6 +1,6 @@
 """Finds the first instruction in which the console and ALE differ, for `envwire verify --trace`.
 
-Single-stepping is slow, so the random play of `verification` is repeated twice. The first pass
+Single-stepping is slow, so the random play of `verification` is run in two passes. The first pass
 compares the CPUs at the end of every frame, to find the first frame that differs. The second pass
 steps ALE through that frame, and the console's interpreter is then stepped through it too.
 """
@@ -73,9 +73,9 @@ class _Replay(Driver):
         self.frame, self._stepped_frame = 0, stepped_frame
         self.ale_steps: list[CpuState] = []
         self._ale_frames = itertools.count(1)
-        self._ale_ends = collections.deque[
-            CpuState
-        ]()  # ALE plays first, and a reset is many frames.
+        # ALE's state at the end of each frame that the console has yet to play. ALE plays first,
+        # and is many frames ahead after a reset.
+        self._ale_ends = collections.deque[CpuState]()
         self._comparison = comparison = Comparison(rom, mode, difficulty)
         comparison.consoles["interpreter, drawing"] = ConsoleEmulator(rom, mode, difficulty, self)
         self._ale_cpu = AleCpu(comparison.ale.ale, rom.name)

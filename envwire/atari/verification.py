@@ -83,17 +83,17 @@ class Comparison:
 
     def play_randomly(self, frames: int, seed: int) -> None:
         """Reset, and play at least `frames` frames of random actions, drawn from all 18."""
-        rng, age, action, until = random.Random(seed), 0, 0, self.frames + frames
+        rng, game_steps, action, until = random.Random(seed), 0, 0, self.frames + frames
         self.restart()
         # In some modes a game is over as soon as it begins, and `self.frames` never grows. The
         # bound on resets ends the loop then.
         while self.frames < until and self.resets < frames // _RESET_FRAMES + 2:
             if rng.random() < 0.5:
                 action = rng.choice(rng.choice([self.ale.minimal_actions, range(len(NAMES))]))
-            age += 1
-            if self.step(bytes([action]) * FRAMES_PER_STEP) or age == _MAX_STEPS_PER_GAME:
+            game_steps += 1
+            if self.step(bytes([action]) * FRAMES_PER_STEP) or game_steps == _MAX_STEPS_PER_GAME:
                 self.restart()
-                age = 0
+                game_steps = 0
 
     def _play_consoles(
         self, way: str, codes: bytes, outcome: tuple[Any, ...], screens: np.ndarray

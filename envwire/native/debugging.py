@@ -27,7 +27,7 @@ _STT_FUNC, _STB_GLOBAL = 2, 1  # The low and the high four bits of an exported f
 
 
 def write_perf_map(object_file: bytes, address_of: Callable[[str], int]) -> None:
-    """List the functions of a linked ELF file in /tmp/perf-PID.map, here and in later forks."""
+    """List the functions of a linked ELF file in /tmp/perf-PID.map. Later forks do the same."""
     sections = {s.name(): s.data() for s in llvm.ObjectFileRef.from_data(object_file).sections()}
     functions, text_address = [], 0
     for name_at, info, _, _, offset, size in _ELF_SYMBOL.iter_unpack(sections[b".symtab"]):
@@ -57,7 +57,7 @@ def emit_bounds_check(index: Int, last_valid: int) -> None:
     message = ir.GlobalVariable(module, content.type, module.get_unique_name("message"))
     message.initializer, message.global_constant = content, True
     message.linkage, message.type = "private", POINTER
-    # A call, unlike a branch, leaves the caller's basic blocks as they are without checks.
+    # The check is a call, not a branch, so the caller has the same basic blocks as without it.
     check = module.globals.get("check_bounds") or _define_check_bounds(module)
     builder.call(check, [raw(index), raw(last_valid), message])
 

@@ -94,5 +94,5 @@ def _locked(path: Path) -> Iterator[None]:
         with contextlib.suppress(OSError, NotImplementedError):
             stack.enter_context(filelock.FileLock(path, timeout=_LOCK_TIMEOUT_S, mode=0o600))
         yield
-    with contextlib.suppress(OSError):  # A process that still waits for it will find the result.
+    with contextlib.suppress(OSError):  # A process still waiting for the lock will find the result.
         path.unlink()

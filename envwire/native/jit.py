@@ -55,7 +55,8 @@ def _optimized_ir(write: Writer, machine: Any) -> Any:
     written.triple, written.data_layout = machine.triple, str(machine.target_data)
     write(written)
     # On x86-64, `link` puts the address of memcpy in a writable table (the GOT), but reserves a
-    # writable page only if the module has writable data. Without that page it aborts: add a byte.
+    # writable page only if the module has writable data. Without that page LLVM aborts, so we add
+    # one writable byte.
     writable = ir.GlobalVariable(written, ir.IntType(8), "writable")
     writable.initializer, writable.linkage = writable.value_type(1), "internal"
     module = llvm.parse_assembly(str(written))
@@ -71,7 +72,7 @@ def _optimized_ir(write: Writer, machine: Any) -> Any:
 
 
 def link(code: bytes) -> SymbolLookup:
-    """Load an object file into this process, for good. Return a lookup of its functions."""
+    """Load an object file into this process permanently. Return a lookup of its functions."""
     # `use_lmm` selects llvmlite's memory manager, which maps code and constants as one block.
     # LLVM's default maps them apart, and aborts if a buffer of over 2 GB ends up between them.
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(*_host()), use_lmm=True)

@@ -26,7 +26,8 @@ from envwire.native.values import Value
 # is checked: an argument of the wrong type can crash the process.
 Exports = Mapping[Body, tuple[Any, ...]]
 
-_AS_INT, _AS_ARRAY, _AS_BYTES = range(3)  # How the trampoline converts an argument.
+# How `_trampoline`, the C entry point that all the builtins share, converts an argument.
+_AS_INT, _AS_ARRAY, _AS_BYTES = range(3)
 _BUFFER_TYPES = {np.ndarray: _AS_ARRAY, bytes: _AS_BYTES}
 _MAX_ARGUMENTS, _METH_FASTCALL = 8, 0x80
 _BYTES_DATA_OFFSET = bytes.__basicsize__ - 1  # Where a `bytes` object's content begins.

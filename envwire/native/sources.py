@@ -27,7 +27,7 @@ def fingerprint(module: str) -> bytes:
 
 
 def packages_reached(module: str) -> set[str]:
-    """Return the subpackage that holds `module`, and all that this imports, transitively."""
+    """Return the subpackage that holds `module`, and all subpackages that it imports in turn."""
     reached: set[str] = set()
     pending = {module.split(".")[1]}
     while pending:

@@ -31,8 +31,9 @@ def _operator(
 ) -> Callable[[Value, Value | float], Value]:
     """Return a Python operator method that emits the named IRBuilder instruction.
 
-    `predicate` is a comparison's sign. `reflected` swaps the operands, for `__rsub__` and the like.
-    A constant operand that equals `identity` emits nothing, as in `x + 0`.
+    `predicate` is a comparison's operator, such as "<". `reflected` swaps the operands, for
+    `__rsub__` and the like. A constant operand that equals `identity` emits nothing, as in
+    `x + 0`.
     """
 
     def apply(self: Value, other: Value | float) -> Value:

@@ -2,7 +2,7 @@
 
 ALE's Python API stops only between frames. Internally, ALE plays a frame with one virtual call,
 which asks its CPU to execute up to 25,000 instructions. `AleCpu` points one CPU object at a copy of
-its vtable in which that call leads to Python. Other instances of ALE are not affected.
+its vtable in which that method is a Python callback. Other instances of ALE are not affected.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ class AleCpu:
         self._execute = _EXECUTE(execute)
 
     def execute(self, instructions: int) -> bool:
-        """Run at most so many instructions. Return False once the frame has ended, or on a JAM."""
+        """Run up to `instructions`. Return False if the frame ends, or a JAM halts the CPU."""
         self._execute(self._system.cpu, instructions)
         return not self._cpu.halted
 

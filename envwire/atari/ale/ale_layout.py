@@ -29,6 +29,7 @@ def _members(**places: tuple[int, Any]) -> Any:
     return type("Members", (ctypes.Structure,), {"_fields_": fields})
 
 
+# Members of ALE's C++ classes for the video chip (TIA), the bus (System) and the CPU.
 Tia = _members(
     system=(0x08, c_size_t),
     half_drawn=(0x31, c_bool),
@@ -45,7 +46,7 @@ System = _members(
     cpu=(0x338, c_size_t),
     cycle=(0x350, c_uint32),
 )
-RAM_IN_PAGES = 6  # The word of `System.pages` that points to the RAM.
+RAM_IN_PAGES = 6  # The index in `System.pages` of the pointer to the RAM.
 Cpu = _members(
     vtable=(0x00, c_size_t),
     **{name: (offset, c_uint8) for offset, name in enumerate(("a", "x", "y", "sp"), 0x08)},

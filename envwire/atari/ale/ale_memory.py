@@ -6,7 +6,8 @@ ALE's `restoreState` leaves out the following, and its Python API gives no acces
   from two frames before (amidar, koolaid, trondead, tic_tac_toe_3d).
 - Whether a frame is half drawn, and where the next pixel goes. qbert and tetris start mid-frame.
   Without these, a restored game runs different cycles, and repeated restores overrun the buffer.
-- The six object masks, which decide pixels and collisions until the game next moves the object.
+- The pixel masks of the six objects (two players, two missiles, the ball and the playfield). A mask
+  decides pixels and collisions until the game next moves its object.
 - Which ROM slices an E0 cartridge has mapped in (jamesbond, montezuma_revenge, tutankham). ALE
   saves their numbers, but does not map them on a restore.
 - A few fields of individual games, listed in `_UNSAVED`.
@@ -57,7 +58,7 @@ class AleInternals:
     _MASK_TABLES = ("BallMask", *["MissleMask"] * 2, *["PlayerMask"] * 2, "Playfield")
 
     def __init__(self, ale: ALEInterface, game: str) -> None:
-        self._ale = ale  # Owns all the memory below.
+        self._ale = ale  # Keeps alive the memory that the views below point into.
         self._tables = [_tia_table(f"our{name}Table") for name in self._MASK_TABLES]
         self._blank = _tia_table("ourDisabledMaskTable")
 
@@ -112,7 +113,10 @@ class AleInternals:
         self.tia.masks[:] = [self._blank if at == BLANK_MASK else table + at for at, table in pairs]
 
     def play_uncounted(self, action: int) -> None:
-        """Play a frame as a reset does: uncounted, with any action, and even after game over."""
+        """Play one frame as ALE does during a reset, without advancing the frame numbers.
+
+        Unlike ALE's `act`, this takes any action code, and plays even after game over.
+        """
         kinds = ctypes.c_void_p, *[ctypes.c_int] * 2, *[ctypes.c_float] * 2, ctypes.c_size_t
         emulate = symbol("_ZN3ale17StellaEnvironment7emulateENS_6ActionES1_ffm")
         ctypes.CFUNCTYPE(None, *kinds)(emulate)(self._environment, action, _OTHER_NOOP, 1, 1, 1)

@@ -1,6 +1,7 @@
 """ALE with snapshots that restore exactly, which ALE's own do not.
 
-It writes states in format 1, and reads both format 1 and the console's format 2.
+`ExactAle` writes states in format 1, and reads both format 1 and the console's format 2. The
+package `console.states` describes both formats.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from envwire.atari.games.rom_file import Rom
 _UINT = struct.Struct("<I")
 # Offsets of two lengths in `ALEState.serialize()`: that of the hardware's state, and that of the
 # text which holds the hardware's Mersenne Twister (see `states.rng`).
-_CONSOLE_AT, _TWISTER_AT = 24, 78
+_HARDWARE_LENGTH_AT, _TWISTER_LENGTH_AT = 24, 78
 
 
 class ExactAle(PlainAle):
@@ -124,15 +125,15 @@ class ExactAle(PlainAle):
 
 def _with_twister(saved: bytes, text: bytes) -> bytes:
     """Return ALE's serialized state with the text of the hardware's twister replaced by `text`."""
-    (console_bytes,) = _UINT.unpack_from(saved, _CONSOLE_AT)
-    (old_bytes,) = _UINT.unpack_from(saved, _TWISTER_AT)
+    (hardware_bytes,) = _UINT.unpack_from(saved, _HARDWARE_LENGTH_AT)
+    (old_bytes,) = _UINT.unpack_from(saved, _TWISTER_LENGTH_AT)
     return b"".join(
         (
-            saved[:_CONSOLE_AT],
-            _UINT.pack(console_bytes - old_bytes + len(text)),
-            saved[_CONSOLE_AT + _UINT.size : _TWISTER_AT],
+            saved[:_HARDWARE_LENGTH_AT],
+            _UINT.pack(hardware_bytes - old_bytes + len(text)),
+            saved[_HARDWARE_LENGTH_AT + _UINT.size : _TWISTER_LENGTH_AT],
             _UINT.pack(len(text)),
             text,
-            saved[_TWISTER_AT + _UINT.size + old_bytes :],
+            saved[_TWISTER_LENGTH_AT + _UINT.size + old_bytes :],
         )
     )

@@ -52,7 +52,7 @@ class MultiAgentEmulator:
 
     A state consists of a header, a flag for each seat that is still alive, the RAM, the screen and
     ALE's own state. The RAM and the screen are stored because, after a restore, ALE would go on
-    returning those from before it.
+    returning the RAM and the screen that it had before the restore.
     """
 
     kind = "ale"
@@ -68,8 +68,8 @@ class MultiAgentEmulator:
         self.identity = f"rom:{rom}:mode {env.mode}:{len(self.seat_names)} seats"
         self._identity_hash = hashlib.sha256(self.identity.encode()).digest()[:8]
 
-        # A PAL game's screen has 250 rows or more. In either palette, an odd index is the gray of
-        # the color before it.
+        # A PAL game's screen has 250 rows or more. In both the PAL and the NTSC palette, each odd
+        # entry is the gray version of the even entry before it.
         symbol = "_ZN3ale10PALPaletteE" if height >= 250 else "_ZN3ale11NTSCPaletteE"
         colors = np.array((ctypes.c_uint32 * 256).in_dll(library, symbol))
         self.rgb_palette = (colors[::2, None] >> [16, 8, 0] & 255).astype(np.uint8).repeat(2, 0)
@@ -83,12 +83,12 @@ class MultiAgentEmulator:
         self.alive, self._screen = alive.view(np.bool_), screen.reshape(height, width)
         self._codes, self._rewards = np.zeros((2, seats), np.intc)
         self._lives = np.zeros(max(seats, len(ale.allLives())), np.intc)
-        self._env, self._loaded = env, env.clone_full_state()
-        self._check = StateCheck(_in_ale_py_layout(self._loaded.tobytes()))
+        self._env, self._first_state = env, env.clone_full_state()
+        self._check = StateCheck(_in_ale_py_layout(self._first_state.tobytes()))
 
     def restart(self, fresh: bool) -> None:
         if fresh:
-            self._env.restore_full_state(self._loaded)
+            self._env.restore_full_state(self._first_state)
         self._ale.reset_game()
         self.alive[:] = True
         self._refresh()
@@ -102,7 +102,7 @@ class MultiAgentEmulator:
         chosen, rewards, lives = (a.ctypes.data for a in (self._codes, self._rewards, self._lives))
         total, frames = np.zeros(len(alive)), 0
         for code in codes:
-            np.multiply(code, alive, out=self._codes)  # A seat that has left plays NOOP.
+            np.multiply(code, alive, out=self._codes)  # A seat that is not alive plays NOOP.
             library.actMulti(ale, chosen, rewards)
             total += self._rewards * alive
             frames += 1
@@ -143,7 +143,7 @@ class MultiAgentEmulator:
         shown, saved = np.split(body, [len(self._visible)])
         if not (
             state.startswith(_HEADER.pack(_FORMAT, self._identity_hash, zlib.crc32(body.data)))
-            and saved[24:32].tobytes() == self._loaded[24:32].tobytes()  # Mode and difficulty.
+            and saved[24:32].tobytes() == self._first_state[24:32].tobytes()  # Mode and difficulty.
             and self._check.passes(_in_ale_py_layout(saved.tobytes()))
         ):
             raise SnapshotError("This is no state of this game. Use what CloneState returned.")

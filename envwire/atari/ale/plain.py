@@ -17,7 +17,7 @@ from envwire.system import host
 
 def game_in(image: bytes) -> str | None:
     """Return the name of the one-player game that ALE recognizes by this ROM's MD5, or None."""
-    with host.path_to(image) as path:  # A neutral path, as ALE also matches by file name.
+    with host.path_to(image) as path:  # Not named after a game: ALE also matches by file name.
         return ALEInterface.isSupportedROM(path)
 
 

@@ -5,7 +5,8 @@ Most modules here do not emulate when they are called. They generate LLVM code, 
 
 - `machine` defines the emulated state, and `board` the other structures that the code works on.
 - `chips` generates the behavior of the hardware.
-- `interpreter` runs any program without delay. `translator` compiles one ROM, to run much faster.
+- `interpreter` runs any ROM, with no wait for a compiler. `translator` compiles one ROM to native
+  code, called its translation, which runs much faster.
 - `frames` plays frames with either of them, and `scoring` applies the game's rules.
 - `envs` and `state_buffers` step, clone and restore all the envs of a worker in one call.
 - `core` compiles all of that. `driver` and `emulator` call it from Python, with `resets`,

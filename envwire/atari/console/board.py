@@ -29,13 +29,14 @@ from envwire.protocol.rows import AtariRowHeader
 ROM_BYTES, BANK_BYTES, SLICE_BYTES = 0x4000, 0x1000, 0x400
 SELECT = actions.RESET + 1  # An action code that ALE lacks: hold only the Select switch.
 ACTIONS = 64  # The size of the tables that action codes index.
-OPEN, GROUNDED = -1, -2  # What an analog input is wired to, other than paddle 0 or 1.
+OPEN, GROUNDED = -1, -2  # An analog input without paddle 0 or 1: unconnected, or grounded.
 MAX_RULE_STEPS = 512
 ROW_KEY_BYTES = 64  # The size of a screen row's cache key: see `chips.painter`.
 
 PADDLE_TURN = 23_000  # The change in a paddle's resistance per frame of LEFT or RIGHT.
 _STICK_BITS = {"UP": 1, "DOWN": 2, "LEFT": 4, "RIGHT": 8}
 # A hotspot is an address that switches banks when accessed. These are within the cartridge's 4 KB.
+# The keys are the standard names of cartridge types. "SC" (Superchip) adds 128 bytes of RAM.
 _HOTSPOTS = {
     **dict.fromkeys(("F8", "F8SC", "DPC"), range(0xFF8, 0xFFA)),
     **dict.fromkeys(("F6", "F6SC"), range(0xFF6, 0xFFA)),
@@ -73,17 +74,17 @@ class Board(Structure):
         ("hotspots", c_int32),  # The number of hotspots.
         ("bank_bit", c_int32),  # An FE cartridge shows bank 1 where this address bit is clear.
         ("sliced", c_uint8),  # Whether a hotspot maps in one 1 KB slice (E0), not a whole bank.
-        ("has_ram", c_uint8),
-        ("has_dpc", c_uint8),
+        ("has_ram", c_uint8),  # Whether the cartridge has RAM of its own.
+        ("has_dpc", c_uint8),  # Whether it has the extra chip of `chips.dpc`.
         ("pal", c_uint8),
-        ("hmove_blanks", c_uint8),
+        ("hmove_blanks", c_uint8),  # Whether a write to HMOVE can black out the start of a line.
         ("top", c_int32),  # The color clocks at which the visible screen begins and ends.
         ("bottom", c_int32),
         ("cutoff", c_int32),  # From this cycle on, any write to the TIA ends the frame.
         ("paddle_max", c_int32),
         ("analog_inputs", c_int8 * 4),  # INPT0 to INPT3: a paddle's number, OPEN or GROUNDED.
         ("controls", Controls * ACTIONS),
-        ("played_as", c_uint8 * ACTIONS),  # The action that is played for each action of the agent.
+        ("played_as", c_uint8 * ACTIONS),  # `Game.played_as` for each of the agent's action codes.
         ("rule_count", c_int32),
         ("rules", RuleStep * MAX_RULE_STEPS),
     )
@@ -116,7 +117,7 @@ class Beam(Structure):
         ("next_planes", c_uint64 * (2 * 4)),  # The same for the next line, if nothing changes.
         ("patterns", c_void_p),  # The table `chips.masks.patterns()`.
         ("patterns_of", c_void_p * 5),  # Each object's entry there, by its shape and position.
-        # Null if the frame is not drawn. The row keys follow the pixels.
+        # The pixels being drawn, followed by each row's cache key. Null if the frame is not drawn.
         ("screen", POINTER(c_uint8)),
         # The beam's scanline, the screen row of that line, and how many of its pixels are painted.
         *((name, c_int64) for name in ("line", "row", "painted")),
@@ -139,14 +140,14 @@ class Console(Structure):
         # Valid during one frame.
         ("controls", Controls),
         ("charge_cycles", c_int32 * 4),  # Each analog input's time to charge, or OPEN or GROUNDED.
-        # Translated code stops at this cycle. 0 stops the interpreter too.
+        # Translated code stops at this cycle. Setting it to 0 also stops the interpreter.
         ("stop_cycle", c_int64),
         ("bus", c_uint8),  # The last byte on the data bus.
         ("saved_machine", Machine),  # A copy to return to, when a frame is played again.
         # The screens.
         ("current", c_uint32),  # The index of the frame buffer that is shown.
         ("frame_buffers", FrameBuffer * 2),
-        # Keeps a frame whose buffer the next frame continues to draw on.
+        # Holds a copy of a half-drawn frame, because the next frame draws on the same buffer.
         ("spare_screen", c_void_p),
         ("canvas", Canvas),  # The two observed screens, as the input of `atari.pixels`.
         # The parts of the `RngState` that compiled code needs.
@@ -154,7 +155,7 @@ class Console(Structure):
         ("has_env_rng", c_bool),
         # Settings of `frames.play`.
         ("unpooled", c_bool),  # Observe only the last frame, with no max-pooling.
-        ("stop_below", c_int64),  # Stop early when the lives fall below this, but not to 0.
+        ("stop_below", c_int64),  # Stop early if 0 < lives < this number.
         ("turns", POINTER(c_int32)),  # How far each frame turns the paddle; null for PADDLE_TURN.
         # Results of `frames.play`.
         ("reward", c_int64),
@@ -224,10 +225,10 @@ def make_board(game: Game, image: bytes) -> Board:
     board.cutoff = (343 if game.pal else 291) * LINE_CYCLES
 
     board.paddle_max = game.paddle_max
-    ours = [1, 0] if game.swap_paddles else [0, 1]
-    theirs = [GROUNDED if game.controllers[1] == "paddles" else OPEN] * 2
-    ours = ours if game.controllers[0] == "paddles" else [OPEN] * 2
-    board.analog_inputs[:] = theirs + ours if game.swap_ports else ours + theirs
+    our_port = [1, 0] if game.swap_paddles else [0, 1]
+    other_port = [GROUNDED if game.controllers[1] == "paddles" else OPEN] * 2
+    our_port = our_port if game.controllers[0] == "paddles" else [OPEN] * 2
+    board.analog_inputs[:] = other_port + our_port if game.swap_ports else our_port + other_port
     names = dict(enumerate(actions.NAMES)) | {actions.RESET: "RESET", SELECT: "SELECT"}
     for code, name in names.items():
         board.controls[code] = _controls(game, name)

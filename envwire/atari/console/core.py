@@ -1,6 +1,7 @@
 """The console's compiled functions. Importing this module loads them, or first compiles them.
 
-Each has the arguments of its generator in `_EXPORTS`, with a structure passed by its address.
+`_EXPORTS` lists the Python functions that generate them. A compiled function takes the same
+arguments as its generator, except that a structure is passed as its address.
 """
 
 from __future__ import annotations

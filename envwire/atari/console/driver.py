@@ -64,7 +64,7 @@ class Driver:
 
     @contextlib.contextmanager
     def turning(self, strengths: np.ndarray | None) -> Iterator[None]:
-        """Within this context, frame `i` of a play turns the paddle `strengths[i]` times as far.
+        """Within this context, frame `i` of `play` turns the paddle `strengths[i]` times as far.
 
         `strengths` is float32, or None for full turns.
         """
@@ -77,7 +77,10 @@ class Driver:
             self.console.turns = None
 
     def hold(self, action: int, frames: int, scored: bool = True) -> None:
-        """Hold an action for uncounted frames, as a reset does. Run the rules if `scored`."""
+        """Play `frames` frames of one action without advancing the frame numbers, as a reset does.
+
+        If `scored`, the game's rules (reward, lives, game over) run after each frame.
+        """
         core.hold(self.address, action, frames, scored)
 
     def show(self) -> np.ndarray:

@@ -45,7 +45,8 @@ MAX_INSTRUCTIONS = 25_000  # After this many, ALE leaves a frame half drawn unti
 def play(console: View, codes: Value, count: Value, observed: Value) -> None:
     """Play one frame for each of `count` action codes, and stop early at game over.
 
-    If `observed` is 1, the last two frames are drawn and put on the canvas. If it is 0, none is.
+    If `observed` is 1, the last two frames are drawn and put on `console.canvas`, the input of the
+    pixel reduction. If it is 0, no frame needs to be drawn.
     The results go to `console.reward` and `console.played`.
     """
     machine, before_last = console.machine, Variables(pixels=NULL)
@@ -99,7 +100,10 @@ def _turn_partly(console: View, action: Value, amount: Value) -> None:
 
 @subroutine
 def hold(console: View, action: Value, frames: Value, scored: Value) -> None:
-    """Hold an action for uncounted frames, as a reset does. Run the game's rules if `scored`."""
+    """Play `frames` frames of one action without advancing the frame numbers, as a reset does.
+
+    If `scored`, the game's rules (reward, lives, game over) run after each frame.
+    """
     with loop(0, frames):
         _play_frame(console, action, 0)
         with when(scored != 0):
@@ -203,7 +207,8 @@ def _play_fast(console: View, action: Value, screen: Value) -> None:
     with repeat() as done:
         with when(board.translation != 0):
             call(board.translation, console)
-        # Every instruction takes two cycles or more, so ALE has at least this many left.
+        # Every instruction takes two cycles or more, so at least `left` instructions remain before
+        # ALE's limit.
         left = MAX_INSTRUCTIONS - machine.cycle // 2
         jump_if((machine.cpu.halted != 0) | (left <= 0), done)
         interpret(console, left)

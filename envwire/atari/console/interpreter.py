@@ -45,9 +45,9 @@ def interpret(console: View, instructions: Value) -> Int:
     return count.left
 
 
-def _count_visit(console: View, pc: Int, arrived: Bool) -> None:
+def _count_visit(console: View, pc: Int, is_entry: Bool) -> None:
     at = console.machine.slices[cartridge.window_of(pc)] % VISITS_SHAPE[0] * VISITS_SHAPE[1] + pc
-    console.visits[at] = console.visits[at] + 2 | as_int(arrived)
+    console.visits[at] = console.visits[at] + 2 | as_int(is_entry)
 
 
 class _Interpreter(Processor):
@@ -56,13 +56,13 @@ class _Interpreter(Processor):
     def __init__(self, console: View) -> None:
         super().__init__(console)
         self._now = Variables(pc=self.cpu.pc, bus=console.bus, address=0, operand=0)
-        # Most fetches come from the ROM slice that the interpreter starts in. `_near` is the range
-        # of that slice's addresses that have no side effects, which `fetch` reads without the bus.
+        # Most fetches come from the ROM slice that the interpreter starts in. `_direct_range` holds
+        # that slice's addresses that have no side effects, which `fetch` reads without the bus.
         board, start = console.board[0], self.cpu.pc & -SLICE_BYTES
         bank, mapped = start & -BANK_BYTES, console.machine.slices[cartridge.window_of(start)]
         first = maximum(start, bank + board.plain_from)
         stop = maximum(minimum(start + SLICE_BYTES, bank + board.plain_to), first)
-        self._near = first, select(bus.is_cartridge(start), stop, first)
+        self._direct_range = first, select(bus.is_cartridge(start), stop, first)
         offset = cartridge.rom_offset(mapped, start, board.bank_bit)
         self._code = Array(board.rom.at(offset - start), board.rom.kind)
 
@@ -110,7 +110,7 @@ class _Interpreter(Processor):
     def fetch(self) -> Int:
         pc = self._now.pc
         self._now.pc = pc + 1 & 0xFFFF
-        with if_else(in_range(pc, *self._near), likely=True) as (near, far):
+        with if_else(in_range(pc, *self._direct_range), likely=True) as (near, far):
             with near:
                 self._now.bus = self._code[pc]
             with far:

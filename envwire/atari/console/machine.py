@@ -1,7 +1,8 @@
 """`Machine`, the emulated state of an Atari 2600, as one flat ctypes structure without pointers.
 
-A format-2 state stores these bytes as they are, so any change to the layout needs a new format. Any
-bytes are safe to run, because the generated code bounds every index that it takes from them.
+A format-2 state stores these bytes as they are, so any change to the layout needs a new format (see
+`states.format2`). Even a `Machine` of arbitrary bytes is safe to run, because the generated code
+bounds every index that it reads from one.
 
 Times are counted from the start of the frame's first scanline. A "cycle" is a CPU cycle, and a
 "clock" is a color clock of the TIA, the video chip. There are three clocks to a cycle, and one
@@ -27,7 +28,8 @@ PLAYER_0, PLAYER_1, MISSILE_0, MISSILE_1, BALL, PLAYFIELD = range(6)  # The TIA'
 BACKGROUND_COLOR, PLAYFIELD_COLOR, PLAYER_COLOR = range(3)  # Indices into `Tia.colors`.
 SCORE, PRIORITY = 2, 4  # Bits of CTRLPF: score mode, and playfield priority.
 # A "shape" is a number that selects an object's pixel pattern in `chips.masks`. A player's shape is
-# the low three bits of NUSIZ, plus these two flags. RESP sets the second until the line ends.
+# the low three bits of NUSIZ, plus the two flags below. NUSIZ can repeat a player up to three times
+# on a line, and a write to RESP hides the first of these copies until the line ends.
 REFLECTED, SKIP_FIRST_COPY = 8, 16
 # Missiles and the ball are solid bars. A bar's shape is BAR + 4 * (the low three bits of NUSIZ, or
 # 0 for the ball) + log2(its width).
@@ -37,7 +39,7 @@ FRAME_ENDED, JAMMED = 1, 2  # Values of `Cpu.halted`. An illegal JAM opcode stop
 REWARD, LIVES, OVER, FIRST_COUNTER = range(4)  # Indices into `Machine.rule_values`.
 RULE_VALUE_COUNT = 16
 NO_LINE = -1
-NEVER = 2**31 - 1
+NEVER = 2**31 - 1  # A time that is never reached.
 
 
 def pixel_at(clock: _Number) -> tuple[_Number, _Number]:
@@ -54,7 +56,7 @@ def pixels_before(clock: _Number) -> _Number:
 
 
 def next_hmove_line(beam_clock: _Number) -> _Number:
-    """Return the first scanline whose start an HMOVE can still black out, with the beam here."""
+    """Return the first scanline whose start an HMOVE can still black out at `beam_clock`."""
     return (beam_clock + LINE_CLOCKS - HBLANK_CLOCKS - HMOVE_BLANK_PIXELS) // LINE_CLOCKS
 
 

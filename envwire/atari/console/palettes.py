@@ -24,7 +24,7 @@ def of(pal: bool) -> tuple[np.ndarray, np.ndarray]:
     measured = cached(f"colors-1-{'pal' if pal else 'ntsc'}", lambda: _measure(pal))
     colors = np.frombuffer(measured, np.uint8).reshape(128, 3)
     rgb = np.repeat(colors, 2, axis=0)
-    # An odd index is the gray that a PAL set shows when it loses color.
+    # An odd index is the gray that a PAL television shows when it loses color.
     rgb[1::2] = np.floor(colors @ [0.2989, 0.587, 0.114] + 0.5)[:, None]
     # ALE's gray for an index is the blue channel of the next entry.
     return rgb, np.append(rgb[1:, 2], np.uint8(0))

@@ -46,7 +46,7 @@ def power_on(driver: Driver, mode: int, difficulty: int) -> RngState:
     machine.dpc.random, machine.difficulty = 1, game.first_difficulty
     board = driver.board
     driver.plug_in(_probing_board(game, driver.image))
-    _reset_chips(driver, rng.draws_of_reset(game, -2))
+    _reset_chips(driver, rng.draws_of_reset(game, -2))  # `loadROM` makes resets -2, -1 and 0.
     driver.hold(NOOP, _WARM_UP_FRAMES, scored=False)
     driver.plug_in(board)
     machine.mode, machine.difficulty = game.default_mode, 0
@@ -99,7 +99,7 @@ def _probing_board(game: Game, image: bytes) -> Board:
 
 
 def _reset_chips(driver: Driver, draws: Sequence[int]) -> None:
-    """Reset the CPU, RIOT, TIA and cartridge. `draws` are those of `rng.draws_of_reset`."""
+    """Reset the CPU, RIOT, TIA and cartridge. `draws` are the reset's random numbers."""
     machine, old = driver.machine, driver.machine.tia
     machine.cycle = machine.start_cycle = machine.dpc.music_cycle = 0
     machine.dpc.phase = 0.0

@@ -34,7 +34,10 @@ class _ScreenHeader(ctypes.Structure):
 
 
 class _StateBuffer(ctypes.Structure):
-    """The fixed part of a state buffer. The screens' frame starts and a CRC-32 follow it."""
+    """The fixed-size start of a state buffer.
+
+    It is followed by each screen's `frame_start` (see `states.state.Screen`), and then a CRC-32.
+    """
 
     _pack_, _layout_ = 1, "ms"
     _fields_ = (
@@ -74,12 +77,12 @@ def save_all(
     _for_all(_save, table, envs, buffers, places, count, done)
 
 
-def _for_all(act: Callable[[View, View], Value], table: Value, *arrays: Value) -> None:
+def _for_all(per_env: Callable[[View, View], Value], table: Value, *arrays: Value) -> None:
     envs, buffers, places, count, done = arrays
     with loop(0, count) as position:
         env = View(Array(table, c_void_p)[Array(envs, c_uint16)[position]], Env)
         state = View(buffers.offset(Array(places, c_int64)[position] * CELL_BYTES), _StateBuffer)
-        Array(done, c_uint8)[position] = act(env, state)
+        Array(done, c_uint8)[position] = per_env(env, state)
 
 
 @subroutine

@@ -8,13 +8,13 @@ from envwire.protocol.errors import UsageError
 _MOVES = ("UP", "RIGHT", "LEFT", "DOWN", "UPRIGHT", "UPLEFT", "DOWNRIGHT", "DOWNLEFT")
 NAMES = ("NOOP", "FIRE", *_MOVES, *(move + "FIRE" for move in _MOVES))  # Indexed by action code.
 NOOP = 0
-RESET = 40  # The Reset switch. A game's `opening` may press it, but an agent may not.
+RESET = 40  # The Reset switch. A reset may press it (`Game.opening`), but an agent may not.
 
 _CODES = {name: code for code, name in enumerate(NAMES)} | {"RESET": RESET}
 
 
 def check_codes(codes: bytes) -> None:
-    """Raise UsageError unless `codes` holds at least one action, and only an agent's 18."""
+    """Raise UsageError if `codes` is empty, or has a code outside the 18 that an agent may use."""
     if not codes or max(codes) >= len(NAMES):  # ALE exits the process on an unknown code.
         raise UsageError(
             f"Cannot play the action codes {list(codes[:20])}. Give at least one, each from 0 "

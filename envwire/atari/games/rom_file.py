@@ -15,7 +15,7 @@ _MAX_BYTES = 1 << 20
 
 
 class Rom(NamedTuple):
-    """A ROM file's contents (`image`), and the name of its game, or else of the file."""
+    """A ROM file's contents (`image`). `name` is the game's, or the file's for an unknown ROM."""
 
     name: str
     image: bytes
@@ -39,7 +39,7 @@ def read_rom(path: Path) -> Rom:
 
 
 def checked_choice(game: str, name: str, value: int, available: Sequence[int]) -> int:
-    """Return a mode or a difficulty (`name`) if it is `available`, or raise UsageError."""
+    """Return `value` if it is `available`, or raise UsageError. `name` is mode or difficulty."""
     if isinstance(value, bool | float) or value not in available:
         raise UsageError(
             f"{game} has no {name} {value!r}. Choose one of {list(available)}, or leave it out."

@@ -44,7 +44,8 @@ class Rules:
     # Run in order after each frame. Names other than counters are temporaries, assigned before use.
     assignments: tuple[Assignment, ...]
 
-    # What the agent is told. These read only counters, so they are also right after a restore.
+    # The results reported to the agent. These expressions read only counters, and no RAM, so they
+    # are also correct straight after a restore.
     reward: Expression
     lives: Expression
     over: Expression  # 0 or 1.
@@ -53,7 +54,7 @@ class Rules:
     # whether a random generator follows.
     saved: tuple[SavedCounter, ...]
     # The counters that ALE saves wrongly or not at all, which format-1 states append as int32s and
-    # one-byte booleans. For a counter in both lists, this value wins.
+    # one-byte booleans. If a counter is in both lists, the appended value is the one restored.
     unsaved: tuple[SavedCounter, ...]
 
     def start(self, mode: int) -> dict[str, int]:

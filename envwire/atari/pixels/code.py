@@ -23,8 +23,9 @@ _CHUNK = 16  # Pixels per vector load, when the two screens are combined into in
 def load_screens(canvas: View, screens: Value, previous: Value, flicker: Value) -> None:
     """Copy two new screens to the canvas, and mark the words that differ from the last call's.
 
-    To avoid keeping both old screens, `previous` holds only the second. `flicker` holds, per row,
-    a mask of the words in which the first differed from it. These words always count as changed.
+    To avoid keeping both of the last call's screens, `previous` holds only the second screen.
+    `flicker` holds, per row, a mask of the words in which those two screens differed from each
+    other. These words always count as changed.
     The console does not need this function: it marks changes as it draws.
     """
     plan, stored, pending = canvas.plan[0], Array(previous, c_uint8), Array(flicker, c_uint64)
@@ -62,7 +63,7 @@ def reduce(canvas: View) -> None:
                 edges[y] = _differs_from_above(canvas, y)
             due.compared = stop
     memset(canvas.changed.address, 0, 8 * plan.height)
-    # Then recompute each tile in those of the rows where one of its own words has changed.
+    # Then recompute each tile, but only in the listed rows where a word that it reads has changed.
     with loop(0, plan.channels) as channel, loop(0, plan.tile_count) as index:
         tile = plan.tiles[index]
         with when((reach := tile.words) & due.words != 0):

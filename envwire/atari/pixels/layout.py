@@ -41,7 +41,7 @@ class PackedPlan(Structure):
         ("first_sources", c_int32 * SIDE),  # For each frame row, the first screen row it uses.
         ("row_weights", POINTER(c_float)),  # Vertical weights, shaped (rows, taps).
         ("bands", POINTER(c_float)),  # Horizontal weights: (tile.width, LANES) for each tile.
-        ("pooled", POINTER(c_float)),
+        ("pooled", POINTER(c_float)),  # `Plan.pooled`: the color of each pair of palette indices.
     )
 
 
@@ -49,10 +49,10 @@ class Canvas(Structure):
     """One env's last two screens, its frame, and which pixels have changed since that frame."""
 
     _fields_ = (
-        ("first", c_void_p),
+        ("first", c_void_p),  # The addresses of the two screens.
         ("second", c_void_p),
         ("plan", POINTER(PackedPlan)),
-        ("frame", c_void_p),
+        ("frame", c_void_p),  # The address of the output.
         ("changed", c_uint64 * SIDE),  # Per row, a mask of the words changed in either screen.
     )
 

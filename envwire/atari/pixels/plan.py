@@ -25,7 +25,7 @@ import numpy as np
 # weight for each. The `_*_window` functions take the output's index and the axis's two lengths.
 _Window = tuple[int, list[float]]
 
-_MIN_OVERLAP = 1e-3  # OpenCV ignores a source pixel that overlaps an output by no more.
+_MIN_OVERLAP = 1e-3  # OpenCV ignores a source pixel whose overlap with an output is at most this.
 _FIXED_ONE = 2048  # OpenCV interpolates bytes with 11-bit weights.
 _PILLOW_BITS = 22  # The fraction bits of Pillow's fixed-point weights.
 
@@ -78,7 +78,7 @@ def make_plan(
     """
     width, (out_height, out_width) = screen_shape[1], shape[:2]
     scales = _scale(height, out_height), _scale(width, out_width)
-    on_bytes = resize != "bilinear" and color != "luma"
+    resizes_uint8 = resize != "bilinear" and color != "luma"
     shifts, bias, gain = None, 0.0, 1.0
 
     # OpenCV's INTER_AREA picks one of three algorithms, from the scales of both axes together.
@@ -87,12 +87,12 @@ def make_plan(
         window = _bilinear_window
     elif resize == "pillow":
         window, shifts = _triangle_window, (0, 0)
-    elif min(scales) < 1 and on_bytes:
+    elif min(scales) < 1 and resizes_uint8:
         window, shifts = _fixed_stretch_window, (4, 16)
         bias, gain = 0.5, 0.25  # Once rounded, this is `(sum + 2) >> 2`.
     elif min(scales) < 1:
         window = _stretch_window
-    elif on_bytes and all(scale.is_integer() for scale in scales):
+    elif resizes_uint8 and all(scale.is_integer() for scale in scales):
         window, shifts = _box_window, (0, 0)
         bias = 0.5 if scales == (2, 2) else 0.0  # OpenCV rounds ties up only when it halves.
         gain = float(np.float32(1) / np.float32(scales[0] * scales[1]))
@@ -110,7 +110,7 @@ def make_plan(
         fraction_bits=_PILLOW_BITS * (resize == "pillow"),
         bias=bias,
         gain=gain,
-        rounds=on_bytes or dtype == "uint8",
+        rounds=resizes_uint8 or dtype == "uint8",
     )
 
 
@@ -143,8 +143,8 @@ def _taps(window: Callable[[int, int, int], _Window], source: int, target: int) 
 
 
 def _scale(source: int, target: int) -> float:
-    # Not `source / target`. OpenCV's formula can miss a whole ratio by one bit, and OpenCV then
-    # picks another algorithm, so we must too.
+    # Not `source / target`. OpenCV's formula can round an integer ratio to a float that is one bit
+    # off. OpenCV then picks another algorithm, so we must too.
     return 1 / (target / source)
 
 

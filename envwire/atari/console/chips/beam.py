@@ -1,8 +1,9 @@
 """Generates the code for the TV's beam, which turns TIA registers into collisions and pixels.
 
-The beam is lazy. It lags behind the CPU, and catches up only just before a register change that it
-would show. Between two changes all objects are constant, so the whole span is handled at once. In a
-frame that is not drawn only collisions matter, and the beam sleeps until two objects overlap.
+The beam is lazy. It lags behind the CPU, and catches up only just before a register change that
+affects pixels or collisions. Between two changes all objects are constant, so the whole span is
+handled at once. In a frame that is not drawn, only collisions matter. The beam then "sleeps": it
+ignores all changes until two objects overlap.
 
 Times are in color clocks. `Tia.beam_clock` is the beam's position, and `board.Beam` its working
 state.
@@ -146,7 +147,11 @@ def _catch_up_by_lines(console: View, target: Value) -> None:
 
 
 def _end_line(console: View) -> None:
-    """Apply the changes that wait for a line's end: mirroring, first copies, the starfield."""
+    """Apply the changes that take effect only at the end of a scanline.
+
+    The playfield's mirroring follows CTRLPF, a player's first copy is no longer skipped (see
+    `tia._write_resp`), and the starfield glitch (see `Tia.starfield`) moves missile 0.
+    """
     tia, beam = console.machine.tia, console.beam
     with when(tia.shapes[PLAYFIELD] != tia.ctrlpf & 1):
         tia.shapes[PLAYFIELD] = tia.ctrlpf & 1
@@ -174,7 +179,7 @@ def _latch_and_advance(console: View, target: Value) -> None:
 
 
 def _advance(console: View, target: Int) -> None:
-    """Move the beam to `target` without latching collisions, and return from the subroutine.
+    """Move the beam to `target` without latching collisions. This may return from the caller.
 
     The common case makes no call, so the enclosing subroutine need not save any registers.
     """
@@ -199,7 +204,7 @@ def _finish_lines(console: View, target: Value) -> None:
 
 
 def _arrive(console: View, target: Int) -> None:
-    """Record the beam's new position. In the horizontal blank, it may idle until that ends."""
+    """Record the beam's new position. A beam in the horizontal blank idles to the blank's end."""
     beam = console.beam
     line_start = beam.line * LINE_CLOCKS
     console.machine.tia.beam_clock = target

@@ -30,7 +30,11 @@ def is_riot(address: Int) -> Bool:
 
 @subroutine
 def read(console: View, address: Value, cycle: Value, last_byte: Value) -> Int:
-    """Return the byte at any address. `last_byte` supplies the bits that the TIA leaves open."""
+    """Return the byte at any address.
+
+    `last_byte` is the previous byte on the data bus. It supplies the six low bits of a read from
+    the TIA, which drives only the other two.
+    """
     with when(is_ram(address)):
         ret(console.machine.memory[address % RAM_BYTES])
     with when(cartridge.is_plain(console.board[0], address)):

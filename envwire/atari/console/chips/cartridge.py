@@ -22,7 +22,10 @@ def window_of(address: Int) -> Int:
 
 
 def rom_offset(mapped: Int, address: Int, bank_bit: Int) -> Int:
-    """Return an address's offset in the ROM, given the slice that is `mapped` in its window."""
+    """Return an address's offset in the ROM.
+
+    `mapped` is the number of the slice in the address's window. `bank_bit` is `Board.bank_bit`.
+    """
     return (mapped * SLICE_BYTES + address % SLICE_BYTES + ((~address & bank_bit) >> 1)) % ROM_BYTES
 
 

@@ -64,16 +64,16 @@ def latch(console: View, target: Int) -> None:
     swept = masks.left_of(select(lines == 0, right, WIDTH)) & ~masks.left_of(left)
     swept |= masks.left_of(select(lines == 0, 0, select(lines == 1, right, WIDTH)))
     objects = constant_array("pairs", bytes(each for pair in PAIRS for each in pair))
-    pairs = Variables(left=select(tia.vblank & 2 == 0, beam.watched, 0), met=0, missed=0)
+    pairs = Variables(untested=select(tia.vblank & 2 == 0, beam.watched, 0), hit=0, overlap=0)
     with repeat() as done:
-        jump_if(pairs.left == 0, done)
-        bit = pairs.left.trailing_zeros()
+        jump_if(pairs.untested == 0, done)
+        bit = pairs.untested.trailing_zeros()
         one, other = (beam.masks.load_vector(4 * objects[2 * bit + side], 4) for side in range(2))
-        pairs.met |= as_int(_any(one & other & swept)) << bit
-        pairs.missed |= as_int(_any(one & other)) << bit
-        pairs.left &= pairs.left - 1
-    tia.collisions |= pairs.met
-    beam.watched = pairs.missed & ~pairs.met
+        pairs.hit |= as_int(_any(one & other & swept)) << bit
+        pairs.overlap |= as_int(_any(one & other)) << bit
+        pairs.untested &= pairs.untested - 1
+    tia.collisions |= pairs.hit
+    beam.watched = pairs.overlap & ~pairs.hit
 
 
 def _any(mask: Value) -> Bool:

@@ -203,8 +203,8 @@ def _next_page(address: Int) -> Int:
     return (address >> 8) + 1
 
 
-def _and_then(first: str, second: str) -> Callable[[Processor, Int], Int]:
-    """Return an undocumented instruction that modifies memory by `first`, then applies `second`."""
+def _modify_then_read(first: str, second: str) -> Callable[[Processor, Int], Int]:
+    """Return an undocumented instruction made of `MODIFIES[first]`, then `READS[second]`."""
 
     def both(p: Processor, operand: Int) -> Int:
         READS[second](p, result := MODIFIES[first](p, operand))
@@ -226,7 +226,7 @@ def _jump_indirect(p: Processor) -> None:
 
 def _call(p: Processor) -> None:
     low = p.fetch()
-    p.pull(0)
+    p.pull(0)  # Pops nothing, but makes the dummy read of the stack.
     p.push(p.pc >> 8, p.pc & 0xFF)
     p.jump(low | p.fetch() << 8)
 
@@ -268,7 +268,7 @@ READS: dict[str, Callable[[Processor, Int], object]] = {
     "CPY": lambda p, m: _compare(p, p.r.y, m),
     "BIT": _test_bits,
     "NOP": lambda p, m: None,
-    # The undocumented ones.
+    # Undocumented instructions.
     "LAX": lambda p, m: p.load(m, "a", "x"),
     "LXA": lambda p, m: p.load((p.r.a | _UNSTABLE) & m, "a", "x"),
     "ANE": lambda p, m: p.load((p.r.a | _UNSTABLE) & p.r.x & m, "a"),
@@ -286,12 +286,12 @@ MODIFIES: dict[str, Callable[[Processor, Int], Int]] = {
     "ROR": lambda p, m: _shift_right(p, m, p.r.carry),
     "INC": lambda p, m: p.load(m + 1 & 0xFF),
     "DEC": lambda p, m: p.load(m - 1 & 0xFF),
-    "SLO": _and_then("ASL", "ORA"),
-    "RLA": _and_then("ROL", "AND"),
-    "SRE": _and_then("LSR", "EOR"),
-    "RRA": _and_then("ROR", "ADC"),
-    "DCP": _and_then("DEC", "CMP"),
-    "ISC": _and_then("INC", "SBC"),
+    "SLO": _modify_then_read("ASL", "ORA"),
+    "RLA": _modify_then_read("ROL", "AND"),
+    "SRE": _modify_then_read("LSR", "EOR"),
+    "RRA": _modify_then_read("ROR", "ADC"),
+    "DCP": _modify_then_read("DEC", "CMP"),
+    "ISC": _modify_then_read("INC", "SBC"),
 }
 # Store instructions. Each function takes the address, and returns the byte to store there.
 WRITES: dict[str, Callable[[Processor, Int], Int]] = {

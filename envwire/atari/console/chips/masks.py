@@ -32,7 +32,7 @@ def patterns() -> np.ndarray:
     stored shifted by each of 0 to 7 bits. The mask for any position is then a single unaligned
     load.
     """
-    memory = mmap.mmap(-1, SHAPES * 8 * 256 * _PATTERN_BYTES, mmap.MAP_PRIVATE)  # Sparsely used.
+    memory = mmap.mmap(-1, SHAPES * 8 * 256 * _PATTERN_BYTES, mmap.MAP_PRIVATE)  # Mostly untouched.
     table = np.frombuffer(memory, np.uint64).reshape(SHAPES, 8, 256, -1)
     for shape in range(BAR):
         mode, stretch = shape & 7, STRETCH[shape & 7]
@@ -60,7 +60,7 @@ def current(console: View) -> list[Value]:
 
 
 def update(console: View, which: int, moved: bool = False) -> None:
-    """Recompute an object's mask for new graphics, or if `moved` for a new position or shape."""
+    """Recompute object `which`'s mask. Set `moved` if its position or its shape has changed."""
     tia, beam = console.machine.tia, console.beam
     if which == PLAYFIELD:
         table = constant_array("playfields", _playfields(), c_uint64)

@@ -46,6 +46,7 @@ BRANCHES = {"BPL", "BMI", "BVC", "BVS", "BCC", "BCS", "BNE", "BEQ"}
 JUMPS = {"JMP", "JMI", "JSR", "RTS", "RTI", "BRK"}
 _WRITES = {"STA", "STX", "STY", "SAX", "SHA", "SHX", "SHY", "TAS"}
 _MODIFIES = {"ASL", "ROL", "LSR", "ROR", "DEC", "INC", "SLO", "RLA", "SRE", "RRA", "DCP", "ISC"}
+# For the implied mode, the exceptions to 2 cycles and to a length of 1 byte.
 _OWN_CYCLES = {"BRK": 7, "JSR": 6, "RTS": 6, "RTI": 6, "JMI": 5, "JMP": 3}
 _OWN_CYCLES |= {"PHA": 3, "PHP": 3, "PLA": 4, "PLP": 4}
 _OWN_LENGTHS = dict.fromkeys(BRANCHES, 2) | {"JMP": 3, "JMI": 3, "JSR": 3}
@@ -69,16 +70,16 @@ def _mode(code: int, name: str) -> Mode:
     """Derive the addressing mode from bits 2 to 4 of the opcode, and from its lowest bit."""
     if name in BRANCHES | JUMPS | {"JAM"}:
         return Mode.IMPLIED
-    odd, uses_x = code & 1, code & 0xC2 == 0x82  # Loads and stores of X index with Y.
+    odd, indexes_by_y = code & 1, code & 0xC2 == 0x82  # Loads and stores of X index with Y.
     return (
         Mode.INDIRECT_X if odd else Mode.IMMEDIATE,
         Mode.ZERO,
         Mode.IMMEDIATE if odd else Mode.ACCUMULATOR if name in _MODIFIES else Mode.IMPLIED,
         Mode.ABSOLUTE,
         Mode.INDIRECT_Y,
-        Mode.ZERO_Y if uses_x else Mode.ZERO_X,
+        Mode.ZERO_Y if indexes_by_y else Mode.ZERO_X,
         Mode.ABSOLUTE_Y if odd else Mode.IMPLIED,
-        Mode.ABSOLUTE_Y if uses_x else Mode.ABSOLUTE_X,
+        Mode.ABSOLUTE_Y if indexes_by_y else Mode.ABSOLUTE_X,
     )[code >> 2 & 7]
 
 

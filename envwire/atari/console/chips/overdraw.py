@@ -1,7 +1,8 @@
 """Generates ALE's overdraw, the pixels that it sets ahead of the beam, and its graying of a frame.
 
 The beam normally paints over those pixels, so they show only in a frame that stops in the middle of
-the screen. Only the exact path of `frames` reproduces them.
+the screen. The console reproduces them only when it plays such a frame again, on the slower "exact
+path" that `console.frames` describes.
 """
 
 from __future__ import annotations
@@ -26,13 +27,14 @@ from envwire.native.memory import View, constant_array, memset
 from envwire.native.values import Int, as_int, bitwise_or, in_range, maximum, select
 
 # When exactly one of these sets of objects is enabled, ALE paints aligned groups of four pixels at
-# once, wherever no movable object is in the group. The second list holds only outside score mode.
+# once, wherever no movable object is in the group. The second list applies only outside score
+# mode (`machine.SCORE`), in which the playfield takes the players' colors.
 _ALWAYS_IN_FOURS = [
     *({each} for each in range(PLAYFIELD + 1)),
     *({PLAYER_0, PLAYER_1}, {MISSILE_0, MISSILE_1}),
     *({BALL, each} for each in (MISSILE_0, MISSILE_1, PLAYER_1)),
 ]
-_IN_FOURS_UNLESS_SCORING = [{PLAYFIELD, each} for each in (PLAYER_0, PLAYER_1, BALL)]
+_IN_FOURS_UNLESS_SCORE_MODE = [{PLAYFIELD, each} for each in (PLAYER_0, PLAYER_1, BALL)]
 
 
 def paint_ahead(console: View, previous: Int, target: Int) -> None:
@@ -66,7 +68,7 @@ def _paints_in_fours(console: View, x: Int) -> Int:
     on = [tia.graphics[each] != 0 for each in range(PLAYFIELD)]
     on.append(bitwise_or(tia.graphics[PLAYFIELD + part] for part in range(3)) != 0)
     table = bytearray(64)
-    for level, sets in ((2, _ALWAYS_IN_FOURS), (1, _IN_FOURS_UNLESS_SCORING)):
+    for level, sets in ((2, _ALWAYS_IN_FOURS), (1, _IN_FOURS_UNLESS_SCORE_MODE)):
         for objects in sets:
             table[sum(1 << each for each in objects)] = level
     levels = constant_array("in_fours", bytes(table))

@@ -37,8 +37,8 @@ from envwire.native.memory import Array, Variables, View, constant_array, memset
 from envwire.native.values import Int, Value, as_bools, as_int, bitwise_or, maximum, select, splat
 
 _CHUNK = 32  # The number of pixels that one vector operation paints.
-# The 64-bit word of a mask that no pixel needs. In a row key it holds the colors, and is never 0,
-# so storing 0 there invalidates the key.
+# A mask has four 64-bit words, and its 160 pixels need only three. In a row's cache key, the fourth
+# word holds the colors. That word is never 0, so storing 0 there invalidates the key.
 _SPARE_LANE = 3
 
 
@@ -92,8 +92,8 @@ def _planes(console: View) -> tuple[Value, Value]:
     with when(control & (SCORE | PRIORITY) != 0):
         layers.above = field
         with when(control & SCORE != 0):
-            alone = bitwise_or(tia.graphics[each] for each in range(PLAYFIELD)) == 0
-            with when((control & PRIORITY == 0) | alone):
+            only_playfield = bitwise_or(tia.graphics[each] for each in range(PLAYFIELD)) == 0
+            with when((control & PRIORITY == 0) | only_playfield):
                 layers.first |= playfield & masks.left_of(WIDTH // 2)
                 layers.second |= playfield & ~masks.left_of(WIDTH // 2)
                 layers.above = splat(0, 4, 64)
@@ -104,8 +104,8 @@ def _planes(console: View) -> tuple[Value, Value]:
 def finish_line(console: View) -> None:
     """Paint the rest of the current line, unless its row key matches, and move to the next line."""
     tia, beam, key = console.machine.tia, console.beam, _row_key(console)
-    dimmed = tia.color_loss << 8 | tia.vblank & 2 | 1 | as_int(beam.line == tia.hmove_line) << 2
-    colors = Array(tia.colors.address, c_uint32)[0] << 32 | dimmed
+    line_flags = tia.color_loss << 8 | tia.vblank & 2 | 1 | as_int(beam.line == tia.hmove_line) << 2
+    colors = Array(tia.colors.address, c_uint32)[0] << 32 | line_flags
     high = beam.planes.load_vector(0, 4).with_lane(_SPARE_LANE, colors)
     low = beam.planes.load_vector(4, 4)
     with if_else(beam.painted == 0) as (whole, in_pieces):
@@ -134,7 +134,8 @@ def _row_key(console: View) -> Array:
 def _paint(console: View, stop: Value) -> None:
     """Paint the current line up to pixel `stop`, and mark the changed words on the canvas.
 
-    The pixel reduction uses those marks to skip what has not changed.
+    A word here is eight adjacent pixels. The pixel reduction (`atari.pixels`) reads the marks in
+    `Canvas.changed` to skip what has not changed.
     """
     tia, beam = console.machine.tia, console.beam
     start, bits = beam.painted, Array(beam.planes.address, c_uint32)

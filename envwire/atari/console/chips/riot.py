@@ -55,7 +55,11 @@ def _elapsed(riot: View, cycle: Int) -> Int:
 
 @subroutine
 def _read_expired(console: View, cycle: Value) -> Int:
-    """Read an expired timer. It counts single cycles until first read, then ticks again."""
+    """Read a timer that has expired.
+
+    After expiry it counts down once per cycle. From the first read on, it counts down once per
+    tick of `2 ** shift` cycles again.
+    """
     riot = console.machine.riot
     elapsed, shift = _elapsed(riot, cycle), riot.shift & 15
     in_ticks = riot.ticks - (elapsed >> shift)

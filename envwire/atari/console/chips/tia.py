@@ -110,7 +110,10 @@ def _set_graphics(console: View, value: Value, clock: Value, *, at: int) -> None
 
 
 def read(console: View, register: int, cycle: Int, last_byte: Int) -> Int:
-    """Read a known register. The TIA drives bits 6 and 7; the rest keep the bus's last byte."""
+    """Read a register that is known at compile time.
+
+    The TIA drives bits 6 and 7. The others come from `last_byte`, the previous byte on the bus.
+    """
     return _high_bits(console, register, cycle) | last_byte & 0x3F
 
 
@@ -133,7 +136,7 @@ def _high_bits(console: View, register: int, cycle: Int) -> Int:
 
 
 def write(console: View, value: Int, cycle: Int, *, register: int) -> None:
-    """Write to a known one of `REGISTERS`, inline if its handler is short.
+    """Write to a register that is known at compile time. A short handler is inlined.
 
     The caller ensures that `cycle` is before `Board.cutoff`.
     """
@@ -211,7 +214,7 @@ def _end_frame(console: View) -> None:
 
 def _write_vsync(w: RegisterWrite) -> None:
     """End the frame when VSYNC is turned off after being on for at least one scanline."""
-    # ALE counts clocks from the frame's start in 32 bits. Compare in its terms, to wrap as it does.
+    # ALE counts clocks from the frame's start in 32 bits. Do the same, to wrap as ALE does.
     began = w.console.machine.start_cycle * 3
     w.tia.vsync = w.value
     with if_else(w.value & 2 != 0) as (starting, ending):
@@ -254,7 +257,10 @@ def _write_color(which: int, w: RegisterWrite) -> None:
 
 
 def _write_ctrlpf(w: RegisterWrite) -> None:
-    """Set the ball's size and the playfield's mode. Late mirroring waits for the next line."""
+    """Set the ball's size and the playfield's mode.
+
+    Once the beam has reached the middle of the line, a change of mirroring waits for the next line.
+    """
     tia, mirrored = w.tia, w.value & 1
     with (
         when(tia.ctrlpf ^ w.value | w.console.beam.by_lines != 0),
@@ -307,8 +313,8 @@ def _write_resp(player: int, w: RegisterWrite) -> None:
 
 def _write_resm_or_resbl(bar: int, w: RegisterWrite) -> None:
     position, since = _reset_position(w, 4), sign_extend(w.clock - w.tia.hmove_clock, 32)
-    for (cycles, cycle), odd in _RESET_QUIRKS[bar].items():
-        position = select((since == 3 * cycles) & (w.cycle % LINE_CYCLES == cycle), odd, position)
+    for (cycles, cycle), quirk in _RESET_QUIRKS[bar].items():
+        position = select((since == 3 * cycles) & (w.cycle % LINE_CYCLES == cycle), quirk, position)
     with w.moving(bar):
         _place(w.tia, bar, position)
 
@@ -351,11 +357,14 @@ def _write_enabl(w: RegisterWrite) -> None:
 
 
 def _write_motion(which: int, w: RegisterWrite) -> None:
-    """Set HMP0 to HMBL. Changing HMM0 from 7 to 6, 21 cycles after HMOVE, starts the starfield."""
+    """Set one of the motion registers, HMP0 to HMBL.
+
+    Changing HMM0 from 7 to 6, 21 cycles after HMOVE, starts the glitch of `Tia.starfield`.
+    """
     tia, motion = w.tia, sign_extend(w.value, 8) >> 4
     if which == MISSILE_0:
-        on_cue = sign_extend(w.clock - tia.hmove_clock, 32) == 21 * 3
-        with when(on_cue & (tia.motions[which] == 7) & (motion == 6), likely=False):
+        is_21_cycles_later = sign_extend(w.clock - tia.hmove_clock, 32) == 21 * 3
+        with when(is_21_cycles_later & (tia.motions[which] == 7) & (motion == 6), likely=False):
             _start_starfield(w.console, w.seen_at)
     tia.motions[which] = motion
 
@@ -387,7 +396,10 @@ def _write_resmp(player: int, w: RegisterWrite) -> None:
 
 
 def _write_hmove(w: RegisterWrite) -> None:
-    """Move all objects by their motion registers, and black out the line's start if it is early."""
+    """Move all objects by their motion registers.
+
+    A write early in a scanline also blacks out that line's first pixels.
+    """
     console, tia, board = w.console, w.tia, w.console.board[0]
     cycle = w.cycle % LINE_CYCLES if w.line_cycle is None else w.line_cycle
     beam.sync_colors(console, w.seen_at)

@@ -1,8 +1,8 @@
 """Packs and unpacks the bytes of `ALEState.serialize()` in ale-py 0.12.1, as named fields.
 
 The bytes are a sequence of little-endian int32s, booleans (stored as two magic numbers) and strings
-with a length prefix. ALE's parser trusts every length and index, so each field that serves as one
-has an allowed range here.
+with a length prefix. ALE's parser trusts every length and index, so each field that is a length or
+an index has an allowed range here.
 
 ALE has two Mersenne Twisters (see `rng`). The hardware's twister is always left empty in these
 states. The environment's twister may follow at the end.
@@ -25,7 +25,7 @@ Fields = dict[str, int]
 _INT = struct.Struct("<i")
 TRUE, FALSE = (_INT.unpack(struct.pack("<I", magic))[0] for magic in (0xFAB1FAB2, 0xBAD1BAD2))
 # The numbers of bytes before and after the string that holds the state of the hardware.
-_BEFORE_CONSOLE, _AFTER_CONSOLE = 28, 8
+_BEFORE_HARDWARE, _AFTER_HARDWARE = 28, 8
 
 _CHIPS = ("System", "M6502Low", "M6532", "TIA", "TIASound")
 
@@ -63,12 +63,15 @@ class _Field(NamedTuple):
 
 
 def pack(game: Game, fields: Mapping[str, int], twister: bytes) -> bytes:
-    """Serialize `fields`, of which missing ones are 0. `twister` is the environment's, or empty."""
+    """Serialize `fields`, with 0 for any missing field.
+
+    `twister` is the state of the environment's twister, or empty to leave it out.
+    """
     parts = [part if isinstance(part, bytes) else _packed(part, fields) for part in _layout(game)]
-    ending = _INT.pack(TRUE) + _counted(rng.as_text(twister)) if twister else _INT.pack(FALSE)
-    console = b"".join(parts)[_BEFORE_CONSOLE:] + ending
+    ending = _INT.pack(TRUE) + _with_size(rng.as_text(twister)) if twister else _INT.pack(FALSE)
+    console = b"".join(parts)[_BEFORE_HARDWARE:] + ending
     paddle_range = struct.pack("<2i", fields["paddle_min"], fields["paddle_max"])
-    return b"".join(parts)[: _BEFORE_CONSOLE - _INT.size] + _counted(console) + paddle_range
+    return b"".join(parts)[: _BEFORE_HARDWARE - _INT.size] + _with_size(console) + paddle_range
 
 
 def unpack(game: Game, saved: bytes) -> tuple[Fields, bytes]:
@@ -88,9 +91,9 @@ def unpack(game: Game, saved: bytes) -> tuple[Fields, bytes]:
             raise out_of_range()
         fields[part.name] = int(number == TRUE) if part.is_bool else number
         at += _INT.size
-    if fields["console_bytes"] != len(saved) - _BEFORE_CONSOLE - _AFTER_CONSOLE:
+    if fields["console_bytes"] != len(saved) - _BEFORE_HARDWARE - _AFTER_HARDWARE:
         raise out_of_range()
-    return fields, _twister(saved[at:-_AFTER_CONSOLE])
+    return fields, _twister(saved[at:-_AFTER_HARDWARE])
 
 
 def _twister(ending: bytes) -> bytes:
@@ -100,7 +103,7 @@ def _twister(ending: bytes) -> bytes:
     text = ending[2 * _INT.size :]
     words = text.split(b" ")
     if not (
-        ending == _INT.pack(TRUE) + _counted(text)
+        ending == _INT.pack(TRUE) + _with_size(text)
         and len(words) == rng.WORDS + 1
         and all(word.isdigit() and len(word) <= 10 and int(word) < 2**32 for word in words)
     ):
@@ -132,7 +135,7 @@ def _layout(game: Game) -> tuple[bytes | _Field, ...]:
     """Return the parts of a game's state in order: fields, and the fixed bytes of strings."""
     layout: list[bytes | _Field] = [*_fields(_ENVIRONMENT)]
     for title in (game.md5, *_CHIPS, f"Cartridge{game.cartridge}"):
-        layout += [_counted(title.encode()), *fields_after(title)]
+        layout += [_with_size(title.encode()), *fields_after(title)]
     rules = " ".join(f"rules.{each.counter}" + "?" * each.is_bool for each in game.rules.saved)
     return (*layout, *_fields(rules))
 
@@ -170,6 +173,6 @@ def _fields(words: str) -> Iterator[_Field]:
             yield _Field(name + suffix, is_bool, allowed)
 
 
-def _counted(text: bytes) -> bytes:
+def _with_size(text: bytes) -> bytes:
     """Prefix a string with its length."""
     return _INT.pack(len(text)) + text

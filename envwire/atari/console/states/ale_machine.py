@@ -35,7 +35,7 @@ def fields_of(game: Game, machine: Machine) -> Fields:
     cpu, tia, began = machine.cpu, machine.tia, machine.start_cycle
     fields = {
         name: (getattr(owner, key) if isinstance(key, str) else owner[key]) - began * per_cycle
-        for name, owner, key, per_cycle in _copied(machine)
+        for name, owner, key, per_cycle in _shared_fields(machine)
     }
     playfield = tia.graphics[m.PLAYFIELD] >> 4 | tia.graphics[m.PLAYFIELD + 1] << 4
     playfield |= tia.graphics[m.PLAYFIELD + 2] << 12
@@ -77,7 +77,7 @@ def fields_of(game: Game, machine: Machine) -> Fields:
 def machine_of(game: Game, fields: Mapping[str, int]) -> Machine:
     """Return the machine for ALE's fields. The counters of the game's rules are left at 0."""
     machine = Machine(start_cycle=fields["began"] // -3)
-    for name, owner, key, per_cycle in _copied(machine):
+    for name, owner, key, per_cycle in _shared_fields(machine):
         if name in fields:
             assign = setattr if isinstance(key, str) else type(owner).__setitem__
             assign(owner, key, fields[name] + machine.start_cycle * per_cycle)
@@ -104,7 +104,7 @@ def machine_of(game: Game, fields: Mapping[str, int]) -> Machine:
     return machine
 
 
-def _copied(machine: Machine) -> Iterator[tuple[str, Any, Any, int]]:
+def _shared_fields(machine: Machine) -> Iterator[tuple[str, Any, Any, int]]:
     """Yield `(name, owner, key, per_cycle)` for each field that both emulators store alike.
 
     The console's value is the attribute or item `key` of `owner`. For a point in time, `per_cycle`

@@ -24,7 +24,7 @@ CONSOLE_SEED = 4_753_849
 ENVIRONMENT_SEED = int(np.random.SeedSequence(0).generate_state(2).view(np.int32)[1])
 WORDS = 624
 TWISTER = struct.Struct(f"<{WORDS + 1}I")  # A twister as bytes: its words, then its position.
-DRAWS_PER_FRAME = 2  # ALE draws this often from the environment's twister per agent's frame.
+DRAWS_PER_FRAME = 2  # Draws from the environment's twister for each frame that an agent plays.
 
 _MAX_DRAWS = 1 << 30  # Advancing a twister this far takes a few seconds.
 _BLOCK = 1 << 16  # The hardware's draws are computed and cached in blocks of this size.

@@ -25,10 +25,10 @@ class StaticBusProcessor(Processor):
     The attributes below describe the instruction that is being translated.
     """
 
-    hot = False  # Whether it runs often enough to inline a TIA register's handler.
+    hot = False  # Whether the instruction runs often enough to inline a TIA register's handler.
     may_stop = False  # Whether it may have ended the frame or switched banks.
     may_wait = False  # Whether it may have written to WSYNC, and so waited for the next line.
-    # Its last cycle within the scanline, known if it follows a WSYNC.
+    # The cycle of the scanline at which the instruction ends. Known only right after a WSYNC.
     line_cycle: int | None = None
     last_byte: Int = 0  # The last byte on the data bus.
 

@@ -84,7 +84,7 @@ class Translator:
         core = next(filter(_lock, range(host.usable_cores())), None) if self.waiting else None
         if core is None:
             _unlock(self._slot)
-        else:  # A thread waits for the helper, as this worker may never be stepped again.
+        else:  # A thread collects the helper's result, because `poll` may never be called again.
             Translator._helper_running = True
             threading.Thread(target=self._supervise, args=[core], daemon=True).start()
 

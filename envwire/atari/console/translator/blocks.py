@@ -3,7 +3,7 @@
 `run` returns when the frame ends, when `Board.cutoff` is near, or when it reaches an address that
 was not translated. The interpreter then continues. For speed, the code counts no instructions. It
 compares the cycle with `Console.stop_cycle` only at the heads of loops, after an access that may
-have stopped it, and at least every `_UNCHECKED_CYCLES`.
+have ended the frame or switched banks, and at least every `_UNCHECKED_CYCLES`.
 """
 
 from __future__ import annotations
@@ -57,7 +57,8 @@ def write(module: Any, board: Board, regions: list[Region], hot: int) -> None:
     def run_region(console: View, *, number: int) -> None:
         _RegionWriter(console, board, regions[number], hot).write_all()
 
-    # Each region's index, by 4 * slice + window for the windows that it covers.
+    # Maps 4 * slice + window to the index of the region that runs when that slice is in that
+    # window. `chips.cartridge` explains slices and windows, and `discovery` regions.
     numbers = {
         region.slices[window] * 4 + window: number  # type: ignore[operator]
         for number, region in enumerate(regions)
@@ -82,15 +83,16 @@ class _RegionWriter(StaticBusProcessor):
 
     def __init__(self, console: View, board: Board, region: Region, hot: int) -> None:
         super().__init__(console, board, region)
-        self._hot_from = hot
+        self._hot_visits = hot
         self._out = Variables(pc=self.cpu.pc)
         self._dispatch, self._exit = new_label(), new_label()
         self._return: tuple[Label, Instruction] | None = None
         self._ordered = [region.instructions[at] for at in sorted(region.instructions)]
+        # `_loops` holds the first address of each loop, which is the target of a backward jump.
         targets, self._loops = set(region.entries), set()
         for this, after in zip(self._ordered, [*self._ordered[1:], None], strict=True):
-            falls_far = after is None or after.address != this.following
-            for target in (this.target, this.following if falls_far else None):
+            next_is_elsewhere = after is None or after.address != this.following
+            for target in (this.target, this.following if next_is_elsewhere else None):
                 if target in region.instructions:
                     targets.add(target)
                     if target <= this.address:
@@ -98,7 +100,7 @@ class _RegionWriter(StaticBusProcessor):
         self._labels = {target: new_label() for target in sorted(targets)}
         # For each address, the most cycles that may have passed since the last check of the time.
         self._unchecked: dict[int, int] = collections.defaultdict(int)
-        self._spent = 0
+        self._spent = 0  # The same for the instruction that is being generated.
 
     def write_all(self) -> None:
         """Generate a dispatch on the program counter, then all the instructions, then the exit."""
@@ -109,7 +111,7 @@ class _RegionWriter(StaticBusProcessor):
         for before, instruction in zip([None, *self._ordered], self._ordered, strict=False):
             self._previous = None if instruction.address in self._labels else before
             self._write_instruction(instruction)
-        if self._return is not None:  # The code of RTS is long, so all RTS share one copy.
+        if self._return is not None:  # RTS takes much code, so the region has one shared copy.
             place_label(self._return[0])
             self._write_operation(self._return[1])
         place_label(self._exit)
@@ -126,7 +128,7 @@ class _RegionWriter(StaticBusProcessor):
         if isinstance(target, int) and target in self._labels:
             if self.may_stop:
                 self._exit_if(self._must_stop(), target)
-            self._pass_on_cycles(target)
+            self._record_unchecked_cycles(target)
             return jump(self._labels[target])
         self._out.pc, self.console.bus = target, self.last_byte
         if self.board.sliced:  # The target may be in another window, and so in another region.
@@ -163,12 +165,12 @@ class _RegionWriter(StaticBusProcessor):
             return self.jump(this.following)
         if self.may_stop:
             self._exit_if(self._must_stop(), this.following)
-        return self._pass_on_cycles(this.following)
+        return self._record_unchecked_cycles(this.following)
 
     def _write_operation(self, this: Instruction) -> None:
         """Generate the instruction's own effect."""
         name, mode, access, cycles, _ = this.opcode
-        self._this, self._fetched, self.hot = this, 0, this.visits >= self._hot_from
+        self._this, self._fetched, self.hot = this, 0, this.visits >= self._hot_visits
         self.may_stop = self.may_wait = False
         self.line_cycle = cycles if self._previous and self._previous.writes_to(tia.WSYNC) else None
         self.fetch()
@@ -203,7 +205,7 @@ class _RegionWriter(StaticBusProcessor):
             spare = maximum(minimum(left - 1, self.console.stop_cycle - cycle), 0)
             self.r.cycle += spare // period * period
 
-    def _pass_on_cycles(self, target: int) -> None:
+    def _record_unchecked_cycles(self, target: int) -> None:
         """Record how many unchecked cycles may have passed on reaching `target` from here."""
         cycles = self._this.opcode.cycles + 1 + (self._this.opcode.name in BRANCHES)
         spent = self._spent + cycles + LINE_CYCLES * self.may_wait

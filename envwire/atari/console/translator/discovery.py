@@ -40,18 +40,18 @@ class Instruction(NamedTuple):
 
     @property
     def target(self) -> int | None:
-        """The address that it branches or jumps to, if that is a constant."""
+        """The target of a branch or a jump, or None unless the target is a constant."""
         if self.opcode.name in BRANCHES:
             return int(self.following + sign_extend(self.operand, 8) & 0xFFFF)
         return self.operand if self.opcode.name in ("JMP", "JSR") else None
 
     @property
     def accessed(self) -> int | None:
-        """The address that it reads or writes, if that is a constant."""
+        """The address that the instruction reads or writes, or None unless it is a constant."""
         return self.operand if self.opcode.mode in (Mode.ZERO, Mode.ABSOLUTE) else None
 
     def writes_to(self, register: int) -> bool:
-        """Return whether it is known to write to this TIA register."""
+        """Return whether the instruction is known to write to this TIA register."""
         address, writes = self.accessed, self.opcode.access >= Access.WRITE
         return (
             address is not None and writes and bool(is_tia(address)) and address & 0x3F == register
@@ -67,7 +67,8 @@ class Region:
 
     slices: tuple[int | None, ...]  # The ROM slice in each window, or None if it varies.
     windows: tuple[int, ...]  # The windows that the region's code lies in.
-    # The cartridge appears at several addresses. These are the top four address bits seen in use.
+    # The cartridge is mirrored at several addresses. This holds the top four bits of each address
+    # at which the profile saw the region's code run.
     mirrors: set[int] = field(default_factory=set)
     entries: set[int] = field(default_factory=set)  # The addresses at which the function can start.
     instructions: dict[int, Instruction] = field(default_factory=dict)
@@ -107,7 +108,7 @@ class _Search:
         return [region for region in self._regions.values() if region.entries]
 
     def _region_of(self, mapped: int, address: int) -> Region:
-        """Return the region in which the slice `mapped` lies at this address."""
+        """Return the region that runs at `address` when its window shows the slice `mapped`."""
         window = cartridge.window_of(address)
         slices: tuple[int | None, ...] = tuple(range(mapped - window, mapped - window + 4))
         if self._board.sliced:
