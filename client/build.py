@@ -75,7 +75,7 @@ def build_core(
         settings: The settings for any kind of env.
         atari: The Atari settings, or None for other envs.
         extra_config: Further entries for `pool.config`.
-        cleanup: What must be closed with the pool. On success the core takes this over.
+        cleanup: What must be closed with the pool. On success the core owns this stack.
         seating: The seats and policies of multi-agent envs, or None for single-agent ones.
     """
     workers, remaining = [], iter(specs)
@@ -96,8 +96,8 @@ def build_core(
 
     state, first_seeds = _initial_state(seeds, engine.envs)
     if (seating is None) != (engine.schema.seat_names is None):
-        kind, maker = ("one agent", "make") if seating else ("seats", "make_multi_agent")
-        raise UsageTypeError(f"{engine.names[0]} is an env with {kind}. Use envwire.{maker}().")
+        kind, function = ("one agent", "make") if seating else ("seats", "make_multi_agent")
+        raise UsageTypeError(f"{engine.names[0]} is an env with {kind}. Use envwire.{function}().")
     if atari is None:
         pipeline = _plain_pipeline(engine, state, settings.illegal_action, seating)
         render = {key: engine.envs[0].metadata.get(key) for key in ("render_mode", "render_fps")}
@@ -187,12 +187,13 @@ def _atari_pipeline(
         kind = ContinuousActions if atari.continuous else StickyActions
         actions = kind(state, latest, engine.envs, atari)
         if len(actions.sets.distinct) > 1:
-            # The workers do not know the action sets, so they cannot replace or terminate.
+            # The workers do not know the action sets, so they cannot detect an illegal action,
+            # as illegal_action="replace" and "terminate" would need.
             name = "With different action sets, illegal_action"
             checks.choice(name, illegal_action, ("allow", "refuse"))
             stack.mask = actions.sets.mask
     else:
-        for unused in formats.ATARI_RECORD:  # The stored format has these keys here too.
+        for unused in formats.ATARI_RECORD:  # Multi-agent snapshots store these too, as zeros.
             state.add(unused)
         actions = MultiAgentStickyActions(state, rows.fields["action"], engine.envs, atari)
     scores = _attached(engine, state, seating) or AtariScores(state, latest, atari)
@@ -245,7 +246,7 @@ def _wants_mailboxes(
     settings: PoolSettings,
     atari: AtariSettings | None,
 ) -> bool:
-    """Return whether steps can go through shared-memory mailboxes, given machine code."""
+    """Return whether steps can go through shared-memory mailboxes, if machine code is usable."""
     return (
         settings.transport == "auto"
         and settings.preprocess_at != "client"

@@ -17,8 +17,9 @@ from envwire.protocol.errors import UsageError
 class FixedResults:
     """Converts step results to a fixed structure.
 
-    The converted `info` has none of the envs' own entries, and no masks except `_game`. For Atari
-    envs, `game` is always present, with zeros where no game has finished.
+    The converted `info` has only the entries that the pool adds, not those that the envs return.
+    Gymnasium's `_key` masks, which say which envs have `key`, are dropped except for `_game`. For
+    Atari envs, `game` is always present, with zeros where no game has finished.
     """
 
     def __init__(self, core: PoolCore, row: Buffers, user: str) -> None:
@@ -36,14 +37,14 @@ class FixedResults:
         self._has_games = isinstance(pipeline.scores, AtariScores)
 
     def example(self, rows: int) -> Stepped:
-        """Return results for `rows` envs that are all zero, to show their shapes and dtypes."""
+        """Return all-zero results for `rows` envs, which show the shapes and dtypes."""
 
-        def like(array: Any) -> np.ndarray:
+        def zeros(array: Any) -> np.ndarray:
             return np.zeros((rows, *array.shape[1:]), array.dtype)
 
-        row, info = self._row, {name: like(column) for name, column in self._columns.items()}
-        obs = spaces.join(self._space, map(like, spaces.split(self._space, row.obs)))
-        return self.of((obs, like(row.reward), like(row.terminated), like(row.truncated), info))
+        row, info = self._row, {name: zeros(column) for name, column in self._columns.items()}
+        obs = spaces.join(self._space, map(zeros, spaces.split(self._space, row.obs)))
+        return self.of((obs, zeros(row.reward), zeros(row.terminated), zeros(row.truncated), info))
 
     def of(self, stepped: Stepped) -> Stepped:
         """Return a step's results with the fixed `info`."""

@@ -19,7 +19,7 @@ log = logging.getLogger("envwire.client")
 def in_client(
     workers: list[WorkerHandle], settings: PoolSettings, wants_mailboxes: bool
 ) -> dict[str, Any]:
-    """Return `pool.config["machine_code"]`: whether this process uses any, or why it cannot."""
+    """Return `pool.config["machine_code"]`: whether the client uses machine code, or why not."""
     request, is_multi_agent = workers[0].open_request, workers[0].schema.seat_names is not None
     wanted = (
         wants_mailboxes

@@ -167,7 +167,7 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         self._send_to(chosen, actions)
 
     def _send_to(self, chosen: Selection, actions: Any, lend: Lend | None = None) -> None:
-        """Start a step. `lend` supplies the ring batch for the results, in place of `_lend`."""
+        """Start a step. `lend`, if given, replaces `_lend` as the source of the ring batch."""
         core = self._core
         if batch := self._usual.begin(chosen, actions, lend):
             core.episodes.under_way.add(chosen, batch)
@@ -220,7 +220,8 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
             finished = core.engine.finished(under_way, count)
             chosen = core.select(episodes.under_way.oldest(finished, count))
         core.guard.open(chosen.slots)
-        batch, _kept = episodes.under_way.take(chosen)
+        # `_keep_alive` stops the ring from reusing these envs' batches before they have finished.
+        batch, _keep_alive = episodes.under_way.take(chosen)
         return self._finish_step(chosen, batch, target, with_ids=True)
 
     def rollout(
@@ -228,8 +229,9 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
     ) -> StepResult:
         """Play a fixed sequence of actions, in one round trip to each remote worker.
 
-        Each env stops where its episode ends, and none is reset. Under either autoreset mode, its
-        next step is the reset. The whole rollout must finish within `step_timeout_s`.
+        Each env stops where its episode ends, and none is reset. A finished env's next step is then
+        its reset, under both `"NextStep"` and `"SameStep"` autoreset. The whole rollout must finish
+        within `step_timeout_s`.
 
         Args:
             actions: Shaped `(steps, n, *single_action_space.shape)`. A rollout can have at most
@@ -291,7 +293,7 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         return FixedResults(self._core, self.buffers(rows=1), user)
 
     def _checked_sequence(self, actions: Any, chosen: Selection) -> list[np.ndarray]:
-        """Validate a rollout's actions, and return their leaves with envs in ascending order."""
+        """Like `_checked_actions`, for a rollout's actions, shaped `(steps, envs, ...)`."""
         leaves = self._actions.sequence_from_user(actions, len(chosen))
         workers = self._core.engine.workers
         most = min(rows.rollout_limit(w.schema.row, len(w.envs)) for w in workers)
@@ -305,7 +307,7 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         return obs, played.rewards[:, builder.rows.rows], terminated, truncated, info
 
     def _lend(self, chosen: Selection) -> Batch | None:
-        """Return a free batch of the ring to hold the observations, or None if none applies."""
+        """Return a free ring batch for the observations, or None if this step cannot use one."""
         return self._core.episodes.quick.lend(chosen) if self._output.lends else None
 
     def _finish_step(
@@ -332,13 +334,17 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         return self._complete(builder, infos, with_ids)
 
     def _complete(self, builder: ResultBuilder, infos: Infos, with_ids: bool = False) -> StepResult:
-        """Finish the results and close the call, which issues its warnings and errors."""
+        """Finish the results, and close the `CallGuard`, which issues any warnings and errors."""
         obs, arrays = builder.complete(infos, with_ids), builder.arrays
         self._core.guard.close(notices=builder.notices)
         return obs, arrays["reward"], arrays["terminated"], arrays["truncated"], builder.info
 
     def _checked_actions(self, actions: Any, chosen: Selection) -> list[np.ndarray]:
-        """Validate a step's actions, and return their leaves with envs in ascending order."""
+        """Validate a step's actions, and sort them by env.
+
+        Returns one array per leaf of the action space. A leaf is a space that is not a Dict or a
+        Tuple, so most action spaces have just one.
+        """
         leaves = self._actions.from_user(actions, (len(chosen),))
         if not chosen.in_order:
             leaves = [leaf[chosen.order] for leaf in leaves]

@@ -87,7 +87,7 @@ def call(function: Callable[..., Any], example: Any, handle: Any, *arguments: An
         pairs = zip(call_on_host(*arrays), shapes, strict=True)
         return [np.asarray(result, shape.dtype) for result, shape in pairs]
 
-    # On the CPU we can write into JAX's own arrays, which saves a third of a step.
+    # On the CPU we can write into JAX's own arrays, which saves a third of a step's time.
     if jax.default_backend() == "cpu":
         handle, *results = buffer_callback(fill, shapes, has_side_effect=True)(handle, *given)
     else:

@@ -77,14 +77,14 @@ def read_envs(
 
 
 def settings_of_ids(env: Any, defaults: dict[str, Any]) -> dict[str, Any]:
-    """Return the Atari settings that the ids in `env` stand for.
+    """Return the Atari settings that the ids in `env` imply, as "ALE/Pong-v5" does `sticky_p`.
 
     Args:
         env: As for `make`: one env, or a list.
         defaults: The settings to look for, each with its value for a name that does not set it.
 
     Raises:
-        UsageError: Two envs stand for different values. A pool has one for all.
+        UsageError: Two ids imply different values of a setting. A pool has one value for all envs.
     """
     by_id = [(each, names.settings_of_id(each)) for each in _listed(env)]
     found = {}
@@ -100,7 +100,7 @@ def settings_of_ids(env: Any, defaults: dict[str, Any]) -> dict[str, Any]:
 def keys_left_to_ids(options: dict[str, Any]) -> set[str]:
     """Return the names of the settings that an env id may set, given the user's `options`.
 
-    An explicit keyword wins over the id. So does a named preset, for `sticky_p`.
+    An explicit keyword overrides the id. A `preset` also overrides the id's `sticky_p`.
     """
     keys = {"obs_type", "sticky_p"} if options.get("preset") is None else {"obs_type"}
     return keys - options.keys()

@@ -71,14 +71,14 @@ def make(
             by default. `pool.config["seeds"]` records the seeds, with None for an env that was
             already seeded when it was made.
         address: A daemon's address, or a list of addresses, among which the envs are divided in
-            proportion to their cores (docs/daemons.md). By default the pool starts a private
+            proportion to the daemons' cores (docs/daemons.md). By default the pool starts a private
             server, which ends with the pool.
         envs_per_worker: How many envs share a worker process, up to 1,024. With 1, a crash affects
             only one env. `"auto"` is the fastest: it starts one worker per usable core, going by
             CPU affinity and cgroup quota.
-        preprocess_at: Where Atari screens are pooled and resized: `"worker"` by default. `"client"`
-            does all preprocessing in this process, in numpy. It is slower, and is the reference for
-            the results.
+        preprocess_at: Where Atari screens are max-pooled and resized: `"worker"` by default.
+            `"client"` does all preprocessing in this process, in numpy. It is slower, and is the
+            reference for the results.
         transport: `"auto"` uses shared memory for workers on this host. `"zmq"` sends everything
             over ZeroMQ.
         emulator: `"console"` is envwire's own Atari emulator. `"ale"` uses ALE, which gives the

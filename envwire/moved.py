@@ -13,7 +13,8 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-# Maps a released module to the current one, or to None for a package that only held such modules.
+# Maps a module's name in a past release to its current name. None marks an old parent package,
+# which is imported as an empty package.
 # This table is a stored format: add to it when a public class moves, and never remove an entry. A
 # module that maps to itself still exists, and must keep the names in its comment.
 MOVED: dict[str, str | None] = {

@@ -15,7 +15,8 @@ class Lineup:
     """Maps the rows of a multi-agent pool to envs, seats and policies. Get it as `pool.lineup`.
 
     Rows are ordered by group, then policy, then env. A row's env, policy and group never change.
-    Its seat can, with `shuffle_seats`. The arrays are read-only int64.
+    With `shuffle_seats`, its seat can change between games. A group is a set of envs that step
+    together: env `e` is in group `e % groups`. The arrays are read-only int64.
 
     Attributes:
         num_rows (int): The number of rows: envs times seats.
@@ -69,7 +70,7 @@ class Lineup:
 
     @property
     def row(self) -> np.ndarray:
-        """The row in each seat, shaped `(envs, seats)`, as of the latest results."""
+        """The row that occupies each seat, shaped `(envs, seats)`, as of the latest results."""
         rows = np.empty_like(self._seats)
         rows[self.env, self.seat] = range(self.num_rows)
         return _frozen(rows)

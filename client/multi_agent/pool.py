@@ -159,7 +159,7 @@ class MultiAgentPool:
         return infos
 
     def _group(self, group: int | None) -> tuple[int | slice, np.ndarray, np.ndarray]:
-        """Return an index into `_receivable`, and the envs and rows of a group or of all."""
+        """Return a group's index into `_receivable`, its envs and its rows. None is all groups."""
         self._core.guard.check_usable()
         if group is None:
             return slice(None), self._all_envs, self._all_rows
@@ -184,7 +184,7 @@ class MultiAgentPool:
     def _batch(self, rows: np.ndarray, infos: Infos, games: bool = False) -> AgentBatch:
         """Copy these rows out of the env state, with the `infos` that the envs just returned.
 
-        With `games`, the batch also takes these envs' finished games, which are reported only once.
+        With `games`, these envs' finished games move into the batch, so each is reported only once.
         """
         seating, state = self._seating, self._state
         envs, seats = where = self._envs_and_seats(rows)
@@ -208,8 +208,8 @@ class MultiAgentPool:
             infos=self._pool_infos(rows, envs, seats),
         )
         if np.count_nonzero(batch.error_code):
-            struck = (batch.error_code != 0) & batch.truncated
-            batch.reward[struck] = state.reward[envs[struck]]
+            faulted = (batch.error_code != 0) & batch.truncated
+            batch.reward[faulted] = state.reward[envs[faulted]]  # The `fault_reward`.
         if infos:
             row_of = self.lineup.row.tolist()
             for env, info in sorted(infos.items()):
@@ -224,7 +224,7 @@ class MultiAgentPool:
         return np.ones((len(envs), actions), np.bool_) if actions else None
 
     def _pool_infos(self, rows: np.ndarray, envs: np.ndarray, seats: np.ndarray) -> Infos:
-        """Return the pool's own entries for `infos`, by row."""
+        """Return the `infos` entries that the pool adds, by row: Atari extras, illegal actions."""
         if extras := self._core.pipeline.extras:
             return {
                 row: {name: extra[env].copy() for name, extra in extras.items()}
@@ -233,8 +233,8 @@ class MultiAgentPool:
         illegal = self._state.arrays.get("illegal")
         if illegal is None or self._core.settings.illegal_action in ("allow", "refuse"):
             return {}
-        struck = rows[illegal[envs, seats] & self._seating.acted[envs, seats]]
-        return {row: {"illegal_action": True} for row in struck.tolist()}
+        offenders = rows[illegal[envs, seats] & self._seating.acted[envs, seats]]
+        return {row: {"illegal_action": True} for row in offenders.tolist()}
 
     # Swaps
 
@@ -278,7 +278,8 @@ class MultiAgentPool:
         rows = np.flatnonzero(np.isin(self.lineup.env, envs))
         in_flight = self._doing[envs] != 0
         infos = self._finish(envs)
-        # The caller already has these envs' last rewards and flags, so clear them.
+        # The caller has already received the last rewards and flags of the envs with no step in
+        # flight. Clear those values, so that `final` does not report them again.
         seating.after_idle(envs[~in_flight])
         final = self._batch(rows, infos, games=True)
         # If the step in flight was a reset, the caller never saw the new game, so there is nothing
@@ -385,7 +386,7 @@ class MultiAgentPool:
         return self._all_rows_after(plan.chosen, self._reset(plan))
 
     def _all_rows_after(self, begun: Selection, infos: Infos) -> AgentBatch:
-        """Return all rows after a reset or restore, and drop those envs' unreported games."""
+        """Drop the unreported games of the reset or restored envs `begun`, and return all rows."""
         for env in begun.slots:
             self._seating.finished.pop(env, None)
         return self._batch(self._all_rows, infos)
@@ -421,8 +422,8 @@ class MultiAgentPool:
             envs: The envs to restore. All by default.
             seeds: Seeds as for `reset_indices`, which give the envs new random streams.
             strict: False also accepts other settings, as in `Pool.restore_state`, and a game that
-                was begun by other policies or versions. The current ones then play on, and that
-                game is not reported in `games`.
+                was begun by other policies or versions. The env's current policies and versions
+                then finish that game, which is not reported in `games`.
 
         Returns:
             All rows. The restored ones have no reward, and are not terminated or truncated.
@@ -494,10 +495,10 @@ class MultiAgentPool:
     def _restore_all(self, data: bytes, name: str) -> AgentBatch:
         self._core.guard.check_usable()
         seating, before = self._seating, self._seating.versions
-        theirs, snapshots = file_format.unpack(data, name, self.num_envs, self.lineup.num_policies)
+        saved, snapshots = file_format.unpack(data, name, self.num_envs, self.lineup.num_policies)
         for env, snapshot in enumerate(snapshots):
             self._core.cloning.check(env, snapshot, strict=True)
-        seating.versions = theirs
+        seating.versions = saved
         try:
             for env, snapshot in enumerate(snapshots):
                 seating.check_snapshot(env, snapshot, strict=True)

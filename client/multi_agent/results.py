@@ -78,7 +78,9 @@ class AgentBatch:
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Swap:
-    """What `MultiAgentPool.swap` reset: whole envs, so rows of any policy and group.
+    """The result of `MultiAgentPool.swap`: the envs that it reset, before and after.
+
+    A swap resets whole envs, so the rows may belong to any policy and any group.
 
     Attributes:
         envs: The envs that were reset.
@@ -86,7 +88,7 @@ class Swap:
         final: Those rows before the reset. Seats whose game was cut short are `truncated`:
             bootstrap from `obs`. If a step was in flight, its `reward`, `terminated` and `games`
             are reported here and nowhere else.
-        fresh: The same rows after the reset, with `first` set and no reward or other end flag.
+        fresh: The same rows after the reset, with `first` set and no reward or end flag.
             Write them to your buffers and clear their recurrent state before you compute another
             action.
     """

@@ -95,7 +95,8 @@ class Seating(Scores):
         self.acted = state.add("acted", shape)
         # Shaped (envs,).
         self.first = state.add("first")
-        # Set if a restore gave this game to other players than began it. It is not reported.
+        # Set if a restore gave the game to other policies or versions than those that began it.
+        # Such a game is left out of `finished`.
         self._handed_over = state.add("mixed")
         self.seat[:], self._policy[:] = range(shape[0]), policies
         self.version[:] = self.versions.newest[policies]
@@ -132,8 +133,8 @@ class Seating(Scores):
             self.advance()
 
     def after_fault(self, at: np.ndarray) -> None:
-        # Truncate the seats that are alive. Between games none is, so truncate all of them: the
-        # caller must still see the fault.
+        # Truncate the seats that are alive. Between games no seat is alive: then truncate all
+        # seats, so that the caller still sees the fault.
         cut = self.alive[at] | ~self.alive[at].any(axis=1, keepdims=True)
         self.after_idle(at)
         self.truncated[at] = cut
@@ -158,11 +159,14 @@ class Seating(Scores):
         return (order + turns[:, None]) % seats  # type: ignore[no-any-return]
 
     def advance(self) -> None:
-        """Advance the swaps at episode end. Envs without a game switch to the newest version."""
+        """Update the gradual swaps (`when="episode_end"`) from the versions that are playing.
+
+        Envs that were never reset, or that have faulted, switch to the newest version at once.
+        """
         state = self._state
-        unseated = (state.phase == UNSTARTED) | (state.error_code != 0)
-        self.versions.advance(self.policies[~unseated], self.version[~unseated])
-        self.version[unseated] = self.versions.newest[self.policies[unseated]]
+        no_game = (state.phase == UNSTARTED) | (state.error_code != 0)
+        self.versions.advance(self.policies[~no_game], self.version[~no_game])
+        self.version[no_game] = self.versions.newest[self.policies[no_game]]
 
     def check_snapshot(self, env: int, snapshot: Snapshot, strict: bool) -> None:
         """Refuse a snapshot with invalid seats or, if `strict`, of other policies or versions.
@@ -183,7 +187,7 @@ class Seating(Scores):
             )
 
     def after_restore(self) -> None:
-        """Give restored games of other policies or versions to this pool's current players."""
+        """Hand each game that other policies or versions began to the env's current ones."""
         for env in range(self._state.count):
             if not self._has_these_players(env, self._policy[env], self.version[env]):
                 self._policy[env], self._handed_over[env] = self.policies[env], True

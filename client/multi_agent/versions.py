@@ -42,7 +42,7 @@ class PolicyVersions:
         return (self.old[policy], newest) if policy in self.old else (newest,)
 
     def replace(self, policy: int, version: int) -> None:
-        """Make this the policy's only version. The caller must end the other versions' games."""
+        """Make `version` the policy's only one. The caller must end the other versions' games."""
         self.newest[policy], self.queues[policy] = version, []
         self.old.pop(policy, None)
 

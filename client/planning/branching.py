@@ -1,6 +1,7 @@
 """Implements `Pool.branch`: restore kept states, play actions, and keep the resulting states.
 
-A "place" is an index into the cache of `KeptStates`.
+A "place" is an index into the cache of `KeptStates`. A "blob" is the worker's part of a state,
+such as the emulator's.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ _NO_PLACES = np.zeros(0, np.int64)
 class Branching:
     """Does a restore, a rollout and a clone for each branch.
 
-    Local Atari workers do all three for one Branch request, reading and writing the states in
+    Local Atari workers do all three in one Branch request, reading and writing the states in
     shared memory. Any other pool, and any branch that meets a fault, takes three separate requests.
     """
 
@@ -41,7 +42,7 @@ class Branching:
         numbers = {each: number for number, each in enumerate(traits)}
         # A state can be restored into any slot of the same kind: the same env and settings.
         self._kind_of_slot = np.array([numbers[each] for each in traits])
-        # The memory that the workers have mapped, and the number by which they know it.
+        # The state buffers that the workers have mapped, and their id in a Branch request.
         self._shared: tuple[Any, int] = None, 0
         engine.on_revoke.append(self._revoke_shared_memory)
         engine.on_close.append(self.kept.close)
@@ -174,7 +175,7 @@ class Branching:
         return core.rollouts.absorb(chosen, trace, steps)
 
     def _share(self) -> bool:
-        """Give the workers the cache's state buffers, if they lack them. Return success."""
+        """Share the cache's state buffers with the workers, once. Return whether that worked."""
         if self._shared[0] is not (pages := self.kept.pages):
             with contextlib.suppress(OSError):
                 if pages.descriptor is None:

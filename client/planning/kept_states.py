@@ -18,10 +18,13 @@ from envwire.protocol.errors import UsageError, UsageTypeError
 from envwire.steppath import cells
 from envwire.system.memory.pages import Pages
 
-# The cache's memory is returned to the system when a search this many times its size is dropped.
-# After smaller searches, faulting the pages in again would be a large part of the next search.
+# The cache's memory is returned to the system when the store has held this many times the cache's
+# capacity, and three quarters of those states have been dropped. After a smaller tree search the
+# memory is kept, because the page faults to get it back would be a large part of the next search.
 _LARGE_SEARCH = 8
-_STATES_PER_WRITE = 64  # A write that does not fit the store's newest segment starts another.
+# Writes to the store are kept small: a write that does not fit in the store's newest segment starts
+# a new segment, and leaves the rest of the old one unused.
+_STATES_PER_WRITE = 64
 _LARGE_ROW_BYTES = 4096  # Above this, a loop over rows is faster than fancy indexing's extra copy.
 
 
@@ -35,8 +38,8 @@ class KeptStates:
     "blob", is in the place's row of `state_buffers`, which local workers can read and write. A blob
     that is too large, or that no worker could use there, is in `unshared_blobs` instead.
 
-    A handle is `serial * capacity + place`, with the place where the state was first kept and a
-    serial number that rises in each call. So newer states have larger handles.
+    A handle is `serial * capacity + place`. Here `place` is where the state was first kept, and
+    `serial` rises with each call of `keep`. So newer states have larger handles.
     """
 
     def __init__(self, state: EnvState) -> None:
@@ -73,7 +76,7 @@ class KeptStates:
         return handles
 
     def load(self, handles: np.ndarray) -> np.ndarray:
-        """Return the place of each state, given checked handles: at most one per env.
+        """Return each state's place. `handles` come from `checked`, and number at most the envs.
 
         A stored state is decompressed into a free place, where it stays only until that place is
         used again. So pass the result to `free_places` as its `sources`.
@@ -171,7 +174,7 @@ class KeptStates:
         self._vacate(places)
 
     def _compress(self, places: np.ndarray) -> list[bytes]:
-        """Return an LZ4 record per place: its row, its used state buffer, any unshared blob."""
+        """Return an LZ4 record per place: its row, its buffer's used bytes, any unshared blob."""
         rows, buffers, size = memoryview(self._row_pages), memoryview(self.pages), self._row_bytes
         records, used = [], cells.used_bytes(self.state_buffers, places)
         for place, buffer_bytes in zip(places.tolist(), used.tolist(), strict=True):

@@ -28,8 +28,8 @@ class RecordStore:
     """A log-structured store. Each segment of the log is a separate memory mapping.
 
     Growth adds a segment, and copies nothing. Once much of a segment has been removed, its
-    remaining records are appended to the log again and the segment is unmapped, where `malloc`
-    would have kept the memory.
+    remaining records are appended to the log again and the segment is unmapped. That returns the
+    memory to the system, which `malloc` and `free` would not do.
 
     The index is updated last, and a segment is unmapped only when the index no longer points into
     it. So a KeyboardInterrupt loses no record.
@@ -69,7 +69,7 @@ class RecordStore:
             position += size << _OFFSET_SHIFT
 
     def remove(self, keys: Iterable[int]) -> None:
-        """Remove the records of those keys that have one."""
+        """Remove these keys' records. Keys that are not in the store are ignored."""
         removed: dict[int, int] = {}
         for key in keys:
             if position := self._positions.pop(key, 0):

@@ -26,8 +26,9 @@ from envwire.protocol.errors import UsageError
 class Actions:
     """The base class, used as it is for envs other than Atari: passes actions on unchanged.
 
-    Actions are lists with one array for each leaf of the action space. `at` selects the envs. The
-    encoders return new arrays, because the journal keeps them after the caller has moved on.
+    Actions are lists with one array for each leaf (innermost space) of the action space. `at`
+    selects the envs. The encoders return new arrays, because the recovery journal keeps them, and
+    the caller may overwrite its own.
     """
 
     meanings: list[str] | None = None
@@ -66,7 +67,10 @@ class Actions:
 
 
 class _AtariActions(Actions):
-    """The base for Atari envs: the action sets, and a reset's prologue of no-ops and FIRE."""
+    """The base class for Atari envs, which has the action sets and builds a reset's prologue.
+
+    The prologue is the frames of no-ops and FIRE that a reset plays before its first observation.
+    """
 
     takes_reset_options = False
     sets: ActionSets
@@ -126,19 +130,19 @@ class StickyActions(_AtariActions):
         # What a sticky frame repeats, for each array of a Step request.
         self._previous = [state.add("previous_action")]
 
-    def _unstuck(self, at: Index, actions: np.ndarray) -> list[np.ndarray]:
-        """Return the arrays of a Step for one frame, as they are if nothing sticks."""
+    def _intended(self, at: Index, actions: np.ndarray) -> list[np.ndarray]:
+        """Return what a frame plays if it does not stick: one entry per array of a Step."""
         return [self.sets.codes[self.sets.number[at], actions]]
 
     def encode(self, at: Index, actions: list[np.ndarray]) -> list[np.ndarray]:
         stuck = self.sticky.next_step(self._stream[at])
-        pairs = zip(self._previous, self._unstuck(at, actions[0]), strict=True)
+        pairs = zip(self._previous, self._intended(at, actions[0]), strict=True)
         return [np.where(stuck, previous[at, None], new[:, None]) for previous, new in pairs]
 
     def encode_rollout(self, at: Index, actions: list[np.ndarray]) -> list[np.ndarray]:
-        """Look ahead in the random streams. `after_step` advances them for each step played."""
+        """Draw all steps' sticky frames now. Only `after_step` advances the random streams."""
         draws, arrays = self.sticky.steps(self._stream[at], len(actions[0])), []
-        for previous, chosen in zip(self._previous, self._unstuck(at, actions[0]), strict=True):
+        for previous, chosen in zip(self._previous, self._intended(at, actions[0]), strict=True):
             windows = [previous[at, None]]
             for stuck, new in zip(draws, chosen, strict=True):
                 windows.append(np.where(stuck, windows[-1][:, -1:], new[:, None]))
@@ -180,7 +184,7 @@ class ContinuousActions(StickyActions):
         self.space = copy.deepcopy(CONTINUOUS_SPACE)
         self._previous.append(state.add("strength"))
 
-    def _unstuck(self, at: Index, actions: np.ndarray) -> list[np.ndarray]:
+    def _intended(self, at: Index, actions: np.ndarray) -> list[np.ndarray]:
         return read_continuous(actions, self.atari.continuous_action_threshold)
 
     def after_step(self, at: Index) -> None:

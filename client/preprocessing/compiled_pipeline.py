@@ -10,6 +10,8 @@ the method that it must match. The generators share these arguments:
 - `batch`: the index of the output batch in the pool's ring of batches, or negative for none.
 - `rows`: an int64 array with the row of that batch for each env in `slots`.
 - `stacking`: where the frame stacks are. An env's "history" is its circular buffer of frames.
+  `state.pushes` counts the frames added since the history was last refilled, so modulo
+  `state.depth` it is the index of the oldest frame.
 - `row` (singular): the record in which a worker reports one env's result.
 """
 
@@ -97,7 +99,7 @@ def _prepare_choices(
     first: Value,
     choices: Value,
 ) -> Int:
-    """Validate discrete int64 actions, given in the order of `rows`, and then do as `_prepare`.
+    """Validate discrete int64 actions, given in the order of `rows`, and then run `_prepare`.
 
     Returns 0 with nothing changed if an env is busy or was never reset, or if an action is not in
     `range(first, first + choices)`. The numpy path then raises the error.
@@ -113,8 +115,8 @@ def _prepare_choices(
 def _set_aside(state: View, stacking: View, spare: Value, slots: Value, count: Value) -> None:
     """Back up to `spare` the frames that the next tasks will overwrite. See `SpareHistory`.
 
-    A reset or restore needs them to return the old observations of envs that are still stepping.
-    An Atari step overwrites only the oldest frame of the history. Anything else overwrites all.
+    A reset or restore needs those frames to return the old observations of envs still stepping.
+    An Atari step overwrites only the oldest frame of the history. Other tasks overwrite all.
     """
     with loop(0, count) as position, loop(0, stacking.leaf_count) as index:
         slot, leaf = Array(slots, c_int64)[position], stacking.leaves[index]

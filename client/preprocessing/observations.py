@@ -11,7 +11,7 @@ from envwire.client.preprocessing.presets import AtariSettings
 from envwire.client.state.env_state import EnvState, Index
 from envwire.protocol import rows, spaces
 
-History = dict[str, np.ndarray]  # Arrays to read in place of those from `EnvState.add_history`.
+History = dict[str, np.ndarray]  # A backup of the stored observations: see `SpareHistory`.
 
 
 class Observations(abc.ABC):
@@ -28,7 +28,7 @@ class Observations(abc.ABC):
 
     @abc.abstractmethod
     def after_reset(self, at: np.ndarray, same_game: np.ndarray | None = None) -> None:
-        """Store the first observations. `same_game` marks games that continue after a life."""
+        """Store the first observations. `same_game` marks games that go on after a lost life."""
 
     @abc.abstractmethod
     def blank(self, at: np.ndarray) -> None:

@@ -60,7 +60,7 @@ class Pipeline:
         return mask[at, actions - getattr(self.actions.space, "start", 0)]  # type: ignore[no-any-return]
 
     def prepare_reset(self, at: np.ndarray, request: m.Reset, resume: np.ndarray) -> None:
-        """Fill in a Reset request. Where `resume` is set, a game may continue after a life."""
+        """Fill in a Reset request. Where `resume` is set, a game may go on after a lost life."""
         self.actions.prepare_reset(at, request, self.scores.decide_continuing_games(at, resume))
 
     def after_step(self, at: Index) -> None:

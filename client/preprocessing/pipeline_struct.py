@@ -17,11 +17,14 @@ from envwire.client.state.env_state import EnvState
 from envwire.protocol.rows import Rows
 from envwire.steppath.tasks import MAX_FRAMES
 
+# The per-env arrays that the structure points at, with their dtypes. Snapshots hold `_STORED`.
 _STORED = formats.ANY_ENV_RECORD | formats.ATARI_RECORD | {"pushes": formats.RECORD["pushes"]}
 _ARRAYS: dict[str, Any] = _STORED | {"doing": "u1", "delivered": "?", "ended": "?"}
 _ARRAYS |= {"ended_return": "f8", "ended_length": "i8"}
 _ARRAYS |= {"action_set": "i8", "planned_noops": "i8"}
+# The fields of a worker's row that are copied unchanged to the `EnvState` array of the same name.
 _COPIED = ("mask", "action_meta", "illegal", "strength")
+# The structure's integer settings. `_set_atari_settings` shows what the Atari ones come from.
 _SETTINGS = (
     *("autoresets", "is_atari", "frame_skip", "sticky_draws", "sticky_below", "noop_min"),
     *("noop_choices", "presses_first", "pools_presses", "idles_after_life", "keeps_history"),
@@ -74,7 +77,7 @@ def make_pipeline_struct(
     if isinstance(actions, StickyActions) and isinstance(scores, AtariScores):
         arrays |= {name: getattr(scores, name) for name in _ARRAYS if name.startswith("ended")}
         arrays |= {"action_set": actions.sets.number, "planned_noops": actions.planned_noops}
-        _set_rules(struct, actions, actions.atari, scores.life_loss_floor)
+        _set_atari_settings(struct, actions, actions.atari, scores.life_loss_floor)
     for name in _ARRAYS.keys() & arrays.keys():
         setattr(struct, name, arrays[name].ctypes.data_as(type(getattr(struct, name))))
 
@@ -88,7 +91,7 @@ def make_pipeline_struct(
     return struct
 
 
-def _set_rules(
+def _set_atari_settings(
     struct: PipelineStruct, actions: StickyActions, atari: AtariSettings, floor: int | None
 ) -> None:
     struct.is_atari, struct.frame_skip = True, atari.frame_skip
@@ -96,13 +99,13 @@ def _set_rules(
     struct.sticky_draws, struct.sticky_below = actions.sticky.draws, int(actions.sticky.threshold)
     sets = actions.sets
     packed = [
-        PackedActionSet((*codes,), (*back,), own.noops_saved, len(own.presses), (*own.presses,))
-        for own, codes, back in zip(sets.distinct, sets.codes, sets.actions, strict=True)
+        PackedActionSet((*codes,), (*inverse,), own.noops_saved, len(own.presses), (*own.presses,))
+        for own, codes, inverse in zip(sets.distinct, sets.codes, sets.actions, strict=True)
     ]
     struct.sets = (PackedActionSet * len(packed))(*packed)
     struct.idles_after_life = actions.idles_after_life
     struct.presses_first = atari.fire_on_reset == "first"
-    struct.pools_presses = atari.fire_on_reset is True
+    struct.pools_presses = atari.fire_on_reset is True  # Max-pool the presses' last two frames.
     struct.keeps_history, struct.reward_clip = atari.life_loss == "resume", atari.reward_clip
     struct.life_loss_floor = -1 if floor is None else floor
     struct.restarts_at_life = atari.restarts_at_life

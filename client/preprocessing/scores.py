@@ -28,7 +28,7 @@ class Scores(abc.ABC):
         """Set the env state's `reward`, `terminated` and `truncated`."""
 
     def decide_continuing_games(self, at: np.ndarray, resume: np.ndarray) -> np.ndarray:
-        """Return which envs continue their game in the coming reset. Only `resume` ones may."""
+        """Return which envs continue their game at this reset, of those where `resume` is set."""
         return np.zeros(len(at), np.bool_)
 
     def after_reset(self, at: np.ndarray) -> np.ndarray | None:
@@ -124,7 +124,8 @@ class AtariScores(Scores):
 
     def after_reset(self, at: np.ndarray) -> np.ndarray:
         latest, continued = self._latest, self._resumable[at]
-        # In a reset's row, "terminated" means that the game ended in the prologue and restarted.
+        # In a reset's row, "terminated" means that the game ended during the reset's no-op and FIRE
+        # frames, and was restarted.
         gained, restarted = latest["reward"][at], latest["terminated"][at]
         self._game_return[at[continued]] += gained[continued]
         self._end_games(at[continued & restarted])

@@ -1,6 +1,6 @@
 """Replaces a worker that has failed, and brings its envs back to where they were.
 
 Read `recovery` first. It keeps a `journal` for each worker: a recovery checkpoint, and the requests
-since. `pace` times the checkpoints of Gymnasium envs. After a failure, `placement` chooses a
+since. `pace` schedules the checkpoints of Gymnasium envs. After a failure, `placement` chooses a
 server, `launcher` starts a new process there, and `replay` plays the journal in it.
 """

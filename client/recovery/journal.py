@@ -14,14 +14,16 @@ from envwire.protocol import messages as m
 from envwire.steppath import cells
 from envwire.steppath.tasks import TaskForm
 
-# The least number of steps between checkpoints is _ENV_STEPS / envs, within these bounds. A replay
-# covers half of that on average, so a worker with more envs gets a shorter interval. At the
-# shortest, checkpoints take about 1% of the time in Atari games.
+# A worker's `interval`, the least number of steps between its checkpoints, is _ENV_STEPS / envs,
+# clamped between _SHORTEST and _LONGEST. A replay repeats half an interval on average, in every
+# env, so a worker with more envs gets a shorter interval. At _SHORTEST, checkpoints take about 1%
+# of the time in Atari games.
 _ENV_STEPS, _LONGEST, _SHORTEST = 768, 128, 96
-# Fast envs also wait for _SECONDS to pass, up to _MAX_STEPS: for them a checkpoint costs as much as
-# many steps, and a replay is cheap. MAX_BYTES of journal always triggers a checkpoint.
+# After the interval, a checkpoint also waits until _SECONDS or _MAX_STEPS have passed since the
+# last one. This helps fast envs, for which a checkpoint costs as much as many steps and a replay is
+# cheap. MAX_BYTES of journal always triggers a checkpoint.
 _SECONDS, _MAX_STEPS, MAX_BYTES = 0.1, 2048, 32 << 20
-_MAX_PACED_STEPS = 1 << 16  # The most steps between checkpoints that a `Pace` times.
+_MAX_PACED_STEPS = 1 << 16  # Replaces _MAX_STEPS when a `Pace` schedules the checkpoints.
 
 Assignments = dict[tuple[int, str], Any]  # The values from `set_attr`, by env and attribute name.
 
@@ -56,8 +58,8 @@ class Journal:
         unsaved: The envs whose state the checkpoint lacks, each with the reason.
         no_standby: Why no standby process waits at the checkpoint, if none does.
         interval: The least number of steps between checkpoints.
-        pace: Times the checkpoints of Gymnasium envs, which cost far more than Atari's.
-        is_awaited: Whether a paced checkpoint is in flight. Only one may be at a time.
+        pace: Schedules the checkpoints of Gymnasium envs, which cost far more than Atari's.
+        is_awaited: Whether a checkpoint scheduled by `pace` is in flight. At most one may be.
     """
 
     def __init__(self, envs: int) -> None:

@@ -41,9 +41,10 @@ class Placement:
     def choices(self, worker: WorkerHandle) -> Iterator[ServerConnection]:
         """Yield the servers to try for this worker, best first.
 
-        The worker's own server is the only choice during its grace period. Then the others follow,
-        with the fewest envs per core first, and a server that failed recently goes last. The caller
-        must call `answered`, `failed` or `refused` before it takes the next choice.
+        The worker's own server is the only choice until that server has been absent for its
+        `grace_s()`. Then the others follow, with the fewest envs per core first, and a server that
+        failed recently goes last. The caller must call `answered`, `failed` or `refused` before it
+        takes the next choice.
         """
         home = worker.server
         if asked_first := not (self._failed_recently(home) and self._grace_is_over(home)):

@@ -26,10 +26,10 @@ from envwire.protocol.errors import Error, ErrorCode
 
 log = logging.getLogger("envwire.client")
 
-# A worker can be killed during any request. If this many in a row fail at the same request, the
-# request is taken to be the cause.
+# A worker can be killed during any request, so one failure does not put the blame on the request.
+# If this many workers in a row fail at the same request, the request is taken to be the cause.
 _MAX_STRIKES = 3
-# With on_fault="truncate", the pause before a worker that was given up is tried again.
+# With on_fault="truncate", how long to wait after giving up on a worker before restarting it.
 _REST_S = 60.0
 _CHECKPOINTING = (m.CloneState, m.Commit)
 _STARTS_EPISODE = (m.Reset, m.RestoreState, m.Branch)
@@ -114,7 +114,7 @@ class Recovery:
     # Journaling
 
     def send(self, worker: WorkerHandle, pending: PendingRequest) -> None:
-        """Send a request, without its lost envs, and follow it with a checkpoint if one is due."""
+        """Send a request, leaving out the envs in `lost`, then request a checkpoint if due."""
         if self.lost or worker.state is DOWN:
             pending = self._without_lost(worker, pending)
             if not pending.slots:
@@ -132,7 +132,7 @@ class Recovery:
         self._count(worker, request.actions[0].shape[1] if type(request) is m.Rollout else 1, size)
 
     def count_queued_tasks(self) -> None:
-        """Empty each full mailbox queue into its log, and count that towards a checkpoint."""
+        """Copy each full mailbox queue to its log, and count the tasks towards a checkpoint."""
         for worker, record in self._records.items():
             if (mailbox := worker.mailbox) and mailbox.view.runs >= m.MAILBOX_TASKS_PER_ENV:
                 self._count(worker, *mailbox.update_log(record.journal is not None))
@@ -213,7 +213,7 @@ class Recovery:
         is_query = kind is m.CloneState or (kind is m.Render and not (journal and journal.pace))
         if journal is not None and pending.id and not is_query:
             journal.answered.append(pending.effect(pending.request) if pending.effect else pending)
-        # With on_fault="truncate" a reset follows every fault, so it is no sign of progress.
+        # With on_fault="truncate" a reset follows every fault, so a reset does not show progress.
         if kind is not m.Reset or self._settings.on_fault != "truncate":
             record.failures = 0
 
@@ -239,8 +239,8 @@ class Recovery:
         """Replace a failed worker, replay its journal, and resend its unanswered requests.
 
         `latest_checks` has the checksum of each slot's latest row. An env that does not reach its
-        checksum in the replay is added to `lost`. Without a journal or a new process, all the
-        worker's envs are.
+        checksum in the replay is added to `lost`. If there is no journal, or no new process starts,
+        all the worker's envs are added.
         """
         began = time.monotonic()
         fault, unanswered = self._retire(worker)

@@ -42,7 +42,7 @@ class Replay:
             self._play(PendingRequest(request))
 
     def assign(self, assigned: Assignments) -> None:
-        """Repeat `set_attr` for the envs that were not restored. The others have these values."""
+        """Repeat `set_attr` for the envs that were not restored. Restored envs keep the values."""
         for (env, name), value in assigned.items():
             if self._checks.get(env) is None:
                 self._play(PendingRequest(m.SetAttr(envs=[env], name=name, values=[value])))

@@ -1,4 +1,7 @@
-"""The client's share of each env's state: everything in a snapshot except the worker's blob."""
+"""The client's part of each env's state.
+
+A snapshot holds this part, and the "blob": the worker's part, such as the emulator's state.
+"""
 
 from __future__ import annotations
 
@@ -42,7 +45,7 @@ class EnvState:
         self.seed = self.add("seed")  # The env's latest seed.
         self.seed_due = self.add("seed_due")  # Whether the next reset must use `seed`.
         self.episode = self.add("episode")  # The episode's number since the env was last seeded.
-        self.steps = self.add("steps")
+        self.steps = self.add("steps")  # The steps played in this episode.
         self.error_code = self.add("error_code")
         self.fault_id = self.add("fault_id")
         self.seed[:], self.seed_due[:] = np.array(seeds, np.uint64), True

@@ -20,7 +20,7 @@ class Header:
     magic: bytes
     version: int
     fields: str
-    refusal: str  # The error message for data with another magic, to follow that data's name.
+    refusal: str  # The error message for a wrong magic. The data's name is put before it.
 
     @property
     def size(self) -> int:
@@ -62,7 +62,7 @@ ATARI_SETTINGS = (
     *("obs_type", "screen_size", "screen_rows", "grayscale", "gray", "resize", "obs_dtype"),
     *("mode", "difficulty"),
 )
-# Early snapshots lack these keys, and restore under any value of them.
+# Early snapshots lack these keys. Such a snapshot restores whatever the pool's value of them is.
 LATER_SETTINGS = ("screen_rows",)
 # A snapshot stores each of these settings only if it differs from the value here.
 ADDED_SETTINGS = {

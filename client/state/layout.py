@@ -1,4 +1,4 @@
-"""`Layout` chooses which arrays a pool returns, and `Buffers` holds the caller's own for them."""
+"""`Layout` chooses which arrays a pool returns. `Buffers` lets the caller supply those arrays."""
 
 from __future__ import annotations
 

@@ -26,7 +26,8 @@ class SmallArrays:
         self._count, self._used = count, 0
         # The worst case is one array for each byte of an env, each followed by padding.
         self._buffer = np.zeros(_MAX_BYTES_PER_ENV * (count + _ALIGNMENT), np.uint8)
-        # For each byte of `form`: its offset in the buffer for env 0, and the stride to env 1.
+        # For each byte of an env's rows: its offset in the buffer for env 0, and the stride to the
+        # same byte of the next env.
         self._starts: list[int] = []
         self._strides: list[int] = []
         self._fields: list[tuple[str, np.dtype[Any], tuple[int, ...]]] = []

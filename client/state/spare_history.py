@@ -16,8 +16,8 @@ from envwire.system.memory.pages import Pages
 class SpareHistory:
     """Memory with the history's layout, which the compiled pipeline's `set_aside` fills.
 
-    For a stepping env, frame 0 holds the oldest frame of its stack, which the step in flight will
-    overwrite. For a resetting env, the backup holds the whole stack.
+    For a stepping env, index 0 of the backup holds the oldest frame of the env's stack, which the
+    step in flight will overwrite. For a resetting env, the backup holds the whole stack.
     """
 
     def __init__(self, state: EnvState, depth: int) -> None:

@@ -29,7 +29,8 @@ class Connection:
         self._router = RouterSocket(new_context())
         self._peer = b""
         self._last_id = 0
-        # The last frame of the current request. Still set at the next one if we were interrupted.
+        # The last ZeroMQ frame of the request in progress. If it is still set when the next request
+        # begins, the previous request was interrupted.
         self._unfinished_frame: bytes | None = None
 
     def hello(self, timeout_s: float) -> m.Welcome:

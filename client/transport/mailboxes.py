@@ -6,7 +6,8 @@ the memory, and handles the rare cases: logging tasks for recovery, timeouts and
 
 Tasks are numbered from 0 in each mailbox. Each env has a "ticket" that says what it waits for: 0
 for nothing, BY_MESSAGE for the reply to a message, or else 1 + the number of the first task in its
-task batch. Its "stage", in shared memory, says how far the worker has got with that batch.
+task batch. Its "stage", in shared memory, says how far the worker has got with that batch: POSTED,
+then PLAYED once its row is complete, then a later stage once the worker has finished with it.
 """
 
 from __future__ import annotations
@@ -109,8 +110,8 @@ class ClientMailbox:
         self.descriptors = [owner.counter_file, self._wakeup_fd, owner.wakeup_fd]
         self.request = m.Share(mailbox=m.MAILBOX, frames=form.frames)
         self._log = bytearray()
-        # Task numbers: the log's first, the next to log, and the next to count towards a recovery
-        # checkpoint.
+        # Three task numbers: the first task in the log, the next task to copy to the log, and the
+        # next task to count towards a recovery checkpoint.
         self._log_start = self._logged = self._counted = 0
 
     def lay_out(self, memory: mmap.mmap) -> None:
@@ -207,7 +208,8 @@ class ClientMailbox:
         The rows of task batches that it has played are collected. Only steps and resets become
         requests. Withdrawn tasks are blanked in the log, so that a replay does not play them too.
 
-        First revoke all workers' access to the frame stacks, or a late write would go unnoticed.
+        The caller must first revoke all workers' access to the frame stacks, or a late write would
+        go unnoticed.
         """
         self._copy_new()
         tickets, stages, size = self._tickets, self._stages.copy(), self.form.size

@@ -68,7 +68,7 @@ class Poller:
         self._workers.clear()
 
     def pump(self) -> None:
-        """Handle one message, or wait up to a tick. Check for failed workers when that is due."""
+        """Handle one message, or wait up to `TICK_S`. Periodically check for failed workers."""
         if not (self._router.may_have_input and self._receive_one()):
             events = self._wait(TICK_S)
             if events != self._only_woken:
@@ -138,8 +138,8 @@ class Poller:
         # A list, because `overdue` also starts timers and must be called for every worker.
         if not (lost or any([worker.overdue(now) for worker in self._workers.values()])):  # noqa: C419
             return
-        # This process may be the late one, say after a breakpoint. Replies that have arrived count
-        # as on time.
+        # The delay may have been in this process, such as at a breakpoint. So read the replies that
+        # have arrived, and count them as on time.
         self._drain()
         for peer, worker in self._workers.items():
             if loss := lost.get(peer):

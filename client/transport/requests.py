@@ -20,11 +20,11 @@ class PendingRequest:
     """A request to a worker, with its bookkeeping."""
 
     request: Any
-    # The pool's indices of the request's envs. There are none if the pool does not wait for it.
+    # The pool's indices of the request's envs. Empty if the pool does not wait for the reply.
     slots: list[int] = dataclasses.field(default_factory=list)
     id: int = 0  # The message id, or 0 for a task batch that was answered by a message.
     tasks: int = 0  # How many tasks had been posted to the mailbox before this request.
-    size: int = 0  # The bytes of its last frame.
+    size: int = 0  # The size in bytes of the encoded request's last ZeroMQ frame.
     strikes: int = 0  # How many workers in a row have failed while handling this request.
     # Called with the answered request. Returns what the recovery journal stores in its place.
     effect: Callable[[Any], Any] | None = None

@@ -61,7 +61,7 @@ class RouterSocket:
             can only be trusted while `may_have_input` is False.
         may_have_input: True if the socket has been used since `receive` last found it empty. Call
             `receive` before waiting on `descriptor`.
-        loss_descriptor: A file descriptor that becomes readable when `lost` may have news.
+        loss_descriptor: A file descriptor that becomes readable when a connection may be lost.
     """
 
     def __init__(self, context: zmq.Context[Any]) -> None:
@@ -194,7 +194,7 @@ class RouterSocket:
         try:
             self.close()
         finally:
-            self.close()  # An interrupt may have left a socket, for which `term` would wait.
+            self.close()  # An interrupt may have left a socket open, which would block `term`.
             self._socket.context.term()
 
 

@@ -22,11 +22,12 @@ class Schema:
     Attributes:
         envs: Each env's name and identity.
         observation_space: The observation as rows store it. For an Atari env, one reduced frame or
-            the RAM. Leaves of no fixed size appear as arrays of bytes.
-        declared_observation_space: The same, but with those leaves as the env declares them.
+            the RAM. Subspaces of no fixed size appear as arrays of bytes.
+        declared_observation_space: The same, but with those subspaces as the env declares them.
         action_space: The action space of one env, or of one seat.
         row: The dtype of the rows that the worker writes.
-        reduced_row: The row's dtype once pixels are reduced. All workers of a pool have the same.
+        reduced_row: The row's dtype once the screens are reduced (max-pooled and resized) to one
+            frame. It is the same for all workers of a pool.
         seat_names: The seats of a multi-agent env, else None.
         metadata: The first env's metadata.
 

@@ -93,7 +93,8 @@ class ServerConnection:
     def launch(self, orders: list[m.Order], keep: list[int] | None = None) -> list[WorkerLease]:
         """Start a worker for each order. A standalone worker returns a lease for itself.
 
-        If `keep` lists the numbers of the workers in use, the session's other workers are ended.
+        `keep`, if given, lists the lease numbers of the workers in use. The server then ends this
+        session's other workers.
         """
         if (found := self._locate()) != (self.address, self.keys):  # The server was restarted.
             old, self._connection, self.keys = self._connection, Connection(*found), found[1]

@@ -168,7 +168,7 @@ class WorkerHandle:
         self.schema = schema
 
     def share(self, memory: Any, mailbox: ClientMailbox | None = None) -> None:
-        """Read rows from this shared memory, which may also hold a mailbox. None releases both."""
+        """Read rows from `memory`, which may also hold `mailbox`. Pass None to release both."""
         if self.mailbox is not None:
             self.mailbox.close()
         if mailbox is not None:
@@ -245,7 +245,7 @@ class WorkerHandle:
             check_env_reply(request, reply, self.schema.row.itemsize, with_rows)
 
     def _expand_changes(self, envs: list[int], reply: m.Result) -> None:
-        """Rebuild `reply.rows` if they came as deltas, and remember them for the next reply."""
+        """Rebuild `reply.rows` if only their changes came, and keep them as the next baseline."""
         row_bytes = self.schema.row.itemsize
         self._deltas = self._deltas or Deltas(len(self.envs), row_bytes)
         if reply.changes is not None:

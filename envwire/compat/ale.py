@@ -27,7 +27,7 @@ __all__ = ["AtariVectorEnv"]
 
 _INFO_KEYS = ("env_id", "lives", "frame_number", "episode_frame_number")
 # ALE's default of 0.0, as a distinct object, so that `is` tells it from a 0.0 that the caller
-# passed. Only the default gives way to an id that implies sticky actions, such as "ALE/Pong-v5".
+# passed. An id that implies sticky actions, such as "ALE/Pong-v5", overrides only the default.
 _DEFAULT_STICKY_P = float("0")
 
 
@@ -57,7 +57,7 @@ class AtariVectorEnv(VectorEnv[Any, Any, Any]):
         stack_num: The number of frames in an observation.
         frameskip: The number of frames for which an action is held.
         maxpool: Show the maximum of a step's last two frames.
-        noop_max: A game starts with a random number of no-op frames below this one.
+        noop_max: A game starts with a random number of no-op frames, from 0 to `noop_max - 1`.
         episodic_life: End the episode and restart the game when a life is lost.
         life_loss_info: Report `terminated` when a life is lost, without a reset.
         reward_clipping: Replace each reward by its sign.
@@ -192,8 +192,8 @@ class AtariVectorEnv(VectorEnv[Any, Any, Any]):
             prologue = max(self._noops[env], self._action_sets.of(env).noops_saved)
             self._earlier_frames[env], self._frames[env] = info["frame_number"][env] - prologue, 0
         self._begin_games(envs, self._frames[envs])
-        no = np.zeros(self.num_envs, np.bool_)
-        self._pending.store(self._columns(everyone, (obs, no, no, no, info)))
+        zeros = np.zeros(self.num_envs, np.bool_)
+        self._pending.store(self._columns(everyone, (obs, zeros, zeros, zeros, info)))
         self._pending.expect(everyone)
         obs, *_, info = self.recv()
         return obs, info
@@ -256,8 +256,8 @@ class AtariVectorEnv(VectorEnv[Any, Any, Any]):
         """
         if self.autoreset_mode is not AutoresetMode.NEXT_STEP:
             raise UsageError("xla() has no final_obs to give. Use autoreset_mode='NextStep'.")
-        obs, _, no, _, _ = self.pool._fixed_results("xla()").example(self.batch_size)
-        info = dict.fromkeys(_INFO_KEYS, numbers := no.astype(np.int32))
+        obs, _, flags, _, _ = self.pool._fixed_results("xla()").example(self.batch_size)
+        info = dict.fromkeys(_INFO_KEYS, numbers := flags.astype(np.int32))
 
         def on_host(seed: np.ndarray | None, mask: np.ndarray | None) -> ResetResult:
             seeds = seed if seed is None or seed.ndim else int(seed)
@@ -267,7 +267,7 @@ class AtariVectorEnv(VectorEnv[Any, Any, Any]):
             return xla.call(on_host, (obs, info), handle, seed, reset_mask)
 
         def step(handle: Any, actions: Any) -> Any:
-            return xla.call(self.step, (obs, numbers, no, no, info), handle, actions)
+            return xla.call(self.step, (obs, numbers, flags, flags, info), handle, actions)
 
         return xla.new_handle(), reset, step
 

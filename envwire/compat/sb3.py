@@ -120,8 +120,8 @@ def make_vec_env(
     wrapped, first_seed = bool(wrapper_class or monitor_kwargs), _first_seed(seed, start_index)
 
     def start(keywords: dict[str, Any]) -> Any:
-        # Send only the env's id where possible, because a daemon accepts no callable. An env
-        # keyword that `envwire.make` would take for its own needs a callable too.
+        # Send only the env's id where possible, because a daemon accepts no callable. A callable
+        # is also needed if an env keyword has the same name as a parameter of `envwire.make`.
         clash = keywords.keys() & inspect.signature(make).parameters.keys()
         if not (wrapped or clash or callable(env_id)):
             by_id = VecEnv(env_id, n_envs, **keywords | options)

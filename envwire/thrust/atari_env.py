@@ -131,8 +131,8 @@ class ThrustEnv:
     def step(self, action: int) -> Frame:
         """Play one frame with this index into the game's minimal action set.
 
-        thrust-rl draws from six actions in every game. As in its own worker, an index outside the
-        set plays action 0.
+        thrust-rl draws from six actions in every game. As in thrust-rl's own worker, an index
+        outside the set plays action 0.
         """
         request = self._steps[action if 0 <= action < len(self._steps) else 0]
         # As in ALE, stepping a finished game changes nothing.

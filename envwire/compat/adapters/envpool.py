@@ -51,8 +51,10 @@ class EnvPoolBase(abc.ABC):
         self._render_env_id = render_env_id
         self._max_steps, count = config["max_episode_steps"], pool.num_envs
         self._elapsed, self._lives = np.zeros((2, count), np.int32)
-        # Per env: the last step ended an episode; that end was only a lost life, so the count of
-        # elapsed steps goes on; the adapter must start a new game in place of the next step.
+        # Three flags per env:
+        # - `_ended`: the last step ended an episode.
+        # - `_game_continues`: that end was only a lost life, so the count of elapsed steps goes on.
+        # - `_needs_restart`: the adapter must start a new game in place of the next step.
         self._ended, self._game_continues = np.zeros((2, count), np.bool_)
         self._needs_restart = np.ones(count, np.bool_)
         self._pending = PendingResults(count, pool.batch_size)
@@ -96,7 +98,7 @@ class EnvPoolBase(abc.ABC):
             self._restart(envs[restarts])
 
     def recv(self) -> Any:
-        """Return the results of the first `batch_size` envs to finish, or in sync mode of all."""
+        """Return the results of the first `batch_size` envs to finish. Sync mode waits for all."""
         return self._format(self._pending.take(self._collect))
 
     def async_reset(self) -> None:
@@ -143,8 +145,8 @@ class EnvPoolBase(abc.ABC):
         seeds = selection.seeds_for(seed, len(self))
         obs, info = self.pool.reset_indices(envs, [seeds[env] for env in envs])
         self._elapsed[envs] = self._needs_restart[envs] = 0
-        self._ended[envs], no = True, np.zeros(len(self), np.bool_)
-        whole = self._columns(self.all_env_ids, (obs, np.zeros(len(self)), no, no, info))
+        self._ended[envs], unset = True, np.zeros(len(self), np.bool_)
+        whole = self._columns(self.all_env_ids, (obs, np.zeros(len(self)), unset, unset, info))
         columns = {key: column[envs] for key, column in whole.items()}
         self._remember(columns)
         self._pending.store(columns)

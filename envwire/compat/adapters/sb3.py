@@ -212,7 +212,8 @@ class PoolVecEnv(VecEnv):
 
         Args:
             attr_name: The attribute's name.
-            value: The value for each of the envs. It must be plain data, such as numbers or arrays.
+            value: The value for each of the envs. With a daemon it must be plain data, such as
+                numbers or arrays.
             indices: An env's index or several, or `None` for all envs.
         """
         envs = list(dict.fromkeys(self._envs(indices)))
@@ -225,9 +226,9 @@ class PoolVecEnv(VecEnv):
 
         Args:
             method_name: The method's name.
-            *args: Its positional arguments, as plain data.
+            *args: The method's positional arguments. With a daemon they must be plain data.
             indices: An env's index or several, or `None` for all envs.
-            **kwargs: Its keyword arguments, as plain data.
+            **kwargs: The method's keyword arguments. With a daemon they must be plain data.
 
         Returns:
             One result for each index.
