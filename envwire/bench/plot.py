@@ -21,15 +21,15 @@ def draw(results: dict[str, Any]) -> bytes:
     from matplotlib.figure import Figure
 
     sections = results["sections"]
-    shown, gains = [name for name in _RATES if name in sections], sections.get("games")
-    rows = bool(shown) + bool(gains)
-    width = max(5.0 * len(shown), 7.0, 0.13 * len(_gains(gains)) if gains else 0)
+    shown, by_game = [name for name in _RATES if name in sections], sections.get("games")
+    rows = bool(shown) + bool(by_game)
+    width = max(5.0 * len(shown), 7.0, 0.13 * len(_speedups(by_game)) if by_game else 0)
     figure = Figure(figsize=(width, 4.4 * rows), layout="constrained")
     panels = figure.subfigures(rows, 1, squeeze=False)[:, 0]
     if shown:
         _draw_rates(panels[0], {name: sections[name] for name in shown})
-    if gains:
-        _draw_gains(panels[-1].subplots(), gains)
+    if by_game:
+        _draw_speedups(panels[-1].subplots(), by_game)
     hardware = results["hardware"]
     figure.suptitle(f"{hardware['cpu']}, {hardware['usable_cores']} cores", parse_math=False)
     image = io.BytesIO()
@@ -37,14 +37,14 @@ def draw(results: dict[str, Any]) -> bytes:
     return image.getvalue()
 
 
-def _gains(section: dict[str, Any]) -> list[dict[str, Any]]:
+def _speedups(section: dict[str, Any]) -> list[dict[str, Any]]:
     """Return the console's speedup over ALE in each game, in ascending order."""
     points = (f for f in section["figures"] if f["measure"] == games.MEASURE and not f["group"])
     return sorted(points, key=lambda each: each["value"])
 
 
-def _draw_gains(axes: Any, section: dict[str, Any]) -> None:
-    points = _gains(section)
+def _draw_speedups(axes: Any, section: dict[str, Any]) -> None:
+    points = _speedups(section)
     values, errors = _with_errors(points)
     axes.bar(range(len(points)), values, yerr=errors, color=_STYLE["emulator"], ecolor="gray")
     axes.axhline(median := np.median(values), color="black", label=f"median: {median:.1f}")

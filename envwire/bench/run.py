@@ -43,7 +43,8 @@ SECTIONS: dict[str, Callable[[Runner], Section]] = {
     "footprint": footprint.measure,
     "scaling": throughput.measure_scaling,
     "games": games.measure,
-    # These sections start pools in this process, so they must come after all that fork it.
+    # The sections below start pools in this process. They must come after the sections above, which
+    # fork this process to start their contenders.
     "reset": resets.measure,
     "snapshot": snapshots.measure,
     "recovery": recovery.measure,

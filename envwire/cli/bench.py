@@ -83,7 +83,7 @@ def bench(
         require("bench", "--plot", "matplotlib")
         if not set(plotting.SECTIONS) & set(settings.sections):
             raise UsageError(f"--plot needs one of the sections {', '.join(plotting.SECTIONS)}.")
-    for results in run.run(settings, lambda news: print(news, file=sys.stderr, flush=True)):
+    for results in run.run(settings, lambda message: print(message, file=sys.stderr, flush=True)):
         if save is not None:
             write_atomically(save, json.dumps(results, indent=2).encode())
     if as_json:

@@ -95,26 +95,27 @@ def _chosen_roms(games: list[str] | None) -> list[Rom]:
 
 
 def _map_in_processes(
-    work: Callable[[Rom], T], chosen: list[Rom], jobs: int | None, doing: str
+    work: Callable[[Rom], T], chosen: list[Rom], jobs: int | None, label: str
 ) -> Iterator[T]:
-    """Yield `work(rom)` for each ROM in order, with a progress bar labeled `doing`."""
+    """Yield `work(rom)` for each ROM in order, with a progress bar labeled `label`."""
     count = host.usable_cores() if jobs is None else checks.integer("--jobs", jobs, 1, 1024)
-    screen, starting = (
+    stderr, context = (
         rich.console.Console(stderr=True),
         multiprocessing.get_context(host.START_METHOD),
     )
     bar = rich.progress.Progress(
-        console=screen,
+        console=stderr,
         transient=True,
-        disable=not screen.is_terminal,
+        disable=not stderr.is_terminal,
         redirect_stdout=sys.stdout.isatty(),
     )
-    pool = concurrent.futures.ProcessPoolExecutor(min(count, len(chosen)), starting)
+    pool = concurrent.futures.ProcessPoolExecutor(min(count, len(chosen)), context)
     try:
-        # `Game` objects compare by identity, so each process looks up its own by name.
+        # `Game` objects compare by identity, so a pickled copy would not work. Each process looks
+        # the game up by the ROM's name instead.
         results = pool.map(work, [rom._replace(game=None) for rom in chosen])
         with bar:
-            yield from bar.track(results, len(chosen), description=doing)
+            yield from bar.track(results, len(chosen), description=label)
     except concurrent.futures.BrokenExecutor:
         raise Error("A process was killed or crashed. If memory ran out, lower --jobs.") from None
     finally:

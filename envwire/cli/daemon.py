@@ -171,4 +171,6 @@ def _metrics_address(text: str) -> Address:
 
 
 def _announce(address: Address) -> None:
-    print(address, flush=True)  # The only output on stdout, for scripts; port 0 is resolved.
+    # This is the only output on stdout, so that scripts can read the address. If port 0 was asked
+    # for, the address has the port that the system chose.
+    print(address, flush=True)

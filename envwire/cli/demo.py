@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 
 _CHECKED_STEPS = 50
 _FILMED_ENVS = 16
-# The most seconds of a GIF, summed over its games. ffmpeg holds all frames in memory to choose the
-# palette, at 5 MB per game and second.
+# The limit on a GIF's length in seconds, times the number of games that it shows. ffmpeg holds all
+# frames in memory to choose the palette, at 5 MB per game and second.
 _GIF_GAME_SECONDS = 160
 
 
@@ -82,7 +82,7 @@ def _check_video(path: Path, num_envs: int, seconds: float) -> None:
 
 
 def _film(pool: "Pool", path: Path, seconds: float) -> None:
-    """Record a real-time video. Doing so in `_play` would lower the speed that it reports."""
+    """Record a video at the games' real speed, apart from `_play` so as not to slow its timing."""
     from envwire.cli.mosaic import mosaic
     from envwire.trainer.evaluation.video import Video
 

@@ -7,21 +7,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
-_GAP, _SEAM = 12, 2  # Pixels between games, and between the frames of one stack.
-_BACKGROUND = 32
+_GAME_GAP, _FRAME_GAP = 12, 2  # Pixels between games, and between the frames of one stack.
+_BACKGROUND = 32  # A dark gray, out of 255.
 
 
 def mosaic(screens: Sequence[np.ndarray], stacks: np.ndarray) -> np.ndarray:
     """Return an RGB picture of uint8 screens (H, W, 3) and their gray stacks (N, stack, h, w)."""
     tiles = []
     for screen, stack in zip(screens, stacks, strict=True):
-        frames = _grid([frame[..., None] for frame in stack], _SEAM)
+        frames = _grid([frame[..., None] for frame in stack], _FRAME_GAP)
         tile = _blank(max(len(screen), len(frames)), screen.shape[1] + frames.shape[1])
         tile[: len(screen), : screen.shape[1]] = screen
         top = (len(tile) - len(frames)) // 2
         tile[top : top + len(frames), screen.shape[1] :] = frames
         tiles.append(tile)
-    return _grid(tiles, _GAP)
+    return _grid(tiles, _GAME_GAP)
 
 
 def _grid(pictures: list[np.ndarray], gap: int) -> np.ndarray:

@@ -7,5 +7,6 @@ layers above it in this list:
 - `runs` and `networks`: a training run's settings, files and devices, and the models.
 - `ppo` and `selfplay`: the two learners.
 
-This package may not import `envwire.make`, so it receives the env constructors as an `EnvFactory`.
+`envwire.make` is in a higher layer, which this package may not import. So the trainer receives the
+env constructors as an `EnvFactory`.
 """

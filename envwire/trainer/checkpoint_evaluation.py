@@ -37,8 +37,8 @@ def evaluate_checkpoint(
         factory: Makes the envs.
         path: A checkpoint, or the folder of a run.
         env: The env to play, by default the checkpoint's. The settings that an Atari id implies
-            override the checkpoint's options.
-        options: Keywords for `make`, which override both.
+            (such as no sticky actions for `Pong-v4`) override the checkpoint's options.
+        options: Keywords for `make`. They override the id's settings and the checkpoint's options.
         settings: The number of games, the seed, and so on.
         device: Where the agent computes.
         greedy: Take the likeliest action instead of sampling.

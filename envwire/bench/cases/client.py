@@ -13,7 +13,8 @@ from envwire.bench.harness.figures import Measurement, Section
 from envwire.bench.harness.runner import Runner
 from envwire.system import host
 
-# A mock whose frames already have the usual size, so that its workers have nothing to do.
+# `make` keywords for a mock whose frames are already 84x84, so that its workers neither emulate nor
+# resize.
 _NO_WORK_ENV = {
     "env": "mock",
     "frames": [[[0] * 84] * 84],
@@ -26,11 +27,11 @@ def measure(runner: Runner) -> Section:
     settings = runner.settings
     section = Section("The client's CPU time", group=settings.game)
     few, many, workers = host.usable_cores(), settings.wide_envs, settings.large_envs
-    idle = f"{workers} workers that emulate nothing, {many} envs"
+    no_work_case = f"{workers} workers that emulate nothing, {many} envs"
     cases: dict[str, tuple[int, dict[str, Any]]] = {
         f"auto, {few} envs": (few, {"envs_per_worker": "auto"}),
         f"auto, {many} envs": (many, {"envs_per_worker": "auto"}),
-        idle: (many, {"envs_per_worker": math.ceil(many / workers), **_NO_WORK_ENV}),
+        no_work_case: (many, {"envs_per_worker": math.ceil(many / workers), **_NO_WORK_ENV}),
     }
     starts = {
         case: partial(envwire_player, dataclasses.replace(settings, num_envs=count), **options)

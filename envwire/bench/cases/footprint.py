@@ -79,9 +79,9 @@ def _compare_sizes(runner: Runner, section: Section, name: str, few: int, many: 
     further = (sizes[large] - sizes[small]) / (many - few)
     section.add(large, "MB per further env", Measurement.exact(further))
     if name == "envwire-auto":
-        kept, grown = figures.ratio(timings[large], timings[small]), sizes[large] / sizes[small]
-        section.add(large, "x the smaller's rate", kept)
-        section.add(large, "x its memory", Measurement.exact(grown))
+        speed, memory = figures.ratio(timings[large], timings[small]), sizes[large] / sizes[small]
+        section.add(large, "x the smaller's rate", speed)
+        section.add(large, "x its memory", Measurement.exact(memory))
 
 
 def _add_idle_cpu(section: Section, case: str, pid: int, seconds: float) -> None:

@@ -1,4 +1,8 @@
-"""Measures the bare console, with the pixel reduction, against bare ALE: one core, each game."""
+"""Measures envwire's console against ALE in each game, on one core and with no pool around them.
+
+The console's time includes reducing its screens to observations, and ALE's does not. In the results
+the console is named "emulator", and ALE is named "limit".
+"""
 
 from __future__ import annotations
 
@@ -13,8 +17,9 @@ from envwire.bench.harness.figures import Measurement, Section
 from envwire.bench.harness.runner import Runner
 from envwire.bench.harness.slices import interleave
 
+# The column that holds the speedup over ALE, and the name of the table that summarizes all games.
 MEASURE, SUMMARY = "x limit", "over the games"
-_SLICE_DIVISOR = 10  # Slices are this much shorter here, because there are so many games.
+_SLICE_DIVISOR = 10  # Slices are this many times shorter here, since there are so many games.
 
 
 def measure(runner: Runner) -> Section:

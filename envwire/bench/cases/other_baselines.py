@@ -62,7 +62,8 @@ def measure_tcp(runner: Runner) -> Section:
 def _bytes_per_env_step(player: Player) -> float:
     """Measure TCP traffic over one whole interval between recovery checkpoints.
 
-    A recovery checkpoint is a large share of the traffic, so the span must include exactly one.
+    Recovery checkpoints are a large share of the traffic, so the measured steps must include
+    exactly one checkpoint.
     """
     before = usage.tcp_bytes()
     steps = repeated(player.step, workers_of(player.env)[0].checkpoint_interval).done

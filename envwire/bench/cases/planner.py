@@ -28,7 +28,7 @@ _TREE_CALLS = 100  # The calls of `branch` that grow the tree.
 
 
 class _AlePlanner(BareAle):
-    """The loop on ale-py. It holds `num_envs` states, and advances each of them in turn."""
+    """The planner's loop on ale-py. It holds `num_envs` states, and advances each in turn."""
 
     def __init__(self, settings: Settings, seed: int) -> None:
         super().__init__(settings, seed)
@@ -44,7 +44,7 @@ class _AlePlanner(BareAle):
 
 
 class _Planner(Player):
-    """The loop on a pool, through `branch`.
+    """The planner's loop on an envwire pool, through `Pool.branch`.
 
     At each step every env continues from another env's state. An env whose game has ended starts a
     new game.

@@ -22,10 +22,10 @@ from envwire.bench.harness.settings import Settings
 from envwire.bench.harness.slices import Slice, interleave, repeated
 from envwire.protocol.errors import Error, FaultWarning
 
-# The steps in a slice. The number is odd, so that recovery checkpoints do not always fall on a
-# slice's last step, where they would finish after the timing has stopped.
+# The steps in a slice of `_time_pair`. The number is odd, so that recovery checkpoints do not
+# always fall on a slice's last step, where they would finish after the timing has stopped.
 _PAIRED_STEPS = 15
-# This covers the interval between recovery checkpoints, so that replays of all lengths occur.
+# As long as the longest interval between recovery checkpoints, so replays of all lengths occur.
 _MOST_STEPS_BETWEEN_KILLS = 128
 
 
@@ -40,8 +40,8 @@ def measure(runner: Runner) -> Section:
         delay, step_s = figures.median_seconds(kills), 1 / figures.rate(paired["recover"]).value
         section.add(name, "kill to return, median s", delay)
         section.add(name, "the same in steps", figures.Measurement(*(s / step_s for s in delay)))
-        kept = figures.ratio(paired["recover"], paired["raise"])
-        section.add(name, "throughput lost, %", kept.map(lambda x: 100 * (1 - x)))
+        rate_ratio = figures.ratio(paired["recover"], paired["raise"])
+        section.add(name, "throughput lost, %", rate_ratio.map(lambda x: 100 * (1 - x)))
         section.note(
             f"{name}: {len(kills)} kills, and {len(paired['raise'])} pairs of slices with "
             "on_fault='recover' and 'raise'."
@@ -65,17 +65,18 @@ def _time_pair(
 def _measure_standbys(runner: Runner, section: Section) -> None:
     """Measure the cost of recovery for Gymnasium envs, whose workers fork standbys.
 
-    These recovery checkpoints are due by wall-clock time, which also passes during the other pool's
-    slices. Their cost is therefore divided by the time of both pools: (1 - x) / (1 + x) for a ratio
-    x of the rates.
+    For these envs, recovery checkpoints are scheduled by wall-clock time. That time also passes
+    during the slices of the "raise" pool, so the "recover" pool pays for the checkpoints of both
+    pools' time. Its extra time is therefore divided by the time of both pools, which gives
+    (1 - x) / (1 + x), where x is the "recover" rate divided by the "raise" rate.
     """
     for name, packing in (("gymnasium envs", 1), ("gymnasium envs, auto", "auto")):
         runner.log(f"Timing the checkpoints of {name}")
         options = {"env": _normalized_cartpole, "envs_per_worker": packing}
         with contextlib.ExitStack() as cleanup:
             _, paired = _time_pair(runner.settings, options, 15 * runner.settings.case_s, cleanup)
-        kept = figures.ratio(paired["recover"], paired["raise"])
-        section.add(name, "throughput lost, %", kept.map(lambda x: 100 * (1 - x) / (1 + x)))
+        rate_ratio = figures.ratio(paired["recover"], paired["raise"])
+        section.add(name, "throughput lost, %", rate_ratio.map(lambda x: 100 * (1 - x) / (1 + x)))
     section.note("gymnasium envs: CartPole under NormalizeReward.")
 
 
@@ -94,6 +95,6 @@ def _kill(player: Player, random: np.random.Generator) -> Slice:
         warnings.simplefilter("ignore", FaultWarning)
         start = time.perf_counter()
         os.kill(victim, signal.SIGKILL)
-        while victim in pool.worker_pids:  # It may answer one last step before the signal lands.
+        while victim in pool.worker_pids:  # The worker may answer one more step before it dies.
             player.step()
         return Slice(1, time.perf_counter() - start)

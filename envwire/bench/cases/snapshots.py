@@ -28,9 +28,9 @@ def measure(runner: Runner) -> Section:
         f"{name}, batch of {settings.num_envs}": runner.player(name).env for name in ENVWIRE_OPTIONS
     }
     runner.log("Timing snapshots")
-    scout = runner.player("envwire-auto").env
-    actions = random_actions(int(scout.single_action_space.n), settings.num_envs)
-    moments = _early_and_late(scout, actions)
+    probe_pool = runner.player("envwire-auto").env
+    actions = random_actions(int(probe_pool.single_action_space.n), settings.num_envs)
+    moments = _early_and_late(probe_pool, actions)
     with contextlib.closing(envwire_player(dataclasses.replace(settings, num_envs=1))) as single:
         for name, pool in ({"envwire, one env": single.env} | pools).items():
             for age, snapshots in moments.items():
@@ -53,8 +53,8 @@ def measure(runner: Runner) -> Section:
 def _early_and_late(pool: Pool, actions: np.ndarray) -> dict[int, list[Snapshot]]:
     """Return snapshots from soon after a reset and from shortly before any episode ends.
 
-    The keys are the step numbers. With the same `actions`, a whole slice from either moment stays
-    within the episode.
+    The keys are the step numbers at which the snapshots were taken. If a slice starts from either
+    set of snapshots and plays the same `actions`, no episode ends during the slice.
     """
     pool.reset(seed=0)
     moments: dict[int, list[Snapshot]] = {}

@@ -54,7 +54,7 @@ def measure_scaling(runner: Runner) -> Section:
     settings = _without(runner.settings, *_PROCESS_PER_ENV)
     section = Section(f"Scaling of {settings.game}, with {settings.envs_per_core} envs a core")
     cores, most = host.allowed_cores(), host.usable_cores()
-    # Using fewer cores needs pinning. Where the system has none, `cores` is empty.
+    # Using fewer cores needs CPU affinity. On a system that lacks it, `cores` is empty.
     fewer = [2**power for power in range(most.bit_length()) if cores]
     # Begin with all cores, because the peers are tuned in the first comparison.
     counts = sorted({most, *fewer}, reverse=True)

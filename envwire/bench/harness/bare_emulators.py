@@ -61,7 +61,7 @@ class BareAle(BareEmulator):
 
 
 class BareConsole(BareEmulator):
-    """envwire's console in a worker's back end, including the pixel reduction.
+    """envwire's console in a worker's back end, which also reduces screens to observations.
 
     Whatever speed a pool loses against this contender is the pool's overhead.
     """

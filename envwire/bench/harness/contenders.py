@@ -15,8 +15,8 @@ from envwire.bench.harness.settings import Settings
 from envwire.factory import make
 
 Start = Callable[[], Contender]  # Starts a contender.
-# The ways to start one contender, by a description such as "num_threads=cores". Without tuning, the
-# first is used.
+# The ways to start one contender, keyed by a description such as "num_threads=cores". Tuning times
+# them all and keeps the fastest. Without tuning, the first is used.
 Variants = dict[str, Start]
 
 # envwire's synchronous contenders, each with its keywords for `make`.
@@ -29,8 +29,8 @@ ENVWIRE_OPTIONS: dict[str, dict[str, Any]] = {
 def envwire_player(settings: Settings, halves: bool = False, **options: Any) -> Player:
     """Start an envwire pool, and return a player for it.
 
-    `options` go to `make`, and `env` among them replaces the game. With `halves`, the two halves of
-    the pool step alternately.
+    `options` are keywords for `make`. An `env` option is played in place of `settings.game`. With
+    `halves`, the two halves of the pool step alternately.
     """
     count, batch = settings.num_envs, peers.batch_size(settings, halves)
     options = options if "env" in options else {"sticky_p": settings.sticky_p, **options}
@@ -77,5 +77,6 @@ CONTENDERS: dict[str, Callable[[Settings], Variants]] = {
     **{name: _entry(envwire_player, **options) for name, options in ENVWIRE_OPTIONS.items()},
     "envwire-async": _entry(envwire_player, halves=True, envs_per_worker="auto"),
 }
-LIMITS = ("limit", "emulator")  # The bare emulators, which are upper bounds for a pool.
+# The bare emulators, which are upper bounds for a pool: "limit" is ALE, and "emulator" the console.
+LIMITS = ("limit", "emulator")
 PEERS = [name for name in CONTENDERS if name not in LIMITS and not name.startswith("envwire")]

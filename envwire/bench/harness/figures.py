@@ -87,7 +87,7 @@ def median_seconds(slices: Sequence[Slice]) -> Measurement:
 
 
 def percentile_ms(durations: Sequence[Sequence[float]], percent: float) -> Measurement:
-    """Return a percentile of all steps' times, in ms. `durations` has each slice's, in seconds."""
+    """Return a percentile of the step times in ms. `durations` has a list of seconds per slice."""
     slices = [np.array(each) * 1000 for each in durations]
 
     def pooled(picks: np.ndarray) -> float:
@@ -109,7 +109,7 @@ def _bootstrap(statistic: Callable[..., float], *series: Sequence[Slice]) -> Mea
 
 def _interval(of_rounds: Callable[[np.ndarray], float], rounds: int) -> Measurement:
     """Bootstrap a statistic. `of_rounds` computes it from an array of round indices."""
-    resamples = min(_RESAMPLES, 10 * rounds**2)  # A few rounds have few different resamples.
+    resamples = min(_RESAMPLES, 10 * rounds**2)  # Few rounds allow few distinct resamples.
     picks = np.random.default_rng(0).integers(rounds, size=(resamples, rounds))
     low, high = np.percentile([of_rounds(each) for each in picks], [2.5, 97.5]).tolist()
     return Measurement(of_rounds(np.arange(rounds)), low, high)

@@ -35,7 +35,7 @@ def cores_to_pin() -> list[int]:
     """Return the cores to which processes may be pinned.
 
     Under a cgroup CPU quota the list is empty, because the allowed cores are then shared with
-    others.
+    processes outside the cgroup.
     """
     cores = host.allowed_cores()
     return cores if len(cores) == host.usable_cores() else []

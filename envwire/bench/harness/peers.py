@@ -40,7 +40,7 @@ class Threads(NamedTuple):
 
 
 def thread_choices(settings: Settings) -> dict[str, Threads]:
-    """Return the settings to try: a thread per core, the same pinned, and four per core."""
+    """Return the settings to try: one thread per core, unpinned and pinned, and four per core."""
     count, cores = min(host.usable_cores(), settings.num_envs), hardware.cores_to_pin()
     choices = {"num_threads=cores": Threads(count)}
     # The peers pin to consecutive cores, whatever the affinity mask allows.
@@ -91,7 +91,7 @@ def _wrapped_env(settings: Settings) -> gymnasium.Env[Any, Any]:
     ALEInterface.setLoggerMode(LoggerMode.Error)
     env = AtariEnv(
         settings.game,
-        obs_type="grayscale",  # The wrapper reads screens itself. This is the cheapest it accepts.
+        obs_type="grayscale",  # The cheapest type the wrapper accepts. It reads screens itself.
         frameskip=1,
         repeat_action_probability=settings.sticky_p,
         max_num_frames_per_episode=MAX_EPISODE_FRAMES,

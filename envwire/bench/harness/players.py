@@ -88,7 +88,7 @@ class AsyncPlayer(Player):
     def __init__(
         self, env: Any, choices: Any, width: int, settings: Settings, idle: Sequence[Any] = ()
     ) -> None:
-        """`idle` lists the env ids of two batches that are ready for actions.
+        """Set up the player. `idle` holds two arrays of env ids, whose envs await actions.
 
         If `idle` is empty, all envs must have results pending, as they do after `async_reset`.
         """

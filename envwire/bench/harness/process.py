@@ -27,8 +27,8 @@ _CLOSE_TIMEOUT_S = 20.0
 class ContenderProcess:
     """A handle on a contender in a child process.
 
-    The constructor returns without waiting for the start. The first `recv` waits for it, and
-    returns how many seconds it took.
+    The constructor returns without waiting for the contender to start. The first `recv` waits for
+    that, and returns the start-up time in seconds.
     """
 
     def __init__(self, start: Callable[[], Contender]) -> None:
@@ -99,6 +99,6 @@ def _serve(start: Callable[[], Contender], pipe: Connection[Any, Any]) -> None:
 
 
 def die_with_parent() -> None:
-    """Ignore Ctrl-C, which the parent handles, and have this process killed when it dies."""
+    """Have this process killed when its parent dies. Ignore Ctrl-C, which the parent handles."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     host.signal_at_parents_death(signal.SIGKILL)

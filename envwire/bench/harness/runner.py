@@ -45,8 +45,9 @@ class Runner:
     ) -> Iterator[dict[str, ContenderProcess]]:
         """Start the named contenders that are available, each with its fastest variant.
 
-        A contender is tuned only once for each `purpose`, which is a suffix such as ", large" for
-        its key in `variants`.
+        Tuning is a short trial of all of a contender's variants. The winner is remembered in
+        `self.variants` under the key `name + purpose`, and later calls reuse it. A section that
+        needs its own tuning passes its own `purpose`, such as ", large".
         """
         offered = {
             name: self._candidates(name + purpose, variants)
@@ -70,7 +71,7 @@ class Runner:
     def available(
         self, names: Iterable[str], settings: Settings, section: Section
     ) -> dict[str, Variants]:
-        """Return each contender's variants. For one that cannot run, add a note to `section`."""
+        """Return the variants of each contender that can run, and note the others in `section`."""
         found = {}
         for name in names:
             try:
@@ -87,7 +88,7 @@ class Runner:
         return interleave(cases, self.settings.slices)
 
     def compare(self, starts: Mapping[str, Start], section: Section) -> None:
-        """Start and time the contenders, and add to `section` how the last one compares."""
+        """Start and time the contenders, and add their `Section.add_comparison` figures."""
         with self.started(starts) as processes:
             section.add_comparison(self.measure(processes))
 
@@ -110,7 +111,7 @@ class Runner:
                 cleanup.callback(self._players.popitem()[1].close)
 
     def _candidates(self, key: str, variants: Variants) -> Variants:
-        """Return all variants if `key` is still to be tuned, and otherwise the one to use."""
+        """Return all variants if `key` is still to be tuned, and else only the chosen variant."""
         if key not in self.variants and self.settings.tune:
             return variants
         variant = self.variants[key] if self.variants.get(key) in variants else next(iter(variants))
@@ -119,7 +120,7 @@ class Runner:
     def _fastest(self, candidates: dict[str, ContenderProcess]) -> str:
         """Return the fastest variant in a separate trial.
 
-        Picking the best of the reported slices instead would bias the result towards lucky ones.
+        The trial's slices are not reported: the winner's figures would be biased by lucky timings.
         """
         if len(candidates) == 1:
             return next(iter(candidates))

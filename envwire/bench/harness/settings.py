@@ -26,8 +26,8 @@ class Settings:
     large_envs: int = 64
     envs_per_core: int = 8
     policy_ms: float = 2.0  # The policy's delay in the section `policy`.
-    policy_s: float = 0.0  # The delay that players apply now. Only the section `policy` sets it.
-    slices: int  # Per contender.
+    policy_s: float = 0.0  # Players sleep this long per batch. 0 except in the section `policy`.
+    slices: int  # The number of timed slices for each contender.
     slice_s: float
     contenders: tuple[str, ...] = ()
     sections: tuple[str, ...] = ()

@@ -19,7 +19,7 @@ class Slice(NamedTuple):
 
 
 def timed(work: Callable[[], int], seconds: float) -> Slice:
-    """Call `work`, which returns how much it did, at least once and until `seconds` are over."""
+    """Call `work` at least once, and until `seconds` have passed. Sum the counts it returns."""
     done, start = 0, time.perf_counter()
     while True:
         done += work()

@@ -2,7 +2,7 @@
 
 Each message is a msgpack list that begins with its kind. The collector sends:
 
-    hello    version, description          The first message. It carries the ring's descriptor.
+    hello    version, description          The first message. Carries the ring's file descriptor.
     batch    slot, group                   This slot now holds the group's next step.
     ring                                   Carries the descriptor of a new ring, for later batches.
     done     result                        The reply to clone, restore or reset.
@@ -11,9 +11,11 @@ Each message is a msgpack list that begins with its kind. The collector sends:
 The consumer sends:
 
     step     group, bytes of each action array
-    want     count                         It is waiting for its `count`-th batch.
+    want     count                         The consumer is waiting for its `count`-th batch.
     release  slot
-    clone / restore states / reset seed    Requests, answered by `done` or `failed`.
+    clone                                  A request, answered by `done` or `failed`.
+    restore  states                        A request, answered by `done` or `failed`.
+    reset    seed                          A request, answered by `done` or `failed`.
     close
 
 A slot belongs to the consumer from `batch` to `release`, and otherwise to the collector. Sending
@@ -50,7 +52,7 @@ class Channel:
     """
 
     def __init__(self, connection: socket.socket, lost_message: str) -> None:
-        self.descriptors: list[int] = []  # File descriptors received. Whoever pops one closes it.
+        self.descriptors: list[int] = []  # Received file descriptors. Close those that you pop.
         self._socket, self._lost_message = connection, lost_message
         self._socket.setblocking(True)
         self._unpacker = msgpack.Unpacker(max_buffer_size=_MAX_MESSAGE_BYTES)
@@ -123,7 +125,10 @@ def becomes_readable(connection: socket.socket, timeout_s: float) -> bool:
 
 
 def _close_inherited() -> None:
-    """Close all channels in a forked child. An open copy would hide the parent's death."""
+    """Close all channels in a forked child.
+
+    If the child kept its copy of a socket open, the peer would not notice the parent's death.
+    """
     for channel in _open_channels:
         channel.close()
 

@@ -37,7 +37,7 @@ _SCORE_FIELDS = {
     "game_length": "int64",
 }
 # A cloned env's state is this header (format, return so far, length so far) and then a snapshot.
-_STATE_HEAD = struct.Struct("<Hdq")
+_STATE_HEADER = struct.Struct("<Hdq")
 _STATE_FORMAT = 1
 _MAX_GROUPS = 64  # One unread message per group must fit in the socket's buffer.
 
@@ -73,7 +73,8 @@ class _PendingBatch:
     """A batch that the collector has yet to publish."""
 
     group: int
-    # The content after a reset or a restore. None for a step.
+    # After a reset or a restore, the batch's arrays by field name. None for a step, whose results
+    # are still to be received from the pool.
     ready: dict[str, np.ndarray] | None = None
     slot: int | None = None  # The slot reserved for the batch. None if no slot was free.
 
@@ -92,7 +93,7 @@ class Collector:
         )
         self._action_leaves = spaces.leaves(pool.single_action_space)
         self._obs_names = rows.observation_names(pool.single_observation_space)
-        self._all_legal = pool._core.pipeline.observations.mask is None
+        self._all_actions_legal = pool._core.pipeline.observations.mask is None
         self._slot_count = slots
         self._held: set[int] = set()  # Slots that the consumer holds.
         self._pending: deque[_PendingBatch] = deque()
@@ -123,8 +124,9 @@ class Collector:
     def _next_message(self) -> list[Any] | None:
         """Return the consumer's next message, or None if it is time to publish a batch.
 
-        Publishing blocks until the oldest step has finished. While a group still lacks actions,
-        that would leave its workers idle, so it is done only when the consumer asks for the batch.
+        Publishing blocks until the oldest step has finished, and no message is read meanwhile. If
+        a group still awaits actions, blocking would leave its workers idle. So in that case a batch
+        is published only when the consumer asks for it with `want`.
         """
         can_publish = self._pending and (self._pending[0].slot is not None or self._slots.free)
         if can_publish and len(self._pending) == len(self._group_envs):
@@ -132,7 +134,10 @@ class Collector:
         return self._channel.receive(0 if can_publish and self._wanted > self._published else None)
 
     def _was_closed(self) -> bool:
-        """Return whether `close` is among the unread messages. A failed send is then no error."""
+        """Return whether the consumer's `close` is among the unread messages.
+
+        If so, the consumer has left on purpose, and a failure to send to it is not an error.
+        """
         try:
             return ["close"] in iter(lambda: self._channel.receive(0), None)
         except Error:
@@ -186,7 +191,7 @@ class Collector:
                 raise ProtocolError(f"The consumer sent {message!r:.80}, which has no meaning now.")
 
     def _answer(self, request: Any, *arguments: Any) -> None:
-        """Run a request, and send its result or its error. Such an error is not fatal."""
+        """Run a clone, restore or reset, and send its result, or its error marked as not fatal."""
         try:
             answer = request(*arguments)
         except Error as error:
@@ -198,7 +203,8 @@ class Collector:
         """Start a group's step, without waiting for it."""
         slots, pool = self._slots, self._pool
         self._pending.append(pending := _PendingBatch(group))
-        # Reserve slots oldest first, or the next batch could wait for a slot that a later one has.
+        # Give free slots to the oldest pending batches first. Otherwise the next batch to publish
+        # could be left waiting for a slot that a later batch has reserved.
         for each in self._pending:
             if each.slot is None and slots.free:
                 each.slot = slots.free.popleft()
@@ -209,18 +215,20 @@ class Collector:
     def _receive(self, group: int, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
         """Wait for a group's step. Return the fields that may still need copying to `arrays`."""
         envs, at = self._group_envs[group], slice(group, None, len(self._group_envs))
-        in_place = self._slots.zero_copy and self._all_legal  # Much faster than passing `out`.
+        # In place means that the pool returns observations that already lie in the slot. This is
+        # much faster than passing `out`, but is used only if the env has no mask of its own.
+        in_place = self._slots.zero_copy and self._all_actions_legal
         out = None if in_place else self._buffers_of(arrays)
         obs, reward, terminated, truncated, info = self._pool.recv(envs, out=out)
-        rest: dict[str, Any] = self._scores.add(at, reward, terminated | truncated, info)
+        to_copy: dict[str, Any] = self._scores.add(at, reward, terminated | truncated, info)
         if in_place:
             leaves = spaces.split(self._pool.single_observation_space, obs)
-            rest.update(zip(self._obs_names, leaves, strict=True))
-            rest.update(reward=reward, terminated=terminated, truncated=truncated)
-            rest["error_code"] = info["error_code"]
+            to_copy.update(zip(self._obs_names, leaves, strict=True))
+            to_copy.update(reward=reward, terminated=terminated, truncated=truncated)
+            to_copy["error_code"] = info["error_code"]
             if self._masked:
-                rest["legal_mask"] = True
-        return rest
+                to_copy["legal_mask"] = True
+        return to_copy
 
     def _publish(self) -> None:
         """Complete the oldest pending batch in its slot, and hand the slot to the consumer."""
@@ -246,14 +254,14 @@ class Collector:
     def _clone(self) -> list[bytes]:
         scores = self._scores
         return [
-            _STATE_HEAD.pack(_STATE_FORMAT, scores.returns[env], scores.lengths[env])
+            _STATE_HEADER.pack(_STATE_FORMAT, scores.returns[env], scores.lengths[env])
             + snapshot.to_bytes()
             for env, snapshot in enumerate(self._pool.clone_state())
         ]
 
     def _restore(self, states: list[bytes]) -> None:
-        size = _STATE_HEAD.size
-        heads = [_STATE_HEAD.unpack_from(state) for state in states if len(state) > size]
+        size = _STATE_HEADER.size
+        heads = [_STATE_HEADER.unpack_from(state) for state in states if len(state) > size]
         if [head[0] for head in heads] != [_STATE_FORMAT] * self._pool.num_envs:
             raise SnapshotError(
                 f"These are not the states of {self._pool.num_envs} envs. Pass what clone_state() "

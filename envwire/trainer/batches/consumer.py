@@ -48,7 +48,7 @@ class BatchData(Generic[Array]):
             and resets, so its next row has `first` set.
         truncated: bool. The episode was cut short. The env resets as after `terminated`.
         first: bool. `obs` begins an episode. Clear any recurrent state here.
-        valid: bool. The action was played. False for a reset and for a fault: learn from neither.
+        valid: bool. The action was played. False for a reset or a fault. Skip such rows in losses.
         error_code: uint8. An `envwire.ErrorCode`, nonzero if the env has faulted.
         game_ended: bool. A whole game has ended, and not only a life.
         game_return: float64. Where `game_ended`, the game's unclipped score over all lives.
@@ -234,7 +234,7 @@ class Batches:
                 f"You hold all {self.slots} slots, so the collector is waiting. Release a batch "
                 "first, or ask for more slots."
             )
-        if self._idle:  # If every group is stepping, the collector publishes unasked.
+        if self._idle:  # If every group is stepping, the collector publishes without a `want`.
             self._send("want", self._taken + 1)
         slot, group = self._receive("batch")
         self._taken += 1
@@ -281,7 +281,7 @@ class Batches:
         `valid` are False.
 
         Args:
-            states: The list that `clone_state` returned, here or for an equal pool.
+            states: The list that `clone_state` returned, for this pool or one configured alike.
 
         Raises:
             UsageError: A group still has a batch coming.

@@ -65,9 +65,10 @@ def start_collector(
             f"The arguments cannot be sent to the collector ({error!r:.200}). Pass plain data."
         ) from None
     ours, theirs = socket.socketpair()
-    # A second socket pair tells the child when this process closes the batches or dies: nothing is
-    # ever sent on it, so the child's read returns only then. The first pair cannot do this, because
-    # POSIX has no way to wait for the end of a socket without also waking for its messages.
+    # A second socket pair, the lifeline, tells the child when this process closes the batches or
+    # dies. Nothing is ever sent on the lifeline, so the child's read returns only at end of file.
+    # The first pair cannot do this, because POSIX has no way to wait for a socket's end of file
+    # without also waking for its messages.
     our_lifeline, their_lifeline = socket.socketpair()
     inherited = [their_lifeline.fileno(), theirs.fileno()]
     paths = json.dumps([os.fspath(path) for path in sys.path])
@@ -124,7 +125,10 @@ def _exit_with_peer(lifeline: socket.socket, closing: threading.Event) -> None:
 
 
 def _reap(process: subprocess.Popen[bytes], owner: int, close_timeout_s: float) -> None:
-    """Wait for the child to exit, and kill it if it does not. A fork of `owner` does nothing."""
+    """Wait for the child to exit, and kill it if it does not.
+
+    `owner` is the pid of the process that started the child. In a fork of that process, do nothing.
+    """
     if os.getpid() == owner:
         try:
             process.wait(_GRACE_S + 2 + max(close_timeout_s, 0))

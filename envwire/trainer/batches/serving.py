@@ -28,7 +28,7 @@ def serve(
     slots: int | None,
     timeout_s: float,
 ) -> None:
-    """Implement `envwire.serve_batches`. `listen` is passed in because it is in a higher layer."""
+    """Implement `envwire.serve_batches`. `listen` comes from a layer that we may not import."""
     timeout_s = checked_timeout(timeout_s)
     shape = checked_ring_shape(pool, groups, slots)
     with listen(_unix_address(address)) as (server, bound):
@@ -45,8 +45,8 @@ def serve(
 def attach(address: str | os.PathLike[str], connect_timeout_s: float, timeout_s: float) -> Batches:
     """Implement `envwire.attach_batches`: retry until a collector accepts the connection."""
     timeout_s = checked_timeout(timeout_s)
-    patience_s = checks.number("connect_timeout_s", connect_timeout_s, 0, MAX_WAIT_S)
-    place, deadline = _unix_address(address), time.monotonic() + patience_s
+    wait_s = checks.number("connect_timeout_s", connect_timeout_s, 0, MAX_WAIT_S)
+    place, deadline = _unix_address(address), time.monotonic() + wait_s
     with contextlib.ExitStack() as cleanup:
         connection = cleanup.enter_context(socket.socket(socket.AF_UNIX))
         connection.setblocking(False)

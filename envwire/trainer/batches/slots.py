@@ -17,8 +17,9 @@ class Slots:
 
     With the compiled step path, this is the pool's own ring, and observations are written straight
     into the slots. A worker's fault retires that ring, because the faulty worker might still write
-    to it; `renew` then moves to a new one. Otherwise the ring is separate from the pool, and the
-    collector copies each result into it.
+    to it; `renew` then moves to a new ring. Without the compiled path, or if the observations'
+    layout must be converted, the ring is separate from the pool, and the collector copies each
+    result into it.
 
     Attributes:
         arrays: For each slot, its arrays by field name.

@@ -29,7 +29,7 @@ class SeatResult:
     """The evaluated player's results from one seat.
 
     A win is a higher score than every other seat's, and a draw is a tie for the highest. A game
-    that is cut off is neither, so `wins + draws + losses + cut_off` is the number of games.
+    that is cut off is no win, draw or loss, so `wins + draws + losses + cut_off` counts all games.
     """
 
     seat: str
@@ -63,9 +63,10 @@ class Match:
 
 
 def match_policies(envs: int, seats: int) -> list[list[int]]:
-    """Return the `policies` for `make_multi_agent`, for `envs` rounded up to a multiple of `seats`.
+    """Return the `policies` argument of `make_multi_agent`: for each env, each seat's policy.
 
-    In env `e`, policy 0 (the evaluated player) has seat `e % seats`, and policy 1 has the others.
+    The number of envs is `envs`, rounded up to a multiple of `seats`. In env `e`, policy 0 (the
+    evaluated player) has seat `e % seats`, and policy 1 has the other seats.
     """
     count = math.ceil(envs / seats) * seats
     return [[int(seat != env % seats) for seat in range(seats)] for env in range(count)]
@@ -80,7 +81,8 @@ def play_match(
 ) -> list[SeatResult]:
     """Play `games` games from each seat, in a pool that was made with `match_policies`.
 
-    `watch` is called for each frame of env 0's first game, to record a video.
+    A game is cut off after `max_steps` steps. `watch` is called for each frame of env 0's first
+    game, to record a video.
     """
     count, seats, lineup = pool.num_envs, pool.num_seats, pool.lineup
     quotas = [quota for quota in game_quotas(games, count // seats) for _ in range(seats)]
@@ -90,7 +92,7 @@ def play_match(
     steps, faults = np.zeros(count, np.int64), np.zeros(count, np.int64)
     # Only in Atari does a truncation mean that the game was cut off. Other games, such as rock
     # paper scissors, always end by truncation, and that is their result.
-    limit_cuts_off = plays_atari(pool.config)
+    truncation_cuts_off = plays_atari(pool.config)
     batch = pool.reset()
     while any(len(of_env) < quota for of_env, quota in zip(played, quotas, strict=True)):
         if watch and not played[0]:
@@ -102,7 +104,7 @@ def play_match(
         steps = np.where(begun, 0, steps + 1)
         cut = np.flatnonzero((steps >= max_steps) & batch.alive[lineup.row].any(axis=1))
         ended = [
-            (game.env, list(game.returns), game.truncated and limit_cuts_off)
+            (game.env, list(game.returns), game.truncated and truncation_cuts_off)
             for game in batch.games
         ]
         ended += [(env, running_scores[env].tolist(), True) for env in cut.tolist()]

@@ -17,7 +17,7 @@ _BOUNDS = {"games": (1, 10**7), "max_steps": (1, 2**62), "seed": (0, 2**63 - 1)}
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EvalSettings:
-    """The arguments of `envwire.evaluate` that have these names, validated."""
+    """Validated settings. Each field is described as an argument of `envwire.evaluate`."""
 
     games: int = 30  # In a match, this many are played from each seat.
     num_envs: int | None = None
@@ -45,7 +45,10 @@ class EvalSettings:
 
 
 def refuse_options(what: str, options: dict[str, Any], *names: str) -> None:
-    """Raise if `options` has any of `names`, which `what` (such as "Training") sets itself."""
+    """Raise UsageError if the user's `options` have any of `names`, which the caller sets itself.
+
+    `what` names the caller in the message, such as "Training".
+    """
     for name in names:
         if name in options:
             raise UsageError(f"{what} sets {name} itself. Leave it out of the env's options.")

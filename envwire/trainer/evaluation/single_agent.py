@@ -63,7 +63,7 @@ def evaluate_policy(
     default_envs = len(env) if isinstance(env, list | tuple) else min(games, MAX_DEFAULT_ENVS)
     options = settings.pool_options(options, "autoreset_mode", "batch_size", "num_envs", "seed")
     preset = PRESETS.get(str(options.get("preset")), {})
-    # These would end a game at the first lost life.
+    # Evaluation plays whole games, and these `life_loss` modes would stop at the first lost life.
     if (preset | options).get("life_loss") in ("restart", "stop"):
         options["life_loss"] = "ignore"
     with (
@@ -86,8 +86,8 @@ def confidence_interval(scores: Sequence[float]) -> tuple[float, float] | None:
     if len(scores) < 2:
         return None
     freedom = len(scores) - 1
-    # Find the quantile without scipy, by integrating the density numerically. After substituting t
-    # = sqrt(freedom) * tan(angle), the density is proportional to cos(angle) ** (freedom - 1).
+    # Find the quantile without scipy, by integrating the density numerically. After substituting
+    # t = sqrt(freedom) * tan(angle), the density is proportional to cos(angle) ** (freedom - 1).
     angles = np.linspace(0, min(math.pi / 2, 10 / math.sqrt(freedom)), 10_001)
     mass = np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (freedom - 1))
     t = math.sqrt(freedom) * math.tan(np.interp(0.95 * mass[-1], mass, angles[1:]))
@@ -138,7 +138,7 @@ def _play(
 
 
 def random_policy(pool: Pool, seed: int) -> Policy:
-    """Return a policy that plays uniformly at random, among the legal actions if it knows them."""
+    """Return a policy that plays uniformly at random, among legal actions if there is a mask."""
     random = np.random.default_rng(seed)
     pool.action_space.seed(seed)
 

@@ -127,9 +127,9 @@ def evaluate_suite(
     if settings.video is not None:
         raise UsageError("A video shows one game. Name that game instead of a suite.")
     _check_runs(suite, evaluators)
-    screen = rich.console.Console(stderr=True)
+    stderr = rich.console.Console(stderr=True)
     games = rich.progress.track(
-        SUITES[suite], suite, console=screen, transient=True, disable=not screen.is_terminal
+        SUITES[suite], suite, console=stderr, transient=True, disable=not stderr.is_terminal
     )
     runs = {game: [play(game) for play in evaluators[game]] for game in games}
     return summarize(suite, runs, settings.seed)

@@ -40,7 +40,8 @@ class Video:
     def __init__(self, path: str | os.PathLike[str], fps: float) -> None:
         self._path, self._fps = checked_path(path), fps
         self._suffix = self._path.suffix.casefold()
-        # ffmpeg interprets file names such as "rtp:..." or "%d", so it writes to a name of ours.
+        # ffmpeg gives a special meaning to file names such as "rtp:..." or "%d". So it writes to a
+        # temporary file with a plain name, which `__exit__` copies to `path`.
         self._folder = tempfile.TemporaryDirectory(prefix="video-", dir=user_folder())
         self._draft = Path(self._folder.name, "draft" + self._suffix)
         self._writer: Any = None

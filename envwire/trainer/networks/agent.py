@@ -48,8 +48,8 @@ class Agent(nn.Module):
         )
         self.input_moments = self.encoder.new_moments() if normalize_obs else None
         self.value_moments = Moments() if normalize_values else None
-        # A plain MLP agent has a second encoder for the value. In a small shared network, the large
-        # gradients of the value loss would swamp those of the policy.
+        # A PPO agent with an MLP and no LSTM has a second encoder for the value. In a small shared
+        # network, the large gradients of the value loss would swamp those of the policy loss.
         self.value_encoder = None if image or lstm or q_learning else MLP(space, size)
         self.lstm = nn.LSTMCell(size, size) if lstm else None
         if self.lstm is not None:
@@ -117,7 +117,7 @@ def new_agent(
 ) -> Agent:
     """Build an agent on `device`. Its initial weights depend on the seed, but not on the device.
 
-    The caller must have resolved a `settings.precision` of "auto".
+    The caller must already have replaced a `settings.precision` of "auto" by the actual precision.
     """
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(settings.seed)

@@ -84,7 +84,8 @@ class EpsilonGreedy(Categorical):
 class Factored(Categorical):
     """Independent softmaxes, for `MultiDiscrete` and `MultiBinary` actions.
 
-    The parameters are log-probabilities, shaped (rows, parts, choices of the largest part).
+    A part is one element of the action, and `counts` has each part's number of choices. The
+    parameters are log-probabilities, shaped (rows, parts, choices of the largest part).
     """
 
     _exists: Tensor

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 # Replaces each tensor, in place, by its mean over the ranks. See `Ranks.average`.
 AverageOverRanks = Callable[[list[Tensor]], None]
-_MAX_DEVIATIONS = 5.0  # Normalised inputs are clipped here.
+_MAX_DEVIATIONS = 5.0  # Normalised inputs are clipped to this many standard deviations.
 
 
 class Moments(nn.Module):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from envwire.trainer.networks.agent import Agent
 from envwire.trainer.networks.moments import AverageOverRanks, Moments
 
-_MAX_IMPORTANCE = 2.0  # Importance weights are clipped here.
+_MAX_IMPORTANCE = 2.0  # Importance weights are clipped to this value.
 _MAX_NORMALIZED_REWARD = 10.0
 
 

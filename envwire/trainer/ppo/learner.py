@@ -40,12 +40,13 @@ from envwire.trainer.runs.settings import TrainSettings
 # The stopwatch's names for waiting for envs, uploading, choosing actions, and updating.
 ACTIVITIES = ("waiting", "copying", "acting", "learning")
 _RECENT_GAMES = 100  # The logged score is the mean over this many games.
-# An update is captured as a CUDA graph only up to this many minibatches, or LSTM steps, in all.
-_MAX_RECORDED_PASSES = 2048
+# An update is captured as a CUDA graph only if it has at most this many passes through the network:
+# epochs times minibatches, and with an LSTM times the rollout's steps.
+_MAX_CAPTURED_PASSES = 2048
 
 
 class RolloutSource(Protocol):
-    """Collects rollouts for a learner. `games`, `faults` and `env_steps` cover the last one."""
+    """Collects rollouts. `games`, `faults` and `env_steps` describe the latest rollout."""
 
     stopwatch: Stopwatch
     games: list[tuple[float, int]]
@@ -109,20 +110,21 @@ class BaseLearner:
         self._ranks.average([weights.data for weights in self.agent.parameters()])
         self._optimizer = torch.optim.Adam(self.agent.parameters(), eps=1e-5, fused=True)
         self._generator = torch.Generator(device)
-        self._rate = torch.full((), settings.learning_rate, device=device)
+        self._learning_rate = torch.full((), settings.learning_rate, device=device)
         self._reward_scaler: RewardScaler | None = None
         self._last_metrics: dict[str, float] = {}
         self._metrics = torch.zeros(len(maths.METRICS[settings.algorithm]), device=device)
         unrolled = settings.rollout_steps if settings.lstm else 1
         passes = settings.epochs * settings.minibatches * unrolled
         # The exchange of gradients between ranks is not captured in a graph.
-        recordable = self._ranks.size == 1 and passes <= _MAX_RECORDED_PASSES
-        self._cuda_graphs = CudaGraphs(device, graphs and recordable)
+        can_capture = self._ranks.size == 1 and passes <= _MAX_CAPTURED_PASSES
+        self._cuda_graphs = CudaGraphs(device, graphs and can_capture)
 
     def iterate(self, last: bool = False) -> dict[str, Any]:
         """Collect one rollout, update the agent, and return a row for the logs.
 
-        `last` tells an overlapping learner not to collect ahead, so that it can then be saved.
+        `last` tells an `OverlappingLearner` not to collect the next rollout during this update. A
+        checkpoint can be saved only while no rollout is pending.
         """
         began, before = time.perf_counter(), self.rollout.stopwatch.seconds.copy()
         self._apply_schedules()
@@ -137,8 +139,8 @@ class BaseLearner:
         settings = self.settings
         done = self.counters.steps / settings.total_steps
         if not settings.target_kl:
-            self._rate.fill_(settings.learning_rate * (1 - done if settings.anneal else 1))
-        self._optimizer.param_groups[0]["lr"] = self._rate
+            self._learning_rate.fill_(settings.learning_rate * (1 - done if settings.anneal else 1))
+        self._optimizer.param_groups[0]["lr"] = self._learning_rate
         if isinstance(head := self.agent.head, EpsilonGreedy):
             left = 1 - done / settings.exploration if done < settings.exploration else 0
             head.epsilon.fill_(settings.final_epsilon + (1 - settings.final_epsilon) * left)
@@ -152,7 +154,10 @@ class BaseLearner:
         return RolloutStats(rollout.games, rollout.faults, rollout.env_steps)
 
     def _seed(self, generator: torch.Generator, *numbers: int) -> None:
-        """Seed from the run's seed, the rank and `numbers`. No generator state need be saved."""
+        """Seed `generator` from the run's seed, the rank and `numbers`.
+
+        Each iteration seeds afresh, so a checkpoint need not store any generator's state.
+        """
         entropy = np.random.SeedSequence([self.settings.seed, self._ranks.rank, *numbers])
         generator.manual_seed(int(entropy.generate_state(1, np.uint64)[0]) >> 1)
 
@@ -168,8 +173,8 @@ class BaseLearner:
         """Preprocess the rollout and train on it. This must not synchronize with the GPU."""
         # Fused Adam computes the same either way, but warns or raises if `capturable` does not say
         # whether a graph is being captured.
-        recording = self._metrics.is_cuda and torch.cuda.is_current_stream_capturing()
-        self._optimizer.param_groups[0]["capturable"] = recording
+        capturing = self._metrics.is_cuda and torch.cuda.is_current_stream_capturing()
+        self._optimizer.param_groups[0]["capturable"] = capturing
         experience, average, settings = self._experience(), self._ranks.average, self.settings
         if settings.normalize_obs:
             update_input_moments(self.agent, experience, settings.minibatches, average)
@@ -212,7 +217,7 @@ class BaseLearner:
             "return": _mean(counters.recent_returns),
             "game_length": _mean(counters.recent_lengths),
             "faults": sum(each.faults for each in all_stats),
-            "learning_rate": self._rate.item(),
+            "learning_rate": self._learning_rate.item(),
             **metrics,
             **{f"share_{name}": (spent[name] - before[name]) / seconds for name in ACTIVITIES},
         }
@@ -242,11 +247,11 @@ class BaseLearner:
         for name, weights in self.agent.named_parameters():
             arrays |= to_numpy(keys.ADAM.format(name), self._optimizer.state[weights])
         if self.settings.target_kl:
-            arrays[keys.RATE] = self._rate.cpu().numpy().copy()
+            arrays[keys.RATE] = self._learning_rate.cpu().numpy().copy()
         return arrays
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        """Load a checkpoint. Call this before iterating: it replaces tensors that graphs use."""
+        """Load a checkpoint. Call before iterating: it replaces tensors used by CUDA graphs."""
         self.counters = checkpoint.counters
         load_into(self.agent.state_dict(), checkpoint, keys.AGENT)
         adam = self._optimizer.state_dict()
@@ -257,7 +262,7 @@ class BaseLearner:
         self._optimizer.load_state_dict(adam)
         same_initial_rate = self.settings.learning_rate == checkpoint.settings.learning_rate
         if self.settings.target_kl and same_initial_rate and keys.RATE in checkpoint.arrays:
-            self._rate.fill_(float(checkpoint.array(keys.RATE, ())))
+            self._learning_rate.fill_(float(checkpoint.array(keys.RATE, ())))
 
 
 class Learner(BaseLearner):

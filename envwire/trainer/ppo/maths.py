@@ -20,7 +20,7 @@ METRICS = {
     "ppo": ("policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction"),
     "pqn": ("value_loss", "mean_q"),
 }
-_RATE_FACTOR, _RATE_BOUNDS = 1.5, (1e-6, 1e-2)  # For `adapt_rate`.
+_RATE_FACTOR, _RATE_BOUNDS = 1.5, (1e-6, 1e-2)  # `adapt_rate`'s multiplier, and its limits.
 
 
 def update(
@@ -77,8 +77,8 @@ def estimate_advantages(
 ) -> Tensor:
     """Return generalized advantage estimates (GAE), shaped (steps, envs). Invalid steps get 0.
 
-    The arguments are those of `Experience`. An autoreset takes a step of its own, so `values[t +
-    1]` is always the value of the true next observation, even at the end of an episode.
+    The arguments are those of `Experience`. An autoreset takes a step of its own, so
+    `values[t + 1]` is always the value of the true next observation, even at the end of an episode.
     """
     # A time limit ends the episode but not the task, so only termination drops the bootstrap.
     deltas = rewards + gamma * values[1:].masked_fill(terminated, 0) - values[:-1]
@@ -94,8 +94,8 @@ def _minibatches(
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield one epoch's minibatches, as (rows of the flattened rollout, initial LSTM state).
 
-    With an LSTM, a minibatch holds the whole sequences of some envs. Otherwise it holds any
-    samples.
+    With an LSTM, a minibatch holds the whole sequences of randomly chosen envs. Otherwise it holds
+    single samples, drawn at random from all steps and envs.
     """
     steps, envs = experience.valid.shape
     device, memory = experience.valid.device, experience.memory

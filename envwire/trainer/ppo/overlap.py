@@ -33,8 +33,8 @@ class OverlappingLearner(Learner):
         super().__init__(*arguments)
         self._background = BackgroundThread(self._device)
         self._actor_generator = torch.Generator(self._device)
-        # The update reads this copy while the rollout's own tensors are being refilled. It is
-        # allocated once, for the CUDA graph's sake.
+        # The update reads this copy while the rollout's own tensors are being refilled. The copy is
+        # allocated once, because a CUDA graph needs its tensors at fixed addresses.
         self._training_copy: Experience | None = None
         self._iterations = 0
         self._sync_actor()

@@ -52,7 +52,10 @@ class DeviceFrameStack:
         return gym_spaces.Box(0, frame.high.max(), shape, np.dtype(frame.dtype).type)
 
     def push(self, before: Tensor, frame: Tensor, first: Tensor, out: Tensor) -> None:
-        """Write to `out` the stacks `before` with `frame` appended. Rows with `first` restart."""
+        """Write the next stacks to `out`: `before` without its oldest frame, followed by `frame`.
+
+        Rows where `first` is set begin an episode, and get a new stack.
+        """
         # On a CPU, multiplying by 0 or 1 is six times as fast as torch.where on bytes.
         begins = first.view(-1, *[1] * (frame.ndim - 1)).to(frame.dtype)
         torch.mul(before[:, 1:], 1 - begins, out=out[:, :-1])
@@ -126,7 +129,8 @@ class SingleAgentRollout:
         # be used by graphs captured outside of it.
         with torch.inference_mode() if self._values.is_cpu else contextlib.nullcontext():
             self._play(generator)
-        # One large pass is much faster than one per step.
+        # With a separate value encoder, compute the values of all steps now. One large forward pass
+        # is much faster than one pass per step.
         if self._agent.value_encoder is not None:
             with self.stopwatch.timing("acting"):
                 values = self._agent.values_only([leaf.flatten(0, 2) for leaf in self._obs])
@@ -200,7 +204,9 @@ class SingleAgentRollout:
             policy, self._values[at], after = agent(obs, legal, self._data.first[at], memory)
             if step < self._steps:
                 memory.copy_(after)
-        if step < self._steps:  # The last index needs only its value. The next rollout acts there.
+        # The last index needs only its value, for bootstrapping. The action for that observation is
+        # chosen by the next rollout, at its index 0.
+        if step < self._steps:
             self._actions[at] = actions = agent.head.sample(policy, generator)
             self._log_probs[at] = agent.head.log_prob(policy, actions)
 

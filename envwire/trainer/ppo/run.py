@@ -71,7 +71,7 @@ def run(learner: BaseLearner, task: TrainingTask, folder: Path, ranks: Ranks) ->
 
 
 def summary(learner: BaseLearner, steps_before: int, seconds_before: float) -> str:
-    """Describe the run's progress, and its speed and use of time since this process began it."""
+    """Describe the run's progress, and its speed and use of time since it started or resumed."""
     counters, spent = learner.counters, learner.rollout.stopwatch.seconds
     seconds = counters.seconds - seconds_before
     shares = ", ".join(f"{name} {spent[name] / seconds:.0%}" for name in ACTIVITIES)

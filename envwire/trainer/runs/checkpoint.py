@@ -31,10 +31,10 @@ FILE_NAME = "checkpoint.npz"
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TrainingTask:
-    """The env that a run trains on. Resuming checks that these have not changed."""
+    """The env that a run trains on. Resuming checks that these fields have not changed."""
 
     env: str
-    options: dict[str, Any]  # Keywords of `make`, except those for where and how the envs run.
+    options: dict[str, Any]  # Keywords of `make`, as filtered by `resume.options_to_save`.
     identity: str  # From the pool's `config["identities"]`. It tells different ROMs apart.
     interface: str  # The observation and action spaces, as described by `interface_of`.
     ranks: int
@@ -98,7 +98,7 @@ class Checkpoint:
 
 
 def read_checkpoint(place: str | os.PathLike[str]) -> Checkpoint:
-    """Read a checkpoint file, or the checkpoint in a run's folder. Any fault is a UsageError."""
+    """Read a checkpoint file, or the checkpoint in a run's folder. Errors are UsageErrors."""
     path = checks.path("The checkpoint", place)
     try:
         path = path / FILE_NAME if path.is_dir() else path

@@ -9,10 +9,10 @@ Python names are stored too, so renaming one needs a migration. test_checkpoint_
 """
 
 # Entries of the .npz that hold one array. `str.format` fills in each {}.
-RUN = "run"  # JSON.
+RUN = "run"  # JSON with the run's task, settings and counters.
 RATE = "rate"  # The learning rate, if --target-kl adapts it.
 RANK_ENV = "rank{}/env{}"  # One env's state, from `Batches.clone_state`.
-SELF_PLAY = "self_play"  # JSON.
+SELF_PLAY = "self_play"  # JSON with self-play's settings, Elo rating and opponents.
 SELF_PLAY_ENVS = "envs"  # The multi-agent pool's `clone_all()`.
 
 # Prefixes of entries that are named PREFIX/NAME.
@@ -28,7 +28,7 @@ DECISIONS = "rollout/decisions"  # `DecisionBuffer.carried_state`.
 # In self-play, ranks other than 0 store SELF_PLAY_ENVS, INPUTS and DECISIONS under this name.
 RANK_SELF_PLAY = "rank{}/{}"
 
-# Keys in both JSON entries.
+# Keys in the JSON of both RUN and SELF_PLAY.
 FORMAT = "format"
 SETTINGS = "settings"
 

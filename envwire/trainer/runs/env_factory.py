@@ -20,8 +20,8 @@ class EnvFactory:
     make_multi_agent: Callable[..., MultiAgentPool]
     open_batches: Callable[..., Batches]
     resolve: Callable[[str], EnvSpec]  # Resolves an env's name as `make` does.
-    # (id, options) -> the `make` keywords that an Atari id implies, less those that options
-    # override.
+    # Takes an Atari id and the user's options. Returns the `make` keywords that the id implies,
+    # such as `sticky_p` for "Pong-v4", except those that the options override.
     settings_of_id: Callable[[str, dict[str, Any]], dict[str, Any]]
     multi_agent_game: Callable[[str], EnvSpec | None]  # The PettingZoo game of this name, if any.
     known_seats: Callable[[str], int | None]  # The number of seats, if the name alone tells it.

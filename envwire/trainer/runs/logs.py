@@ -16,8 +16,9 @@ CSV_NAME = "progress.csv"
 class CsvLog:
     """A CSV file that a resumed run continues.
 
-    Rows with more than `steps` steps were logged after the checkpoint was saved. That work will be
-    repeated, so they are dropped. `earlier` holds the remaining rows until the first `add`.
+    `steps` is the step count that the run resumes from. Rows beyond it were logged after the
+    checkpoint was saved, and are dropped, because that work will be repeated. `earlier` holds the
+    remaining rows until the first `add` rewrites the file with them.
     """
 
     def __init__(self, path: Path, steps: int, number_column: str) -> None:
@@ -86,7 +87,8 @@ class Logs:
 def _read_rows(path: Path, steps: int, number_column: str) -> list[dict[str, Any]]:
     """Return the rows up to `steps`. A file that cannot be parsed is renamed, and gives no rows.
 
-    `number_column` must hold numbers, which a spreadsheet program may have reformatted.
+    A file also counts as unparsable if `number_column` holds anything that `float` rejects, as it
+    may after a spreadsheet program has reformatted the numbers.
     """
     if not path.is_file():
         return []

@@ -45,7 +45,10 @@ RECIPES = {
 def with_recipe(
     given: dict[str, Any], options: dict[str, Any], atari: bool
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return `given` and `options`, completed from the recipe that `given["recipe"]` names."""
+    """Fill in the user's settings (`given`) and `make` keywords (`options`) from a recipe.
+
+    `given["recipe"]` names the recipe. Returns the completed settings and keywords.
+    """
     given = dict(given)
     if (name := given.pop("recipe", None)) is None:
         return given, options

@@ -51,8 +51,9 @@ def merge_with_checkpoint(
 ) -> tuple[str, dict[str, Any], dict[str, Any]]:
     """Return the env, options and settings for a resumed run.
 
-    The checkpoint supplies whatever the user left out. Raises UsageError if the user gave a
-    different value for something that cannot change.
+    `env`, `options` and `given` (the settings) come from the user, and the checkpoint supplies
+    whatever they leave out. Raises UsageError if the user gave a different value for something that
+    cannot change.
     """
     saved = saved_options(checkpoint)
     for name, value in options.items():
@@ -74,10 +75,10 @@ def merge_with_checkpoint(
 
 
 def _warn_if_id_differs(env: str, of_id: dict[str, Any], saved: dict[str, Any]) -> None:
-    """Warn where the settings that an Atari id implies differ from the `saved` ones, which win.
+    """Warn where the settings that an Atari id implies (`of_id`) differ from the `saved` options.
 
-    This is not an error, because version 0.1 ignored an id's settings, and its checkpoints must
-    resume under the command that started them.
+    The run keeps the saved options. A difference is not an error, because version 0.1 ignored an
+    id's settings, and its checkpoints must resume under the command that started them.
     """
     chosen = {name: value for name, value in saved.items() if name in presets.FIELDS}
     played = presets.atari_settings(saved.get("preset") or "machado", chosen)
@@ -115,7 +116,8 @@ def check_resumable(checkpoint: Checkpoint, settings: TrainSettings, ranks: int)
 def saved_options(checkpoint: Checkpoint) -> dict[str, Any]:
     """Return the checkpoint's options for `make`.
 
-    They are filtered again, because an untrusted file must not choose the hosts that we connect to.
+    Deployment options are never saved, but are removed here again, along with the reserved options:
+    an untrusted file must not choose the hosts that we connect to.
     """
     return {
         k: v

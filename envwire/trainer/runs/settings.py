@@ -28,7 +28,11 @@ def check_fields(settings: Any) -> None:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TrainSettings:
-    """The defaults suit small vector observations. `settings_for` applies Atari's and PQN's."""
+    """The hyperparameters and other settings of a training run.
+
+    The defaults here suit PPO on small vector observations. `settings_for` replaces some of them
+    for Atari and for PQN.
+    """
 
     total_steps: int = setting(500_000, "Env steps to train for, over all ranks.", 1, 10**15)
     time_limit_s: float = setting(0.0, "Save and stop after this long; 0 for never.", 0, 1e9)

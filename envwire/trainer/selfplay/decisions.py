@@ -67,7 +67,7 @@ class DecisionBuffer:
         self._counts[rows] += 1
 
     def drain(self) -> Experience:
-        """Return the closed decisions as a rollout. An open one moves to the start of the next."""
+        """Return the closed decisions as a rollout. Open decisions start the next rollout."""
         tensors = {name: tensor.clone() for name, tensor in self._tensors.items()}
         outcomes = {name: self._upload(array[:-1].copy()) for name, array in self._results.items()}
 
@@ -94,7 +94,8 @@ class DecisionBuffer:
     def carried_state(self) -> dict[str, Tensor]:
         """Return views of the state to save between rollouts.
 
-        A row then has at most two entries: one that `drain` left, and one that a swap added.
+        Between rollouts a row has at most two entries: the one that `drain` carried over, and the
+        last observation of a game that an opponent swap cut short.
         """
         host: dict[str, np.ndarray] = {name: array[:2] for name, array in self._results.items()}
         host |= {"counts": self._counts, "open": self._open}

@@ -40,7 +40,7 @@ def evaluate_match(
         remedy = "Name a checkpoint of self-play in the same game."
         opponent.check_same("the env", opponent.task.env, checkpoint.task.env, remedy)
     if factory.is_multi_agent_atari(env):
-        # The score of a game that is cut off is summed from rewards.
+        # The score of a game that is cut off is the sum of its rewards, so they must be unclipped.
         options["reward_clip"] = False
 
     from envwire.trainer.runs.hardware.devices import choose_device

@@ -60,7 +60,8 @@ def space_with_seat(space: spaces.Space, seats: int, atari: bool) -> spaces.Spac
     """Extend an observation space so that the network can tell which seat it plays.
 
     Atari shows every seat the same picture, so its frame stack gets one more plane for each bit of
-    the seat's number. Other images get nothing. Any other observation is paired with the number.
+    the seat's number. Images of other envs are left unchanged. An observation that is not an image
+    is paired with the seat's number in a `Tuple`.
     """
     if not is_image(space):
         return gym_spaces.Tuple([space, gym_spaces.Discrete(seats)])
@@ -115,7 +116,8 @@ class NetworkInputs:
         self.outcomes.faulted[at] |= batch.error_code != 0
         self.acting[at], self.version[at] = batch.acting, batch.version
 
-        # A group's rows are adjacent; only those of a swap are scattered.
+        # A group's batch has adjacent rows, which a slice can address. Only the batch of an
+        # opponent swap has scattered rows.
         adjacent = at[-1] - at[0] + 1 == len(at)
         target = slice(int(at[0]), int(at[-1]) + 1) if adjacent else self.upload(at)
         leaves = spaces.split(self._space, batch.obs)

@@ -1,4 +1,8 @@
-"""The self-play learner. After each update it rates, freezes and swaps its opponents."""
+"""The self-play learner.
+
+After each update it updates its Elo rating. At intervals it also freezes a copy of the agent as a
+new past version, and swaps the versions that it plays against.
+"""
 
 from __future__ import annotations
 
@@ -50,7 +54,7 @@ class SelfPlayLearner(BaseLearner):
         super().__init__(input_space(pool), pool.single_action_space, settings, device, ranks)
         self._pool, self._self_play = pool, self_play
         self._slots = range(1, pool.lineup.num_policies)
-        self.networks = {LEARNER: self.agent}  # By version, for those that are playing.
+        self.networks = {LEARNER: self.agent}  # The networks now playing, by version number.
         self._spare: list[Agent] = []  # Reused, as building a CNN is far slower than loading one.
         self.rollout = SelfPlayRollout(pool, self.networks, settings.rollout_steps)
         self.opponents = Opponents(self_play.opponents)

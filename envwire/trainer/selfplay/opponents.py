@@ -12,7 +12,8 @@ INITIAL_ELO = 1000.0
 # strength then varies by about 20.
 _ELO_K = 4.0
 _RECENT_GAMES = 100  # The window of `recent_win_rate`.
-# So that the learner still meets versions that it always beats, and does not forget them.
+# Added to each version's weight in win-rate sampling, so that the learner still meets versions that
+# it always beats, and does not forget how to beat them.
 _MIN_WEIGHT = 0.01
 
 
@@ -34,7 +35,10 @@ class Opponent:
 
 
 class Opponents:
-    """The past versions. The newest `size` can be sampled. An older one stays while it plays."""
+    """The past versions of the agent.
+
+    Only the newest `size` versions can be sampled. An older version is kept while it still plays.
+    """
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -78,7 +82,8 @@ class Opponents:
         opponent.draws += score == their_score
         opponent.losses += score < their_score
         points = 0.5 if score == their_score else float(score > their_score)
-        # A plain mean that counts the initial 0.5 as one game, and later an exponential average.
+        # Until the window is full, this is a plain mean that counts the initial 0.5 as one game.
+        # After that it is an exponential moving average.
         window = min(opponent.games + 1, _RECENT_GAMES)
         opponent.recent_win_rate += (points - opponent.recent_win_rate) / window
         self.learner_elo += _ELO_K * (points - expected_points(self.learner_elo, opponent.elo))

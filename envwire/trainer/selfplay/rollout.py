@@ -18,11 +18,16 @@ from envwire.trainer.selfplay.decisions import DecisionBuffer
 from envwire.trainer.selfplay.inputs import NetworkInputs
 
 LEARNER = 0  # The learner's policy id, and also its version number.
-_MAX_STEPS_PER_DECISION = 100  # A rollout ends even if the learner's turn never comes.
+# A rollout ends after this many times `steps` env steps, even if the learner's turn never comes.
+_MAX_STEPS_PER_DECISION = 100
 
 
 class SelfPlayRollout:
-    """Steps a multi-agent pool. The caller must keep each version in use in `networks`."""
+    """Steps a multi-agent pool.
+
+    `networks` maps version numbers to networks. The caller must update it, so that it holds every
+    version that is playing.
+    """
 
     def __init__(self, pool: MultiAgentPool, networks: Mapping[int, Agent], steps: int) -> None:
         self._pool, self._lineup, self._networks, self._steps = pool, pool.lineup, networks, steps
@@ -103,10 +108,10 @@ class SelfPlayRollout:
         # state that this needs.
         for at, buffer_rows in zip(self._learner_rows, self._buffer_rows, strict=True):
             if cut[at].any():
-                nobody = np.zeros_like(cut[at])
-                step = self.inputs.decide(at, self._networks, nobody, None)
+                none_acting = np.zeros_like(cut[at])
+                step = self.inputs.decide(at, self._networks, none_acting, None)
                 outcomes = self.inputs.take_outcomes(at, cut[at])
-                self.decisions.add(buffer_rows, step, nobody, outcomes)
+                self.decisions.add(buffer_rows, step, none_acting, outcomes)
         self.inputs.load(swap.fresh)
         return swap
 

@@ -45,7 +45,8 @@ BOARD_GAMES: dict[str, Any] = {
     "minibatches": 8,
     "learning_rate": 2e-3,
     "gamma": 0.95,
-    # With less, the agent learns only a few lines of play, and fails when an opponent leaves them.
+    # With a lower weight, the agent learns only a few sequences of moves, and fails when an
+    # opponent deviates from them.
     "entropy_weight": 0.05,
     "hidden_size": 256,
 }

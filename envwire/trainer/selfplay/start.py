@@ -37,9 +37,10 @@ def split_settings(
     env: str | None,
     checkpoint: Checkpoint | None,
 ) -> tuple[SelfPlaySettings | None, dict[str, Any]]:
-    """Split `given` into self-play's settings and the rest. `wanted` is the `--self-play` flag.
+    """Split the user's settings, `given`, into `SelfPlaySettings` and a dict of the rest.
 
-    The first result is None for single-agent training. A self-play checkpoint implies the flag.
+    `wanted` is the `--self-play` flag, which resuming a self-play checkpoint implies. For
+    single-agent training, None takes the place of the `SelfPlaySettings`.
     """
     names = [each.name for each in dataclasses.fields(SelfPlaySettings)]
     for_self_play = {name: value for name, value in given.items() if name in names}

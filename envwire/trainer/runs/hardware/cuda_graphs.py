@@ -17,8 +17,8 @@ from envwire.protocol.errors import Error
 from envwire.trainer.runs.hardware import devices
 
 _MAX_GRAPHS = 4096  # Each graph holds driver memory. Calls beyond this many run eagerly.
-# From 2.14 on, torch finds the generators that a graph uses. Its version string compares as a
-# version, not as text.
+# From 2.14 on, torch itself registers the random generators that a graph uses. The comparison is
+# sound, because `torch.__version__` compares as a version and not as text.
 _TORCH_REGISTERS_GENERATORS = torch.__version__ >= "2.14"
 
 
@@ -34,7 +34,8 @@ class CudaGraphs:
 
     def __init__(self, device: torch.device, wanted: bool = True, priority: int = 0) -> None:
         """`priority` is the capturing stream's priority. Replayed kernels keep it."""
-        # By function and arguments. None marks a call that has run once, and is not yet captured.
+        # The graphs, keyed by the function's name and the arguments. None marks a call that has run
+        # once, and is not yet captured.
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph | None] = {}
         self._stream: Any = None
         on_gpu = wanted and device.type == "cuda"
@@ -44,16 +45,16 @@ class CudaGraphs:
     def _turn_on(self, device: torch.device, priority: int = 0) -> None:
         self._stream = torch.cuda.Stream(device, priority=priority)  # type: ignore[no-untyped-call]
         # The graphs can share a memory pool: replays never overlap, and keep no temporaries.
-        self._scratch = torch.cuda.graph_pool_handle()
+        self._memory_pool = torch.cuda.graph_pool_handle()
 
     def run(self, function: Callable[..., None], *arguments: Hashable) -> None:
         """Call `function(*arguments)`, or replay its graph."""
-        # The key has the function's name. A bound method would form a reference cycle with its
-        # owner, and keep the owner's GPU memory alive.
+        # The key holds the function's name, and not the function. A stored bound method would form
+        # a reference cycle with its owner, and keep the owner's GPU memory alive.
         call = (function.__qualname__, *arguments)
         if call in self._graphs and self._graphs[call] is None:
             try:
-                self._graphs[call] = self._record(function, arguments)
+                self._graphs[call] = self._capture(function, arguments)
             # Capturing executes nothing, so the call can be repeated.
             except RuntimeError as error:
                 devices.log.warning(
@@ -72,7 +73,7 @@ class CudaGraphs:
                 function(*arguments)
             self._graphs[call] = None
 
-    def _record(
+    def _capture(
         self, function: Callable[..., None], arguments: tuple[Hashable, ...]
     ) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
@@ -81,10 +82,10 @@ class CudaGraphs:
                 graph.register_generator_state(argument)
         # `torch.cuda.graph` is not used, since it empties the allocator's cache for each graph.
         with self._on_own_stream(), contextlib.ExitStack() as cleanup:
-            if gc.isenabled():  # Collecting an old graph now would break the capture.
+            if gc.isenabled():  # Garbage-collecting an old graph now would break the capture.
                 gc.disable()
                 cleanup.callback(gc.enable)
-            graph.capture_begin(self._scratch, capture_error_mode="thread_local")
+            graph.capture_begin(self._memory_pool, capture_error_mode="thread_local")
             cleanup.callback(graph.capture_end)
             function(*arguments)
         return graph

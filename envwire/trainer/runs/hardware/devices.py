@@ -15,7 +15,8 @@ import torch
 from envwire.protocol.errors import UsageError
 from envwire.trainer.runs.settings import device_name
 
-# The CUDA stream priority for choosing actions, which is little work that the envs are waiting for.
+# The CUDA stream priority for choosing actions. That work is small, and the envs wait for it, so it
+# goes ahead of the update's kernels.
 HIGH_PRIORITY = -1
 log = logging.getLogger("envwire.trainer")
 
@@ -70,7 +71,10 @@ def choose_precision(name: str, device: torch.device) -> str:
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Return whether the hardware has bfloat16 instructions. Timing would not be reproducible."""
+    """Return whether the hardware has bfloat16 instructions.
+
+    The precision is chosen by this, and not by timing both, so that runs are reproducible.
+    """
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     # Not every supported torch has a public function for this, and the private one may be renamed.
@@ -130,7 +134,11 @@ class BackgroundThread:
             self._stream = torch.cuda.Stream(device, priority=HIGH_PRIORITY)  # type: ignore[no-untyped-call]
 
     def submit(self, function: Callable[..., None], *arguments: Any) -> Future[None]:
-        """Start a call after the caller's queued GPU work. The future includes its own GPU work."""
+        """Start `function(*arguments)` in the background thread.
+
+        The call's GPU work runs after the GPU work that the caller has already queued. The future
+        completes only when the call's GPU work has finished too.
+        """
         if self._stream is not None:
             self._stream.wait_stream(torch.cuda.current_stream(self._device))
         return self._thread.submit(self._run, function, arguments)
@@ -150,7 +158,7 @@ class Uploader:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         cuda = device.type == "cuda"
-        self._side = torch.cuda.Stream(device) if cuda else None  # type: ignore[no-untyped-call]
+        self._stream = torch.cuda.Stream(device) if cuda else None  # type: ignore[no-untyped-call]
 
     @contextlib.contextmanager
     def copying(self, source: torch.Tensor, target: torch.Tensor) -> Iterator[None]:
@@ -159,16 +167,16 @@ class Uploader:
         GPU work that the block queues runs after the copy. Once the block has ended, the copy is
         complete, and `source` may be overwritten.
         """
-        if self._side is None:
+        if self._stream is None:
             target.copy_(source)
             yield
             return
         main = torch.cuda.current_stream(self._device)
-        self._side.wait_stream(main)  # Queued work may still read the target's old content.
-        with torch.cuda.stream(self._side):
+        self._stream.wait_stream(main)  # Queued work may still read the target's old content.
+        with torch.cuda.stream(self._stream):
             target.copy_(source, non_blocking=True)
-        main.wait_stream(self._side)
+        main.wait_stream(self._stream)
         try:
             yield
         finally:
-            self._side.synchronize()
+            self._stream.synchronize()

@@ -48,7 +48,8 @@ class RankLauncher(NamedTuple):
 
 def _run_torchrun(launcher: int, arguments: list[str]) -> None:
     """Run torchrun in this process, and have it stop its ranks if the launcher dies."""
-    # This must follow the exec: on macOS it starts a thread, which an exec would end.
+    # This call is made here, and not between the launcher's fork and exec, because on macOS it
+    # starts a thread, which the exec would end.
     host.signal_at_parents_death(signal.SIGTERM)
     if os.getppid() != launcher:
         sys.exit(1)

@@ -27,8 +27,8 @@ class Ranks:
         # Only torchrun sets this variable. RANK and WORLD_SIZE may come from an unrelated launcher.
         launched = "LOCAL_WORLD_SIZE" in os.environ
 
-        def read(name: str, alone: int) -> int:
-            return int(os.environ.get(name, alone)) if launched else alone
+        def read(name: str, default: int) -> int:
+            return int(os.environ.get(name, default)) if launched else default
 
         self.rank, self.size = read("RANK", 0), read("WORLD_SIZE", 1)
         self.local_rank, self.local_size = read("LOCAL_RANK", 0), read("LOCAL_WORLD_SIZE", 1)
