@@ -84,7 +84,7 @@ def build_core(
             request = _open_request(list(itertools.islice(remaining, size)), settings, atari)
             request.objects = (server.is_own and atari is None) or None
             workers.append(WorkerHandle(server, request, settings.step_timeout_s))
-    wants_mailboxes = _wants_mailboxes(specs, servers, settings, atari)
+    wants_mailboxes = _wants_mailboxes(specs[0].kind, servers, settings, atari)
     if wants_mailboxes and fallback_reason() is None:
         for worker in workers:
             worker.open_request.mailbox = m.MAILBOX
@@ -241,17 +241,14 @@ def _worker_sizes(count: int, server: ServerConnection, settings: PoolSettings) 
 
 
 def _wants_mailboxes(
-    specs: list[m.EnvSpec],
-    servers: list[ServerConnection],
-    settings: PoolSettings,
-    atari: AtariSettings | None,
+    kind: str, servers: list[ServerConnection], settings: PoolSettings, atari: AtariSettings | None
 ) -> bool:
     """Return whether steps can go through shared-memory mailboxes, if machine code is usable."""
     return (
         settings.transport == "auto"
         and settings.preprocess_at != "client"
         and all(server.address.path for server in servers)
-        and specs[0].kind != m.MULTI_AGENT_ATARI  # The compiled pipeline knows only one player.
+        and kind != m.MULTI_AGENT_ATARI  # The compiled pipeline knows only one player.
         and not (atari and atari.continuous)
     )
 

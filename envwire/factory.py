@@ -252,9 +252,8 @@ def _envs_of_standalone_workers(servers: list[ServerConnection]) -> list[str] | 
 def _addresses(address: Any) -> list[Address]:
     if address is None:
         return []
-    parsed = [
-        parse_address(a) for a in (address if isinstance(address, list | tuple) else [address])
-    ]
+    listed = address if isinstance(address, list | tuple) else [address]
+    parsed = [parse_address(each) for each in listed]
     if not parsed or len(set(parsed)) < len(parsed):
         raise UsageError("List each address once, or pass address=None for a private server.")
     return parsed

@@ -30,9 +30,8 @@ class ActionFormat:
 
     def __init__(self, space: spaces.Space, exact: bool = False) -> None:
         def takes_floats(leaf: spaces.Space) -> bool:
-            return np.dtype(leaf.dtype).kind == "f" or (
-                isinstance(leaf, gym_spaces.Box) and not exact
-            )
+            is_box = isinstance(leaf, gym_spaces.Box)
+            return np.dtype(leaf.dtype).kind == "f" or (is_box and not exact)
 
         self.space, self._is_ragged = space, ragged.has_any(space)
         # For each leaf: shape (None if it has no fixed size), dtype, bounds, whether floats pass.
@@ -59,12 +58,8 @@ class ActionFormat:
         if type(self.space) is not gym_spaces.Discrete or type(actions) is not np.ndarray:
             return False
         bounds = self._leaves[0][2]
-        if (
-            bounds
-            and actions.shape == batch[:1] == batch
-            and actions.dtype.kind == "i"
-            and 0 < batch[0] < 100
-        ):
+        is_flat = actions.shape == batch[:1] == batch
+        if bounds and is_flat and actions.dtype.kind == "i" and 0 < batch[0] < 100:
             listed = actions.tolist()
             return bool(bounds[0] <= min(listed) and max(listed) <= bounds[1])
         return False
@@ -101,11 +96,8 @@ class ActionFormat:
         checked = []
         for part, (shape, dtype, bounds, takes_floats) in zip(parts, self._leaves, strict=True):
             if shape is None:  # A ragged leaf: bytes, padded to the batch's longest value.
-                if (
-                    part.shape[:-1] != batch
-                    or part.dtype != dtype
-                    or part.shape[-1] < ragged.MIN_BYTES
-                ):
+                fits = part.shape[:-1] == batch and part.dtype == dtype
+                if not fits or part.shape[-1] < ragged.MIN_BYTES:
                     raise UsageError(f"Expected a batch of {batch} actions of {self.space}.")
                 checked.append(part)
                 continue
@@ -128,9 +120,7 @@ class ActionFormat:
                     f"Actions of {self.space} must be whole numbers, not {part[bad][0]}. Round "
                     f"them, or convert them to {dtype}."
                 )
-            if bounds is not None and np.count_nonzero(
-                bad := (part < bounds[0]) | (part > bounds[1])
-            ):
+            if bounds and np.count_nonzero(bad := (part < bounds[0]) | (part > bounds[1])):
                 where = tuple(np.argwhere(bad)[0].tolist())
                 raise UsageError(
                     f"The action {part[where]} at position {where[0]} is outside {self.space}. "

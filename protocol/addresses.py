@@ -25,11 +25,8 @@ class Address:
     def __str__(self) -> str:
         if self.path:
             return f"ipc://{self.path}"
-        return (
-            f"tcp://[{self.host}]:{self.port}"
-            if ":" in self.host
-            else f"tcp://{self.host}:{self.port}"
-        )
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"tcp://{host}:{self.port}"
 
     @property
     def side_path(self) -> str:

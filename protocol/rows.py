@@ -130,12 +130,8 @@ def _with_seat_axis(fields: list[Field], seats: int | None) -> list[Field]:
 
 def masked_actions(action_space: spaces.Space) -> int:
     """Return the length of this space's legal-action mask, or 0 if it has none."""
-    if (
-        isinstance(action_space, gym_spaces.Discrete)
-        and action_space.n <= limits.MAX_MASKED_ACTIONS
-    ):
-        return int(action_space.n)
-    return 0
+    count = int(action_space.n) if isinstance(action_space, gym_spaces.Discrete) else 0
+    return count if count <= limits.MAX_MASKED_ACTIONS else 0
 
 
 def observation_names(space: spaces.Space) -> list[str]:

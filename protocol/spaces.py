@@ -74,21 +74,15 @@ def to_data(space: Space, with_order: bool = True) -> dict[str, Any]:
     if space.dtype in DTYPE_NAMES:
         dtype = DTYPE_NAMES[space.dtype]
         if isinstance(space, spaces.Discrete):
-            return {
-                "type": "Discrete",
-                "dtype": dtype,
-                "n": int(space.n),
-                "start": int(space.start),
-            }
+            choices = {"n": int(space.n), "start": int(space.start)}
+            return {"type": "Discrete", "dtype": dtype, **choices}
         if isinstance(space, spaces.MultiDiscrete):
             return {"type": "MultiDiscrete", "nvec": space.nvec, "start": space.start}
         if isinstance(space, spaces.Box):
             bounds = {"low": _bound(space.low), "high": _bound(space.high)}
             return {"type": "Box", "dtype": dtype, "shape": list(space.shape), **bounds}
-    return {
-        "type": "Custom",
-        "name": space.name if isinstance(space, CustomSpace) else type(space).__name__,
-    }
+    name = space.name if isinstance(space, CustomSpace) else type(space).__name__
+    return {"type": "Custom", "name": name}
 
 
 def children(space: Space) -> list[Space]:
@@ -146,9 +140,8 @@ def from_data(data: dict[str, Any]) -> Space:
 
     def count_against_limits(shape: Any, itemsize: int) -> None:
         nonlocal bytes_left, leaves_left
-        if len(shape) > limits.MAX_ARRAY_DIMENSIONS or not all(
-            type(n) is int and n > 0 for n in shape
-        ):
+        has_sizes = all(type(n) is int and n > 0 for n in shape)
+        if len(shape) > limits.MAX_ARRAY_DIMENSIONS or not has_sizes:
             raise ValueError("bad shape")
         bytes_left -= math.prod(shape) * itemsize
         leaves_left -= 1

@@ -15,9 +15,8 @@ def write_key_pair(name: Path) -> tuple[Path, Path]:
     """Write NAME.key and NAME.key_secret, and return their paths. Never overwrites a file."""
     stem = str(checks.path("The key's name", name)).removesuffix(".key_secret").removesuffix(".key")
     public, secret = (key.decode() for key in zmq.curve_keypair())
-    text = (
-        f'# envwire key, format 1: a ZeroMQ CURVE certificate\ncurve\n    public-key = "{public}"\n'
-    )
+    title = "# envwire key, format 1: a ZeroMQ CURVE certificate"
+    text = f'{title}\ncurve\n    public-key = "{public}"\n'
     files = {
         Path(f"{stem}.key"): (text, 0o644),
         Path(f"{stem}.key_secret"): (f'{text}    secret-key = "{secret}"\n', 0o600),

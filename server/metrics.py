@@ -37,9 +37,8 @@ class _StatusCollector(Collector):
         yield GaugeMetricFamily("envwire_draining", "1 after SIGTERM.", report["draining"])
         for key, (kind, meaning) in _FIGURES.items():
             yield kind(f"envwire_{key}", f"{meaning}, in all.", report[key])
-            family = kind(
-                f"envwire_session_{key}", f"{meaning}, by session.", labels=["session", "client"]
-            )
+            labels = ["session", "client"]
+            family = kind(f"envwire_session_{key}", f"{meaning}, by session.", labels=labels)
             for session in report["sessions"]:
                 family.add_metric([str(session["session"]), session["client"]], session[key])
             yield family

@@ -92,9 +92,8 @@ class Sessions:
         self._check_limits(request, new_session=session is None)
         if is_new := session is None:
             label = printable(request.label[:100])[:100]
-            session = Session(
-                number=next(self._session_numbers), label=label, connection=connection
-            )
+            number = next(self._session_numbers)
+            session = Session(number=number, label=label, connection=connection)
             self.live[session.token] = session
             log.info("Session %d opened by %s", session.number, label or "an unnamed client")
         assert session is not None
@@ -134,13 +133,11 @@ class Sessions:
     def _start(self, session: Session, order: m.Order, spin_s: float) -> m.Lease:
         number = next(self._worker_numbers)
         order.game = order.game[:100]
-        local = bool(self.address.path)
+        local, path = bool(self.address.path), f"{self._folder}/{number}"
         plan = WorkerPlan(
             order=order,
             session=session.token,
-            address=Address(path=f"{self._folder}/{number}")
-            if local
-            else Address(host=self.address.host),
+            address=Address(path=path) if local else Address(host=self.address.host),
             ports=None if local else self._settings.worker_ports,
             counter=self._free_counters[-1],
             spin_s=spin_s,

@@ -39,9 +39,8 @@ class Brancher:
 
     def clone(self, envs: np.ndarray, buffers: np.ndarray, indices: np.ndarray) -> None:
         for position in self._batched.clone(envs, buffers, indices):
-            if not buffer_format.write(
-                buffers[indices[position]], self._backends[envs[position]].clone()
-            ):
+            state = self._backends[envs[position]].clone()
+            if not buffer_format.write(buffers[indices[position]], state):
                 raise SnapshotError("A state does not fit its buffer. Use CloneState.")
 
     def branch(self, request: m.Branch, buffers: np.ndarray) -> m.Result:

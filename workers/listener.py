@@ -208,6 +208,5 @@ def _check_keys(zap_socket: zmq.Socket[bytes], allowed: set[bytes]) -> None:
         while True:
             version, sequence, _, _, _, mechanism, *credentials = zap_socket.recv_multipart()
             admitted = mechanism == b"CURVE" and credentials[0] in allowed
-            zap_socket.send_multipart(
-                [version, sequence, b"200" if admitted else b"400", b"", b"", b""]
-            )
+            status = b"200" if admitted else b"400"
+            zap_socket.send_multipart([version, sequence, status, b"", b"", b""])

@@ -94,9 +94,8 @@ class Worker:
         listener, stop = self._listener, self.stop
         while not stop.is_set():
             if self._mailbox is not None:
-                self._play_tasks(
-                    self._mailbox.serve, self._last_id, stop, bool(self._config.session)
-                )
+                may_block = bool(self._config.session)
+                self._play_tasks(self._mailbox.serve, self._last_id, stop, may_block)
             elif self._config.spin_s:
                 self._spin.wait(listener.poll, TICK_MS)
             if not stop.is_set() and (received := listener.receive()):
@@ -121,9 +120,8 @@ class Worker:
             return codec.encode(reply, 0, b"", self._generation)
         except Exception as error:  # Infos may exceed the protocol's limits.
             failures = [failure_of(env, error) for env in reply.played or ()]
-            return codec.encode(
-                m.Result(played=reply.played, failures=failures), 0, b"", self._generation
-            )
+            failed = m.Result(played=reply.played, failures=failures)
+            return codec.encode(failed, 0, b"", self._generation)
 
     def _answer(self, peer: bytes, frames: list[Any], connection: int) -> tuple[list[bytes], bool]:
         """Return the reply's frames, and whether the request came from the owner."""
@@ -192,16 +190,13 @@ class Worker:
         else:
             stale = generation != self._generation or id <= self._last_id
         if stale:
-            raise self._stale(id, generation)
+            # A delayed or repeated request must not be applied.
+            raise UsageError(
+                f"Request {id} of generation {generation} is stale: this is generation "
+                f"{self._generation}, and ids must rise above {self._last_id}."
+            )
         self._token, self._generation, self._last_id = token, generation, id
         self._owner_connection = connection
-
-    def _stale(self, id: int, generation: int) -> UsageError:
-        """Return the error that keeps a delayed or repeated request from being applied."""
-        return UsageError(
-            f"Request {id} of generation {generation} is stale: this is generation "
-            f"{self._generation}, and ids must rise above {self._last_id}."
-        )
 
     def _handle(self, request: Any) -> Any:
         group, config = self._group, self._config
@@ -213,11 +208,8 @@ class Worker:
                 self._drop_envs()
                 self._group = self._inherited or EnvGroup(request, config.catalog, self._generation)
                 self._inherited = None
-                self._sends_changes, self._deltas, self._buffers_number = (
-                    bool(request.deltas),
-                    None,
-                    0,
-                )
+                self._sends_changes = bool(request.deltas)
+                self._deltas, self._buffers_number = None, 0
                 if request.mailbox == m.MAILBOX and self._fd_socket and compiled_part():
                     self._group.offer_mailbox()
                 return self._group.opened

@@ -165,9 +165,8 @@ class WorkerMailbox:
             elif steps:
                 notes = self._carry_out(tasks.STEP, task_batch[:steps], None)
             if others:
-                notes = self._carry_out(
-                    kind := int(self._types[steps]), task_batch[steps : steps + others], notes
-                )
+                kind = int(self._types[steps])
+                notes = self._carry_out(kind, task_batch[steps : steps + others], notes)
                 attachment *= kind == tasks.RESET  # Clones and restores stack nothing.
             if notes is not None:
                 played = task_batch["env"][: steps + others].tolist()
@@ -180,14 +179,11 @@ class WorkerMailbox:
         """Play tasks of one kind in Python. Return `notes` with their infos and failures added."""
         try:
             if kind in (tasks.CLONE, tasks.RESTORE):
-                envs = part["env"].tolist()
-                result = self._group.use_state_buffers(
-                    envs, self._state_buffers, kind == tasks.RESTORE
-                )
+                envs, restore = part["env"].tolist(), kind == tasks.RESTORE
+                result = self._group.use_state_buffers(envs, self._state_buffers, restore)
             else:
-                result = self._handle(
-                    (self._form.step if kind == tasks.STEP else self._form.reset)(part)
-                )
+                request_of = self._form.step if kind == tasks.STEP else self._form.reset
+                result = self._handle(request_of(part))
         except Exception as error:
             result = m.Result(failures=[failure_of(env, error) for env in part["env"].tolist()])
         if result.infos is None and result.failures is None:

@@ -291,9 +291,8 @@ class Engine:
             results.faults.update(dict.fromkeys(slots, faults.from_reply(reply)))
             return
         if type(reply) is m.Result and reply.infos is not None:
-            infos = (
-                map(pickles.load_info, reply.infos) if worker.open_request.objects else reply.infos
-            )
+            pickled = worker.open_request.objects
+            infos = map(pickles.load_info, reply.infos) if pickled else reply.infos
             results.infos.update(zip(slots, infos, strict=True))
         if (answers := answers_of(reply)) is not None:
             results.answers.update(zip(slots, answers, strict=False))

@@ -161,9 +161,8 @@ class Output:
         self._pipeline.observations.write(at, wide, history)
         for leaf, values in zip(leaves, wide, strict=True):
             if values.size and (values.min() < _INT16.min or values.max() > _INT16.max):
-                self.overflows += int(
-                    np.count_nonzero((values < _INT16.min) | (values > _INT16.max))
-                )
+                outside = (values < _INT16.min) | (values > _INT16.max)
+                self.overflows += int(np.count_nonzero(outside))
                 np.clip(values, max(_INT16.min, np.iinfo(values.dtype).min), _INT16.max, out=values)
             np.copyto(leaf, values, casting="unsafe")
 
@@ -178,10 +177,8 @@ class Output:
         places, ids = np.nonzero(mask)
         arrays["legal_ids"][: len(ids)] = ids + getattr(pipeline.actions.space, "start", 0)
         arrays["legal_offsets"][:] = np.searchsorted(places, np.arange(count + 1))
-        if "legal_meta" in arrays and pipeline.observations.action_meta is not None:
-            arrays["legal_meta"][: len(ids)] = pipeline.observations.action_meta[
-                self._slots[at][places], ids
-            ]
+        if "legal_meta" in arrays and (meta := pipeline.observations.action_meta) is not None:
+            arrays["legal_meta"][: len(ids)] = meta[self._slots[at][places], ids]
 
     def _fingerprint(self, state: Arrays, slot: int) -> np.uint64:
         digest = hashlib.blake2b(self._pipeline.checks[slot].tobytes(), digest_size=8)
@@ -211,10 +208,8 @@ class Output:
         }
         forms |= {"reward": ((count,), np.float64), "error_code": ((count,), np.uint8)}
         forms |= {"terminated": ((count,), np.bool_), "truncated": ((count,), np.bool_)}
-        actions, meta = (
-            rows.masked_actions(self._pipeline.actions.space),
-            self._pipeline.observations.action_meta,
-        )
+        actions = rows.masked_actions(self._pipeline.actions.space)
+        meta = self._pipeline.observations.action_meta
         if layout.legal != "none" and not actions:
             raise UsageError(
                 "Legal actions need a Discrete action space. Use Layout(legal='none')."
@@ -236,9 +231,8 @@ class Output:
         given = {name: array for name in _NAMED if (array := getattr(buffers, name)) is not None}
         if buffers.obs is not None:
             try:
-                given.update(
-                    zip(self._obs_names, spaces.split(self._space, buffers.obs), strict=True)
-                )
+                leaves = spaces.split(self._space, buffers.obs)
+                given.update(zip(self._obs_names, leaves, strict=True))
             except (TypeError, ValueError, LookupError):
                 raise UsageTypeError(f"out.obs must be nested like {self._space}.") from None
         for name, array in given.items():
@@ -252,9 +246,8 @@ class Output:
                 and array.flags.c_contiguous
                 and array.flags.writeable
             ):
-                found = (
-                    f"{getattr(array, 'dtype', type(array).__name__)} {getattr(array, 'shape', '')}"
-                )
+                kind = getattr(array, "dtype", type(array).__name__)
+                found = f"{kind} {getattr(array, 'shape', '')}"
                 raise UsageError(
                     f"out.{name.rstrip('0123456789')} must be a writable, contiguous numpy array "
                     f"of {dtype} {shape}, not {found}. pool.buffers(rows=...) makes some."
@@ -264,10 +257,6 @@ class Output:
 
 def _narrowed(space: spaces.Space) -> spaces.Space:
     bounds = (space.low, space.high) if isinstance(space, gym_spaces.Box) else (-np.inf, np.inf)
-    low, high = (
-        np.full(
-            space.shape or (), np.clip(np.asarray(end, float), _INT16.min, _INT16.max), np.int16
-        )
-        for end in bounds
-    )
+    clipped = (np.clip(np.asarray(end, float), _INT16.min, _INT16.max) for end in bounds)
+    low, high = (np.full(space.shape or (), end, np.int16) for end in clipped)
     return gym_spaces.Box(low, high, dtype=np.int16)

@@ -113,9 +113,8 @@ class ResultBuilder:
         if env_infos and self._output.keeps_infos_apart:
             info[ENVS_OWN] = [copy.deepcopy(env_infos.get(s, {})) for s in self.rows.given.tolist()]
         elif env_infos:
-            self.info = (
-                self._batch({s: self._beside(info, own) for s, own in env_infos.items()}) | info
-            )
+            renamed = {slot: self._beside(info, own) for slot, own in env_infos.items()}
+            self.info = self._batch(renamed) | info
         return obs
 
     def add(self, name: str, values: np.ndarray) -> None:

@@ -33,9 +33,8 @@ class Rollouts:
         played, running = self._begin(chosen, len(actions[0]))
         at, actions = chosen.ascending[running], [leaf[:, running] for leaf in actions]
         # With mailboxes, a round trip for each step costs less than a trace does.
-        (self._step_by_step if self._engine.may_post() else self._in_one_message)(
-            at, actions, played
-        )
+        play = self._step_by_step if self._engine.may_post() else self._in_one_message
+        play(at, actions, played)
         return played
 
     def absorb(self, chosen: Selection, trace: np.ndarray, steps: np.ndarray) -> Played:
@@ -57,11 +56,8 @@ class Rollouts:
         return Played(np.zeros((steps, count)), np.zeros(count, np.int64), {}), running
 
     def _step_by_step(self, at: np.ndarray, actions: list[np.ndarray], played: Played) -> None:
-        state, goes_on, active = (
-            self._state,
-            np.ones(len(at), np.bool_),
-            Selection(at, self._state.count),
-        )
+        state = self._state
+        goes_on, active = np.ones(len(at), np.bool_), Selection(at, state.count)
         for step, rewards in enumerate(played.rewards):
             if self._refuses:
                 goes_on &= self._pipeline.allows(at, actions[0][step])

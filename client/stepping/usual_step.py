@@ -37,16 +37,15 @@ class UsualStep:
             self._choices = int(space.start), int(space.n)
         self._begins = plain and self._choices[1] > 0 and settings.illegal_action != "refuse"
         self._finishes = plain and settings.autoreset_mode is not AutoresetMode.SAME_STEP
-        self._finishes &= not ragged.has_any(core.engine.schema.declared_observation_space)
+        declared = core.engine.schema.declared_observation_space
+        self._finishes &= not ragged.has_any(declared)
         self._space = pipeline.observations.space
         self._is_nested = isinstance(self._space, gym_spaces.Dict | gym_spaces.Tuple)
         self._state, self._outcome = state, (state.reward, state.terminated, state.truncated)
         info = pipeline.transition_info() | {"error_code": state.error_code} | pipeline.state_info()
         self._info = [(name, "_" + name, column) for name, column in info.items()]
         self._mask, self._everyone = np.ones(core.count, np.bool_), core.all
-        self.can_show_all = (
-            plain and type(core.engine.schema.declared_observation_space) is gym_spaces.Box
-        )
+        self.can_show_all = plain and type(declared) is gym_spaces.Box
         self._batch_form = (core.count, *(self._space.shape or ())), self._space.dtype
 
     def begin(self, chosen: Selection, actions: Any, lend: Lend | None = None) -> Batch | None:

@@ -52,10 +52,8 @@ class Mailboxes:
         self.latest: np.ndarray | None = None
         self._worker_of = np.repeat(np.arange(len(sizes)), sizes)
         self.views = (Mailbox * len(sizes))()
-        self.wakeup_fd, self.counter_file = (
-            host.new_wakeup_fd(),
-            sealed_file("envwire-tally", mmap.PAGESIZE),
-        )
+        self.wakeup_fd = host.new_wakeup_fd()
+        self.counter_file = sealed_file("envwire-tally", mmap.PAGESIZE)
         self._close_files = closer(self, self.wakeup_fd, self.counter_file)
         self._counter: Any = Tally.from_buffer(map_file(self.counter_file))
         self.dispatch = dispatch = Dispatch(mailboxes=self.views)
@@ -78,9 +76,8 @@ class Mailboxes:
         """Allocate `self.tasks`, where tasks are prepared. Rows will be collected in `latest`."""
         self.form = form = self._form_for(schema)
         self.latest, row = latest, schema.row
-        self.tasks = np.zeros(
-            (len(latest) * (form.action_bytes <= MAX_ACTION_BYTES), form.size), np.uint8
-        )
+        count = len(latest) if form.action_bytes <= MAX_ACTION_BYTES else 0
+        self.tasks = np.zeros((count, form.size), np.uint8)
         self.dispatch.tasks, self.dispatch.task_bytes = self.tasks.ctypes.data, form.size
         self.types = self.tasks.view(form.dtype(0))[:, 0]["type"]
         self.dispatch.latest = latest.ctypes.data
@@ -222,10 +219,8 @@ class ClientMailbox:
                 continue
             tasks, tickets[envs] = self._task_batch(ticket), 0
             for request in self.form.requests(tasks):
-                slots, tickets[request.envs] = (
-                    [self._first_slot + e for e in request.envs],
-                    BY_MESSAGE,
-                )
+                slots = [self._first_slot + env for env in request.envs]
+                tickets[request.envs] = BY_MESSAGE
                 withdrawn.append(PendingRequest(request, slots, tasks=ticket - 1))
             self._types_of(tasks)[:] = NOTHING
             if (start := (ticket - 1 - self._log_start) * size) >= 0:

@@ -78,9 +78,8 @@ class RouterSocket:
         self.loss_descriptor: int = self._monitor.fileno()
         self._peers: dict[str, bytes] = {}
         self._lost: dict[bytes, Loss] = {}
-        self._backlog: backlog.BacklogLimiter | None = (
-            None  # Its thread starts with the first TCP peer.
-        )
+        # Its thread starts with the first TCP peer.
+        self._backlog: backlog.BacklogLimiter | None = None
         self._descriptors: dict[bytes, int] = {}
         self._events_lock = threading.RLock()
 

@@ -70,16 +70,15 @@ def read_schema(request: m.Open, opened: m.Opened) -> Schema:
         raise ProtocolError("Opened describes bad metadata.")
     if kind in ATARI_KINDS:
         sizes = [_screen_size(each.console) for each in opened.envs]
-        reduced = _as_reduced(request)
+        observe = "reduced" if request.observe == "screens" else request.observe
+        reduced = dataclasses.replace(request, observe=observe)
         declared_observation_space: spaces.Space = rows.atari_observation_space(reduced, sizes)
         observation_space = declared_observation_space
         row, reduced_row = (rows.atari_row(each, sizes, seats) for each in (request, reduced))
     else:
         declared_observation_space = spaces.from_data(opened.observation_space)
-        for name, space in {
-            "observation_random": declared_observation_space,
-            "action_random": action_space,
-        }.items():
+        seeded = {"observation_random": declared_observation_space, "action_random": action_space}
+        for name, space in seeded.items():
             if name in traits:
                 spaces.set_random_states(space, traits[name])
         observation_space = ragged.in_rows(declared_observation_space)
@@ -103,12 +102,6 @@ def read_schema(request: m.Open, opened: m.Opened) -> Schema:
         emulator=opened.emulator and printable(opened.emulator[:100]),
         machine_code=opened.machine_code,
         fallback_reason=opened.fallback_reason and printable(opened.fallback_reason[:300]),
-    )
-
-
-def _as_reduced(request: m.Open) -> m.Open:
-    return (
-        dataclasses.replace(request, observe="reduced") if request.observe == "screens" else request
     )
 
 

@@ -135,9 +135,8 @@ class WorkerHandle:
         """Return the Order that asks a server for this worker's next process."""
         request = self.open_request
         first = request.envs[0]
-        preloads = first.kind in m.MULTI_AGENT_KINDS or (
-            first.kind == "atari" and not request.emulator
-        )
+        on_console = first.kind == "atari" and not request.emulator
+        preloads = on_console or first.kind in m.MULTI_AGENT_KINDS
         return m.Order(
             envs=len(self.envs),
             generation=self.generation + 1,
@@ -273,9 +272,8 @@ class WorkerHandle:
         Posting tasks reads no clock, so a task batch's timer starts when this method first sees it.
         A request that is queued behind a task batch has its deadline pushed back meanwhile.
         """
-        batch = (
-            self.mailbox.oldest_task_batch() if self.mailbox and self.state is not CLOSING else None
-        )
+        mailbox = None if self.state is CLOSING else self.mailbox
+        batch = mailbox.oldest_task_batch() if mailbox else None
         if batch and not (self.unanswered and self.unanswered[0].tasks <= batch[0]):
             if self.unanswered:
                 self.deadline = now + self.allowed_s

@@ -89,11 +89,7 @@ def load_rom(path: Path) -> Rom:
 
 
 def open_emulator(
-    rom: Rom,
-    kind: str = "console",
-    *,
-    mode: int | None = None,
-    difficulty: int | None = None,
+    rom: Rom, kind: str = "console", *, mode: int | None = None, difficulty: int | None = None
 ) -> Emulator:
     """Return a new emulator for a ROM. `kind` is "console" or "ale".
 

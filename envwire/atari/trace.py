@@ -161,7 +161,5 @@ def _describe(state: CpuState, other: CpuState) -> str:
     registers = bytes((state.a, state.x, state.y, state.sp)).hex(" ").upper()
     flags = "".join(name if on else "." for name, on in zip("NVDIZC", state.flags, strict=True))
     pairs = enumerate(zip(state.ram, other.ram, strict=True), 0x80)
-    ram = "".join(
-        f" ${address:02X}={ours:02X}" for address, (ours, theirs) in pairs if ours != theirs
-    )
+    ram = "".join(f" ${at:02X}={ours:02X}" for at, (ours, theirs) in pairs if ours != theirs)
     return f"{registers} {flags} {state.cycle:6} {state.pc:04X}{ram}"

@@ -99,10 +99,8 @@ def _map_in_processes(
 ) -> Iterator[T]:
     """Yield `work(rom)` for each ROM in order, with a progress bar labeled `label`."""
     count = host.usable_cores() if jobs is None else checks.integer("--jobs", jobs, 1, 1024)
-    stderr, context = (
-        rich.console.Console(stderr=True),
-        multiprocessing.get_context(host.START_METHOD),
-    )
+    stderr = rich.console.Console(stderr=True)
+    context = multiprocessing.get_context(host.START_METHOD)
     bar = rich.progress.Progress(
         console=stderr,
         transient=True,

@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -51,13 +51,8 @@ def demo(
     if video is not None:
         _check_video(video, num_envs, seconds)
     listed = [games[env % len(games)] for env in range(num_envs)]
-    with make(
-        listed,
-        seed=0,
-        envs_per_worker="auto",
-        preset="machado",
-        full_action_space=len(set(games)) > 1,
-    ) as pool:
+    options: dict[str, Any] = {"preset": "machado", "full_action_space": len(set(games)) > 1}
+    with make(listed, seed=0, envs_per_worker="auto", **options) as pool:
         workers = len(set(pool.worker_pids))
         counts = Counter(listed)
         summary = ", ".join(f"{count} x {game}" for game, count in counts.items())

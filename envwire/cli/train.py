@@ -95,9 +95,8 @@ def train(
     from envwire import training
 
     # Each rank runs this same command line, but under torchrun, which sets LOCAL_WORLD_SIZE.
-    launches = (
-        checks.integer("--ranks", ranks, 1, 1024) > 1 and "LOCAL_WORLD_SIZE" not in os.environ
-    )
+    checks.integer("--ranks", ranks, 1, 1024)
+    launches = ranks > 1 and "LOCAL_WORLD_SIZE" not in os.environ
     _ensure_temporary_folder()
     launch = RankLauncher(ranks, sys.argv[1:]) if launches else None
     settings["recipe"] = recipe

@@ -78,9 +78,8 @@ class Array:
     def load_vector(self, index: Int, lanes: int) -> Value:
         """Load `lanes` consecutive items as a vector. They need no alignment."""
         kind = ir.VectorType(_llvm_type(self.kind), lanes)
-        return Value(
-            current_builder.get().load(self._checked_at(index, lanes).raw, typ=kind, align=1)
-        )
+        address = self._checked_at(index, lanes)
+        return Value(current_builder.get().load(address.raw, typ=kind, align=1))
 
     def store_vector(self, index: Int, vector: Value) -> None:
         address = self._checked_at(index, vector.raw.type.count)

@@ -41,9 +41,8 @@ def _operator(
             return self
         kind = self.raw.type
         floats = isinstance(getattr(kind, "element", kind), ir.FloatType | ir.DoubleType)
-        emit = getattr(
-            current_builder.get(), (floats and _FLOAT_FORMS.get(instruction)) or instruction
-        )
+        name = (floats and _FLOAT_FORMS.get(instruction)) or instruction
+        emit = getattr(current_builder.get(), name)
         operands = self.raw, raw(other, kind)
         return Value(emit(*predicate, *(operands[::-1] if reflected else operands)))
 
@@ -122,10 +121,8 @@ class Value:
     def bitcast(self, bits: int) -> Value:
         """Reinterpret an integer vector's bytes as lanes of `bits` bits each."""
         kind = self.raw.type
-        lanes = kind.count * kind.element.width // bits
-        return Value(
-            current_builder.get().bitcast(self.raw, ir.VectorType(ir.IntType(bits), lanes))
-        )
+        target = ir.VectorType(ir.IntType(bits), kind.count * kind.element.width // bits)
+        return Value(current_builder.get().bitcast(self.raw, target))
 
     def lane(self, index: Int) -> Value:
         return Value(current_builder.get().extract_element(self.raw, raw(index)))

@@ -59,10 +59,8 @@ def _finish(
         mailbox.stages[task_of(index).env] = PLAYED
     fence()
     with loop(0, count) as index, when(is_attached(task := task_of(index))):
-        row, slot = (
-            mailbox.rows.offset(task.env * mailbox.row_bytes),
-            mailbox.first_slot + task.env,
-        )
+        row = mailbox.rows.offset(task.env * mailbox.row_bytes)
+        slot = mailbox.first_slot + task.env
         goes_on = (task.keep_history != 0) & (View(row, AtariRowHeader).terminated & 0xFF == 0)
         oldest = select((task.type != RESET) | goes_on, task.oldest % stacking.depth, -1)
         push(stacking, slot, row, oldest)

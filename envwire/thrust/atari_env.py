@@ -84,13 +84,11 @@ class _DaemonEnv:
             raise UsageError("ENVWIRE_KEY and ENVWIRE_SERVER_KEY go together. Set both or neither.")
         keys = load_keys(key, [server_key]) if key and server_key else None
         settings = PoolSettings(num_envs=1)
-        server = ServerConnection(
-            parse_address(environ["ENVWIRE_ADDRESS"]), keys, settings.connect_timeout_s
-        )
+        address = parse_address(environ["ENVWIRE_ADDRESS"])
+        server = ServerConnection(address, keys, settings.connect_timeout_s)
         cleanup.callback(server.close)
-        self._engine = Engine(
-            [WorkerHandle(server, request, settings.step_timeout_s)], settings, None
-        )
+        worker = WorkerHandle(server, request, settings.step_timeout_s)
+        self._engine = Engine([worker], settings, None)
         cleanup.callback(self._engine.close)
         self._engine.start()
         (self.description,), self.rows = self._engine.envs, self._engine.latest_rows

@@ -114,11 +114,10 @@ class AtariBackend(Backend):
         left = self._episode.frame_cap - self._episode.frame
         if len(action) > left:
             action = action[: max(left, 1)]
-        reward, played, self._episode.over = (
-            self._play_frame_by_frame(action, strengths)
-            if self._conventions
-            else self._play(action)
-        )
+        if self._conventions:
+            reward, played, self._episode.over = self._play_frame_by_frame(action, strengths)
+        else:
+            reward, played, self._episode.over = self._play(action)
         self._episode.frame += played
         self._episode.action = action[played - 1]
         capped = played >= left
@@ -155,10 +154,8 @@ class AtariBackend(Backend):
         self._write(*self._outcome)
 
     def clone(self) -> bytes:
-        return (
-            _STATE.pack(self._episode.frame, self._episode.over, self._episode.action)
-            + self._game.clone()
-        )
+        head = _STATE.pack(self._episode.frame, self._episode.over, self._episode.action)
+        return head + self._game.clone()
 
     def restore(self, state: bytes, seed: int | None) -> None:
         self._load(state)
@@ -196,17 +193,9 @@ class AtariBackend(Backend):
         row, game = self._row, self._game
         game.ram(self._ram)
         check = zlib.crc32(self._ram_bytes, self._episode.frame & 0xFFFFFFFF)
-        status = (
-            reward,
-            terminated,
-            truncated,
-            check,
-            game.lives(),
-            game.frame_number()
-            if m.CAP_AFTER_PROLOGUE in self._conventions
-            else self._episode.frame,
-            self._episode.action,
-        )
+        restarts_count = m.CAP_AFTER_PROLOGUE in self._conventions
+        frame = game.frame_number() if restarts_count else self._episode.frame
+        status = reward, terminated, truncated, check, game.lives(), frame, self._episode.action
         ATARI_ROW_HEADER.pack_into(self._raw, 0, *status)
         if self._reducer is not None:
             self._reducer(self._screens, self._obs)

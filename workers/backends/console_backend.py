@@ -49,9 +49,8 @@ class CompiledConsoleBackend(AtariBackend):
         self._raw = rows.raw[index]
         env.status = self._raw.ctypes.data_as(ctypes.POINTER(AtariRowHeader))
         observation = self._row["obs0"].ctypes.data
-        env.observation, env.rams[0] = (
-            (observation, None) if self._observed else (None, observation)
-        )
+        env.observation = observation if self._observed else None
+        env.rams[0] = None if self._observed else observation
         env.rams[1] = self._row["ram"].ctypes.data if "ram" in self._row else None
 
     def step(self, action: Any) -> None:

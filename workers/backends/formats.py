@@ -45,12 +45,11 @@ class SpacesFormat(Format):
         observation, action, seats = self.observation_space, self.action_space, self.seats
         if seats:
             ragged.refuse(observation, "A multi-agent pool")
+        in_rows = ragged.in_rows(observation)
         return GroupSchema(
             observation_space=observation,
             action_space=action,
-            row=rows.env_row(
-                ragged.in_rows(observation), action, self.action_meta_size, len(envs), seats
-            ),
+            row=rows.env_row(in_rows, action, self.action_meta_size, len(envs), seats),
             action_reader=actions.SpaceActions(spaces.seated(action, seats) if seats else action),
             action_meta_size=self.action_meta_size,
         )

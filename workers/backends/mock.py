@@ -67,9 +67,8 @@ class _MockGame:
         echo: bool = False,
     ) -> None:
         self._length = checks.integer("episode_length", episode_length, 1, 2**62)
-        self._rewards = [
-            checks.number("rewards", r, -1e30, 1e30) for r in as_list("rewards", rewards)
-        ]
+        rewards = as_list("rewards", rewards)
+        self._rewards = [checks.number("rewards", each, -1e30, 1e30) for each in rewards]
         self._lives = [checks.integer("lives", n, 0, 255) for n in as_list("lives", lives)]
         self._pictures = None if frames is None else _checked_frames(frames)
         self._echo = checks.flag("echo", echo)
@@ -112,9 +111,8 @@ class _MockGame:
 
     def ram(self, out: np.ndarray) -> None:
         counts = struct.pack("<3Q", self._games, self.steps, self._frames)
-        out[:] = np.frombuffer(
-            self._last_codes.ljust(64, b"\xff") + counts.ljust(64, b"\0"), np.uint8
-        )
+        content = self._last_codes.ljust(64, b"\xff") + counts.ljust(64, b"\0")
+        out[:] = np.frombuffer(content, np.uint8)
 
     def frame_number(self) -> int:
         return self._frames
@@ -139,9 +137,8 @@ class MockBackend(AtariBackend):
     def __init__(self, spec: EnvSpec, request: Open, generation: int) -> None:
         options = spec.options
         checks.keywords("The mock", options, names.MOCK_OPTIONS)
-        self._mock = _MockGame(
-            **{name: options[name] for name in names.MOCK_SCRIPT if name in options}
-        )
+        script = {name: options[name] for name in names.MOCK_SCRIPT if name in options}
+        self._mock = _MockGame(**script)
         self._faults = FaultScript(spec, generation)
         super().__init__(self._mock, "mock", self._mock.identity, request)
 
@@ -206,9 +203,8 @@ def check_script(options: dict[str, Any]) -> None:
     """Limit the length of array options. They become lists, which take forty times the memory."""
     for name, value in options.items():
         if name != "frames" and isinstance(value, np.ndarray):
-            checks.integer(
-                f"The length of {name!r:.40}", value.size, 0, limits.MAX_CONTAINER_LENGTH
-            )
+            what = f"The length of {name!r:.40}"
+            checks.integer(what, value.size, 0, limits.MAX_CONTAINER_LENGTH)
 
 
 def _read_faults(options: dict[str, Any]) -> list[_Fault]:

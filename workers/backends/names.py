@@ -74,9 +74,8 @@ def unknown_env(name: str, registered: list[str]) -> UsageError:
             f"{game.name!r}; it is played with make_multi_agent() or `envwire train --self-play`."
         )
     parsed = parse_id(name)
-    near = suggest(
-        parsed["game"] if parsed else name, [*bundled_roms(), "mock", WEISS, *registered]
-    )
+    known = [*bundled_roms(), "mock", WEISS, *registered]
+    near = suggest(parsed["game"] if parsed else name, known)
     return UsageError(
         f"There is no env named {name!r}.{near} Give an Atari game (`envwire games` lists them), "
         "the path of a ROM, a registered Gymnasium id, or 'mock'."

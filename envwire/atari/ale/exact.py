@@ -127,13 +127,7 @@ def _with_twister(saved: bytes, text: bytes) -> bytes:
     """Return ALE's serialized state with the text of the hardware's twister replaced by `text`."""
     (hardware_bytes,) = _UINT.unpack_from(saved, _HARDWARE_LENGTH_AT)
     (old_bytes,) = _UINT.unpack_from(saved, _TWISTER_LENGTH_AT)
-    return b"".join(
-        (
-            saved[:_HARDWARE_LENGTH_AT],
-            _UINT.pack(hardware_bytes - old_bytes + len(text)),
-            saved[_HARDWARE_LENGTH_AT + _UINT.size : _TWISTER_LENGTH_AT],
-            _UINT.pack(len(text)),
-            text,
-            saved[_TWISTER_LENGTH_AT + _UINT.size + old_bytes :],
-        )
-    )
+    head = saved[:_HARDWARE_LENGTH_AT] + _UINT.pack(hardware_bytes - old_bytes + len(text))
+    before = saved[_HARDWARE_LENGTH_AT + _UINT.size : _TWISTER_LENGTH_AT]
+    after = saved[_TWISTER_LENGTH_AT + _UINT.size + old_bytes :]
+    return b"".join((head, before, _UINT.pack(len(text)), text, after))

@@ -80,10 +80,8 @@ def play(console: View, codes: Value, count: Value, observed: Value) -> None:
 def _has_ended(console: View) -> Bool:
     """Return whether the game is over, or the step should stop at a lost life."""
     rule_values = console.machine.rule_values
-    ended: Bool = (rule_values[OVER] != 0) | (rule_values[LIVES] > 0) & (
-        rule_values[LIVES] < console.stop_below
-    )
-    return ended
+    over, lives = rule_values[OVER] != 0, rule_values[LIVES]
+    return over | (lives > 0) & (lives < console.stop_below)
 
 
 def _turn_partly(console: View, action: Value, amount: Value) -> None:
@@ -180,15 +178,12 @@ def _play_frame(console: View, action: Value, drawn: Value) -> None:
         buffer = _current_buffer(console)
         console.saved_machine = machine
         _play_fast(console, action, select(drawn != 0, buffer.pixels, NULL))
-        line, covered = (
-            tia.beam_clock // LINE_CLOCKS,
-            pixels_before(tia.beam_clock) - pixels_before(tia.top),
-        )
+        line = tia.beam_clock // LINE_CLOCKS
+        covered = pixels_before(tia.beam_clock) - pixels_before(tia.top)
         # The fast path's result stands if the frame ended, left no overdraw visible, and covered at
         # least the pixels that the buffer's previous frame did.
-        no_overdraw = (tia.vblank & 2 != 0) & (line != tia.hmove_line) | (
-            tia.beam_clock == console.beam.bottom
-        )
+        blanked = (tia.vblank & 2 != 0) & (line != tia.hmove_line)
+        no_overdraw = blanked | (tia.beam_clock == console.beam.bottom)
         with when((tia.half_drawn == 0) & no_overdraw & (covered >= buffer.covered), likely=True):
             buffer.frame_start, buffer.action = console.saved_machine, action
             buffer.covered, buffer.stale = covered, drawn == 0

@@ -93,10 +93,8 @@ def _save(env: View, state: View) -> Int:
         ret(0)
     for which in range(2):
         frame_buffer, screen = console.frame_buffers[console.current ^ which], state.screens[which]
-        with when(
-            _any_nonzero(frame_buffer.pixels, frame_buffer.covered, _screen_bytes(console)) != 0,
-            likely=False,
-        ):
+        has_tail = _any_nonzero(frame_buffer.pixels, frame_buffer.covered, _screen_bytes(console))
+        with when(has_tail != 0, likely=False):
             ret(0)
         screen.covered, screen.action, screen.tail_bytes = frame_buffer.covered, 0, 0
         with when(frame_buffer.covered != 0):
@@ -147,14 +145,12 @@ def _load(env: View, state: View) -> Int:
         frame_buffer.covered, frame_buffer.action, frame_buffer.stale = covered, action, stale
         with when(covered != 0):
             before = which * as_int(coverage[0] != 0) * _MACHINE_BYTES
-            frame_buffer.frame_start = View(
-                state.address.offset(_FRAME_STARTS_AT + before), Machine
-            )
+            start = state.address.offset(_FRAME_STARTS_AT + before)
+            frame_buffer.frame_start = View(start, Machine)
         with when(covered < size):
             memset(frame_buffer.pixels.offset(covered), 0, size - covered)
-            memset(
-                frame_buffer.pixels.offset(SCREEN_BYTES), 0, SCREEN_BYTES // WIDTH * ROW_KEY_BYTES
-            )
+            row_keys = frame_buffer.pixels.offset(SCREEN_BYTES)
+            memset(row_keys, 0, SCREEN_BYTES // WIDTH * ROW_KEY_BYTES)
             console.canvas.first = NULL
     over = state.over != 0
     frame, action, running = state.frame, state.action, ~over

@@ -103,9 +103,8 @@ def parse_rules(table: Mapping[str, Any]) -> Rules:
 
 
 def _fields(text: str) -> tuple[SavedCounter, ...]:
-    return tuple(
-        SavedCounter(word.removesuffix(":bool"), word.endswith(":bool")) for word in text.split()
-    )
+    words = text.split()
+    return tuple(SavedCounter(word.removesuffix(":bool"), word.endswith(":bool")) for word in words)
 
 
 def _check_reads_only(trees: Iterable[Expression], names: set[str]) -> None:

@@ -55,11 +55,8 @@ def make_reducer(
 
     def reducer(screens: np.ndarray, out: np.ndarray) -> None:
         # The kernel checks no bounds, so these checks are what keeps it inside `screens`.
-        if (
-            screens.shape != screens_shape
-            or screens.dtype != byte
-            or not screens.flags.c_contiguous
-        ):
+        fits = screens.shape == screens_shape and screens.dtype == byte
+        if not (fits and screens.flags.c_contiguous):
             raise UsageError(
                 f"The screens are {screens.dtype} {screens.shape} with strides {screens.strides}. "
                 f"Pass a C-contiguous uint8 array shaped {screens_shape}."
@@ -117,9 +114,8 @@ class _NumpyUpdater:
         self._planes = self._frame.reshape(out_height, out_width, channels).transpose(2, 0, 1)
         self._stale = True
         # The largest temporary of each pass, per row: intp indices, or float32 terms.
-        self._source_row_bytes = max(
-            8 * width, 4 * channels * max(width, plan.columns.sources.size)
-        )
+        floats = channels * max(width, plan.columns.sources.size)
+        self._source_row_bytes = max(8 * width, 4 * floats)
         self._frame_row_bytes = 4 * channels * len(plan.rows.sources) * out_width
 
     def __call__(self, screens: np.ndarray) -> np.ndarray:

@@ -49,9 +49,8 @@ def measure_tcp(runner: Runner) -> Section:
                 cpu = runner.records(processes["tcp"], "cpu")
                 size = Measurement.exact(processes["tcp"].call(_bytes_per_env_step))
             if timed := [timings.pop(name) for name in others]:
-                timings = {
-                    "fastest peer": max(timed, key=lambda x: figures.rate(x).value)
-                } | timings
+                fastest = max(timed, key=lambda slices: figures.rate(slices).value)
+                timings = {"fastest peer": fastest} | timings
             section.add_comparison(timings)
             section.add("tcp", "steps per client CPU second", figures.rate(cpu))
             section.add("tcp", "bytes per env step", size)

@@ -42,9 +42,8 @@ def measure(runner: Runner) -> Section:
                 timings = interleave(cases, settings.slices, settings.case_s / 8)
                 case = f"{name}, at step {age}"
                 section.add(case, "step, ms", figures.duration(timings["step"], 1e-3))
-                section.add(
-                    case, "clone + restore, ms", figures.duration(timings["snapshot"], 1e-3)
-                )
+                round_trip = figures.duration(timings["snapshot"], 1e-3)
+                section.add(case, "clone + restore, ms", round_trip)
                 cost = figures.ratio(timings["step"], timings["snapshot"])
                 section.add(case, "cost in steps", cost)
     return section

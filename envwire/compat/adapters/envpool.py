@@ -180,9 +180,8 @@ class EnvPoolBase(abc.ABC):
         first = self._ended[envs]
         changed = (info["lives"] != self._lives[envs]) & ~first if self._is_atari else first & False
         step = reward.astype(np.float32), terminated, truncated, first, changed
-        columns |= {
-            f"step_{name}": column for name, column in zip(_STEP_COLUMNS, step, strict=True)
-        }
+        for name, column in zip(_STEP_COLUMNS, step, strict=True):
+            columns[f"step_{name}"] = column
         columns["env_id"], columns["elapsed_step"] = envs.astype(np.int32), self._elapsed[envs]
         if self._is_atari:
             columns["lives"], columns["ram"] = info["lives"].astype(np.int32), info["ram"]

@@ -21,9 +21,7 @@ class SingleEnv(gymnasium.Env[Any, Any]):
         self.observation_space = pool.single_observation_space
         self.action_space = pool.single_action_space
         self.render_mode = pool.render_mode
-        self.metadata = {
-            key: value for key, value in pool.metadata.items() if key != "autoreset_mode"
-        }
+        self.metadata = {k: v for k, v in pool.metadata.items() if k != "autoreset_mode"}
         # List only the active mode. Gymnasium's checker tries each listed mode, and the others
         # would open a window in the worker or need a daemon's permission.
         self.metadata["render_modes"] = [pool.render_mode] if pool.render_mode else []

@@ -75,10 +75,8 @@ class PoolEnv(EnvBase):  # type: ignore[misc]
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         space = self.pool.single_action_space
-        actions = self._decode(
-            space, tensordict if isinstance(space, spaces.Dict) else tensordict["action"]
-        )
-        obs, reward, terminated, truncated, info = self.pool.step(actions)
+        actions = tensordict if isinstance(space, spaces.Dict) else tensordict["action"]
+        obs, reward, terminated, truncated, info = self.pool.step(self._decode(space, actions))
         flags = zip(_FLAGS, (terminated | truncated, terminated, truncated), strict=True)
         return self._tensordict(obs, info, {"reward": reward.astype(np.float32), **dict(flags)})
 
@@ -114,11 +112,8 @@ class PoolEnv(EnvBase):  # type: ignore[misc]
 
     def _root_spec(self, space: gymnasium.Space[Any], key: str) -> Any:
         """Return the spec of `space`, nested under `key` unless the space is a `Dict`."""
-        return (
-            self._spec(space)
-            if isinstance(space, spaces.Dict)
-            else specs.Composite({key: self._spec(space)})
-        )
+        spec = self._spec(space)
+        return spec if isinstance(space, spaces.Dict) else specs.Composite({key: spec})
 
     def _spec(self, space: gymnasium.Space[Any]) -> Any:
         if children := _children(space):

@@ -88,9 +88,8 @@ class Collector:
         self._group_envs = [np.arange(group, pool.num_envs, groups) for group in range(groups)]
         self._rows = pool.num_envs // groups
         self._masked = bool(rows.masked_actions(pool.single_action_space))
-        self._layout = Layout(
-            obs=pool.config["layout"]["obs"], legal="mask" if self._masked else "none"
-        )
+        legal = "mask" if self._masked else "none"
+        self._layout = Layout(obs=pool.config["layout"]["obs"], legal=legal)
         self._action_leaves = spaces.leaves(pool.single_action_space)
         self._obs_names = rows.observation_names(pool.single_observation_space)
         self._all_actions_legal = pool._core.pipeline.observations.mask is None
@@ -147,17 +146,12 @@ class Collector:
         """Create the ring, and send it to the consumer with a description of the batches."""
         pool, slots = self._pool, self._slot_count
         sample = self._arrays_of(pool.buffers(self._layout, self._rows))
-        layout = BlockLayout(
-            {name: (array.dtype.name, array.shape) for name, array in sample.items()}
-            | {
-                name: (dtype, (self._rows,))
-                for name, dtype in (_POOL_FIELDS | _SCORE_FIELDS).items()
-            }
-        )
+        fields = {name: (array.dtype.name, array.shape) for name, array in sample.items()}
+        per_env = _POOL_FIELDS | _SCORE_FIELDS
+        layout = BlockLayout(fields | {name: (per_env[name], (self._rows,)) for name in per_env})
         both_spaces = pool.single_observation_space, pool.single_action_space
-        self._slots = cleanup.enter_context(
-            contextlib.closing(Slots(pool, layout, self._rows, slots))
-        )
+        self._slots = Slots(pool, layout, self._rows, slots)
+        cleanup.callback(self._slots.close)
         description = {
             "fields": layout.fields,
             "slots": slots,

@@ -48,9 +48,8 @@ class Video:
 
     def add(self, frame: Any) -> None:
         """Append an RGB frame, uint8 (height, width, 3)."""
-        if not (
-            isinstance(frame, np.ndarray) and frame.dtype == np.uint8 and frame.shape[2:] == (3,)
-        ):
+        is_bytes = isinstance(frame, np.ndarray) and frame.dtype == np.uint8
+        if not (is_bytes and frame.shape[2:] == (3,)):
             raise UsageError("A video needs RGB frames. Use an env that renders 'rgb_array'.")
         height, width = frame.shape[:2]
         frame = np.pad(frame, [(0, height % 2), (0, width % 2), (0, 0)], mode="edge")

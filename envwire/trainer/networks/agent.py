@@ -60,9 +60,8 @@ class Agent(nn.Module):
 
     def new_memory(self, count: int) -> Tensor:
         """Return a zeroed LSTM state ("memory"), (count, 2, size). Without an LSTM, size is 0."""
-        return next(self.parameters()).new_zeros(
-            count, 2, self.lstm.hidden_size if self.lstm else 0
-        )
+        size = self.lstm.hidden_size if self.lstm else 0
+        return next(self.parameters()).new_zeros(count, 2, size)
 
     def forward(
         self, obs: list[Tensor], legal: Tensor | None, first: Tensor, memory: Tensor

@@ -182,9 +182,8 @@ class BaseLearner:
             experience = reevaluate(self.agent, experience, settings.minibatches)
         if self._reward_scaler is not None:
             experience = self._reward_scaler(experience, average)
-        self._metrics.copy_(
-            maths.update(self.agent, self._optimizer, experience, self.settings, generator, average)
-        )
+        means = maths.update(self.agent, self._optimizer, experience, settings, generator, average)
+        self._metrics.copy_(means)
 
     def _experience(self) -> Experience:
         return self.rollout.experience()
@@ -317,10 +316,8 @@ class Learner(BaseLearner):
         try:
             if keys.RANK_ENV.format(rank, 0) not in checkpoint.arrays:
                 raise SnapshotError("The checkpoint holds no envs.")
-            states = [
-                checkpoint.array(keys.RANK_ENV.format(rank, env)).tobytes() for env in range(count)
-            ]
-            self._batches.restore_state(states)
+            names = [keys.RANK_ENV.format(rank, env) for env in range(count)]
+            self._batches.restore_state([checkpoint.array(name).tobytes() for name in names])
         except SnapshotError as error:
             warnings.warn(f"The envs start new episodes. {error}", RuntimeWarning, stacklevel=1)
             self._batches.reset(self.settings.seed + self.counters.steps + rank * count)

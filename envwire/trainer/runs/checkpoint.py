@@ -64,12 +64,10 @@ class Checkpoint:
 
     def write(self) -> None:
         """Replace the file at `path`, or raise OSError and leave it as it was."""
-        settings = {
-            k: v for k, v in dataclasses.asdict(self.settings).items() if k not in NOT_SAVED
-        }
+        settings = dataclasses.asdict(self.settings)
         run = {
             keys.TASK: dataclasses.asdict(self.task),
-            keys.SETTINGS: settings,
+            keys.SETTINGS: {k: v for k, v in settings.items() if k not in NOT_SAVED},
             keys.COUNTERS: dataclasses.asdict(self.counters),
             keys.FORMAT: FORMAT,
             # Detects lost entries: a zip's directory has no checksum.

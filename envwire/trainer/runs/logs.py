@@ -95,9 +95,8 @@ def _read_rows(path: Path, steps: int, number_column: str) -> list[dict[str, Any
     try:
         with path.open(newline="", encoding="utf-8-sig") as file:
             # A crash may have cut the last line short, and a spreadsheet adds empty ones.
-            rows = [
-                row for row in csv.DictReader(file) if None not in row.values() and row["steps"]
-            ]
+            reader = csv.DictReader(file)
+            rows = [row for row in reader if None not in row.values() and row["steps"]]
         for row in rows:
             float(row[number_column] or 0)
         return [row for row in rows if int(row["steps"]) <= steps]

@@ -67,11 +67,8 @@ def merge_with_checkpoint(
         _warn_if_id_differs(env, factory.settings_of_id(env, options), saved)
         env = factory.canonical_name(env)  # Unlike an id, the plain name implies no settings.
     inherited = {name: value for name, value in settings.items() if name not in NOT_SAVED}
-    return (
-        env or trusted_env(factory, checkpoint, "after `train`"),
-        saved | options,
-        inherited | given,
-    )
+    env = env or trusted_env(factory, checkpoint, "after `train`")
+    return env, saved | options, inherited | given
 
 
 def _warn_if_id_differs(env: str, of_id: dict[str, Any], saved: dict[str, Any]) -> None:
@@ -119,11 +116,8 @@ def saved_options(checkpoint: Checkpoint) -> dict[str, Any]:
     Deployment options are never saved, but are removed here again, along with the reserved options:
     an untrusted file must not choose the hosts that we connect to.
     """
-    return {
-        k: v
-        for k, v in checkpoint.task.options.items()
-        if k not in (*_DEPLOYMENT_OPTIONS, *RESERVED_OPTIONS)
-    }
+    left_out = (*_DEPLOYMENT_OPTIONS, *RESERVED_OPTIONS)
+    return {k: v for k, v in checkpoint.task.options.items() if k not in left_out}
 
 
 def trusted_env(factory: EnvFactory, checkpoint: Checkpoint, where: str) -> str:

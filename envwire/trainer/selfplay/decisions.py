@@ -31,10 +31,9 @@ class DecisionBuffer:
             for name, tensor in like.named().items()
         }
         self._device = like.values.device
-        self._results = {"rewards": np.zeros((steps + 1, rows), np.float32)} | {
-            name: np.zeros((steps + 1, rows), np.bool_)
-            for name in ("terminated", "truncated", "valid")
-        }
+        self._results = {"rewards": np.zeros((steps + 1, rows), np.float32)}
+        for name in ("terminated", "truncated", "valid"):
+            self._results[name] = np.zeros((steps + 1, rows), np.bool_)
         self._counts = np.zeros(rows, np.int64)  # The number of entries in each row.
         self._open = np.zeros(rows, np.bool_)  # The row's newest entry awaits its outcome.
 

@@ -53,11 +53,10 @@ def evaluate_match(
         env, len(policies), policies=policies, seed=seed, **options
     ) as pool:
         agent = AgentPlayer(checkpoint, pool, chosen, None if greedy else seed)
-        other = (
-            random_player(pool, seed)
-            if opponent is None
-            else AgentPlayer(opponent, pool, chosen, seed + 1)
-        )
+        if opponent is None:
+            other = random_player(pool, seed)
+        else:
+            other = AgentPlayer(opponent, pool, chosen, seed + 1)
         with settings.open_video(fps=2 if pool.turn_based else 15) as video:
             watch = None if video is None else lambda: video.add(pool.render([0])[0])
             results = play_match(pool, (agent, other), settings.games, settings.max_steps, watch)

@@ -177,9 +177,7 @@ class NetworkInputs:
 
     def carried_state(self) -> dict[str, Tensor]:
         """Return views of the state that passes between rollouts, other than the envs' own."""
-        outcomes = {
-            name: torch.from_numpy(array) for name, array in self.outcomes._asdict().items()
-        }
+        outcomes = {k: torch.from_numpy(array) for k, array in self.outcomes._asdict().items()}
         return outcomes | {"first": self.first, "memory": self.memory}
 
     def upload(self, array: np.ndarray) -> Tensor:

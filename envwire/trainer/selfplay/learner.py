@@ -152,9 +152,8 @@ class SelfPlayLearner(BaseLearner):
 
     def _draw_opponents(self) -> dict[int, int]:
         """Sample a past version for each slot."""
-        random = np.random.default_rng(
-            [self.settings.seed, self.counters.updates, self._ranks.rank]
-        )
+        entropy = [self.settings.seed, self.counters.updates, self._ranks.rank]
+        random = np.random.default_rng(entropy)
         sampling = self._self_play.opponent_sampling
         return {slot: self.opponents.draw(sampling, random) for slot in self._slots}
 

@@ -29,9 +29,8 @@ def to_arrays(settings: SelfPlaySettings, opponents: Opponents) -> dict[str, np.
     }
     arrays = {keys.SELF_PLAY: np.frombuffer(json.dumps(record).encode(), np.uint8)}
     for version, weights in opponents.weights.items():
-        arrays |= {
-            f"{keys.OPPONENT.format(version)}/{name}": array for name, array in weights.items()
-        }
+        prefix = keys.OPPONENT.format(version)
+        arrays |= {f"{prefix}/{name}": array for name, array in weights.items()}
     return arrays
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from envwire.atari.ale.multi_agent import MultiAgentEmulator
 from envwire.protocol.messages import Open
-from envwire.protocol.rows import Rows
 from envwire.workers.backends.atari_backend import AtariBackend
 
 
@@ -23,12 +22,8 @@ class MultiAgentAtariBackend(AtariBackend):
         self.description.metadata["turn_based"] = False
         self.seat_names, self._emulator = game.seat_names, game
 
-    def bind(self, rows: Rows, index: int) -> None:
-        super().bind(rows, index)
-        self._fields = rows.of(index)
-
     def step(self, action: Any) -> None:
-        emulator, row = self._emulator, self._fields
+        emulator, row = self._emulator, self._row
         left, playing = self._episode.frame_cap - self._episode.frame, emulator.alive.copy()
         codes = action.T[: max(left, 1)]
         reward, played, self._episode.over = emulator.play(codes, self._screens)
@@ -45,7 +40,7 @@ class MultiAgentAtariBackend(AtariBackend):
         """`step` has written the row."""
 
     def _write(self, reward: Any, terminated: bool, truncated: bool) -> None:
-        row, emulator = self._fields, self._emulator
+        row, emulator = self._row, self._emulator
         emulator.ram(self._ram)
         row["reward"][:], row["terminated"][:], row["truncated"][:] = reward, terminated, truncated
         row["alive"][:] = row["acting"][:] = emulator.alive & self.running

@@ -132,13 +132,10 @@ class MultiAgentBackend(GymBackend):
             if illegal:
                 action = (action[0].copy(),)
                 action[0][illegal] = self._mask[illegal].argmax(1) + self._first_action
-        turn = self._game.play(
-            {
-                seat: spaces.join(self.action_space, (part[seat] for part in action))
-                for seat, acts in enumerate(row["acting"].tolist())
-                if acts
-            }
-        )
+        acting = [seat for seat, acts in enumerate(row["acting"].tolist()) if acts]
+        space = self.action_space
+        by_seat = {seat: spaces.join(space, (part[seat] for part in action)) for seat in acting}
+        turn = self._game.play(by_seat)
         if self._most_steps is not None and self._steps >= self._most_steps:
             turn.truncated, turn.alive, turn.acting = [*turn.truncated, *turn.alive], (), ()
         return self._finish_turn(turn)

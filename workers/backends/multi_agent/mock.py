@@ -37,9 +37,8 @@ class MultiAgentMock(MultiAgentEnv, CloneableEnv):
     """
 
     def __init__(self, spec: EnvSpec, generation: int) -> None:
-        checks.keywords(
-            "The multi-agent mock", spec.options, [*_DEFAULTS, *names.MOCK_FAULT_OPTIONS]
-        )
+        known = [*_DEFAULTS, *names.MOCK_FAULT_OPTIONS]
+        checks.keywords("The multi-agent mock", spec.options, known)
         script = {name: spec.options.get(name, default) for name, default in _DEFAULTS.items()}
         seats = checks.integer("seats", script["seats"], 1, limits.MAX_SEATS)
         turn_based = checks.flag("turn_based", script["turn_based"])
@@ -58,9 +57,8 @@ class MultiAgentMock(MultiAgentEnv, CloneableEnv):
         ]
         self._echo = checks.flag("echo", script["echo"])
         self.observation_space = gymnasium.spaces.Box(-1, _NEVER, (5,), np.int64)
-        self.action_space = gymnasium.spaces.Discrete(
-            checks.integer("num_actions", script["num_actions"], 1, limits.MAX_MASKED_ACTIONS)
-        )
+        count = checks.integer("num_actions", script["num_actions"], 1, limits.MAX_MASKED_ACTIONS)
+        self.action_space = gymnasium.spaces.Discrete(count)
         self._index, self._faults = spec.index, FaultScript(spec, generation)
         self._state = [spec.index, -1, 0, 0] + [-1] * seats
 

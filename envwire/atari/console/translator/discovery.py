@@ -52,10 +52,9 @@ class Instruction(NamedTuple):
 
     def writes_to(self, register: int) -> bool:
         """Return whether the instruction is known to write to this TIA register."""
-        address, writes = self.accessed, self.opcode.access >= Access.WRITE
-        return (
-            address is not None and writes and bool(is_tia(address)) and address & 0x3F == register
-        )
+        if (address := self.accessed) is None or self.opcode.access < Access.WRITE:
+            return False
+        return bool(is_tia(address)) and address & 0x3F == register
 
 
 @dataclass(eq=False)

@@ -57,9 +57,8 @@ class CudaGraphs:
                 self._graphs[call] = self._capture(function, arguments)
             # Capturing executes nothing, so the call can be repeated.
             except RuntimeError as error:
-                devices.log.warning(
-                    "Going on without CUDA graphs: %.200r", error.__context__ or error
-                )
+                cause = error.__context__ or error
+                devices.log.warning("Going on without CUDA graphs: %.200r", cause)
                 self._graphs, self._stream = {}, None
                 return _run_after_failed_capture(function, arguments)
         if graph := self._graphs.get(call):
