@@ -99,10 +99,10 @@ def build_core(
         kind, function = ("one agent", "make") if seating else ("seats", "make_multi_agent")
         raise UsageTypeError(f"{engine.names[0]} is an env with {kind}. Use envwire.{function}().")
     if atari is None:
-        pipeline = _plain_pipeline(engine, state, settings.illegal_action, seating)
+        pipeline = _plain_pipeline(engine, state, seating)
         render = {key: engine.envs[0].metadata.get(key) for key in ("render_mode", "render_fps")}
     else:
-        pipeline = _atari_pipeline(engine, state, atari, settings.illegal_action, seating)
+        pipeline = _atari_pipeline(engine, state, atari, seating)
         render = {"render_mode": "rgb_array", "render_fps": 60 / atari.frame_skip}
     in_client = machine_code.in_client(workers, settings, wants_mailboxes)
     machine_code.log_fallbacks(in_client["fallback_reason"], workers)
@@ -131,7 +131,7 @@ def build_core(
             for notice in notices:
                 warn(notice, FaultWarning)
 
-    core = PoolCore(engine, state, pipeline, settings, config, shut_down)
+    core = PoolCore(engine, state, pipeline, config, shut_down)
     owned.push(cleanup.pop_all())
     return core
 
@@ -157,11 +157,9 @@ def _initial_state(
     return state, [None if slot in preseeded else seed for slot, seed in enumerate(filled)]
 
 
-def _plain_pipeline(
-    engine: Engine, state: EnvState, illegal_action: str, seating: Seating | None
-) -> Pipeline:
+def _plain_pipeline(engine: Engine, state: EnvState, seating: Seating | None) -> Pipeline:
     """Return the pipeline for envs other than Atari, which changes no observation or action."""
-    schema, rows = engine.schema, engine.latest_rows
+    schema, rows, illegal_action = engine.schema, engine.latest_rows, engine.settings.illegal_action
     latest = rows.fields if seating else without_seat_axis(rows)
     observations = PlainObservations(state, latest, schema.observation_space)
     scores = _attached(engine, state, seating) or PlainScores(state, latest, illegal_action)
@@ -171,11 +169,7 @@ def _plain_pipeline(
 
 
 def _atari_pipeline(
-    engine: Engine,
-    state: EnvState,
-    atari: AtariSettings,
-    illegal_action: str,
-    seating: Seating | None,
+    engine: Engine, state: EnvState, atari: AtariSettings, seating: Seating | None
 ) -> Pipeline:
     """Return the pipeline for Atari envs: sticky actions, a frame stack, and scores."""
     rows, frame = engine.latest_rows, engine.schema.observation_space
@@ -190,7 +184,7 @@ def _atari_pipeline(
             # The workers do not know the action sets, so they cannot detect an illegal action,
             # as illegal_action="replace" and "terminate" would need.
             name = "With different action sets, illegal_action"
-            checks.choice(name, illegal_action, ("allow", "refuse"))
+            checks.choice(name, engine.settings.illegal_action, ("allow", "refuse"))
             stack.mask = actions.sets.mask
     else:
         for unused in formats.ATARI_RECORD:  # Multi-agent snapshots store these too, as zeros.

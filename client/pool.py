@@ -32,7 +32,7 @@ from envwire.client.stepping.output import Output, Target
 from envwire.client.stepping.results import Info, ResultBuilder
 from envwire.client.stepping.rollouts import Played
 from envwire.client.stepping.usual_step import UsualStep
-from envwire.protocol import checks, ragged, rows
+from envwire.protocol import checks, rows
 from envwire.protocol import messages as m
 from envwire.protocol.actions import ActionFormat
 from envwire.protocol.errors import UsageError
@@ -77,10 +77,7 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
     def __init__(self, core: PoolCore) -> None:
         self._core, self._settings = core, core.settings
         state, pipeline, settings = core.state, core.pipeline, core.settings
-        shown = core.engine.schema.declared_observation_space
-        ragged_space = shown if ragged.has_any(shown) else None
-        self._output = Output(state, pipeline, ragged_space, settings.layout, settings.copy)
-        self._parts = (state, pipeline, self._output)
+        self._output = Output(core)
         self._actions = ActionFormat(pipeline.actions.space)
         self._usual = UsualStep(core)
 
@@ -258,7 +255,7 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         chosen = core.ready(env_ids)
         leaves = self._checked_sequence(actions, chosen)
         self._refuse_illegal(leaves[0][0], chosen)
-        builder = ResultBuilder(self._parts, self._output.target(out, len(chosen)), chosen)
+        builder = ResultBuilder(self._output, self._output.target(out, len(chosen)), chosen)
         core.guard.open(chosen.slots)
         played = core.rollouts.play(chosen, leaves)
         return self._finish_rollout(builder, played, env_ids is not None)
@@ -319,7 +316,7 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         episodes, phase = self._core.episodes, self._core.state.phase
         infos = episodes.finish(chosen, batch)
         target = self._output.with_batch(target, chosen.count, batch)
-        builder = ResultBuilder(self._parts, target, chosen)
+        builder = ResultBuilder(self._output, target, chosen)
         builder.add_transition()
         if self._settings.autoreset_mode is AutoresetMode.SAME_STEP:
             ended = chosen.ascending[phase[chosen.at] == DONE]
@@ -470,7 +467,7 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
             return self._usual.show_all(asked)
         target = target or self._output.target(None, self.num_envs)
         target.history = history
-        builder = ResultBuilder(self._parts, target, self._core.all, asked)
+        builder = ResultBuilder(self._output, target, self._core.all, asked)
         builder.info.update(more or {})
         builder.add_transition()
         obs, *_, info = self._complete(builder, infos)
@@ -630,7 +627,7 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         sources = self._branching.sources(states, chosen)
         leaves = self._checked_sequence(actions, chosen)
         new_seeds = None if seeds is None else chosen.sort(seeds_for(seeds, len(chosen)))
-        builder = ResultBuilder(self._parts, self._output.target(out, len(chosen)), chosen)
+        builder = ResultBuilder(self._output, self._output.target(out, len(chosen)), chosen)
         played, handles = self._branching.branch(chosen, sources, new_seeds, leaves)
         builder.add("state", handles)
         return self._finish_rollout(builder, played, env_ids is not None)

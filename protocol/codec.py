@@ -96,7 +96,7 @@ def _record_reader(record: Any) -> _Reader:
     return read
 
 
-_READERS = {kind.__name__: _record_reader(kind) for kind in typing.get_args(messages.Message)}
+_READERS = {kind.__name__: _record_reader(kind) for kind in messages.MESSAGES}
 
 
 def encode(message: Any, id: int, token: bytes = b"", generation: int = 0) -> list[bytes]:

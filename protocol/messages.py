@@ -401,27 +401,7 @@ class Report:
 
 EnvRequest = Reset | Step | Rollout | Branch | CloneState | RestoreState | Render | Call | SetAttr
 EnvReply = Result | States | Values
-Message = (
-    EnvRequest
-    | EnvReply
-    | Hello
-    | Welcome
-    | Open
-    | Opened
-    | Share
-    | Attach
-    | Commit
-    | Ping
-    | Close
-    | Done
-    | Error
-    | Launch
-    | Launched
-    | Release
-    | Released
-    | Status
-    | Report
-)
+
 
 REPLY_TO: dict[type, type] = {
     Hello: Welcome,
@@ -444,3 +424,4 @@ REPLY_TO: dict[type, type] = {
     Release: Released,
     Status: Report,
 }
+MESSAGES = {*REPLY_TO, *REPLY_TO.values(), Error}  # Error can answer any request.

@@ -42,7 +42,7 @@ def serve(
     machine.reserve_files(2 * settings.max_sessions + 64)
     with contextlib.ExitStack() as cleanup:
         # Fork the template first, so that workers do not inherit the server's socket or locks.
-        template = Template(settings.catalog, settings.keys, settings.max_envs, set_up_worker)
+        template = Template(settings, set_up_worker)
         cleanup.callback(template.close)
         folder = cleanup.enter_context(socket_folder())
         wanted = settings.address or Address(path=str(folder / "server"))

@@ -51,9 +51,8 @@ class _LogSender(logging.Handler):
             fields = vars(record) | {"msg": record.message, "args": None, "exc_info": None}
             del fields["message"]
             fields = {k: v[:_MAX_TEXT] if isinstance(v, str) else v for k, v in fields.items()}
-            self._socket.send(
-                json.dumps([_logger_for_owner(record.name), fields], default=repr).encode()
-            )
+            message = json.dumps([_logger_for_owner(record.name), fields], default=repr)
+            self._socket.send(message.encode())
         except Exception:
             self.handleError(record)
 

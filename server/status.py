@@ -36,6 +36,7 @@ class StatusReporter:
         def total(key: str) -> Any:
             return sum(session[key] for session in listed)
 
+        own_bytes = meters.memory_bytes(os.getpid()) + meters.memory_bytes(sessions.template.pid)
         report = {
             "version": machine.version_of(),
             "pid": os.getpid(),
@@ -45,9 +46,7 @@ class StatusReporter:
             "steps": sessions.past.steps + total("steps"),
             "steps_per_s": total("steps_per_s"),
             "faults": sessions.past.faults + total("faults"),
-            "memory_bytes": total("memory_bytes")
-            + meters.memory_bytes(os.getpid())
-            + meters.memory_bytes(sessions.template.pid),
+            "memory_bytes": total("memory_bytes") + own_bytes,
             "sessions": listed,
         }
         room = _MAX_LISTED_WORKERS

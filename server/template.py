@@ -24,9 +24,9 @@ from envwire.atari.games import roms
 from envwire.atari.pixels import reducer
 from envwire.protocol.addresses import Address
 from envwire.protocol.errors import BusyError, ConnectError, Error
-from envwire.protocol.keys import Keys
 from envwire.server import worker_process
 from envwire.server.process_table import ProcessTable, is_running_child, signal_group
+from envwire.server.settings import ServerSettings
 from envwire.server.worker_process import (
     COUNTER_BYTES,
     WorkerContext,
@@ -36,7 +36,7 @@ from envwire.server.worker_process import (
 )
 from envwire.system import host, machine
 from envwire.workers import binding, mailbox, standby
-from envwire.workers.backends.catalog import Catalog, preload
+from envwire.workers.backends.catalog import preload
 from envwire.workers.fd_socket import listen_for_fds
 
 _ANSWER_TIMEOUT_S, _TAKEOVER_TIMEOUT_S, _EXIT_TIMEOUT_S = 120.0, 30.0, 4.0
@@ -51,9 +51,7 @@ class Template:
     Create it on the main thread, before any ZeroMQ context or socket.
 
     Args:
-        catalog: The envs that workers may build.
-        keys: The keys that workers require of clients, if any.
-        max_workers: The most workers that can exist at once.
+        settings: Gives the workers' catalog and keys, and limits how many can exist at once.
         set_up: Called first in each new worker.
 
     Attributes:
@@ -61,21 +59,16 @@ class Template:
             of steps and errors.
     """
 
-    def __init__(
-        self,
-        catalog: Catalog,
-        keys: Keys | None,
-        max_workers: int,
-        set_up: Callable[[], None] | None = None,
-    ) -> None:
+    def __init__(self, settings: ServerSettings, set_up: Callable[[], None] | None = None) -> None:
         # We may have inherited SIG_IGN for SIGCHLD, which makes the kernel discard exit statuses.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        shared = host.zeros_for_children(max_workers * COUNTER_BYTES)
+        shared = host.zeros_for_children(settings.max_envs * COUNTER_BYTES)
         self.counters = counters_in(shared)
         self._workers: set[int] = set()
         self._pipe, theirs = Pipe()
         with theirs:
-            given = theirs, {"catalog": catalog, "keys": keys, "counters": shared, "set_up": set_up}
+            common = {"catalog": settings.catalog, "keys": settings.keys}
+            given = theirs, common | {"counters": shared, "set_up": set_up}
             self.pid = host.start_child(_serve, given, [self._pipe])
 
     def spawn(self, plan: WorkerPlan) -> tuple[int, Address, bool]:

@@ -17,7 +17,7 @@ from envwire.client.multi_agent.versions import PolicyVersions
 from envwire.client.preprocessing.presets import AtariSettings
 from envwire.client.preprocessing.scores import Scores
 from envwire.client.state import rng
-from envwire.client.state.env_state import UNSTARTED, EnvState, Index
+from envwire.client.state.env_state import UNSTARTED, Arrays, EnvState, Index
 from envwire.client.state.settings import PoolSettings
 from envwire.client.state.snapshot import Snapshot
 from envwire.protocol import checks
@@ -66,9 +66,7 @@ class Seating(Scores):
                 "options, such as game_version or num_players."
             )
 
-    def attach(
-        self, state: EnvState, latest: dict[str, np.ndarray], name: str, seat_names: list[str]
-    ) -> None:
+    def attach(self, state: EnvState, latest: Arrays, name: str, seat_names: list[str]) -> None:
         """Add the arrays to `state`. `latest` has the fields of the workers' latest rows."""
         shape = (len(seat_names),)
         if (policies := self._requested_policies) is None:

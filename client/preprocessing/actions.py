@@ -17,7 +17,7 @@ from envwire.client.preprocessing.action_sets import (
 from envwire.client.preprocessing.presets import AtariSettings
 from envwire.client.preprocessing.stickiness import Stickiness
 from envwire.client.state import rng
-from envwire.client.state.env_state import EnvState, Index
+from envwire.client.state.env_state import Arrays, EnvState, Index
 from envwire.protocol import messages as m
 from envwire.protocol import spaces
 from envwire.protocol.errors import UsageError
@@ -119,11 +119,7 @@ class StickyActions(_AtariActions):
     """
 
     def __init__(
-        self,
-        state: EnvState,
-        latest: dict[str, np.ndarray],
-        envs: list[m.Description],
-        atari: AtariSettings,
+        self, state: EnvState, latest: Arrays, envs: list[m.Description], atari: AtariSettings
     ) -> None:
         super().__init__(state, envs, atari)
         self._latest, self._executed = latest, state.add("executed_action")
@@ -174,11 +170,7 @@ class ContinuousActions(StickyActions):
     """
 
     def __init__(
-        self,
-        state: EnvState,
-        latest: dict[str, np.ndarray],
-        envs: list[m.Description],
-        atari: AtariSettings,
+        self, state: EnvState, latest: Arrays, envs: list[m.Description], atari: AtariSettings
     ) -> None:
         super().__init__(state, latest, envs, atari)
         self.space = copy.deepcopy(CONTINUOUS_SPACE)

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces as gym_spaces
 
 from envwire.client.preprocessing.presets import AtariSettings
-from envwire.client.state.env_state import EnvState, Index
+from envwire.client.state.env_state import Arrays, EnvState, Index
 from envwire.protocol import rows, spaces
 
 History = dict[str, np.ndarray]  # A backup of the stored observations: see `SpareHistory`.
@@ -49,7 +49,7 @@ class PlainObservations(Observations):
     `latest` has the fields of the workers' latest rows, with a seat axis if the env is multi-agent.
     """
 
-    def __init__(self, state: EnvState, latest: dict[str, np.ndarray], space: spaces.Space) -> None:
+    def __init__(self, state: EnvState, latest: Arrays, space: spaces.Space) -> None:
         self.space = space
         forms = {name: (field.shape[1:], field.dtype) for name, field in latest.items()}
         leaves = rows.observation_names(space)

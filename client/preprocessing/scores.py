@@ -11,7 +11,7 @@ import abc
 import numpy as np
 
 from envwire.client.preprocessing.presets import AtariSettings
-from envwire.client.state.env_state import EnvState, Index
+from envwire.client.state.env_state import Arrays, EnvState, Index
 
 # For each `life_loss`, the fewest lives that must remain for a lost life to end the episode. It is
 # 1 where the game is to continue, because some games show zero lives for a while before they end.
@@ -61,7 +61,7 @@ class Scores(abc.ABC):
 class PlainScores(Scores):
     """Passes on the env's own reward and flags."""
 
-    def __init__(self, state: EnvState, latest: dict[str, np.ndarray], illegal_action: str) -> None:
+    def __init__(self, state: EnvState, latest: Arrays, illegal_action: str) -> None:
         self._state, self._latest = state, latest
         self._reports_illegal = illegal_action in ("replace", "terminate") and "illegal" in latest
 
@@ -78,9 +78,7 @@ class PlainScores(Scores):
 class AtariScores(Scores):
     """Clips rewards, ends episodes at lost lives, and sums the unclipped score of each game."""
 
-    def __init__(
-        self, state: EnvState, latest: dict[str, np.ndarray], atari: AtariSettings
-    ) -> None:
+    def __init__(self, state: EnvState, latest: Arrays, atari: AtariSettings) -> None:
         self._state, self._latest, self._atari = state, latest, atari
         self._slots = np.arange(state.count)
         self.life_loss_floor = _LIFE_LOSS_FLOORS[atari.life_loss]

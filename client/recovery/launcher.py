@@ -152,10 +152,9 @@ class Launcher:
                 boxes = self._mailboxes
                 mailbox = boxes.mailbox_for(worker.slots, worker.schema) if boxes else None
                 size = mailbox.size if mailbox else worker.schema.row.itemsize * len(worker.envs)
+                descriptors = mailbox.descriptors if mailbox else []
                 try:
-                    memory = offer_memory(
-                        worker.lease, size, mailbox.descriptors if mailbox else []
-                    )
+                    memory = offer_memory(worker.lease, size, descriptors)
                 # The socket that passes descriptors is unreachable. The worker will send its
                 # results in messages, as over TCP.
                 except OSError:

@@ -32,9 +32,8 @@ class Placement:
     def __init__(self, workers: list[WorkerHandle], reconnect_timeout_s: float) -> None:
         self._workers, self._timeout_s = workers, reconnect_timeout_s
         # A standalone `envwire worker` is left out: it cannot take further envs.
-        self._servers = [
-            s for s in dict.fromkeys(worker.server for worker in workers) if s.is_server
-        ]
+        servers = dict.fromkeys(worker.server for worker in workers)
+        self._servers = [server for server in servers if server.is_server]
         self._absences: dict[ServerConnection, _Absence] = {}
         self._refusals: dict[tuple[WorkerHandle, ServerConnection], float] = {}
 

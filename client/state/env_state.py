@@ -16,6 +16,7 @@ from envwire.system.memory.pages import Pages
 
 # A set of slots (env indices). A contiguous range is a slice, so that numpy returns views.
 Index = slice | np.ndarray
+Arrays = dict[str, np.ndarray]  # By name.
 
 UNSTARTED, RUNNING, DONE = 0, 1, 2  # Values of `EnvState.phase`: before, in and after an episode.
 # Values of `Episodes.doing`: an env's part in the step in flight. WAITING is a finished env that

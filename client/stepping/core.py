@@ -15,7 +15,6 @@ from envwire.client.preprocessing.pipeline import Pipeline
 from envwire.client.state import selection
 from envwire.client.state.env_state import EnvState
 from envwire.client.state.selection import Selection
-from envwire.client.state.settings import PoolSettings
 from envwire.client.state.snapshot import Snapshot
 from envwire.client.stepping.call_guard import CallGuard
 from envwire.client.stepping.cloning import Cloning
@@ -62,14 +61,13 @@ class PoolCore:
         engine: Engine,
         state: EnvState,
         pipeline: Pipeline,
-        settings: PoolSettings,
         config: dict[str, Any],
         shut_down: Callable[[], None],
     ) -> None:
-        self.engine, self.state, self.pipeline, self.settings = engine, state, pipeline, settings
-        self.episodes = Episodes(engine, state, pipeline, settings)
-        refuses = settings.illegal_action == "refuse"
-        self.rollouts = Rollouts(engine, state, pipeline, self.episodes, refuses)
+        self.engine, self.state, self.pipeline = engine, state, pipeline
+        self.settings = engine.settings
+        self.episodes = Episodes(engine, state, pipeline)
+        self.rollouts = Rollouts(engine, state, pipeline, self.episodes)
         self.cloning = Cloning(engine, state, pipeline)
         self.guard = CallGuard(engine, state, self.episodes)
         self.count = state.count

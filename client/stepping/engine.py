@@ -59,7 +59,7 @@ class Engine:
         self, workers: list[WorkerHandle], settings: PoolSettings, frames: int | None
     ) -> None:
         """`frames` are those of a console's step."""
-        self.workers, self._close_timeout_s = workers, settings.close_timeout_s
+        self.workers, self.settings = workers, settings
         self._worker_of = [worker for worker in workers for _ in worker.slots]
         self.count = len(self._worker_of)
         self._tickets = np.zeros(self.count, np.int64)  # See `Mailboxes`.
@@ -252,13 +252,13 @@ class Engine:
             worker.close()
             self._poller.connect(worker)
             worker.send(pending)
-        start = time.monotonic()
+        start, timeout_s = time.monotonic(), self.settings.close_timeout_s
         while waiting := [w for w in alive if w.unanswered and w.state is CLOSING]:
             patient = any(worker in waiting for worker in used)
-            if time.monotonic() - start > (self._close_timeout_s if patient else _CONSOLES_CLOSE_S):
+            if time.monotonic() - start > (timeout_s if patient else _CONSOLES_CLOSE_S):
                 break
             self._poller.pump()
-        late = f"close() took over {self._close_timeout_s:g} s (close_timeout_s), and was cut short"
+        late = f"close() took over {timeout_s:g} s (close_timeout_s), and was cut short"
         causes = {worker: late for worker in used if worker in waiting}
         for worker in used:
             if type(reply := closing[worker].reply) is m.Error:

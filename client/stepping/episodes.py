@@ -23,7 +23,6 @@ from envwire.client.state.env_state import (
     Index,
 )
 from envwire.client.state.selection import Selection
-from envwire.client.state.settings import PoolSettings
 from envwire.client.stepping.engine import Engine, Infos, Results
 from envwire.client.stepping.quick import QuickSteps
 from envwire.client.stepping.under_way import UnderWay
@@ -45,13 +44,11 @@ class PendingFaults:
 class Episodes:
     """Takes selections that are already checked. Results land in the env state."""
 
-    def __init__(
-        self, engine: Engine, state: EnvState, pipeline: Pipeline, settings: PoolSettings
-    ) -> None:
+    def __init__(self, engine: Engine, state: EnvState, pipeline: Pipeline) -> None:
         self._engine, self._state, self._pipeline = engine, state, pipeline
-        self._settings = settings
+        self._settings = engine.settings
         self.doing = np.zeros(state.count, np.uint8)  # Nonzero between `begin` and `finish`.
-        self.quick = QuickSteps(engine, state, pipeline, settings, self.doing)
+        self.quick = QuickSteps(engine, state, pipeline, self.doing)
         self.under_way = UnderWay(state.count)
         self.faults = PendingFaults()
 

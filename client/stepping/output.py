@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces as gym_spaces
 
-from envwire.client.preprocessing.pipeline import Pipeline
-from envwire.client.state.env_state import EnvState, Index
+from envwire.client.state.env_state import Arrays, Index
 from envwire.client.state.layout import Buffers, Layout
+from envwire.client.stepping.core import PoolCore
 from envwire.protocol import ragged, rows, spaces
 from envwire.protocol.errors import UsageError, UsageTypeError
 from envwire.steppath.ring import Batch
 
-Arrays = dict[str, np.ndarray]
 Shapes = dict[str, tuple[tuple[int, ...], np.dtype[Any]]]
 _INT16 = np.iinfo(np.int16)
 _NAMED = [
@@ -37,19 +36,16 @@ class Target:
 
 
 class Output:
-    def __init__(
-        self,
-        state: EnvState,
-        pipeline: Pipeline,
-        shown: spaces.Space | None,
-        layout: Layout,
-        copy: bool,
-    ) -> None:
-        """`shown` is the observation's space, if it has parts that rows hold as bytes."""
-        self.overflows, self._shown = 0, shown
+    def __init__(self, core: PoolCore) -> None:
+        state, pipeline = core.state, core.pipeline
+        layout, copy = core.settings.layout, core.settings.copy
+        declared = core.engine.schema.declared_observation_space
+        # The declared observation space, if it has parts that rows hold as bytes.
+        self._shown = shown = declared if ragged.has_any(declared) else None
+        self.overflows = 0
         self.keeps_infos_apart = False  # For adapters that return each env's as it is.
         self.clashes: set[Any] = set()  # Of envs' info keys with ours, which have been told.
-        self._state, self._pipeline = state, pipeline
+        self.state, self.pipeline = state, pipeline
         self._layout, self._copy = layout, copy
         self._space = pipeline.observations.space
         self._leaves = spaces.leaves(self._space)
@@ -71,7 +67,7 @@ class Output:
 
     def target(self, out: Any, count: int) -> Target:
         """Check the caller's arrays, and complete them with our own."""
-        if out is None and self._copy and count == self._state.count:
+        if out is None and self._copy and count == self.state.count:
             arrays = {name: np.empty(*form) for name, form in self._whole.items()}
             return Target(self._layout, arrays, True)
         if out is None:
@@ -119,7 +115,7 @@ class Output:
 
     def write_transition(self, at: Index, target: Target) -> None:
         for name in ("reward", "terminated", "truncated", "error_code"):
-            target.arrays[name][:] = self._state.arrays[name][at]
+            target.arrays[name][:] = self.state.arrays[name][at]
 
     def write_observation(self, at: Index, target: Target) -> Any:
         """Write everything that belongs to the observation, and return the observation."""
@@ -130,7 +126,7 @@ class Output:
         if layout.legal != "none":
             self._write_legal(at, arrays)
         if layout.debug:
-            state = self._state.arrays | (target.history or {})
+            state = self.state.arrays | (target.history or {})
             arrays["fingerprint"][:] = [
                 self._fingerprint(state, slot) for slot in self._slots[at].tolist()
             ]
@@ -152,13 +148,13 @@ class Output:
         self, at: Index, leaves: list[np.ndarray], layout: Layout, history: Arrays | None = None
     ) -> None:
         if layout.obs == "native":
-            self._pipeline.observations.write(at, leaves, history)
+            self.pipeline.observations.write(at, leaves, history)
             return
         wide = [
             self.reuse(f"wide{index}", leaf.shape, np.dtype(space.dtype))
             for index, (leaf, space) in enumerate(zip(leaves, self._leaves, strict=True))
         ]
-        self._pipeline.observations.write(at, wide, history)
+        self.pipeline.observations.write(at, wide, history)
         for leaf, values in zip(leaves, wide, strict=True):
             if values.size and (values.min() < _INT16.min or values.max() > _INT16.max):
                 outside = (values < _INT16.min) | (values > _INT16.max)
@@ -167,7 +163,7 @@ class Output:
             np.copyto(leaf, values, casting="unsafe")
 
     def _write_legal(self, at: Index, arrays: Arrays) -> None:
-        pipeline, count = self._pipeline, len(arrays["reward"])
+        pipeline, count = self.pipeline, len(arrays["reward"])
         actions = rows.masked_actions(pipeline.actions.space)
         legal = pipeline.observations.mask
         mask = np.broadcast_to(True, (count, actions)) if legal is None else legal[at]
@@ -181,7 +177,7 @@ class Output:
             arrays["legal_meta"][: len(ids)] = meta[self._slots[at][places], ids]
 
     def _fingerprint(self, state: Arrays, slot: int) -> np.uint64:
-        digest = hashlib.blake2b(self._pipeline.checks[slot].tobytes(), digest_size=8)
+        digest = hashlib.blake2b(self.pipeline.checks[slot].tobytes(), digest_size=8)
         for name in sorted(state):
             digest.update(state[name][slot].tobytes())
         return np.uint64(int.from_bytes(digest.digest(), "little"))
@@ -208,8 +204,8 @@ class Output:
         }
         forms |= {"reward": ((count,), np.float64), "error_code": ((count,), np.uint8)}
         forms |= {"terminated": ((count,), np.bool_), "truncated": ((count,), np.bool_)}
-        actions = rows.masked_actions(self._pipeline.actions.space)
-        meta = self._pipeline.observations.action_meta
+        actions = rows.masked_actions(self.pipeline.actions.space)
+        meta = self.pipeline.observations.action_meta
         if layout.legal != "none" and not actions:
             raise UsageError(
                 "Legal actions need a Discrete action space. Use Layout(legal='none')."

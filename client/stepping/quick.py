@@ -13,7 +13,6 @@ from envwire.client.preprocessing.pipeline import Pipeline
 from envwire.client.preprocessing.pipeline_struct import make_pipeline_struct
 from envwire.client.state.env_state import EnvState
 from envwire.client.state.selection import Selection
-from envwire.client.state.settings import PoolSettings
 from envwire.client.stepping.delivery import Delivery
 from envwire.client.stepping.engine import Engine
 from envwire.native.settings import fallback_reason
@@ -29,21 +28,16 @@ class QuickSteps:
     """Each method may decline, having changed nothing. `Episodes` then does the same in numpy."""
 
     def __init__(
-        self,
-        engine: Engine,
-        state: EnvState,
-        pipeline: Pipeline,
-        settings: PoolSettings,
-        doing: np.ndarray,
+        self, engine: Engine, state: EnvState, pipeline: Pipeline, doing: np.ndarray
     ) -> None:
         self._engine, self._mailboxes = engine, engine.mailboxes
-        self._wanted = settings.preprocess_at != "client"
+        self._wanted = engine.settings.preprocess_at != "client"
         # The compiled pipeline knows nothing of seats: for them it only writes tasks.
         has_seats = engine.schema.seat_names is not None
         self.delivery = None if has_seats else Delivery(engine, state, pipeline.observations)
         mailboxes = engine.mailboxes
         self._delivered = mailboxes.delivered if mailboxes else np.zeros(state.count, np.bool_)
-        autoresets = settings.autoreset_mode is not AutoresetMode.DISABLED
+        autoresets = engine.settings.autoreset_mode is not AutoresetMode.DISABLED
         more = {"doing": doing, "delivered": self._delivered}
         self._struct = struct = make_pipeline_struct(
             state, pipeline, engine.latest_rows, more, autoresets

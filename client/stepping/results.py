@@ -43,13 +43,9 @@ class ResultBuilder:
     """One call's results for `rows`. The masks in `info` mark the envs that were `asked`."""
 
     def __init__(
-        self,
-        parts: tuple[EnvState, Pipeline, Output],
-        target: Target,
-        rows: Selection,
-        asked: Selection | None = None,
+        self, output: Output, target: Target, rows: Selection, asked: Selection | None = None
     ) -> None:
-        self._state, self._pipeline, self._output = parts
+        self._state, self._pipeline, self._output = output.state, output.pipeline, output
         self._target, self.rows = target, rows
         self._mask = self._array("_", (len(rows),), np.dtype(np.bool_))
         self._mask[:] = asked is None

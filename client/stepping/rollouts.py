@@ -22,11 +22,11 @@ class Played(NamedTuple):
 
 class Rollouts:
     def __init__(
-        self, engine: Engine, state: EnvState, pipeline: Pipeline, episodes: Episodes, refuses: bool
+        self, engine: Engine, state: EnvState, pipeline: Pipeline, episodes: Episodes
     ) -> None:
         """If it `refuses` illegal actions, an env also stops at one."""
         self._engine, self._state, self._pipeline = engine, state, pipeline
-        self._episodes, self._refuses = episodes, refuses
+        self._episodes, self._refuses = episodes, engine.settings.illegal_action == "refuse"
 
     def play(self, chosen: Selection, actions: list[np.ndarray]) -> Played:
         """`actions` are shaped (steps, ascending envs, ...)."""

@@ -5,7 +5,7 @@ import logging
 import re
 import signal
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -14,18 +14,21 @@ from envwire.protocol.errors import UsageError
 from envwire.system import host
 
 if TYPE_CHECKING:
-    from envwire.server.settings import ServerSettings
+    from envwire.protocol.keys import Keys
+    from envwire.workers.backends.catalog import Catalog
+
+_LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
 
 Option = typer.Option
+Names = list[str] | None  # A flag that may be repeated.
 Imports = Annotated[
-    list[str] | None, Option("--import", help="Import this module first, to register its envs.")
+    Names, Option("--import", help="Import this module first, to register its envs.")
 ]
 Options = Annotated[
-    list[str] | None,
-    Option(help="A keyword of Gymnasium envs, or reset option, that clients may set."),
+    Names, Option(help="A keyword of Gymnasium envs, or reset option, that clients may set.")
 ]
 Attributes = Annotated[
-    list[str] | None, Option(help="An attribute or method of Gymnasium envs that clients may use.")
+    Names, Option(help="An attribute or method of Gymnasium envs that clients may use.")
 ]
 State = Annotated[
     bool,
@@ -43,7 +46,7 @@ def serve(
         str | None, Option(help="tcp://HOST:PORT or ipc://PATH. Default: a socket private to you.")
     ] = None,
     allow: Annotated[
-        list[str] | None,
+        Names,
         Option(help="What to serve: a game, ROM path or Gymnasium id. Default: atari and mock."),
     ] = None,
     imports: Imports = None,
@@ -64,16 +67,11 @@ def serve(
 ) -> None:
     """Run a daemon that gives each connecting pool its own workers."""
     from envwire.server import daemon
+    from envwire.server.settings import ServerSettings
     from envwire.system import folders
 
-    settings = _settings(
-        allow,
-        imports,
-        allow_option,
-        allow_attribute,
-        allow_state,
-        key,
-        allow_client,
+    logging.basicConfig(level=logging.INFO, format=_LOG_FORMAT)
+    settings = ServerSettings(
         address=parse_address(bind) if bind is not None else folders.default_address(),
         insecure=insecure,
         worker_ports=None if worker_ports is None else _port_range(worker_ports),
@@ -82,6 +80,8 @@ def serve(
         max_worker_memory_mib=max_worker_memory,
         metrics=None if metrics is None else _metrics_address(metrics),
         drain_timeout_s=drain_timeout,
+        keys=_keys(key, allow_client),
+        catalog=_catalog(allow, imports, allow_option, allow_attribute, allow_state),
     )
     daemon.serve(settings, _announce)
 
@@ -100,20 +100,17 @@ def worker(
     max_worker_memory: MaxMemory = 2048,
 ) -> None:
     """Run one worker as a daemon, for one pool at a time."""
+    from envwire.server.settings import ServerSettings
     from envwire.server.standalone import standalone_worker
 
-    settings = _settings(
-        [game],
-        imports,
-        allow_option,
-        allow_attribute,
-        allow_state,
-        key,
-        allow_client,
+    logging.basicConfig(level=logging.INFO, format=_LOG_FORMAT)
+    settings = ServerSettings(
         address=parse_address(bind),
         insecure=insecure,
         max_envs=max_envs,
         max_worker_memory_mib=max_worker_memory,
+        keys=_keys(key, allow_client),
+        catalog=_catalog([game], imports, allow_option, allow_attribute, allow_state),
     )
     with standalone_worker(game, settings) as (running, address):
         if settings.worker_memory_bytes is not None:
@@ -124,23 +121,19 @@ def worker(
         running.run()
 
 
-def _settings(
-    allow: list[str] | None,
-    imports: list[str] | None,
-    options: list[str] | None,
-    attributes: list[str] | None,
-    state: bool,
-    key: Path | None,
-    clients: list[Path] | None,
-    **others: Any,
-) -> "ServerSettings":
+def _keys(key: Path | None, clients: list[Path] | None) -> "Keys | None":
     from envwire.protocol.keys import load_keys
-    from envwire.server.settings import ServerSettings
-    from envwire.workers.backends.catalog import Catalog
 
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     if (key is None) != (not clients):
         raise UsageError("--key and --allow-client go together. `envwire keygen` makes both kinds.")
+    return None if key is None else load_keys(key, list(clients or ()))
+
+
+def _catalog(
+    allow: Names, imports: Names, options: Names, attributes: Names, state: bool
+) -> "Catalog":
+    from envwire.workers.backends.catalog import Catalog
+
     catalog = Catalog(
         envs=tuple(allow or Catalog().envs),
         options=tuple(options or ()),
@@ -150,8 +143,7 @@ def _settings(
     )
     catalog.import_modules()
     catalog.check()
-    keys = None if key is None else load_keys(key, list(clients or ()))
-    return ServerSettings(catalog=catalog, keys=keys, **others)
+    return catalog
 
 
 def _port_range(text: str) -> range:

@@ -57,11 +57,9 @@ class TaskForm:
     def __init__(self, action_space: spaces.Space, seats: int | None, frames: int | None) -> None:
         self.frames = frames
         space = spaces.seated(action_space, seats) if seats else action_space
-        self._leaves: list[tuple[np.dtype[Any], tuple[int, ...]]] = (
-            [(np.dtype(np.uint8), (frames,))]
-            if frames
-            else [_form_of(leaf) for leaf in spaces.leaves(space)]
-        )
+        self._leaves = [_form_of(leaf) for leaf in spaces.leaves(space)]
+        if frames:
+            self._leaves = [(np.dtype(np.uint8), (frames,))]
         self._names = [f"action{index}" for index in range(len(self._leaves))]
         self._float_leaves = [at for at, each in enumerate(self._leaves) if each[0].kind == "f"]
         self.action_bytes = 2 * frames if frames else self._action(_WIDEST_FLOAT).itemsize

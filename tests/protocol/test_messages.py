@@ -1,7 +1,6 @@
 """The names and bytes that released peers depend on. Add to these; never change them."""
 
 import dataclasses
-import typing
 
 import numpy as np
 import pytest
@@ -116,9 +115,9 @@ def keys_of(kind):
 
 def test_wire_names_are_the_released_ones():
     """A message's class name is its wire type, and its field names are its keys."""
-    messages = typing.get_args(m.Message)
+    messages = m.MESSAGES
     assert {kind.__name__: (kind, keys_of(kind)) for kind in messages} == MESSAGES
-    records = set(filter(dataclasses.is_dataclass, vars(m).values())) - set(messages)
+    records = set(filter(dataclasses.is_dataclass, vars(m).values())) - messages
     assert {kind: keys_of(kind) for kind in records} == RECORDS
 
 

@@ -72,10 +72,8 @@ class AleInternals:
         self.tia = ale_layout.Tia.from_address(tia)
 
         screen = ale.getScreen()
-        if (
-            not masks_are_valid(self.mask_offsets())
-            or _read(self.tia.current, screen.size) != screen.tobytes()
-        ):
+        has_masks = masks_are_valid(self.mask_offsets())
+        if not (has_masks and _read(self.tia.current, screen.size) == screen.tobytes()):
             raise unknown_build()
         self.buffers: dict[int, np.ndarray] = {
             address: _view(address, screen.size).reshape(screen.shape)

@@ -21,6 +21,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from envwire.protocol.reduction import MAX_SIDE, Reduction
+
 # A window is the source pixels of one output pixel along one axis: the first one's index, and a
 # weight for each. The `_*_window` functions take the output's index and the axis's two lengths.
 _Window = tuple[int, list[float]]
@@ -63,19 +65,13 @@ class Plan:
 
 @functools.lru_cache(maxsize=32)
 def make_plan(
-    screen_shape: tuple[int, int],
-    height: int,
-    shape: tuple[int, ...],
-    color: str,
-    resize: str,
-    dtype: str,
-    rgb_palette: bytes,
-    gray_palette: bytes,
+    reduction: Reduction, screen_shape: tuple[int, int], rgb_palette: bytes, gray_palette: bytes
 ) -> Plan:
-    """Build a plan from the validated fields of a `Reduction`.
-
-    Only the top `height` rows of the screen are resized, to a frame of the given `shape`.
-    """
+    """Build the plan that reduces screens of this shape and these palettes."""
+    color, resize, dtype = reduction.color, reduction.resize, reduction.dtype
+    shape = reduction.shape(screen_shape)
+    # Only the top `height` rows of the screen are resized.
+    height = min(screen_shape[0], (reduction.size and reduction.rows) or MAX_SIDE)
     width, (out_height, out_width) = screen_shape[1], shape[:2]
     scales = _scale(height, out_height), _scale(width, out_width)
     resizes_uint8 = resize != "bilinear" and color != "luma"

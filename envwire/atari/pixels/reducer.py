@@ -13,7 +13,7 @@ import numpy as np
 from envwire.atari.pixels.plan import Plan, make_plan
 from envwire.native.settings import fallback_reason
 from envwire.protocol.errors import UsageError
-from envwire.protocol.reduction import MAX_SIDE, Reduction, checked_sides
+from envwire.protocol.reduction import Reduction, checked_sides
 
 Reducer = Callable[[np.ndarray, np.ndarray], None]
 _MakeUpdater = Callable[[Plan], Callable[[np.ndarray], np.ndarray]]
@@ -78,16 +78,9 @@ def plan_for(
 ) -> Plan:
     """Validate the arguments of `make_reducer`, and return their (cached) plan."""
     screen_shape = checked_sides("The screen shape", screen_shape)
-    return make_plan(
-        screen_shape,
-        min(screen_shape[0], (reduction.size and reduction.rows) or MAX_SIDE),
-        reduction.shape(screen_shape),
-        reduction.color,
-        reduction.resize,
-        reduction.dtype,
-        _palette_bytes("rgb_palette", rgb_palette, (256, 3)),
-        _palette_bytes("gray_palette", gray_palette, (256,)),
-    )
+    rgb = _palette_bytes("rgb_palette", rgb_palette, (256, 3))
+    gray = _palette_bytes("gray_palette", gray_palette, (256,))
+    return make_plan(reduction, screen_shape, rgb, gray)
 
 
 def warm_up() -> None:

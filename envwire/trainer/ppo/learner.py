@@ -35,6 +35,7 @@ from envwire.trainer.runs.hardware import devices
 from envwire.trainer.runs.hardware.cuda_graphs import CudaGraphs
 from envwire.trainer.runs.hardware.ranks import Ranks
 from envwire.trainer.runs.logs import Logs
+from envwire.trainer.runs.plan import RunPlan
 from envwire.trainer.runs.settings import TrainSettings
 
 # The stopwatch's names for waiting for envs, uploading, choosing actions, and updating.
@@ -272,18 +273,12 @@ class Learner(BaseLearner):
 
     rollout: SingleAgentRollout
 
-    def __init__(
-        self,
-        batches: Batches,
-        settings: TrainSettings,
-        device: torch.device,
-        stacking: DeviceFrameStack | None = None,
-        ranks: Ranks | None = None,
-    ) -> None:
+    def __init__(self, batches: Batches, plan: RunPlan, stacking: DeviceFrameStack | None) -> None:
+        settings, device = plan.settings, plan.device
         space, steps = batches.single_observation_space, settings.rollout_steps
         input_space = stacking.space(space) if stacking else space
         actions = batches.single_action_space
-        super().__init__(input_space, actions, settings, device, ranks, settings.graphs)
+        super().__init__(input_space, actions, settings, device, plan.ranks, settings.graphs)
         self._batches = batches
         self.rollout = SingleAgentRollout(
             batches, self._new_actor(), steps, stacking, device, settings.graphs

@@ -37,15 +37,9 @@ def update(
     are then those of Q(lambda).
     """
     parameters = list(agent.parameters())
-    advantages = estimate_advantages(
-        data.rewards * settings.reward_scale,
-        data.values,
-        data.terminated,
-        data.truncated,
-        data.valid,
-        settings.gamma,
-        settings.gae_lambda,
-    )
+    rewards, gamma = data.rewards * settings.reward_scale, settings.gamma
+    flags = data.terminated, data.truncated, data.valid
+    advantages = estimate_advantages(rewards, data.values, *flags, gamma, settings.gae_lambda)
     returns, epochs = advantages + data.values[:-1], []
     if agent.value_moments is not None:
         agent.value_moments.add(returns.flatten(), data.valid.flatten(), average)

@@ -57,12 +57,9 @@ def run(learner: BaseLearner, task: TrainingTask, folder: Path, ranks: Ranks) ->
                     stop |= counters.steps >= settings.total_steps
                 arrays = learner.arrays()  # Every rank contributes its envs.
                 if logs:
+                    path = folder / FILE_NAME
                     checkpoint = Checkpoint(
-                        path=folder / FILE_NAME,
-                        task=task,
-                        settings=settings,
-                        counters=counters,
-                        arrays=arrays,
+                        path=path, task=task, settings=settings, counters=counters, arrays=arrays
                     )
                     with _writing_to(folder):
                         checkpoint.write()

@@ -26,5 +26,4 @@ def start_ppo(plan: RunPlan) -> Iterator[tuple[Learner, str]]:
         zero_padded = batches.config.get("stack_padding") == "zero"
         stacking = DeviceFrameStack(depth, zero_padded) if depth else None
         kind = OverlappingLearner if settings.overlap else Learner
-        learner = kind(batches, settings, plan.device, stacking, plan.ranks)
-        yield learner, batches.config["identities"][0]
+        yield kind(batches, plan, stacking), batches.config["identities"][0]

@@ -42,6 +42,7 @@ class MultiAgentEnv(gymnasium.Env[Any, Any], abc.ABC):
     too. Subclasses implement `begin` and `play`.
     """
 
+    turn_based: bool
     wrapped: Any = None  # The other library's env that this adapts. Snapshots save its state.
 
     def __init__(

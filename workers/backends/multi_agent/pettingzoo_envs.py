@@ -12,11 +12,11 @@ from envwire.workers.backends.multi_agent.backend import MultiAgentEnv, Turn
 class _PettingZooAdapter(MultiAgentEnv):
     """What both adapters share. Seat i is `possible_agents[i]`."""
 
-    def __init__(self, env: Any, name: str, settings: dict[str, Any], turn_based: bool) -> None:
+    def __init__(self, env: Any, name: str, settings: dict[str, Any]) -> None:
         agents = list(getattr(env, "possible_agents", ()))
         if not agents:
             raise UsageError(f"{name} has no possible_agents. List all that can ever take part.")
-        super().__init__(name, settings, [str(agent) for agent in agents], turn_based)
+        super().__init__(name, settings, [str(agent) for agent in agents], self.turn_based)
         both = [(env.observation_space(agent), env.action_space(agent)) for agent in agents]
         if any(each != both[0] for each in both):
             raise UsageError(
@@ -57,8 +57,7 @@ class _PettingZooAdapter(MultiAgentEnv):
 class ParallelEnvAdapter(_PettingZooAdapter):
     """For a ParallelEnv, in which all live agents act in each step."""
 
-    def __init__(self, env: Any, name: str, settings: dict[str, Any]) -> None:
-        super().__init__(env, name, settings, turn_based=False)
+    turn_based = False
 
     def begin(self, seed: int | None, options: dict[str, Any] | None) -> Turn:
         obs, infos = self._reset(seed, options)
@@ -91,8 +90,7 @@ class AECEnvAdapter(_PettingZooAdapter):
     calls itself.
     """
 
-    def __init__(self, env: Any, name: str, settings: dict[str, Any]) -> None:
-        super().__init__(env, name, settings, turn_based=True)
+    turn_based = True
 
     def begin(self, seed: int | None, options: dict[str, Any] | None) -> Turn:
         self._reset(seed, options)

@@ -118,10 +118,8 @@ def write(game: Game, state: State) -> bytes:
 def _state_of(game: Game, parts: AleParts) -> State:
     """Validate ALE's parts, and convert them to a console's state."""
     fields, twister = ale_fields.unpack(game, parts.saved)
-    if not _stays_on_screen(game, fields, parts) or parts[:2] != (
-        fields["mode"],
-        fields["difficulty"],
-    ):
+    choices = fields["mode"], fields["difficulty"]
+    if not _stays_on_screen(game, fields, parts) or parts[:2] != choices:
         raise out_of_range()
     fields |= {"half_drawn": parts.half_drawn, "grayed": parts.grayed, "cursor": parts.cursor}
     fields |= {f"mask{index}": offset for index, offset in enumerate(parts.masks)}

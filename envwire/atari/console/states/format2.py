@@ -97,9 +97,8 @@ def read(game: Game, stored: bytes) -> State:
 
 
 def _screen(tail: bytes, covered: int, action: int, frame_starts: bytes, at: int) -> Screen:
-    return Screen(
-        tail, covered, action, Machine.from_buffer_copy(frame_starts, at) if covered else None
-    )
+    frame_start = Machine.from_buffer_copy(frame_starts, at) if covered else None
+    return Screen(tail, covered, action, frame_start)
 
 
 def _inflate(compressed: bytes, size: int) -> bytes:

@@ -59,11 +59,8 @@ def format_of(game: Game, stored: bytes) -> int:
 
 def check_choices(game: Game, machine: Machine, rng_state: RngState) -> None:
     """Raise SnapshotError unless the mode, difficulty and random state are valid for the game."""
-    if not (
-        machine.mode in game.modes
-        and machine.difficulty in (0, *game.difficulties)
-        and rng_state.is_valid(game)
-    ):
+    is_offered = machine.mode in game.modes and machine.difficulty in (0, *game.difficulties)
+    if not (is_offered and rng_state.is_valid(game)):
         raise out_of_range()
 
 
