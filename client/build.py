@@ -40,6 +40,7 @@ from envwire.protocol import messages as m
 from envwire.protocol.errors import FaultWarning, UsageError, UsageTypeError
 from envwire.system import machine
 
+_PACKAGES = ("envwire", "ale-py", "gymnasium", "numpy")  # A pool's config has their versions.
 _FILES_PER_WORKER = 3  # Its connection, its wakeup fd, and a connection being replaced.
 
 
@@ -117,9 +118,7 @@ def build_core(
         **render,
         "machine_code": in_client,
         "workers": [_describe(worker) for worker in workers],
-        "versions": {
-            name: machine.version_of(name) for name in ("envwire", "ale-py", "gymnasium", "numpy")
-        }
+        "versions": {name: machine.version_of(name) for name in _PACKAGES}
         | {"protocol": limits.PROTOCOL_VERSION, "servers": [s.welcome.software for s in servers]},
     }
     config = json.loads(json.dumps(config, default=_as_json, skipkeys=True))

@@ -40,9 +40,8 @@ def log_fallbacks(client_reason: str | None, workers: list[WorkerHandle]) -> Non
     """Log one line for the client and all its workers, if any of them has fallen back."""
     places: dict[str, list[str]] = {client_reason: ["this process"]} if client_reason else {}
     slow = [worker for worker in workers if worker.schema.fallback_reason]
-    for reason, host in dict.fromkeys(
-        (worker.schema.fallback_reason or "", worker.server.address.host) for worker in slow
-    ):
+    reasons = ((each.schema.fallback_reason or "", each.server.address.host) for each in slow)
+    for reason, host in dict.fromkeys(reasons):
         places.setdefault(reason, []).append(f"the workers on {host or 'this host'}")
     if SWITCHED_OFF in places and fallback_reason() == SWITCHED_OFF:
         del places[SWITCHED_OFF]  # The user switched machine code off on purpose.

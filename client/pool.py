@@ -299,7 +299,7 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
 
     def _finish_rollout(self, builder: ResultBuilder, played: Played, with_ids: bool) -> StepResult:
         builder.add_transition()
-        builder.add("steps", played.steps)
+        builder.add({"steps": played.steps})
         obs, _, terminated, truncated, info = self._complete(builder, played.infos, with_ids)
         return obs, played.rewards[:, builder.rows.rows], terminated, truncated, info
 
@@ -629,7 +629,7 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         new_seeds = None if seeds is None else chosen.sort(seeds_for(seeds, len(chosen)))
         builder = ResultBuilder(self._output, self._output.target(out, len(chosen)), chosen)
         played, handles = self._branching.branch(chosen, sources, new_seeds, leaves)
-        builder.add("state", handles)
+        builder.add({"state": handles})
         return self._finish_rollout(builder, played, env_ids is not None)
 
     def drop_states(self, states: ArrayLike) -> None:

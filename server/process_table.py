@@ -89,9 +89,8 @@ class ProcessTable:
     def exits(self) -> dict[int, int]:
         """Return the exit codes of the workers that have died but were not yet passed to `end`."""
         self.reap()
-        return {
-            p: each.exit_code for p, each in self._workers.items() if each.exit_code is not None
-        }
+        codes = {pid: each.exit_code for pid, each in self._workers.items()}
+        return {pid: code for pid, code in codes.items() if code is not None}
 
     def reap(self) -> bool:
         """Clean up after all children that have died. Say whether any child is left."""

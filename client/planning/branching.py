@@ -36,9 +36,8 @@ class Branching:
     def __init__(self, core: PoolCore) -> None:
         self._core, engine = core, core.engine
         self.kept = KeptStates(core.state)
-        traits = [
-            (e.identity, repr(s)) for e, s in zip(engine.envs, core.pipeline.settings, strict=True)
-        ]
+        pairs = zip(engine.envs, core.pipeline.settings, strict=True)
+        traits = [(env.identity, repr(settings)) for env, settings in pairs]
         numbers = {each: number for number, each in enumerate(traits)}
         # A state can be restored into any slot of the same kind: the same env and settings.
         self._kind_of_slot = np.array([numbers[each] for each in traits])

@@ -16,7 +16,7 @@ from envwire.client.stepping.engine import Engine
 from envwire.protocol import messages as m
 from envwire.protocol import rows, spaces
 from envwire.protocol.errors import UsageError
-from envwire.steppath.ring import Batch, BlockLayout, Ring
+from envwire.steppath.ring import BlockLayout, Ring
 from envwire.steppath.stacking import stacking_for
 
 log = logging.getLogger("envwire.client")
@@ -76,9 +76,8 @@ class Delivery:
             batch_rows=batch_rows,
         )
         memory = [np.frombuffer(pages, np.uint8) for pages in (state.history, ring.pages.whole)]
-        self._stacking = stacking_for(
-            self._plan, self._engine.latest_rows.row, state.count, *memory
-        )
+        row = self._engine.latest_rows.row
+        self._stacking = stacking_for(self._plan, row, state.count, *memory)
         self.stacking = ctypes.addressof(self._stacking)
         self._attached, self._ring = False, ring
         return ring
@@ -106,10 +105,6 @@ class Delivery:
             self._ring.retire()
         self._ring = None
         vars(self).pop("_stacking", None)
-
-    def lend(self, rows: int) -> Batch | None:
-        """Return a batch for so many envs, unless the caller keeps them all."""
-        return self.ring().lend(rows)
 
     def attach(self) -> Ring:
         """Return the ring, once the workers have been sent it and the history."""

@@ -127,9 +127,8 @@ class Output:
             self._write_legal(at, arrays)
         if layout.debug:
             state = self.state.arrays | (target.history or {})
-            arrays["fingerprint"][:] = [
-                self._fingerprint(state, slot) for slot in self._slots[at].tolist()
-            ]
+            slots = self._slots[at].tolist()
+            arrays["fingerprint"][:] = [self._fingerprint(state, slot) for slot in slots]
         return spaces.join(self._space, iter(self._read(leaves)))
 
     def _read(self, leaves: list[np.ndarray]) -> list[Any]:

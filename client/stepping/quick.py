@@ -58,7 +58,7 @@ class QuickSteps:
 
     def lend(self, chosen: Selection) -> Batch | None:
         """Return a batch for `begin` and `absorb` to fill."""
-        return self.delivery.lend(chosen.count) if self.code and self.delivery else None
+        return self.delivery.ring().lend(chosen.count) if self.code and self.delivery else None
 
     @property
     def _shared_delivery(self) -> Delivery | None:

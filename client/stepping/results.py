@@ -59,7 +59,7 @@ class ResultBuilder:
         """Take the reward, flags and faults, before a same-step reset clears them."""
         at, arrays = self.rows.rows, self._target.arrays
         self._output.write_transition(at, self._target)
-        self._add(self._pipeline.transition_info())
+        self.add(self._pipeline.transition_info())
         self.info["error_code"], self.info["_error_code"] = arrays["error_code"], self._mask
         add_fault_ids(self.info, self._state, at)
 
@@ -95,7 +95,7 @@ class ResultBuilder:
         """Add all that belongs to the observation, and return the observation."""
         at, arrays = self.rows.rows, self._target.arrays
         obs = self._output.write_observation(at, self._target)
-        self._add(self._pipeline.state_info())
+        self.add(self._pipeline.state_info())
         info = self.info
         add_games(info, self._pipeline, at)
         for name in ("legal_mask", "fingerprint"):
@@ -113,10 +113,7 @@ class ResultBuilder:
             self.info = self._batch(renamed) | info
         return obs
 
-    def add(self, name: str, values: np.ndarray) -> None:
-        self._add({name: values})
-
-    def _add(self, whole: dict[str, np.ndarray]) -> None:
+    def add(self, whole: dict[str, np.ndarray]) -> None:
         at, info, fresh = self.rows.rows, self.info, self._target.fresh
         for name, values in whole.items():
             if fresh:

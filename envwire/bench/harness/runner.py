@@ -125,8 +125,6 @@ class Runner:
         if len(candidates) == 1:
             return next(iter(candidates))
         seconds = self.settings.slice_s / 2
-        cases = {
-            variant: functools.partial(each.play, seconds) for variant, each in candidates.items()
-        }
+        cases = {name: functools.partial(each.play, seconds) for name, each in candidates.items()}
         trial = interleave(cases, min(_TRIAL_ROUNDS, self.settings.slices))
         return max(trial, key=lambda variant: figures.rate(trial[variant]).value)

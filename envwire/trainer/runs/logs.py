@@ -58,11 +58,8 @@ class Logs:
 
     def add(self, row: dict[str, Any]) -> None:
         self._progress.add(row)
-        scalars = {
-            name.replace("share_", "share/"): value
-            for name, value in row.items()
-            if value is not None and name != "steps"
-        }
+        known = {name: each for name, each in row.items() if each is not None and name != "steps"}
+        scalars = {name.replace("share_", "share/"): value for name, value in known.items()}
         self.events.add(scalars, row["steps"])
         self._curve.append((row["steps"], row[self.column]))
 

@@ -52,11 +52,9 @@ def from_checkpoint(checkpoint: Checkpoint) -> tuple[SelfPlaySettings, Opponents
             f"The checkpoint {str(checkpoint.path)!r} has self-play format {version!r:.20}, and "
             f"this envwire reads {FORMAT}. Upgrade envwire."
         )
-    shapes = {  # Every past version must have the agent's arrays.
-        name.removeprefix(f"{keys.AGENT}/"): array.shape
-        for name, array in checkpoint.arrays.items()
-        if name.startswith(f"{keys.AGENT}/")
-    }
+    # Every past version must have the agent's arrays.
+    agent, arrays = f"{keys.AGENT}/", checkpoint.arrays.items()
+    shapes = {name.removeprefix(agent): a.shape for name, a in arrays if name.startswith(agent)}
     for each in members:
         opponents.members[each.version] = each
         opponents.weights[each.version] = {
