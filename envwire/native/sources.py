@@ -11,7 +11,7 @@ import importlib.util
 import re
 from pathlib import Path
 
-# Captures X in "from envwire.X", "import envwire.X" and "from envwire import X". The keyword is
+# Captures the subpackage that an import statement names. The keyword, "from" or "import", is
 # checked by a lookbehind, because a pattern that starts with a literal is much faster.
 _IMPORT = re.compile(rb"envwire(?<=(?:from|port) envwire)(?:\.| import )(\w+)")
 

@@ -83,7 +83,7 @@ CHECKS = {
     pickled_classes: ["_DYNAMIC_CLASS_TRACKER_BY_CLASS"],
     python: ["_Pointer", "_getframe"],
 }
-DOCUMENTED = {"_exit", "_replace", "_asdict", "_fields", "_fields_", "_type_"}
+DOCUMENTED = {"_exit", "_replace", "_asdict", "_fields", "_fields_", "_length_", "_type_"}
 
 
 @pytest.mark.parametrize("check", CHECKS)

@@ -76,7 +76,6 @@ def test_workers_that_die_together_each_find_their_standby(make, checkpoints_oft
         assert not info["error_code"].any()
 
 
-@pytest.mark.parametrize("with_keys", [False, True])
 class Fading(Hidden):
     render_mode = "rgb_array"
 
@@ -93,6 +92,7 @@ def test_what_rendering_has_changed_survives_a_kill(make):
     assert pool.render()[0].max() == 3
 
 
+@pytest.mark.parametrize("with_keys", [False, True])
 def test_a_daemon_has_standbys_too(monkeypatch, checkpoints_often, tmp_path, with_keys):
     monkeypatch.setenv("PYTHONPATH", str(SUPPORT), prepend=os.pathsep)
     flags, keys = ["--import", "hidden_state", "--allow", "Opaque-v0"], {}

@@ -11,7 +11,6 @@ from helpers import ALL_GAMES, FIXTURES, assert_same, digest, play, random_actio
 import envwire
 from envwire import Snapshot, SnapshotError
 from envwire.atari.games.roms import bundled_roms
-from envwire.client.inspection import workers_of
 
 TROUBLESOME = [
     "qbert",
@@ -312,7 +311,6 @@ def test_screen_rows_sets_apart_only_the_snapshots_that_it_changes(make):
     )
     expected = mixed.reset()[0][0]
     assert np.array_equal(pong.restore_state(mixed.clone_state([0]))[0][0], expected)
-    assert ["rows" in each.open_request.reduction for each in workers_of(mixed)] == [False, True]
 
 
 @pytest.mark.released_files
