@@ -215,7 +215,7 @@ class Branch:
     targets: np.ndarray  # For each env, the index of the state buffer to clone to.
     playing: np.ndarray  # False for an env that is only restored and cloned.
     actions: np.ndarray  # (envs, steps, frames)
-    life_loss_floor: int | None = None
+    life_loss_floor: int | None = None  # As in Rollout.
 
 
 @dataclass(slots=True, kw_only=True)

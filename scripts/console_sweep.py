@@ -1,4 +1,6 @@
-"""Compare the console with ALE in all games: in long random play, every mode, and late states.
+"""Compare the console with ALE in all games.
+
+The comparison covers long random play, every mode, and hard-to-reach states that `search` finds.
 
     python scripts/console_sweep.py [GAME...]
 

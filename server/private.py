@@ -107,7 +107,7 @@ class PrivateServer:
         if (process := self._process) is None:
             return None
         process.terminate()
-        process.send_signal(signal.SIGCONT)
+        process.send_signal(signal.SIGCONT)  # A stopped process handles SIGTERM only once resumed.
         try:
             return process.wait(_EXIT_TIMEOUT_S)
         except subprocess.TimeoutExpired:
@@ -141,10 +141,10 @@ def main() -> None:
     settings = ServerSettings(
         address=bind,
         keys=keys,
-        catalog=Catalog(trusting=True, factories=factories),
+        catalog=Catalog(trusting=True, factories=factories),  # The owner may ask for any env.
         max_envs=limits.MAX_ENVS_PER_POOL,
         max_sessions=2,
-        max_worker_memory_mib=0,
+        max_worker_memory_mib=0,  # No limit.
         drain_timeout_s=0,
         owner=owner_pid,
     )

@@ -98,7 +98,7 @@ class Template:
         could, the workers' process groups are also killed from here.
         """
         self._pipe.close()
-        os.kill(self.pid, signal.SIGCONT)
+        os.kill(self.pid, signal.SIGCONT)  # If it was stopped, it must resume in order to exit.
         deadline = time.monotonic() + _EXIT_TIMEOUT_S
         while not os.waitpid(self.pid, os.WNOHANG)[0]:
             if time.monotonic() > deadline:

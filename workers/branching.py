@@ -33,6 +33,7 @@ class Brancher:
         self._backends, self._batched, self._latest = backends, batched, latest
 
     def restore(self, envs: np.ndarray, buffers: np.ndarray, indices: np.ndarray) -> None:
+        # The fast path returns the positions that it could not handle, here and in `clone`.
         for position in self._batched.restore(envs, buffers, indices):
             state = buffer_format.read(buffers[indices[position]]).tobytes()
             self._backends[envs[position]].restore_without_observation(state, None)
@@ -56,7 +57,11 @@ class Brancher:
     def _play(
         self, request: m.Branch, envs: np.ndarray, codes: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the rows, uint8 (steps, envs, row size), and how many steps each env played."""
+        """Return the rows, uint8 (steps, envs, row size), and how many steps each env played.
+
+        `codes` holds the ALE action of each frame, shaped (envs, steps, frames). An env stops at
+        its game's end, or at a lost life that leaves at least `request.life_loss_floor` lives.
+        """
         latest, fields, floor = self._latest, self._latest.fields, request.life_loss_floor
         trace = np.zeros((codes.shape[1], len(envs), latest.row.itemsize), np.uint8)
         steps, playing = np.zeros(len(envs), np.int64), np.flatnonzero(request.playing)

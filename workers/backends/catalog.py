@@ -35,8 +35,8 @@ def _weiss(spec: EnvSpec, request: Open, permissions: Permissions) -> Backend:
 
 
 def _multi_agent_weiss(spec: EnvSpec, request: Open, permissions: Permissions) -> Backend:
-    game, most_steps = weiss.weiss_game(spec.options)
-    return MultiAgentBackend(MultiAgentWeiss(game), request.illegal_action, most_steps)
+    game, max_steps = weiss.weiss_game(spec.options)
+    return MultiAgentBackend(MultiAgentWeiss(game), request.illegal_action, max_steps)
 
 
 # Builders for envs that neither Gymnasium's nor PettingZoo's registry knows, by the kind and name

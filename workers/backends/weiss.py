@@ -33,8 +33,8 @@ _OPTIONS = (*_DECKS, *_RULES, "db_path", "max_episode_steps", "render_mode")
 
 def make_weiss(**options: Any) -> gymnasium.Env[Any, Any]:
     """Return one game as a Gymnasium env. `db_path` is the only option that names a file."""
-    game, most_steps = weiss_game(options)
-    return game if most_steps is None else TimeLimit(game, most_steps)
+    game, max_steps = weiss_game(options)
+    return game if max_steps is None else TimeLimit(game, max_steps)
 
 
 def weiss_game(options: dict[str, Any]) -> tuple[WeissEnv, int | None]:
@@ -43,8 +43,8 @@ def weiss_game(options: dict[str, Any]) -> tuple[WeissEnv, int | None]:
     options = {name: value for name, value in options.items() if value is not None}
     for name in options.keys() & {*_COUNTS, "max_episode_steps"}:
         options[name] = checks.integer(name, options[name], 1, 2**32 - 1)
-    most_steps = options.pop("max_episode_steps", None)
-    return WeissEnv(options.pop("render_mode", None), options), most_steps
+    max_steps = options.pop("max_episode_steps", None)
+    return WeissEnv(options.pop("render_mode", None), options), max_steps
 
 
 class WeissEnv(gymnasium.Env[Any, Any]):

@@ -5,8 +5,12 @@ state's length as an int64, then the back end's episode counters, then a state i
 `states.format2`).
 
 The code gives the same bytes as the back end's `clone` and `restore` in Python, but handles only
-the common case: a state with no raw pixels and no stored random generator. For any other state it
-reports failure, and the caller falls back to Python.
+the common case: both screens can be redrawn by replaying a frame (their `Screen.tail` is empty),
+and the state stores no random generator. For any other state it reports failure, and the caller
+falls back to Python.
+
+A screen's `covered` is the number of pixels that its frame drew. The `twister_*` fields describe
+ALE's random generator, a Mersenne Twister, and `digest` is the ROM's MD5.
 """
 
 from __future__ import annotations
@@ -87,7 +91,7 @@ def _for_all(per_env: Callable[[View, View], Value], table: Value, *arrays: Valu
 
 @subroutine
 def _save(env: View, state: View) -> Int:
-    """Clone one env. Return 1, or 0 if its state has raw pixels or a random generator."""
+    """Clone one env. Return 1, or 0 if its state must store pixels or a random generator."""
     console, episode, end = env.console[0], env.episode[0], Variables(at=_FRAME_STARTS_AT)
     with when(console.has_env_rng != 0, likely=False):
         ret(0)
@@ -151,7 +155,7 @@ def _load(env: View, state: View) -> Int:
             memset(frame_buffer.pixels.offset(covered), 0, size - covered)
             row_keys = frame_buffer.pixels.offset(SCREEN_BYTES)
             memset(row_keys, 0, SCREEN_BYTES // WIDTH * ROW_KEY_BYTES)
-            console.canvas.first = NULL
+            console.canvas.first = NULL  # Forces the next reduction to redo every pixel.
     over = state.over != 0
     frame, action, running = state.frame, state.action, ~over
     episode.frame, episode.over, episode.action, episode.running = frame, over, action, running

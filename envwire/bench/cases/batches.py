@@ -25,7 +25,7 @@ def measure(runner: Runner) -> Section:
         section.group = f"{settings.game}, {settings.num_envs} envs"
         starts: dict[str, Start] = {
             "the pool": partial(envwire_player, settings, **_AS_IN_TRAINING),
-            "its halves in turn": partial(envwire_player, settings, True, **_AS_IN_TRAINING),
+            "its halves in turn": partial(envwire_player, settings, halves=True, **_AS_IN_TRAINING),
             "batches": partial(_Consumer, settings),
         }
         runner.compare(starts, section)

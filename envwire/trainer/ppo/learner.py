@@ -108,6 +108,7 @@ class BaseLearner:
             devices.keep_freed_memory()
         self.interface = interface_of(input_space, actions)
         self.agent = new_agent(input_space, actions, settings, device)
+        # Make every rank start from the same weights.
         self._ranks.average([weights.data for weights in self.agent.parameters()])
         self._optimizer = torch.optim.Adam(self.agent.parameters(), eps=1e-5, fused=True)
         self._generator = torch.Generator(device)
@@ -139,7 +140,7 @@ class BaseLearner:
         """
         settings = self.settings
         done = self.counters.steps / settings.total_steps
-        if not settings.target_kl:
+        if not settings.target_kl:  # With `target_kl`, the update adapts the rate itself.
             self._learning_rate.fill_(settings.learning_rate * (1 - done if settings.anneal else 1))
         self._optimizer.param_groups[0]["lr"] = self._learning_rate
         if isinstance(head := self.agent.head, EpsilonGreedy):

@@ -80,14 +80,15 @@ class MultiAgentBackend(GymBackend):
         self,
         env: MultiAgentEnv,
         illegal_action: str,
-        most_steps: int | None = None,
+        max_steps: int | None = None,
         may_set: Callable[[str], bool] = lambda _: False,
     ) -> None:
         assert env.spec is not None
-        env.spec.kwargs.update(seats=env.seat_names, max_episode_steps=most_steps)
+        env.spec.kwargs.update(seats=env.seat_names, max_episode_steps=max_steps)
         ragged.refuse(env.action_space, "A multi-agent pool")
-        self._game, self._most_steps, self._steps = env, most_steps, 0
+        self._game, self._max_steps, self._steps = env, max_steps, 0
         super().__init__(env, "", illegal_action, may_set)
+        # Another library's env may have state that a snapshot cannot save.
         self.seat_names, self.needs_standby = env.seat_names, env.wrapped is not None
         self.description.metadata["turn_based"] = env.turn_based
 
@@ -127,6 +128,7 @@ class MultiAgentBackend(GymBackend):
             illegal = self._illegal(action)
             row["illegal"][:] = False
             row["illegal"][illegal] = True
+            # An illegal action ends the game, unless the first legal action can replace it.
             if illegal and not (self._illegal_action == "replace" and self._mask.any(1).all()):
                 alive = np.flatnonzero(row["alive"]).tolist()
                 return self._finish_turn(Turn(alive=(), acting=(), terminated=alive))
@@ -137,7 +139,7 @@ class MultiAgentBackend(GymBackend):
         space = self.action_space
         by_seat = {seat: spaces.join(space, (part[seat] for part in action)) for seat in acting}
         turn = self._game.play(by_seat)
-        if self._most_steps is not None and self._steps >= self._most_steps:
+        if self._max_steps is not None and self._steps >= self._max_steps:
             turn.truncated, turn.alive, turn.acting = [*turn.truncated, *turn.alive], (), ()
         return self._finish_turn(turn)
 

@@ -36,10 +36,10 @@ def from_name(spec: EnvSpec, request: Open, generation: int, permissions: Permis
         return atari.MultiAgentAtariBackend(MultiAgentEmulator(env.unwrapped), spec.name, request)
     if spec.name == "mock":
         return MultiAgentBackend(MultiAgentMock(spec, generation), request.illegal_action)
-    if (most_steps := options.pop("max_episode_steps", None)) is not None:
-        most_steps = checks.integer("max_episode_steps", most_steps, 1, 2**62)
+    if (max_steps := options.pop("max_episode_steps", None)) is not None:
+        max_steps = checks.integer("max_episode_steps", max_steps, 1, 2**62)
     env = _make(spec.name, options)
-    return from_instance(env, options, request, permissions, spec.name, most_steps)
+    return from_instance(env, options, request, permissions, spec.name, max_steps)
 
 
 def from_instance(
@@ -48,13 +48,13 @@ def from_instance(
     request: Open,
     permissions: Permissions,
     name: str = "",
-    most_steps: int | None = None,
+    max_steps: int | None = None,
 ) -> Backend:
     """Return the back end for a PettingZoo env that has already been made."""
     name = name or str(getattr(env, "metadata", {}).get("name") or type(env.unwrapped).__name__)
     kind = AECEnvAdapter if isinstance(env, _library().AECEnv) else ParallelEnvAdapter
     seated = kind(env, name, dict(options))
-    return MultiAgentBackend(seated, request.illegal_action, most_steps, permissions.may_set)
+    return MultiAgentBackend(seated, request.illegal_action, max_steps, permissions.may_set)
 
 
 def find(name: str) -> tuple[str, Any]:

@@ -32,7 +32,7 @@ class MultiAgentWeiss(MultiAgentEnv):
         obs, reward, terminated, truncated, info = self._game.step(action)
         turn = self._turn(obs, info)
         # weiss-sim's reward is for the seat that moved. The game is zero-sum, so the other seat
-        # gets the negative, except that a timeout penalizes both equally.
+        # gets the negative, except that a truncated game gives both the same reward.
         turn.rewards = {mover: reward, 1 - mover: reward if truncated else 0.0 - reward}
         if terminated or truncated:
             turn.alive = turn.acting = ()
