@@ -143,7 +143,7 @@ def main() -> None:
         keys=keys,
         catalog=Catalog(trusting=True, factories=factories),  # The owner may ask for any env.
         max_envs=limits.MAX_ENVS_PER_POOL,
-        max_sessions=2,
+        max_sessions=2,  # After a lost connection, the pool's old session may not have ended yet.
         max_worker_memory_mib=0,  # No limit.
         drain_timeout_s=0,
         owner=owner_pid,

@@ -15,7 +15,7 @@ def bench(
         list[str] | None,
         Option(
             help="Comma-separated Atari games; `envwire games` lists them. The sections "
-            "throughput, large, single, tcp and games play all of them, and the other sections "
+            "throughput, large, single, tcp, games and planner play all of them, and the others "
             "only the first. Default: pong."
         ),
     ] = None,

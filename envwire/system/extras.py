@@ -26,7 +26,7 @@ def require(extra: str, purpose: str, *modules: str) -> None:
 def remedy(extra: str) -> str:
     """Return a sentence that ends in the command that installs `extra`.
 
-    Asking pip for envwire's extra would not work: envwire is not on a package index, and its checkout
+    Installing the extra by name would not work: envwire is not on a package index, and its checkout
     or wheel may be gone. So the command lists the extra's own packages, which works from any folder
     and does not reinstall envwire.
     """
