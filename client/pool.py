@@ -370,8 +370,8 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
 
         Args:
             seed: An integer, so that env `i` gets `seed + i`, or one seed or None per env. A seeded
-                reset forgets all history. Without a seed, the first reset uses the seed of `make`,
-                and later ones continue the env's random stream.
+                reset does not depend on earlier play. Without a seed, the first reset uses the seed
+                of `make`, and later ones continue the env's random stream.
             options: `{"reset_mask": mask}` resets only the envs where the bool array `mask` is set.
                 Other keys go to Gymnasium envs.
             out: `Buffers` to write the results to, or just an array for the observations.

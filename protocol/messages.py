@@ -33,9 +33,11 @@ UNPOOLED, STOP_AT_LIFE, CAP_AFTER_PROLOGUE, STRENGTHS = CONVENTIONS = (
     "cap_after_prologue",
     "strengths",
 )
-MAX_STRENGTH = 100.0  # The strength of a continuous action that turns a paddle all the way.
+# A continuous action's strength scales how far a frame turns a paddle: 1 is a discrete action's
+# turn, and this is the most that a worker accepts.
+MAX_STRENGTH = 100.0
 MAILBOX = 1  # The version of the mailbox's memory layout.
-MAILBOX_TASKS_PER_ENV = 32  # The capacity of a mailbox's queue.
+MAILBOX_TASKS_PER_ENV = 32  # A mailbox's queue holds this many tasks for each env of its worker.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -110,7 +112,7 @@ class Open:
     reduction: dict[str, Any] = field(default_factory=dict)  # Atari envs: a `Reduction`'s fields.
     extras: list[str] = field(default_factory=list)  # Atari envs: "ram", "screen".
     max_episode_frames: int | None = None
-    illegal_action: str = "allow"
+    illegal_action: str = "allow"  # What to do with an action that the env's mask forbids.
     deltas: bool | None = None  # The worker may send `Result.changes` in place of `Result.rows`.
     emulator: str | None = None  # Atari games only: one of EMULATORS.
     mailbox: int | None = None  # The mailbox version that the client would like to use.
@@ -147,7 +149,7 @@ class Share:
     """
 
     mailbox: int | None = None  # Opened's version, if the memory also holds a mailbox.
-    frames: int | None = None  # Atari envs: the frames in each step that the mailbox carries.
+    frames: int | None = None  # Atari envs: the number of frames in each mailbox step.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -199,7 +201,7 @@ class Rollout:
 
     envs: list[int]
     actions: list[np.ndarray]  # (envs, steps, ...)
-    life_loss_floor: int | None = None  # Also stop at a lost life, if at least this many are left.
+    life_loss_floor: int | None = None  # Also stop at a lost life that leaves at least this many.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -291,7 +293,9 @@ class Result:
     trace: list[np.ndarray] | None = None  # Per env, the row of each step that a rollout played.
     # Delta-encoded `rows`: a bitmap with a bit for each 8-byte word, and the words that changed.
     changes: list[np.ndarray] | None = None
-    played: list[int] | None = None  # In the reply (id 0) to a mailbox's task batch: the envs.
+    # The envs of a mailbox's task batch. A task batch gets a Result (with id 0) only if it has
+    # infos or failures.
+    played: list[int] | None = None
     # For a Branch: how many steps each env played. `trace` is then one array for all envs.
     steps: np.ndarray | None = None
 
@@ -333,7 +337,7 @@ class Error:
 class Order:
     """One worker that a client asks for in Launch."""
 
-    envs: int
+    envs: int  # How many envs the worker will host.
     generation: int = 0
     game: str = ""  # A hint: the server may load this game before it forks.
     reduces: bool = False  # A hint: the server may load the pixel kernel before it forks.

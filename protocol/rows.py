@@ -32,7 +32,9 @@ _COMMON: list[Field] = [
     ("reward", "f8", (SEATS,)),
     ("terminated", "b1", (SEATS,)),
     ("truncated", "b1", (SEATS,)),
-    ("check", "u4", ()),  # A CRC of the env's state: an exact replay gives the same CRC.
+    # A checksum that an exact replay reproduces. It need not cover the env's whole state: for an
+    # Atari env, it is a CRC of the RAM and the frame number.
+    ("check", "u4", ()),
 ]
 _ATARI = [*_COMMON, ("lives", "i4", ()), ("frame_number", "i8", ()), ("action", "u1", (SEATS,))]
 # ATARI_ROW_HEADER writes all of the _ATARI fields in one call, which makes a step measurably

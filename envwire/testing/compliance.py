@@ -91,6 +91,9 @@ class WorkerCompliance:
 
     # Sessions
 
+    # Many tests use `expect_unchanged`. It resets both envs before its block, and afterward checks
+    # that one env (0 by default) still plays as it would have without the block.
+
     def test_reply_echoes_the_generation_and_any_higher_id(self, worker: Probe) -> None:
         worker.last_id = 2**62
         worker.ask(m.Ping())
@@ -232,7 +235,9 @@ class WorkerCompliance:
     def test_refuse_turns_down_exactly_what_the_mask_forbids(self, unopened: Probe) -> None:
         worker = unopened
         worker.open(illegal_action="refuse")
-        with worker.expect_unchanged():  # This also shows that legal actions are accepted.
+        # `expect_unchanged` plays legal actions before and after the block, and so also checks that
+        # those are accepted.
+        with worker.expect_unchanged():
             mask = worker.field("mask", 1)[0] if "mask" in worker.rows.fields else np.ones(0, bool)
             for forbidden in np.flatnonzero(~mask)[:3]:
                 step = worker.step_request()

@@ -1,7 +1,6 @@
 """The Python back end for Atari envs: games on ALE, and the mock.
 
-It defines the rules that `console_backend` implements in compiled code. docs/protocol.md specifies
-them.
+`console_backend` implements the same rules in compiled code. docs/protocol.md specifies them.
 """
 
 from __future__ import annotations

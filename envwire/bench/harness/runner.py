@@ -1,4 +1,8 @@
-"""Starts the contenders, picks each peer's fastest thread setting, and times them."""
+"""Starts the contenders, picks each peer's fastest thread setting, and times them.
+
+A contender is a setup to be timed: envwire, or a peer (another library). Its variants are the
+settings to choose from. A slice is a short timed interval; the contenders' slices alternate.
+"""
 
 from __future__ import annotations
 

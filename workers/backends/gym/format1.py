@@ -33,7 +33,11 @@ def restore(
     native: CloneableEnv | None,
     may_set: Callable[[str], bool],
 ) -> None:
-    """Restore to an env that has had no edits. Raises NotDeterministicError."""
+    """Restore `saved`, from its native state if it has one, and else by replaying its episode.
+
+    The env must have had no edits (`set_attr` or `call`), since a restore cannot undo them.
+    `may_set` tells whether an attribute may be written. Raises NotDeterministicError.
+    """
     name, layers = backend.description.name, layers_of(backend.env)
     if not backend.has_episode:  # Gives the env its generator, and satisfies OrderEnforcing.
         backend.begin(0, None)

@@ -22,6 +22,7 @@ from envwire.native.values import Bool, Int
 class StaticBusProcessor(Processor):
     """A `Processor` that resolves addresses at translation time, from its board and region.
 
+    `Processor.read` and `Processor.write` explain the arguments `possible` and `again`.
     The attributes below describe the instruction that is being translated.
     """
 

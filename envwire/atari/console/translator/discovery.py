@@ -98,7 +98,7 @@ class _Search:
             if is_cartridge(address):
                 region = self._region_of(mapped, address)
                 region.mirrors.add(address // BANK_BYTES)
-                if self._visits[mapped, address] & 1:
+                if self._visits[mapped, address] & 1:  # The interpreter has started here.
                     self._enter(region, address)
         while self._waiting:
             self._follow(*self._waiting.pop())
@@ -132,7 +132,8 @@ class _Search:
         name, accessed = found.opcode.name, found.accessed
         if found.target is not None:
             self._waiting.append((region, found.target))
-            if name in JUMPS:  # After a jump, the interpreter returns to translated code.
+            # The interpreter returns to translated code after a jump, so the target needs an entry.
+            if name in JUMPS:
                 region.entries.add(found.target)
         if (bank := self._bank_chosen(accessed)) is not None:
             self._enter(self._region_of(4 * bank, 0), found.following)
