@@ -18,11 +18,11 @@ from envwire.atari.console.states.state import Screen
 from envwire.atari.games.game import Game
 
 _EMPTY_ROW_KEYS = bytes(SCREEN_BYTES // WIDTH * ROW_KEY_BYTES)
-_STRIDE = SCREEN_BYTES + len(_EMPTY_ROW_KEYS)  # A screen's pixels, then its rows' cache keys.
+_STRIDE = SCREEN_BYTES + len(_EMPTY_ROW_KEYS)  # Pixels, then row cache keys (`chips.painter`).
 
 
 def new_board(game: Game, image: bytes) -> Board:
-    """Return a new board with the game's rules installed, and no translation."""
+    """Return a new board with the game's rules installed. The ROM is not yet translated."""
     board = make_board(game, image)
     scoring.install(game.rules, board)
     return board
@@ -33,7 +33,11 @@ board_of = functools.cache(new_board)
 
 
 class Driver:
-    """Owns one `Console` structure and its three screens: two frame buffers and a spare."""
+    """Owns one `Console` structure and its three screens: two frame buffers and a spare.
+
+    The spare holds a copy of a half-drawn frame for max-pooling, while the next frame continues
+    in the same frame buffer.
+    """
 
     def __init__(self, game: Game, image: bytes) -> None:
         self.game, self.image = game, image

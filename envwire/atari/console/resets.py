@@ -37,7 +37,7 @@ _RESET_VECTOR = (0xFFC, 0xFFD)
 
 
 def power_on(driver: Driver, mode: int, difficulty: int) -> RngState:
-    """Bring a new console to the state that ALE has after `loadROM`, and return its random state.
+    """Bring a new console to the state that ALE has after `loadROM`, and return its `RngState`.
 
     `mode` and `difficulty` take effect at the next reset.
     """
@@ -46,7 +46,9 @@ def power_on(driver: Driver, mode: int, difficulty: int) -> RngState:
     machine.dpc.random, machine.difficulty = 1, game.first_difficulty
     board = driver.board
     driver.plug_in(_probing_board(game, driver.image))
-    _reset_chips(driver, rng.draws_of_reset(game, -2))  # `loadROM` makes resets -2, -1 and 0.
+    # A reset's number selects its random draws. `loadROM` resets the hardware three times, numbered
+    # -2, -1 and 0. Here this call is reset -2, reset -1 is skipped, and `next_game` is reset 0.
+    _reset_chips(driver, rng.draws_of_reset(game, -2))
     driver.hold(NOOP, _WARM_UP_FRAMES, scored=False)
     driver.plug_in(board)
     machine.mode, machine.difficulty = game.default_mode, 0
@@ -59,7 +61,7 @@ def power_on(driver: Driver, mode: int, difficulty: int) -> RngState:
 
 
 def next_game(driver: Driver, rng_state: RngState) -> RngState:
-    """Start a new game as ALE's `reset_game` does, and return the new random state.
+    """Start a new game as ALE's `reset_game` does, and return the new `RngState`.
 
     The RAM survives a reset, so a game may depend on the previous one.
     """
@@ -76,8 +78,8 @@ def next_game(driver: Driver, rng_state: RngState) -> RngState:
     for action in game.opening:
         driver.hold(action, 1)
     for which, buffer in enumerate(driver.console.frame_buffers):
-        # ALE has no action code for Select, so it could not replay this frame from a snapshot. Keep
-        # the frame as pixels instead.
+        # A snapshot stores a frame as the machine and the action that draw it. ALE has no action
+        # code for Select, so it could not redraw this frame. `covered = 0` stores pixels instead.
         if buffer.action == SELECT:
             driver.draw(which)
             buffer.covered = 0
@@ -99,7 +101,7 @@ def _probing_board(game: Game, image: bytes) -> Board:
 
 
 def _reset_chips(driver: Driver, draws: Sequence[int]) -> None:
-    """Reset the CPU, RIOT, TIA and cartridge. `draws` are the reset's random numbers."""
+    """Reset the CPU, RIOT, TIA and cartridge. `draws` comes from `rng.draws_of_reset`."""
     machine, old = driver.machine, driver.machine.tia
     machine.cycle = machine.start_cycle = machine.dpc.music_cycle = 0
     machine.dpc.phase = 0.0

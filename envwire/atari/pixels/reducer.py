@@ -128,7 +128,7 @@ class _NumpyUpdater:
         return self._frame
 
     def _sum_along_rows(self, screens: np.ndarray) -> np.ndarray:
-        """Look up the pooled colors and resize horizontally, to (channels, rows, frame width)."""
+        """Max-pool the screens' colors and resize horizontally, to (channels, rows, width)."""
         plan = self._plan
         pairs = screens[0].astype(np.uint16)
         pairs <<= 8

@@ -54,7 +54,9 @@ def _entry(
     def variants(settings: Settings) -> Variants:
         """Return the variants, or raise `peers.UnavailableError` if the contender cannot run."""
         peers.batch_size(settings, options.get("halves", False))
-        if needs:  # Import before forking, so that a peer's start-up time excludes its import.
+        # Each contender runs in a fork of this process. Importing its library here keeps the import
+        # out of the measured start-up time.
+        if needs:
             peers.require(needs, settings)
         if not threaded:
             return {"": functools.partial(start, settings, **options)}

@@ -37,7 +37,7 @@ class MultiAgentAtariBackend(AtariBackend):
         row["action"][:] = codes[played - 1] * playing
 
     def publish(self) -> None:
-        """`step` has written the row."""
+        """Do nothing: unlike the base class's `step`, this one has already written the row."""
 
     def _write(self, reward: Any, terminated: bool, truncated: bool) -> None:
         row, emulator = self._row, self._emulator

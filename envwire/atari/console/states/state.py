@@ -58,7 +58,7 @@ def format_of(game: Game, stored: bytes) -> int:
 
 
 def check_choices(game: Game, machine: Machine, rng_state: RngState) -> None:
-    """Raise SnapshotError unless the mode, difficulty and random state are valid for the game."""
+    """Raise SnapshotError unless the mode, difficulty and `RngState` are valid for the game."""
     is_offered = machine.mode in game.modes and machine.difficulty in (0, *game.difficulties)
     if not (is_offered and rng_state.is_valid(game)):
         raise out_of_range()
