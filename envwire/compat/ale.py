@@ -189,6 +189,7 @@ class AtariVectorEnv(VectorEnv[Any, Any, Any]):
             # ALE loads the ROM at the first reset and at each seeded one, and restarts its
             # `frame_number`. Loading resets the game once more, so any frames that the game's
             # own reset plays are counted twice.
+            # A FIRE press replaces one of the no-ops, and is played even if none were drawn.
             prologue = max(self._noops[env], self._action_sets.of(env).noops_saved)
             self._earlier_frames[env], self._frames[env] = info["frame_number"][env] - prologue, 0
         self._begin_games(envs, self._frames[envs])

@@ -38,7 +38,8 @@ def memory_bytes(pid: int) -> int:
 def cpu_seconds(pid: int) -> float:
     """Return the CPU time of all threads of a process, or 0 if it is gone."""
     try:
-        return time.clock_gettime((~pid << 3) | 2)  # What clock_getcpuclockid returns.
+        # The argument is the id of the process's CPU clock, as `clock_getcpuclockid` computes it.
+        return time.clock_gettime((~pid << 3) | 2)
     except OSError:
         return 0.0
 
@@ -52,7 +53,10 @@ def tcp_bytes(descriptor: int) -> tuple[int, int]:
 
 
 def writable_mappings(path: str) -> list[range]:
-    """Return the address ranges of the writable data of the loaded shared library at `path`."""
+    """Return the address ranges of the writable data of the loaded shared library at `path`.
+
+    `ale_memory` searches these ranges for the entries of ALE's global offset table.
+    """
     found = []
     for line in Path("/proc/self/maps").read_text(errors="replace").splitlines():
         span, access, *_, mapped = line.split(maxsplit=5)

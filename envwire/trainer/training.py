@@ -1,7 +1,7 @@
 """Implements `envwire train`: resolves the env and the settings, starts a learner, and runs it.
 
 Torch is imported only after the cheap checks, so that a mistake or a missing extra is reported at
-once. Continue with `ppo/run.py`, which is the training loop.
+once. The training loop itself is in `ppo/run.py`.
 """
 
 from __future__ import annotations

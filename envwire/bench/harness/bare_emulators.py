@@ -90,8 +90,8 @@ class BareConsole(BareEmulator):
 def precompile(game: str) -> None:
     """Translate the game to machine code, and cache it.
 
-    Otherwise the first slices would run on the interpreter, and compete with the compiler for the
-    cores.
+    Otherwise the first slices would run on the console's slower 6507 interpreter, and compete with
+    the compiler for the cores.
     """
     if emulators.has_console():
         from envwire.atari.console.translator import translation

@@ -14,7 +14,10 @@ from envwire.trainer.batches.consumer import Batches
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EnvFactory:
-    """Functions of a higher layer, which the trainer may not import. See `envwire.training`."""
+    """`make` and related functions, passed in because the trainer may not import their layer.
+
+    `envwire/training.py` builds the factory.
+    """
 
     make: Callable[..., Pool]
     make_multi_agent: Callable[..., MultiAgentPool]
@@ -24,7 +27,7 @@ class EnvFactory:
     # such as `sticky_p` for "Pong-v4", except those that the options override.
     settings_of_id: Callable[[str, dict[str, Any]], dict[str, Any]]
     multi_agent_game: Callable[[str], EnvSpec | None]  # The PettingZoo game of this name, if any.
-    known_seats: Callable[[str], int | None]  # The number of seats, if the name alone tells it.
+    known_seats: Callable[[str], int | None]  # The default seat count, if the name tells it.
 
     def is_atari(self, env: str) -> bool:
         return self.resolve(env).kind in ATARI_KINDS

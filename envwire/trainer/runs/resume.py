@@ -61,7 +61,8 @@ def merge_with_checkpoint(
             checkpoint.check_same(f"the option {name}", saved.get(name), _as_json(value), _REMEDY)
     settings = dataclasses.asdict(checkpoint.settings)
     check_unchanged(checkpoint, FIXED_ON_RESUME, settings, given)
-    if env is not None and not os.path.isabs(factory.canonical_name(env)):  # A ROM may have moved.
+    # A ROM file may have moved, so its path is not compared. `train` later compares its identity.
+    if env is not None and not os.path.isabs(factory.canonical_name(env)):
         checkpoint.check_same("the env", checkpoint.task.env, factory.canonical_name(env), _REMEDY)
     if env is not None and factory.is_atari(env):
         _warn_if_id_differs(env, factory.settings_of_id(env, options), saved)

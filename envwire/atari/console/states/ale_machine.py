@@ -1,10 +1,11 @@
 """Converts between the console's `Machine` and the named fields of the same state in ALE.
 
-The fields are those of `ale_fields`, and those that format 1 adds: `half_drawn`, `grayed`,
-`cursor`, and `mask0` to `mask5`. The two emulators differ in two main ways:
+The fields are those that ALE serializes (see `ale_fields`), and those that it leaves out, which
+`format1` stores beside them: `half_drawn`, `grayed`, `cursor`, and `mask0` to `mask5`. The two
+emulators differ in two main ways:
 
-- ALE counts time from the cycle at which the frame began, and the console from the start of that
-  scanline. The difference is `Machine.start_cycle`.
+- ALE counts time from the cycle at which the frame began, and the console from the start of the
+  scanline in which it began. The difference is `Machine.start_cycle`.
 - ALE keeps each object's pixels as an offset into a table of masks. The console keeps a shape and a
   position.
 """
@@ -24,14 +25,14 @@ _MASK_ORDER = (m.BALL, m.MISSILE_0, m.MISSILE_1, m.PLAYER_0, m.PLAYER_1)
 _MASK_ROW = 2 * WIDTH  # The bytes of one shape in a table of masks.
 # The number of shapes in each object's table. The table repeats them for each position modulo 4.
 _MASK_SHAPES = {m.BALL: 4, m.MISSILE_0: 32, m.MISSILE_1: 32, m.PLAYER_0: 16, m.PLAYER_1: 16}
-# The highest valid offset of each of the six masks.
+# The highest valid offset of each mask: the five objects of `_MASK_ORDER`, then the playfield.
 LAST_MASKS = (*(4 * _MASK_SHAPES[each] * _MASK_ROW - WIDTH for each in _MASK_ORDER), 4 * WIDTH)
 _ENABLED_BITS = {m.PLAYER_0: 1, m.MISSILE_0: 2, m.PLAYER_1: 4, m.MISSILE_1: 8, m.BALL: 16}
 _PLAYFIELD_ENABLED = 32
 
 
 def fields_of(game: Game, machine: Machine) -> Fields:
-    """Return ALE's fields for a machine, without the counters of the game's rules."""
+    """Return ALE's fields for a machine, without the game's counters (score, lives, ...)."""
     cpu, tia, began = machine.cpu, machine.tia, machine.start_cycle
     fields = {
         name: (getattr(owner, key) if isinstance(key, str) else owner[key]) - began * per_cycle
@@ -75,7 +76,7 @@ def fields_of(game: Game, machine: Machine) -> Fields:
 
 
 def machine_of(game: Game, fields: Mapping[str, int]) -> Machine:
-    """Return the machine for ALE's fields. The counters of the game's rules are left at 0."""
+    """Return the machine for ALE's fields. The game's counters (score, lives, ...) stay 0."""
     machine = Machine(start_cycle=fields["began"] // -3)
     for name, owner, key, per_cycle in _shared_fields(machine):
         if name in fields:
@@ -84,6 +85,7 @@ def machine_of(game: Game, fields: Mapping[str, int]) -> Machine:
     machine.cpu.nz = fields["negative"] << 8 | fields["nonzero"]
     if game.cartridge != "E0":
         machine.slices[:] = range(4 * fields.get("bank", 0), 4 * fields.get("bank", 0) + 4)
+    # Only a DPC cartridge stores this field. For the others it must be 1, as after a reset.
     machine.dpc.random |= game.cartridge != "DPC"
 
     tia, playfield = machine.tia, fields["playfield"]
