@@ -58,7 +58,7 @@ def explain(rom: Rom, mode: int | None, difficulty: int | None, frames: int, see
 
 
 class _Replay(Driver):
-    """A console's driver that plays beside a new ALE, and compares their CPUs after each frame.
+    """A `Driver` that plays beside a new ALE, and compares the two CPUs after each frame.
 
     It stops at the first difference. `frame` is then the number of the last frame played, from 1.
     `ale_steps` gets ALE's state after each instruction of frame number `stepped_frame`.
@@ -79,7 +79,7 @@ class _Replay(Driver):
         self._comparison = comparison = Comparison(rom, mode, difficulty)
         comparison.consoles["interpreter, drawing"] = ConsoleEmulator(rom, mode, difficulty, self)
         self._ale_cpu = AleCpu(comparison.ale.ale, rom.name)
-        # Loading a ROM cannot be traced, so any difference that it left in the RAM is removed.
+        # Loading a ROM cannot be traced, so copy ALE's RAM to remove any difference from loading.
         self.machine.memory[:RAM_BYTES] = self._ale_cpu.state().ram
 
     def differs(self, frames: int, seed: int) -> bool:

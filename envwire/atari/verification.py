@@ -82,7 +82,10 @@ class Comparison:
         return over
 
     def play_randomly(self, frames: int, seed: int) -> None:
-        """Reset, and play at least `frames` frames of random actions, drawn from all 18."""
+        """Reset, and play `frames` frames, in whole steps, of random actions out of all 18.
+
+        Play stops sooner if games are so short that the resets alone take about `frames` frames.
+        """
         rng, game_steps, action, until = random.Random(seed), 0, 0, self.frames + frames
         self.restart()
         # In some modes a game is over as soon as it begins, and `self.frames` never grows. The

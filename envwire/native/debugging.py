@@ -27,7 +27,7 @@ _STT_FUNC, _STB_GLOBAL = 2, 1  # The low and the high four bits of an exported f
 
 
 def write_perf_map(object_file: bytes, address_of: Callable[[str], int]) -> None:
-    """List the functions of a linked ELF file in /tmp/perf-PID.map. Later forks do the same."""
+    """List a linked ELF file's functions in /tmp/perf-PID.map, now and in each forked child."""
     sections = {s.name(): s.data() for s in llvm.ObjectFileRef.from_data(object_file).sections()}
     functions, text_address = [], 0
     for name_at, info, _, _, offset, size in _ELF_SYMBOL.iter_unpack(sections[b".symtab"]):

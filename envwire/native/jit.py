@@ -61,7 +61,7 @@ def _optimized_ir(write: Writer, machine: Any) -> Any:
     writable.initializer, writable.linkage = writable.value_type(1), "internal"
     module = llvm.parse_assembly(str(written))
     module.verify()
-    # Only four passes: LLVM's full -O1 compiles twice as long, for code that is 2% faster.
+    # Only four passes: LLVM's full -O1 takes twice as long to compile, for code that is 2% faster.
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_instruction_combine_pass()

@@ -35,7 +35,7 @@ _C_API = ("PyLong_AsUnsignedLongLongMask", "PyLong_FromLongLong", "PyErr_BadArgu
 
 
 class _Target(ctypes.Structure):
-    """What the trampoline needs for one call: the `_C_API` functions, the callee, its arguments."""
+    """One builtin's data: the `_C_API` functions, the callee, and how to convert its arguments."""
 
     _fields_ = (
         *((name, c_void_p) for name in ("unbox_int", "box_int", "raise_type_error", "function")),

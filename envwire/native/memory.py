@@ -72,7 +72,7 @@ class Array:
         _store(self._checked_at(index), self.kind, value)
 
     def at(self, index: Int) -> Value:
-        """Return the address of an item. This is no access, so the index is never checked."""
+        """Return the address of an item. No memory is accessed, so the index is never checked."""
         return self.address.offset(index * ctypes.sizeof(self.kind))
 
     def load_vector(self, index: Int, lanes: int) -> Value:
@@ -127,7 +127,7 @@ def stack_array(kind: Any, count: int) -> Array:
 
 
 def constant_array(name: str, content: bytes, kind: Any = ctypes.c_uint8) -> Array:
-    """Return a read-only array that is stored with the code, once for each `name`."""
+    """Return a read-only array that is stored with the code. Calls with one `name` share it."""
     module, layout = current_builder.get().module, ir.ArrayType(BYTE, len(content))
     if name not in module.globals:
         variable = ir.GlobalVariable(module, layout, name)

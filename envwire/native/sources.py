@@ -27,7 +27,7 @@ def fingerprint(module: str) -> bytes:
 
 
 def packages_reached(module: str) -> set[str]:
-    """Return the subpackage that holds `module`, and all subpackages that it imports in turn."""
+    """Return the subpackage that holds `module`, and all that it imports, directly or not."""
     reached: set[str] = set()
     pending = {module.split(".")[1]}
     while pending:

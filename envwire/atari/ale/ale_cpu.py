@@ -19,7 +19,7 @@ from envwire.atari.ale.ale_memory import AleInternals
 from envwire.atari.console.machine import RAM_BYTES
 
 _EXECUTE = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p, ctypes.c_uint32)
-_VTABLE = ctypes.c_size_t * 10  # The CPU's virtual methods. The last executes instructions.
+_VTABLE = ctypes.c_size_t * 10  # The CPU's vtable. Its last entry is `M6502Low::execute`.
 
 
 class CpuState(NamedTuple):
@@ -63,7 +63,7 @@ class AleCpu:
     def intercepting(self, play_frame: Callable[[int], None]) -> Iterator[None]:
         """Within this context, ALE calls `play_frame(max_instructions)` to run each frame.
 
-        That function must run the frame's instructions with `execute`.
+        `play_frame` must run the frame's instructions with `execute`.
         """
 
         def execute(_cpu: int, max_instructions: int) -> bool:

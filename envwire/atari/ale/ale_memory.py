@@ -7,7 +7,7 @@ ALE's `restoreState` leaves out the following, and its Python API gives no acces
 - Whether a frame is half drawn, and where the next pixel goes. qbert and tetris start mid-frame.
   Without these, a restored game runs different cycles, and repeated restores overrun the buffer.
 - The pixel masks of the six objects (two players, two missiles, the ball and the playfield). A mask
-  decides pixels and collisions until the game next moves its object.
+  decides its object's pixels and collisions until the game next moves that object.
 - Which ROM slices an E0 cartridge has mapped in (jamesbond, montezuma_revenge, tutankham). ALE
   saves their numbers, but does not map them on a restore.
 - A few fields of individual games, listed in `_UNSAVED`.
@@ -101,7 +101,7 @@ class AleInternals:
                 map_slice(self._cartridge, number % 8)
 
     def mask_offsets(self) -> tuple[int, ...]:
-        """Return the six mask pointers as offsets into their tables, which any process can use."""
+        """Return the six mask pointers as table offsets, which are valid in any process."""
         pairs = zip(self.tia.masks, self._tables, strict=True)
         return tuple(BLANK_MASK if mask == self._blank else mask - table for mask, table in pairs)
 
@@ -122,7 +122,7 @@ class AleInternals:
 
 @contextlib.contextmanager
 def without_blend_tables() -> Iterator[None]:
-    """Stop ALE from computing its tables for `color_averaging`, which take most of a ROM's loading.
+    """Stop ALE from computing its `color_averaging` tables, which take most of a ROM's load time.
 
     The function that computes them is redirected for the whole process, so load one ROM inside this
     context and do nothing else.

@@ -42,8 +42,8 @@ class ExactAle(PlainAle):
     def restart(self, fresh: bool) -> None:
         if fresh:
             return self.restore(self._fresh)
-        # States leave out the hardware's twister, as only resets draw from it. After a restore,
-        # rebuild it from the number of resets.
+        # Stored states leave out the hardware's random generator (its "twister"), as only resets
+        # draw from it. After a restore, rebuild the twister from the number of resets.
         if self._twister_is_stale:
             draws = rng.draws_before(self._game, self._resets + 1)
             twister = rng.packed(rng.advanced(rng.seeded(rng.CONSOLE_SEED), draws))
@@ -77,8 +77,8 @@ class ExactAle(PlainAle):
         if format_of(self._game, state) == format1.VERSION:
             return self._load(format1.parse(self._game, state)[0])
         machine, screens, rng_state = format2.read(self._game, state)
-        # Format 2 stores each screen as the state that draws it. Validate all three states before
-        # the first replay changes anything.
+        # Format 2 stores each screen as the state from which its frame can be replayed. Validate
+        # those two states and the main state before the first replay changes anything.
         frame_starts = [self._frame_start_of(screen, rng_state) for screen in screens]
         parts = self._parts(State(machine, (Screen(b""), Screen(b"")), rng_state))
         shown, other = map(self._replay, frame_starts, screens)
@@ -89,7 +89,7 @@ class ExactAle(PlainAle):
             super()._load_rom()
 
     def _parts(self, state: State) -> format1.AleParts:
-        """Convert a console's state to ALE's terms, and validate it."""
+        """Convert a console's state to the parts that ALE loads, and validate them."""
         return format1.parse(self._game, format1.write(self._game, state))[0]
 
     def _frame_start_of(self, screen: Screen, rng_state: rng.RngState) -> format1.AleParts | None:

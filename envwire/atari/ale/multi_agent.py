@@ -27,9 +27,9 @@ _FORMAT = 1
 _HEADER = struct.Struct("<H8sI")  # The format, a hash of the game and mode, a CRC of the rest.
 _RESERVED_OPTIONS = {"obs_type", "seed", "full_action_space", "max_cycles", "render_mode"}
 _GRAY = (0.2989, 0.587, 0.114)  # The weights of red, green and blue in a gray.
-# A serialized state of PettingZoo's ALE. The groups are: four paddles and two frame numbers; the
-# mode and difficulty; the size of the rest; the system up to its cycle count; the chips; the length
-# of the random generator's text; that text; the game's own counters.
+# Matches a serialized state of PettingZoo's ALE. The groups are: four paddles and two frame
+# numbers; the mode and difficulty; the size of the rest; ALE's `System` (the bus) up to its cycle
+# count; the chips; the length of the random generator's text; that text; the game's own counters.
 _STATE = re.compile(
     rb"(?s)(.{24})(.{8})(.{4})(.{40}\x06\0\0\0System.{4})(.*?)(..\0\0)"
     rb"((?:\d{1,10} ){624}\d{1,3})(.*)"
@@ -97,6 +97,7 @@ class MultiAgentEmulator:
         """Play as `Emulator.play` does, but return one reward per seat.
 
         `codes` is an array of shape (frames, seats), or bytes to give all seats the same actions.
+        `strength` is ignored.
         """
         library, ale, alive = self._library, self._ale.obj, self.alive
         chosen, rewards, lives = (a.ctypes.data for a in (self._codes, self._rewards, self._lives))

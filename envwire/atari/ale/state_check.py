@@ -26,8 +26,8 @@ class StateCheck:
 
     def __init__(self, sample: bytes) -> None:
         self._size = len(sample)
-        # The offset and the bytes of each string in the state, such as a chip's name, with its
-        # length.
+        # The offset and the bytes of each string in the state, such as a chip's name. The bytes
+        # include the string's 4-byte length prefix.
         self._names: list[tuple[int, bytes]] = []
         offsets: list[int] = []
         ranges: list[range] = []

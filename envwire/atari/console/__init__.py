@@ -7,8 +7,8 @@ Most modules here do not emulate when they are called. They generate LLVM code, 
 - `chips` generates the behavior of the hardware.
 - `interpreter` runs any ROM, with no wait for a compiler. `translator` compiles one ROM to native
   code, called its translation, which runs much faster.
-- `frames` plays frames with either of them, and `scoring` applies the game's rules.
+- `frames` plays frames with the interpreter or a translation. `scoring` applies the game's rules.
 - `envs` and `state_buffers` step, clone and restore all the envs of a worker in one call.
-- `core` compiles all of that. `driver` and `emulator` call it from Python, with `resets`,
-  `palettes` and the stored formats in `states`.
+- `core` compiles all of the above, except the translations. `driver` and `emulator` call the
+  compiled code from Python, with the help of `resets`, `palettes` and the formats in `states`.
 """

@@ -25,18 +25,21 @@ from envwire.atari.games.game import Game
 from envwire.atari.pixels.layout import Canvas
 from envwire.protocol.rows import AtariRowHeader
 
-# The largest ROM, the cartridge's address space, and the unit in which the ROM is mapped into it.
+# The sizes of the largest ROM, of a bank (which fills the cartridge's address space), and of a
+# slice (the unit in which the ROM is mapped into that space).
 ROM_BYTES, BANK_BYTES, SLICE_BYTES = 0x4000, 0x1000, 0x400
 SELECT = actions.RESET + 1  # An action code that ALE lacks: hold only the Select switch.
 ACTIONS = 64  # The size of the tables that action codes index.
-OPEN, GROUNDED = -1, -2  # An analog input without paddle 0 or 1: unconnected, or grounded.
+# The states of an analog input that is not connected to paddle 0 or 1: unconnected, or grounded.
+OPEN, GROUNDED = -1, -2
 MAX_RULE_STEPS = 512
 ROW_KEY_BYTES = 64  # The size of a screen row's cache key: see `chips.painter`.
 
 PADDLE_TURN = 23_000  # The change in a paddle's resistance per frame of LEFT or RIGHT.
 _STICK_BITS = {"UP": 1, "DOWN": 2, "LEFT": 4, "RIGHT": 8}
-# A hotspot is an address that switches banks when accessed. These are within the cartridge's 4 KB.
-# The keys are the standard names of cartridge types. "SC" (Superchip) adds 128 bytes of RAM.
+# A hotspot is an address that switches banks when accessed. This maps the standard name of each
+# cartridge type to its hotspots, as offsets into the cartridge's 4 KB. In a name, "SC" (Superchip)
+# means 128 bytes of extra RAM.
 _HOTSPOTS = {
     **dict.fromkeys(("F8", "F8SC", "DPC"), range(0xFF8, 0xFFA)),
     **dict.fromkeys(("F6", "F6SC"), range(0xFF6, 0xFFA)),
@@ -116,7 +119,8 @@ class Beam(Structure):
         ("planes", c_uint64 * (2 * 4)),  # The current line's color indices: see `chips.painter`.
         ("next_planes", c_uint64 * (2 * 4)),  # The same for the next line, if nothing changes.
         ("patterns", c_void_p),  # The table `chips.masks.patterns()`.
-        ("patterns_of", c_void_p * 5),  # Each object's entry there, by its shape and position.
+        # For each movable object, the address in `patterns` for its current shape and position.
+        ("patterns_of", c_void_p * 5),
         # The pixels being drawn, followed by each row's cache key. Null if the frame is not drawn.
         ("screen", POINTER(c_uint8)),
         # The beam's scanline, the screen row of that line, and how many of its pixels are painted.
@@ -160,7 +164,8 @@ class Console(Structure):
         # Results of `frames.play`.
         ("reward", c_int64),
         ("played", c_int64),  # The number of frames.
-        ("visits", POINTER(c_uint32)),  # Null, or the interpreter's profile: see `VISITS_SHAPE`.
+        # Null, or the profile that the interpreter records: see `interpreter.VISITS_SHAPE`.
+        ("visits", POINTER(c_uint32)),
     )
 
 
@@ -195,7 +200,7 @@ class Env(Structure):
 
 
 class Steps(Structure):
-    """The input of `envs.step_all`, as two strided arrays with one entry for each step.
+    """The input of `envs.step_all`: two strided arrays, with an entry for each env to step.
 
     `envs` holds uint16 env numbers. `codes` holds rows of `width` action codes, one per frame,
     padded with NO_FRAME.

@@ -1,4 +1,4 @@
-"""The console's compiled functions. Importing this module loads them, or first compiles them.
+"""The console's compiled functions. Importing this module loads them, compiling on a cache miss.
 
 `_EXPORTS` lists the Python functions that generate them. A compiled function takes the same
 arguments as its generator, except that a structure is passed as its address.

@@ -43,8 +43,9 @@ MAX_INSTRUCTIONS = 25_000  # After this many, ALE leaves a frame half drawn unti
 
 @subroutine
 def play(console: View, codes: Value, count: Value, observed: Value) -> None:
-    """Play one frame for each of `count` action codes, and stop early at game over.
+    """Play one frame for each of `count` action codes.
 
+    Play stops early at game over, or at a lost life if `console.stop_below` asks for that.
     If `observed` is 1, the last two frames are drawn and put on `console.canvas`, the input of the
     pixel reduction. If it is 0, no frame needs to be drawn.
     The results go to `console.reward` and `console.played`.
@@ -87,8 +88,8 @@ def _has_ended(console: View) -> Bool:
 def _turn_partly(console: View, action: Value, amount: Value) -> None:
     """Make the next frame turn the paddle by `amount` instead of the full turn.
 
-    The paddle is offset beforehand, so that the full turn ends in the right place. A replay of the
-    frame then needs only the machine and the action.
+    The frame itself always applies the full turn, so this shifts the paddle by the difference
+    beforehand. A replay of the frame then needs only the machine and the action.
     """
     paddles, board = console.machine.paddles, console.board[0]
     usual = board.controls[action % ACTIONS].turn
@@ -171,7 +172,7 @@ def _mark_all_changed(console: View) -> None:
 
 @subroutine
 def _play_frame(console: View, action: Value, drawn: Value) -> None:
-    """Play one frame on the fast path, or else on the exact path. Skip drawing unless `drawn`."""
+    """Play one frame on the fast path, which draws only if `drawn`, or else on the exact path."""
     machine, tia = console.machine, console.machine.tia
     with when(tia.half_drawn == 0, likely=True):
         console.current ^= 1
@@ -180,7 +181,7 @@ def _play_frame(console: View, action: Value, drawn: Value) -> None:
         _play_fast(console, action, select(drawn != 0, buffer.pixels, NULL))
         line = tia.beam_clock // LINE_CLOCKS
         covered = pixels_before(tia.beam_clock) - pixels_before(tia.top)
-        # The fast path's result stands if the frame ended, left no overdraw visible, and covered at
+        # Keep the fast path's result if the frame ended, left no overdraw visible, and covered at
         # least the pixels that the buffer's previous frame did.
         blanked = (tia.vblank & 2 != 0) & (line != tia.hmove_line)
         no_overdraw = blanked | (tia.beam_clock == console.beam.bottom)
@@ -249,8 +250,9 @@ def _apply_action(console: View, action: Value) -> None:
         seconds = machine.paddles[paddle & 1].to_float(DOUBLE) * 1.6 * 0.01e-6
         console.charge_cycles[each] = select(paddle < 0, paddle, (seconds * 1.19e6).to_int())
     machine.cpu.halted &= JAMMED
-    # The data bus holds ALE's last read: the RAM's last byte, or after a reset the high byte of the
-    # reset vector. This matters in Star Gunner, which starts by executing the TIA's registers.
+    # Put on the data bus the byte that ALE would have read last: the RAM's last byte, or after a
+    # reset the high byte of the reset vector. This matters in Star Gunner, which starts by
+    # executing the TIA's registers as code.
     console.bus = select(machine.cycle == 0, machine.cpu.pc >> 8, machine.memory[RAM_BYTES - 1])
 
 

@@ -29,8 +29,8 @@ _OPERATIONS = sorted({(opcode.access, opcode.name) for opcode in OPCODES})
 def interpret(console: View, instructions: Value) -> Int:
     """Run at most `instructions` instructions, and return how many of those remain.
 
-    It stops early when the CPU halts, and after a jump or a bank switch, where translated code may
-    be able to take over.
+    The interpreter stops early when the CPU halts. It also stops after a jump or a bank switch,
+    where translated code may be able to take over.
     """
     processor, cpu = _Interpreter(console), console.machine.cpu
     count = Variables(left=instructions)
@@ -56,8 +56,8 @@ class _Interpreter(Processor):
     def __init__(self, console: View) -> None:
         super().__init__(console)
         self._now = Variables(pc=self.cpu.pc, bus=console.bus, address=0, operand=0)
-        # Most fetches come from the ROM slice that the interpreter starts in. `_direct_range` holds
-        # that slice's addresses that have no side effects, which `fetch` reads without the bus.
+        # Most fetches come from the ROM slice that the interpreter starts in. `_direct_range` is
+        # the part of that slice where reads have no side effects, so `fetch` can bypass `bus.read`.
         board, start = console.board[0], self.cpu.pc & -SLICE_BYTES
         bank, mapped = start & -BANK_BYTES, console.machine.slices[cartridge.window_of(start)]
         first = maximum(start, bank + board.plain_from)

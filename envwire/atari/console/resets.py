@@ -47,7 +47,7 @@ def power_on(driver: Driver, mode: int, difficulty: int) -> RngState:
     board = driver.board
     driver.plug_in(_probing_board(game, driver.image))
     # A reset's number selects its random draws. `loadROM` resets the hardware three times, numbered
-    # -2, -1 and 0. Here this call is reset -2, reset -1 is skipped, and `next_game` is reset 0.
+    # -2, -1 and 0. The next line is reset -2, reset -1 is skipped, and `next_game` is reset 0.
     _reset_chips(driver, rng.draws_of_reset(game, -2))
     driver.hold(NOOP, _WARM_UP_FRAMES, scored=False)
     driver.plug_in(board)
@@ -78,8 +78,9 @@ def next_game(driver: Driver, rng_state: RngState) -> RngState:
     for action in game.opening:
         driver.hold(action, 1)
     for which, buffer in enumerate(driver.console.frame_buffers):
-        # A snapshot stores a frame as the machine and the action that draw it. ALE has no action
-        # code for Select, so it could not redraw this frame. `covered = 0` stores pixels instead.
+        # A snapshot stores a frame as a starting machine and an action to replay. ALE has no action
+        # code for Select, so ALE could not replay a frame in which Select was held. Draw such a
+        # frame now, and set `covered = 0` so that snapshots store its pixels instead.
         if buffer.action == SELECT:
             driver.draw(which)
             buffer.covered = 0

@@ -69,7 +69,7 @@ def load_all(
         buffers: The address of the first state buffer.
         places: The int64 index of each env's state buffer.
         count: The length of `envs`, `places` and `done`.
-        done: Receives a bool for each env: false if Python must do the work instead.
+        done: Receives a bool for each env: false if the caller must fall back to Python for it.
     """
     _for_all(_load, table, envs, buffers, places, count, done)
 

@@ -16,9 +16,10 @@ A formula is an integer expression in a subset of Python's syntax:
     bcd(0x38, 0x39, ...)        Likewise, from the binary-coded decimal bytes at these addresses.
     sum(...), all(...), any(...)
 
-`decimal`, `bcd`, `sum`, `all`, `any` and `in` take a series of values: a tuple, a slice such as
-`ram[0x10:0x20]`, two series joined by `+`, or `f(b) for b in series`. A series has a fixed length
-and is unrolled by the parser, so the tree has no loops.
+`in` takes a series of values: a tuple, a slice such as `ram[0x10:0x20]`, two series joined by `+`,
+or a generator `f(b) for b in series`. `decimal`, `bcd`, `sum`, `all` and `any` take separate
+arguments, one slice or one generator. A series has a fixed length and is unrolled by the parser, so
+the tree has no loops.
 """
 
 from __future__ import annotations

@@ -8,8 +8,8 @@ carried out in this order:
     act = "DOWN NOOP"       Play these actions.
     soft_reset = true       Press the Reset switch.
 
-A step runs once, unless it has one of these conditions. Then it repeats until the condition holds,
-which is tested before each round:
+A step runs once, unless it has one of these conditions. Such a step repeats until its condition
+holds. The condition is tested before each round, so the step may not run at all:
 
     until = "ram[0x16] == mode"
     until_changed = 0x30    This byte of RAM differs from its value before the step.

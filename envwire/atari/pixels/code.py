@@ -23,9 +23,9 @@ _CHUNK = 16  # Pixels per vector load, when the two screens are combined into in
 def load_screens(canvas: View, screens: Value, previous: Value, flicker: Value) -> None:
     """Copy two new screens to the canvas, and mark the words that differ from the last call's.
 
-    To avoid keeping both of the last call's screens, `previous` holds only the second screen.
-    `flicker` holds, per row, a mask of the words in which those two screens differed from each
-    other. These words always count as changed.
+    To avoid keeping both of the last call's screens, `previous` holds only the second of them.
+    `flicker` holds, per row, a mask of the words in which the last call's two screens differed from
+    each other. These words always count as changed.
     The console does not need this function: it marks changes as it draws.
     """
     plan, stored, pending = canvas.plan[0], Array(previous, c_uint8), Array(flicker, c_uint64)

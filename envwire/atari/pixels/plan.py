@@ -127,7 +127,7 @@ def _pooled_colors(color: str, rgb_palette: bytes, gray_palette: bytes) -> np.nd
 
 
 def _taps(window: Callable[[int, int, int], _Window], source: int, target: int) -> Taps:
-    """Collect the windows of an axis, padded to one length with zero weights (which are exact)."""
+    """Collect an axis's windows, padded to equal length with zero weights, which change no sum."""
     windows = [window(index, source, target) for index in range(target)]
     length = max(len(values) for _, values in windows)
     starts = np.array([min(first, source - length) for first, _ in windows], np.intp)
@@ -175,7 +175,7 @@ def _stretch_window(index: int, source: int, target: int) -> _Window:
 
 
 def _fixed_stretch_window(index: int, source: int, target: int) -> _Window:
-    """The same blend with fixed-point weights, which OpenCV uses for uint8 images."""
+    """`_stretch_window` with fixed-point weights, which OpenCV uses for uint8 images."""
     first, weights = _stretch_window(index, source, target)
     return first, [round(weight * _FIXED_ONE) for weight in weights]
 

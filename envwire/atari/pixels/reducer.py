@@ -117,7 +117,7 @@ class _NumpyUpdater:
         changed = np.full(words.shape[1], self._stale)
         changed[(unequal[0] | unequal[1]).ravel().nonzero()[0] // words.shape[2]] = True
 
-        self._stale = True  # A KeyboardInterrupt below must not leave half a frame behind.
+        self._stale = True  # After a KeyboardInterrupt below, the next call redoes every row.
         self._previous[...] = words
         for rows in _batches(changed, self._source_row_bytes):
             self._row_sums[:, rows] = self._sum_along_rows(screens.take(rows, axis=1))

@@ -66,7 +66,7 @@ def _sync_colors(console: View, clock: Value) -> None:
 
 
 def objects_changed(console: View, clock: Int, *objects: int, moved: bool = False) -> None:
-    """Update these objects' masks after a change at `clock`, and wake the beam if they overlap.
+    """Update the masks of `objects` after a change at `clock`. Wake the beam if they may collide.
 
     Set `moved` if a position or a shape changed, and not just the graphics.
     """
@@ -179,9 +179,10 @@ def _latch_and_advance(console: View, target: Value) -> None:
 
 
 def _advance(console: View, target: Int) -> None:
-    """Move the beam to `target` without latching collisions. This may return from the caller.
+    """Move the beam to `target` without latching collisions.
 
-    The common case makes no call, so the enclosing subroutine need not save any registers.
+    This code is inlined, and may return from the enclosing subroutine, so it must come last there.
+    The common case makes no call, so that subroutine need not save any registers.
     """
     tia, beam = console.machine.tia, console.beam
     with when(~is_drawing(console)):
@@ -204,7 +205,7 @@ def _finish_lines(console: View, target: Value) -> None:
 
 
 def _arrive(console: View, target: Int) -> None:
-    """Record the beam's new position. A beam in the horizontal blank idles to the blank's end."""
+    """Record the beam's new position. In the horizontal blank, set `idle_until` to its end."""
     beam = console.beam
     line_start = beam.line * LINE_CLOCKS
     console.machine.tia.beam_clock = target

@@ -74,7 +74,7 @@ def write(console: View, address: Value, value: Value) -> None:
 
 
 def _switch_bank(console: View, at: Int) -> None:
-    """If the offset `at` is a hotspot, remap the ROM, and stop the code that is running from it."""
+    """If the offset `at` is a hotspot, remap the ROM, and stop code that uses the old mapping."""
     board, slices = console.board[0], console.machine.slices
     hotspot = at - board.first_hotspot
     with when(in_range(hotspot, 0, board.hotspots)):

@@ -55,8 +55,8 @@ def watch(console: View, *changed: int) -> Bool:
 def latch(console: View, target: Int) -> None:
     """Latch the watched pairs that overlap between the beam's position and the clock `target`.
 
-    A pair stays watched only if it still overlaps, but outside of that span. Nothing collides
-    during VBLANK.
+    A pair stays watched only if its objects overlap somewhere on the line, but not in that span.
+    During VBLANK nothing collides, and no pair stays watched.
     """
     tia, beam = console.machine.tia, console.beam
     (first_line, left), (last_line, right) = pixel_at(tia.beam_clock), pixel_at(target)

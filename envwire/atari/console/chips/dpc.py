@@ -1,9 +1,9 @@
 """Generates the DPC, the extra chip in Pitfall 2's cartridge.
 
 It has a random number generator and eight data fetchers. A fetcher is a counter that steps down
-through 2 KB of graphics ROM, with a flag that is set between its top and bottom values. The last
-three fetchers can instead be music voices. In a register's address `at`, bits 0 to 2 select the
-fetcher, and bits 3 to 5 the function.
+through 2 KB of graphics ROM. Its flag is set while the counter is between the fetcher's `top` and
+`bottom` registers. The last three fetchers can instead be music voices. In a register's address
+`at`, bits 0 to 2 select the fetcher, and bits 3 to 5 the function.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ def clock_random(dpc: View) -> None:
 
 
 def read(console: View, at: Int, cycle: Int) -> Int:
-    """Return a read register's value, and step its fetcher unless that is in music mode."""
+    """Return a read register's value, and step its fetcher unless the fetcher is in music mode."""
     dpc, index = console.machine.dpc, at & 7
     counter = dpc.counters[index] & 0x7FF
     at_top, at_bottom = counter & 0xFF == dpc.tops[index], counter & 0xFF == dpc.bottoms[index]

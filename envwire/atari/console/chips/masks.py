@@ -28,9 +28,9 @@ _PATTERN_BYTES, _MASK_BYTES = 64, 32
 def patterns() -> np.ndarray:
     """Return the table of pixel patterns, indexed by [shape, bit shift, graphics byte].
 
-    A pattern is the line of an object at position 0, repeated twice so that it wraps around. It is
-    stored shifted by each of 0 to 7 bits. The mask for any position is then a single unaligned
-    load.
+    A pattern is the mask of an object at position 0, written twice in a row so that it wraps
+    around. The table holds eight copies of each pattern, shifted by 0 to 7 bits. The mask for any
+    position is then a single unaligned load.
     """
     memory = mmap.mmap(-1, SHAPES * 8 * 256 * _PATTERN_BYTES, mmap.MAP_PRIVATE)  # Mostly untouched.
     table = np.frombuffer(memory, np.uint64).reshape(SHAPES, 8, 256, -1)

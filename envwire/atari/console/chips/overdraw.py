@@ -1,8 +1,8 @@
-"""Generates ALE's overdraw, the pixels that it sets ahead of the beam, and its graying of a frame.
+"""Generates two artifacts of ALE's drawing: overdraw, and the graying of a half-drawn frame.
 
-The beam normally paints over those pixels, so they show only in a frame that stops in the middle of
-the screen. The console reproduces them only when it plays such a frame again, on the slower "exact
-path" that `console.frames` describes.
+Overdraw is the pixels that ALE sets ahead of the beam. The beam normally paints over those pixels,
+so they show only in a frame that stops in the middle of the screen. The console reproduces them
+only when it plays such a frame again, on the slower "exact path" that `console.frames` describes.
 """
 
 from __future__ import annotations
@@ -26,8 +26,8 @@ from envwire.native.codegen import loop, when
 from envwire.native.memory import View, constant_array, memset
 from envwire.native.values import Int, as_int, bitwise_or, in_range, maximum, select
 
-# When exactly one of these sets of objects is enabled, ALE paints aligned groups of four pixels at
-# once, wherever no movable object is in the group. The second list applies only outside score
+# When the set of enabled objects equals one of these sets, ALE paints aligned groups of four pixels
+# at once, wherever no movable object is in the group. The second list does not apply in score
 # mode (`machine.SCORE`), in which the playfield takes the players' colors.
 _ALWAYS_IN_FOURS = [
     *({each} for each in range(PLAYFIELD + 1)),

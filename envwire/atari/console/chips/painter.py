@@ -38,7 +38,8 @@ from envwire.native.values import Int, Value, as_bools, as_int, bitwise_or, maxi
 
 _CHUNK = 32  # The number of pixels that one vector operation paints.
 # A mask has four 64-bit words, and its 160 pixels need only three. In a row's cache key, the fourth
-# word holds the colors. That word is never 0, so storing 0 there invalidates the key.
+# word of the high plane holds the colors and the line's flags. That word is never 0, so storing 0
+# there invalidates the key.
 _SPARE_LANE = 3
 
 
@@ -122,7 +123,7 @@ def finish_line(console: View) -> None:
 
 
 def _words_changed(key: Array, high: Value, low: Value) -> Int:
-    """Return a bit for each word in which the planes differ from a row key."""
+    """Return a bit for each 64-bit word in which the planes differ from a row's cache key."""
     return as_int(high ^ key.load_vector(0, 4) | low ^ key.load_vector(4, 4) != 0)
 
 

@@ -57,8 +57,8 @@ def _elapsed(riot: View, cycle: Int) -> Int:
 def _read_expired(console: View, cycle: Value) -> Int:
     """Read a timer that has expired.
 
-    After expiry it counts down once per cycle. From the first read on, it counts down once per
-    tick of `2 ** shift` cycles again.
+    After expiry the timer counts down once per cycle. Once the program has read the expired timer,
+    it again counts down once per tick of `2 ** shift` cycles.
     """
     riot = console.machine.riot
     elapsed, shift = _elapsed(riot, cycle), riot.shift & 15

@@ -90,13 +90,13 @@ class RegisterWrite:
 
     @contextlib.contextmanager
     def moving(self, *objects: int) -> Iterator[None]:
-        """Wrap a change to the position or the shape of `objects`, to keep the beam in step."""
+        """Wrap a change to the position or shape of `objects`: sync the beam, then update masks."""
         beam.sync(self.console, self.seen_at)
         yield
         beam.objects_changed(self.console, self.seen_at, *objects, moved=True)
 
     def set_graphics(self, values: dict[int, Int]) -> None:
-        """Set entries of `Tia.graphics`, by index. Unchanged entries do not disturb the beam."""
+        """Set entries of `Tia.graphics`, by index. The beam catches up only if an entry changes."""
         for at, value in values.items():
             with when(self.tia.graphics[at] != value):
                 _set_graphics(self.console, value, self.seen_at, at=at)
@@ -164,7 +164,7 @@ def next_line(cycle: Int) -> Int:
 
 @subroutine
 def read_any(console: View, address: Value, cycle: Value, last_byte: Value) -> Int:
-    """Read a register that is known only at run time, and move the beam exactly as ALE does."""
+    """Read a register that is known only at run time. As in ALE, the beam always catches up."""
     beam.catch_up(console, cycle * 3)
     return read_lazily(console, address, cycle, last_byte)
 
@@ -178,7 +178,7 @@ def read_lazily(console: View, address: Value, cycle: Value, last_byte: Value) -
 
 @subroutine
 def write_any(console: View, address: Value, value: Value, cycle: Value, again: Value) -> Int:
-    """Write to a register that is known only at run time, and move the beam exactly as ALE does.
+    """Write to a register that is known only at run time. As in ALE, the beam always catches up.
 
     Return the cycle at which the CPU resumes. WSYNC has no effect if the previous access was also a
     write (`again`).
@@ -227,7 +227,7 @@ def _write_vsync(w: RegisterWrite) -> None:
 
 
 def _write_vblank(w: RegisterWrite) -> None:
-    """Bit 1 blanks the screen. Bit 7 grounds the paddles, which charge once it is cleared."""
+    """Bit 1 blanks the screen. Bit 7 grounds the paddles' capacitors: clearing it charges them."""
     old = w.tia.vblank
     with when((old ^ w.value) & 2 != 0):
         beam.sync(w.console, w.seen_at)
@@ -291,8 +291,9 @@ def _reset_position(w: RegisterWrite, lag: int) -> Int:
 def _write_resp(player: int, w: RegisterWrite) -> None:
     """Move a player to the beam's position.
 
-    The player's first copy is skipped for the rest of the line, unless the write comes just before
-    a copy would start. A copy that is already being drawn gets 11 more clocks at the old position.
+    NUSIZ can draw up to three copies of a player on a line. The first copy is skipped for the rest
+    of the line, unless the write comes just before a copy would start. A copy that is already being
+    drawn gets 11 more clocks at the old position.
     """
     tia, position = w.tia, _reset_position(w, 5)
     about_to, under_way = 1, 2
@@ -336,7 +337,7 @@ def _ball_graphics(tia: View) -> Int:
 
 
 def _write_grp(player: int, w: RegisterWrite) -> None:
-    """Set GRP0 or GRP1. This also updates the other player's delayed copy, and GRP1 the ball's."""
+    """Set GRP0 or GRP1, and update the other player's delayed GRP. GRP1 also sets `old_enabl`."""
     tia, other = w.tia, 1 - player
     tia.grp[player], tia.old_grp[other] = w.value, tia.grp[other]
     shown = {each: _player_graphics(tia, each) for each in (PLAYER_0, PLAYER_1)}

@@ -30,7 +30,7 @@ _BEFORE_HARDWARE, _AFTER_HARDWARE = 28, 8
 _CHIPS = ("System", "M6502Low", "M6532", "TIA", "TIASound")
 
 # The fields of each part, in order. A field is an int32, or a boolean if it ends in "?". "name*3"
-# stands for name0, name1 and name2. Most names are those of `machine`.
+# stands for name0, name1 and name2. Most names match the fields in `console.machine`.
 _ENVIRONMENT = "paddle*2 frames episode_frames mode difficulty console_bytes"
 _CPU = "a x y sp opcode pc negative? overflow? brk? decimal? irq_disable? nonzero? carry? halted"
 _RIOT = "ticks shift set_at expiry_read_at expiry_read? swacnt swbcnt"

@@ -18,7 +18,8 @@ ALE writes this format, and both emulators read it. Numbers are little-endian.
                 U  the game's fields that ALE does not save; none for most games
             H * W  the current frame buffer, as palette indices
             H * W  the other frame buffer XOR the current one, which compresses better
-                4  CRC-32 of all that precedes the frame buffers, then of their sum as uint64 words
+                4  CRC-32 of all bytes before the frame buffers, followed by one uint64: the sum of
+                   the stored frame buffers, read as uint64 words
 
 The checksum catches damage but not forgery, so `parse` also validates every length and index that
 ALE would use unchecked.

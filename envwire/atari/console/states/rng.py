@@ -2,8 +2,8 @@
 
 Both are Mersenne Twisters ("twisters"), and their draws matter only during a reset:
 
-- The hardware's twister has a fixed seed, and fills the RAM and the timer. Its state follows from
-  the number of resets, so only that number is stored.
+- The hardware's twister has a fixed seed, and gives the RAM and the timer their initial values.
+  Its state follows from the number of resets, so only that number is stored.
 - The environment's twister serves ALE's sticky actions, which are off. It matters only in a game
   whose menu holds Select for a random time, and is stored only for such a game.
 """

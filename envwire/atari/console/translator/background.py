@@ -75,7 +75,7 @@ class Translator:
             self._start()
 
     def _start(self) -> None:
-        """Start a helper if a core is free for one. The caller has locked the game's slot.
+        """Start a helper, unless every core already has one. The caller has locked the game's slot.
 
         Byte `i` of the shared file serves as the lock for core `i`, so helpers never outnumber
         cores.

@@ -35,7 +35,7 @@ from envwire.native.memory import Variables, View
 from envwire.native.values import Bool, Int, in_range, maximum, minimum
 
 ENTRY_POINT = "run"
-_UNCHECKED_CYCLES = 8 * LINE_CYCLES  # The most cycles that may pass between two checks of the time.
+_UNCHECKED_CYCLES = 8 * LINE_CYCLES  # The most cycles between two checks of `stop_cycle`.
 _LONGEST_INSTRUCTION = 8 + LINE_CYCLES  # In cycles, including a wait for WSYNC.
 # The ranges of the stack pointer in which JSR and RTS touch only RAM. Outside of them, the
 # interpreter runs the instruction.
@@ -98,9 +98,9 @@ class _RegionWriter(StaticBusProcessor):
                     if target <= this.address:
                         self._loops.add(target)
         self._labels = {target: new_label() for target in sorted(targets)}
-        # For each address, the most cycles that may have passed since the last check of the time.
+        # For each address, the most cycles that may have passed since `stop_cycle` was checked.
         self._unchecked: dict[int, int] = collections.defaultdict(int)
-        self._spent = 0  # The same for the instruction that is being generated.
+        self._spent = 0  # That count of cycles, for the instruction that is being generated.
 
     def write_all(self) -> None:
         """Generate a dispatch on the program counter, then all the instructions, then the exit."""
@@ -194,7 +194,7 @@ class _RegionWriter(StaticBusProcessor):
                 self.write(address, MODIFIES[name](self, self.read(address, possible)), possible)
 
     def _skip_wait(self, load: Instruction, branch_cycles: Int) -> None:
-        """If this branch and `load` only wait for the timer, add the loop's cycles in one go."""
+        """If `load` and this branch form a loop that polls the timer, skip ahead by its cycles."""
         address, branch = load.accessed, self._this.opcode.name
         loads = ("LDA", "LDX", "LDY") if branch == "BNE" else ("LDA", "LDX", "LDY", "BIT")
         if address is None or not bus.is_riot(address) or load.opcode.name not in loads:

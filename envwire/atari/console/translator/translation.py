@@ -31,7 +31,7 @@ def writer(game: Game, image: bytes) -> jit.Writer:
 
 
 def writer_for(board: Board, visits: np.ndarray, hot: int) -> jit.Writer:
-    """Like `writer`, for a given profile. Code with `hot` visits is optimized for speed."""
+    """Like `writer`, for a given profile. Code run at least `hot` times is optimized for speed."""
     regions = discovery.discover(board, visits)
     return lambda module: blocks.write(module, board, regions, hot)
 
