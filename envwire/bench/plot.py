@@ -10,7 +10,7 @@ import numpy as np
 from envwire.bench.cases import games
 from envwire.bench.harness.contenders import CONTENDERS
 
-_RATES = ("throughput", "large", "scaling")  # The sections that measure steps per second.
+_RATES = ("throughput", "large", "scaling")  # The sections that are plotted as steps per second.
 SECTIONS = (*_RATES, "games")  # The sections that can be plotted.
 _COLORS = ("black", "#756bb1", "#bbbbbb", "#9ecae1", "#3182bd", "#a1d99b", "#31a354")
 _STYLE = dict(zip(CONTENDERS, (*_COLORS, "#fdae6b", "#e6550d", "#8c2d04"), strict=True))
@@ -83,7 +83,7 @@ def _bars(axes: Any, series: dict[str, list[dict[str, Any]]]) -> dict[str, Any]:
 
 
 def _lines(axes: Any, series: dict[str, list[dict[str, Any]]]) -> dict[str, Any]:
-    """Draw each contender's rate against the cores. Return its handle for the legend."""
+    """Draw each contender's rate against the core count. Return their handles for the legend."""
     drawn = {}
     for name, points in series.items():
         cores = [int(each["group"].split()[0]) for each in points]

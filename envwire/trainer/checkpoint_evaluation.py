@@ -42,7 +42,8 @@ def evaluate_checkpoint(
         settings: The number of games, the seed, and so on.
         device: Where the agent computes.
         greedy: Take the likeliest action instead of sampling.
-        against: After self-play, the opponent: "random" (the default), "built-in" or a checkpoint.
+        against: The opponent of a self-play agent: "random" (the default), "built-in" (an Atari
+            game's computer player) or the path of another checkpoint.
 
     Returns:
         A `Match` if the agent played a multi-agent env, and otherwise an `Evaluation`.

@@ -65,10 +65,11 @@ def _time_pair(
 def _measure_standbys(runner: Runner, section: Section) -> None:
     """Measure the cost of recovery for Gymnasium envs, whose workers fork standbys.
 
-    For these envs, recovery checkpoints are scheduled by wall-clock time. That time also passes
-    during the slices of the "raise" pool, so the "recover" pool pays for the checkpoints of both
-    pools' time. Its extra time is therefore divided by the time of both pools, which gives
-    (1 - x) / (1 + x), where x is the "recover" rate divided by the "raise" rate.
+    For these envs, recovery checkpoints are scheduled by wall-clock time. The clock also runs
+    during the slices of the "raise" pool, so the "recover" pool takes as many checkpoints as if it
+    had run for both pools' slices. The extra time that the "recover" pool needs is therefore
+    divided by the total time of both pools. This gives (1 - x) / (1 + x), where x is the "recover"
+    rate divided by the "raise" rate.
     """
     for name, packing in (("gymnasium envs", 1), ("gymnasium envs, auto", "auto")):
         runner.log(f"Timing the checkpoints of {name}")

@@ -61,7 +61,7 @@ def _early_and_late(pool: Pool, actions: np.ndarray) -> dict[int, list[Snapshot]
     for age in range(0, _LATEST_STEP + 1, stride):
         snapshots = pool.clone_state()
         ended = any(np.any(pool.step(each)[2:4]) for each in actions[age : age + stride])
-        if not (ended and moments):  # Keep the early moment, and replace the late one.
+        if not (ended and moments):  # Keep the early snapshots (step `stride`) and the newest.
             moments = {at: moments[at] for at in moments if at == stride} | {age: snapshots}
         if ended:
             break

@@ -50,7 +50,7 @@ def measure_with_policy(runner: Runner) -> Section:
 
 
 def measure_scaling(runner: Runner) -> Section:
-    """Measure on 1, 2, 4, ... cores, by pinning this process and so its children."""
+    """Measure on 1, 2, 4, ... cores, by pinning this process. Its children inherit the cores."""
     settings = _without(runner.settings, *_PROCESS_PER_ENV)
     section = Section(f"Scaling of {settings.game}, with {settings.envs_per_core} envs a core")
     cores, most = host.allowed_cores(), host.usable_cores()

@@ -43,7 +43,7 @@ def thread_choices(settings: Settings) -> dict[str, Threads]:
     """Return the settings to try: one thread per core, unpinned and pinned, and four per core."""
     count, cores = min(host.usable_cores(), settings.num_envs), hardware.cores_to_pin()
     choices = {"num_threads=cores": Threads(count)}
-    # The peers pin to consecutive cores, whatever the affinity mask allows.
+    # The peers pin to consecutive cores and ignore the affinity mask, so ours must be consecutive.
     if cores and cores[count - 1] - cores[0] == count - 1:
         choices["num_threads=cores, pinned"] = Threads(count, cores[0])
     if settings.num_envs > count:
@@ -82,7 +82,7 @@ def _gymnasium(settings: Settings, make: Callable[[], Any], mode: str) -> Player
         if mode == "async"
         else gymnasium.vector.SyncVectorEnv(makers, copy=True)
     )
-    env.reset()  # A seed would make it load every ROM again.
+    env.reset()  # A seeded reset would load every ROM again.
     return Player(env, env.single_action_space.n, settings.num_envs, settings)
 
 
@@ -91,7 +91,7 @@ def _wrapped_env(settings: Settings) -> gymnasium.Env[Any, Any]:
     ALEInterface.setLoggerMode(LoggerMode.Error)
     env = AtariEnv(
         settings.game,
-        obs_type="grayscale",  # The cheapest type the wrapper accepts. It reads screens itself.
+        obs_type="grayscale",  # The cheapest that the wrapper accepts; the wrapper reads screens.
         frameskip=1,
         repeat_action_probability=settings.sticky_p,
         max_num_frames_per_episode=MAX_EPISODE_FRAMES,
@@ -116,7 +116,7 @@ def ale(settings: Settings, threads: Threads, halves: bool = False) -> Player:
         reward_clipping=False,
         **_common_options(settings, threads),
     )
-    env.reset()  # A seed would make it load every ROM again.
+    env.reset()  # A seeded reset would load every ROM again.
     return (_AleAsyncPlayer if halves else Player)(env, env.single_action_space.n, batch, settings)
 
 

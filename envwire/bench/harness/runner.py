@@ -1,7 +1,8 @@
 """Starts the contenders, picks each peer's fastest thread setting, and times them.
 
-A contender is a setup to be timed: envwire, or a peer (another library). Its variants are the
-settings to choose from. A slice is a short timed interval; the contenders' slices alternate.
+A contender is a setup to be timed: envwire, a peer (another library), or a bare emulator. A variant
+is a contender with one particular thread setting. A slice is a short timed interval; the
+contenders' slices alternate.
 """
 
 from __future__ import annotations

@@ -43,9 +43,9 @@ def interleave(
 ) -> dict[str, list[Slice]]:
     """Run one slice of each case per round, and return each case's slices.
 
-    A warm-up round runs first, and is discarded. The order rotates every round and reverses after
-    each full rotation, so that no case always has the same position or predecessor. After `rounds`
-    rounds, more are added until `at_least_s` have passed.
+    With `warm_up`, an extra round runs first, and is discarded. The order rotates every round and
+    reverses after each full rotation, so that no case always has the same position or predecessor.
+    After `rounds` rounds, more are added until `at_least_s` seconds have passed.
     """
     order = list(cases)
     for name in order if warm_up else ():

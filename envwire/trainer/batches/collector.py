@@ -22,7 +22,8 @@ from envwire.trainer.batches.channel import VERSION, Channel
 from envwire.trainer.batches.scores import ScoreTracker
 from envwire.trainer.batches.slots import Slots
 
-# The fields of a batch besides observations and masks, with their dtypes, by where they come from.
+# The fields of a batch besides observations and masks, with their dtypes. The pool supplies the
+# first set, and `ScoreTracker` the second.
 _POOL_FIELDS = {
     "reward": "float32",
     "terminated": "bool",
@@ -209,8 +210,8 @@ class Collector:
     def _receive(self, group: int, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
         """Wait for a group's step. Return the fields that may still need copying to `arrays`."""
         envs, at = self._group_envs[group], slice(group, None, len(self._group_envs))
-        # In place means that the pool returns observations that already lie in the slot. This is
-        # much faster than passing `out`, but is used only if the env has no mask of its own.
+        # With `in_place`, the pool returns observations that already lie in the slot. This is much
+        # faster than passing `out`, but is used only if the env supplies no legal-action mask.
         in_place = self._slots.zero_copy and self._all_actions_legal
         out = None if in_place else self._buffers_of(arrays)
         obs, reward, terminated, truncated, info = self._pool.recv(envs, out=out)

@@ -112,7 +112,8 @@ class Batch:
     def packed(self) -> Tensor:
         """View the whole slot as one tensor, so that it can be uploaded to a GPU in one copy.
 
-        Release the batch only after that copy has finished. `Batches.unpack` reads the copy.
+        Release the batch only after the upload has finished. `Batches.unpack` splits the uploaded
+        tensor into fields.
 
         Returns:
             A uint8 CPU tensor on the slot's memory, shaped `(batches.slot_bytes,)`.
@@ -146,8 +147,8 @@ class Batches:
     """The consumer's connection to a collector: take batches from it, and send actions to it.
 
     Get one from `envwire.open_batches`, which has an example, or from `envwire.attach_batches`. Use
-    it from one thread at a time. Each group first delivers its reset. After that, every `send`
-    yields exactly one batch, in the order sent.
+    it from one thread at a time. Each group's first batch holds the observations from its reset.
+    After that, every `send` yields exactly one batch, in the order sent.
 
     Attributes:
         num_envs: The number of envs in the collector's pool.
@@ -224,7 +225,7 @@ class Batches:
             UsageError: No batch can come, because every group awaits actions or you hold every
                 slot.
             ConnectError: The collector has died, or was silent for `timeout_s`.
-            WorkerError: The collector's pool has failed for good.
+            WorkerError: The collector's pool has failed, and cannot recover.
         """
         self._check_usable()
         if len(self._idle) == self.groups:
@@ -309,13 +310,13 @@ class Batches:
         self._idle.clear()
 
     def unpack(self, packed: Tensor) -> BatchData[Tensor]:
-        """View copies of `Batch.packed()` field by field.
+        """Split a copy of `Batch.packed()`, or a stack of such copies, into its fields.
 
         Args:
             packed: A uint8 tensor on any device, shaped `(..., slot_bytes)`.
 
         Returns:
-            Views into `packed`. Each has the leading axes of `packed` before its own.
+            Views into `packed`. A field's shape is `packed.shape[:-1]` plus its shape in one batch.
 
         Raises:
             UsageError: `packed` has another dtype or last axis.

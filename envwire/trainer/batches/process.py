@@ -115,8 +115,8 @@ def run_collector(make: Callable[..., Pool]) -> None:
 def _exit_with_peer(lifeline: socket.socket, closing: threading.Event) -> None:
     """Exit once the consumer is gone, even if the main thread waits for an env that hangs.
 
-    The workers exit with this process. If `closing` is set, the pool is being closed normally,
-    which has a timeout of its own.
+    The workers exit with this process. If `closing` is set within `_GRACE_S`, this thread does not
+    force the exit: the pool is then being closed normally, and its `close` has its own timeout.
     """
     lifeline.setblocking(True)  # The consumer may have set a default timeout for sockets.
     lifeline.recv(1)

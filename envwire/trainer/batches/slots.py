@@ -15,11 +15,11 @@ from envwire.steppath.ring import Batch, BlockLayout, Ring, map_ring
 class Slots:
     """The slots of the ring, as numpy arrays.
 
-    With the compiled step path, this is the pool's own ring, and observations are written straight
-    into the slots. A worker's fault retires that ring, because the faulty worker might still write
-    to it; `renew` then moves to a new ring. Without the compiled path, or if the observations'
-    layout must be converted, the ring is separate from the pool, and the collector copies each
-    result into it.
+    On the compiled path, the ring is the pool's own, and observations are written straight into the
+    slots. After a worker's fault the pool retires (stops using) that ring, because the faulty
+    worker might still write to it; `renew` then moves to a new ring. Without the compiled path, or
+    if the observations' layout must be converted, the ring is separate from the pool, and the
+    collector copies each result into it.
 
     Attributes:
         arrays: For each slot, its arrays by field name.

@@ -1,7 +1,7 @@
 """A match: whole games between two players in a multi-agent env.
 
-The first player is the one being evaluated. It plays from every seat in turn, and the second player
-fills all other seats.
+The first player is the one being evaluated. It has one seat in each env, and the second player
+fills all other seats. Its seat differs between envs, so that it is evaluated from every seat.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ class SeatResult:
     """The evaluated player's results from one seat.
 
     A win is a higher score than every other seat's, and a draw is a tie for the highest. A game
-    that is cut off is no win, draw or loss, so `wins + draws + losses + cut_off` counts all games.
+    that is cut off counts only in `cut_off`, so `wins + draws + losses + cut_off` counts all games.
     """
 
     seat: str
@@ -38,7 +38,7 @@ class SeatResult:
     losses: int
     win_share: float  # Wins divided by all games, including those that were cut off.
     interval: tuple[float, float]  # Wilson's 95% interval of `win_share`.
-    returns: list[float]  # A game that was cut off has its score until then.
+    returns: list[float]  # Each game's score. For a game that was cut off, its score until then.
     cut_off: int  # Games that reached `max_steps`, or Atari's `max_episode_frames`.
 
     def __str__(self) -> str:
@@ -81,8 +81,8 @@ def play_match(
 ) -> list[SeatResult]:
     """Play `games` games from each seat, in a pool that was made with `match_policies`.
 
-    A game is cut off after `max_steps` steps. `watch` is called for each frame of env 0's first
-    game, to record a video.
+    A game is cut off after `max_steps` steps. `watch` is called for each observation of env 0's
+    first game, to record a video.
     """
     count, seats, lineup = pool.num_envs, pool.num_seats, pool.lineup
     quotas = [quota for quota in game_quotas(games, count // seats) for _ in range(seats)]
@@ -90,8 +90,8 @@ def play_match(
     played: list[list[tuple[list[float], bool]]] = [[] for _ in quotas]
     running_scores = np.zeros((count, seats))
     steps, faults = np.zeros(count, np.int64), np.zeros(count, np.int64)
-    # Only in Atari does a truncation mean that the game was cut off. Other games, such as rock
-    # paper scissors, always end by truncation, and that is their result.
+    # Only in Atari does a truncation mean that the game was cut off. Some other games, such as
+    # rock paper scissors, always end by truncation, and such a game counts as finished.
     truncation_cuts_off = plays_atari(pool.config)
     batch = pool.reset()
     while any(len(of_env) < quota for of_env, quota in zip(played, quotas, strict=True)):

@@ -21,7 +21,7 @@ from envwire.trainer.networks.moments import Moments
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
 _MIN_SIDE = 36  # The three convolutions reduce an image of this side to a single pixel.
 _MAX_MLP_INPUTS = 1 << 20
-# Added to an input's variance. For bytes it applies after scaling them to the range 0 to 1.
+# Added to an input's variance. For uint8 inputs, this is the variance after scaling to 0..1.
 _MIN_VARIANCE = 1e-5
 
 

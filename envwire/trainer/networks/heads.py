@@ -112,7 +112,7 @@ class Factored(Categorical):
 
 
 class Gaussian(nn.Module):
-    """A diagonal normal distribution with a learned deviation. The parameters are the means."""
+    """A diagonal normal distribution with a learned standard deviation. `forward` gives means."""
 
     dtype = torch.float32
 

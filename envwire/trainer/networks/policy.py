@@ -45,7 +45,7 @@ class AgentPolicy:
         self._generator = None if seed is None else torch.Generator(device).manual_seed(seed)
 
     def _input_space(self, pool: Pool) -> spaces.Space:
-        """Return the space of the network's input. A subclass may add to it, such as a seat."""
+        """Return the space of the network's input. A subclass may add inputs, such as the seat."""
         return pool.single_observation_space
 
     @torch.no_grad()

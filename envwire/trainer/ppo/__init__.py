@@ -2,7 +2,7 @@
 
 PQN (parallelised Q-network) is Q-learning on fresh rollouts, with no replay buffer.
 
-Read them in this order:
+Read the modules in this order:
 
 - `run`: the training loop, which iterates, logs and saves.
 - `learner`: one iteration, which collects a rollout and updates the agent.

@@ -36,7 +36,7 @@ class Experience:
     truncated: Tensor
     valid: Tensor  # False for autoresets and faults, which count in no loss and no statistic.
     # Set by `reevaluate`: each action's probability under `log_probs`, divided by its probability
-    # under the policy that collected the rollout.
+    # under the policy that collected the rollout, and clipped to `_MAX_IMPORTANCE`.
     importance: Tensor | None = None
 
     def clone(self) -> Experience:

@@ -173,8 +173,8 @@ class BaseLearner:
 
     def _learn(self, generator: torch.Generator) -> None:
         """Preprocess the rollout and train on it. This must not synchronize with the GPU."""
-        # Fused Adam computes the same either way, but warns or raises if `capturable` does not say
-        # whether a graph is being captured.
+        # `capturable` must be True exactly while a graph is being captured, or Adam warns or
+        # raises. The setting does not change what fused Adam computes.
         capturing = self._metrics.is_cuda and torch.cuda.is_current_stream_capturing()
         self._optimizer.param_groups[0]["capturable"] = capturing
         experience, average, settings = self._experience(), self._ranks.average, self.settings

@@ -22,7 +22,7 @@ _SEQUENTIAL_ITERATIONS = 2
 
 
 class OverlappingLearner(Learner):
-    """Collects with an actor, a copy of the agent whose weights are one update behind.
+    """Collects rollouts with the "actor": a copy of the agent whose weights are one update behind.
 
     The actor lags by one update even when a rollout is not collected ahead, as after a save. So the
     results do not depend on timing or on when the run was saved, and a checkpoint needs only the

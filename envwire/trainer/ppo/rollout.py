@@ -68,7 +68,7 @@ class SingleAgentRollout:
     """Plays the agent for `steps` steps per env, and stores what happens.
 
     The tensors are allocated once, shaped (steps + 1, groups, rows, ...). Index 0 is a copy of the
-    previous rollout's last index. Index t holds the batch that answers the action at index t - 1.
+    previous rollout's last index. Index t holds the batch that results from the action at t - 1.
     """
 
     def __init__(
@@ -86,7 +86,7 @@ class SingleAgentRollout:
         if device.type == "cuda":
             batches.pin()
         self.stopwatch = Stopwatch()
-        self.abandoned = False  # Set by another thread to make `collect` return early, for good.
+        self.abandoned = False  # Another thread sets this to make `collect` stop. Never cleared.
         self.games: list[tuple[float, int]] = []  # Scores and lengths, from the last rollout.
         self.faults, self.env_steps = 0, steps * batches.num_envs
 

@@ -1,7 +1,8 @@
 """The names of the entries in a training checkpoint.
 
-These are a stored format, which docs/training.md and docs/self-play.md describe. The following
-Python names are stored too, so renaming one needs a migration. test_checkpoint_keys.py lists them.
+These names are part of the file format, which docs/training.md and docs/self-play.md describe. The
+following Python names also end up in checkpoints, so renaming any of them needs a migration.
+test_checkpoint_keys.py lists them.
 
 - The fields of `TrainingTask`, `Counters`, `TrainSettings`, `SelfPlaySettings` and `Opponent`.
 - The keys that the `carried_state` methods return.
@@ -25,7 +26,7 @@ OPPONENT = "opponent{}"  # The state_dict of the past version with this number.
 INPUTS = "rollout/inputs"  # `NetworkInputs.carried_state`.
 DECISIONS = "rollout/decisions"  # `DecisionBuffer.carried_state`.
 
-# In self-play, ranks other than 0 store SELF_PLAY_ENVS, INPUTS and DECISIONS under this name.
+# In self-play, ranks other than 0 store SELF_PLAY_ENVS, INPUTS and DECISIONS as "rankR/ENTRY".
 RANK_SELF_PLAY = "rank{}/{}"
 
 # Keys in the JSON of both RUN and SELF_PLAY.

@@ -27,7 +27,7 @@ class EnvFactory:
     # such as `sticky_p` for "Pong-v4", except those that the options override.
     settings_of_id: Callable[[str, dict[str, Any]], dict[str, Any]]
     multi_agent_game: Callable[[str], EnvSpec | None]  # The PettingZoo game of this name, if any.
-    known_seats: Callable[[str], int | None]  # The default seat count, if the name tells it.
+    known_seats: Callable[[str], int | None]  # A game's default seat count, or None if unknown.
 
     def is_atari(self, env: str) -> bool:
         return self.resolve(env).kind in ATARI_KINDS

@@ -122,7 +122,7 @@ def saved_options(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def trusted_env(factory: EnvFactory, checkpoint: Checkpoint, where: str) -> str:
-    """Return the checkpoint's env, unless it is a "module:id" name, which would import code.
+    """Return the checkpoint's env. Raises UsageError for a "module:id" name, which imports code.
 
     `where` tells the user where on the command line to name such an env instead.
     """

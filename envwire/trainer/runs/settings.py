@@ -91,7 +91,8 @@ class TrainSettings:
             )
 
 
-# Schulman et al. (2017) as CleanRL runs it, but with twice the envs.
+# The defaults for Atari: PPO (Schulman et al., 2017) as CleanRL runs it, but with twice the envs
+# and half the rollout steps.
 ATARI: dict[str, Any] = {
     "total_steps": 10_000_000,
     "learning_rate": 2.5e-4,

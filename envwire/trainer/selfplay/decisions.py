@@ -17,10 +17,10 @@ from envwire.trainer.selfplay.inputs import Outcomes, PolicyStep
 
 
 class DecisionBuffer:
-    """Holds up to `steps` + 1 entries per row. The last only supplies a value for bootstrapping.
+    """Holds up to `steps` + 1 entries per row. Entry `steps` only supplies a bootstrap value.
 
     The networks' inputs and outputs stay on the device. The counts, rewards and flags are numpy
-    arrays, so that nothing here synchronizes with the GPU.
+    arrays, so that nothing here has to read data back from the GPU.
     """
 
     def __init__(self, steps: int, rows: int, like: PolicyStep) -> None:

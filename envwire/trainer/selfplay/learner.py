@@ -1,7 +1,7 @@
 """The self-play learner.
 
-After each update it updates its Elo rating. At intervals it also freezes a copy of the agent as a
-new past version, and swaps the versions that it plays against.
+After each PPO update, the learner adjusts its Elo rating. At intervals it also freezes a copy of
+the agent as a new past version, and swaps the versions that it plays against.
 """
 
 from __future__ import annotations

@@ -19,7 +19,7 @@ _MIN_WEIGHT = 0.01
 
 @dataclass(slots=True, kw_only=True)
 class Opponent:
-    """A frozen past version. Wins, draws, losses and the win rate are the learner's against it."""
+    """A frozen past version. Wins, draws, losses and win rate are from the learner's side."""
 
     version: int
     frozen_at: int  # In env steps.
@@ -43,7 +43,8 @@ class Opponents:
     def __init__(self, size: int) -> None:
         self.size = size
         self.learner_elo = INITIAL_ELO
-        self.members: dict[int, Opponent] = {}  # Oldest first. The learner is version 0.
+        # By version number, oldest first. The numbers start at 1, since 0 stands for the learner.
+        self.members: dict[int, Opponent] = {}
         self.weights: dict[int, dict[str, np.ndarray]] = {}
 
     def add(self, weights: dict[str, np.ndarray], steps: int) -> int:

@@ -18,7 +18,8 @@ from envwire.trainer.selfplay.decisions import DecisionBuffer
 from envwire.trainer.selfplay.inputs import NetworkInputs
 
 LEARNER = 0  # The learner's policy id, and also its version number.
-# A rollout ends after this many times `steps` env steps, even if the learner's turn never comes.
+# A rollout ends once each env has taken `steps` times this many steps, even if the learner's turn
+# never comes.
 _MAX_STEPS_PER_DECISION = 100
 
 
@@ -33,7 +34,7 @@ class SelfPlayRollout:
         self._pool, self._lineup, self._networks, self._steps = pool, pool.lineup, networks, steps
         self.inputs = NetworkInputs(pool, networks[LEARNER])
         self.stopwatch = Stopwatch()
-        # Games that have ended. The learner rates them and clears this.
+        # Games that have ended. The learner rates them and clears this list.
         self.finished: list[Game] = []
         # The learner's score and the length of each game against a past version, in the last
         # rollout.

@@ -50,8 +50,9 @@ BOARD_GAMES: dict[str, Any] = {
     "entropy_weight": 0.05,
     "hidden_size": 256,
 }
-# The defaults for Atari. Versions are frozen less often, since an update covers only a small part
-# of a game. There are fewer opponents, since each costs a pass through its CNN.
+# The defaults of `SelfPlaySettings` for Atari. Versions are frozen less often, since an update
+# covers only a small part of a game. Fewer past versions play at one time, since each costs a
+# forward pass through its own CNN.
 ATARI_OPPONENTS: dict[str, Any] = {"opponent_share": 0.5, "opponent_slots": 2, "freeze_every": 100}
 
 

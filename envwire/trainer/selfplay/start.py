@@ -94,7 +94,7 @@ def start_self_play(
 
 
 def count_seats(factory: EnvFactory, env: str, options: dict[str, Any]) -> int:
-    """Return the env's number of seats, making one env to find out if the name does not tell."""
+    """Return the env's number of seats. If the name does not determine it, start one env to ask."""
     seats = factory.known_seats(env)
     if seats is None or any("players" in name for name in options):
         with factory.make_multi_agent(env, 1, **options) as pool:

@@ -16,7 +16,7 @@ import torch
 from envwire.protocol.errors import Error
 from envwire.trainer.runs.hardware import devices
 
-_MAX_GRAPHS = 4096  # Each graph holds driver memory. Calls beyond this many run eagerly.
+_MAX_GRAPHS = 4096  # Each graph holds driver memory. Further distinct calls run eagerly.
 # From 2.14 on, torch itself registers the random generators that a graph uses. The comparison is
 # sound, because `torch.__version__` compares as a version and not as text.
 _TORCH_REGISTERS_GENERATORS = torch.__version__ >= "2.14"
@@ -55,7 +55,7 @@ class CudaGraphs:
         if call in self._graphs and self._graphs[call] is None:
             try:
                 self._graphs[call] = self._capture(function, arguments)
-            # Capturing executes nothing, so the call can be repeated.
+            # A failed capture has executed no kernels, so the call can safely run again, eagerly.
             except RuntimeError as error:
                 cause = error.__context__ or error
                 devices.log.warning("Going on without CUDA graphs: %.200r", cause)

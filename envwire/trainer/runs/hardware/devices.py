@@ -73,7 +73,7 @@ def choose_precision(name: str, device: torch.device) -> str:
 def has_bfloat16(device: torch.device) -> bool:
     """Return whether the hardware has bfloat16 instructions.
 
-    The precision is chosen by this, and not by timing both, so that runs are reproducible.
+    "auto" chooses by this check, and not by timing both precisions, so that runs are reproducible.
     """
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8

@@ -1,7 +1,8 @@
 """Implements `--ranks`: starts several training processes under torchrun.
 
-torchrun answers Ctrl-C with a traceback and exit status 1, whatever its ranks do. So it runs in a
-new session, out of the terminal's reach, and the launcher forwards signals directly to the ranks.
+torchrun answers Ctrl-C with a traceback and exit status 1, whatever its ranks do. So torchrun runs
+in a new session, where the terminal's signals do not reach it. The launcher, which is the process
+that the user started, forwards signals directly to the ranks.
 """
 
 from __future__ import annotations
