@@ -131,7 +131,7 @@ class ActionFormat:
 
 
 def _range(leaf: spaces.Space) -> tuple[Any, Any] | None:
-    """Return the lowest and the highest valid value of a leaf, or None for floats."""
+    """Return a leaf's lowest and highest valid value, or None for a Box of floats or bools."""
     if isinstance(leaf, gym_spaces.Discrete):
         return int(leaf.start), int(leaf.start) + int(leaf.n) - 1
     if isinstance(leaf, gym_spaces.MultiDiscrete):

@@ -35,7 +35,7 @@ class Address:
 
 
 def parse_address(text: str | os.PathLike[str]) -> Address:
-    """Parse an address. Without a scheme, text with a slash is ipc, and `host:port` is TCP."""
+    """Parse an address. If it has no scheme, it is ipc if it contains a slash, and else TCP."""
     if not isinstance(text, str | os.PathLike):
         raise UsageTypeError(f"An address is a string such as 'tcp://host:5555', not {text!r}.")
     given = f"ipc://{os.fspath(text)}" if isinstance(text, os.PathLike) else text.strip()

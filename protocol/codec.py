@@ -172,7 +172,7 @@ def describe(error: BaseException, code: ErrorCode = ErrorCode.ENV_ERROR) -> mes
 
 
 def agree_on_version(hello: messages.Hello) -> int:
-    """Return the version to speak: the older of the two sides' newest."""
+    """Return the protocol version to use: the lower of the client's version and ours."""
     if hello.version < 1:
         raise errors.VersionMismatchError(
             f"Protocol {hello.version} is unknown here; use 1 to {limits.PROTOCOL_VERSION}."

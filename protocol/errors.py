@@ -11,7 +11,7 @@ class ErrorCode(IntEnum):
     """Why an env failed, or why a request was refused.
 
     Codes below 16 are faults of an env or its worker, and appear in `info["error_code"]`. The
-    others are refusals. docs/protocol.md explains each code.
+    others mostly say why a request was refused. docs/protocol.md explains each code.
     """
 
     NONE = 0

@@ -49,7 +49,7 @@ def load_keys(own: KeyFile, trusted: list[KeyFile]) -> Keys:
 
 
 def _read(path: Path, entry: str) -> bytes:
-    """Return a certificate's "public-key" or "secret-key", however an editor has saved the file."""
+    """Return a certificate's "public-key" or "secret-key". Accepts UTF-16, a BOM and CRLF."""
     try:
         with path.open("rb") as file:
             text = file.read(_MAX_FILE_BYTES)

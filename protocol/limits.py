@@ -7,8 +7,8 @@ PROTOCOL_VERSION = 1
 MAX_HEADER_BYTES = 1 << 20
 MAX_PAYLOAD_BYTES = 128 << 20
 MAX_FRAMES = 2
-# The most unread input from TCP peers. A worker or client allows three of the largest messages. A
-# server only receives headers, so it allows much less.
+# Limits on the backlog: bytes received from TCP peers but not yet read. A worker or client allows
+# three messages of the maximum size. A server only receives headers, so it allows much less.
 MAX_BACKLOG_BYTES = 3 * (MAX_HEADER_BYTES + MAX_PAYLOAD_BYTES)
 MAX_SERVER_BACKLOG_BYTES = 8 << 20
 MAX_CONTAINER_LENGTH = 1 << 16

@@ -33,8 +33,8 @@ UNPOOLED, STOP_AT_LIFE, CAP_AFTER_PROLOGUE, STRENGTHS = CONVENTIONS = (
     "cap_after_prologue",
     "strengths",
 )
-# A continuous action's strength scales how far a frame turns a paddle: 1 is a discrete action's
-# turn, and this is the most that a worker accepts.
+# The largest strength that a worker accepts. A continuous action's strength scales how far a frame
+# turns a paddle. Strength 1 turns the paddle as far as a discrete action does.
 MAX_STRENGTH = 100.0
 MAILBOX = 1  # The version of the mailbox's memory layout.
 MAILBOX_TASKS_PER_ENV = 32  # A mailbox's queue holds this many tasks for each env of its worker.
@@ -99,7 +99,7 @@ class Welcome:
     cores: int = 1
     pid: int = 0
     env: EnvSpec | None = None  # The env that a standalone worker (`envwire worker`) hosts.
-    # That env's Atari id, if the id implies settings (as "Pong-v4" does).
+    # The Atari id of `env`, if the id implies settings (as "Pong-v4" does).
     env_id: str | None = None
 
 
@@ -138,7 +138,7 @@ class Opened:
     checkpoints: bool | None = None  # Whether these envs support `CloneState.checkpoint`.
     emulator: str | None = None  # Atari games only: "ale" if ALE runs any of them, else "console".
     machine_code: bool | None = None  # Whether the worker runs generated machine code for them.
-    fallback_reason: str | None = None  # Why these envs must do without faster machine code.
+    fallback_reason: str | None = None  # Why machine code cannot run, if it would be faster.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -163,7 +163,7 @@ class Attach:
     number: int  # Identifies these two files, in tasks and on the side socket.
     first_slot: int  # The pool index of the worker's first env.
     depth: int  # Frames in a stack.
-    zero_padded: bool  # Whether a reset fills the stack with zeros, not copies of its frame.
+    zero_padded: bool  # Whether a reset pads the stack with zeros, not copies of the new frame.
     in_history: list[int]  # The byte offset of each observation leaf in the history.
     in_batch: list[int]  # The byte offset of each observation leaf in a batch.
     batch_bytes: int
@@ -201,7 +201,8 @@ class Rollout:
 
     envs: list[int]
     actions: list[np.ndarray]  # (envs, steps, ...)
-    life_loss_floor: int | None = None  # Also stop at a lost life that leaves at least this many.
+    # If set, an env also stops when it loses a life and has at least this many lives left.
+    life_loss_floor: int | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -293,8 +294,8 @@ class Result:
     trace: list[np.ndarray] | None = None  # Per env, the row of each step that a rollout played.
     # Delta-encoded `rows`: a bitmap with a bit for each 8-byte word, and the words that changed.
     changes: list[np.ndarray] | None = None
-    # The envs of a mailbox's task batch. A task batch gets a Result (with id 0) only if it has
-    # infos or failures.
+    # For a task batch from the mailbox: the envs that played it. A task batch gets a Result (with
+    # id 0) only if it produced infos or failures.
     played: list[int] | None = None
     # For a Branch: how many steps each env played. `trace` is then one array for all envs.
     steps: np.ndarray | None = None

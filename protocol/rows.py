@@ -165,7 +165,7 @@ def _lay_out(fields: list[Field], envs: int) -> np.dtype[np.void]:
 
 
 def rollout_limit(row: np.dtype[np.void], envs: int) -> int:
-    """Return the most steps of a rollout whose trace and final rows fit one reply."""
+    """Return a rollout's maximum number of steps: its trace and final rows must fit one reply."""
     return min(limits.MAX_ROLLOUT_STEPS, limits.MAX_PAYLOAD_BYTES // (row.itemsize * envs) - 1)
 
 

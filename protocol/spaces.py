@@ -51,8 +51,8 @@ def is_array(leaf: Space) -> bool:
 def to_data(space: Space, with_order: bool = True) -> dict[str, Any]:
     """Describe a space as plain data, which `from_data` turns back into the space.
 
-    `with_order=False` leaves out a Dict's `sort_keys`. An env's identity is computed that way, and
-    must not change, because stored snapshots contain it.
+    `with_order=False` leaves out a Dict's `sort_keys`. An env's identity is a hash of that form, so
+    the form must not change: stored snapshots contain the identity.
     """
     inner = [to_data(each, with_order) for each in children(space)]
     if isinstance(space, spaces.Dict):

@@ -200,7 +200,7 @@ def settle(value: Any, depth: int = 0) -> Any:
 
 
 def _objects(parts: list[Any]) -> np.ndarray:
-    """Build an object array from a list of its shape followed by its items."""
+    """Build an object array. `parts[0]` is its shape, and the remaining parts are its items."""
     try:
         return np.fromiter(parts[1:], object, len(parts) - 1).reshape(parts[0])
     except (TypeError, ValueError, IndexError, OverflowError):

@@ -4,8 +4,9 @@ Read:
 - `daemon`: the request loop.
 - `sessions`: which client has which workers.
 - `template`: the child process that forks workers. It tracks them in a `process_table`, and each
-  runs `worker_process`.
-- `private`: the server that a pool starts for itself. `owner` forwards its envs' logging.
+  worker runs `worker_process`.
+- `private`: the server that a pool starts for itself. `owner` forwards the envs' log records to
+  the pool's process.
 - `standalone`: a single worker without a server.
 - `settings`, `keygen`, `status` and `metrics`: tools for a daemon's operator.
 """

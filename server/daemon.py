@@ -93,7 +93,8 @@ class _Daemon:
     def drain(self, *_: Any) -> None:
         """The signal handler: refuse new sessions, and stop when the last one has closed.
 
-        The server stops after the drain timeout in any case. A second call stops it at once.
+        The server stops after the drain timeout even if sessions remain. A second call to `drain`
+        stops the server at once.
         """
         wait_s = self._settings.drain_timeout_s if self._stop_at is None else 0.0
         self._stop_at = time.monotonic() + wait_s

@@ -1,4 +1,4 @@
-"""Gives a private server's workers the logging and the `multiprocessing` key of its owner.
+"""Gives a private server's workers the owner's logging and `multiprocessing` authentication key.
 
 The owner is the process that started the server, usually a trainer. As under `AsyncVectorEnv`, an
 env can then log to the trainer's handlers, and use the trainer's `multiprocessing` proxies.
@@ -60,8 +60,9 @@ class _LogSender(logging.Handler):
 def _logger_for_owner(name: str) -> str:
     """Return the logger at which the owner should start to handle a record of logger `name`.
 
-    It is the parent of the highest non-root logger with a handler in this worker, or else `name`.
-    A module that adds a handler on import has done so in both processes, so starting any lower
+    Among `name` and its ancestors below the root, find the highest logger with a handler in this
+    worker, and return that logger's parent. If none has a handler, return `name`. A module that
+    adds a handler on import has done so in both processes, so starting any lower in the hierarchy
     would log the record twice.
     """
     logger = first = logging.getLogger(name)

@@ -1,8 +1,8 @@
 """A private server: the server that a pool starts for itself when it is given no address.
 
-The pool's process is the server's "owner". The server runs in a fresh interpreter. Unlike a fork,
-that is safe after the owner has started threads or CUDA. Unlike multiprocessing's spawn, it never
-imports the owner's `__main__`.
+The pool's process is the server's "owner". The server runs in a fresh interpreter, because a fork
+is unsafe after the owner has started threads or CUDA. Unlike a child of multiprocessing's spawn,
+the server never imports the owner's `__main__`.
 """
 
 from __future__ import annotations
@@ -129,8 +129,9 @@ def main() -> None:
     from envwire.server.settings import ServerSettings
     from envwire.workers.backends.catalog import Catalog
 
-    # A server that was stopped (SIGSTOP) must resume to notice that its owner has died. Linux also
-    # sends the signal if just the owner's thread that started us ends. SIGCONT is then harmless.
+    # Ask for SIGCONT when the owner dies, so that a stopped server (SIGSTOP) resumes and notices.
+    # Linux also sends this signal when the thread that started the server ends while the owner
+    # lives on. SIGCONT is then harmless.
     host.signal_at_parents_death(signal.SIGCONT)
     logging.getLogger("envwire").addHandler(logging.NullHandler())  # The pool reports faults.
     pipe: Connection[object, Any] = Connection(int(sys.argv.pop()))

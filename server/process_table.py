@@ -59,7 +59,8 @@ class ProcessTable:
     def end_standbys(self, session: bytes) -> None:
         """Kill the standbys that a session's dead workers have left.
 
-        Standbys of a worker that the client has not released yet are kept for its recovery.
+        If the client has not released a dead worker yet, that worker's standbys are kept, because
+        the recovery may need them.
         """
         awaited = {pid for each in self._workers.values() for pid in each.standbys[:, 1].tolist()}
         for key, pid in list(self._standbys.items()):

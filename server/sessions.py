@@ -43,7 +43,7 @@ class Totals:
 
 @dataclass(slots=True, kw_only=True)
 class Session:
-    """One client's workers. It lasts as long as `connection`, an id from the Listener."""
+    """One client's workers. The session ends when its `connection` (a Listener's id) closes."""
 
     number: int
     label: str

@@ -24,8 +24,8 @@ class ServerSettings:
     max_worker_memory_mib: int = 2048  # 0: no limit.
     metrics: Address | None = None
     drain_timeout_s: float = 30.0
-    # For a private server: its parent's pid. The server ends when that process dies or its session
-    # closes.
+    # For a private server: the pid of the process that started it. The server ends when that
+    # process dies or sends Close.
     owner: int | None = None
 
     def __post_init__(self) -> None:

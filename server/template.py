@@ -2,7 +2,7 @@
 
 A process with a ZeroMQ context cannot fork safely, so the server forks the template before it
 creates its own context. The template has all imports done and games loaded, so a new worker takes
-milliseconds. The POSIX back end starts a new interpreter for each worker instead.
+milliseconds. On the POSIX back end (macOS), each worker is a new interpreter instead of a fork.
 
 `Template` runs in the server, and calls `_TemplateProcess`'s methods through a pipe.
 """
@@ -40,8 +40,8 @@ from envwire.workers.backends.catalog import preload
 from envwire.workers.fd_socket import listen_for_fds
 
 _ANSWER_TIMEOUT_S, _TAKEOVER_TIMEOUT_S, _EXIT_TIMEOUT_S = 120.0, 30.0, 4.0
-# How often to check for dead workers. A process that an env started keeps its dead worker's
-# connection open, which hides the crash from the client until we end that process.
+# How often to check for dead workers. If an env has started a subprocess, that subprocess keeps the
+# dead worker's connection open. The client then cannot see the crash until we end the subprocess.
 _REAP_INTERVAL_S = 0.1
 
 
@@ -94,8 +94,8 @@ class Template:
     def close(self) -> None:
         """Stop the template and all workers.
 
-        The template ends its descendants when its pipe closes. In case it was killed before it
-        could, the workers' process groups are also killed from here.
+        The template ends its descendants when its pipe closes. This method also kills the workers'
+        process groups, in case the template was killed before it could end them.
         """
         self._pipe.close()
         os.kill(self.pid, signal.SIGCONT)  # If it was stopped, it must resume in order to exit.

@@ -38,9 +38,9 @@ class WorkerPlan:
     session: bytes
     address: Address  # The template fills in the bound port before the worker sees this.
     ports: range | None  # The TCP ports to try; None leaves the choice to the kernel.
-    counter: int  # Its row in `Template.counters`.
+    counter: int  # The worker's row in `Template.counters`.
     spin_s: float
-    memory_bytes: int | None  # How much it may allocate.
+    memory_bytes: int | None  # How much the worker may allocate.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -84,8 +84,8 @@ def run(
 ) -> None:
     """Serve on these sockets until the worker is closed.
 
-    A standby is forked inside `_serve`, and comes back here by raising `Forked`. It waits until it
-    must take over, and then goes round the loop with new sockets and the envs that it inherited.
+    A standby is forked inside `_serve`, and comes back here by raising `Forked`. The standby waits
+    until it must take over, and then calls `_serve` with new sockets and its inherited envs.
     """
     os.setpgid(0, 0)  # Lead a process group, so that the template can end our envs' subprocesses.
     inherited = None if IS_PORTABLE else linux_forking.resources()
@@ -142,8 +142,9 @@ def _serve(
         counters=counters_in(common.counters)[plan.counter],
         standbys=standbys,
     )
-    # ZeroMQ's I/O thread starts here and inherits the scheduling policy. A worker that spins has a
-    # core to itself, and is faster without SCHED_BATCH, because that thread then wakes at once.
+    # Creating the Worker starts ZeroMQ's I/O thread, which inherits our scheduling policy. A worker
+    # that spins has a core to itself, so its I/O thread is left without SCHED_BATCH: the thread
+    # then wakes at once, which is faster.
     with host.batch_threads(not plan.spin_s):
         fd_server = sockets[1] if plan.address.path else None
         worker = Worker(sockets[0], plan.address, config, fd_server, group)

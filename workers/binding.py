@@ -60,8 +60,8 @@ def remove_sockets(address: Address) -> None:
 def claimed(address: Address) -> Iterator[tuple[socket.socket, Address]]:
     """Listen at an address that the operator chose, and remove its files afterwards.
 
-    A socket file stays behind when its process is killed. So a lock on a file beside it tells
-    whether the address is really in use.
+    A socket file stays behind when its process is killed, so its existence proves nothing. A lock
+    on the file `PATH.lock` shows whether the address is really in use.
     """
     with contextlib.ExitStack() as cleanup:
         if address.path:
@@ -91,7 +91,7 @@ def _lock(address: Address) -> int:
         except OSError:
             os.close(lock)
             raise cannot_bind(address, "it is in use by another envwire daemon") from None
-        if os.fstat(lock).st_nlink:  # Otherwise its previous owner has just deleted it: try again.
+        if os.fstat(lock).st_nlink:  # If 0, the last holder has just deleted the file: try again.
             return lock
         os.close(lock)
 

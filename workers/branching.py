@@ -1,7 +1,7 @@
 """Clones and restores Atari games through state buffers, and carries out Branch requests.
 
 A state buffer is a fixed-size slot in shared memory that holds one state (see `steppath/cells.py`).
-It spares a planner from sending states in messages.
+With state buffers, a planner need not send states in messages.
 """
 
 from __future__ import annotations

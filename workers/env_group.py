@@ -337,7 +337,7 @@ class EnvGroup:
     def use_state_buffers(
         self, envs: list[int], state_buffers: np.ndarray, restore: bool
     ) -> m.Result:
-        """Clone env i to `state_buffers[i]`, or with `restore`, restore it from there."""
+        """Clone each env i of `envs` to `state_buffers[i]`. If `restore`, load it from there."""
         self._check_envs(envs)
         brancher = self._brancher()
         self._refuse_without_episode([env for env in envs if not (restore or self._started[env])])
@@ -385,7 +385,7 @@ class EnvGroup:
     ) -> tuple[list[Any], list[m.Failure] | None]:
         """Call `ask(backend, position)` for each env, and return the answers and any failures.
 
-        Unlike an exception in a step, one here does not end the env's episode.
+        An exception in `ask` does not end the env's episode, unlike an exception in a step.
         """
         answers, failures = [], []
         for position, env in enumerate(envs):

@@ -1,6 +1,6 @@
 """The side socket, on which a worker receives file descriptors from a client on its host.
 
-ZeroMQ cannot pass descriptors. So the client first sends those of its shared memory and wakeup fds
+ZeroMQ cannot pass descriptors. So the client first sends its shared memory and wakeup descriptors
 to this unix socket, and then sends the request that uses them (Share, Attach or Branch).
 """
 
@@ -34,7 +34,10 @@ class Offer:
         self._descriptors = descriptors
 
     def memory(self, position: int, least: int) -> mmap.mmap:
-        """Map the memory file at `position`. Raises UsageError if below `least` bytes."""
+        """Map the memory file at `position`.
+
+        Raises UsageError if the file is missing, is not sealed, or has fewer than `least` bytes.
+        """
         with contextlib.suppress(OSError, IndexError):
             descriptor = self._descriptors[position]
             # Without the seal the client could shrink the file, and our next write would be SIGBUS.

@@ -1,6 +1,7 @@
 """Backs up an env's files, so that creating a replacement env does not erase them.
 
-A constructor that opens its log with mode "w", as Stable-Baselines3's Monitor does, would empty it.
+A constructor that opens its log with mode "w", as Stable-Baselines3's Monitor does, would erase
+what the previous env had logged.
 """
 
 from __future__ import annotations

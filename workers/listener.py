@@ -53,7 +53,8 @@ class Listener:
         self._context.linger = 0
         self._socket = router = self._context.socket(zmq.ROUTER)
         router.maxmsgsize = limits.MAX_HEADER_BYTES if headers_only else limits.MAX_PAYLOAD_BYTES
-        # A short queue wakes ZeroMQ's I/O thread more often, which would slow a worker's steps.
+        # A worker gets the longer queue, because a short queue wakes ZeroMQ's I/O thread more
+        # often, which would slow its steps.
         router.rcvhwm = router.sndhwm = 8 if headers_only else 64
         router.sndtimeo = TICK_MS
         router.router_mandatory = True  # Report a full queue, instead of dropping the reply.
@@ -64,7 +65,7 @@ class Listener:
         router.tcp_keepalive_intvl, router.tcp_keepalive_cnt = 10, 6
         if keys is not None:
             self._require_keys(keys)
-        # A serial number for each open connection, by descriptor. Descriptors get reused.
+        # Maps each open connection's descriptor to a serial number, which is never reused.
         self._connections: dict[int, int] = {}
         self._serial = 0
         self._track = track
@@ -138,14 +139,14 @@ class Listener:
             if not frame.more:
                 return peer, frames, connection
             frame = router.recv(copy=False)
-            if len(frames) <= limits.MAX_FRAMES:  # Keep one extra, so that decoding refuses it.
+            if len(frames) <= limits.MAX_FRAMES:  # Keep one too many, so that `decode` raises.
                 frames.append(frame.buffer)
 
     def send(self, peer: bytes, frames: list[bytes], until: threading.Event | None = None) -> None:
         """Send a reply. It is dropped if the peer has disconnected.
 
-        If the peer's queue is full, wait for room until the event `until` is set. Without an event,
-        drop the reply, so that a peer that does not read cannot stall us.
+        If the peer's queue is full, wait for room, and give up when the event `until` is set. If
+        `until` is None, drop the reply at once, so that a peer that does not read cannot stall us.
         """
         router, large = self._socket, len(frames[-1]) > _LARGE_BYTES
         # ZeroMQ limits its queue by messages, not bytes. To bound memory, queue only one large

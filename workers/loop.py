@@ -37,7 +37,7 @@ _NO_ENVS = "This worker has no envs. Send Open first."
 class Worker:
     """Checks each request's session token and id, and passes the request to the worker's envs.
 
-    The client whose token the worker accepts is its "owner".
+    In this class, the "owner" is the client whose token the worker accepts.
 
     Args:
         server: A listening socket. The Worker takes ownership of it.
@@ -149,7 +149,7 @@ class Worker:
         return codec.encode(codec.describe(error), id, generation=generation)
 
     def _encode(self, peer: bytes, envs: Any, reply: Any, id: int) -> list[bytes]:
-        """Encode a reply. Its rows are sent as deltas if the client asked and that is smaller."""
+        """Encode a reply. Send its rows as deltas, if requested and if the deltas are smaller."""
         if not (self._sends_changes and type(reply) is m.Result and reply.rows is not None):
             return codec.encode(reply, id, b"", self._generation)
         assert self._group is not None

@@ -19,7 +19,7 @@ _KEYS = (str, int, float, bytes, np.number, type(None))
 
 
 def info(value: Any, depth: int = 0) -> Any:
-    """Return an info, with `repr` in place of unsupported keys and of too long or deep values."""
+    """Return an info in which unsupported keys and over-long or over-deep values become `repr`s."""
     of_objects = isinstance(value, np.ndarray) and value.dtype == object
     if not (of_objects or isinstance(value, Mapping | list | tuple)):
         return value  # The codec sends this value, or its repr if it is not plain data.
@@ -38,13 +38,13 @@ def info(value: Any, depth: int = 0) -> Any:
 def plain(value: Any) -> Any:
     """Like `info`, and also replace unsendable objects by their `repr`.
 
-    The codec does that by itself only for a Result.
+    This is for replies other than a Result. In a Result, the codec replaces such objects itself.
     """
     return values.settle(values.unpack(*values.pack(info(value), lenient=True)))
 
 
 def answer(value: Any) -> Any:
-    """Return a Call's result, or raise if it cannot be sent. A `repr` would be a wrong answer."""
+    """Return a Call's result, or raise if it cannot be sent. Never substitutes a `repr`."""
     if not isinstance(value, gymnasium.Space):
         try:
             values.from_blob(values.to_blob([[value]]))

@@ -31,12 +31,12 @@ class Forked(BaseException):
 class Standbys:
     """The standbys of one worker, of which there are at most two.
 
-    One waits at the checkpoint that the client would recover from. The other waits at a newer
+    One standby waits at the checkpoint that the client would recover from. The other is at a newer
     checkpoint, which the client has not confirmed yet.
 
     Args:
-        table: int64 (2, 2) in memory that the template can read: a checkpoint's number and its
-            standby's pid in each row, or zeros.
+        table: int64 (2, 2), in memory shared with the template. Each row holds a checkpoint's
+            number and its standby's pid, or zeros if the row is unused.
         address: Where the worker listens.
         inherited: What the process had open before it imported or made any env.
     """

@@ -4,8 +4,8 @@ Read:
 - `base`: the `Backend` interface. `formats` describes its rows, and `actions` its actions.
 - `catalog`: builds a back end, if the operator's `permissions` allow it.
 - `names` and `multi_agent_names`: resolve the env names that people type.
-- `atari_backend`: runs Atari envs in Python, on ALE or the `mock`. `console_backend` is its
-  compiled version for our console, and `atari` chooses between the two.
+- `atari_backend`: runs Atari envs in Python, on ALE or the `mock`. `console_backend` does the
+  same in compiled code for our console, and `atari` chooses between the two.
 - `gym`: runs Gymnasium envs, including `weiss`.
 - `multi_agent`: runs multi-agent envs.
 

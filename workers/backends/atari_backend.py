@@ -78,9 +78,10 @@ class AtariBackend(Backend):
             )
 
     def reset(self, request: Reset, position: int) -> None:
-        """Start a new game unless `keep_game` is set, then play the prologue (no-ops, FIRE).
+        """Start a new game, then play the prologue (no-ops, FIRE).
 
-        If the game ends during the prologue, another starts, and the row has `terminated` set.
+        With `keep_game` and no seed, a game that is still running continues instead. If the game
+        ends during the prologue, a new game starts, and the row has `terminated` set.
         """
         fresh = request.seeds[position] is not None
         keep = request.keep_game is not None and request.keep_game[position]

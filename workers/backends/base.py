@@ -87,9 +87,8 @@ class BatchedBackend(abc.ABC):
     def stepper(self, envs: np.ndarray, codes: np.ndarray) -> Callable[[int], int | None]:
         """Return a function `step(count)`, which steps the first `count` of `envs` by `codes`.
 
-        The function reads both arrays each time it is called, and writes the envs' rows. It returns
-        None. But if one of the envs has no running episode, it steps none and returns that env's
-        index.
+        `step` reads both arrays each time it is called, writes the envs' rows, and returns None. If
+        one of the envs has no running episode, `step` changes no env and returns that env's index.
         """
 
     @abc.abstractmethod
@@ -117,10 +116,10 @@ class Backend(abc.ABC):
     description: Description
     seat_names: list[str] | None = None  # Set for multi-agent envs.
     emulator: str | None = None  # For an Atari game: "console" or "ale".
-    # Whether it supports recovery checkpoints, for which `clone` must work before the first reset.
+    # Whether `CloneState.checkpoint` is supported. If so, `clone` must work before the first reset.
     takes_checkpoints = False
-    needs_standby = False  # Whether it may have state that `clone` cannot save.
-    running = False  # Whether it may be stepped: an episode has begun and has not ended.
+    needs_standby = False  # Whether the env may have state that `clone` cannot save.
+    running = False  # Whether the env may be stepped: an episode has begun and has not ended.
 
     @property
     def seats(self) -> int | None:
@@ -128,9 +127,9 @@ class Backend(abc.ABC):
 
     @property
     def is_new(self) -> bool:
-        """Whether the env is still as it was built.
+        """Whether the env is unchanged since it was built.
 
-        If a restore into a used env turns out inexact, the worker retries it on a new instance.
+        If a restore is inexact and the env was not new, the worker retries on a new instance.
         """
         return True
 
@@ -144,7 +143,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def bind(self, rows: Rows, index: int) -> None:
-        """Write all later results to row `index`. Called again when the rows move."""
+        """Write all later results to row `index`. Called again if the rows' memory changes."""
 
     @abc.abstractmethod
     def reset(self, request: Reset, position: int) -> Info | None:
@@ -159,10 +158,10 @@ class Backend(abc.ABC):
         """Play one action, in the form that the `ActionReader` returns. Return the info."""
 
     def publish(self) -> None:  # noqa: B027
-        """Finish writing a step's row. Called after all envs have stepped, which is faster."""
+        """Finish writing a step's row. For speed, a Step calls this after stepping all its envs."""
 
     def batched(self, group: Sequence[Backend]) -> BatchedBackend | None:
-        """Return a BatchedBackend for all of the worker's back ends, or None if there is none."""
+        """Return a BatchedBackend for `group`, the worker's back ends, or None if unsupported."""
         return None
 
     @abc.abstractmethod
@@ -195,7 +194,8 @@ class Backend(abc.ABC):
     def inherit(self, broken: Self) -> None:  # noqa: B027
         """Copy what outlives an episode from the broken, closed env that this one replaces.
 
-        Called before a reset. It is not called before a restore, since a state holds everything.
+        Called before the new env's first reset. Not called before a restore, because the restored
+        state holds everything.
         """
 
     @abc.abstractmethod

@@ -40,9 +40,9 @@ def _multi_agent_weiss(spec: EnvSpec, request: Open, permissions: Permissions) -
 
 
 # Builders for envs that neither Gymnasium's nor PettingZoo's registry knows, by the kind and name
-# of their EnvSpec. Add a new back end here. `make` sends any name that is not an Atari game as kind
-# "gym", and `make_multi_agent` as kind MULTI_AGENT. A builder is called only after the operator's
-# allow-lists have admitted the env and its options.
+# of their EnvSpec. Add a new back end here. For a name that envwire does not know, the kind is
+# "gym" under `make`, and MULTI_AGENT under `make_multi_agent`. A builder is called only after the
+# operator's allow-lists have admitted the env and its options.
 BUILDERS: dict[tuple[str, str], Builder] = {
     ("gym", names.WEISS): _weiss,
     (MULTI_AGENT, names.WEISS): _multi_agent_weiss,

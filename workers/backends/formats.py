@@ -57,7 +57,7 @@ class SpacesFormat(Format):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class AtariFormat(Format):
-    """The format of Atari envs. Open sets their observation, and their screen sizes may differ."""
+    """The format of Atari envs. The Open request picks the observation; screen sizes may differ."""
 
     request: Open = field(compare=False)
     seats: int | None = None

@@ -33,9 +33,10 @@ class ScriptedFault(BaseException):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class _Fault:
-    """One scripted fault: `kind` happens at the `at`-th call of `during`.
+    """One scripted fault of this `kind`. It happens in call number `at` of the method `during`.
 
-    `envs` and `generations` say where it happens. None means all of them.
+    `envs` and `generations` list the envs and the worker generations to which the fault applies.
+    None means all.
     """
 
     kind: str

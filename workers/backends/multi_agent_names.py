@@ -51,7 +51,7 @@ def game(name: str) -> EnvSpec | None:
 def unmistakable_game(name: str) -> EnvSpec | None:
     """Like `game`, but only for PettingZoo's exact spellings.
 
-    For `make`, names such as "pong" and "Chess-v0" mean single-agent envs.
+    `make` needs the stricter match, because there "pong" and "Chess-v0" mean single-agent envs.
     """
     spec = game(name)
     if spec is None or name.strip() not in (spec.name, registry_id(spec.name)):

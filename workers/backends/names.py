@@ -1,4 +1,4 @@
-"""Resolves the env names that people type to EnvSpecs, and words the errors for unknown ones."""
+"""Resolves the env names that people type to EnvSpecs, and builds the errors for unknown names."""
 
 from __future__ import annotations
 

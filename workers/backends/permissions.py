@@ -64,7 +64,9 @@ class Permissions:
             )
 
     def admit(self, spec: EnvSpec, own_names: Collection[str]) -> str:
-        """Return the name to build if the env is allowed. For a ROM, that is the operator's path.
+        """Return the name to build, or raise if the env is not allowed.
+
+        On a daemon, a ROM is matched by file name, and the result is the operator's path to it.
 
         `own_names` are envwire's built-in envs, which count as registered with Gymnasium.
         """

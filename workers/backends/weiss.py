@@ -67,8 +67,8 @@ class WeissEnv(gymnasium.Env[Any, Any]):
             )
         except (library.WeissSimError, ValueError, TypeError, RuntimeError, OSError) as error:
             raise UsageError(f"weiss-sim refuses these options: {error}") from None
-        # The spec decides which snapshots this env accepts. So it lists the resolved cards,
-        # whichever way the decks were given.
+        # The spec decides which snapshots this env accepts. It lists the resolved cards, so that
+        # the same deck matches whether it was given as a preset, a list or a dict.
         config = game.effective_config()
         self.spec = EnvSpec(
             names.WEISS,

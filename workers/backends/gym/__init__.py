@@ -1,5 +1,6 @@
 """Runs any Gymnasium env in a worker, and takes snapshots of it.
 
-Read `backend`, then `snapshots`. A snapshot is the env's plain state (the folder `state`) and an
-`episode_log`, whose replay rebuilds the rest. `format1` restores the snapshots of version 0.1.
+Read `backend`, then `snapshots`. A snapshot has two parts: the env's plain data, which the package
+`state` reads and writes, and an `episode_log`, which is replayed to rebuild all other state.
+`format1` restores the snapshots of version 0.1.
 """

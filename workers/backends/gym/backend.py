@@ -55,7 +55,7 @@ class GymBackend(Backend):
         self._flat_obs = spaces.is_array(self.observation_space)
         self._has_masks = env.has_wrapper_attr("action_masks")
         self._action_masks = self._optional("action_masks")
-        self.edits: dict[str, Edit] = {}  # The latest `set_attr` or `call` by name, in order.
+        self.edits: dict[str, Edit] = {}  # The latest edit of each name, oldest first.
         self.log = episode_log.EpisodeLog(self._logged_space())
         self.has_episode = False
         self._seeds_itself: bool | None = None  # Whether the first reset created `np_random`.
@@ -82,8 +82,9 @@ class GymBackend(Backend):
                 "render_fps": env.metadata.get("render_fps"),
             },
         )
-        # Report whether the factory has seeded the env. Gymnasium's `_np_random_seed` has 128
-        # random bits if nobody gave a seed, and is -1 if a generator was assigned.
+        # If the factory has seeded the env, report the seed. Gymnasium's `_np_random_seed` is a
+        # random 128-bit number if nobody gave a seed, so it exceeds MAX_SEED. It is -1 if a
+        # generator was assigned to `np_random`, which we report as seed 0.
         if env._np_random is not None and (seed := env._np_random_seed or 0) <= limits.MAX_SEED:
             self.description.metadata["seed"] = max(int(seed), 0)
         self._snapshots = Snapshots(self, self._stateful_env(), may_set)
@@ -204,8 +205,8 @@ class GymBackend(Backend):
             self._row["reward"][:] = reward
             reward = self._row["reward"][0]
         _OUTCOME.pack_into(self._bytes, 0, reward, terminated, truncated)
-        # The hashed row still holds the previous checksum. So the checksums form a chain, which
-        # covers all results since the last seeded reset.
+        # The CRC covers the whole row, whose `check` field still holds the previous checksum. So
+        # each checksum depends on all results since the last seeded reset.
         _CHECK.pack_into(self._bytes, _OUTCOME.size, zlib.crc32(self._bytes))
         self.running = not (terminated or truncated)
 
@@ -331,7 +332,7 @@ def write_observation(targets: list[np.ndarray], space: spaces.Space, obs: Any) 
         if not spaces.is_array(leaf):
             ragged.write(target, leaf, part)
             continue
-        # Assignment alone would broadcast a wrong shape in silence.
+        # Without this check, the assignment would silently broadcast a wrong shape.
         if getattr(part, "shape", None) != target.shape and np.shape(part) != target.shape:
             raise ValueError(
                 f"The observation has shape {np.shape(part)}; its space says {target.shape}."

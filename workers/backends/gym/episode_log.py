@@ -64,9 +64,9 @@ def seed_random(env: gymnasium.Env[Any, Any], seed: int) -> None:
 class EpisodeLog:
     """Records the steps, reseeds and edits of an episode as a byte string of events.
 
-    Each event is a tag byte, then an action, a u64 seed, or a u64 size and a blob.
-
-    The blob is an edit, or the `Start` of an earlier episode.
+    Each event is a tag byte and a body. The body of _STEP is an action, and the body of _RESEED is
+    a u64 seed. _EDIT and _RESET have a u64 size and a blob of that size. The blob holds an `Edit`,
+    or for _RESET the `Start` of an earlier episode.
 
     An action is stored leaf by leaf: one byte for the dtype's item size, then the raw bytes. The
     flag _FLOATS is added to the size if a Box of integers was given floats. A leaf of no fixed size
@@ -102,7 +102,8 @@ class EpisodeLog:
     ) -> None:
         """Start the log of a new episode.
 
-        `random` is the state of `np_random`, and `check_before` the previous episode's checksum.
+        For a reset without a seed, `random` is the state of `np_random` before the reset, and
+        `check_before` is the previous episode's checksum. With a seed, they are None and 0.
         """
         self._start = (seed, options, random, check_before)
         self._events, self._has_all_edits = bytearray(), True

@@ -1,7 +1,7 @@
 """Restores the states that version 0.1 stored for Gymnasium and PettingZoo envs.
 
 Such a state has the episode's log, every `set_attr` and `call` of the env's life, and the values of
-the attributes that those had changed. It has no other state that outlives an episode.
+the attributes that those calls had changed. It has no other state that outlives an episode.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ def restore(
     native: CloneableEnv | None,
     may_set: Callable[[str], bool],
 ) -> None:
-    """Restore `saved`, from its native state if it has one, and else by replaying its episode.
+    """Restore `saved`, from a CloneableEnv's bytes if it has them, else by replaying its episode.
 
     The env must have had no edits (`set_attr` or `call`), since a restore cannot undo them.
     `may_set` tells whether an attribute may be written. Raises NotDeterministicError.

@@ -10,10 +10,11 @@ A restore takes three steps:
 A replay starts from the state that the env had before a reset. Recording that state is too slow
 to do at every reset, so the replay may cover several episodes.
 
-Gymnasium's and PettingZoo's own envs skip that recording if all their state can be read. Their
-replay starts from the snapshot's state, so its results may differ from the original ones, for
-example because running statistics have changed. That is accepted if a second replay gives the same
-results as the first, which shows that the snapshot's state alone determines them.
+For Gymnasium's and PettingZoo's own envs, the state before a reset is not recorded if all their
+state can be read. Their replay starts from the state at the time of the snapshot instead, so its
+results may differ from the original results, for example because running statistics have changed.
+The difference is accepted if a second replay gives the same results as the first, which shows that
+the snapshot's state alone determines the results.
 """
 
 from __future__ import annotations
@@ -38,8 +39,9 @@ if TYPE_CHECKING:
     from envwire.workers.backends.gym.backend import GymBackend
 
 FORMAT = 2
-# A snapshot's byte strings: the env's plain data, the same from before the first replayed reset,
-# and what a CloneableEnv's `clone_state` returned. They are stored as arrays, which may be large.
+# The keys of a snapshot's byte strings. "state" is the env's plain data, "start_state" is its plain
+# data before the first replayed reset, and "native" is what a CloneableEnv's `clone_state`
+# returned. They are stored as arrays, because `values.pack` allows only arrays to be large.
 _BLOBS = ("state", "start_state", "native")
 Saved = dict[str, Any]
 
@@ -66,7 +68,7 @@ class Snapshots:
         self.tracker.start([core] * (self._native is not None))
 
     def note_edit(self) -> None:
-        """Read a CloneableEnv's attributes from now on: its `clone_state` may miss an edit."""
+        """After an edit, also save a CloneableEnv's attributes, which `clone_state` may omit."""
         self.tracker.skipped = []
         self.tracker.read_at_next_reset()  # So that later episodes' replays do not repeat the edit.
 
@@ -93,7 +95,10 @@ class Snapshots:
         return values.to_blob(saved | arrays)
 
     def read(self, state: bytes) -> Saved:
-        """Decode a state from `clone`, or raise SnapshotError. A restore calls this three times."""
+        """Decode a state from `clone`, or raise SnapshotError.
+
+        The last result is cached, because one restore calls this three times.
+        """
         if state is self._last_read[0]:
             return self._last_read[1]
         identity = self._backend.description.identity
@@ -130,10 +135,11 @@ class Snapshots:
             )
 
     def check_neighbors(self, states: list[Saved]) -> None:
-        """Refuse states whose globals would change the future of other envs, or depend on theirs.
+        """Refuse a restore that conflicts with other envs over shared globals.
 
-        The envs of one worker ("neighbors") share module and class globals. `states` are all the
-        states that one request restores.
+        The envs of one worker ("neighbors") share module and class globals. So restoring one env's
+        globals could change its neighbors' future, and its own future may depend on its neighbors.
+        `states` are all the states that one request restores.
         """
         current = [each for each in states if "state" in each]
         envs = self._backend.envs_in_worker
@@ -150,7 +156,7 @@ class Snapshots:
             )
 
     def needs_new_env(self, saved: Saved) -> bool:
-        """Say whether this env must be rebuilt: a restore cannot undo its edit or first reset."""
+        """Say whether to rebuild the env, because a restore cannot undo edits or a first reset."""
         backend = self._backend
         if saved["format"] == format1.FORMAT:
             return bool(backend.edits)
@@ -192,11 +198,11 @@ class Snapshots:
         backend.edits = {edit.name: edit for edit in edits}
 
     def _replay(self, saved: Saved) -> bool:
-        """Return whether the replay gave the saved results."""
+        """Replay the saved episode log, and return whether that gave the saved results."""
         backend = self._backend
 
         def replay() -> int | None:
-            """Return the checksum of its results."""
+            """Replay once. Return the checksum of the results, or None if the replay raised."""
             with (
                 self.tracker.replaying(saved["start_state"], saved["state"]),
                 contextlib.suppress(Exception),  # If the replay diverges, an action may be illegal.

@@ -20,9 +20,10 @@ from envwire.workers.backends.gym.backend import GymBackend, write_observation
 
 @dataclass(slots=True, kw_only=True)
 class Turn:
-    """The outcome of a reset or a step. Collections hold seat indices, and dicts are keyed by them.
+    """The outcome of a reset or a step.
 
-    A seat that has no entry in `obs` keeps its last observation.
+    The collections hold seat indices, and the dicts are keyed by seat index. A seat that has no
+    entry in `obs` keeps its last observation.
     """
 
     alive: Collection[int]  # Still in the game. The episode ends when there are none.

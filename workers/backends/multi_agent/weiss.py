@@ -14,7 +14,8 @@ _BOTH = (0, 1)
 class MultiAgentWeiss(MultiAgentEnv):
     """Both seats of a WeissEnv.
 
-    weiss-sim gives an observation only to the seat that moves next. The other keeps its last one.
+    weiss-sim gives an observation only to the seat that moves next. The other seat keeps its last
+    observation.
     """
 
     def __init__(self, game: WeissEnv) -> None:

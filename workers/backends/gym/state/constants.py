@@ -21,7 +21,7 @@ _SCALARS = (type(None), bool, int, float, str, bytes, np.number, np.bool_)
 class Constant:
     path: str
     digest: bytes
-    parts: list[Any]  # The value, and each container within it, which an attribute may refer to.
+    parts: list[Any]  # The value and its inner containers. An attribute may refer to any of them.
 
 
 class Constants:
@@ -68,7 +68,8 @@ def _is_unchanged(constant: Constant) -> bool:
 def _containers_in(value: Any) -> list[Any] | None:
     """Return `value` and the mutable containers within it.
 
-    Returns None unless `value` is plain data, without cycles and without views of arrays.
+    Returns None if `value` is not plain data, is a view of an array, or contains the same list or
+    dict twice, as in a cycle.
     """
     if type(value) not in _CONTAINERS:
         return None

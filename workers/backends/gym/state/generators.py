@@ -1,4 +1,4 @@
-"""The state of a random generator of numpy, Python or torch, as a tree."""
+"""Reads and sets the state of a numpy, Python or torch random generator, as a packed tree."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def is_generator(kind: type) -> bool:
 
 
 def class_of(generator: Any) -> str:
-    """Return a generator's kind, such as "Generator:PCG64", from which `new` makes another."""
+    """Return a generator's kind, such as "Generator:PCG64". `new` takes this string."""
     inner = generator.bit_generator if isinstance(generator, np.random.Generator) else generator
     return f"{type(generator).__name__}:{type(inner).__name__}"
 

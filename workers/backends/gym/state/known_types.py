@@ -34,7 +34,7 @@ _OPAQUE = (
 # Attributes that hold settings for drawing, the arguments of a constructor, or a cache.
 IGNORED_ATTRIBUTES = frozenset(
     {"render_mode", "_ezpickle_args", "_ezpickle_kwargs", "_saved_kwargs", "_cached_spec"}
-    | {"tile_cache", "_value2member_map_"}  # MiniGrid's, and that of `enum`.
+    | {"tile_cache", "_value2member_map_"}  # The caches of MiniGrid and of `enum`.
 )
 # Types that a restore may construct from stored `__reduce__` arguments: any arguments are safe.
 REBUILDABLE = (
@@ -52,7 +52,7 @@ _MUJOCO_ASSETS = ("mesh_", "tex_", "bvh_", "skin_", "flex_", "oct_")  # Large, a
 
 
 def per_type(function: Callable[[type], _T]) -> Callable[[type], _T]:
-    """`functools.cache` for a function that takes a class, which mypy rejects as unhashable."""
+    """`functools.cache`, retyped because mypy rejects a class argument as unhashable."""
     return functools.cache(function)
 
 
@@ -116,9 +116,10 @@ def is_known(kind: type) -> bool:
 def parts_of(value: Any) -> list[Any]:
     """Return values that together describe a native object. Raises Exception if there are none.
 
-    A native object is one that its Python attributes do not describe, such as a C extension's. A
-    part that the object really holds, such as a tensor's memory, is restored in place. Any other
-    part is a copy, and can only show whether a replay has brought the object to the same state.
+    A native object has state outside its Python attributes, as the objects of a C extension do. A
+    part that shares memory with the object, such as a tensor's data, is restored in place. Any
+    other part is a copy, which can only show whether a replay has brought the object to its saved
+    state.
     """
     for base in type(value).__mro__:
         if describe := _DESCRIPTIONS.get(name_of(base)):

@@ -28,7 +28,8 @@ from envwire.workers.backends.gym.state.scope import (
 )
 from envwire.workers.backends.gym.state.trees import Tree
 
-# The attribute in which a user lists the attributes that a replay rebuilds, and snapshots skip.
+# The name of an attribute that users can define. It lists the attributes that snapshots should
+# skip, because a replay rebuilds them.
 DECLARATION = "envwire_replayed"
 MAX_OBJECTS = 200_000
 MAX_ARRAY_BYTES = 8 << 20  # A larger array is stored as a hash, and only compared.
@@ -39,10 +40,10 @@ Attributes = dict[str, dict[str, bytes]]  # Packed trees, by namespace and attri
 
 @dataclass(slots=True)
 class Origin:
-    """What an env was like when it had just been made."""
+    """What the first walk found, directly after the env was made."""
 
     constants: Constants = field(default_factory=Constants)
-    file_paths: dict[str, Any] = field(default_factory=dict)  # By the path of their attribute.
+    file_paths: dict[str, Any] = field(default_factory=dict)  # Keyed by attribute path.
     # Attribute names by namespace. `described` has those that were read as state, and `present`
     # has all of them, including methods.
     described: dict[str, set[str]] = field(default_factory=dict)
@@ -142,9 +143,10 @@ class Reader:
         return tree
 
     def _is_own_path(self, file_path: Any, path: str) -> bool:
-        """Return whether the attribute at `path` still holds a file path from the env's creation.
+        """Return whether the attribute at `path` still holds the file path it was made with.
 
-        Text does not count as a file path just because it contains a slash.
+        The first walk records these file paths. A slash is not enough to make a string a file path:
+        see `_looks_like_a_path`.
         """
         if not self.origin.is_complete and _looks_like_a_path(file_path):
             self.origin.file_paths[path] = file_path
@@ -370,7 +372,7 @@ def items_of(collection: Any) -> list[Any]:
 
 
 def extra_of(collection: Any) -> str:
-    """Name the attribute that a deque or a defaultdict has beside its items."""
+    """Name the attribute that holds a deque's or a defaultdict's only state besides its items."""
     return "maxlen" if isinstance(collection, collections.deque) else "default_factory"
 
 

@@ -95,7 +95,7 @@ class Scope:
         return self._is_own_module(name, file) and not _is_compiled(file)
 
     def belongs_to_a_library(self, value: Any) -> bool:
-        """Say whether `value` is among a library's globals, as a built-in level's map may be."""
+        """Say whether a library's globals hold `value`, such as the map of a game level."""
         return any(id(value) in _globals_of(name, len(sys.modules)) for name in self._libraries)
 
     def meet(self, value: Any) -> None:

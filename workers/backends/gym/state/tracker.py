@@ -17,8 +17,9 @@ from envwire.workers.backends.gym.state.scope import GLOBAL_GENERATORS
 from envwire.workers.backends.gym.state.writer import Writer, added_since
 
 MAX_STATE_BYTES, _MAX_COMPRESSED_BYTES = 64 << 20, 16 << 20
-# The state is recorded before only some resets. The interval is 50 times a recording's duration, so
-# recording takes 2% of the time. A restore replays all episodes since the last recording.
+# The state is not recorded before every reset. The interval between recordings is 50 times as long
+# as recording all of a worker's envs takes, up to _MAX_INTERVAL_S, so recording costs about 2% of
+# the run time. A restore replays all episodes since the last recording.
 _INTERVAL_PER_COST, _MAX_INTERVAL_S = 50, 20.0
 _FIRST_RESETS = 3  # Always record before these resets, to find objects that outlive an episode.
 # Attributes of Gymnasium's and PettingZoo's base classes. A daemon saves these without the
@@ -47,9 +48,10 @@ class StateTracker:
     def __init__(self, layers: list[Any], may_set: Callable[[str], bool]) -> None:
         self._layers, self._origin = layers, Origin()
         self._may_set = may_set
-        self.skipped: list[Any] = []  # Layers that take care of their own state.
+        self.skipped: list[Any] = []  # Layers that save and restore their own state.
         self.at_reset: bytes | None = None  # The state before the first reset in the log, if read.
-        # The opaque objects at that reset, by id. The references keep their ids from being reused.
+        # The opaque objects that existed when `at_reset` was recorded, by id. Holding references to
+        # them keeps their ids from being reused.
         self._opaque_at_reset: dict[int, Any] = {}
         self._reads_at_reset = True
         self._resets = 0
@@ -97,7 +99,7 @@ class StateTracker:
 
     @contextlib.contextmanager
     def replaying(self, start: bytes | None, end: bytes) -> Iterator[None]:
-        """Write the state that a replay starts from: `start`, or if a snapshot has none, `end`."""
+        """Set up a replay: write the state `start` to the env, or `end` if `start` is None."""
         live = self._read()
         self._opaque_at_reset = {id(each): each for each in live.opaque.values()}
         self._write(start or end, live)
@@ -109,7 +111,7 @@ class StateTracker:
 
     def after_reset(self) -> None:
         self._resets += 1
-        if self._resets == 1:  # Most envs make their objects only now.
+        if self._resets == 1:  # Most envs create their objects in their first reset.
             live = self._try_read()
             self._reads_at_reset = live is not None and _needs_start_state(live)
 
@@ -151,7 +153,7 @@ class StateTracker:
         return True
 
     def missing_layers(self, state: bytes) -> list[str]:
-        """Name the wrappers that only this env has, or only the one that `state` came from."""
+        """Name the wrappers that are in this env or in the saved `state`, but not in both."""
         theirs = {name for name in _deserialize(state)[0] if " " not in name}
         ours = {name for name in self._origin.present if " " not in name}
         skipped = {type(layer).__name__ for layer in self._layers[-1:]}
@@ -164,8 +166,8 @@ class StateTracker:
     def conflicts(self, state: bytes, changed: list[str]) -> dict[str, bytes]:
         """Return the saved values of the globals that restoring `state` would overwrite.
 
-        Only globals that an env has changed count: either by now, or before the state was saved.
-        `changed` names the latter.
+        A global counts only if some env has changed it: either in this process, or before the state
+        was saved. `changed` names the globals that were changed before the state was saved.
         """
         live, (attributes, generators) = self._read(), _deserialize(state)
         saved = {f"{n}.{key}": v for n, each in attributes.items() for key, v in each.items()}
@@ -203,8 +205,8 @@ class StateTracker:
     def _outlived(self, live: Reader, is_known: bool = False) -> list[str]:
         """Describe the opaque objects that are older than the recorded reset.
 
-        If no reset was recorded, describe all opaque objects. `is_known` says that
-        `_opaque_at_reset` is valid even so, as it is after a replay.
+        If no reset was recorded, describe all opaque objects, unless `is_known` is set. `is_known`
+        says that `_opaque_at_reset` is valid without a recorded reset, as it is after a replay.
         """
         return [
             f"{path} (a {name_of(type(each))})"
@@ -241,10 +243,11 @@ def explain_difference(path: str) -> str:
 
 
 def _needs_start_state(live: Reader) -> bool:
-    """Return whether a replay needs the exact state from before the reset, to rebuild the rest.
+    """Return whether a replay must start from the exact state that the env had before its reset.
 
-    Unknown code may depend on what a snapshot does not hold, such as a set's order or an image. In
-    Gymnasium's own envs, MuJoCo and ALE depend on `np_random` and the actions alone.
+    Unknown code may depend on what a snapshot does not hold, such as a set's order or an image.
+    Only an exact replay rebuilds such state. Gymnasium's own envs need no start state, even with
+    MuJoCo or ALE: there, the simulator depends on `np_random` and the actions alone.
     """
     return live.scope.has_own_code or live.has_native or _needs_replay(live)
 

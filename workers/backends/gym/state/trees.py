@@ -31,7 +31,7 @@ GENERATOR = "generator"  # class. A random generator's state is stored apart, un
 NATIVE = "native"  # class, the parts that describe it: see `known_types.parts_of`.
 BUFFERS = "buffers"  # bytes: see `known_types.NativeArrays`.
 OPAQUE = "opaque"  # class. Nothing is known of its content.
-PATH = "path"  # A file's path as the env was made with it. Each env keeps its own.
+PATH = "path"  # A file path that the env was made with. A restore keeps the target env's own path.
 IGNORED = "ignored"  # A value that does not affect results, such as a logger or a window.
 DELETED = "deleted"  # An attribute that the env was made with, and has since deleted.
 DIGEST = "digest"  # hash: replaces a value that is too large, or that a daemon must not reveal.
@@ -67,7 +67,7 @@ def hidden(packed: bytes) -> bytes:
 
 
 def is_simple(packed: bytes) -> bool:
-    """Say whether a tree holds no object other than a random generator."""
+    """Say whether a tree is a primitive value, a random generator or a deleted attribute."""
     return type(tree := unpack(packed)) is not list or tree[0] in (GENERATOR, DELETED)
 
 

@@ -1,8 +1,8 @@
 """Makes an env's live objects match stored trees, as far as it can.
 
 A live object of the right type and shape is changed in place, since native code may refer to it.
-But an object among another library's globals is never changed. What cannot be written is left as it
-is, and the caller finds it by reading the env again.
+But an object among another library's globals is never changed. A value that cannot be written is
+left unchanged. The caller detects such values by reading the env again.
 
 A tree may come from an untrusted file, so the writer never imports a module or calls a constructor
 that the tree names. It makes only plain data, and bare instances of classes that the env already
@@ -57,7 +57,8 @@ class Writer:
         self._may_set_all = may_set("")  # True only if every name is allowed.
         self._definitions = _ALWAYS_KNOWN | live.scope.definitions
         self._objects = dict(live.objects)  # By path, as aliases need them.
-        # The ids of the live objects that are already reused. Each may hold only one stored object.
+        # The ids of the live objects that are already in use. A live object may be reused for only
+        # one stored object.
         self._taken = {id(each.owner) for each in live.namespaces.values()}
 
     def write_attributes(self, saved: Attributes, may_write: Callable[[str, bytes], bool]) -> None:
@@ -125,7 +126,7 @@ class Writer:
         return new
 
     def _take(self, old: Any, fits: bool, path: str, make: Callable[[], Any]) -> Any:
-        """Return `old` if it fits and is neither reused already nor a constant. Else `make()`."""
+        """Reuse `old` if it `fits`, is not yet taken and is not a constant. Else call `make`."""
         is_free = id(old) not in self._taken and not self._origin.constants.find(old)
         self._objects[path] = value = old if fits and is_free else make()
         self._taken.add(id(value))
@@ -277,7 +278,7 @@ class Writer:
         return old
 
     def _function(self, old: Any, path: str, name: str, parts: list[Tree]) -> Any:
-        """A closure cannot be made here, but the variables of a live one can be set."""
+        """Set the defaults, attributes and closure of an existing function. Never makes one."""
         function = self._objects[path] = self._named(old, path, name)
         defaults, keyword_defaults, *_ = self._items(parts, reader.state_of(function), path)
         function.__defaults__, function.__kwdefaults__ = defaults, keyword_defaults
@@ -334,7 +335,7 @@ def added_since(saved: Attributes, live: Reader, namespace: str) -> list[str]:
 
 
 def _fill(base: Any, collection: Any, items: list[Any]) -> None:
-    """Add the items with the built-in type's methods, which a subclass may have overridden."""
+    """Add the items with the built-in type's own methods, bypassing a subclass's overrides."""
     if issubclass(base, dict):
         for key, item in zip(items[::2], items[1::2], strict=True):
             base.__setitem__(collection, key, item)
@@ -343,7 +344,10 @@ def _fill(base: Any, collection: Any, items: list[Any]) -> None:
 
 
 def _dtype(name: str, old: Any) -> np.dtype[Any]:
-    """Take a structured dtype from the live array. Refuse objects: their bytes are pointers."""
+    """Return the named dtype. A structured dtype is not parsed, but taken from `old`.
+
+    Object dtypes are refused, because the stored bytes would be used as pointers.
+    """
     dtype: np.dtype[Any] = old.dtype if name.startswith(("[", "{")) else np.dtype(name)
     if dtype.hasobject or reader.dtype_name(dtype) != name:
         raise _UnwritableError
