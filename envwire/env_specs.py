@@ -77,7 +77,7 @@ def read_envs(
 
 
 def settings_of_ids(env: Any, defaults: dict[str, Any]) -> dict[str, Any]:
-    """Return the Atari settings that the ids in `env` imply, as "ALE/Pong-v5" does `sticky_p`.
+    """Return the Atari settings that the ids in `env` imply: "ALE/Pong-v5" implies `sticky_p`.
 
     Args:
         env: As for `make`: one env, or a list.

@@ -23,7 +23,7 @@ from envwire.trainer.evaluation.single_agent import (
 from envwire.trainer.evaluation.suite import Evaluator, SuiteEvaluation, evaluate_suite
 from envwire.workers.backends import names
 
-__all__ = ["Evaluation", "evaluate"]  # Users' pickles look for both here: see `envwire.moved`.
+__all__ = ["Evaluation", "evaluate"]  # Users' pickles import both from here: see `envwire.moved`.
 
 
 Policies = Policy | Mapping[str, Policy | Sequence[Policy] | None] | None
@@ -62,7 +62,7 @@ def evaluate(
         env: The env to play, as for `envwire.make`. Pass either `env` or `suite`.
         games: How many whole games to play. With `suite`, this is per Atari game and policy.
         suite: The name of a set of Atari games in `envwire.SUITES`.
-        num_envs: How many envs play in parallel. By default one per game, up to 16.
+        num_envs: How many envs play in parallel. By default `games`, but at most 16.
         seed: Seeds the envs, random play, and the bootstrap intervals of a suite.
         video: A `.mp4` or `.gif` file that receives the first game of env 0. This needs the `video`
             extra, and cannot be combined with `suite`.

@@ -86,22 +86,24 @@ def make(
         preset: A named set of Atari settings (docs/pool.md#presets). The default is `"machado"`:
             sticky actions, a frame skip of 4, and stacks of four gray 84x84 frames.
         autoreset_mode: When a finished env is reset: `"NextStep"`, `"SameStep"`, `"Disabled"`, or
-            the same as Gymnasium's `AutoresetMode`.
+            the matching member of Gymnasium's `AutoresetMode`.
         batch_size: How many envs `recv()` returns. By default all.
         layout: The dtype of observations, and the form of legal actions: a `Layout`, or a dict of
             its fields.
         illegal_action: What happens to an action that the env's mask forbids: `"allow"`,
             `"refuse"`, `"replace"` or `"terminate"` (docs/output.md#legal-actions).
         copy: False returns arrays that the next call overwrites, including those in `info`. It is
-            no faster, because by default the results are yours without a copy.
+            no faster than the default, which also avoids a copy and returns arrays that you own.
         on_fault: What happens when a worker fails (docs/faults.md). `"recover"` replaces the worker
             and replays its steps, so that the results do not change. `"truncate"` ends its envs'
             episodes. `"raise"` raises `WorkerError`.
         fault_reward: The reward of the step in which a fault truncates an episode.
-        max_restarts: How often in a row a worker is restarted without making progress. The pause
-            before a restart doubles each time, from 0.02 s up to 1 s.
+        max_restarts: How many times in a row a worker may be restarted without making progress. The
+            first restart is immediate. The pause before each further one doubles, from 0.02 s up to
+            1 s.
         step_timeout_s: How long a worker may take over one request before it counts as failed.
-            Making the envs gets at least 120 s, and replaying an episode 0.1 s more per step.
+            Making the envs is allowed at least 120 s. A restore that replays an episode is allowed
+            up to 0.1 s more for each replayed step.
         connect_timeout_s: How long to wait for a daemon's greeting. If nothing listens at the
             address, `make` fails at once.
         reconnect_timeout_s: How long a worker's replacement waits for a daemon that is away or

@@ -16,7 +16,7 @@ from types import ModuleType
 # Maps a module's name in a past release to its current name. None marks an old parent package,
 # which is imported as an empty package.
 # This table is a stored format: add to it when a public class moves, and never remove an entry. A
-# module that maps to itself still exists, and must keep the names in its comment.
+# module that maps to itself still exists, and must keep exporting the names listed beside it.
 MOVED: dict[str, str | None] = {
     "envwire.client.adapters": None,
     "envwire.client.adapters.sb3": "envwire.compat.adapters.sb3",

@@ -1,7 +1,7 @@
 """Runs one pool across the nodes of a Ray cluster.
 
-Ray only places and restarts one server on each node. Steps go directly between the pool and its
-workers over ZeroMQ.
+Ray's only job is to start one server on each node, and to restart a server that dies. Steps go
+directly between the pool and its workers over ZeroMQ.
 """
 
 from __future__ import annotations
@@ -175,9 +175,9 @@ class _Actor:
         self._timeout_s = _START_TIMEOUT_S
 
     def address(self) -> Address:
-        """Ask the actor for its server's address, and trust that server's key in `keys`.
+        """Return the address of the actor's server, and make `self.keys` trust that server's key.
 
-        Both change when Ray restarts the actor.
+        The address and the key both change when Ray restarts the actor.
         """
         import ray
 

@@ -149,7 +149,7 @@ class MultiAgentPool:
         return self._batch(rows, infos, games=True)
 
     def _finish(self, envs: np.ndarray) -> Infos:
-        """Wait for those of `envs` that are stepping. A reset may have cancelled others' steps."""
+        """Wait for the steps in flight among `envs`. An env that was reset since has none."""
         in_flight = envs[self._doing[envs] != 0]
         if not len(in_flight):
             return {}
@@ -386,7 +386,10 @@ class MultiAgentPool:
         return self._all_rows_after(plan.chosen, self._reset(plan))
 
     def _all_rows_after(self, begun: Selection, infos: Infos) -> AgentBatch:
-        """Drop the unreported games of the reset or restored envs `begun`, and return all rows."""
+        """Return all rows, after the envs `begun` were reset or restored.
+
+        Any finished game of those envs that is not yet reported is dropped.
+        """
         for env in begun.slots:
             self._seating.finished.pop(env, None)
         return self._batch(self._all_rows, infos)

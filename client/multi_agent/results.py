@@ -20,7 +20,7 @@ class Game:
         versions: The version of the policy in each seat.
         returns: The unclipped return of each seat.
         length: The number of steps that the env took.
-        truncated: Whether a limit ended the game, and not its rules.
+        truncated: Whether the game was ended by a limit rather than by its rules.
     """
 
     env: int
@@ -56,7 +56,8 @@ class AgentBatch:
         error_code: 0, or the `ErrorCode` of a fault. A fault truncates the seats that were alive.
         games: The games that this step finished. A game that a swap, a reset or a fault cuts short
             is never listed.
-        infos: The env's own info for each row that has any, keyed by the values of `rows`.
+        infos: An info dict for each row that has one, keyed by the values of `rows`. It holds the
+            env's own info, and the pool's entries: `illegal_action`, or Atari's `info_keys`.
     """
 
     rows: np.ndarray

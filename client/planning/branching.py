@@ -161,7 +161,7 @@ class Branching:
                 life_loss_floor=floor,
             )
 
-        # If this count rises, a worker failed, and the shared memory was revoked from all of them.
+        # If this count rises, a worker failed, and every worker lost access to the shared memory.
         retired = engine.recovery.retired
         engine.submit(chosen.slots, request, functools.partial(_restored, kept.state_buffers))
         results = engine.collect(chosen.ascending)

@@ -36,7 +36,7 @@ class KeptStates:
 
     A place holds the client's part of a state in a row of each of `arrays`. The worker's part, the
     "blob", is in the place's row of `state_buffers`, which local workers can read and write. A blob
-    that is too large, or that no worker could use there, is in `unshared_blobs` instead.
+    is in `unshared_blobs` instead if it is too large, or if the workers cannot use state buffers.
 
     A handle is `serial * capacity + place`. Here `place` is where the state was first kept, and
     `serial` rises with each call of `keep`. So newer states have larger handles.
@@ -76,7 +76,7 @@ class KeptStates:
         return handles
 
     def load(self, handles: np.ndarray) -> np.ndarray:
-        """Return each state's place. `handles` come from `checked`, and number at most the envs.
+        """Return each state's place. `handles` come from `checked`: at most one for each env.
 
         A stored state is decompressed into a free place, where it stays only until that place is
         used again. So pass the result to `free_places` as its `sources`.

@@ -54,7 +54,8 @@ class Journal:
     Attributes:
         checkpoint: The RestoreState request that puts a new worker at the checkpoint.
         answered: The entries to replay after the checkpoint, in order.
-        assigned: The `set_attr` values at the checkpoint, for envs that it cannot restore.
+        assigned: The values that `set_attr` had set by the time of the checkpoint. A replay sets
+            them again in the envs that the checkpoint cannot restore.
         unsaved: The envs whose state the checkpoint lacks, each with the reason.
         no_standby: Why no standby process waits at the checkpoint, if none does.
         interval: The least number of steps between checkpoints.

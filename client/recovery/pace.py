@@ -10,8 +10,9 @@ from collections.abc import Hashable
 from envwire.client.transport.servers import ServerConnection
 
 # The interval between rounds of checkpoints, as a multiple of the time that workers report for a
-# checkpoint. Two further costs add up to twice that time: the copy-on-write of pages shared with
-# the new standby, and ending the previous standby. In total, checkpoints take 1 to 2% of run time.
+# checkpoint. That time leaves out two costs, which together can be twice as large: the
+# copy-on-write of pages shared with the new standby, and ending the previous standby. In total,
+# checkpoints take 1 to 2% of run time.
 _INTERVAL_PER_COST = 200
 _MIN_INTERVAL_S = 0.1
 

@@ -79,9 +79,10 @@ class Recovery:
         self._records = {
             w: _WorkerRecord(Journal(len(w.envs)) if replays else None) for w in workers
         }
-        # Slots in an episode, whose checksum a replay must match.
+        # The slots that are in an episode. A replay must reproduce their checksums.
         self._in_episode: set[int] = set()
-        # Warnings for the end of the call. Issuing one here could raise mid-recovery.
+        # Warnings to issue when the pool's call ends. A warnings filter can turn a warning into an
+        # exception, which must not interrupt a recovery.
         self.notices: list[str] = []
         # Slots whose episode was lost with a worker, until their next reset.
         self.lost: Faults = {}

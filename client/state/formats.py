@@ -62,7 +62,7 @@ ATARI_SETTINGS = (
     *("obs_type", "screen_size", "screen_rows", "grayscale", "gray", "resize", "obs_dtype"),
     *("mode", "difficulty"),
 )
-# Early snapshots lack these keys. Such a snapshot restores whatever the pool's value of them is.
+# Early snapshots lack these keys. For such a snapshot, a restore does not compare these settings.
 LATER_SETTINGS = ("screen_rows",)
 # A snapshot stores each of these settings only if it differs from the value here.
 ADDED_SETTINGS = {

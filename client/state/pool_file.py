@@ -1,6 +1,7 @@
 """Reads and writes the file of `Pool.save`, which holds a snapshot of every env.
 
-The layout is the magic, a u16 format and a u32 count, then each snapshot after its u32 size.
+The header has the magic, a u16 format and a u32 count of envs. Then, for each env, come the u32
+size of its snapshot and the snapshot's bytes.
 """
 
 from __future__ import annotations

@@ -24,7 +24,7 @@ class SmallArrays:
 
     def __init__(self, count: int) -> None:
         self._count, self._used = count, 0
-        # The worst case is one array for each byte of an env, each followed by padding.
+        # Sized for the worst case: every array has one byte per env, and is followed by padding.
         self._buffer = np.zeros(_MAX_BYTES_PER_ENV * (count + _ALIGNMENT), np.uint8)
         # For each byte of an env's rows: its offset in the buffer for env 0, and the stride to the
         # same byte of the next env.

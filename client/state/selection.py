@@ -19,7 +19,8 @@ class Selection:
 
     Attributes:
         given: The slots in the caller's order.
-        ascending: The slots, sorted. `slots` is the same as a list.
+        ascending: The slots, sorted.
+        slots: `ascending`, converted to a list.
         order: The permutation that sorts: `given[order]` is `ascending`.
         at: Indexes a whole-pool array in ascending order.
         rows: Indexes a whole-pool array in the caller's order.

@@ -26,7 +26,8 @@ class Snapshot:
 
     Attributes:
         env: The env's name.
-        identity: What a pool's env must match. For an Atari game, `"rom:"` and the ROM's MD5.
+        identity: Identifies the env. A restore needs an env with the same identity. For an Atari
+            game, it is `"rom:"` followed by the ROM's MD5.
         settings: The settings that affect the env's results.
 
     Examples:

@@ -53,7 +53,7 @@ def bench(
     ] = None,
     plot: Annotated[Path | None, Option(help="Draw the throughput in this PNG file.")] = None,
 ) -> None:
-    """Measure envwire beside its peers. Takes about a minute a section, and an idle machine."""
+    """Benchmark envwire against its peers. Needs an idle machine, and about a minute a section."""
     from envwire.bench import plot as plotting
     from envwire.bench import report, run
     from envwire.bench.harness import contenders as known

@@ -77,7 +77,10 @@ def _check_video(path: Path, num_envs: int, seconds: float) -> None:
 
 
 def _film(pool: "Pool", path: Path, seconds: float) -> None:
-    """Record a video at the games' real speed, apart from `_play` so as not to slow its timing."""
+    """Record a video that plays at the games' real speed.
+
+    This is separate from `_play`, so that filming does not lower the speed that `_play` measures.
+    """
     from envwire.cli.mosaic import mosaic
     from envwire.trainer.evaluation.video import Video
 

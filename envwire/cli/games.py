@@ -18,7 +18,7 @@ def games(
         str | None, typer.Argument(help=f"List only names, of this kind: {', '.join(_KINDS)}.")
     ] = None,
 ) -> None:
-    """List what can be served: the Atari games, one a line, and on standard error the rest."""
+    """List the Atari games, one per line. The other envs are summarized on standard error."""
     if kind is not None:
         kind = checks.choice("The kind", kind.strip().casefold().replace("_", "-"), _KINDS)
         print("\n".join(_names(kind)))

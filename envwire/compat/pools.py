@@ -59,7 +59,7 @@ def with_seeded_actions(factory: Callable[[], Any], seed: int | None) -> Any:
 
 
 def envs_per_worker_for(num_threads: Any, count: int) -> int | str:
-    """Return the `envs_per_worker` that starts one worker for each of `num_threads`.
+    """Return the `envs_per_worker` that spreads `count` envs over about `num_threads` workers.
 
     As in EnvPool and ALE, 0 threads means one per core.
     """

@@ -93,8 +93,8 @@ def make_vec_env(
             as from `envwire.make`.
         n_envs: The number of envs.
         seed: Env `i` gets `seed + i` at the first reset. This also seeds the action space.
-        start_index: The rank of the first env. Ranks name the monitor files, and are added to the
-            action space's seed.
+        start_index: The number of the first env, which SB3 calls its rank. The envs' numbers name
+            the monitor files, and are added to the action space's seed.
         monitor_dir: A folder for SB3's `monitor.csv` files, one per env.
         wrapper_class: A wrapper to put around each env.
         env_kwargs: Keywords for the env's constructor.
@@ -170,8 +170,8 @@ def make_atari_env(
         env_id: A game's name or id, such as `"BreakoutNoFrameskip-v4"`.
         n_envs: The number of envs.
         seed: Env `i` gets `seed + i` at the first reset. This also seeds the action space.
-        start_index: The rank of the first env. Ranks name the monitor files, and are added to the
-            action space's seed.
+        start_index: The number of the first env, which SB3 calls its rank. The envs' numbers name
+            the monitor files, and are added to the action space's seed.
         monitor_dir: A folder for SB3's `monitor.csv` files, one per env.
         wrapper_kwargs: Keywords of `AtariWrapper`: `noop_max`, `frame_skip`, `screen_size`,
             `terminal_on_life_loss`, `clip_reward` and `action_repeat_probability`.

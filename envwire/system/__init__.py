@@ -5,7 +5,7 @@ back end, `posix` and `posix_meters`, has the same functions for other systems. 
 `meters` from here to get the right pair. ENVWIRE_PORTABLE=1 selects the POSIX back end on Linux
 too.
 
-The other modules are independent of each other:
+The other modules can be read in any order:
 - `machine`: resource limits, package versions and exit codes.
 - `memory` and `processes`: mapped memory, and child processes.
 - `spin`: busy-waiting.

@@ -22,10 +22,10 @@ from envwire.system import meters
 
 # The time between checks: normally, and while a backlog is building up.
 _INTERVAL_S, _ALERT_INTERVAL_S = 0.1, 0.01
-_FRAME_OVERHEAD = 64  # More bytes than ZeroMQ's framing and encryption add to a frame.
+_FRAME_OVERHEAD = 64  # An upper bound on the bytes that framing and encryption add to a frame.
 _TRIM_BYTES = 4 << 20  # When the backlog falls by this much, its memory is returned to the system.
-# SO_LINGER with no timeout closes with a TCP reset. Without a reset, a sender that is blocked on a
-# full buffer would wait for ever.
+# SO_LINGER with a timeout of zero closes with a TCP reset. Without a reset, a sender that is
+# blocked on a full buffer would wait for ever.
 _RESET = struct.pack("ii", 1, 0)
 _libc = ctypes.CDLL(None)
 
@@ -83,7 +83,7 @@ class BacklogLimiter:
                 trims_due = 5  # ZeroMQ takes a moment to free a large backlog.
             elif trims_due and hasattr(_libc, "malloc_trim"):
                 trims_due -= 1
-                _libc.malloc_trim(0)  # Or glibc would keep the freed memory.
+                _libc.malloc_trim(0)  # Otherwise glibc would keep the freed memory.
 
     def _check(self) -> int:
         """Close the connections that are past the limit. Return the unread bytes of the others."""
@@ -101,7 +101,8 @@ class BacklogLimiter:
         counts = self._counts.get(descriptor)
         if counts is None or counts.connection != connection:
             counts = _ByteCounts(connection)
-        read = self._read.pop(descriptor, 0)  # First, so that the kernel's total includes it.
+        # Take our count before the kernel's, so that the kernel's includes every byte in ours.
+        read = self._read.pop(descriptor, 0)
         arrived = max(meters.tcp_bytes(descriptor)[1] - counts.received, 0)
         counts.received += arrived
         counts.unread = max(counts.unread + arrived - read, 0)

@@ -1,7 +1,7 @@
 """Atomic file writes, and closing file descriptors together with their owner.
 
-After an atomic write or a crash during one, a reader finds either the old file or the whole new
-one.
+A reader of an atomically written file finds either the old content or all of the new content, even
+if the writer crashed.
 """
 
 from __future__ import annotations

@@ -239,7 +239,7 @@ def start_child(main: Callable[..., None], arguments: Sequence[Any], ours: Seque
         if os.getppid() == parent:
             main(*arguments)
 
-    gc.freeze()  # Or each child's garbage collector would touch, and so copy, the shared pages.
+    gc.freeze()  # Stops each child's garbage collector from touching, and so copying, shared pages.
     with armed:
         with arming:
             if not (pid := os.fork()):

@@ -45,7 +45,7 @@ def memory_file(name: str) -> int:
 
 
 def seal(descriptor: int) -> None:
-    """Does nothing. A worker trusts the memory that it gets: only its own user can send any."""
+    """Does nothing. Only the same user can send a worker memory, so the worker trusts its size."""
 
 
 def is_sealed(descriptor: int) -> bool:
@@ -76,7 +76,7 @@ def _mapped(descriptor: int) -> _Zeros:
 
 
 def free_pages(descriptor: int, start: int, size: int) -> None:
-    """Does nothing: POSIX cannot free part of a file. It is on disk, and is freed as a whole."""
+    """Does nothing: POSIX cannot free part of a file. The file is on disk, and is freed whole."""
 
 
 def copy_pages(start: int, stop: int) -> bool:

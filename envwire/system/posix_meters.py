@@ -1,4 +1,7 @@
-"""The portable version of `linux_meters`. It runs `ps`, and returns zero for the rest."""
+"""The portable version of `linux_meters`.
+
+It measures processes with `ps`. Measurements that POSIX does not offer are zero or empty.
+"""
 
 from __future__ import annotations
 

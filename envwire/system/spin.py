@@ -34,6 +34,6 @@ class Spin:
                 return found
             os.sched_yield()
         found = poll(timeout)
-        # A spin that gives up before the event has only taken CPU time from other processes.
+        # After a long wait, skip the next spin: a spin that times out only wastes CPU time.
         self._last_wait_was_short = time.perf_counter() < give_up
         return found

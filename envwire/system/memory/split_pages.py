@@ -52,9 +52,9 @@ class SplitPages:
 
         Args:
             needed: By part, the ranges of addresses whose content must stay. They are copied into
-                this process's own memory and the file is emptied, because any private mapping of a
-                file holds all of that file. With None, the file keeps its content, for other
-                processes that still read it.
+                this process's own memory and the file is emptied, because a private mapping of any
+                part of a file keeps the whole file in memory. With None, the file keeps its
+                content, for other processes that still read it.
         """
         if (descriptor := self.descriptor) is None:
             return

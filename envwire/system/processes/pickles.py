@@ -67,8 +67,9 @@ def _picklable(value: Any) -> Any:
 class _Unpickler(pickle.Unpickler):
     """Keeps cloudpickle from overwriting a class that this process already has.
 
-    cloudpickle pickles a script's classes by value, and loading one overwrites the existing class's
-    attributes. That would reset class-level counters, and give its methods copies of the globals.
+    cloudpickle pickles a script's classes by value, and loading such a class overwrites the
+    attributes of the existing class. That would reset class-level counters, and make the class's
+    methods use copies of the script's globals.
     """
 
     def __init__(self, content: bytes) -> None:
