@@ -87,10 +87,11 @@ class Comparison:
         Play stops sooner if games are so short that the resets alone take about `frames` frames.
         """
         rng, game_steps, action, until = random.Random(seed), 0, 0, self.frames + frames
+        most_resets = self.resets + frames // _RESET_FRAMES + 2
         self.restart()
         # In some modes a game is over as soon as it begins, and `self.frames` never grows. The
         # bound on resets ends the loop then.
-        while self.frames < until and self.resets < frames // _RESET_FRAMES + 2:
+        while self.frames < until and self.resets < most_resets:
             if rng.random() < 0.5:
                 action = rng.choice(rng.choice([self.ale.minimal_actions, range(len(NAMES))]))
             game_steps += 1

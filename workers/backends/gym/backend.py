@@ -254,7 +254,8 @@ class GymBackend(Backend):
 
     def load_row(self, raw: np.ndarray) -> None:
         self._raw[:], self._is_plain = raw, False
-        self.running = not (self._row["terminated"][0] or self._row["truncated"][0])
+        ended = self._row["terminated"][0] or self._row["truncated"][0]
+        self.running = bool(self._row["alive"].any()) if self.seats else not ended
 
     def replay(self, episode: dict[str, Any], has_episode: bool) -> int:
         """Play what an `EpisodeLog` has saved. Return the checksum of the results."""
