@@ -5,7 +5,8 @@ UV := uv>=0.14
 NODE_MODULES := examples/javascript/node_modules
 QUICK_TESTS := tests/protocol tests/native tests/atari/pixels tests/workers/test_env_group.py \
 	tests/client/preprocessing tests/client/state tests/client/stepping tests/client/transport \
-	tests/client/multi_agent tests/client/test_*.py tests/compatibility tests/trainer/ppo/*_maths.py
+	tests/client/multi_agent $(filter-out %random_programs.py,$(wildcard tests/client/test_*.py)) \
+	 tests/compatibility tests/trainer/ppo/*_maths.py
 # The core tests need no extra, and no feature of Linux.
 CORE_TESTS := tests/protocol tests/native tests/atari/pixels tests/workers/test_env_group.py \
 	tests/client/preprocessing tests/client/state tests/client/stepping tests/client/planning \

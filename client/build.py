@@ -5,9 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import dataclasses
-import itertools
 import json
-import math
 import os
 import secrets
 from typing import Any
@@ -15,6 +13,8 @@ from typing import Any
 from gymnasium import spaces
 
 from envwire.client import machine_code
+from envwire.client.engine.balancer import Balancer
+from envwire.client.engine.engine import Engine
 from envwire.client.multi_agent.seating import Seating
 from envwire.client.preprocessing.actions import (
     Actions,
@@ -26,22 +26,26 @@ from envwire.client.preprocessing.observations import FrameStack, PlainObservati
 from envwire.client.preprocessing.pipeline import Pipeline, without_seat_axis
 from envwire.client.preprocessing.presets import AtariSettings
 from envwire.client.preprocessing.scores import AtariScores, PlainScores
+from envwire.client.recovery.packing import Packing
 from envwire.client.state import formats
 from envwire.client.state.env_state import EnvState
 from envwire.client.state.settings import PoolSettings
 from envwire.client.stepping.call_guard import warn
+from envwire.client.stepping.compiled_stepper import CompiledStepper
 from envwire.client.stepping.core import PoolCore
-from envwire.client.stepping.engine import Engine
+from envwire.client.stepping.reference_stepper import ReferenceStepper
+from envwire.client.transport.relay import zmq_function
 from envwire.client.transport.servers import ServerConnection
 from envwire.client.transport.worker_handle import WorkerHandle
 from envwire.native.settings import fallback_reason
 from envwire.protocol import checks, limits
 from envwire.protocol import messages as m
-from envwire.protocol.errors import FaultWarning, UsageError, UsageTypeError
+from envwire.protocol.errors import FaultWarning, UsageTypeError
+from envwire.steppath.tasks import TaskFormat
 from envwire.system import machine
 
 _PACKAGES = ("envwire", "ale-py", "gymnasium", "numpy")  # A pool's config has their versions.
-_FILES_PER_WORKER = 3  # Its connection, its wakeup fd, and a connection being replaced.
+_FILES_PER_WORKER = 3  # Its connection, its wakeup fd or second connection, and a spare.
 
 
 class ServerProvider(abc.ABC):
@@ -56,6 +60,10 @@ class ServerProvider(abc.ABC):
         `factories` are the pickled callables that make the envs, by name.
         """
 
+    @abc.abstractmethod
+    def start_more(self) -> list[ServerConnection]:
+        """Start servers on the hosts that have joined since. A background thread calls this."""
+
 
 def build_core(
     specs: list[m.EnvSpec],
@@ -66,6 +74,7 @@ def build_core(
     extra_config: dict[str, Any],
     cleanup: contextlib.ExitStack,
     seating: Seating | None,
+    provider: ServerProvider | None = None,
 ) -> PoolCore:
     """Start the workers, and return the core of a pool.
 
@@ -78,21 +87,27 @@ def build_core(
         extra_config: Further entries for `pool.config`.
         cleanup: What must be closed with the pool. On success the core owns this stack.
         seating: The seats and policies of multi-agent envs, or None for single-agent ones.
+        provider: What has started the servers, if they are not daemons or a private server.
     """
-    workers, remaining = [], iter(specs)
-    for server, share in zip(servers, _envs_per_server(len(specs), servers), strict=True):
-        for size in _worker_sizes(share, server, settings):
-            request = _open_request(list(itertools.islice(remaining, size)), settings, atari)
-            request.objects = (server.is_own and atari is None) or None
-            workers.append(WorkerHandle(server, request, settings.step_timeout_s))
-    wants_mailboxes = _wants_mailboxes(specs[0].kind, servers, settings, atari)
-    if wants_mailboxes and fallback_reason() is None:
-        for worker in workers:
-            worker.open_request.mailbox = m.MAILBOX
-    machine.reserve_files(_FILES_PER_WORKER * len(workers) + 16)
-    engine = Engine(workers, settings, atari.frame_skip if atari else None)
-    notices: list[str] = []
-    cleanup.callback(lambda: notices.extend(engine.close()))
+    request = _open_request(specs, settings, atari)
+    why_reference = _why_no_compiled_stepper(settings)
+    request.mailbox = None if why_reference else m.MAILBOX
+    on_console = (
+        specs[0].kind == "atari" and not request.emulator and "screen" not in request.extras
+    )
+    packing, notices = Packing(request, settings, uses_threads=on_console), list[str]()
+    attempt = cleanup.enter_context(contextlib.ExitStack())
+    engine = _opened_engine(packing, servers, attempt, notices)
+    if any(worker.schema.threads < min(worker.threads, 2) for worker in engine.workers):
+        attempt.close()  # Some game runs on ALE, which can only use a core through a process.
+        packing.uses_threads = False
+        engine = _opened_engine(packing, servers, cleanup, notices)
+    workers, schema = engine.workers, engine.schema
+    frames = atari.frame_skip if atari else None
+    form = TaskFormat(request, schema.action_space, len(schema.seat_names or ()), frames)
+    why_reference = why_reference or form.problem or _why_without_mailbox(workers)
+    if why_reference is None:
+        engine.use_mailboxes(form)
     engine.start()
 
     state, first_seeds = _initial_state(seeds, engine.envs)
@@ -105,7 +120,9 @@ def build_core(
     else:
         pipeline = _atari_pipeline(engine, state, atari, seating)
         render = {"render_mode": "rgb_array", "render_fps": 60 / atari.frame_skip}
-    in_client = machine_code.in_client(workers, settings, wants_mailboxes)
+    stepper = (ReferenceStepper if why_reference else CompiledStepper)(engine, state, pipeline)
+    balancer = Balancer(engine, packing, servers, provider.start_more if provider else None)
+    in_client = machine_code.in_client(request, settings, why_reference is None)
     machine_code.log_fallbacks(in_client["fallback_reason"], workers)
     config = {
         "envs": engine.names,
@@ -117,11 +134,12 @@ def build_core(
         **extra_config,
         **render,
         "machine_code": in_client,
-        "workers": [_describe(worker) for worker in workers],
+        "stepper": "reference" if why_reference else "compiled",
+        "stepper_reason": why_reference or "it is the default, and nothing prevents it",
         "versions": {name: machine.version_of(name) for name in _PACKAGES}
         | {"protocol": limits.PROTOCOL_VERSION, "servers": [s.welcome.software for s in servers]},
     }
-    config = json.loads(json.dumps(config, default=_as_json, skipkeys=True))
+    fixed = json.dumps(config, default=_as_json, skipkeys=True)
     owner, owned = os.getpid(), contextlib.ExitStack()
 
     def shut_down() -> None:
@@ -130,9 +148,44 @@ def build_core(
             for notice in notices:
                 warn(notice, FaultWarning)
 
-    core = PoolCore(engine, state, pipeline, config, shut_down)
+    def current_config() -> dict[str, Any]:
+        return dict(json.loads(fixed), workers=[*map(_describe, workers)])
+
+    core = PoolCore(engine, state, pipeline, stepper, balancer, current_config, shut_down)
     owned.push(cleanup.pop_all())
     return core
+
+
+def _opened_engine(
+    packing: Packing,
+    servers: list[ServerConnection],
+    cleanup: contextlib.ExitStack,
+    notices: list[str],
+) -> Engine:
+    """Start workers that have made their envs. Warnings from closing them will go to `notices`."""
+    workers = packing.workers(packing.plan(servers))
+    machine.reserve_files(_FILES_PER_WORKER * len(workers) + 64)
+    engine = Engine(workers, packing.settings)
+    cleanup.callback(lambda: notices.extend(engine.close()))
+    engine.open()
+    return engine
+
+
+def _why_no_compiled_stepper(settings: PoolSettings) -> str | None:
+    """Return why this process must use the reference stepper, or None if it need not."""
+    if settings.preprocess_at == "client":
+        return "preprocess_at='client' asks for it"
+    if reason := fallback_reason():
+        return f"this process runs no machine code: {reason}"
+    return None if zmq_function("zmq_send") else "this build of pyzmq hides libzmq's functions"
+
+
+def _why_without_mailbox(workers: list[WorkerHandle]) -> str | None:
+    for worker in workers:
+        if not worker.schema.has_mailbox:
+            reason = worker.schema.fallback_reason or "it does not offer one"
+            return f"a worker of {worker.server.address} has no mailbox: {reason}"
+    return None
 
 
 def _initial_state(
@@ -207,45 +260,6 @@ def _seat_settings(seating: Seating | None) -> dict[str, Any]:
     return {} if seating is None else {"shuffle_seats": seating.shuffle}
 
 
-def _envs_per_server(count: int, servers: list[ServerConnection]) -> list[int]:
-    """Give each server one env, and each further env to the server with the fewest per core."""
-    if count < len(servers):
-        raise UsageError(f"{count} envs cannot use {len(servers)} addresses. Raise num_envs.")
-    shares, cores = [1] * len(servers), [_cores(server) for server in servers]
-    for _ in range(count - len(servers)):
-        shares[min(range(len(shares)), key=lambda place: (shares[place] + 1) / cores[place])] += 1
-    return shares
-
-
-def _cores(server: ServerConnection) -> int:
-    return max(1, server.welcome.cores) if server.is_server else 1
-
-
-def _worker_sizes(count: int, server: ServerConnection, settings: PoolSettings) -> list[int]:
-    """Split one server's `count` envs among workers, and return each worker's number of envs."""
-    size = settings.envs_per_worker
-    if not server.is_server:
-        return [count]
-    if isinstance(size, int):
-        return [min(size, count - start) for start in range(0, count, size)]
-    cores = _cores(server)  # For "auto": the same number of workers on each core.
-    workers = min(cores * math.ceil(count / cores / limits.MAX_ENVS_PER_WORKER), count)
-    return [(count + worker) // workers for worker in reversed(range(workers))]
-
-
-def _wants_mailboxes(
-    kind: str, servers: list[ServerConnection], settings: PoolSettings, atari: AtariSettings | None
-) -> bool:
-    """Return whether steps can go through shared-memory mailboxes, if machine code is usable."""
-    return (
-        settings.transport == "auto"
-        and settings.preprocess_at != "client"
-        and all(server.address.path for server in servers)
-        and kind != m.MULTI_AGENT_ATARI  # The compiled pipeline knows only one player.
-        and not (atari and atari.continuous)
-    )
-
-
 def _open_request(
     specs: list[m.EnvSpec], settings: PoolSettings, atari: AtariSettings | None
 ) -> m.Open:
@@ -272,6 +286,7 @@ def _describe(worker: WorkerHandle) -> dict[str, Any]:
     return {
         "address": str(worker.server.address),
         "envs": len(worker.envs),
+        "threads": worker.schema.threads,
         "transport": "frames" if worker.shared is None else "shared_memory",
         "preprocess_at": reduces if request.reduction else None,
         "emulator": worker.schema.emulator,

@@ -34,7 +34,9 @@ class WorkerStatus:
 
 def _journal_length(journal: Journal, worker: WorkerHandle) -> int:
     entries = [*journal.answered, *([Tasks(m.logged(), m.form)] if (m := worker.mailbox) else [])]
-    return sum(e.form.runs_in(e.raw) if isinstance(e, Tasks) else 1 for e in entries)
+    return sum(
+        int(e.form.view(e.raw)["last"].sum()) if isinstance(e, Tasks) else 1 for e in entries
+    )
 
 
 def workers_of(pool: Pool | MultiAgentPool, journals: bool = True) -> list[WorkerStatus]:

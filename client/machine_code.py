@@ -12,23 +12,16 @@ from typing import Any
 from envwire.client.state.settings import PoolSettings
 from envwire.client.transport.worker_handle import WorkerHandle
 from envwire.native.settings import SWITCHED_OFF, fallback_reason
+from envwire.protocol.messages import Open
 
 log = logging.getLogger("envwire.client")
 
 
-def in_client(
-    workers: list[WorkerHandle], settings: PoolSettings, wants_mailboxes: bool
-) -> dict[str, Any]:
+def in_client(request: Open, settings: PoolSettings, is_compiled: bool) -> dict[str, Any]:
     """Return `pool.config["machine_code"]`: whether the client uses machine code, or why not."""
-    request, is_multi_agent = workers[0].open_request, workers[0].schema.seat_names is not None
-    wanted = (
-        wants_mailboxes
-        or (settings.preprocess_at != "client" and not is_multi_agent)  # The compiled pipeline.
-        or bool(request.reduction and request.observe == "screens")  # The pixel reduction.
-        or any(worker.open_request.deltas for worker in workers)
-    )
-    reason = fallback_reason() if wanted else None
-    return {"used": wanted and reason is None, "fallback_reason": reason}
+    reduces_pixels = bool(request.reduction and request.observe == "screens")
+    reason = fallback_reason() if reduces_pixels or settings.preprocess_at != "client" else None
+    return {"used": is_compiled or (reduces_pixels and reason is None), "fallback_reason": reason}
 
 
 def in_worker(worker: WorkerHandle) -> dict[str, Any]:

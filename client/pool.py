@@ -7,6 +7,7 @@ arguments and shapes the results. Every method checks all its input before it ch
 from __future__ import annotations
 
 import functools
+import operator
 import os
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -17,6 +18,7 @@ from gymnasium.vector.utils import batch_space
 from numpy.typing import ArrayLike
 
 from envwire.client import xla
+from envwire.client.engine.latest_infos import Infos
 from envwire.client.fixed_results import FixedResults
 from envwire.client.planning.branching import Branching
 from envwire.client.preprocessing.presets import plays_atari
@@ -26,16 +28,16 @@ from envwire.client.state.layout import Buffers, Layout, Out
 from envwire.client.state.selection import Selection, seeds_for
 from envwire.client.state.snapshot import Snapshot
 from envwire.client.state.type_aliases import ActionBatch, EnvIds, ResetResult, Seeds, StepResult
-from envwire.client.stepping.core import Lend, PoolCore, ResetPlan
-from envwire.client.stepping.engine import Infos
-from envwire.client.stepping.output import Output, Target
+from envwire.client.stepping.core import PoolCore, ResetPlan
+from envwire.client.stepping.output import Output, Target, columns_of
 from envwire.client.stepping.results import Info, ResultBuilder
-from envwire.client.stepping.rollouts import Played
-from envwire.client.stepping.usual_step import UsualStep
-from envwire.protocol import checks, rows
+from envwire.client.stepping.rollouts import Played, play_rollout
+from envwire.protocol import checks, limits
 from envwire.protocol import messages as m
 from envwire.protocol.actions import ActionFormat
+from envwire.protocol.addresses import parse_address
 from envwire.protocol.errors import UsageError
+from envwire.protocol.keys import KeyFile, load_keys
 from envwire.steppath.ring import Batch
 
 
@@ -79,7 +81,7 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         state, pipeline, settings = core.state, core.pipeline, core.settings
         self._output = Output(core)
         self._actions = ActionFormat(pipeline.actions.space)
-        self._usual = UsualStep(core)
+        self._resets_in_step = settings.autoreset_mode is AutoresetMode.SAME_STEP
 
         self.num_envs = state.count
         self.batch_size = settings.batch_size or state.count
@@ -130,20 +132,14 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
             >>> obs.shape, info["env_id"]
             ((2, 4, 84, 84), array([3, 1]))
         """
-        core, usual, with_ids = self._core, self._usual, env_ids is not None
-        core.guard.check_usable()
-        chosen, target = core.select(env_ids), None
-        # `usual.begin` is the compiled path. It returns None, with no side effects, if the step
-        # needs the general path below.
-        if out is not None or (batch := usual.begin(chosen, actions)) is None:
-            core.guard.check_idle(chosen, started=True)
-            leaves = self._checked_actions(actions, chosen)
-            batch = self._lend(chosen) if out is None else None
-            # Allocated before the step, so that a MemoryError loses no episode.
-            target = None if batch else self._output.target(out, len(chosen))
-            core.guard.open(chosen.slots)
-            core.episodes.begin(chosen, leaves, batch)
-        return self._finish_step(chosen, batch, target, with_ids)
+        core, output = self._core, self._output
+        chosen, leaves = self._checked_step(actions, env_ids)
+        batch = core.stepper.lend(chosen.count) if out is None and output.lends else None
+        # Allocated before the step, so that a MemoryError loses no episode.
+        target = output.target(out, chosen.count, batch)
+        core.guard.open(chosen.slots)
+        core.episodes.begin(chosen, leaves, batch)
+        return self._finish_step(chosen, batch, target, env_ids is not None)
 
     def send(self, actions: ActionBatch, env_ids: EnvIds = None) -> None:
         """Start a step, and return without waiting. `recv` gets the results.
@@ -158,20 +154,10 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
             UsageError: An action is outside the action space, or an env has not been reset, or is
                 already stepping.
         """
-        self._core.guard.check_usable()
-        chosen = self._core.select(env_ids)
-        self._core.episodes.quick.set_aside(chosen)
-        self._send_to(chosen, actions)
-
-    def _send_to(self, chosen: Selection, actions: Any, lend: Lend | None = None) -> None:
-        """Start a step. `lend`, if given, replaces `_lend` as the source of the ring batch."""
-        core = self._core
-        if batch := self._usual.begin(chosen, actions, lend):
-            core.episodes.under_way.add(chosen, batch)
-            core.guard.close()
-        else:
-            core.guard.check_idle(chosen, started=True)
-            core.send(chosen, self._checked_actions(actions, chosen), lend or self._lend)
+        chosen, leaves = self._checked_step(actions, env_ids)
+        stepper = self._core.stepper
+        stepper.back_up_history(chosen)
+        self._core.send(chosen, leaves, stepper.lend(chosen.count) if self._output.lends else None)
 
     def recv(self, env_ids: EnvIds = None, *, out: Out = None) -> StepResult:
         """Wait for steps that `send` started, and return their results.
@@ -215,24 +201,24 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         if env_ids is None:
             core.guard.open([])
             finished = core.engine.finished(under_way, count)
-            chosen = core.select(episodes.under_way.oldest(finished, count))
+            chosen = core.select(episodes.in_flight.oldest(finished, count))
         core.guard.open(chosen.slots)
         # `_keep_alive` stops the ring from reusing these envs' batches before they have finished.
-        batch, _keep_alive = episodes.under_way.take(chosen)
+        batch, _keep_alive = episodes.in_flight.take(chosen)
+        target = target or self._output.target(None, count, batch)
         return self._finish_step(chosen, batch, target, with_ids=True)
 
     def rollout(
         self, actions: ActionBatch, env_ids: EnvIds = None, *, out: Out = None
     ) -> StepResult:
-        """Play a fixed sequence of actions, in one round trip to each remote worker.
+        """Play a fixed sequence of actions, and return only the last observation.
 
         Each env stops where its episode ends, and none is reset. A finished env's next step is then
-        its reset, under both `"NextStep"` and `"SameStep"` autoreset. The whole rollout must finish
-        within `step_timeout_s`.
+        its reset, under both `"NextStep"` and `"SameStep"` autoreset.
 
         Args:
             actions: Shaped `(steps, n, *single_action_space.shape)`. A rollout can have at most
-                4,096 steps, and 128 MiB of results per worker.
+                4,096 steps.
             env_ids: The envs to advance, in the order of the result's rows. All by default.
             out: `Buffers` to write the results to, or just an array for the observations.
 
@@ -255,10 +241,10 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         chosen = core.ready(env_ids)
         leaves = self._checked_sequence(actions, chosen)
         self._refuse_illegal(leaves[0][0], chosen)
-        builder = ResultBuilder(self._output, self._output.target(out, len(chosen)), chosen)
+        target = self._output.target(out, len(chosen))
         core.guard.open(chosen.slots)
-        played = core.rollouts.play(chosen, leaves)
-        return self._finish_rollout(builder, played, env_ids is not None)
+        played = play_rollout(core, chosen, leaves)
+        return self._finish_rollout(chosen, target, played, env_ids is not None)
 
     def xla(self) -> xla.Functions:
         """Return functions that step this pool from JAX, under `jit` and `lax.scan`.
@@ -290,63 +276,58 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         return FixedResults(self._core, self.buffers(rows=1), user)
 
     def _checked_sequence(self, actions: Any, chosen: Selection) -> list[np.ndarray]:
-        """Like `_checked_actions`, for a rollout's actions, shaped `(steps, envs, ...)`."""
+        """Like `_checked_step`, for a rollout's actions, shaped `(steps, envs, ...)`."""
         leaves = self._actions.sequence_from_user(actions, len(chosen))
-        workers = self._core.engine.workers
-        most = min(rows.rollout_limit(w.schema.row, len(w.envs)) for w in workers)
-        checks.integer("A rollout's number of steps", len(leaves[0]), 1, most)
+        checks.integer("A rollout's number of steps", len(leaves[0]), 1, limits.MAX_ROLLOUT_STEPS)
         return [leaf[:, chosen.order] for leaf in leaves]
 
-    def _finish_rollout(self, builder: ResultBuilder, played: Played, with_ids: bool) -> StepResult:
-        builder.add_transition()
-        builder.add({"steps": played.steps})
-        obs, _, terminated, truncated, info = self._complete(builder, played.infos, with_ids)
-        return obs, played.rewards[:, builder.rows.rows], terminated, truncated, info
-
-    def _lend(self, chosen: Selection) -> Batch | None:
-        """Return a free ring batch for the observations, or None if this step cannot use one."""
-        return self._core.episodes.quick.lend(chosen) if self._output.lends else None
+    def _finish_rollout(
+        self, chosen: Selection, target: Target, played: Played, with_ids: bool, **more: np.ndarray
+    ) -> StepResult:
+        """Return a rollout's results. `more` are further arrays for `info`, indexed by slot."""
+        builder = ResultBuilder(self._output, target, chosen)
+        builder.add(columns_of(more | {"steps": played.steps}))
+        obs, _, terminated, truncated, info = builder.complete(None, with_ids)
+        self._core.guard.close(notices=builder.notices)
+        return obs, played.rewards[:, chosen.rows], terminated, truncated, info
 
     def _finish_step(
-        self, chosen: Selection, batch: Batch | None, target: Target | None, with_ids: bool
+        self, chosen: Selection, batch: Batch | None, target: Target, with_ids: bool
     ) -> StepResult:
         """Wait for a step, do any same-step resets, and return the results."""
-        if batch and not target and (stepped := self._usual.finish(chosen, batch, with_ids)):
-            return stepped
-        episodes, phase = self._core.episodes, self._core.state.phase
-        infos = episodes.finish(chosen, batch)
-        target = self._output.with_batch(target, chosen.count, batch)
+        self._core.episodes.finish(chosen, batch)
+        if batch is not None:
+            target.observed = batch.filled and all(map(operator.is_, target.leaves, batch.leaves))
         builder = ResultBuilder(self._output, target, chosen)
-        builder.add_transition()
-        if self._settings.autoreset_mode is AutoresetMode.SAME_STEP:
-            ended = chosen.ascending[phase[chosen.at] == DONE]
-            if len(ended):
-                builder.add_finals(ended.tolist(), infos)
-                infos |= episodes.autoreset(Selection(ended, self.num_envs))
-                if len(failed := ended[phase[ended] == DONE]):
-                    builder.add_failed_resets(failed.tolist())
-                    # Retry now, or the env would spend the caller's next action on a reset.
-                    infos |= episodes.reset(failed)
-                builder.refresh(ended)
-        return self._complete(builder, infos, with_ids)
-
-    def _complete(self, builder: ResultBuilder, infos: Infos, with_ids: bool = False) -> StepResult:
-        """Finish the results, and close the `CallGuard`, which issues any warnings and errors."""
-        obs, arrays = builder.complete(infos, with_ids), builder.arrays
+        stepped = builder.complete(
+            self._reset_ended(builder) if self._resets_in_step else None, with_ids
+        )
         self._core.guard.close(notices=builder.notices)
-        return obs, arrays["reward"], arrays["terminated"], arrays["truncated"], builder.info
+        return stepped
 
-    def _checked_actions(self, actions: Any, chosen: Selection) -> list[np.ndarray]:
-        """Validate a step's actions, and sort them by env.
+    def _reset_ended(self, builder: ResultBuilder) -> Infos | None:
+        """Do the same-step resets. Return all the envs' infos, or None if no episode has ended."""
+        core, chosen, phase = self._core, builder.rows, self._core.state.phase
+        if not len(ended := chosen.ascending[phase[chosen.at] == DONE]):
+            return None
+        infos = core.engine.infos.take(chosen.ascending)
+        builder.add_finals(ended.tolist(), infos)
+        core.episodes.begin(resetting := Selection(ended, self.num_envs), [])
+        core.episodes.finish(resetting)
+        if len(failed := ended[phase[ended] == DONE]):
+            builder.add_failed_resets(failed.tolist())
+            core.episodes.reset(failed)  # Or the env would spend its next action on a reset.
+        builder.refresh(ended)
+        return infos | core.engine.infos.take(ended)
 
-        Returns one array per leaf of the action space. A leaf is a space that is not a Dict or a
-        Tuple, so most action spaces have just one.
-        """
-        leaves = self._actions.from_user(actions, (len(chosen),))
+    def _checked_step(self, actions: Any, env_ids: EnvIds) -> tuple[Selection, list[np.ndarray]]:
+        """Check a step's arguments. Return its envs, and their actions in ascending order."""
+        chosen = self._core.ready(env_ids)
+        leaves = self._actions.from_user(actions, (chosen.count,))
         if not chosen.in_order:
             leaves = [leaf[chosen.order] for leaf in leaves]
         self._refuse_illegal(leaves[0], chosen)
-        return leaves
+        return chosen, leaves
 
     def _refuse_illegal(self, actions: np.ndarray, chosen: Selection) -> None:
         if self._settings.illegal_action == "refuse":
@@ -462,15 +443,12 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         Envs that are still stepping show the observation from before their step. `more` has extra
         entries for `info`.
         """
-        history = self._core.episodes.quick.history_before()
-        if self._usual.can_show_all and not (target or history or infos or more):
-            return self._usual.show_all(asked)
         target = target or self._output.target(None, self.num_envs)
-        target.history = history
+        target.history = self._core.stepper.history_before()
         builder = ResultBuilder(self._output, target, self._core.all, asked)
         builder.info.update(more or {})
-        builder.add_transition()
-        obs, *_, info = self._complete(builder, infos)
+        obs, *_, info = builder.complete(infos, with_ids=False)
+        self._core.guard.close(notices=builder.notices)
         return obs, info
 
     # Snapshots
@@ -627,10 +605,9 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         sources = self._branching.sources(states, chosen)
         leaves = self._checked_sequence(actions, chosen)
         new_seeds = None if seeds is None else chosen.sort(seeds_for(seeds, len(chosen)))
-        builder = ResultBuilder(self._output, self._output.target(out, len(chosen)), chosen)
+        target = self._output.target(out, len(chosen))
         played, handles = self._branching.branch(chosen, sources, new_seeds, leaves)
-        builder.add({"state": handles})
-        return self._finish_rollout(builder, played, env_ids is not None)
+        return self._finish_rollout(chosen, target, played, env_ids is not None, state=handles)
 
     def drop_states(self, states: ArrayLike) -> None:
         """Free kept states, and return their memory to the system.
@@ -772,6 +749,38 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         count = self.num_envs if rows is None else checks.integer("rows", rows, 0, self.num_envs)
         return self._output.buffers(layout, count)
 
+    def add_server(
+        self, address: str, *, key: KeyFile | None = None, server_key: KeyFile | None = None
+    ) -> None:
+        """Connect to a further daemon, which takes its share of the envs before the next step.
+
+        No result changes. docs/clusters.md#balancing says which envs can move.
+
+        Args:
+            address: The daemon's address, as for `envwire.make`.
+            key: This client's secret key file, if the daemon uses keys.
+            server_key: The daemon's public key file.
+
+        Raises:
+            UsageError: The pool already has this address, the address is not a daemon's, or the
+                pool's Gymnasium envs run on a private server.
+            ConnectError: The daemon cannot be reached.
+
+        Examples:
+            >>> import envwire, envwire.testing
+            >>> with envwire.testing.server_process() as daemon:
+            ...     with envwire.make("pong", num_envs=8, envs_per_worker="auto") as pool:
+            ...         pool.add_server(daemon.address)
+            ...         obs, info = pool.reset()
+            ...         results = pool.step(pool.action_space.sample())
+            ...         len({worker["address"] for worker in pool.config["workers"]})
+            2
+        """
+        if (key is None) != (server_key is None):
+            raise UsageError("key and server_key go together. Pass both, or neither.")
+        keys = load_keys(key, [server_key]) if key is not None and server_key is not None else None
+        self._core.add_server(parse_address(address), keys)
+
     def counters(self, clear: bool = False) -> dict[str, int]:
         """Return the counts of faults and other rare events.
 
@@ -811,7 +820,9 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
     def config(self) -> dict[str, Any]:
         """All resolved settings and versions, as JSON data.
 
-        `make` accepts each setting in the form in which it is recorded here.
+        `make` accepts each setting in the form in which it is recorded here. `"stepper"` is
+        `"compiled"` or `"reference"`, and `"stepper_reason"` says why (docs/step-path.md).
+        `"workers"` describes each worker as it is now.
         """
         return self._core.config()
 

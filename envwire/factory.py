@@ -74,8 +74,9 @@ def make(
             proportion to the daemons' cores (docs/daemons.md). By default the pool starts a private
             server, which ends with the pool.
         envs_per_worker: How many envs share a worker process, up to 1,024. With 1, a crash affects
-            only one env. `"auto"` is the fastest: it starts one worker per usable core, going by
-            CPU affinity and cgroup quota.
+            only one env. `"auto"` is the fastest: it uses every core that CPU affinity and the
+            cgroup quota allow. Games on the console get a worker with a thread per core, for up to
+            8 cores. Other envs get a worker per core.
         preprocess_at: Where Atari screens are max-pooled and resized: `"worker"` by default.
             `"client"` does all preprocessing in this process, in numpy. It is slower, and is the
             reference for the results.
@@ -194,11 +195,13 @@ def start_core(
             dataclasses.replace(specs[slot % len(specs)], options=env_options, index=slot)
             for slot in range(settings.num_envs)
         ]
-        if isinstance(address, ServerProvider):
-            servers = address.start(factories, settings, cleanup)
+        if provider := address if isinstance(address, ServerProvider) else None:
+            servers = provider.start(factories, settings, cleanup)
         servers = servers or [connect(PrivateServer(factories), None)]
         extra_config = {"preset": atari and (preset or "machado"), "env_options": env_options}
-        return build_core(specs, seeds, servers, settings, atari, extra_config, cleanup, seating)
+        return build_core(
+            specs, seeds, servers, settings, atari, extra_config, cleanup, seating, provider
+        )
 
 
 def _split_options(

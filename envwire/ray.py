@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import zmq
@@ -30,6 +31,7 @@ from envwire.server.private import PrivateServer
 from envwire.system.extras import require
 
 __all__ = ["make"]
+log = logging.getLogger("envwire.client")
 
 _START_TIMEOUT_S = 120.0
 _RETRY_TIMEOUT_S = 1.0  # For locating a server during a recovery, which retries by itself.
@@ -79,7 +81,9 @@ class _Cluster(ServerProvider):
     """Passed to `envwire.make` as its `address`. Starts and connects to a server on each node."""
 
     def __init__(self, cpus_per_node: int | None) -> None:
-        self._cpus_per_node = cpus_per_node
+        self._cpus_per_node, self._session = cpus_per_node, _session()
+        self._reserved = 0  # The CPUs of all actors.
+        self._seen_nodes: set[str] = set()
 
     def start(
         self, factories: dict[str, bytes], settings: PoolSettings, cleanup: contextlib.ExitStack
@@ -91,15 +95,47 @@ class _Cluster(ServerProvider):
                 "actors that hold them; `ray status` shows which."
             )
         public, secret = zmq.curve_keypair()
+        self._factories, self._keys, self._settings = factories, Keys(public, secret, ()), settings
+        self._old_nodes, self._cleanup = _node_ids(), cleanup.enter_context(contextlib.ExitStack())
+        return self._start_on(plan)
+
+    def start_more(self) -> list[ServerConnection]:
+        """Start servers on the nodes that joined after the pool was made.
+
+        A node is taken only at the second call that sees it. By then, Ray has had time to restart a
+        lost actor there.
+        """
+        if _session() != self._session:
+            return []
+        free = {node: cpus for node, cpus in _free_cpus().items() if node not in self._old_nodes}
+        seen, self._seen_nodes = self._seen_nodes, set(free)
+        room = {node: cpus for node, cpus in free.items() if node in seen}
+        plan = plan_cpus(room, self._settings.num_envs - self._reserved, self._cpus_per_node)
+        self._old_nodes.update(room)
+        try:
+            return self._start_on(plan)
+        except Error as error:
+            log.warning("A node that has joined the cluster stays unused. %s", error)
+            return []
+
+    def _start_on(self, plan: dict[str, int]) -> list[ServerConnection]:
         actors = []
         for node, cpus in plan.items():  # Start all actors before waiting for any.
-            actors.append(_Actor(node, cpus, factories, Keys(public, secret, ())))
-            cleanup.callback(actors[-1].stop)
+            actors.append(_Actor(node, cpus, self._factories, self._keys))
+            self._cleanup.callback(actors[-1].stop)
+        self._reserved += sum(plan.values())
         servers: list[ServerConnection] = []
         for actor in actors:
-            servers.append(_ActorServer(actor, sum(plan.values()), settings.connect_timeout_s))
-            cleanup.callback(servers[-1].close)
+            timeout_s = self._settings.connect_timeout_s
+            servers.append(_ActorServer(actor, lambda: self._reserved, timeout_s))
+            self._cleanup.callback(servers[-1].close)
         return servers
+
+
+def _node_ids() -> set[str]:
+    import ray
+
+    return {node["NodeID"] for node in ray.nodes()}  # type: ignore[no-untyped-call]
 
 
 def plan_cpus(free: dict[str, int], envs: int, most: int | None) -> dict[str, int]:
@@ -151,9 +187,11 @@ class EnvwireServer:
         bind = Address(host=ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
         self._server = PrivateServer(factories, bind, Keys(self._public, secret, (client_key,)))
 
-    def locate(self) -> tuple[Address, bytes]:
-        """Return the server's address and public key."""
-        return self._server.address(), self._public
+    def locate(self) -> tuple[Address, bytes, str]:
+        """Return the server's address, its public key, and the id of its node."""
+        import ray
+
+        return self._server.address(), self._public, ray.get_runtime_context().get_node_id()
 
 
 class _Actor:
@@ -186,7 +224,7 @@ class _Actor:
             raise Error("The pool's servers ended with ray.shutdown(). Make a new pool.")
         pending, self._pending_locate = self._pending_locate or self._handle.locate.remote(), None
         try:
-            found: tuple[Address, bytes] = ray.get(pending, timeout=timeout_s)
+            found: tuple[Address, bytes, str] = ray.get(pending, timeout=timeout_s)
         except ray.exceptions.GetTimeoutError:
             self._pending_locate = pending
             raise ConnectError(
@@ -197,7 +235,7 @@ class _Actor:
             raise ConnectError(
                 f"Ray could not start a server. Is envwire installed on every node?\n{error}"
             ) from None
-        self.keys = dataclasses.replace(self.keys, trusted=(found[1],))
+        self.keys, self._node = dataclasses.replace(self.keys, trusted=(found[1],)), found[2]
         return found[0]
 
     def stop(self) -> None:
@@ -217,7 +255,7 @@ class _Actor:
 class _ActorServer(ServerConnection):
     """A connection to an actor's server. It locates the server again at each reconnect."""
 
-    def __init__(self, actor: _Actor, cpus_of_pool: int, timeout_s: float) -> None:
+    def __init__(self, actor: _Actor, cpus_of_pool: Callable[[], int], timeout_s: float) -> None:
         self._actor, self._cpus_of_pool = actor, cpus_of_pool
         super().__init__(actor, None, timeout_s)
 
@@ -230,7 +268,7 @@ class _ActorServer(ServerConnection):
         import ray
 
         resources = ray.cluster_resources() if ray.is_initialized() else {}
-        return math.inf if resources.get("CPU", 0) >= self._cpus_of_pool else 0.0
+        return math.inf if resources.get("CPU", 0) >= self._cpus_of_pool() else 0.0
 
     def _locate(self) -> tuple[Address, Keys | None]:
         return self._actor.address(), self._actor.keys

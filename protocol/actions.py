@@ -47,19 +47,21 @@ class ActionFormat:
 
         Returns one array per leaf. The arrays may share memory with `actions`.
         """
+        if self._is_valid_discrete_batch(actions, batch):
+            return [actions.astype(self.space.dtype, copy=False)]
         return self.check(self._parts(actions, len(batch)), batch)
 
     def _is_valid_discrete_batch(self, actions: Any, batch: tuple[int, ...]) -> bool:
-        """Fast check of the common case, a small batch of Discrete actions.
+        """Fast check of the common case, a batch of Discrete actions.
 
-        For so few numbers, Python's `min` and `max` are faster than numpy's. False only means that
-        the full check must run.
+        After a step has emptied the caches, Python's `min` and `max` are faster than numpy's. False
+        only means that the full check must run.
         """
         if type(self.space) is not gym_spaces.Discrete or type(actions) is not np.ndarray:
             return False
         bounds = self._leaves[0][2]
         is_flat = actions.shape == batch[:1] == batch
-        if bounds and is_flat and actions.dtype.kind == "i" and 0 < batch[0] < 100:
+        if bounds and is_flat and actions.dtype.kind == "i" and 0 < batch[0] <= 2048:
             listed = actions.tolist()
             return bool(bounds[0] <= min(listed) and max(listed) <= bounds[1])
         return False

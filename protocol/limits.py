@@ -17,12 +17,14 @@ MAX_ARRAY_DIMENSIONS = 8
 MAX_TEXT_LENGTH = 1 << 14
 
 MAX_ENVS_PER_WORKER = 1024
+MAX_THREADS_PER_WORKER = 8
 MAX_ENVS_PER_POOL = 16_384
 MAX_SEATS = 256
 MAX_FRAMES_PER_STEP = 1024
 MAX_ROLLOUT_STEPS = 4096
 MAX_KEPT_STATES = 1 << 22
-CELL_BYTES = 4096  # The size of a state buffer: one Atari state and its length.
+STATE_BUFFER_BYTES = 4096  # The size of a state buffer: one Atari state and its length.
+INFO_BUFFER_BYTES = 2048  # An info that is larger goes in a message, and not in a mailbox.
 MAX_SPACE_LEAVES = 256
 MAX_RAGGED_BYTES = 1 << 16  # For a variable-size part of an observation, other than Text.
 MAX_MASKED_ACTIONS = 1 << 16

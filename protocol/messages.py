@@ -36,7 +36,7 @@ UNPOOLED, STOP_AT_LIFE, CAP_AFTER_PROLOGUE, STRENGTHS = CONVENTIONS = (
 # The largest strength that a worker accepts. A continuous action's strength scales how far a frame
 # turns a paddle. Strength 1 turns the paddle as far as a discrete action does.
 MAX_STRENGTH = 100.0
-MAILBOX = 1  # The version of the mailbox's memory layout.
+MAILBOX = 2  # The version of the mailbox's memory layout.
 MAILBOX_TASKS_PER_ENV = 32  # A mailbox's queue holds this many tasks for each env of its worker.
 
 
@@ -118,6 +118,7 @@ class Open:
     mailbox: int | None = None  # The mailbox version that the client would like to use.
     conventions: list[str] | None = None  # Single-player Atari envs: some of CONVENTIONS.
     objects: bool | None = None  # Infos and attributes may be pickled. Private servers only.
+    threads: int | None = None  # The threads that may share the steps of games on the console.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -133,7 +134,8 @@ class Opened:
     action_meta_size: int = 0  # How many numbers the env gives to describe each action.
     seat_names: list[str] | None = None  # Set for all multi-agent envs, even with one seat.
     mailbox: int | None = None  # Repeats Open's version if the worker supports that mailbox.
-    branches: bool | None = None  # Whether these envs support Branch, which needs a mailbox.
+    branches: bool | None = None  # Whether these envs have state buffers, and so support Branch.
+    threads: int | None = None  # The threads that step these envs, if more than one.
     traits: dict[str, Any] | None = None  # The first env's metadata and its spaces' RNG states.
     checkpoints: bool | None = None  # Whether these envs support `CloneState.checkpoint`.
     emulator: str | None = None  # Atari games only: "ale" if ALE runs any of them, else "console".
@@ -150,6 +152,14 @@ class Share:
 
     mailbox: int | None = None  # Opened's version, if the memory also holds a mailbox.
     frames: int | None = None  # Atari envs: the number of frames in each mailbox step.
+    # No memory is shared. The client will send Tasks, and the worker is to send row frames on the
+    # connection that this request came by. The Done goes to the connection of the previous request.
+    remote: bool | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class Tasks:
+    """A task batch for a remote mailbox, in the payload frame. Its id is 0. See `Share.remote`."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -168,6 +178,7 @@ class Attach:
     in_batch: list[int]  # The byte offset of each observation leaf in a batch.
     batch_bytes: int
     batch_rows: int
+    ragged: list[int] | None = None  # The leaves that have no fixed size: see `ragged`.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -295,7 +306,7 @@ class Result:
     # Delta-encoded `rows`: a bitmap with a bit for each 8-byte word, and the words that changed.
     changes: list[np.ndarray] | None = None
     # For a task batch from the mailbox: the envs that played it. A task batch gets a Result (with
-    # id 0) only if it produced infos or failures.
+    # id 0) only if it produced failures, or infos that are too large for their buffers.
     played: list[int] | None = None
     # For a Branch: how many steps each env played. `trace` is then one array for all envs.
     steps: np.ndarray | None = None
@@ -342,6 +353,7 @@ class Order:
     generation: int = 0
     game: str = ""  # A hint: the server may load this game before it forks.
     reduces: bool = False  # A hint: the server may load the pixel kernel before it forks.
+    threads: int = 1  # A hint: how many cores the worker will keep busy.
     mailbox: bool = False  # A hint: the server may load the mailbox's code before it forks.
     checkpoint: int | None = None  # Resume a lost worker's standby from this recovery checkpoint.
 
@@ -429,4 +441,4 @@ REPLY_TO: dict[type, type] = {
     Release: Released,
     Status: Report,
 }
-MESSAGES = {*REPLY_TO, *REPLY_TO.values(), Error}  # Error can answer any request.
+MESSAGES = {*REPLY_TO, *REPLY_TO.values(), Tasks, Error}  # Error can answer any request.

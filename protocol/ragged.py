@@ -7,6 +7,7 @@ uint8 array: a u32 length, the value serialized by `values.to_blob`, and zero pa
 from __future__ import annotations
 
 import copy
+import functools
 import struct
 from typing import Any
 
@@ -21,6 +22,10 @@ from envwire.protocol.spaces import Space
 MIN_BYTES = 4
 _LENGTH = struct.Struct("<I")
 _TEXT_OVERHEAD = 16
+# An observation's text, such as MiniGrid's mission, usually stays the same from step to step.
+_CACHED_BYTES = 1024
+_cached_from_blob = functools.lru_cache(256)(values.from_blob)
+_text_to_blob = functools.lru_cache(64)(values.to_blob)
 
 
 def has_any(space: Space) -> bool:
@@ -58,13 +63,22 @@ def in_rows(space: Space) -> Space:
 
 def write(target: np.ndarray, leaf: Space, value: Any) -> None:
     """Serialize one env's value of a ragged leaf into `target`, its field in the row."""
-    blob = values.to_blob(value)
+    blob = _text_to_blob(value) if type(value) is str else values.to_blob(value)
     if _LENGTH.size + len(blob) > len(target):
         raise ValueError(
             f"The observation's part in {leaf!r:.80} takes {len(blob):,} bytes, and the limit is "
             f"{len(target) - _LENGTH.size:,}. Shorten it, or pad it to a Box."
         )
-    target.data[:] = (_LENGTH.pack(len(blob)) + blob).ljust(len(target), b"\0")
+    field, content = target.data, _LENGTH.pack(len(blob)) + blob
+    if field[: len(content)].tobytes() != content:
+        # Only the previous value needs clearing: the rest is zeros already.
+        content = content.ljust(min(used_bytes(field), len(field)), b"\0")
+        field[: len(content)] = content
+
+
+def used_bytes(memory: memoryview, offset: int = 0) -> int:
+    """Return the size of the value that starts at `offset`, with its length and without padding."""
+    return _LENGTH.size + int(_LENGTH.unpack_from(memory, offset)[0])
 
 
 def encode(leaf: Space, batch: Any, depth: int) -> np.ndarray:
@@ -102,7 +116,9 @@ def read(leaf: Space, batch: np.ndarray) -> Any:
 
 def _value(leaf: Space, raw: np.ndarray) -> Any:
     if length := _LENGTH.unpack_from(raw.data)[0]:
-        return _typed(leaf, copy.deepcopy(values.from_blob(raw[_LENGTH.size :][:length].tobytes())))
+        blob = bytes(raw.data[_LENGTH.size : _LENGTH.size + length])
+        value = _cached_from_blob(blob) if length <= _CACHED_BYTES else values.from_blob(blob)
+        return value if type(value) is str else _typed(leaf, copy.deepcopy(value))
     # The row is all zeros, because the env could not be made. Return a placeholder.
     empty: Any = [None] if isinstance(leaf, spaces.CustomSpace) else create_empty_array(leaf, 1)
     return empty[0]

@@ -141,6 +141,12 @@ def observation_names(space: spaces.Space) -> list[str]:
     return [f"obs{index}" for index in range(len(spaces.leaves(space)))]
 
 
+def observation_bytes(row: np.dtype[np.void]) -> list[tuple[int, int]]:
+    """Return the size and the offset of each leaf of a row's observation."""
+    fields = (row.fields or {}).items()
+    return [(dtype.itemsize, at) for name, (dtype, at, *_) in fields if name.startswith("obs")]
+
+
 def _observation_fields(space: spaces.Space) -> list[Field]:
     return [
         (name, DTYPE_NAMES[np.dtype(leaf.dtype)], (SEATS, *(leaf.shape or ())))

@@ -207,9 +207,9 @@ def _objects(parts: list[Any]) -> np.ndarray:
         raise ProtocolError("An array of objects does not have the items of its shape.") from None
 
 
-def to_blob(value: Any) -> bytes:
+def to_blob(value: Any, lenient: bool = False) -> bytes:
     """Serialize a value to one byte string: the header's length as a u32, header, payload."""
-    frames = pack(value)
+    frames = pack(value, lenient)
     return b"".join([struct.pack("<I", len(frames[0])), *frames])
 
 

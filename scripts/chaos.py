@@ -4,7 +4,7 @@ Some kills are timed to land while a worker writes its frames to the pool's memo
 must hash to the same value as an undisturbed one. CartPole runs under wrappers whose running
 statistics outlive its episodes.
 
-Usage: python scripts/chaos.py [FAULTS]
+Usage: python scripts/chaos.py [FAULTS IN ALL]
 """
 
 import contextlib
@@ -31,7 +31,12 @@ def normalized():
 
 # A deep frame stack makes a worker's write last long enough for a signal to land in it.
 BREAKOUT = {"env": "breakout", "noop_max": 5, "life_loss": "continue", "frame_stack": 64}
-CASES = {"Breakout": BREAKOUT, "CartPole": {"env": normalized}}
+CASES = {
+    "Breakout": BREAKOUT,
+    "Breakout on threads": BREAKOUT | {"envs_per_worker": "auto"},
+    "Breakout over ZeroMQ": BREAKOUT | {"transport": "zmq"},
+    "CartPole": {"env": normalized},
+}
 ENVS = 4
 MAX_FAULTS_PER_STEP = 2  # If faults came faster than recoveries, no step would ever finish.
 STOP_SHARE = 0.1  # Faults that are SIGSTOP, not SIGKILL. Few, as each costs a whole timeout.
@@ -128,5 +133,6 @@ def report(case, faults):
 
 
 if __name__ == "__main__":
-    equal = [report(case, int(sys.argv[1]) if sys.argv[1:] else 1000) for case in CASES]
+    faults = int(sys.argv[1]) if sys.argv[1:] else 1000
+    equal = [report(case, faults // len(CASES)) for case in CASES]
     sys.exit(not all(equal))

@@ -84,7 +84,8 @@ def seeds(target, address):
         m.Opened(envs=[], observation_space=space, action_space=space, fields=[], row_bytes=8),
         m.Reset(envs=[0], seeds=[1], options={"x": np.float32(1)}),
         m.Step(envs=[0], actions=[np.zeros((1, 4), np.uint8)]),
-        m.Share(mailbox=1, frames=4),
+        m.Share(mailbox=m.MAILBOX, frames=4, remote=True),
+        m.Tasks(),
         m.Result(played=[0], infos=[{}]),
         m.Result(rows=np.zeros((1, 520), np.uint8), infos=[{1: [b"x"]}]),
     ]

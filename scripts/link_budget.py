@@ -4,25 +4,22 @@ It counts bytes and CPU time over loopback TCP with keys, and prints the tables 
 """
 
 import sys
-import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
 
 import envwire
+from envwire.bench.cases.remote import keyed_daemon
 from envwire.bench.harness import usage
-from envwire.server.keygen import write_key_pair
-from envwire.testing import server_process
 
-ENVS, OPTIONS = 32, {"seed": 0, "envs_per_worker": 16}
-WARM_STEPS, STEPS = 40, 288  # STEPS spans three recovery checkpoints.
+ENVS, OPTIONS = 256, {"seed": 0, "envs_per_worker": 128}
+WARM_STEPS, STEPS = 100, 288  # STEPS spans three recovery checkpoints.
 LINKS_GBIT = (1, 10, 100)
 PAYLOAD_SHARE = 0.9  # The share of a link's bits left after Ethernet, IP and TCP headers.
 
 
 def measure(game, **connection):
-    """Return per env step: TCP bytes, and the CPU seconds of the caller, ZeroMQ and workers."""
+    """Return per env step: TCP bytes, and CPU seconds of the caller, other threads and workers."""
     with envwire.make(game, ENVS, **OPTIONS, **connection) as pool:
         workers, readings = sorted(set(pool.worker_pids)), []
         rng = np.random.default_rng(0)
@@ -43,12 +40,8 @@ def print_table(titles, rows):
 
 
 def main(games):
-    with tempfile.TemporaryDirectory() as folder:
-        server, client = (write_key_pair(Path(folder, name)) for name in ("server", "client"))
-        flags = ["--key", str(server[1]), "--allow-client", str(client[0])]
-        with server_process(*flags, bind="tcp://127.0.0.1:0") as daemon:
-            keys = {"key": client[1], "server_key": server[0]}
-            found = {game: measure(game, address=daemon.address, **keys) for game in games}
+    with keyed_daemon() as connection:
+        found = {game: measure(game, **connection) for game in games}
 
     inputs, limits = [], []
     for game, (size, caller_s, zeromq_s, worker_s) in found.items():

@@ -98,8 +98,9 @@ class Sessions:
             log.info("Session %d opened by %s", session.number, label or "an unnamed client")
         assert session is not None
         session.connection = connection
-        # Busy-waiting helps only while every worker has a core to itself.
-        spin = len(self.workers) + len(request.workers) <= host.usable_cores()
+        # Busy-waiting helps only while every thread has a core to itself.
+        orders = [*(worker.order for worker in self.workers), *request.workers]
+        spin = sum(max(order.threads, 1) for order in orders) <= host.usable_cores()
         leases: list[m.Lease] = []
         try:
             for order in request.workers:

@@ -20,7 +20,7 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 SERVED = ("atari", "mock", "CartPole-v1", "Pendulum-v1", "Taxi-v4")
-ALLOW = [word for env in SERVED for word in ("--allow", env)]
+ALLOW = [word for env in SERVED for word in ("--allow", env)] + ["--allow-attribute", "note"]
 
 # Each file goes whole to one of two workers. These go first, so that neither ends up alone with
 # a long one. `PYTEST_FLAGS=--durations=50` shows which belong here.
@@ -33,6 +33,10 @@ LONG_FILES = [
     "test_translating",
     "test_against_ale",
     "test_faults",
+    "test_steppers",
+    "test_random_programs",
+    "test_balancing",
+    "test_hidden_state",
     "test_recovery",
     "test_interrupts",
     "test_like_dummy_vec_env",

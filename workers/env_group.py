@@ -6,7 +6,7 @@ import contextlib
 import copy
 import mmap
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium
 import numpy as np
@@ -23,15 +23,20 @@ from envwire.protocol.errors import (
     SnapshotError,
     UsageError,
 )
-from envwire.steppath import tasks
+from envwire.steppath import state_buffers, tasks
+from envwire.system import host
 from envwire.system.processes import pickles
 from envwire.workers import sendable
 from envwire.workers.backends import actions
 from envwire.workers.backends.base import Backend
 from envwire.workers.backends.catalog import Catalog
 from envwire.workers.backends.formats import GroupSchema
-from envwire.workers.branching import Brancher
 from envwire.workers.kept_files import keeping_files
+
+if TYPE_CHECKING:
+    from envwire.native.threads import ThreadPool
+
+Outcome = tuple[list[Any], list[m.Failure]]  # Each env's info or None, and the failures.
 
 
 class EnvGroup:
@@ -47,7 +52,11 @@ class EnvGroup:
         batched: Faster operations on many envs at once, or None if the back end has none.
     """
 
-    def __init__(self, request: m.Open, catalog: Catalog, generation: int) -> None:
+    def __init__(
+        self, request: m.Open, catalog: Catalog, generation: int, spin_s: float = 0.0
+    ) -> None:
+        if request.threads is not None:
+            checks.integer("threads", request.threads, 1, limits.MAX_THREADS_PER_WORKER)
         checks.choice("illegal_action", request.illegal_action, ILLEGAL_ACTION_POLICIES)
         if request.max_episode_frames is not None:
             checks.integer("max_episode_frames", request.max_episode_frames, 1, 2**62)
@@ -66,7 +75,8 @@ class EnvGroup:
         self._broken: set[int] = set()
         self.all = list(range(len(self._backends)))
         self._shared = False
-        self.state_buffers = np.zeros((0, limits.CELL_BYTES), np.uint8)  # For Branch.
+        self._threads: ThreadPool | None = None
+        self._spin_s = spin_s
         self._publishes = any(type(b).publish is not Backend.publish for b in self._backends)
         self._refuses_illegal = request.illegal_action == "refuse"
         schema = self._schema()
@@ -74,6 +84,18 @@ class EnvGroup:
         self._action_space = schema.action_space
         self.opened = self._describe(schema)
         self._bind(None)
+        if self._threads is not None and self._threads.threads > 1:
+            self.opened.threads = self._threads.threads
+        self.opened.branches = bool(self.batched) or None
+
+    def _thread_pool(self) -> ThreadPool:
+        """Return the worker's threads, which start when a batched back end first asks for them."""
+        from envwire.native.threads import ThreadPool
+
+        if self._threads is None:
+            count = min(self._request.threads or 1, len(self.all), host.usable_cores())
+            self._threads = ThreadPool(count, len(self.all), self._spin_s)
+        return self._threads
 
     def _build(self, spec: m.EnvSpec, again: bool = False) -> Backend:
         """Make one env. A replacement for a lost env must not truncate that env's log files."""
@@ -93,10 +115,10 @@ class EnvGroup:
     def _describe(self, schema: GroupSchema) -> m.Opened:
         first, request = self._backends[0], self._request
         emulators = {backend.emulator for backend in self._backends}
-        # Machine code runs the console, the pixel reduction, deltas and the mailbox.
+        # Machine code runs the console, the pixel reduction and the mailbox.
         wants_console = request.emulator != "ale" and any(s.kind == "atari" for s in request.envs)
-        reduces_or_diffs = request.observe == "reduced" or bool(request.deltas)
-        reason = fallback_reason() if wants_console or reduces_or_diffs or request.mailbox else None
+        reduces = request.observe == "reduced"
+        reason = fallback_reason() if wants_console or reduces or request.mailbox else None
         return m.Opened(
             envs=[backend.description for backend in self._backends],
             observation_space=spaces.to_data(schema.observation_space),
@@ -109,7 +131,7 @@ class EnvGroup:
             traits=sendable.plain(first.traits()),
             checkpoints=first.takes_checkpoints or None,
             emulator="ale" if "ale" in emulators else first.emulator,
-            machine_code="console" in emulators or (reduces_or_diffs and reason is None),
+            machine_code="console" in emulators or (reduces and reason is None),
             fallback_reason=reason,
         )
 
@@ -120,21 +142,24 @@ class EnvGroup:
 
     def offer_mailbox(self) -> None:
         """Announce in `opened` that this worker supports a mailbox."""
-        self.opened.machine_code = True
-        self.opened.mailbox, self.opened.branches = m.MAILBOX, bool(self.batched) or None
+        self.opened.machine_code, self.opened.mailbox = True, m.MAILBOX
 
-    def task_form(self, frames: int | None) -> tasks.TaskForm:
+    def task_format(self, frames: int | None) -> tasks.TaskFormat:
         """Return the layout of mailbox tasks. `frames` is the frames per step of Atari envs."""
-        frames = frames and checks.integer("frames", frames, 1, tasks.MAX_FRAMES)
-        form = tasks.TaskForm(self._action_space, self._backends[0].seats, frames)
-        checks.integer("The bytes of a task's action", form.action_bytes, 0, tasks.MAX_ACTION_BYTES)
+        if self._request.envs[0].kind in m.ATARI_KINDS:
+            frames = checks.integer("frames", frames, 1, tasks.MAX_FRAMES)
+        elif frames is not None:
+            raise UsageError("Only Atari envs have frames. Leave them out of Share.")
+        form = tasks.TaskFormat(self._request, self._action_space, self._backends[0].seats, frames)
+        if form.problem:
+            raise UsageError(f"These envs cannot use a mailbox: {form.problem}. Send messages.")
         return form
 
-    def share(self, memory: mmap.mmap) -> None:
-        """Move the rows to shared memory. Replies will no longer carry them."""
+    def move_rows(self, memory: mmap.mmap, is_shared: bool) -> None:
+        """Move the rows to `memory`. If the client shares it, replies no longer carry them."""
         memory[: self.size] = self._rows.raw.tobytes()
         self._bind(memory)
-        self._shared = True
+        self._shared = is_shared
 
     def copy_rows(self) -> np.ndarray:
         return self._rows.raw.copy()
@@ -155,11 +180,13 @@ class EnvGroup:
         self._rows = rows.Rows(self.row, len(self._backends), memory)
         for env, backend in enumerate(self._backends):
             backend.bind(self._rows, env)
-        self.batched = self._backends[0].batched(self._backends)
+        self.batched = self._backends[0].batched(self._backends, self._thread_pool)
 
     def close(self) -> list[Exception]:
         """Close all envs, even if some raise. Return their exceptions."""
         errors = []
+        if self._threads is not None:
+            self._threads.close()
         for backend in self._backends:
             try:
                 backend.close()
@@ -170,25 +197,25 @@ class EnvGroup:
     def handle(self, request: m.EnvRequest) -> m.EnvReply:
         envs = request.envs
         self._check_envs(envs)
-        if isinstance(request, m.Step):  # The hot path: faster than going through `match`.
-            return self._step(request)
         match request:
+            case m.Step():
+                return self._result(envs, *self.step(request))
             case m.Reset():
-                return self._reset(request)
+                return self._result(envs, *self.reset(request))
             case m.CloneState():
                 return self._clone(request)
             case m.RestoreState():
                 return self._restore(request)
             case m.Rollout():
-                return self._rollout(request)
-            case m.Branch():
-                return self._branch(request)
+                return self.rollout(request)
             case m.Render():
                 return _values(*self._query(envs, lambda backend, _: backend.render(), True))
             case m.Call():
                 return self._call(request)
             case m.SetAttr():
                 return self._set_attr(request)
+            case m.Branch():
+                raise UsageError("A Branch needs state buffers. Send RestoreState and Rollout.")
 
     def _check_envs(self, envs: list[int]) -> None:
         if envs != self.all and not (
@@ -196,17 +223,17 @@ class EnvGroup:
         ):
             raise UsageError(f"envs must ascend, without repeats, from 0 to {self.all[-1]}.")
 
-    def _step(self, request: m.Step) -> m.Result:
+    def step(self, request: m.Step) -> Outcome:
         envs, backends = request.envs, self._backends
-        if self.batched is not None:
-            arrays = np.array(envs, np.uint16), actions.checked_codes(request.actions, len(envs))
-            if (idle := self.batched.stepper(*arrays)(len(envs))) is not None:
-                self._refuse_without_episode([idle])
-            return self._result(envs, [], [])
+        self._check_envs(envs)
         chosen = self._action_reader.read(request.actions, len(envs))
         for env in envs:
             if not backends[env].running:
                 self._refuse_without_episode([env])
+        if self.batched is not None:
+            arrays = [*map(np.ascontiguousarray, request.actions)]
+            self.batched.prepare().run(self.batched.step_job(arrays), np.array(envs, np.uint16))
+            return [None] * len(envs), []
         if self._refuses_illegal and not all(map(self._allows, envs, chosen)):
             raise UsageError("An action is not legal now. Choose one that the mask allows.")
         infos: list[Any] = []
@@ -220,10 +247,11 @@ class EnvGroup:
         for env in envs if self._publishes else ():
             if env not in self._broken:
                 backends[env].publish()
-        return self._result(envs, infos, failures)
+        return infos, failures
 
-    def _reset(self, request: m.Reset) -> m.Result:
+    def reset(self, request: m.Reset) -> Outcome:
         envs = request.envs
+        self._check_envs(envs)
         _check_seeds(request.seeds, envs)
         _check_lengths(envs, request.keep_game)
         _check_lengths(envs, request.pool_prologue)
@@ -238,18 +266,18 @@ class EnvGroup:
             except Exception as error:
                 infos.append(None)
                 failures.append(self._mark_broken(env, error, ErrorCode.RESET_ERROR))
-        return self._result(envs, infos, failures)
+        return infos, failures
 
     def _clone(self, request: m.CloneState) -> m.States:
         """Clone the envs. Only a recovery checkpoint may clone envs before their first reset."""
         is_checkpoint = bool(request.checkpoint and self.opened.checkpoints)
-        room = limits.MAX_PAYLOAD_BYTES
+        room, compiled = limits.MAX_PAYLOAD_BYTES, self._compiled_clones(request.envs)
 
         def clone(backend: Backend, position: int) -> np.ndarray:
             nonlocal room
             if (env := request.envs[position]) in self._broken:
                 self._refuse_without_episode([env])
-            state = np.frombuffer(backend.clone(), np.uint8)
+            state = compiled[env] if env in compiled else np.frombuffer(backend.clone(), np.uint8)
             if state.nbytes + 8 > room:
                 raise SnapshotError(
                     "This worker's states are too large for one message. Lower envs_per_worker."
@@ -259,6 +287,15 @@ class EnvGroup:
 
         states, failures = self._query(request.envs, clone, needs_episode=not is_checkpoint)
         return m.States(states=states, failures=failures)
+
+    def _compiled_clones(self, envs: list[int]) -> dict[int, np.ndarray]:
+        """Return the states of those of `envs` that generated code can clone."""
+        envs = [env for env in envs if self._started[env]]
+        if self.batched is None or not envs:
+            return {}
+        buffers = np.empty((len(envs), limits.STATE_BUFFER_BYTES), np.uint8)
+        left = set(self.batched.clone(np.array(envs, np.uint16), buffers, np.arange(len(envs))))
+        return {env: state_buffers.read(buffers[i]) for i, env in enumerate(envs) if i not in left}
 
     def _restore(self, request: m.RestoreState) -> m.Result:
         envs = request.envs
@@ -295,15 +332,19 @@ class EnvGroup:
             # State left in this instance may have misled the replay. Try again on a new one.
             self._rebuild(env).restore(state, seed)
 
-    def _rollout(self, request: m.Rollout) -> m.Result:
+    def rollout_actions(self, request: m.Rollout) -> list[list[Any]]:
+        """Validate a rollout's actions, and return them by step and then by env."""
         envs, arrays = request.envs, request.actions
         if not arrays or any(a.shape[:2] != arrays[0].shape[:2] or a.ndim < 2 for a in arrays):
             raise UsageError("A rollout's actions are shaped (envs, steps, ...).")
         most = rows.rollout_limit(self.row, len(envs))
         steps = checks.integer("A rollout's length", arrays[0].shape[1], 1, most)
-        plans = [
+        return [
             self._action_reader.read([a[:, t] for a in arrays], len(envs)) for t in range(steps)
         ]
+
+    def rollout(self, request: m.Rollout) -> m.Result:
+        envs, plans = request.envs, self.rollout_actions(request)
         self._refuse_without_episode([env for env in envs if not self._backends[env].running])
         floor = request.life_loss_floor
         lives = None if floor is None else self._rows.fields.get("lives")
@@ -328,31 +369,29 @@ class EnvGroup:
         result.trace = trace
         return result
 
-    def _branch(self, request: m.Branch) -> m.Result:
-        result = self._brancher().branch(request, self.state_buffers)
-        for env in request.envs:
-            self._started[env] = True
-        return result
-
     def use_state_buffers(
-        self, envs: list[int], state_buffers: np.ndarray, restore: bool
-    ) -> m.Result:
-        """Clone each env i of `envs` to `state_buffers[i]`. If `restore`, load it from there."""
-        self._check_envs(envs)
-        brancher = self._brancher()
-        self._refuse_without_episode([env for env in envs if not (restore or self._started[env])])
-        if len(state_buffers) < len(self.all):
-            raise UsageError("This mailbox has no state buffers. Share it with `frames`.")
-        act = brancher.restore if restore else brancher.clone
-        act(np.array(envs, np.uint16), state_buffers, np.array(envs, np.int64))
-        for env in envs:
-            self._started[env] = True
-        return m.Result()
+        self, envs: list[int], buffers: np.ndarray, restore: bool, indices: np.ndarray | None = None
+    ) -> None:
+        """Clone the envs to state buffers, or restore them from there without observations.
 
-    def _brancher(self) -> Brancher:
-        if not (self.opened.branches and self._shared and self.batched) or self._broken:
+        `indices` has the buffer for each of `envs`. By default env i uses buffer i. If this raises,
+        some of the envs may have been restored.
+        """
+        self._check_envs(envs)
+        if self.batched is None or self._broken:
             raise UsageError("These envs have no state buffers. Use CloneState and RestoreState.")
-        return Brancher(self._backends, self.batched, self._rows)
+        self._refuse_without_episode([env for env in envs if not (restore or self._started[env])])
+        numbers = np.array(envs, np.uint16)
+        indices = numbers if indices is None else indices
+        in_code = self.batched.restore if restore else self.batched.clone
+        for position in in_code(numbers, buffers, indices):
+            backend, buffer = self._backends[envs[position]], buffers[indices[position]]
+            if restore:
+                backend.restore_without_observation(state_buffers.read(buffer).tobytes(), None)
+            elif not state_buffers.write(buffer, backend.clone()):
+                raise SnapshotError("A state does not fit its buffer. Use CloneState.")
+        for env in envs if restore else ():
+            self._started[env] = True
 
     def _call(self, request: m.Call) -> m.Values:
         self._catalog.check_attribute(request.name)
@@ -435,18 +474,28 @@ class EnvGroup:
         backend = self._build(self._request.envs[env], again=True)
         backend.bind(self._rows, env)
         self._backends[env] = backend
-        self.batched = backend.batched(self._backends)
+        self.batched = backend.batched(self._backends, self._thread_pool)
         self._broken.discard(env)
         return backend
 
+    def sendable_info(self, info: dict[Any, Any] | None) -> Any:
+        """Return an env's info in the form that this client may receive."""
+        return (pickles.dump_info if self._sends_objects else sendable.info)(info or {})
+
+    def task_result(self, envs: list[int], infos: list[Any], failures: list[m.Failure]) -> m.Result:
+        """Return the reply for mailbox tasks. It has no rows if the tasks named unknown envs."""
+        info_of, envs = dict(zip(envs, infos, strict=True)), sorted(envs)
+        infos = [info_of[env] for env in envs]
+        result = self._result(envs if envs[-1] < len(self.all) else [], infos, failures)
+        result.played = envs
+        return result
+
     def _result(self, envs: list[int], infos: list[Any], failures: list[m.Failure]) -> m.Result:
         result = m.Result(failures=failures or None)
-        if any(infos) and self._sends_objects:
-            result.infos = [pickles.dump_info(info or {}) for info in infos]
-        elif any(infos):
-            result.infos = [sendable.info(info or {}) for info in infos]
+        if any(infos):
+            result.infos = [*map(self.sendable_info, infos)]
         if not self._shared:
-            result.rows = self._rows.raw if len(envs) == len(self.all) else self._rows.raw[envs]
+            result.rows = self._rows.raw if envs == self.all else self._rows.raw[envs]
         return result
 
 

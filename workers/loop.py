@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import hmac
 import os
 import signal
@@ -17,20 +16,22 @@ from envwire.protocol import checks, codec, limits
 from envwire.protocol import messages as m
 from envwire.protocol.addresses import Address
 from envwire.protocol.errors import BusyError, DeniedError, ProtocolError, UsageError
-from envwire.steppath.cells import cells_in
+from envwire.steppath import state_buffers
 from envwire.steppath.deltas import Deltas
 from envwire.system import machine
 from envwire.system.processes import children
 from envwire.system.spin import Spin
 from envwire.workers.backends.mock import ScriptedFault
+from envwire.workers.branching import branch
 from envwire.workers.config import WorkerConfig
 from envwire.workers.env_group import EnvGroup, failure_of
 from envwire.workers.fd_socket import FdSocket, Offer, listen_for_fds
 from envwire.workers.listener import TICK_MS, Listener
-from envwire.workers.mailbox import WorkerMailbox, compiled_part
+from envwire.workers.mailbox import RemoteMailbox, SharedMailbox, compiled_part
 from envwire.workers.standby import Forked
 
 _CAPABILITIES = ["clone", "render", "rollout", "call", "reduce", "deltas", "conventions"]
+_FOREIGN = "This worker belongs to another session. Use your own, or Open."
 _NO_ENVS = "This worker has no envs. Send Open first."
 
 
@@ -68,10 +69,11 @@ class Worker:
         self._sends_changes = False
         self._deltas: tuple[bytes, Deltas] | None = None  # The peer, and the rows last sent to it.
         self._group: EnvGroup | None = None
-        self._mailbox: WorkerMailbox | None = None
+        self._mailbox: SharedMailbox | RemoteMailbox | None = None
         self._token, self._peer = config.session, b""
         self._generation = self._last_id = self._owner_connection = 0
-        self._buffers_number = 0  # The `Branch.memory` that is mapped now.
+        # The `Branch.memory` that is mapped now, and its state buffers.
+        self._branch_memory = 0, state_buffers.in_memory(b"")
 
     def run(self) -> None:
         """Serve until `stop` is set. In a newly forked standby, this raises `Forked` instead."""
@@ -93,7 +95,7 @@ class Worker:
     def _serve(self) -> None:
         listener, stop = self._listener, self.stop
         while not stop.is_set():
-            if self._mailbox is not None:
+            if isinstance(self._mailbox, SharedMailbox):
                 may_block = bool(self._config.session)
                 self._play_tasks(self._mailbox.serve, self._last_id, stop, may_block)
             elif self._config.spin_s:
@@ -104,7 +106,7 @@ class Worker:
                     listener.send(received[0], frames, stop if is_owner else None)
 
     def _play_tasks(self, play: Callable[..., m.Result | None], *arguments: Any) -> None:
-        """Call the mailbox's `serve` or `play`, and send each reply, until it returns None."""
+        """Call the mailbox's `serve` or `play_queued`, and send each reply, until there is none."""
         while not self.stop.is_set():
             try:
                 if (reply := play(*arguments)) is None:
@@ -131,16 +133,49 @@ class Worker:
             request, id, token, generation = codec.decode(frames)
             if type(request) is m.Hello:
                 return codec.encode(self._welcome(request), id, b"", generation), False
+            if type(request) is m.Tasks:
+                mailbox = self._remote_mailbox(token, generation)
+                reply = mailbox.play_message(frames[-1], self._last_id)
+                return [] if reply is None else self._encode_task_reply(reply), True
+            if type(request) is m.Share and request.remote:
+                self._admit(request, id, token, generation, self._owner_connection)
+                self._share_remotely(request, peer, id)
+                return [], True
             self._admit(request, id, token, generation, connection)
             is_owner, self._peer = True, peer
-            if self._mailbox is not None and type(request) is not m.Open:
-                self._play_tasks(self._mailbox.play, id - 1)  # Tasks posted before this request.
+            if isinstance(self._mailbox, SharedMailbox) and type(request) is not m.Open:
+                self._play_tasks(
+                    self._mailbox.play_queued, id - 1
+                )  # Tasks posted before this request.
                 if self.stop.is_set():
                     return [], True
             reply = self._handle(request)
             return self._encode(peer, getattr(request, "envs", None), reply, id), True
         except (Exception, ScriptedFault) as error:
             return self._error_reply(error, id, generation), is_owner
+
+    def _remote_mailbox(self, token: bytes, generation: int) -> RemoteMailbox:
+        """Return the mailbox for a Tasks message, or refuse the message."""
+        if not hmac.compare_digest(token, self._token):
+            raise DeniedError(_FOREIGN)
+        if not isinstance(self._mailbox, RemoteMailbox) or generation != self._generation:
+            raise UsageError("This worker has no remote mailbox of that generation. Share one.")
+        return self._mailbox
+
+    def _share_remotely(self, request: m.Share, peer: bytes, id: int) -> None:
+        """Set up a mailbox whose rows go to `peer`. The reply goes to the owner's connection."""
+
+        def send(frame: bytes) -> None:
+            self._listener.send(peer, [frame], self.stop)
+
+        try:
+            if self._group is None:
+                raise UsageError(_NO_ENVS)
+            self._set_mailbox(RemoteMailbox(self._group, request, self._config, send))
+            reply = codec.encode(m.Done(), id, b"", self._generation)
+        except Exception as error:
+            reply = self._error_reply(error, id, self._generation)
+        self._listener.send(self._peer, reply, self.stop)
 
     def _error_reply(self, error: BaseException, id: int, generation: int) -> list[bytes]:
         if isinstance(error, ScriptedFault):
@@ -179,7 +214,7 @@ class Worker:
         opens = type(request) is m.Open
         if not hmac.compare_digest(token, self._token):
             if self._config.session or not opens:
-                raise DeniedError("This worker belongs to another session. Use your own, or Open.")
+                raise DeniedError(_FOREIGN)
             if self._group is not None and self._listener.connected(self._owner_connection):
                 raise BusyError(
                     "This worker is serving another pool. Close that, or start another."
@@ -206,11 +241,13 @@ class Worker:
             case m.Open():
                 checks.integer("The number of envs", len(request.envs), 1, config.max_envs)
                 self._drop_envs()
-                self._group = self._inherited or EnvGroup(request, config.catalog, self._generation)
+                self._group = self._inherited or EnvGroup(
+                    request, config.catalog, self._generation, config.spin_s
+                )
                 self._inherited = None
                 self._sends_changes = bool(request.deltas)
-                self._deltas, self._buffers_number = None, 0
-                if request.mailbox == m.MAILBOX and self._fd_socket and compiled_part():
+                self._deltas, self._branch_memory = None, (0, state_buffers.in_memory(b""))
+                if request.mailbox == m.MAILBOX and compiled_part():
                     self._group.offer_mailbox()
                 return self._group.opened
             case m.Close():
@@ -229,8 +266,8 @@ class Worker:
                     self._share(group, request, offer)
             case m.Attach() if group is not None:
                 with self._offer(request.number) as offer:
-                    if self._mailbox is None:
-                        raise UsageError("Only a mailbox can be attached. Share one first.")
+                    if not isinstance(self._mailbox, SharedMailbox):
+                        raise UsageError("Only a shared mailbox can be attached. Share one first.")
                     self._mailbox.attach(request, offer)
             case _ if isinstance(request, m.EnvRequest | m.Share | m.Attach):
                 raise UsageError(_NO_ENVS)
@@ -240,21 +277,26 @@ class Worker:
 
     def _handle_envs(self, group: EnvGroup, request: Any) -> Any:
         """Carry out a request for envs, and count its steps and errors."""
-        if type(request) is m.Branch and request.memory != self._buffers_number:
-            with self._offer(request.memory) as offer:
-                group.state_buffers = cells_in(offer.memory(0, limits.CELL_BYTES))
-            self._buffers_number = request.memory
+        if type(request) is m.Branch:
+            return self._branch(group, request)
         if type(request) is m.CloneState and request.checkpoint:
             return self._checkpoint(group, request, request.checkpoint)
         reply = group.handle(request)
         if type(request) is m.Step:
             self._counters[0] += len(request.envs)
-        elif type(reply) is m.Result and reply.steps is not None:
-            self._counters[0] += int(reply.steps.sum())
         elif type(reply) is m.Result and reply.trace:
             self._counters[0] += sum(map(len, reply.trace))
         if reply.failures and type(reply) is m.Result:
             self._counters[1] += len(reply.failures)
+        return reply
+
+    def _branch(self, group: EnvGroup, request: m.Branch) -> m.Result:
+        if request.memory != self._branch_memory[0]:
+            with self._offer(request.memory) as offer:
+                memory = offer.memory(0, limits.STATE_BUFFER_BYTES)
+            self._branch_memory = request.memory, state_buffers.in_memory(memory)
+        reply = branch(group, request, self._branch_memory[1])
+        self._counters[0] += 0 if reply.steps is None else int(reply.steps.sum())
         return reply
 
     def _checkpoint(self, group: EnvGroup, request: m.CloneState, number: int) -> m.States:
@@ -292,13 +334,12 @@ class Worker:
     def _share(self, group: EnvGroup, request: m.Share, offer: Offer) -> None:
         mailbox = None
         if request.mailbox is None:
-            group.share(offer.memory(0, group.size))
+            group.move_rows(offer.memory(0, group.size), is_shared=True)
         else:
-            handle = functools.partial(self._handle_envs, group)
-            mailbox = WorkerMailbox(group, request, offer, self._listener, self._config, handle)
+            mailbox = SharedMailbox(group, request, self._config, offer, self._listener)
         self._set_mailbox(mailbox)
 
-    def _set_mailbox(self, mailbox: WorkerMailbox | None) -> None:
+    def _set_mailbox(self, mailbox: SharedMailbox | RemoteMailbox | None) -> None:
         if self._mailbox is not None:
             self._mailbox.close()
         self._mailbox = mailbox

@@ -1,17 +1,20 @@
-"""The worker's side of a mailbox: a queue of tasks in memory shared with a local client.
+"""The worker's side of a mailbox: plays the client's tasks. See docs/step-path.md.
 
 A task is one env's step, reset, clone or restore, and a task batch is all that the client posted at
-once. Generated code (`steppath/worker_code.py`) takes each batch from the queue. After the envs
-have played it, that code stacks their observations into the client's memory and wakes the client.
-No message is sent, unless the envs return infos or fail. See docs/step-path.md.
+once. `TaskPlayer` plays a task batch. Its two subclasses differ in how tasks arrive and results
+leave: through shared memory, or through ZeroMQ.
 """
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
+import mmap
 import threading
+import time
 from collections.abc import Callable
+from ctypes import POINTER, c_bool, c_int64, c_uint16
 from typing import Any
 
 import numpy as np
@@ -20,17 +23,20 @@ from envwire.native.settings import fallback_reason
 from envwire.protocol import checks
 from envwire.protocol import messages as m
 from envwire.protocol.errors import UsageError
-from envwire.steppath import mailbox, tasks
-from envwire.steppath.stacking import Stacking, stacking_for
+from envwire.steppath import tasks
+from envwire.steppath.infos import InfoWriter
+from envwire.steppath.mailbox import CompletionCounter, MailboxMemory, bitmap_bytes
+from envwire.steppath.stacking import stacking_for
 from envwire.system import host
 from envwire.system.files import closer
 from envwire.system.spin import Spin
 from envwire.workers.config import WorkerConfig
-from envwire.workers.env_group import EnvGroup, failure_of
+from envwire.workers.env_group import EnvGroup, Outcome, failure_of
 from envwire.workers.fd_socket import Offer
 from envwire.workers.listener import TICK_MS, Listener
 
 _BATCH_READY = [(-1, 0)]  # A stand-in for a poll's events, which means "a task batch is ready".
+_FRAME_BYTES = 1 << 20  # A larger row frame is split, unless it holds only one env.
 
 
 def compiled_part() -> bool:
@@ -42,79 +48,153 @@ def compiled_part() -> bool:
     return True
 
 
-class WorkerMailbox:
-    """Plays the tasks that a client posts.
+class TaskPlayer:
+    """Plays task batches on a worker's envs.
 
-    Args:
-        group: The envs. Their rows move to the shared memory.
-        request: The Share request that set up this mailbox.
-        offer: The descriptors sent for that request: the memory of the rows and the queue, the
-            memory of the pool's completion counter, our wakeup fd, and the client's.
-        listener: The ZeroMQ socket. A message on it ends `serve`.
-        config: The worker's settings.
-        handle: Carries out a Step or a Reset request.
+    Generated code steps Atari games on the console, on all of the worker's threads. Meanwhile the
+    calling thread plays the other tasks in Python.
+    """
+
+    def __init__(self, group: EnvGroup, request: m.Share, config: WorkerConfig) -> None:
+        if request.mailbox is None or request.mailbox != group.opened.mailbox:
+            raise UsageError("Opened has offered no such mailbox. Share the rows alone.")
+        from envwire.steppath import worker_code
+
+        self._code, self._group, self._counters = worker_code, group, config.counters.data
+        self._format = form = group.task_format(request.frames)
+        count = len(group.all)
+        self._memory = MailboxMemory(count, group.row.itemsize, form)
+        self._batch, self._others = np.zeros(count, form.dtype(0)), np.zeros(count, form.dtype(0))
+        # Views that are made once, since a cheap env's step takes no longer than a few numpy calls.
+        self._other_envs, self._other_types, self._other_floats = (
+            self._others[name].data for name in ("env", "type", "floats")
+        )
+        self._other_actions = functools.lru_cache(16)(functools.partial(form.actions, self._others))
+        self._compiled_envs = np.zeros(count, np.uint16)
+        self._player = worker_code.Player(
+            batch=self._batch.ctypes.data,
+            others=self._others.ctypes.data,
+            compiled_envs=self._compiled_envs.ctypes.data_as(POINTER(c_uint16)),
+            compiled_tasks=(c_uint16 * count)(),
+        )
+        self._address = ctypes.addressof(self._player)
+        self._play_step = worker_code.step_job(self._player)
+
+    def _use(self, memory: mmap.mmap, is_shared: bool) -> None:
+        """Put the mailbox in `memory`, and move the envs' rows there."""
+        self._memory.place(memory, self._player.mailbox)
+        self._group.move_rows(memory, is_shared)
+        self._infos = InfoWriter(self._memory.infos, self._group.sendable_info)
+        self._has_had_infos = False  # Until then, the buffers rightly say that there are none.
+        self._bind_steps()
+
+    def _bind_steps(self) -> None:
+        """Point the generated code at the back end's compiled step, if it has one."""
+        player, self._batched = self._player, self._group.batched
+        player.step_function = None
+        if self._batched is not None and self._format.frames:
+            self._step_job = self._batched.step_job(self._format.actions(self._batch, 0))
+            player.step_function, player.step_context = self._step_job[:2]
+            player.running = self._batched.running.ctypes.data_as(POINTER(POINTER(c_bool)))
+
+    def _play(self, count: int) -> m.Result | None:
+        """Play the first `count` tasks of `self._batch`.
+
+        If a task fails or an info does not fit its buffer, the tasks that Python has played are
+        left unfinished, and their results are returned as a reply to send.
+        """
+        if self._group.batched is not self._batched:  # An env was rebuilt.
+            self._bind_steps()
+        if not (compiled := self._code.sort(self._address, count)):
+            return self._play_in_python()
+        assert self._batched is not None
+        threads = self._batched.prepare()
+        threads.start(self._play_step, self._compiled_envs, compiled)
+        self._counters[0] += compiled
+        try:
+            return self._play_in_python() if compiled < count else None
+        finally:
+            threads.finish()
+
+    def _play_in_python(self) -> m.Result | None:
+        steps, count = self._player.python_steps, self._player.python_tasks
+        envs = self._other_envs[:count].tolist()
+        infos, failures = self._carry_out(envs[:steps], 0) if steps else ([], [])
+        if count > steps:
+            more_infos, more_failures = self._carry_out(envs[steps:], steps)
+            infos, failures = infos + more_infos, failures + more_failures
+        self._counters[0] += steps
+        if failures or not (self._format.frames or self._write_infos(envs, infos)):
+            self._counters[1] += len(failures)
+            return self._group.task_result(envs, infos, failures)
+        self._code.finish_others(self._address)
+        return None
+
+    def _write_infos(self, envs: list[int], infos: list[Any]) -> bool:
+        self._has_had_infos = self._has_had_infos or any(infos)
+        try:
+            return not self._has_had_infos or all(map(self._infos.write, envs, infos))
+        except UsageError:  # The info is past the protocol's limits, which a reply will report.
+            return False
+
+    def _carry_out(self, envs: list[int], first: int) -> Outcome:
+        """Play the tasks of these envs, which have one type, and start at `self._others[first]`."""
+        kind, group, count = self._other_types[first], self._group, len(envs)
+        try:
+            if kind == tasks.STEP:
+                actions = self._other_actions(self._other_floats[0])
+                return group.step(m.Step(envs=envs, actions=[leaf[:count] for leaf in actions]))
+            if kind in (tasks.CLONE, tasks.RESTORE):
+                group.use_state_buffers(envs, self._memory.states, restore=kind == tasks.RESTORE)
+                return [None] * count, []
+            return group.reset(self._format.reset(self._others[first : first + count]))
+        except Exception as error:
+            return [None] * count, [failure_of(env, error) for env in envs]
+
+    def close(self) -> None:
+        pass
+
+
+class SharedMailbox(TaskPlayer):
+    """Serves a client on this host, which posts its tasks to a queue in shared memory.
+
+    `offer` has the descriptors that came with the Share request: the mailbox's memory, the memory
+    of the pool's completion counter, this worker's wakeup fd, and the client's.
     """
 
     def __init__(
         self,
         group: EnvGroup,
         request: m.Share,
+        config: WorkerConfig,
         offer: Offer,
         listener: Listener,
-        config: WorkerConfig,
-        handle: Callable[[Any], m.Result],
     ) -> None:
-        if request.mailbox != group.opened.mailbox:
-            raise UsageError("Opened has offered no such mailbox. Share the rows alone.")
-        from envwire.steppath import worker_code
-
-        self._code = worker_code
-        self._group, self._listener = group, listener
-        self._form = form = group.task_form(request.frames)
-        sizes = group.row.itemsize, len(group.all), form
-        memory = offer.memory(0, mailbox.memory_bytes(*sizes))
-        self._counter = mailbox.Tally.from_buffer(offer.memory(1, ctypes.sizeof(mailbox.Tally)))
+        super().__init__(group, request, config)
+        self._listener, self._spin, self._handled = listener, Spin(config.spin_s), 0
+        memory, mailbox = offer.memory(0, self._memory.size), self._player.mailbox
+        counter = offer.memory(1, ctypes.sizeof(CompletionCounter))
+        mailbox.counter = ctypes.pointer(CompletionCounter.from_buffer(counter))
         with contextlib.ExitStack() as cleanup:
             self._waiter = cleanup.enter_context(contextlib.closing(host.Waiter()))
             self._waiter.watch(listener.descriptor)
             cleanup.callback(closer(self, *(given := offer.split_off(2))))
             try:
-                own_wakeup_fd, client_wakeup_fd = given
+                own_wakeup_fd, mailbox.client_wakeup_fd = given
                 self._waiter.listen(own_wakeup_fd)
             except (ValueError, OSError):
                 raise UsageError("A mailbox needs two eventfds after its two memfds.") from None
-            self.close = cleanup.pop_all().close
-
-        self._mailbox, self._task_batch = mailbox.Mailbox(), np.zeros(len(group.all), form.dtype(0))
-        *self._mapped, self._state_buffers = mailbox.lay_out(
-            self._mailbox, memory, *sizes, client_wakeup_fd
-        )
-        self._types = self._task_batch["type"]
-        self._addresses = ctypes.addressof(self._mailbox), self._task_batch.ctypes.data
-        self._handle, self._spin, self._handled = handle, Spin(config.spin_s), 0
-        self._deliver_to(Stacking(), 0)
-        self._counters = config.counters.data
-        group.share(memory)
-        self._bind_steps()
-
-    def _bind_steps(self) -> None:
-        """Prepare the fast path, in which compiled code steps the envs straight from the tasks."""
-        self._batched = batched = self._group.batched
-        self._step = None
-        if batched is not None and self._form.frames:
-            self._step = batched.stepper(self._task_batch["env"], self._task_batch["action0"])
+            self._cleanup = cleanup.pop_all()
+        self._use(memory, is_shared=True)
 
     def attach(self, request: m.Attach, offer: Offer) -> None:
-        """Map the client's frame stacks and output batches, where observations are to go."""
-        history, ring = (np.frombuffer(offer.memory(each, 1), np.uint8) for each in range(2))
+        """Map the client's history and ring, where observations are to be stacked."""
+        history, ring = (offer.memory(each, 1) for each in range(2))
         number = checks.integer("number", request.number, 1, 2**32 - 1)
         stacking = stacking_for(request, self._group.row, len(self._group.all), history, ring)
-        self._mailbox.first_slot = request.first_slot
-        self._deliver_to(stacking, number)
-
-    def _deliver_to(self, stacking: Stacking, number: int) -> None:
-        self._stacking = stacking
-        self._destination = ctypes.addressof(stacking), number, ctypes.addressof(self._counter)
+        mailbox = self._player.mailbox
+        mailbox.stacking, mailbox.attachment = ctypes.pointer(stacking), number
+        mailbox.first_slot = request.first_slot
 
     def serve(self, handled: int, stop: threading.Event, may_block: bool) -> m.Result | None:
         """Wait for task batches and play them.
@@ -125,15 +205,14 @@ class WorkerMailbox:
             may_block: Wait without a timeout. Otherwise `stop` is checked every TICK_MS.
 
         Returns:
-            A reply that must be sent (see `play`), or None if a message has arrived or `stop` is
-            set.
+            A reply that must be sent, or None if a message has arrived or `stop` is set.
         """
         listener, wait, self._handled = self._listener, self._spin.wait, handled
         timeout_s = -1 if may_block else TICK_MS / 1000
         if listener.poll(0):  # The socket's descriptor would not report messages already queued.
             return None
         while not stop.is_set():
-            if reply := self.play(handled):
+            if reply := self.play_queued(handled):
                 return reply
             for descriptor, _ in wait(self._poll, timeout_s):
                 if descriptor == listener.descriptor and listener.poll(0):
@@ -141,57 +220,60 @@ class WorkerMailbox:
         return None
 
     def _poll(self, timeout_s: float) -> list[tuple[int, int]]:
-        if self._code.is_due(self._addresses[0], self._handled, timeout_s != 0):
+        if self._code.is_due(self._address, self._handled, timeout_s != 0):
             return _BATCH_READY
         return self._waiter.poll(timeout_s, 2)
 
-    def play(self, handled: int) -> m.Result | None:
-        """Play the waiting task batches, except those that must wait for an unanswered request.
+    def play_queued(self, handled: int) -> m.Result | None:
+        """Play the task batches that were posted before any request with an id above `handled`.
 
-        `handled` is the id of the last request answered. A batch stays in the queue if the client
-        sent a newer request before posting it.
-
-        Stops at the first batch that has infos or failures, and returns them as a reply to send.
-        That batch's observations are not stacked here: the client does so when it gets the reply.
+        Stops at the first one that needs a reply, and returns that reply.
         """
-        code, task_batch = self._code, self._task_batch
-        while counts := code.take(*self._addresses, handled):
-            others, steps = divmod(counts, tasks.OTHERS_UNIT)  # The steps come first in a batch.
-            notes, (stacking, attachment, counter) = None, self._destination
-            if self._group.batched is not self._batched:  # An env was rebuilt.
-                self._bind_steps()
-            if self._step is not None and self._step(steps) is None:
-                self._counters[0] += steps
-            elif steps:
-                notes = self._carry_out(tasks.STEP, task_batch[:steps], None)
-            if others:
-                kind = int(self._types[steps])
-                notes = self._carry_out(kind, task_batch[steps : steps + others], notes)
-                attachment *= kind == tasks.RESET  # Clones and restores stack nothing.
-            if notes is not None:
-                played = task_batch["env"][: steps + others].tolist()
-                infos = [notes[0].get(env, {}) for env in played] if notes[0] else None
-                return m.Result(played=played, infos=infos, failures=notes[1] or None)
-            code.finish(*self._addresses, steps + others, stacking, attachment, counter)
+        code, address = self._code, self._address
+        while count := code.take(address, handled):
+            began = time.perf_counter_ns()
+            reply = self._play(count)
+            finished = count - len(reply.played or ()) if reply else count
+            code.report(address, finished, time.perf_counter_ns() - began)
+            if reply:
+                return reply
         return None
 
-    def _carry_out(self, kind: int, part: np.ndarray, notes: _Notes | None) -> _Notes | None:
-        """Play tasks of one kind in Python. Return `notes` with their infos and failures added."""
-        try:
-            if kind in (tasks.CLONE, tasks.RESTORE):
-                envs, restore = part["env"].tolist(), kind == tasks.RESTORE
-                result = self._group.use_state_buffers(envs, self._state_buffers, restore)
-            else:
-                request_of = self._form.step if kind == tasks.STEP else self._form.reset
-                result = self._handle(request_of(part))
-        except Exception as error:
-            result = m.Result(failures=[failure_of(env, error) for env in part["env"].tolist()])
-        if result.infos is None and result.failures is None:
-            return notes
-        infos, failures = notes or ({}, [])
-        if result.infos is not None:
-            infos.update(zip(part["env"].tolist(), result.infos, strict=True))
-        return infos, failures + (result.failures or [])
+    def close(self) -> None:
+        self._cleanup.close()
 
 
-_Notes = tuple[dict[int, dict[Any, Any]], list[m.Failure]]  # Infos by env, and failures.
+class RemoteMailbox(TaskPlayer):
+    """Serves a client that sends its tasks in Tasks messages. `send` passes a row frame to it."""
+
+    def __init__(
+        self, group: EnvGroup, request: m.Share, config: WorkerConfig, send: Callable[[Any], None]
+    ) -> None:
+        super().__init__(group, request, config)
+        self._use(mmap.mmap(-1, self._memory.size, mmap.MAP_PRIVATE), is_shared=False)
+        self._send, player, memory = send, self._player, self._memory
+        widths = memory.rows.shape[1], memory.infos.shape[1]
+        player.delta_room = 8 + sum(bitmap_bytes(width) + width for width in widths)
+        # The generated code reads a little past the end of what it has sent.
+        sizes = memory.rows.size + 64, memory.infos.size + 64, player.delta_room * len(group.all)
+        self._arrays = [np.zeros(size, np.uint8) for size in sizes]
+        player.sent_rows, player.sent_infos, player.deltas = (a.ctypes.data for a in self._arrays)
+        player.delta_sizes = (c_int64 * len(group.all))()
+        self._frame = np.zeros(2 + max(_FRAME_BYTES, player.delta_room) // 8, np.int64)
+        self._batch_bytes = self._batch.view(np.uint8).data
+
+    def play_message(self, payload: Any, handled: int) -> m.Result | None:
+        """Play the task batch of a Tasks message, and send its rows. Return any reply to send."""
+        count, rest = divmod(len(payload) - 8, self._format.size)
+        if rest or not 0 < count <= len(self._batch):
+            raise UsageError(f"Tasks needs a ticket, and 1 to {len(self._batch)} whole tasks.")
+        if int.from_bytes(payload[8:16], "little") != handled:
+            return None  # The client has abandoned these tasks, and sent newer requests.
+        began = time.perf_counter_ns()
+        self._batch_bytes[: len(payload) - 8] = payload[8:]
+        reply, frame = self._play(count), self._frame
+        frame.data.cast("B")[:8], frame[1] = payload[:8], time.perf_counter_ns() - began
+        while (end := self._code.gather(self._address, frame, 16, frame.nbytes)) > 16:
+            self._send(frame[: end // 8].tobytes())
+            frame[1] = 0
+        return reply

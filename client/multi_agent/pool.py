@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from envwire.client.engine.latest_infos import Infos
 from envwire.client.multi_agent import file_format, versions
 from envwire.client.multi_agent.results import AgentBatch, Swap
 from envwire.client.multi_agent.seating import Seating
@@ -23,7 +24,6 @@ from envwire.client.state.selection import Selection
 from envwire.client.state.snapshot import Snapshot
 from envwire.client.state.type_aliases import ActionBatch, EnvIds, Seeds
 from envwire.client.stepping.core import PoolCore, ResetPlan
-from envwire.client.stepping.engine import Infos
 from envwire.protocol import checks, spaces
 from envwire.protocol.actions import ActionFormat
 from envwire.protocol.errors import UsageError
@@ -153,8 +153,9 @@ class MultiAgentPool:
         in_flight = envs[self._doing[envs] != 0]
         if not len(in_flight):
             return {}
-        self._core.guard.open(self._core.under_way())
-        infos = self._core.episodes.finish(Selection(in_flight, self.num_envs))
+        self._core.guard.open(self._core.in_flight())
+        self._core.episodes.finish(chosen := Selection(in_flight, self.num_envs))
+        infos = self._core.engine.infos.take(chosen.ascending)
         self._core.guard.close()
         return infos
 

@@ -15,7 +15,7 @@ from envwire.client.state import selection
 from envwire.client.state.env_state import EnvState, Index
 from envwire.protocol import limits
 from envwire.protocol.errors import UsageError, UsageTypeError
-from envwire.steppath import cells
+from envwire.steppath import state_buffers
 from envwire.system.memory.pages import Pages
 
 # The cache's memory is returned to the system when the store has held this many times the cache's
@@ -35,8 +35,7 @@ class KeptStates:
     of one branch. A planner that drops its states soon never pays for compression.
 
     A place holds the client's part of a state in a row of each of `arrays`. The worker's part, the
-    "blob", is in the place's row of `state_buffers`, which local workers can read and write. A blob
-    is in `unshared_blobs` instead if it is too large, or if the workers cannot use state buffers.
+    "blob", is in the place's row of `_buffers`, or in `_large_blobs` if it does not fit there.
 
     A handle is `serial * capacity + place`. Here `place` is where the state was first kept, and
     `serial` rises with each call of `keep`. So newer states have larger handles.
@@ -48,12 +47,12 @@ class KeptStates:
         row = np.dtype([*fields, ("kept_from", np.int64)], align=True)
         with _enough_memory():
             self._row_pages = Pages(self._capacity * row.itemsize)
-            self.pages = Pages(self._capacity * limits.CELL_BYTES)
+            self._buffer_pages = Pages(self._capacity * limits.STATE_BUFFER_BYTES)
         rows = np.ndarray(self._capacity, row, self._row_pages)
         self.arrays = {name: rows[name] for name in state.arrays}
         self.slots = rows["kept_from"]  # The env that each state was taken from.
-        self.state_buffers = cells.cells_in(self.pages)
-        self.unshared_blobs: dict[int, np.ndarray] = {}
+        self._buffers = state_buffers.in_memory(self._buffer_pages)
+        self._large_blobs: dict[int, np.ndarray] = {}
         self._row_bytes = row.itemsize
         self._handles = np.zeros(self._capacity, np.int64)  # The handle in each place, or 0.
         self._store = RecordStore()
@@ -124,15 +123,29 @@ class KeptStates:
 
     def blob(self, place: int) -> np.ndarray:
         """Return a view of the worker's part of a state."""
-        blob = self.unshared_blobs.get(place)
-        return cells.read(self.state_buffers[place]) if blob is None else blob
+        blob = self._large_blobs.get(place)
+        return state_buffers.read(self._buffers[place]) if blob is None else blob
 
-    def set_blob(self, place: int, blob: np.ndarray, may_share: bool) -> None:
-        """Store the worker's part of a state: in its state buffer, if `may_share` and it fits."""
-        self.unshared_blobs.pop(place, None)
-        if not (may_share and cells.write(self.state_buffers[place], blob)):
-            self.state_buffers[place].data[: len(cells.EMPTY)] = cells.EMPTY
-            self.unshared_blobs[place] = blob
+    def blobs(self, places: np.ndarray) -> np.ndarray:
+        """Return a copy of these states' blobs, as state buffers."""
+        if self._large_blobs:
+            return state_buffers.holding([*map(self.blob, places.tolist())])
+        longest = state_buffers.lengths(self._buffers)[places].max(initial=0)
+        return self._buffers[places, : state_buffers.width_for(longest)]
+
+    def set_blobs(self, places: np.ndarray, buffers: np.ndarray) -> None:
+        """Store the blobs from these state buffers in free places."""
+        width = state_buffers.width_for(state_buffers.lengths(buffers).max(initial=0))
+        if width <= limits.STATE_BUFFER_BYTES:
+            self._buffers[places, :width] = buffers[:, :width]
+            return
+        for place, buffer in zip(places.tolist(), buffers, strict=True):
+            self._set_blob(place, state_buffers.read(buffer).copy())
+
+    def _set_blob(self, place: int, blob: np.ndarray) -> None:
+        if not state_buffers.write(self._buffers[place], blob):
+            state_buffers.write(self._buffers[place], b"")
+            self._large_blobs[place] = blob
 
     def drop(self, handles: np.ndarray) -> None:
         """Forget the states of these checked handles."""
@@ -148,7 +161,7 @@ class KeptStates:
         self._vacate(np.arange(self._capacity))
         self._store.clear()
         self._row_pages.clear()
-        self.pages.clear()
+        self._buffer_pages.clear()
 
     def _are_cached(self, handles: np.ndarray) -> np.ndarray:
         cached: np.ndarray = (handles > 0) & (self._handles[handles % self._capacity] == handles)
@@ -174,41 +187,32 @@ class KeptStates:
         self._vacate(places)
 
     def _compress(self, places: np.ndarray) -> list[bytes]:
-        """Return an LZ4 record per place: its row, its buffer's used bytes, any unshared blob."""
-        rows, buffers, size = memoryview(self._row_pages), memoryview(self.pages), self._row_bytes
-        records, used = [], cells.used_bytes(self.state_buffers, places)
-        for place, buffer_bytes in zip(places.tolist(), used.tolist(), strict=True):
-            row_at, buffer_at = place * size, place * limits.CELL_BYTES
-            parts = [rows[row_at : row_at + size], buffers[buffer_at : buffer_at + buffer_bytes]]
-            if place in self.unshared_blobs:
-                parts.append(self.unshared_blobs[place].data)
-            records.append(lz4.block.compress(b"".join(parts)))
-        return records
+        """Return an LZ4 record for each place: its row, and then its blob."""
+        rows, size = memoryview(self._row_pages), self._row_bytes
+        return [
+            lz4.block.compress(b"".join([rows[place * size :][:size], self.blob(place).data]))
+            for place in places.tolist()
+        ]
 
     def _decompress(self, handles: np.ndarray, places: np.ndarray) -> None:
         rows, size = self._row_pages, self._row_bytes
         records = map(lz4.block.decompress, self._store.read(handles.tolist()))
         for place, record in zip(places.tolist(), records, strict=True):
             rows[place * size : (place + 1) * size] = memoryview(record)[:size]
-            if (buffer := record[size:]).startswith(cells.EMPTY):
-                blob = np.frombuffer(buffer, np.uint8, offset=len(cells.EMPTY))
-                self.set_blob(place, blob, may_share=False)
-            else:
-                buffer_at = place * limits.CELL_BYTES
-                self.pages[buffer_at : buffer_at + len(buffer)] = buffer
+            self._set_blob(place, np.frombuffer(record, np.uint8, offset=size))
 
     def _vacate(self, places: np.ndarray) -> None:
         """Mark these places as free, without storing their states."""
         self._handles[places] = 0
-        for place in places.tolist() if self.unshared_blobs else ():
-            self.unshared_blobs.pop(place, None)
+        for place in places.tolist() if self._large_blobs else ():
+            self._large_blobs.pop(place, None)
 
     def _shrink(self) -> None:
         """Return the cache's memory and shrink the store's index, unless memory is too short."""
         with contextlib.suppress(UsageError):
             self._evict(np.arange(self._capacity))
-            self._row_pages.discard()
-            self.pages.discard()
+            self._row_pages.clear()
+            self._buffer_pages.clear()
             self._store.shrink_index()
             self._most_stored = len(self._store)
 

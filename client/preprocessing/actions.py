@@ -42,9 +42,9 @@ class Actions:
         """Return the arrays of a Step request, given actions shaped `(envs, ...)`."""
         return [leaf.copy() for leaf in actions]
 
-    def encode_rollout(self, at: Index, actions: list[np.ndarray]) -> list[np.ndarray]:
-        """Return a Rollout's arrays, `(envs, steps, ...)`, given `(steps, envs, ...)`."""
-        return [leaf.swapaxes(0, 1).copy() for leaf in actions]
+    def for_tasks(self, at: Index, actions: list[np.ndarray]) -> list[np.ndarray]:
+        """Return the actions as the compiled pipeline's `prepare` takes them. It copies them."""
+        return actions
 
     def prepare_reset(self, at: np.ndarray, request: m.Reset, same_game: np.ndarray) -> None:
         """Add to a Reset request the frames to play before the first observation.
@@ -135,16 +135,6 @@ class StickyActions(_AtariActions):
         pairs = zip(self._previous, self._intended(at, actions[0]), strict=True)
         return [np.where(stuck, previous[at, None], new[:, None]) for previous, new in pairs]
 
-    def encode_rollout(self, at: Index, actions: list[np.ndarray]) -> list[np.ndarray]:
-        """Draw all steps' sticky frames now. Only `after_step` advances the random streams."""
-        draws, arrays = self.sticky.steps(self._stream[at], len(actions[0])), []
-        for previous, chosen in zip(self._previous, self._intended(at, actions[0]), strict=True):
-            windows = [previous[at, None]]
-            for stuck, new in zip(draws, chosen, strict=True):
-                windows.append(np.where(stuck, windows[-1][:, -1:], new[:, None]))
-            arrays.append(np.stack(windows[1:], axis=1))
-        return arrays
-
     def after_step(self, at: Index) -> None:
         self._stream[at] += self.sticky.stride
         self._previous[0][at] = code = self._latest["action"][at]
@@ -179,6 +169,10 @@ class ContinuousActions(StickyActions):
     def _intended(self, at: Index, actions: np.ndarray) -> list[np.ndarray]:
         return read_continuous(actions, self.atari.continuous_action_threshold)
 
+    def for_tasks(self, at: Index, actions: list[np.ndarray]) -> list[np.ndarray]:
+        codes, strengths = self._intended(at, actions[0])
+        return [codes.astype(np.int32), strengths]
+
     def after_step(self, at: Index) -> None:
         super().after_step(at)
         self._previous[1][at] = self._latest["strength"][at]
@@ -207,6 +201,9 @@ class MultiAgentStickyActions(_AtariActions):
         own_streams = rng.peek(self._stream[at], self._seats).ravel()
         stuck = self.sticky.steps(own_streams, 1).reshape(*previous.shape, -1)
         return [np.where(stuck, previous[..., None], self.sets.codes[0, actions[0], None])]
+
+    def for_tasks(self, at: Index, actions: list[np.ndarray]) -> list[np.ndarray]:
+        return self.encode(at, actions)
 
     def after_step(self, at: Index) -> None:
         self._stream[at] += rng.stride(self._seats)

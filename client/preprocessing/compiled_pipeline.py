@@ -2,8 +2,8 @@
 
 Importing this module loads that code.
 
-The numpy code in this package and in `Episodes` is the reference. Each code generator here names
-the method that it must match. The generators share these arguments:
+The numpy code in this package and in `ReferenceStepper` is the reference. Each code generator here
+names the method that it must match. The generators share these arguments:
 
 - `state`: the pool's `PipelineStruct`, which points at its per-env arrays and holds its settings.
 - `slots`, `count`: an int64 array of the indices of the envs to work on, and its length.
@@ -18,7 +18,7 @@ the method that it must match. The generators share these arguments:
 from __future__ import annotations
 
 from collections.abc import Callable
-from ctypes import c_int64, c_uint8, c_void_p
+from ctypes import c_float, c_int32, c_int64, c_uint8, c_void_p
 from typing import NamedTuple
 
 import numpy as np
@@ -32,17 +32,16 @@ from envwire.client.state.env_state import (
     RESETTING,
     RUNNING,
     STEPPING,
-    UNSTARTED,
     WAITING,
 )
 from envwire.native import library, sources
-from envwire.native.codegen import if_else, loop, ret, switch, when
+from envwire.native.codegen import if_else, loop, switch, when
 from envwire.native.memory import Array, Variables, View, memcpy
-from envwire.native.values import Bool, Int, Value, as_int, in_range, maximum, select, sign_extend
+from envwire.native.values import Bool, Int, Value, as_int, maximum, select, sign_extend
 from envwire.protocol.rows import AtariRowHeader
 from envwire.steppath import shared_code
 from envwire.steppath.stacking import Stacking
-from envwire.steppath.tasks import HEAD_BYTES, NOTHING, RESET, STEP, Task
+from envwire.steppath.tasks import HEAD_BYTES, NOTHING, RESET, STEP, Task, strengths_offset
 
 _GAMMA, _SIGN = sign_extend(rng.GAMMA, 64), sign_extend(1 << 63, 64)
 
@@ -55,64 +54,41 @@ def _prepare(
     batch: Value,
     actions: Value,
     action_bytes: Int,
-    float_bytes: Int,
-    by_row: bool = False,
+    floats: Int,
 ) -> Int:
     """Write each env's next task for its worker: a step, or a reset if its episode has ended.
 
-    Matches `Episodes.begin`, which sends messages instead. `actions` has `action_bytes` per env, in
-    the order of `slots`, or of `rows` if `by_row`. `float_bytes` is the width of float actions.
-    Returns 1, or 0 with nothing changed if a reset needs a seed, which only the numpy path sends.
+    Matches `ReferenceStepper.start`, which sends messages instead. `actions` has `action_bytes` for
+    each env, as `Actions.for_tasks` returns them. `floats` is for `Task.floats`.
+
+    A task cannot carry a seed. If a reset needs one, no reset gets a task, and this returns 1.
     """
+    local = Variables(by_message=0)
     with loop(0, count) as position:
         slot = Array(slots, c_int64)[position]
-        with when((state.phase[slot] == DONE) & (state.seed_due[slot] != 0), likely=False):
-            ret(0)
+        with when((state.phase[slot] == DONE) & (state.autoresets != 0), likely=False):
+            local.by_message |= state.seed_due[slot] | state.resets_by_message
     with loop(0, count) as position:
         slot = Array(slots, c_int64)[position]
         task = View(state.tasks.offset(slot * state.task_bytes), Task)
-        task.batch, task.row, task.float_bytes = batch, Array(rows, c_int64)[position], float_bytes
-        action = actions.offset((task.row if by_row else position) * action_bytes)
-        payload = task.address.offset(HEAD_BYTES)
+        task.batch, task.row, task.floats = batch, Array(rows, c_int64)[position], floats
+        action, payload = actions.offset(position * action_bytes), task.address.offset(HEAD_BYTES)
         steps, resets = state.phase[slot] != DONE, state.autoresets != 0
-        task.type = select(steps, STEP, select(resets, RESET, NOTHING))
+        task.type = select(steps, STEP, select(resets & (local.by_message == 0), RESET, NOTHING))
         state.doing[slot] = select(steps, STEPPING, select(resets, RESETTING, WAITING))
         with if_else(state.is_atari != 0) as (atari, other):
             with atari:
                 task.oldest = state.pushes[slot] % state.depth
                 with when(steps, likely=True):
-                    encode(state, slot, Array(action, c_int64)[0], Array(payload, c_uint8))
-                with when(~steps & resets):
+                    _encode(state, slot, action, payload)
+                with when(task.type == RESET):
                     _prepare_reset(state, slot, task, payload)
             with other:
                 memcpy(payload, action, action_bytes)
-    return 1
+    return local.by_message
 
 
-def _prepare_choices(
-    state: View,
-    slots: Value,
-    rows: Value,
-    count: Value,
-    batch: Value,
-    actions: Value,
-    first: Value,
-    choices: Value,
-) -> Int:
-    """Validate discrete int64 actions, given in the order of `rows`, and then run `_prepare`.
-
-    Returns 0 with nothing changed if an env is busy or was never reset, or if an action is not in
-    `range(first, first + choices)`. The numpy path then raises the error.
-    """
-    with loop(0, count) as position:
-        slot, action = Array(slots, c_int64)[position], Array(actions, c_int64)[position]
-        ready = (state.doing[slot] == IDLE) & (state.phase[slot] != UNSTARTED)
-        with when(~(in_range(action - first, 0, choices) & ready), likely=False):
-            ret(0)
-    return _prepare(state, slots, rows, count, batch, actions, 8, 0, by_row=True)
-
-
-def _set_aside(state: View, stacking: View, spare: Value, slots: Value, count: Value) -> None:
+def _back_up(state: View, stacking: View, spare: Value, slots: Value, count: Value) -> None:
     """Back up to `spare` the frames that the next tasks will overwrite. See `SpareHistory`.
 
     A reset or restore needs those frames to return the old observations of envs still stepping.
@@ -137,16 +113,25 @@ def _draw(stream: Value, ordinal: Int) -> Value:
     return mixed ^ mixed.logical_shift_right(rng.LAST_SHIFT)
 
 
-def encode(state: View, slot: Value, action: Value, codes: Array) -> None:
-    """Write the ALE action code of each frame of a step. Matches `StickyActions.encode`."""
-    chosen = _action_set_of(state, slot).codes[action & 31]
-    sticks = Variables(still=as_int(state.sticky_below != 0))
+def _encode(state: View, slot: Value, action: Value, payload: Value) -> None:
+    """Write the ALE action code of each frame of a step. Matches `StickyActions.encode`.
+
+    `action` points at an int64 action. A continuous action is an int32 ALE code and then a float32
+    strength, and each frame also gets a strength.
+    """
+    number, is_continuous = Array(action, c_int32)[0] & 31, state.strength.address != 0
+    chosen = select(is_continuous, number, _action_set_of(state, slot).codes[number])
+    codes, sticks = Array(payload, c_uint8), Variables(still=as_int(state.sticky_below != 0))
+    strengths = Array(payload.offset(strengths_offset(state.frame_skip)), c_float)
     with loop(0, state.frame_skip) as frame:
         with when((sticks.still != 0) & (frame < state.sticky_draws)):
             draw = _draw(state.stream[slot], frame + 1)
             # Flipping both sign bits makes the signed comparison an unsigned one.
             sticks.still = as_int((draw ^ _SIGN) <= (state.sticky_below ^ _SIGN))
         codes[frame] = select(sticks.still != 0, state.previous_action[slot], chosen)
+        with when(is_continuous, likely=False):
+            new = Array(action, c_float)[1]
+            strengths[frame] = select(sticks.still != 0, state.strength[slot], new)
 
 
 def _prepare_reset(state: View, slot: Value, task: View, presses: Value) -> None:
@@ -173,15 +158,14 @@ def _action_set_of(state: View, slot: Value) -> View:
     return action_set
 
 
-def _absorb(
+def _finish(
     state: View, stacking: View, slots: Value, rows: Value, count: Value, batch: Value
-) -> Int:
+) -> None:
     """Update the envs' state from their workers' results, and write their stacks to the batch.
 
-    Matches `Episodes.absorb`. An env is `delivered` if its worker has already stacked its frames.
-    Returns nonzero if a game has ended or an env has an error code, which `info` must then report.
+    Matches `ReferenceStepper.finish`. An env is `stacked` if its worker or relay has done that
+    part.
     """
-    report = Variables(needed=0)
     with loop(0, count) as position:
         slot = Array(slots, c_int64)[position]
         row, doing = state.rows.offset(slot * state.row_bytes), state.doing[slot]
@@ -190,25 +174,22 @@ def _absorb(
             if case == WAITING:
                 _stay_finished(state, slot)
                 continue
-            after = after_step if case == STEPPING else _after_reset
+            after = _after_step if case == STEPPING else _after_reset
             oldest.replaced = after(state, slot, View(row, AtariRowHeader))
             with loop(0, state.kept_count) as index:  # Fields that are copied unchanged.
                 kept = state.kept[index]
                 memcpy(kept.array.offset(slot * kept.size), row.offset(kept.in_row), kept.size)
-            with when(state.delivered[slot] == 0):
+            with when(state.stacked[slot] == 0):
                 shared_code.push(stacking, slot, row, oldest.replaced)
         with when(is_atari):
             oldest.now = state.pushes[slot] % state.depth
-            report.needed |= state.ended[slot]
-        report.needed |= state.error_code[slot]
-        with when((state.delivered[slot] == 0) & (batch >= 0)):
+        with when((state.stacked[slot] == 0) & (batch >= 0)):
             shared_code.stack(stacking, slot, oldest.now, batch, Array(rows, c_int64)[position])
-        state.delivered[slot], state.doing[slot] = 0, IDLE
-    return report.needed
+        state.stacked[slot], state.doing[slot] = 0, IDLE
 
 
-def after_step(state: View, slot: Value, row: View) -> Int:
-    """Record a step's result. Matches `Episodes._absorb_step`.
+def _after_step(state: View, slot: Value, row: View) -> Int:
+    """Record a step's result. Matches `reference_stepper._after_step`.
 
     Returns the index of the frame in the env's history that the new observation replaces.
     """
@@ -244,7 +225,7 @@ def _score_step(state: View, slot: Value, row: View, over: Bool, truncated: Bool
 
 
 def _after_reset(state: View, slot: Value, row: View) -> Int:
-    """Record a reset's result. Matches `Episodes._absorb_reset`.
+    """Record a reset's result. Matches `reference_stepper._after_reset`.
 
     Returns the index of the frame in the env's history to replace, or -1 to replace all of them.
     """
@@ -298,9 +279,8 @@ class CompiledPipeline(NamedTuple):
     """The compiled functions above, as Python calls them. A structure is passed by its address."""
 
     prepare: Callable[[int, np.ndarray, np.ndarray, int, int, np.ndarray, int, int], int]
-    prepare_choices: Callable[[int, np.ndarray, np.ndarray, int, int, np.ndarray, int, int], int]
-    set_aside: Callable[[int, int, int, np.ndarray, int], int]
-    absorb: Callable[[int, int, np.ndarray, np.ndarray, int, int], int]
+    back_up: Callable[[int, int, int, np.ndarray, int], int]
+    finish: Callable[[int, int, np.ndarray, np.ndarray, int, int], int]
 
 
 _functions = library.load(
@@ -308,9 +288,8 @@ _functions = library.load(
     sources.fingerprint(__name__),
     {
         _prepare: (PipelineStruct, np.ndarray, np.ndarray, int, int, np.ndarray, int, int),
-        _prepare_choices: (PipelineStruct, np.ndarray, np.ndarray, int, int, np.ndarray, int, int),
-        _set_aside: (PipelineStruct, Stacking, c_void_p, np.ndarray, int),
-        _absorb: (PipelineStruct, Stacking, np.ndarray, np.ndarray, int, int),
+        _back_up: (PipelineStruct, Stacking, c_void_p, np.ndarray, int),
+        _finish: (PipelineStruct, Stacking, np.ndarray, np.ndarray, int, int),
     },
 )
 PIPELINE = CompiledPipeline(*_functions)

@@ -19,7 +19,7 @@ from envwire.steppath.tasks import MAX_FRAMES
 
 # The per-env arrays that the structure points at, with their dtypes. Snapshots hold `_STORED`.
 _STORED = formats.ANY_ENV_RECORD | formats.ATARI_RECORD | {"pushes": formats.RECORD["pushes"]}
-_ARRAYS: dict[str, Any] = _STORED | {"doing": "u1", "delivered": "?", "ended": "?"}
+_ARRAYS: dict[str, Any] = _STORED | {"doing": "u1", "stacked": "?", "ended": "?", "strength": "f4"}
 _ARRAYS |= {"ended_return": "f8", "ended_length": "i8"}
 _ARRAYS |= {"action_set": "i8", "planned_noops": "i8"}
 # The fields of a worker's row that are copied unchanged to the `EnvState` array of the same name.
@@ -28,7 +28,7 @@ _COPIED = ("mask", "action_meta", "illegal", "strength")
 _SETTINGS = (
     *("autoresets", "is_atari", "frame_skip", "sticky_draws", "sticky_below", "noop_min"),
     *("noop_choices", "presses_first", "pools_presses", "idles_after_life", "keeps_history"),
-    *("life_loss_floor", "restarts_at_life", "reward_clip"),
+    *("life_loss_floor", "restarts_at_life", "reward_clip", "resets_by_message"),
 )
 
 
@@ -50,7 +50,7 @@ class CopiedField(ctypes.Structure):
 
 
 class PipelineStruct(ctypes.Structure):
-    """Pointers to the arrays of `EnvState`, the pipeline and `Episodes`, and the settings."""
+    """Pointers to the arrays of `EnvState`, the pipeline and the stepper, and the settings."""
 
     _fields_ = (
         *((name, POINTER(np.ctypeslib.as_ctypes_type(kind))) for name, kind in _ARRAYS.items()),
@@ -63,15 +63,13 @@ class PipelineStruct(ctypes.Structure):
 
 
 def make_pipeline_struct(
-    state: EnvState, pipeline: Pipeline, latest: Rows, more: dict[str, np.ndarray], autoresets: bool
+    state: EnvState, pipeline: Pipeline, latest: Rows, more: dict[str, np.ndarray]
 ) -> PipelineStruct:
-    """Return the structure for one pool. `more` has the arrays `doing` and `delivered`.
+    """Return the structure for one pool. `more` has the arrays `doing` and `stacked`.
 
     The structure holds raw pointers, so the caller must keep all the arrays alive.
     """
-    struct = PipelineStruct(
-        rows=latest.raw.ctypes.data, row_bytes=latest.row.itemsize, autoresets=autoresets
-    )
+    struct = PipelineStruct(rows=latest.raw.ctypes.data, row_bytes=latest.row.itemsize)
     struct.depth = pipeline.observations.depth
     arrays, actions, scores = state.arrays | more, pipeline.actions, pipeline.scores
     if isinstance(actions, StickyActions) and isinstance(scores, AtariScores):

@@ -11,7 +11,7 @@ import abc
 import numpy as np
 
 from envwire.client.preprocessing.presets import AtariSettings
-from envwire.client.state.env_state import Arrays, EnvState, Index
+from envwire.client.state.env_state import Arrays, EnvState, Index, any_set
 
 # For each `life_loss`, the fewest lives that must remain for a lost life to end the episode. It is
 # 1 where the game is to continue, because some games show zero lives for a while before they end.
@@ -147,7 +147,7 @@ class AtariScores(Scores):
         return {"lives": self._lives, "frame_number": self._frame_number}
 
     def pop_finished_games(self, at: Index) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
-        if not np.count_nonzero(self.ended[at]):
+        if not any_set(self.ended[at]):
             return None
         ended = self.ended[at].copy()
         self.ended[at] = False

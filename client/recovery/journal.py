@@ -11,14 +11,17 @@ import numpy as np
 from envwire.client.recovery.pace import Pace
 from envwire.client.transport.requests import PendingRequest
 from envwire.protocol import messages as m
-from envwire.steppath import cells
-from envwire.steppath.tasks import TaskForm
+from envwire.steppath import state_buffers
+from envwire.steppath.tasks import TaskFormat
 
 # A worker's `interval`, the least number of steps between its checkpoints, is _ENV_STEPS / envs,
 # clamped between _SHORTEST and _LONGEST. A replay repeats half an interval on average, in every
 # env, so a worker with more envs gets a shorter interval. At _SHORTEST, checkpoints take about 1%
 # of the time in Atari games.
 _ENV_STEPS, _LONGEST, _SHORTEST = 768, 128, 96
+# Each worker's checkpoint costs the client a message. So a pool with a multiple of _WORKERS workers
+# stretches the interval by that factor, up to _MOST_STRETCH.
+_WORKERS, _MOST_STRETCH = 16, 4
 # After the interval, a checkpoint also waits until _SECONDS or _MAX_STEPS have passed since the
 # last one. This helps fast envs, for which a checkpoint costs as much as many steps and a replay is
 # cheap. MAX_BYTES of journal always triggers a checkpoint.
@@ -32,7 +35,7 @@ class Tasks(NamedTuple):
     """A journal entry for task batches that went through a mailbox: a row of bytes per task."""
 
     raw: np.ndarray
-    form: TaskForm
+    form: TaskFormat
 
     def requests(self) -> Iterator[Any]:
         return self.form.requests(self.raw)
@@ -45,7 +48,7 @@ class Restored(NamedTuple):
     buffers: np.ndarray
 
     def requests(self) -> Iterator[Any]:
-        yield m.RestoreState(envs=self.envs, states=[*map(cells.read, self.buffers)])
+        yield m.RestoreState(envs=self.envs, states=[*map(state_buffers.read, self.buffers)])
 
 
 class Journal:
@@ -63,13 +66,14 @@ class Journal:
         is_awaited: Whether a checkpoint scheduled by `pace` is in flight. At most one may be.
     """
 
-    def __init__(self, envs: int) -> None:
+    def __init__(self, envs: int, workers: int = 1) -> None:
         self.pace: Pace | None = None
         self.unsaved: dict[int, str] = {}
         self.no_standby = ""
         self.is_awaited = False
         self._round = 0
         self.interval = min(max(_ENV_STEPS // envs, _SHORTEST), _LONGEST)
+        self.interval *= min(max(workers // _WORKERS, 1), _MOST_STRETCH)
         self.checkpoint: PendingRequest | None = None
         self.assigned: Assignments = {}
         self.answered: list[PendingRequest | Tasks | Restored] = []
@@ -98,6 +102,11 @@ class Journal:
         """Yield the messages that repeat everything since the checkpoint."""
         for entry in self.answered:
             yield from [entry.request] if isinstance(entry, PendingRequest) else entry.requests()
+
+    def start_from(self, restored: Restored) -> None:
+        """Replace the checkpoint and all entries by a restore of all the worker's envs."""
+        self.answered, self.checkpoint = [restored], None
+        self.note_request()
 
     def restart(self, states: list[np.ndarray | None], assigned: Assignments) -> None:
         """Make `states` (one per env, or None) the checkpoint, and empty the journal.

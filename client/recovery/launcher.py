@@ -7,6 +7,8 @@ when it begins to serve.
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import logging
 import time
 from collections.abc import Sequence
@@ -15,7 +17,7 @@ from typing import Any
 from envwire.client.recovery.placement import Placement
 from envwire.client.state.settings import PoolSettings
 from envwire.client.transport.faults import Fault
-from envwire.client.transport.mailboxes import Mailboxes
+from envwire.client.transport.mailboxes import ClientMailbox, Mailboxes
 from envwire.client.transport.memory import offer_memory
 from envwire.client.transport.poller import Poller
 from envwire.client.transport.requests import PendingRequest
@@ -39,22 +41,18 @@ class Launcher:
     server or worker refused a request.
     """
 
-    def __init__(
-        self,
-        workers: list[WorkerHandle],
-        poller: Poller,
-        mailboxes: Mailboxes | None,
-        settings: PoolSettings,
-    ) -> None:
-        self._workers, self._poller, self._mailboxes = workers, poller, mailboxes
+    def __init__(self, workers: list[WorkerHandle], poller: Poller, settings: PoolSettings) -> None:
+        self._workers, self._poller = workers, poller
+        self.mailboxes: Mailboxes | None = None  # Set if the pool's workers are to have mailboxes.
         self._may_share_memory = settings.transport != "zmq"
         self._placement = Placement(workers, settings.reconnect_timeout_s)
 
-    def start_all(self) -> None:
-        """Start all workers of a new pool in parallel."""
-        for server in dict.fromkeys(worker.server for worker in self._workers):
-            self._launch([worker for worker in self._workers if worker.server is server])
-        self._open(self._workers)
+    def open_all(self, workers: list[WorkerHandle]) -> None:
+        """Start these workers in parallel, each on its own server. Call `share` next."""
+        for server in dict.fromkeys(worker.server for worker in workers):
+            self._launch([worker for worker in workers if worker.server is server])
+            self._placement.answered(server)
+        self._open(workers)
 
     def start(self, worker: WorkerHandle) -> None:
         """Start one worker, on its own server or else on another. Retry until the timeout."""
@@ -74,6 +72,7 @@ class Launcher:
                 else:
                     placement.answered(home)
                     self._open([worker])
+                    self.share([worker])
                     return
             if placement.is_overdue(home):
                 raise refusal
@@ -118,6 +117,7 @@ class Launcher:
             self._launch([worker])
             self._placement.answered(server)
             self._open([worker])
+            self.share([worker])
         except (Error, WorkerFailedError) as error:
             if self.discard(worker):
                 self._placement.refused(worker, server)
@@ -139,31 +139,48 @@ class Launcher:
             self._poller.connect(worker)
 
     def _open(self, workers: list[WorkerHandle]) -> None:
-        """Have the workers make their envs, then give each local worker shared memory."""
+        """Have the workers make their envs."""
         openings = [PendingRequest(worker.open_request) for worker in workers]
         for worker, pending in zip(workers, openings, strict=True):
             worker.send(pending)
-        offers = []
         for worker, pending in zip(workers, openings, strict=True):
             reply = _unless_error(self._wait(worker, pending))
             worker.opened(read_schema(worker.open_request, reply))
-            assert worker.lease is not None
-            if self._may_share_memory and worker.lease.address.path:
-                boxes = self._mailboxes
-                mailbox = boxes.mailbox_for(worker.slots, worker.schema) if boxes else None
-                size = mailbox.size if mailbox else worker.schema.row.itemsize * len(worker.envs)
-                descriptors = mailbox.descriptors if mailbox else []
-                try:
-                    memory = offer_memory(worker.lease, size, descriptors)
-                # The socket that passes descriptors is unreachable. The worker will send its
-                # results in messages, as over TCP.
-                except OSError:
-                    continue
-                worker.send(pending := PendingRequest(mailbox.request if mailbox else m.Share()))
-                offers.append((worker, pending, memory, mailbox))
-        for worker, pending, memory, mailbox in offers:
-            _unless_error(self._wait(worker, pending))
-            worker.share(memory, mailbox)
+
+    def share(self, workers: list[WorkerHandle]) -> None:
+        """Set up the workers' mailboxes, and the shared memory of those on this host."""
+        for worker, pending in [(worker, self._send_share(worker)) for worker in workers]:
+            if pending is not None:
+                _unless_error(self._wait(worker, pending))
+
+    def _send_share(self, worker: WorkerHandle) -> PendingRequest | None:
+        lease, request, mailbox = worker.lease, m.Share(), None
+        assert lease is not None
+        if self.mailboxes is not None and worker.schema.has_mailbox:
+            mailbox = ClientMailbox(self.mailboxes, worker.slots)
+            request.mailbox, request.frames = m.MAILBOX, mailbox.form.frames
+        elif self.mailboxes is not None:
+            log.warning(
+                "Envs %s are slower now: %s runs no machine code.", worker.slots, lease.address
+            )
+        pending = PendingRequest(request)
+        if self._may_share_memory and lease.address.path:
+            size = mailbox.memory.size if mailbox else worker.schema.row.itemsize * len(worker.envs)
+            # If the socket that passes descriptors is unreachable, the worker counts as remote.
+            with contextlib.suppress(OSError):
+                memory = offer_memory(lease, size, mailbox.descriptors if mailbox else [])
+                if mailbox is not None:
+                    mailbox.use_shared(memory)
+                worker.share(memory, mailbox)
+                worker.send(pending)
+                return pending
+        if mailbox is None:
+            return None
+        request.remote = True
+        mailbox.use_remote(lease, worker.generation)
+        worker.share(None, mailbox)
+        worker.send(pending, functools.partial(mailbox.connect, worker.server.keys))
+        return pending
 
     def _wait(self, worker: WorkerHandle, pending: PendingRequest) -> Any:
         if (reply := self._poller.wait_for(worker, pending)) is None:

@@ -32,6 +32,9 @@ class Pace:
     def note_cost(self, worker: Hashable, server: ServerConnection, cost_s: float) -> None:
         self._costs[worker], self._interval_s = (server, cost_s), None
 
+    def forget(self, worker: Hashable) -> None:
+        self._costs.pop(worker, None)
+
     def round(self) -> int:
         """Start a new round if the interval has passed. Return the current round's number."""
         if self._interval_s is None:

@@ -62,6 +62,8 @@ class Placement:
     def answered(self, server: ServerConnection) -> None:
         """Record that the server has provided a process."""
         self._absences.pop(server, None)
+        if server.is_server and server not in self._servers:
+            self._servers.append(server)
 
     def failed(self, server: ServerConnection) -> None:
         """Record that the server is unreachable or full."""

@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from envwire.client.recovery.journal import MAX_BYTES, Assignments, Journal, Tasks
+from envwire.client.recovery.journal import MAX_BYTES, Assignments, Journal, Restored, Tasks
 from envwire.client.recovery.launcher import Launcher, WorkerFailedError
 from envwire.client.recovery.pace import Pace
 from envwire.client.recovery.replay import Replay
 from envwire.client.state.settings import PoolSettings
 from envwire.client.transport import faults
+from envwire.client.transport.closing import close_envs
 from envwire.client.transport.faults import Fault, Faults
 from envwire.client.transport.mailboxes import Mailboxes
 from envwire.client.transport.poller import Poller
 from envwire.client.transport.requests import PendingRequest, narrowed
 from envwire.client.transport.worker_handle import DOWN, FAILED, SERVING, WorkerHandle
-from envwire.protocol import limits
 from envwire.protocol import messages as m
 from envwire.protocol.errors import Error, ErrorCode
+from envwire.system import machine
 
 log = logging.getLogger("envwire.client")
 
@@ -32,7 +34,7 @@ _MAX_STRIKES = 3
 # With on_fault="truncate", how long to wait after giving up on a worker before restarting it.
 _REST_S = 60.0
 _CHECKPOINTING = (m.CloneState, m.Commit)
-_STARTS_EPISODE = (m.Reset, m.RestoreState, m.Branch)
+_STARTS_EPISODE = (m.Reset, m.RestoreState)
 
 
 @dataclasses.dataclass(slots=True)
@@ -67,18 +69,15 @@ class Recovery:
         self,
         workers: list[WorkerHandle],
         poller: Poller,
-        mailboxes: Mailboxes | None,
         settings: PoolSettings,
         abort: Callable[[Faults], None],
         revoke_shared_memory: Callable[[], None],
     ) -> None:
         self._poller, self._settings, self._abort = poller, settings, abort
         self._revoke_shared_memory = revoke_shared_memory
-        self._launcher = Launcher(workers, poller, mailboxes, settings)
-        replays = settings.on_fault == "recover"
-        self._records = {
-            w: _WorkerRecord(Journal(len(w.envs)) if replays else None) for w in workers
-        }
+        self._workers, self._launcher = workers, Launcher(workers, poller, settings)
+        self._records = {worker: self._new_record(worker) for worker in workers}
+        self._pace = Pace()
         # The slots that are in an episode. A replay must reproduce their checksums.
         self._in_episode: set[int] = set()
         # Warnings to issue when the pool's call ends. A warnings filter can turn a warning into an
@@ -89,21 +88,39 @@ class Recovery:
         self.count = 0  # How many workers were replaced and replayed.
         self.retired = 0  # How many worker processes have failed, whether replaced or not.
 
-    def start(self) -> None:
-        """Start a new pool's workers. A failure at this point is raised, not recovered from."""
+    def _new_record(self, worker: WorkerHandle) -> _WorkerRecord:
+        replays = self._settings.on_fault == "recover"
+        return _WorkerRecord(Journal(len(worker.envs), len(self._workers)) if replays else None)
+
+    def open(self) -> None:
+        """Start a new pool's workers, and have them make their envs. Call `start` next."""
+        with self._raising_failures():
+            self._launcher.open_all(self._workers)
+
+    def start(self, mailboxes: Mailboxes | None) -> None:
+        """Give the opened workers their shared memory and any mailboxes, and let them serve."""
+        self._launcher.mailboxes = mailboxes
+        with self._raising_failures():
+            self._launcher.share(self._workers)
+        for worker in self._workers:
+            self._serve_first(worker)
+
+    @contextlib.contextmanager
+    def _raising_failures(self) -> Iterator[None]:
+        """A worker that fails while a pool starts is not recovered. Its fault is raised."""
         try:
-            self._launcher.start_all()
+            yield
         except WorkerFailedError:
             worker = next(worker for worker in self._records if worker.state is FAILED)
             names = {spec.index: spec.name for spec in worker.open_request.envs}
             lost = dict.fromkeys(worker.slots, self._launcher.retire(worker)[0])
             raise faults.as_error(lost, names, "It failed while making its envs.") from None
-        pace = Pace()
-        for worker, record in self._records.items():
-            worker.serve()
-            if record.journal is not None and worker.schema.takes_checkpoints:
-                record.journal.pace = pace
-            self._checkpoint_new_envs(worker)
+
+    def _serve_first(self, worker: WorkerHandle) -> None:
+        worker.serve()
+        if (journal := self._records[worker].journal) and worker.schema.takes_checkpoints:
+            journal.pace = self._pace
+        self._checkpoint_new_envs(worker)
 
     def journal_of(self, worker: WorkerHandle) -> Journal | None:
         return self._records[worker].journal
@@ -122,31 +139,36 @@ class Recovery:
                 return
         worker.send(pending)
         request, size = pending.request, pending.size
-        if type(request) is m.Branch:
-            size = len(request.envs) * limits.CELL_BYTES
-        elif type(request) is m.Reset and None in request.seeds:
+        if type(request) is m.Reset and None in request.seeds:
             # An env's first reset without a seed cannot be replayed, because a new process would
             # seed the env differently. Counting it as MAX_BYTES forces a checkpoint.
             pairs = zip(pending.slots, request.seeds, strict=True)
             unseeded = (slot for slot, seed in pairs if seed is None)
             size = size if self._in_episode.issuperset(unseeded) else MAX_BYTES
-        self._count(worker, request.actions[0].shape[1] if type(request) is m.Rollout else 1, size)
+        self._count(worker, 1, size)
 
     def count_queued_tasks(self) -> None:
         """Copy each full mailbox queue to its log, and count the tasks towards a checkpoint."""
         for worker, record in self._records.items():
-            if (mailbox := worker.mailbox) and mailbox.view.runs >= m.MAILBOX_TASKS_PER_ENV:
+            if (mailbox := worker.mailbox) and mailbox.channel.batches >= m.MAILBOX_TASKS_PER_ENV:
                 self._count(worker, *mailbox.update_log(record.journal is not None))
 
-    def note_restore(self, worker: WorkerHandle, pending: PendingRequest) -> None:
-        """Journal a RestoreState that was carried out by mailbox tasks, not by a message."""
-        assert worker.mailbox is not None
-        # If all the worker's envs were restored, a replay can skip the tasks before this.
-        if len(pending.slots) == len(worker.slots):
-            worker.mailbox.drop_log()
-        pending.id, pending.tasks = -1, worker.mailbox.view.count
-        self.note(worker, pending, m.Result())
-        self._count(worker, 0, len(pending.slots) * limits.CELL_BYTES)
+    def note_restore(self, worker: WorkerHandle, restored: Restored, slots: list[int]) -> None:
+        """Journal a restore that was carried out by tasks, not by a message."""
+        mailbox, record = worker.mailbox, self._records[worker]
+        assert mailbox is not None
+        self._in_episode.update(slots)
+        record.failures = 0
+        if (journal := record.journal) is None:
+            return
+        # If all the worker's envs were restored, a replay can skip all that came before.
+        if len(slots) == len(worker.slots):
+            journal.start_from(restored)
+            mailbox.drop_log()
+        else:
+            self._journal_tasks(worker, mailbox.channel.posted)
+            journal.answered.append(restored)
+            self._count(worker, 0, restored.buffers.nbytes)
 
     def _count(self, worker: WorkerHandle, steps: int, size: int) -> None:
         journal = self._records[worker].journal
@@ -213,7 +235,7 @@ class Recovery:
         # A Gymnasium env may change as it renders. For example, LunarLander's particles fade.
         is_query = kind is m.CloneState or (kind is m.Render and not (journal and journal.pace))
         if journal is not None and pending.id and not is_query:
-            journal.answered.append(pending.effect(pending.request) if pending.effect else pending)
+            journal.answered.append(pending)
         # With on_fault="truncate" a reset follows every fault, so a reset does not show progress.
         if kind is not m.Reset or self._settings.on_fault != "truncate":
             record.failures = 0
@@ -233,6 +255,79 @@ class Recovery:
             for env, value in zip(request.envs, request.values, strict=True):
                 if env not in failed:
                     self._records[worker].assigned[env, request.name] = value
+
+    # Moving envs
+
+    def clone_all(self, workers: list[WorkerHandle]) -> dict[int, Any] | str:
+        """Return the states of these idle workers' envs by slot, or else why there are none."""
+        asked = {w: PendingRequest(m.CloneState(envs=w.envs), is_aside=True) for w in workers}
+        states: dict[int, Any] = {}
+        for worker, pending in asked.items():
+            worker.send(pending)
+        for worker, reply in [(w, self._poller.wait_for(w, each)) for w, each in asked.items()]:
+            if type(reply) is not m.States:
+                return "a worker has failed" if reply is None else str(reply.message)
+            if reply.failures:
+                return reply.failures[0].message
+            states.update(zip(worker.slots, reply.states, strict=True))
+        return states
+
+    def move(
+        self, old: list[WorkerHandle], new: list[WorkerHandle], latest_checks: Any
+    ) -> str | None:
+        """Replace idle workers by new ones that have the same slots between them.
+
+        Returns None, or why the old workers stay. They are closed only once the new workers have
+        reproduced `latest_checks`, the checksum of each slot's latest row.
+        """
+        if isinstance(states := self.clone_all(old), str):
+            return states
+        assigned = {
+            (worker.slots[env], name): value
+            for worker in old
+            for (env, name), value in self._records[worker].assigned.items()
+        }
+        for worker in new:
+            # A later generation is a replacement, which leaves its predecessor's log files intact.
+            worker.generation = max(each.generation for each in old)
+            self._records[worker] = record = self._new_record(worker)
+            own = ((slot, name) for slot, name in assigned if slot in worker.slots)
+            record.assigned = {(s - worker.slots[0], name): assigned[s, name] for s, name in own}
+        try:
+            machine.reserve_files(2 * len(new))
+            self._launcher.open_all(new)
+            self._launcher.share(new)
+            problem = next(
+                filter(None, (self._restore(w, states, latest_checks) for w in new)), None
+            )
+        except (WorkerFailedError, Error, OSError) as error:
+            problem = str(error) or "a new worker has failed"
+        if problem is None:
+            self._revoke_shared_memory()
+            staying = [worker for worker in self._workers if worker not in old]
+            self._workers[:] = sorted(staying + new, key=lambda worker: worker.slots[0])
+            for worker in new:
+                self._serve_first(worker)
+            close_envs(old, self._poller, self._settings.close_timeout_s)
+        self._drop_others()
+        return problem
+
+    def _restore(self, worker: WorkerHandle, states: dict[int, Any], checks: Any) -> str | None:
+        """Restore a new worker's envs from a checkpoint. Return why one differs, or None."""
+        record = self._records[worker]
+        journal = record.journal or Journal(len(worker.envs))
+        journal.restart([states[slot] for slot in worker.slots], record.assigned)
+        replay = Replay(worker, functools.partial(self._launcher.ask, worker))
+        replay.play(journal)
+        reasons = (replay.why_lost(env, checks[slot]) for env, slot in enumerate(worker.slots))
+        return next(filter(None, reasons), None)
+
+    def _drop_others(self) -> None:
+        """End the workers that a move has replaced, or has started in vain."""
+        for worker in self._records.keys() - self._workers:
+            self._launcher.discard(worker, ErrorCode.NONE)
+            self._pace.forget(worker)
+            del self._records[worker]
 
     # After a fault
 
@@ -280,11 +375,14 @@ class Recovery:
         """
         self._poller.renew()
         self._revoke_shared_memory()
-        for worker in self._records:
-            worker.forget_requests()
-            if worker.mailbox is not None:
-                worker.mailbox.withdraw()
-        forget()
+        self._drop_others()
+        mailboxes = self._launcher.mailboxes
+        with mailboxes.relays_paused() if mailboxes else contextlib.nullcontext():
+            for worker in self._records:
+                worker.forget_requests()
+                if worker.mailbox is not None:
+                    worker.mailbox.withdraw()
+            forget()
         for worker, record in self._records.items():
             if worker.state is SERVING:
                 self._poller.connect(worker)
@@ -302,9 +400,10 @@ class Recovery:
         self.retired += 1
         self._revoke_shared_memory()
         if (mailbox := worker.mailbox) is not None:
+            mailbox.close()
             withdrawn = mailbox.withdraw()
-            self._journal_tasks(worker, mailbox.view.count)
-            if mailbox.view.count > sum(len(pending.slots) for pending in withdrawn):
+            self._journal_tasks(worker, mailbox.channel.posted)
+            if mailbox.channel.posted > sum(len(pending.slots) for pending in withdrawn):
                 record.failures = 0
         record.failures += 1
         return self._launcher.retire(worker, withdrawn)
@@ -348,6 +447,7 @@ class Recovery:
             return
         if record.journal is not None:
             record.journal.restart([], record.assigned)
+        self._revoke_shared_memory()  # The pool then shares new memory with all, this one included.
         worker.serve()
         self._checkpoint_new_envs(worker)
 

@@ -24,6 +24,15 @@ UNSTARTED, RUNNING, DONE = 0, 1, 2  # Values of `EnvState.phase`: before, in and
 IDLE, STEPPING, RESETTING, WAITING = range(4)
 
 
+def any_set(flags: np.ndarray) -> bool:
+    """Return whether any item is nonzero.
+
+    A step calls this several times. The emulator has just emptied the caches, and numpy's own
+    functions for this then take several times as long.
+    """
+    return bool(flags.tobytes().strip(b"\0"))
+
+
 class EnvState:
     """A struct of named arrays, each with one row per env.
 

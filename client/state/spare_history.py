@@ -14,7 +14,7 @@ from envwire.system.memory.pages import Pages
 
 
 class SpareHistory:
-    """Memory with the history's layout, which the compiled pipeline's `set_aside` fills.
+    """Memory with the history's layout, which the compiled pipeline's `back_up` fills.
 
     For a stepping env, index 0 of the backup holds the oldest frame of the env's stack, which the
     step in flight will overwrite. For a resetting env, the backup holds the whole stack.

@@ -1,4 +1,4 @@
-"""The frame around each call of a pool: may it start, was it cut short, and what went wrong."""
+"""Brackets each call of a pool: refuses it if need be, notices interrupts, and reports faults."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from envwire.client.state.env_state import EnvState
+from envwire.client.engine.engine import Engine
+from envwire.client.state.env_state import UNSTARTED, EnvState, any_set
 from envwire.client.state.selection import Selection
-from envwire.client.stepping.engine import Engine
 from envwire.client.stepping.episodes import Episodes, PendingFaults
 from envwire.client.transport import faults
 from envwire.client.transport.faults import Faults
@@ -24,7 +24,7 @@ log = logging.getLogger("envwire.client")
 class CallGuard:
     """A call that was opened and never closed was interrupted, and the next one cleans up.
 
-    That needs no handler, so it holds wherever a Ctrl-C lands.
+    This needs no exception handler, so it works at whichever line a Ctrl-C arrives.
     """
 
     def __init__(self, engine: Engine, state: EnvState, episodes: Episodes) -> None:
@@ -49,10 +49,11 @@ class CallGuard:
             self._changing = None
 
     def check_idle(self, chosen: Selection, started: bool) -> None:
-        if np.count_nonzero(doing := self._episodes.doing[chosen.at]):
+        """Refuse envs that are stepping, and if `started`, envs that have no episode."""
+        if any_set(doing := self._episodes.doing[chosen.at]):
             raise UsageError(f"Env {chosen.ascending[doing != 0][0]} is stepping. recv() it first.")
         phase = self._state.phase[chosen.at]
-        if started and np.count_nonzero(phase) < len(phase):
+        if started and UNSTARTED in phase.tobytes():
             named = faults.name_envs(chosen.ascending[phase == 0].tolist(), self._engine.names)
             raise NeedsResetError(
                 f"{named}: no episode is under way. Call reset() or reset_indices() first, also "
@@ -60,6 +61,7 @@ class CallGuard:
             )
 
     def open(self, changing: list[int]) -> None:
+        """Begin a call. If it is interrupted, the slots `changing` will need a reset."""
         self._changing = changing
 
     def close(self, failed: Faults | None = None, notices: Sequence[str] = ()) -> None:

@@ -1,61 +1,77 @@
-"""Takes snapshots from slots and puts them back."""
+"""Takes snapshots of envs, and restores them."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from envwire.client.engine import blobs
+from envwire.client.engine.engine import Engine
 from envwire.client.preprocessing.pipeline import Pipeline
 from envwire.client.state import formats
 from envwire.client.state.env_state import DONE, RUNNING, EnvState
+from envwire.client.state.selection import Selection
 from envwire.client.state.snapshot import Snapshot
-from envwire.client.stepping.engine import Engine
 from envwire.client.transport.faults import Faults
 from envwire.protocol import messages as m
 from envwire.protocol.errors import SnapshotError, UsageTypeError
-from envwire.steppath import cells
+from envwire.steppath import state_buffers
 
-_NO_STATE = np.zeros(0, np.uint8)
-_OF_SETTINGS = (*formats.STACK_RECORD, "strength")  # Made anew when the settings differ.
+_OF_SETTINGS = (*formats.STACK_RECORD, "strength")  # Not restored if the settings differ.
 
 
 class Cloning:
+    """Clones and restores idle envs. Slots are given in ascending order.
+
+    A snapshot is an env's row of the `EnvState`, and its worker's part, the "blob". An env that was
+    truncated by a fault has no episode in any worker, and so has an empty blob.
+    """
+
     def __init__(self, engine: Engine, state: EnvState, pipeline: Pipeline) -> None:
         self._engine, self._state, self._pipeline = engine, state, pipeline
 
-    def start_blobs(self, slots: list[int]) -> Callable[[], tuple[dict[int, np.ndarray], Faults]]:
-        """Return a function that gets the workers' part of each snapshot. Cells fill meanwhile."""
-        engine = self._engine
-        # A faulted env has no episode in any worker. Its `EnvState` alone says how it goes on.
-        faulted = self._state.error_code.tolist()
-        live, own = [slot for slot in slots if not faulted[slot]], engine.cells()
-        cells_filled = engine.start_cells(live) if own else None
+    def clone_blobs(self, at: np.ndarray) -> tuple[np.ndarray, Faults]:
+        """Return a state buffer for each of these envs, and the faults."""
+        if not np.count_nonzero(faulted := self._state.error_code[at]):
+            return blobs.clone_blobs(self._engine, at)
+        some, failed = blobs.clone_blobs(self._engine, at[faulted == 0])
+        buffers = np.zeros((len(at), some.shape[1]), np.uint8)
+        buffers[faulted == 0] = some
+        return buffers, failed
 
-        def finish() -> tuple[dict[int, np.ndarray], Faults]:
-            blobs = dict.fromkeys(slots, _NO_STATE)
-            if own and cells_filled and cells_filled():
-                return blobs | {slot: cells.read(own[slot]).copy() for slot in live}, {}
-            results = engine.ask(live, lambda envs, _: m.CloneState(envs=envs))
-            # A view would pin the whole reply.
-            blobs.update({slot: x.copy() for slot, x in results.answers.items() if x is not None})
-            return blobs, results.faults
+    def restore_blobs(
+        self, at: np.ndarray, buffers: np.ndarray, seeds: list[int | None], observe: bool = False
+    ) -> Faults:
+        """Restore the workers' part of these envs. With `observe`, the workers draw the screens."""
+        if np.count_nonzero(lengths := state_buffers.lengths(buffers)) < len(at):
+            live = np.flatnonzero(lengths)
+            at, buffers, seeds = at[live], buffers[live], [seeds[index] for index in live]
+        observe = observe or "screen" in self._pipeline.extras
+        failed = blobs.restore_blobs(self._engine, at, buffers, seeds, observe)
+        self._pipeline.after_restore(at[~np.isin(at, list(failed))] if failed else at)
+        return failed
 
-        return finish
+    def reseed(self, slots: list[int], seeds: list[int | None], failed: Faults) -> None:
+        """Restart the random streams of the restored envs that were given a seed."""
+        if seeds.count(None) < len(seeds):
+            pairs = zip(slots, seeds, strict=True)
+            seeded = {slot: seed for slot, seed in pairs if seed is not None and slot not in failed}
+            self._state.reseed(list(seeded), list(seeded.values()))
 
-    def clone(self, slots: list[int]) -> tuple[dict[int, Snapshot], Faults]:
-        get_blobs, snapshots = self.start_blobs(slots), {}
-        records = self._state.records(slots)
-        blobs, failed = get_blobs()
-        for slot, record in zip(slots, records, strict=True):
+    def clone(self, chosen: Selection) -> tuple[dict[int, Snapshot], Faults]:
+        """Return the snapshots by slot, and the faults."""
+        (buffers, failed), snapshots = self.clone_blobs(chosen.ascending), {}
+        records = self._state.records(chosen.slots)
+        for slot, record, buffer in zip(chosen.slots, records, buffers, strict=True):
             env, settings = self._engine.envs[slot], dict(self._pipeline.settings[slot])
-            snapshots[slot] = Snapshot(env.name, env.identity, settings, record, blobs[slot])
+            blob = state_buffers.read(buffer).copy()  # A view would keep all the buffers alive.
+            snapshots[slot] = Snapshot(env.name, env.identity, settings, record, blob)
         return snapshots, failed
 
     def check(self, slot: int, snapshot: Any, strict: bool) -> bool:
-        """Refuse what cannot be restored, and say whether it was taken with other settings."""
+        """Raise if a snapshot cannot be restored. Return whether it has other settings."""
         if not isinstance(snapshot, Snapshot):
             raise UsageTypeError(
                 f"Expected a Snapshot, not {type(snapshot).__name__}. See Snapshot.from_bytes."
@@ -90,28 +106,16 @@ class Cloning:
 
     def restore(
         self,
-        slots: list[int],
+        chosen: Selection,
         snapshots: list[Snapshot],
         seeds: list[int | None],
         foreign: list[bool],
     ) -> Faults:
-        engine, state = self._engine, self._state
-        live = [index for index, snapshot in enumerate(snapshots) if snapshot._state.size]
-        live_slots = [slots[index] for index in live]
-        # A snapshot has its own observation, so the worker need not draw one.
-        blind = not any(foreign) and "screen" not in self._pipeline.extras
-
-        def request(envs: list[int], part: slice) -> m.RestoreState:
-            states = [snapshots[index]._state for index in live[part]]
-            chosen = [seeds[index] for index in live[part]]
-            return m.RestoreState(envs=envs, states=states, seeds=chosen, blind=blind or None)
-
-        own = engine.cells() if blind else None
-        fit = own and all(cells.write(own[slots[i]], snapshots[i]._state) for i in live)
-        restored = engine.start_cells(live_slots, request) if fit else None
-        failed = {} if restored and restored() else engine.ask(live_slots, request).faults
-        observations = self._pipeline.observations
-        self._pipeline.after_restore(np.array([s for s in live_slots if s not in failed], np.int64))
+        """Restore checked snapshots. `foreign` marks those that were taken with other settings."""
+        state, slots, observations = self._state, chosen.slots, self._pipeline.observations
+        buffers = state_buffers.holding([snapshot._state for snapshot in snapshots])
+        # A foreign snapshot's frames do not fit, so its env starts a new stack from its screen.
+        failed = self.restore_blobs(chosen.ascending, buffers, seeds, observe=any(foreign))
         done = [index for index, slot in enumerate(slots) if slot not in failed]
         alike = [index for index in done if not foreign[index]]
         state.put([slots[i] for i in alike], [snapshots[i]._record for i in alike])
@@ -121,8 +125,7 @@ class Cloning:
                 state.put([slot], [snapshot._record], but=_OF_SETTINGS)
                 show = observations.after_reset if snapshot._state.size else observations.blank
                 show(np.array([slot]))
-            if (seed := seeds[index]) is not None:
-                state.reseed([slot], [seed])
+        self.reseed(slots, seeds, failed)
         return failed
 
     def _differences(self, slot: int, snapshot: Snapshot) -> list[str]:

@@ -1,8 +1,7 @@
-"""The core that both pools hold: all that is done to whole envs, whatever shape results take."""
+"""`PoolCore`: what the single-agent and the multi-agent pool have in common."""
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import functools
 import weakref
@@ -11,6 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from envwire.client.engine.balancer import Balancer
+from envwire.client.engine.engine import Build, Engine
+from envwire.client.engine.latest_infos import Infos
 from envwire.client.preprocessing.pipeline import Pipeline
 from envwire.client.state import selection
 from envwire.client.state.env_state import EnvState
@@ -18,16 +20,17 @@ from envwire.client.state.selection import Selection
 from envwire.client.state.snapshot import Snapshot
 from envwire.client.stepping.call_guard import CallGuard
 from envwire.client.stepping.cloning import Cloning
-from envwire.client.stepping.engine import Build, Engine, Infos
 from envwire.client.stepping.episodes import Episodes
-from envwire.client.stepping.rollouts import Rollouts
+from envwire.client.stepping.stepper import Stepper
+from envwire.client.transport.servers import ServerConnection
 from envwire.protocol import checks, values
 from envwire.protocol import messages as m
+from envwire.protocol.addresses import Address
 from envwire.protocol.errors import UsageError, UsageTypeError
+from envwire.protocol.keys import Keys
 from envwire.steppath.ring import Batch
 from envwire.system.processes import pickles
 
-Lend = Callable[[Selection], Batch | None]
 _KEPT_SELECTIONS = 64  # Trainers step the same few groups in turn.
 
 
@@ -50,10 +53,11 @@ class RestorePlan:
 
 
 class PoolCore:
-    """A pool checks all its input first, so that a refused call changes nothing.
+    """Resets, clones, restores and queries whole envs, whatever shape the pool gives the results.
 
-    `reset` and `restore` open a call. The pool reads its results from `state`, and then closes the
-    call at the `guard`, which raises what has gone wrong.
+    The `plan_` methods check a call's arguments, and change nothing. `reset` and `restore` then
+    open the call at the `guard`. The pool reads the results from `state`, and closes the call,
+    which raises any faults.
     """
 
     def __init__(
@@ -61,20 +65,22 @@ class PoolCore:
         engine: Engine,
         state: EnvState,
         pipeline: Pipeline,
-        config: dict[str, Any],
+        stepper: Stepper,
+        balancer: Balancer,
+        config: Callable[[], dict[str, Any]],
         shut_down: Callable[[], None],
     ) -> None:
         self.engine, self.state, self.pipeline = engine, state, pipeline
         self.settings = engine.settings
-        self.episodes = Episodes(engine, state, pipeline)
-        self.rollouts = Rollouts(engine, state, pipeline, self.episodes)
+        self.stepper, self.balancer, self.config = stepper, balancer, config
+        self.episodes = Episodes(engine, state, pipeline, stepper, balancer)
         self.cloning = Cloning(engine, state, pipeline)
         self.guard = CallGuard(engine, state, self.episodes)
         self.count = state.count
         self.all = selection.by_indices(range(self.count), self.count)
-        self.render_mode: str | None = config["render_mode"]
+        self.render_mode: str | None = config()["render_mode"]
         self.fault_resets = 0
-        self._config, count = config, self.count
+        count = self.count
         self._selection_of = functools.lru_cache(_KEPT_SELECTIONS)(
             lambda raw, dtype: selection.by_indices(np.frombuffer(raw, dtype), count)
         )
@@ -96,13 +102,16 @@ class PoolCore:
 
     # Steps
 
-    def send(self, chosen: Selection, actions: list[np.ndarray], lend: Lend | None = None) -> None:
+    def send(
+        self, chosen: Selection, actions: list[np.ndarray], batch: Batch | None = None
+    ) -> None:
+        """Start a step, and leave it in flight. Its observations go to `batch`, if there is one."""
         self.guard.open(chosen.slots)
-        self.episodes.under_way.add(chosen, batch := lend and lend(chosen))
+        self.episodes.in_flight.add(chosen, batch)
         self.episodes.begin(chosen, actions, batch)
         self.guard.close()
 
-    def under_way(self) -> list[int]:
+    def in_flight(self) -> list[int]:
         """Return the envs that were sent a step which is not yet received."""
         self.guard.check_usable()
         return np.flatnonzero(self.episodes.doing).tolist()
@@ -137,14 +146,15 @@ class PoolCore:
         if not len(plan.chosen):
             return {}
         self.episodes.discard(plan.chosen)
-        return self.episodes.reset(plan.chosen.ascending, plan.seeds, plan.options, plan.resume)
+        self.episodes.reset(plan.chosen.ascending, plan.seeds, plan.options, plan.resume)
+        return self.engine.infos.take(plan.chosen.ascending)
 
     # Snapshots
 
     def clone(self, indices: Any) -> list[Snapshot]:
         chosen = self.ready(indices)
         self.guard.open([])
-        snapshots, failed = self.cloning.clone(chosen.slots)
+        snapshots, failed = self.cloning.clone(chosen)
         self.guard.close(failed)
         return [snapshots[slot] for slot in chosen.given.tolist()]
 
@@ -170,40 +180,50 @@ class PoolCore:
     def restore(self, plan: RestorePlan) -> None:
         self.guard.open(plan.chosen.slots)
         self.episodes.discard(plan.chosen)
-        failed = self.cloning.restore(plan.chosen.slots, plan.snapshots, plan.seeds, plan.foreign)
+        failed = self.cloning.restore(plan.chosen, plan.snapshots, plan.seeds, plan.foreign)
         if failed:
             self.episodes.fail_restores(failed)
 
-    # Looking inside
+    # Queries
 
     def query(self, chosen: Selection, build: Build) -> tuple[Any, ...]:
-        """Return the answers to a request that moves no episode, in the caller's order."""
+        """Send a request that changes no episode. Return the answers in the caller's order."""
         self.guard.open([])
-        results = self.engine.ask(chosen.slots, build)
-        self.guard.close(results.faults)
-        answers = map(results.answers.get, chosen.given.tolist())
-        return tuple(map(self._received, answers))
+        answers, failed = self.engine.ask(chosen.slots, build)
+        self.guard.close(failed)
+        return tuple(self._received(answers.get(slot)) for slot in chosen.given.tolist())
 
     def sendable(self, value: Any) -> Any:
-        """Like the function, but a private server also takes objects."""
-        if self._takes_objects and not values.is_plain(value):
+        """Like the function `sendable`, but for a private server, pickle what is not plain data."""
+        if self.engine.takes_objects and not values.is_plain(value):
             return pickles.dump(value)
         return sendable(value)
 
     def _received(self, value: Any) -> Any:
-        if type(value) is values.Pickled and self._takes_objects:
+        if type(value) is values.Pickled and self.engine.takes_objects:
             return pickles.load(value)
         return value.copy() if isinstance(value, np.ndarray) else value
-
-    @property
-    def _takes_objects(self) -> bool:
-        return all(worker.open_request.objects for worker in self.engine.workers)
 
     def render(self, indices: Any) -> tuple[Any, ...]:
         chosen = self.ready(indices)
         if self.render_mode is None:
             raise UsageError("This env does not render. Make it with render_mode='rgb_array'.")
         return self.query(chosen, lambda envs, _: m.Render(envs=envs))
+
+    def add_server(self, address: Address, keys: Keys | None) -> None:
+        self.guard.check_usable()
+        if self.engine.takes_objects:
+            raise UsageError(
+                "This pool's envs run on a private server, which can do what a daemon cannot. Make "
+                "the pool with the `address` of a daemon."
+            )
+        if any(server.address == address for server in self.balancer.servers):
+            raise UsageError(f"This pool already has {address}. Add each daemon once.")
+        server = ServerConnection(address, keys, self.settings.connect_timeout_s)
+        self.engine.on_close.append(server.close)
+        if not server.is_server:
+            raise UsageError(f"{address} is a single worker. Add a daemon from `envwire serve`.")
+        self.balancer.add(server)
 
     def counters(self, clear: bool) -> dict[str, int]:
         counts = {
@@ -218,9 +238,6 @@ class PoolCore:
     def worker_pids(self) -> list[int]:
         leases = [worker.lease for worker in self.engine.workers for _ in worker.slots]
         return [lease.pid if lease else 0 for lease in leases]
-
-    def config(self) -> dict[str, Any]:
-        return copy.deepcopy(self._config)
 
     def close(self) -> None:
         self.guard.closed = True

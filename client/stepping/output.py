@@ -1,10 +1,9 @@
-"""Writes rows of the env state to the arrays that a call returns, in any layout."""
+"""Provides the arrays that a call returns, and writes observations to them in any layout."""
 
 from __future__ import annotations
 
 import dataclasses
 import hashlib
-import operator
 from typing import Any
 
 import numpy as np
@@ -24,37 +23,65 @@ _NAMED = [
 ]
 
 
+# Arrays that are indexed by slot, each with its key in `info` and the key of its mask.
+Columns = list[tuple[str, str, np.ndarray]]
+
+
+def columns_of(arrays: Arrays) -> Columns:
+    return [(name, "_" + name, array) for name, array in arrays.items()]
+
+
 @dataclasses.dataclass(slots=True)
 class Target:
     """Where one call's results go."""
 
     layout: Layout
-    arrays: Arrays
-    fresh: bool  # Whether the caller may keep what is returned.
-    observed: bool = False  # Whether the observation is there already.
-    history: Arrays | None = None  # To be shown in place of the env state's.
+    leaves: list[np.ndarray]  # The observation's arrays.
+    arrays: Arrays  # The layout's other arrays, as far as they exist yet.
+    is_fresh: bool  # True if the caller may keep the results, so that no array can be reused.
+    observed: bool = False  # Whether `leaves` already hold the observation.
+    history: Arrays | None = None  # To be shown in place of the env state's history.
 
 
 class Output:
+    """What the results of all calls of one pool have in common.
+
+    Attributes:
+        lends: Whether an observation can be returned as a batch of the ring.
+        keeps_infos_apart: Set by adapters that return each env's info unbatched.
+        clashes: The keys of the envs' infos that have been reported to collide with the pool's.
+        overflows: How many values `Layout(obs="int16")` has clipped.
+    """
+
     def __init__(self, core: PoolCore) -> None:
-        state, pipeline = core.state, core.pipeline
-        layout, copy = core.settings.layout, core.settings.copy
+        self.state, self.pipeline = state, pipeline = core.state, core.pipeline
+        self._layout, self._copy = layout, copy = core.settings.layout, core.settings.copy
+        self.infos, self.has_env_infos = (
+            core.engine.infos,
+            not core.engine.workers[0].has_atari_envs,
+        )
         declared = core.engine.schema.declared_observation_space
         # The declared observation space, if it has parts that rows hold as bytes.
         self._shown = shown = declared if ragged.has_any(declared) else None
-        self.overflows = 0
-        self.keeps_infos_apart = False  # For adapters that return each env's as it is.
-        self.clashes: set[Any] = set()  # Of envs' info keys with ours, which have been told.
-        self.state, self.pipeline = state, pipeline
-        self._layout, self._copy = layout, copy
+        self._shown_leaves = spaces.leaves(declared)
+        self.overflows, self.keeps_infos_apart = 0, False
+        self.clashes: set[Any] = set()
+        self.all_true = np.ones(state.count, np.bool_)
+        outcome = ("reward", "terminated", "truncated")
+        self.outcome_columns = [(name, "_", state.arrays[name]) for name in outcome]
+        transition = pipeline.transition_info() | {"error_code": state.error_code}
+        self.transition_columns = columns_of(transition)
+        self.state_columns = columns_of(pipeline.state_info())
         self._space = pipeline.observations.space
         self._leaves = spaces.leaves(self._space)
+        self._is_one_array = shown is None and spaces.is_array(self._space)
         self._obs_names = rows.observation_names(self._space)
         self._slots = np.arange(state.count)
         self._shapes: dict[tuple[Layout, int], Shapes] = {}
         self._reused: dict[Any, np.ndarray] = {}
-        self._whole = self._shapes_for(layout, state.count)
-        self.lends = copy and layout.obs == "native"  # Whether results can be batches of the ring.
+        standard = (*self._obs_names, *outcome, "error_code")
+        self._extras = [n for n in self._shapes_for(layout, state.count) if n not in standard]
+        self.lends = copy and layout.obs == "native"
         self.observation_space = self._space if shown is None else shown
         if layout.obs == "int16":
             self.observation_space = spaces.with_leaves(self._space, _narrowed)
@@ -65,62 +92,55 @@ class Output:
         obs = spaces.join(self._space, (arrays.pop(name) for name in self._obs_names))
         return Buffers(layout=layout, obs=obs, **arrays)
 
-    def target(self, out: Any, count: int) -> Target:
-        """Check the caller's arrays, and complete them with our own."""
-        if out is None and self._copy and count == self.state.count:
-            arrays = {name: np.empty(*form) for name, form in self._whole.items()}
-            return Target(self._layout, arrays, True)
-        if out is None:
-            layout, given = self._layout, {}
-        else:
+    def target(self, out: Any, count: int, batch: Batch | None = None) -> Target:
+        """Check the caller's arrays `out`, and complete them with the pool's.
+
+        Without `out`, the observation goes to `batch` if there is one.
+        """
+        if out is None and self._copy:
+            if batch is not None and not self._extras:
+                return Target(self._layout, batch.leaves, {}, True)
+            shapes = self._shapes_for(self._layout, count)
+            leaves = batch.leaves if batch else [np.empty(*shapes[n]) for n in self._obs_names]
+            return Target(
+                self._layout, leaves, {n: np.empty(*shapes[n]) for n in self._extras}, True
+            )
+        layout, given = self._layout, {}
+        if out is not None:
             buffers = out if isinstance(out, Buffers) else Buffers(obs=out)
             layout = self._checked(buffers.layout)
             given = self._given(buffers, self._shapes_for(layout, count))
         shapes = self._shapes_for(layout, count)
-        if fresh := out is None and self._copy:
-            arrays = {name: np.empty(*form) for name, form in shapes.items()}
-        else:
-            arrays = {n: given[n] if n in given else self.reuse(n, *f) for n, f in shapes.items()}
-        return Target(layout, arrays, fresh)
+        arrays = {n: given[n] if n in given else self._reuse(n, *f) for n, f in shapes.items()}
+        return Target(layout, [arrays.pop(name) for name in self._obs_names], arrays, False)
 
-    def with_batch(self, target: Target | None, count: int, batch: Batch | None) -> Target:
-        """Return `target`, or one of our own, with the observation of a batch that is filled."""
-        if batch is None or not batch.filled:
-            return target or self.target(None, count)
-        if target is not None:
-            given = [target.arrays[name] for name in self._obs_names]
-            target.observed = all(map(operator.is_, given, batch.leaves))
-            return target
-        arrays = dict(zip(self._obs_names, batch.leaves, strict=True))
-        for name, form in self._shapes_for(self._layout, count).items():
-            if name not in arrays:
-                arrays[name] = np.empty(*form)
-        return Target(self._layout, arrays, True, True)
+    def array(self, target: Target, name: str, values: np.ndarray, count: int) -> np.ndarray:
+        """Return the first `count` values, copied to the target's array for `name`."""
+        if target.is_fresh:
+            return values[:count].copy()
+        if (array := target.arrays.get(name)) is None:
+            array = self._reuse(name, (count, *values.shape[1:]), values.dtype)
+        array[:] = values[:count]
+        return array
 
     def refresh(self, target: Target, rows: np.ndarray, at: np.ndarray) -> None:
-        """Show in these rows what their envs have come to since the batch was filled."""
+        """Write the observations of the envs `at` to these rows again, as they have changed."""
         if target.observed:
-            shapes = self._shapes_for(target.layout, len(at))
-            leaves = [np.empty(*shapes[name]) for name in self._obs_names]
+            leaves = [np.empty((len(at), *leaf.shape[1:]), leaf.dtype) for leaf in target.leaves]
             self._observe(at, leaves, target.layout)
-            for name, leaf in zip(self._obs_names, leaves, strict=True):
-                target.arrays[name][rows] = leaf
+            for leaf, changed in zip(target.leaves, leaves, strict=True):
+                leaf[rows] = changed
 
-    def reuse(self, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+    def _reuse(self, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
         """Return the pool's own array for `name`, which the next call overwrites."""
         key = (name, shape[1:], dtype)
         if key not in self._reused or len(self._reused[key]) < shape[0]:
             self._reused[key] = np.zeros(shape, dtype)
         return self._reused[key][: shape[0]]
 
-    def write_transition(self, at: Index, target: Target) -> None:
-        for name in ("reward", "terminated", "truncated", "error_code"):
-            target.arrays[name][:] = self.state.arrays[name][at]
-
     def write_observation(self, at: Index, target: Target) -> Any:
-        """Write everything that belongs to the observation, and return the observation."""
-        arrays, layout = target.arrays, target.layout
-        leaves = [arrays[name] for name in self._obs_names]
+        """Write the observation, its legal actions and its fingerprint. Return the observation."""
+        arrays, layout, leaves = target.arrays, target.layout, target.leaves
         if not target.observed:
             self._observe(at, leaves, layout, target.history)
         if layout.legal != "none":
@@ -129,12 +149,15 @@ class Output:
             state = self.state.arrays | (target.history or {})
             slots = self._slots[at].tolist()
             arrays["fingerprint"][:] = [self._fingerprint(state, slot) for slot in slots]
-        return spaces.join(self._space, iter(self._read(leaves)))
+        return (
+            leaves[0] if self._is_one_array else spaces.join(self._space, iter(self._read(leaves)))
+        )
 
     def _read(self, leaves: list[np.ndarray]) -> list[Any]:
+        """Decode the leaves that have no fixed size."""
         if self._shown is None:
             return leaves
-        return [*map(ragged.read, spaces.leaves(self._shown), leaves)]
+        return [*map(ragged.read, self._shown_leaves, leaves)]
 
     def observation_of(self, slot: int, layout: Layout) -> Any:
         """Return one env's observation in arrays of its own."""
@@ -150,7 +173,7 @@ class Output:
             self.pipeline.observations.write(at, leaves, history)
             return
         wide = [
-            self.reuse(f"wide{index}", leaf.shape, np.dtype(space.dtype))
+            self._reuse(f"wide{index}", leaf.shape, np.dtype(space.dtype))
             for index, (leaf, space) in enumerate(zip(leaves, self._leaves, strict=True))
         ]
         self.pipeline.observations.write(at, wide, history)
@@ -162,7 +185,7 @@ class Output:
             np.copyto(leaf, values, casting="unsafe")
 
     def _write_legal(self, at: Index, arrays: Arrays) -> None:
-        pipeline, count = self.pipeline, len(arrays["reward"])
+        pipeline, count = self.pipeline, len(self._slots[at])
         actions = rows.masked_actions(pipeline.actions.space)
         legal = pipeline.observations.mask
         mask = np.broadcast_to(True, (count, actions)) if legal is None else legal[at]

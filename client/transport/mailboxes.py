@@ -1,4 +1,4 @@
-"""The client's side of the mailboxes: task queues in memory shared with local workers.
+"""The client's side of the mailboxes, which carry tasks to workers and their results back.
 
 A task is one env's step or reset, and a task batch is all that one call posts to one worker.
 Generated code (`steppath/client_code.py`) posts tasks and collects their rows. This module sets up
@@ -6,25 +6,40 @@ the memory, and handles the rare cases: logging tasks for recovery, timeouts and
 
 Tasks are numbered from 0 in each mailbox. Each env has a "ticket" that says what it waits for: 0
 for nothing, BY_MESSAGE for the reply to a message, or else 1 + the number of the first task in its
-task batch. Its "stage", in shared memory, says how far the worker has got with that batch: POSTED,
-then PLAYED once its row is complete, then a later stage once the worker has finished with it.
+task batch. Its "stage", in the mailbox, says how far its task has got.
 """
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import math
 import mmap
+from collections.abc import Iterator, Sequence
+from ctypes import POINTER, c_int64, c_uint8
 from typing import Any
 
 import numpy as np
 
+from envwire.client.transport.relay import Relay, zmq_function
 from envwire.client.transport.requests import PendingRequest
-from envwire.client.transport.schema import Schema
+from envwire.client.transport.router_socket import Loss
+from envwire.client.transport.servers import WorkerLease
+from envwire.protocol import codec
 from envwire.protocol import messages as m
-from envwire.steppath import mailbox as layout
-from envwire.steppath.mailbox import PLAYED, Dispatch, Mailbox, Tally
-from envwire.steppath.stacking import observation_bytes
-from envwire.steppath.tasks import CLONE, MAX_ACTION_BYTES, NOTHING, RESET, RESTORE, TaskForm
+from envwire.protocol.keys import Keys
+from envwire.protocol.rows import Rows, observation_bytes
+from envwire.steppath.infos import InfoReader
+from envwire.steppath.mailbox import (
+    PLAYED,
+    POSTED,
+    Channel,
+    CompletionCounter,
+    Dispatch,
+    MailboxMemory,
+)
+from envwire.steppath.stacking import Stacking
+from envwire.steppath.tasks import CLONE, NOTHING, RESET, RESTORE, TaskFormat
 from envwire.system import host
 from envwire.system.files import closer
 from envwire.system.memory.mapping import map_file
@@ -32,129 +47,171 @@ from envwire.system.memory.pages import sealed_file
 
 BY_MESSAGE = -1
 _NAMES = {RESET: "Reset", CLONE: "CloneState", RESTORE: "RestoreState"}
+_MAX_RELAYS = 8
 
 
 class Mailboxes:
-    """The state that all mailboxes of a pool share. All its workers must have one row layout.
+    """What all mailboxes of a pool have in common. Arrays are indexed by slot.
 
     Args:
-        sizes: The number of envs of each worker.
-        frames: The frames per step of Atari envs, or None for other envs.
-        tickets: int64, each env's ticket by slot (index in the pool).
+        form: The layout of a task.
+        tickets: int64, each env's ticket.
+        latest: Where rows are collected.
+        wakeup_fd: The descriptor through which workers and relays end the client's wait.
+
+    Attributes:
+        tasks: uint8 (envs, task size). Each env's next task is written here, and then posted.
+        stacked: Whether the observation in `latest` has already been stacked.
+        infos: Where info buffers are collected, or None for Atari envs.
+        is_current: False if a mailbox was opened or closed since the last `bind`.
     """
 
-    def __init__(self, sizes: list[int], frames: int | None, tickets: np.ndarray) -> None:
-        self._frames, self.tickets = frames, tickets
-        self.missing = set(range(len(sizes)))  # The indices of workers that have no mailbox now.
-        # By slot: whether the worker has already stacked the latest observation into the batch.
-        self.delivered = np.zeros(len(tickets), np.bool_)
-        self.state_buffers: list[Any] = [None] * len(tickets)  # By slot.
-        self.latest: np.ndarray | None = None
-        self._worker_of = np.repeat(np.arange(len(sizes)), sizes)
-        self.views = (Mailbox * len(sizes))()
-        self.wakeup_fd = host.new_wakeup_fd()
-        self.counter_file = sealed_file("envwire-tally", mmap.PAGESIZE)
-        self._close_files = closer(self, self.wakeup_fd, self.counter_file)
-        self._counter: Any = Tally.from_buffer(map_file(self.counter_file))
-        self.dispatch = dispatch = Dispatch(mailboxes=self.views)
-        dispatch.tally = ctypes.cast(ctypes.addressof(self._counter), ctypes.POINTER(Tally))
-        for name, array in [("worker_of", self._worker_of), ("tickets", tickets)]:
-            setattr(dispatch, name, array.ctypes.data_as(ctypes.POINTER(ctypes.c_int64)))
-        dispatch.delivered = self.delivered.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
-        self.address = ctypes.addressof(dispatch)
+    def __init__(self, form: TaskFormat, tickets: np.ndarray, latest: Rows, wakeup_fd: int) -> None:
+        self.form, self.tickets, self.latest, self.wakeup_fd = form, tickets, latest, wakeup_fd
+        self.tasks = np.zeros((count := len(tickets), form.size), np.uint8)
+        self.types = form.view(self.tasks)["type"]
+        self.stacked = np.zeros(count, np.bool_)
+        self.infos = None if form.frames else InfoReader(count)
+        self.is_current = False
+        self.counter_file = sealed_file("envwire-counter", mmap.PAGESIZE)
+        self._close_file = closer(self, self.counter_file)
+        self.dispatch = Dispatch(
+            counter=ctypes.pointer(CompletionCounter.from_buffer(map_file(self.counter_file))),
+            tickets=tickets.ctypes.data_as(POINTER(c_int64)),
+            stacked=self.stacked.ctypes.data_as(POINTER(c_uint8)),
+            tasks=self.tasks.ctypes.data,
+            rows=latest.raw.ctypes.data,
+            infos=self.infos and self.infos.buffers.ctypes.data,
+            task_bytes=form.size,
+            head_bytes=min([latest.row.itemsize, *(at for _, at in observation_bytes(latest.row))]),
+            **{name: zmq_function(name) for name in ("zmq_send", "zmq_errno")},
+        )
+        self.address = ctypes.addressof(self.dispatch)
+        self.relays: list[Relay] = []
 
-    def mailbox_for(self, slots: list[int], schema: Schema) -> ClientMailbox | None:
-        """Return a new mailbox for the worker of these slots, or None if it cannot use one."""
-        form = self._form_for(schema)
-        fits = schema.has_mailbox and form.action_bytes <= MAX_ACTION_BYTES
-        return ClientMailbox(self, slots, form, schema.row.itemsize) if fits else None
+    def bind(self, mailboxes: Sequence[ClientMailbox | None]) -> None:
+        """Tell the generated code each env's mailbox. An env with None gets no tasks."""
+        pointers: Any = {each: each and ctypes.pointer(each.channel) for each in set(mailboxes)}
+        self.dispatch.channels = (POINTER(Channel) * len(mailboxes))(*map(pointers.get, mailboxes))
+        self.is_current = True
 
-    def _form_for(self, schema: Schema) -> TaskForm:
-        return TaskForm(schema.action_space, len(schema.seat_names or ()), self._frames)
+    def least_busy_relay(self) -> Relay:
+        """Return the relay for a further remote worker. There is one for every two cores."""
+        most = min(math.ceil(host.usable_cores() / 2), _MAX_RELAYS)
+        if len(self.relays) < most and all(relay.channels for relay in self.relays):
+            self.relays.append(Relay(self.dispatch))
+        return min(self.relays, key=lambda relay: len(relay.channels))
 
-    def bind(self, schema: Schema, latest: np.ndarray) -> None:
-        """Allocate `self.tasks`, where tasks are prepared. Rows will be collected in `latest`."""
-        self.form = form = self._form_for(schema)
-        self.latest, row = latest, schema.row
-        count = len(latest) if form.action_bytes <= MAX_ACTION_BYTES else 0
-        self.tasks = np.zeros((count, form.size), np.uint8)
-        self.dispatch.tasks, self.dispatch.task_bytes = self.tasks.ctypes.data, form.size
-        self.types = self.tasks.view(form.dtype(0))[:, 0]["type"]
-        self.dispatch.latest = latest.ctypes.data
-        self.dispatch.head_bytes = min([row.itemsize, *(at for _, at in observation_bytes(row))])
+    @contextlib.contextmanager
+    def relays_paused(self) -> Iterator[None]:
+        with contextlib.ExitStack() as resume:
+            for relay in self.relays:
+                resume.enter_context(relay.paused())
+            yield
+
+    def attach_relays(self, stacking: Stacking, number: int) -> None:
+        """Do for the relays what an Attach request does for a local worker."""
+        with self.relays_paused():
+            for channel in (each for relay in self.relays for each in relay.channels.values()):
+                channel.mailbox.attachment, channel.mailbox.stacking = 0, ctypes.pointer(stacking)
+                channel.mailbox.attachment = number
 
     def close(self) -> None:
-        self._counter = None
-        self._close_files()
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self._close_file)
+            while self.relays:
+                cleanup.callback(self.relays.pop().close)
+        self.dispatch.channels = self.dispatch.counter = None
+        self.dispatch._objects.clear()  # type: ignore[union-attr]  # Unmaps what those pointed to.
 
 
 class ClientMailbox:
     """The mailbox of one worker process. A replacement worker gets a new one.
 
+    Set it up with `use_shared` or `use_remote`.
+
     The queue is circular, so posted tasks are copied to a log before they are overwritten. They
     stay there until the recovery journal takes them.
     """
 
-    def __init__(self, owner: Mailboxes, slots: list[int], form: TaskForm, row_bytes: int) -> None:
-        self._owner, self.form, self._row_bytes = owner, form, row_bytes
-        self._first_slot, self._worker_index = slots[0], int(owner._worker_of[slots[0]])
-        self._slots = slice(slots[0], slots[-1] + 1)
-        self._tickets = owner.tickets[self._slots]
-        self.size = layout.memory_bytes(row_bytes, len(slots), form)
-        self.view = owner.views[self._worker_index]
-        self._wakeup_fd = host.new_wakeup_fd()
-        self._close_wakeup_fd = closer(self, self._wakeup_fd)
-        self.descriptors = [owner.counter_file, self._wakeup_fd, owner.wakeup_fd]
-        self.request = m.Share(mailbox=m.MAILBOX, frames=form.frames)
+    def __init__(self, owner: Mailboxes, slots: list[int]) -> None:
+        self._owner, self.form, self._first_slot = owner, owner.form, slots[0]
+        self._tickets = owner.tickets[slots[0] : slots[-1] + 1]
+        self.memory = MailboxMemory(len(slots), owner.latest.row.itemsize, owner.form)
+        self.channel = Channel(wakeup_fd=host.new_wakeup_fd())
+        self.channel.mailbox.first_slot = slots[0]
+        self._close_wakeup_fd = closer(self, self.channel.wakeup_fd)
+        self.descriptors = [owner.counter_file, self.channel.wakeup_fd, owner.wakeup_fd]
+        self._relay: Relay | None = None
         self._log = bytearray()
         # Three task numbers: the first task in the log, the next task to copy to the log, and the
         # next task to count towards a recovery checkpoint.
         self._log_start = self._logged = self._counted = 0
 
-    def lay_out(self, memory: mmap.mmap) -> None:
-        """Create the views of the shared memory, which has `self.size` bytes."""
-        sizes = self._row_bytes, len(self._tickets), self.form
-        self._stages, self._queue, self._state_buffers = layout.lay_out(
-            self.view, memory, *sizes, self._wakeup_fd
-        )
-        self._rows = np.ndarray((len(self._tickets), self._row_bytes), np.uint8, memory)
-        self.view.first_slot, self.view.sent = self._first_slot, 0
+    @property
+    def is_remote(self) -> bool:
+        return self._relay is not None
 
-    def open(self) -> None:
-        """Register this mailbox with the pool, which may then post tasks to it."""
-        if len(self._state_buffers):  # Only Atari envs have them.
-            self._owner.state_buffers[self._slots] = self._state_buffers
-        self._owner.missing.discard(self._worker_index)
+    def use_shared(self, memory: mmap.mmap) -> None:
+        """Put the mailbox in `memory`, which has `self.memory.size` bytes."""
+        self.memory.place(memory, self.channel.mailbox)
+        self._owner.is_current = False
+
+    def use_remote(self, lease: WorkerLease, generation: int) -> None:
+        """Put the mailbox in private memory, for a relay to fill. Call `connect` next."""
+        self._close_wakeup_fd()
+        self.use_shared(mmap.mmap(-1, self.memory.size, mmap.MAP_PRIVATE))
+        channel, owner, self._address = self.channel, self._owner, lease.address
+        channel.mailbox.counter = owner.dispatch.counter
+        channel.mailbox.client_wakeup_fd = owner.wakeup_fd
+        self._envelope = np.frombuffer(codec.encode(m.Tasks(), 0, lease.token, generation)[0], "u1")
+        self._payload = np.zeros(8 + len(self._tickets) * self.form.size, np.uint8)
+        channel.envelope, channel.envelope_bytes = self._envelope.ctypes.data, self._envelope.size
+        channel.payload = self._payload.ctypes.data
+        vars(channel)["keeps_mapped"] = self.memory  # For as long as the relay has the channel.
+        self._relay = owner.least_busy_relay()
+
+    def connect(self, keys: Keys | None, share: list[bytes]) -> None:
+        """Have the relay connect to the worker, and send it the frames of a Share request."""
+        assert self._relay is not None
+        self._relay.add(self.channel, self._address, keys, share)
+
+    def send_tasks_to(self, peer: bytes) -> None:
+        """Note the worker's id at the socket that sends tasks, if it is remote."""
+        if self._relay is not None:
+            self.channel.peer = c_int64.from_buffer_copy(peer).value
+
+    def loss(self) -> Loss | None:
+        """Return why a remote worker's rows can no longer arrive, or None."""
+        return None if self._relay is None else self._relay.loss_of(self.channel)
 
     def close(self) -> None:
-        self._owner.missing.add(self._worker_index)
-        self._owner.state_buffers[self._slots] = [None] * len(self._tickets)
+        self._owner.is_current = False
         self._close_wakeup_fd()
+        if self._relay is not None and self._relay in self._owner.relays:
+            self._relay.remove(self.channel, self._address)
 
     def awaits(self, envs: list[int]) -> bool:
-        """Return whether all of these envs are waiting for a task batch."""
+        """Return whether all of these envs are waiting for a task."""
         return bool((self._tickets[envs] > 0).all())
 
     def is_writing(self) -> bool:
-        """Return whether the worker is stacking observations now, or died while it was."""
-        return PLAYED in self._stages.tobytes()
+        """Return whether observations are being stacked now, or the worker died while it was."""
+        return PLAYED in self.memory.stages.tobytes()
 
-    def oldest_task_batch(self) -> tuple[int, str] | None:
-        """Describe the oldest task batch that the worker has not finished, or return None.
+    def oldest_ticket(self) -> int:
+        """Return the ticket of the oldest unfinished task batch, or 0 if there is none."""
+        pairs = zip(self._tickets.tolist(), self.memory.stages.tobytes(), strict=True)
+        return min([ticket for ticket, stage in pairs if ticket > 0 and stage <= PLAYED], default=0)
 
-        Returns the number of its first task, and its request's name for a timeout message.
-        """
-        if not len(tickets := self._tickets[(self._tickets > 0) & (self._stages <= PLAYED)]):
-            return None
-        ticket = int(tickets.min())
-        return ticket - 1, _NAMES.get(int(self._types_of(self._task_batch(ticket)).min()), "Step")
+    def request_name(self, ticket: int) -> str:
+        """Return what a task batch asks for, as a request's name for a timeout message."""
+        return _NAMES.get(int(self.form.view(self._task_batch(ticket))["type"].min()), "Step")
 
     def _task_batch(self, ticket: int) -> np.ndarray:
-        numbers = ticket - 1 + np.arange(np.count_nonzero(self._tickets == ticket))
-        return self._queue[numbers % len(self._queue)]
-
-    def _types_of(self, tasks: np.ndarray) -> np.ndarray:
-        return tasks.view(self.form.dtype(0))["type"]
+        queue = self.memory.queue
+        tasks = queue[(ticket - 1 + np.arange(len(self._tickets))) % len(queue)]
+        return tasks[: self.form.view(tasks)["last"].argmax() + 1]
 
     # The log
 
@@ -166,19 +223,19 @@ class ClientMailbox:
         if not wanted:
             self.drop_log()
         self._copy_new()
-        batches, size = self.view.runs, (self._logged - self._counted) * self.form.size
-        self.view.runs, self._counted = 0, self._logged
+        batches, size = self.channel.batches, (self._logged - self._counted) * self.form.size
+        self.channel.batches, self._counted = 0, self._logged
         return batches, size
 
     def drop_log(self) -> None:
-        self._log, self._log_start, self._logged = bytearray(), self.view.count, self.view.count
+        posted = self.channel.posted
+        self._log, self._log_start, self._logged = bytearray(), posted, posted
 
     def _copy_new(self) -> None:
-        count, capacity = self.view.count, len(self._queue)
-        start, stop = self._logged % capacity, self._logged % capacity + count - self._logged
-        new = self._queue[start:stop].tobytes()
-        if stop > capacity:
-            new += self._queue[: stop - capacity].tobytes()
+        count, queue = self.channel.posted, self.memory.queue
+        start = self._logged % len(queue)
+        stop = start + count - self._logged
+        new = queue[start:stop].tobytes() + queue[: max(stop - len(queue), 0)].tobytes()
         self._log[(self._logged - self._log_start) * self.form.size :] = new
         self._logged = count
 
@@ -202,27 +259,30 @@ class ClientMailbox:
     def withdraw(self) -> list[PendingRequest]:
         """Stop waiting for this worker, and return its unplayed tasks as requests to send again.
 
-        The rows of task batches that it has played are collected. Only steps and resets become
+        The results of the tasks that it has played are collected. Only steps and resets become
         requests. Withdrawn tasks are blanked in the log, so that a replay does not play them too.
 
-        The caller must first revoke all workers' access to the frame stacks, or a late write would
-        go unnoticed.
+        The caller must first revoke all workers' access to the history, or a late write would go
+        unnoticed. A remote worker's relay must be paused, or this mailbox closed.
         """
         self._copy_new()
-        tickets, stages, size = self._tickets, self._stages.copy(), self.form.size
-        withdrawn = []
+        owner, tickets, withdrawn = self._owner, self._tickets, []
+        played = np.flatnonzero((tickets > 0) & (self.memory.stages.copy() != POSTED))
+        owner.latest.raw[self._first_slot + played] = self.memory.rows[played]
+        if owner.infos is not None:
+            owner.infos.buffers[self._first_slot + played] = self.memory.infos[played]
+        tickets[played] = 0
         for ticket in np.unique(tickets[tickets > 0]).tolist():
-            envs = np.flatnonzero(tickets == ticket)
-            if stages[envs].max() >= PLAYED:
-                assert self._owner.latest is not None
-                self._owner.latest[self._first_slot + envs], tickets[envs] = self._rows[envs], 0
-                continue
-            tasks, tickets[envs] = self._task_batch(ticket), 0
-            for request in self.form.requests(tasks):
+            tasks = self._task_batch(ticket)
+            envs = self.form.view(tasks)["env"]
+            unplayed = tickets[envs] == ticket
+            tickets[envs[unplayed]] = 0
+            for request in self.form.requests(tasks[unplayed]):
                 slots = [self._first_slot + env for env in request.envs]
                 tickets[request.envs] = BY_MESSAGE
                 withdrawn.append(PendingRequest(request, slots, tasks=ticket - 1))
-            self._types_of(tasks)[:] = NOTHING
-            if (start := (ticket - 1 - self._log_start) * size) >= 0:
-                self._log[start : start + tasks.nbytes] = tasks.tobytes()
+            if (start := ticket - 1 - self._log_start) >= 0:
+                logged: Any = self.form.view(self._rows_of(self._log))
+                logged["type"][start + np.flatnonzero(unplayed)] = NOTHING
+                del logged  # A view would keep the log from growing.
         return withdrawn

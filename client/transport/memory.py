@@ -32,7 +32,7 @@ def offer_memory(lease: WorkerLease, size: int, others: Sequence[int] = ()) -> m
 def hand_over(lease: WorkerLease, descriptors: list[int], number: int = 0) -> None:
     """Send descriptors over the unix socket that the worker keeps for them, or raise OSError.
 
-    A later Attach or Branch request refers to the descriptors by `number`. Share needs no number.
+    A later Attach request refers to the descriptors by `number`. Share needs no number.
     """
     with socket.socket(socket.AF_UNIX) as side:
         side.settimeout(5)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -26,9 +25,10 @@ class PendingRequest:
     tasks: int = 0  # How many tasks had been posted to the mailbox before this request.
     size: int = 0  # The size in bytes of the encoded request's last ZeroMQ frame.
     strikes: int = 0  # How many workers in a row have failed while handling this request.
-    # Called with the answered request. Returns what the recovery journal stores in its place.
-    effect: Callable[[Any], Any] | None = None
-    reply: Any = None  # Set only while the worker is not SERVING. See `Poller.wait_for`.
+    # The reply is stored here, and not delivered, if the worker is not SERVING or the request is
+    # aside. An aside request is not journaled either, nor sent again after a fault.
+    is_aside: bool = False
+    reply: Any = None
 
 
 def narrowed(request: Any, positions: list[int]) -> Any:
@@ -59,13 +59,9 @@ def steps_to_replay(state: np.ndarray) -> int:
         return 0
 
 
-def answers_of(reply: m.EnvReply) -> list[Any] | None:
-    """Return a reply's values, states or traces: one per env, but one in all for a Branch."""
-    if isinstance(reply, m.Values):
-        return reply.values
-    if isinstance(reply, m.States):
-        return reply.states
-    return reply.trace if reply.steps is None else [reply]
+def answers_of(reply: m.Values | m.States) -> list[Any]:
+    """Return a reply's values or states, one for each env."""
+    return reply.values if isinstance(reply, m.Values) else reply.states
 
 
 def check_env_reply(request: Any, reply: m.EnvReply, row_bytes: int, with_rows: bool) -> None:
@@ -77,19 +73,15 @@ def check_env_reply(request: Any, reply: m.EnvReply, row_bytes: int, with_rows: 
     count = len(request.envs)
     if isinstance(reply, m.Result):
         fits = reply.infos is None or len(reply.infos) == count
-        fits = fits and (not with_rows or are_rows(reply.rows, row_bytes, count, count))
-        if type(request) is m.Rollout:
-            trace, most = reply.trace or [], request.actions[0].shape[1]
-            fits = fits and len(trace) == count
-            fits = fits and all(are_rows(each, row_bytes, 0, most) for each in trace)
-        elif type(request) is m.Branch:
-            most, steps = request.actions.shape[1], reply.steps
-            forms = [(x.dtype, x.shape) for x in (*(reply.trace or ()), steps) if x is not None]
-            fits = fits and forms == [(np.uint8, (most, count, row_bytes)), (np.int64, (count,))]
-            fits = fits and steps is not None and 0 <= steps.min() <= steps.max() <= most
-        fits = fits and (reply.steps is None or type(request) is m.Branch)
+        fits = fits and (not with_rows or are_rows(reply.rows, row_bytes, count))
     else:
-        fits = len(answers_of(reply) or ()) == count
+        fits = len(answers_of(reply)) == count
+    if fits and isinstance(reply, m.States):
+        failed = {failure.env for failure in reply.failures or ()}
+        fits = all(
+            env in failed or s is not None
+            for env, s in zip(request.envs, reply.states, strict=True)
+        )
     if isinstance(reply, m.Values):
         for place in set(reply.spaces or ()).intersection(range(len(reply.values))):
             reply.values[place] = spaces.from_data(reply.values[place])
@@ -97,11 +89,6 @@ def check_env_reply(request: Any, reply: m.EnvReply, row_bytes: int, with_rows: 
         raise ProtocolError(f"{type(reply).__name__} does not fit the {count} envs of its request.")
 
 
-def are_rows(rows: np.ndarray | None, row_bytes: int, least: int, most: int) -> bool:
-    """Return whether this is a uint8 array of `least` to `most` rows of `row_bytes` each."""
-    return (
-        rows is not None
-        and rows.dtype == np.uint8
-        and rows.shape[1:] == (row_bytes,)
-        and least <= len(rows) <= most
-    )
+def are_rows(rows: np.ndarray | None, row_bytes: int, count: int) -> bool:
+    """Return whether this is a uint8 array of `count` rows of `row_bytes` each."""
+    return rows is not None and rows.dtype == np.uint8 and rows.shape == (count, row_bytes)

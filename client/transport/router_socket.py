@@ -7,6 +7,7 @@ import itertools
 import socket
 import struct
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -57,6 +58,7 @@ class RouterSocket:
     It never reconnects by itself, because a queued request must not reach a restarted peer.
 
     Attributes:
+        address: The address of libzmq's socket, for generated code.
         descriptor: A file descriptor to wait on for messages. ZeroMQ makes it edge-triggered, so it
             can only be trusted while `may_have_input` is False.
         may_have_input: True if the socket has been used since `receive` last found it empty. Call
@@ -64,11 +66,20 @@ class RouterSocket:
         loss_descriptor: A file descriptor that becomes readable when a connection may be lost.
     """
 
-    def __init__(self, context: zmq.Context[Any]) -> None:
+    def __init__(
+        self, context: zmq.Context[Any], count_read: Callable[[bytes], int] | None = None
+    ) -> None:
+        """Pass `count_read` if generated code will do the receiving, with no timeout.
+
+        It is called with a peer's id, and returns the bytes read from that peer since the last
+        call.
+        """
+        self._count_read = count_read
         self._socket = router = context.socket(zmq.ROUTER)
         router.reconnect_ivl = -1
         router.maxmsgsize = limits.MAX_PAYLOAD_BYTES
-        router.rcvtimeo = int(TICK_S * 1000)
+        router.rcvtimeo = -1 if count_read else int(TICK_S * 1000)
+        self.address: int = router.underlying
         router.sndhwm, router.rcvhwm = 0, 64
         self.descriptor: int = router.fileno()
         self.may_have_input = True
@@ -87,7 +98,7 @@ class RouterSocket:
         """Start connecting, and return an id for the peer. A failure shows up later, in `lost`."""
         router, endpoint, self.may_have_input = self._socket, str(address), True
         self.lost()  # Consume old events, which belong to an earlier connection to this address.
-        peer = b"p%d" % next(_names)
+        peer = b"p" + next(_names).to_bytes(7, "little")  # Generated code reads it as an int64.
         router.ipv6 = ":" in address.host
         if keys is not None:
             router.curve_publickey, router.curve_secretkey = keys.public, keys.secret
@@ -103,6 +114,13 @@ class RouterSocket:
             except zmq.ZMQError as error:
                 raise ConnectError(f"Cannot connect to {endpoint}: {error}.") from None
             self._peers[endpoint] = peer
+        return peer
+
+    def local_peer(self) -> zmq.Socket[bytes]:
+        """Return a socket through which another thread can send messages to this one."""
+        self._socket.bind(endpoint := f"inproc://peer-{next(_names)}")
+        peer: zmq.Socket[bytes] = self._socket.context.socket(zmq.DEALER)
+        peer.connect(endpoint)
         return peer
 
     def drop(self, address: Address) -> None:
@@ -175,6 +193,9 @@ class RouterSocket:
     def _open_connections(self) -> dict[int, object]:
         with self._events_lock:
             self.lost()
+            if self._count_read is not None and self._backlog is not None:
+                for peer, descriptor in self._descriptors.items():
+                    self._backlog.note_read(descriptor, self._count_read(peer))
             return {descriptor: peer for peer, descriptor in self._descriptors.items()}
 
     def _flooded(self, peer: Any) -> None:

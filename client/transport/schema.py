@@ -43,6 +43,7 @@ class Schema:
     seat_names: list[str] | None = None
     has_mailbox: bool = False
     branches: bool = False
+    threads: int = 1
     takes_checkpoints: bool = False
     emulator: str | None = None
     machine_code: bool | None = None
@@ -98,6 +99,7 @@ def read_schema(request: m.Open, opened: m.Opened) -> Schema:
         seat_names=opened.seat_names,
         has_mailbox=opened.mailbox == request.mailbox == m.MAILBOX,
         branches=bool(opened.branches),
+        threads=opened.threads or 1,
         takes_checkpoints=bool(opened.checkpoints),
         emulator=opened.emulator and printable(opened.emulator[:100]),
         machine_code=opened.machine_code,

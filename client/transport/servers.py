@@ -77,6 +77,14 @@ class ServerConnection:
         """Return how long to wait for this server to come back before its envs move to another."""
         return _RESTART_S
 
+    def answers(self) -> bool:
+        """Return whether the server answers a Hello now. Any thread may call this."""
+        try:
+            with Connection(*self._locate()) as connection:
+                return connection.hello(self._timeout_s).role == "server"
+        except Error:
+            return False
+
     def _locate(self) -> tuple[Address, Keys | None]:
         place = self._place
         return place if isinstance(place, Address) else place.address(), self.keys

@@ -25,6 +25,7 @@ from envwire.protocol.errors import ProtocolError, UsageError
 from envwire.protocol.rows import Rows
 from envwire.steppath.deltas import Deltas
 
+Post = Callable[[list[bytes]], None]  # Sends the frames of a message.
 _OPEN_TIMEOUT_S, _REPLAY_TIMEOUT_S = 120.0, 3600.0
 
 
@@ -73,6 +74,7 @@ class WorkerHandle:
         self.server, self.open_request = server, request
         self.slots = [spec.index for spec in request.envs]  # The envs' indices in the pool.
         self.envs = list(range(len(self.slots)))  # The envs' indices in the worker.
+        self.threads = request.threads or 1
         self.state = DOWN
         self.generation = -1
         self.checkpoint = 0  # The recovery checkpoint that the next process resumes from.
@@ -86,7 +88,7 @@ class WorkerHandle:
         self.deadline = math.inf  # For the oldest unanswered request.
         self._timeout_s = timeout_s
         self._last_id = 0
-        # The first task number of the oldest unfinished task batch, and when we first saw it.
+        # The ticket of the oldest unfinished task batch, and when we first saw it.
         self._batch_timer: tuple[int, float] = (-1, 0.0)
         self.has_atari_envs = request.envs[0].kind in m.ATARI_KINDS
 
@@ -113,7 +115,8 @@ class WorkerHandle:
 
         `withdrawn` are the requests for its mailbox's unplayed tasks, which are merged in.
         """
-        unanswered = sorted([*self.unanswered, *withdrawn], key=lambda pending: pending.tasks)
+        asked = [pending for pending in self.unanswered if not pending.is_aside]
+        unanswered = sorted([*asked, *withdrawn], key=lambda pending: pending.tasks)
         if unanswered and self.lease is not None:
             unanswered[0].strikes += 1
         self.forget_requests()
@@ -142,7 +145,8 @@ class WorkerHandle:
             generation=self.generation + 1,
             game=first.name if preloads else "",
             reduces=request.observe == "reduced",
-            mailbox=bool(request.mailbox and self.server.address.path),
+            mailbox=bool(request.mailbox),
+            threads=self.threads,
             checkpoint=self.checkpoint or None,
         )
 
@@ -150,12 +154,15 @@ class WorkerHandle:
         assert self.state is DOWN
         self.server = server
 
-    def connect(self, peer: bytes, post: Callable[[list[bytes]], None]) -> None:
+    def connect(self, peer: bytes, post: Post) -> None:
         """Start afresh on a new connection, to which `post` sends frames."""
         assert self.lease is not None
         self.peer, self._post = peer, post
         self._deltas: Deltas | None = None
-        self.open_request.deltas = (self.has_atari_envs and bool(self.lease.address.host)) or None
+        request, is_remote = self.open_request, bool(self.lease.address.host)
+        request.deltas = (self.has_atari_envs and is_remote and not request.mailbox) or None
+        if self.mailbox is not None:
+            self.mailbox.send_tasks_to(peer)
         self.forget_requests()
 
     def opened(self, schema: Schema) -> None:
@@ -167,35 +174,40 @@ class WorkerHandle:
         self.schema = schema
 
     def share(self, memory: Any, mailbox: ClientMailbox | None = None) -> None:
-        """Read rows from `memory`, which may also hold `mailbox`. Pass None to release both."""
+        """Read rows from the shared `memory`, and post tasks to `mailbox`. Either may be None."""
         if self.mailbox is not None:
             self.mailbox.close()
         if mailbox is not None:
-            mailbox.lay_out(memory)
+            mailbox.send_tasks_to(self.peer)
         self.mailbox, self._batch_timer = mailbox, (-1, 0.0)
-        if mailbox is not None:
-            mailbox.open()
         self.shared = None if memory is None else Rows(self.schema.row, len(self.envs), memory)
 
     # Requests and replies
 
-    def send(self, pending: PendingRequest) -> None:
+    def send(self, pending: PendingRequest, post: Post | None = None) -> None:
+        """Send a request. `post`, if given, sends its frames in place of the main connection."""
         request, self._last_id = pending.request, self._last_id + 1
         pending.id, pending.reply, pending.tasks = self._last_id, None, 0
         assert self.lease is not None
         frames = codec.encode(request, pending.id, self.lease.token, self.generation)
         if self.mailbox is not None:
-            pending.tasks, self.mailbox.view.sent = self.mailbox.view.count, pending.id
+            pending.tasks, self.mailbox.channel.last_id = self.mailbox.channel.posted, pending.id
         pending.size = len(frames[-1])
-        self._post(frames)  # Before the bookkeeping, so that the worker starts sooner.
+        (post or self._post)(frames)  # Before the bookkeeping, so that the worker starts sooner.
         self.unanswered.append(pending)
         if len(self.unanswered) == 1:
             self._start_clock()
 
-    def accept(self, frames: list[Any]) -> tuple[PendingRequest, Any]:
-        """Return the request that `frames` answer and the reply, or raise ProtocolError."""
+    def reply_is_early(self) -> bool:
+        """Return whether rows are still to come for tasks before the oldest unanswered request."""
+        if not (self.unanswered and self.mailbox and self.mailbox.is_remote):
+            return False
+        return 0 < self.mailbox.oldest_ticket() <= self.unanswered[0].tasks
+
+    def accept(self, envelope: codec.Envelope) -> tuple[PendingRequest, Any]:
+        """Return the request that a message answers and the reply, or raise ProtocolError."""
         unanswered = self.unanswered
-        reply, id, _, generation = codec.decode(frames)
+        reply, id, _, generation = envelope
         if (id, generation) == (0, self.generation) and type(reply) is m.Result and reply.played:
             return self._accept_task_reply(reply.played, reply)
         if not unanswered or (id, generation) != (unanswered[0].id, self.generation):
@@ -212,14 +224,14 @@ class WorkerHandle:
         return pending, reply
 
     def _accept_task_reply(self, envs: list[int], reply: m.Result) -> tuple[PendingRequest, Any]:
-        """Handle the Result that a worker sends when a task batch has infos or failures.
+        """Handle the Result that a worker sends when tasks have failures or large infos.
 
         If the pool stopped waiting for the batch after an interrupt, the request gets no slots.
         """
-        if self.mailbox is None or len(set(envs).intersection(self.envs)) < len(envs):
+        if self.mailbox is None or envs != sorted(set(envs).intersection(self.envs)):
             raise ProtocolError("A Result answers tasks that were not given.")
         request = m.Step(envs=envs, actions=[])
-        check_env_reply(request, reply, self.schema.row.itemsize, with_rows=False)
+        check_env_reply(request, reply, self.schema.row.itemsize, with_rows=self.shared is None)
         slots = [self.slots[env] for env in envs] if self.mailbox.awaits(envs) else []
         return PendingRequest(request, slots), reply
 
@@ -249,7 +261,7 @@ class WorkerHandle:
         self._deltas = self._deltas or Deltas(len(self.envs), row_bytes)
         if reply.changes is not None:
             reply.rows = self._deltas.apply(envs, reply.changes)
-        elif reply.rows is not None and are_rows(reply.rows, row_bytes, len(envs), len(envs)):
+        elif reply.rows is not None and are_rows(reply.rows, row_bytes, len(envs)):
             self._deltas.keep(envs, reply.rows)
 
     # Deadlines
@@ -273,14 +285,15 @@ class WorkerHandle:
         A request that is queued behind a task batch has its deadline pushed back meanwhile.
         """
         mailbox = None if self.state is CLOSING else self.mailbox
-        batch = mailbox.oldest_task_batch() if mailbox else None
-        if batch and not (self.unanswered and self.unanswered[0].tasks <= batch[0]):
+        ticket = mailbox.oldest_ticket() if mailbox else 0
+        if mailbox and ticket and not (self.unanswered and self.unanswered[0].tasks < ticket):
             if self.unanswered:
                 self.deadline = now + self.allowed_s
-            if self._batch_timer[0] != batch[0]:
-                self._batch_timer = batch[0], now
-            asked, allowed_s = batch[1], self._timeout_s
-            late = now >= self._batch_timer[1] + allowed_s
+            if self._batch_timer[0] != ticket:
+                self._batch_timer = ticket, now
+            allowed_s = self._timeout_s
+            if late := now >= self._batch_timer[1] + allowed_s:
+                asked = mailbox.request_name(ticket)
         elif late := now >= self.deadline:
             asked, allowed_s = type(self.unanswered[0].request).__name__, self.allowed_s
         return f"did not answer {asked} within {allowed_s:g} s (step_timeout_s)" if late else None

@@ -15,8 +15,8 @@ def bench(
         list[str] | None,
         Option(
             help="Comma-separated Atari games; `envwire games` lists them. The sections "
-            "throughput, large, single, tcp, games and planner play all of them, and the others "
-            "only the first. Default: pong."
+            "throughput, large, single, tcp, remote, cores, games and planner play all of them, "
+            "and the others only the first. Default: pong."
         ),
     ] = None,
     all_games: Annotated[bool, Option(help="Play all 104 games in the games section.")] = False,
@@ -39,7 +39,8 @@ def bench(
     sections: Annotated[
         list[str] | None,
         Option(
-            help="What to measure: throughput, large, policy, single, tcp, cartpole, planner, "
+            help="What to measure: throughput, large, policy, single, tcp, remote, cores, "
+            "cartpole, gymnasium, planner, "
             "jax, batches, client, startup, footprint, scaling, games, reset, snapshot, recovery. "
             "Default: all."
         ),

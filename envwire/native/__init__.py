@@ -14,6 +14,7 @@ symbolic arguments. Its arithmetic and its `with` blocks emit LLVM IR:
 - `values`, `memory` and `codegen` are this notation: arithmetic, loads and stores, control flow.
 - `jit` compiles and links the IR, and `library` makes the result callable from Python.
 - `disk_cache` stores object files, under a key to which `sources` contributes a source digest.
+- `threads` runs a loop of generated code on several threads.
 - `settings` says whether this process can run machine code at all.
 - `debugging` has the IR dump, the perf map and the bounds checks.
 """

@@ -63,6 +63,15 @@ def call(address: Value, *arguments: Int | View) -> Value:
     return Value(builder.call(builder.inttoptr(builder.ptrtoint(address.raw, WORD), kind), passed))
 
 
+def call_libc(name: str, *arguments: Int) -> None:
+    """Emit a call of a C library function that takes words or pointers. Its result is lost."""
+    builder, passed = current_builder.get(), [raw(argument) for argument in arguments]
+    kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in passed])
+    builder.call(
+        builder.module.globals.get(name) or ir.Function(builder.module, kind, name), passed
+    )
+
+
 def ret(value: Int = 0) -> None:
     """Return `value` from the generated function."""
     current_builder.get().ret(raw(value))

@@ -66,15 +66,25 @@ def load(name: str, version: bytes, exports: Exports) -> list[Callable[..., int]
 
     They hold the GIL while they run, since most calls are too short to be worth releasing it.
     """
-    address_of = jit.link(jit.object_file(name, version, functools.partial(write, exports)))
+    find = jit.link(jit.object_file(name, version, functools.partial(write, exports)))
     c_api = [ctypes.cast(getattr(pythonapi, each), c_void_p) for each in _C_API]
-    trampoline, functions = address_of(_trampoline.__name__), []
+    trampoline, functions = find(_trampoline.__name__), []
     for body, kinds in exports.items():
         conversions = tuple(_BUFFER_TYPES.get(kind, _AS_INT) for kind in kinds)
-        target = _Target(*c_api, address_of(body.__name__), len(kinds), conversions)
+        target = _Target(*c_api, find(body.__name__), len(kinds), conversions)
         _methods.append(_PyMethodDef(body.__name__.encode(), trampoline, _METH_FASTCALL))
         functions.append(_new_builtin(ctypes.addressof(_methods[-1]), bytes(target), None))
     return functions
+
+
+def address_of(function: Callable[..., int]) -> int:
+    """Return the address of the generated code behind a function that `load` returned."""
+    return int(_Target.from_buffer_copy(function.__self__).function)  # type: ignore[attr-defined]
+
+
+def without_gil(function: Callable[..., int]) -> Callable[[int, int], None]:
+    """Return a form of a function from `load` that releases the GIL. It takes two ints."""
+    return ctypes.CFUNCTYPE(None, c_int64, c_int64)(address_of(function))
 
 
 def _trampoline(self: Value, arguments: Value, count: Value) -> Value:

@@ -51,6 +51,9 @@ class View:
         offset, kind = _fields(self.kind)[name]
         return _load(self.address.offset(offset), kind)
 
+    def field_address(self, name: str) -> Value:
+        return self.address.offset(_fields(self.kind)[name][0])
+
     def __setattr__(self, name: str, value: Any) -> None:
         offset, kind = _fields(self.kind)[name]
         _store(self.address.offset(offset), kind, value)
@@ -155,11 +158,19 @@ def fence(reads_only: bool = False) -> None:
 
 def atomic_add(address: Value, amount: Int) -> Value:
     """Atomically add to the int64 at `address`, as a full barrier. Return the old value."""
-    builder = current_builder.get()
+    return _atomic("add", address, amount)
+
+
+def atomic_swap(address: Value, value: Int) -> Value:
+    """Atomically replace the int64 at `address`, as a full barrier. Return the old value."""
+    return _atomic("xchg", address, value)
+
+
+def _atomic(operation: str, address: Value, operand: Int) -> Value:
     fence()
-    before = Value(builder.atomic_rmw("add", address.raw, raw(amount), "seq_cst"))
+    before = current_builder.get().atomic_rmw(operation, address.raw, raw(operand), "seq_cst")
     fence()
-    return before
+    return Value(before)
 
 
 def _allocate(kind: Any) -> Any:

@@ -91,6 +91,10 @@ class Value:
             return self
         return Value(current_builder.get().gep(self.raw, [raw(count)], source_etype=BYTE))
 
+    def to_pointer(self) -> Value:
+        """Convert a word, such as the result of `call`, to an address."""
+        return Value(current_builder.get().inttoptr(self.raw, POINTER))
+
     def to_int(self, bits: int = 64) -> Value:
         """Convert floats to integers of `bits` bits, rounding towards zero."""
         return Value(current_builder.get().fptosi(self.raw, self._type_of(ir.IntType(bits))))

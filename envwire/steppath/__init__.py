@@ -1,6 +1,10 @@
-"""What clients and workers share to make a step quick. Messages can do all of it, more slowly.
+"""What the client and the workers share for the compiled stepper. docs/step-path.md explains it.
 
-Read `tasks`, what an env is to do, and `mailbox`, where a worker finds them. `stacking` takes
-its observation on to a batch of the `ring`. `client_code` and `worker_code` are each side's
-compiled part. `deltas` serves TCP.
+Read `tasks`, which say what an env is to do, and `mailbox`, the memory in which tasks and results
+lie. `stacking` takes an observation from there to a batch of the `ring`. `infos` and
+`state_buffers` are the formats of the other two things that a mailbox holds.
+
+The files whose names end in `code` generate machine code: for the client, for a worker, for the
+relay thread that receives a remote worker's rows, and `shared_code` for more than one of these.
+`deltas` serves the reference stepper over TCP.
 """

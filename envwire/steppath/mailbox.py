@@ -1,95 +1,141 @@
-"""The layout of a worker's mailbox, which follows its rows in the memory that it shares.
+"""A mailbox: the memory that holds one worker's queue of tasks, and its envs' results.
 
-The client appends runs of tasks to a circular queue. The worker plays a run, delivers it, and
-says so in each env's stage. Neither makes a system call unless the other is asleep.
+A worker on the client's host shares this memory with the client, and neither makes a system call
+unless the other is asleep. With a remote worker, each side has a mailbox of its own, and ZeroMQ
+carries the tasks one way and the changes to the results the other.
+
+The structures here are what the generated code works on. docs/protocol.md specifies the memory.
 """
 
 from __future__ import annotations
 
 import ctypes
+import itertools
 from ctypes import POINTER, c_int64, c_uint8, c_void_p
 from typing import Any
 
 import numpy as np
 
-from envwire.protocol.limits import CELL_BYTES
+from envwire.protocol.limits import INFO_BUFFER_BYTES, STATE_BUFFER_BYTES
 from envwire.protocol.messages import MAILBOX_TASKS_PER_ENV
-from envwire.steppath.tasks import TaskForm
+from envwire.steppath.stacking import Stacking
+from envwire.steppath.tasks import TaskFormat
 
-# An env's stage. At PLAYED its row is whole, and its history may be half written.
-POSTED, PLAYED, UNDELIVERED, DELIVERED = range(4)
-_LINE = 64  # What two processes write lies in different cache lines.
+# How far an env's latest task has got. At PLAYED its row is complete, but its history may be half
+# written. At the last two the task is finished, without or with the observation stacked.
+POSTED, PLAYED, UNSTACKED, STACKED = range(4)
+_LINE = 64  # What different processes write lies in different cache lines.
 
 
-class Desk(ctypes.Structure):
+class QueueHeader(ctypes.Structure):
+    """The counters at the start of the queue."""
+
     _fields_ = (
-        ("posted", c_int64),  # The client's count of tasks.
+        ("posted", c_int64),  # The number of tasks that the client has posted.
         ("_", c_uint8 * (_LINE - 8)),
-        ("asleep", c_int64),  # Whether the worker needs its bell.
-        ("__", c_uint8 * (_LINE - 8)),
+        ("asleep", c_int64),  # Set while the worker sleeps: the client must then wake it.
+        ("busy_ns", c_int64),  # The time that the worker has spent on tasks.
+        ("__", c_uint8 * (_LINE - 16)),
     )
 
 
-class Tally(ctypes.Structure):
-    """All workers of a pool share it. It decides only who wakes the client, never a result."""
+class CompletionCounter(ctypes.Structure):
+    """Shared by all workers of a pool. The one that brings `finished` to `wanted` wakes the client.
 
-    _fields_ = (("finished", c_int64), ("wanted", c_int64))  # Of tasks.
+    Both count tasks. They never decide a result.
+    """
+
+    _fields_ = (("finished", c_int64), ("wanted", c_int64))
 
 
 class Mailbox(ctypes.Structure):
-    """One side's own view of a mailbox."""
+    """Pointers to the parts of a mailbox, and to where its results go from there."""
 
     _fields_ = (
-        ("rows", c_void_p),
-        ("desk", POINTER(Desk)),
+        *((name, c_void_p) for name in ("rows", "infos", "queue")),
+        ("header", POINTER(QueueHeader)),
         ("stages", POINTER(c_uint8)),
-        ("queue", c_void_p),
-        *((name, c_int64) for name in ("envs", "row_bytes", "task_bytes", "capacity")),
-        ("count", c_int64),  # Of the tasks that this side has posted, or taken.
-        ("bell", c_int64),  # The other side's.
-        ("write", c_void_p),
-        # The client's:
-        ("first_slot", c_int64),
-        ("sent", c_int64),  # The id of its last request.
-        ("runs", c_int64),  # That it has not yet counted towards a checkpoint.
+        *((name, c_int64) for name in ("envs", "row_bytes", "info_bytes", "task_bytes")),
+        ("capacity", c_int64),  # The number of tasks that the queue holds.
+        ("first_slot", c_int64),  # The pool's index of the worker's first env.
+        ("stacking", POINTER(Stacking)),
+        ("attachment", c_int64),  # The number of the Attach that `stacking` is from, or 0.
+        ("counter", POINTER(CompletionCounter)),
+        ("client_wakeup_fd", c_int64),
+    )
+
+
+class Channel(ctypes.Structure):
+    """The client's end of one worker's mailbox. The fields from `peer` on are for a remote one."""
+
+    _fields_ = (
+        ("mailbox", Mailbox),
+        ("posted", c_int64),  # The client's own copy of `QueueHeader.posted`.
+        ("batches", c_int64),  # The task batches that are not yet counted towards a checkpoint.
+        ("last_id", c_int64),  # The id of the last request sent to the worker.
+        ("wakeup_fd", c_int64),  # Wakes a local worker.
+        ("peer", c_int64),  # The worker's id at the socket that sends tasks. 0 for a local worker.
+        *(("envelope", c_void_p), ("envelope_bytes", c_int64)),  # The header of a Tasks message.
+        ("payload", c_void_p),  # Room for that message's payload.
+        ("relay_peer", c_int64),  # The worker's id at the socket that receives rows.
+        ("received_bytes", c_int64),  # What the relay has read from the worker so far.
+        ("malformed", c_int64),  # Set by the relay if the worker has sent garbage.
     )
 
 
 class Dispatch(ctypes.Structure):
-    """The client's view of all of them. Arrays go by slot."""
+    """What the client's generated code knows of all workers. Arrays are indexed by slot."""
 
     _fields_ = (
-        ("mailboxes", POINTER(Mailbox)),
-        ("tally", POINTER(Tally)),
-        *((name, POINTER(c_int64)) for name in ("worker_of", "tickets")),
-        ("delivered", POINTER(c_uint8)),
-        *((name, c_void_p) for name in ("tasks", "latest")),
-        *((name, c_int64) for name in ("task_bytes", "head_bytes", "attachment")),
+        ("channels", POINTER(POINTER(Channel))),
+        ("counter", POINTER(CompletionCounter)),
+        ("tickets", POINTER(c_int64)),  # See `client/transport/mailboxes.py`.
+        ("stacked", POINTER(c_uint8)),  # Whether the latest observation is already stacked.
+        # Each env's latest task, and the row and the info buffer that were collected for it.
+        *((name, c_void_p) for name in ("tasks", "rows", "infos")),
+        ("task_bytes", c_int64),
+        ("head_bytes", c_int64),  # The bytes of a row that come before the observation.
+        ("attachment", c_int64),  # The number of the Attach that is valid now, or 0.
+        *((name, c_void_p) for name in ("zmq_send", "zmq_errno")),
     )
 
 
-def memory_bytes(row_bytes: int, envs: int, form: TaskForm) -> int:
-    cells = envs * CELL_BYTES if form.frames else 0
-    return _starts(row_bytes, envs)[-1] + MAILBOX_TASKS_PER_ENV * envs * form.size + cells
+def bitmap_bytes(size: Any) -> Any:
+    """Return the size of a delta's bitmap, which has a bit for each 8 of `size` bytes."""
+    return (size + 511) // 512 * 8
 
 
-def lay_out(
-    mailbox: Mailbox, memory: Any, row_bytes: int, envs: int, form: TaskForm, bell: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Point `mailbox` into memory. Return stages, queue and cells, which keep it mapped."""
-    raw = np.frombuffer(memory, np.uint8, memory_bytes(row_bytes, envs, form))
-    desk, stages, queue = (raw[start:] for start in _starts(row_bytes, envs))
-    mailbox.rows, mailbox.queue = raw.ctypes.data, queue.ctypes.data
-    mailbox.desk = ctypes.cast(desk.ctypes.data, POINTER(Desk))
-    mailbox.stages = ctypes.cast(stages.ctypes.data, POINTER(c_uint8))
-    mailbox.envs, mailbox.row_bytes, mailbox.task_bytes = envs, row_bytes, form.size
-    mailbox.capacity, mailbox.count, mailbox.runs = MAILBOX_TASKS_PER_ENV * envs, 0, 0
-    mailbox.bell, mailbox.write = bell, ctypes.cast(ctypes.CDLL(None).write, ctypes.c_void_p).value
-    queue, cells = np.split(queue, [mailbox.capacity * form.size])
-    return stages[:envs], queue.reshape(-1, form.size), cells.reshape(-1, CELL_BYTES)
+class MailboxMemory:
+    """The layout of a mailbox, and after `place`, views of its parts.
 
+    Only Atari envs have state buffers, and only other envs have info buffers.
 
-def _starts(row_bytes: int, envs: int) -> tuple[int, int, int]:
-    desk = row_bytes * envs + -row_bytes * envs % _LINE
-    stages = desk + ctypes.sizeof(Desk)
-    return desk, stages, stages + envs + -envs % _LINE
+    Attributes:
+        size: The bytes of the whole mailbox.
+    """
+
+    def __init__(self, envs: int, row_bytes: int, tasks: TaskFormat) -> None:
+        self._shapes = [
+            (envs, row_bytes),
+            (1, ctypes.sizeof(QueueHeader)),
+            (1, envs),
+            (MAILBOX_TASKS_PER_ENV * envs, tasks.size),
+            (envs, 0 if tasks.frames else INFO_BUFFER_BYTES),
+            (envs, STATE_BUFFER_BYTES if tasks.frames else 0),
+        ]
+        sizes = (count * width + -count * width % _LINE for count, width in self._shapes)
+        *self._starts, self.size = itertools.accumulate(sizes, initial=0)
+
+    def place(self, memory: Any, mailbox: Mailbox) -> None:
+        """Create the views of `memory`, and point `mailbox` at it. The views keep it mapped."""
+        self.rows, header, (self.stages,), self.queue, self.infos, self.states = (
+            np.ndarray(shape, np.uint8, memory, start)
+            for shape, start in zip(self._shapes, self._starts, strict=True)
+        )
+        for name in ("rows", "infos", "queue"):
+            setattr(mailbox, name, getattr(self, name).ctypes.data)
+        mailbox.header = ctypes.cast(header.ctypes.data, POINTER(QueueHeader))
+        mailbox.stages = ctypes.cast(self.stages.ctypes.data, POINTER(c_uint8))
+        mailbox.envs, mailbox.row_bytes = self.rows.shape
+        mailbox.capacity, mailbox.task_bytes = self.queue.shape
+        mailbox.info_bytes = self.infos.shape[1]

@@ -1,31 +1,36 @@
-"""Where an observation goes from its row: into its env's history, and stacked into a batch.
+"""Where an observation goes from its row: to its env's history, and from there to a batch.
 
-An env that is no console has a history of one frame. `shared_code` does the copying.
+The history is a circular buffer of an env's latest frames. Only Atari envs keep more than one.
+`shared_code` does the copying.
 """
 
 from __future__ import annotations
 
 import ctypes
 from ctypes import POINTER, c_int64, c_void_p
+from typing import Any
 
 import numpy as np
 
-from envwire.protocol import checks, limits
+from envwire.protocol import checks, limits, ragged
 from envwire.protocol import messages as m
 from envwire.protocol.errors import UsageError
+from envwire.protocol.rows import observation_bytes
 
 MAX_DEPTH = 64
 
 
 class Leaf(ctypes.Structure):
-    """One array of an observation: where it begins in a row, in the history and in a batch."""
+    """One array of an observation: its size, and its offset in a row, the history and a batch."""
 
     _fields_ = tuple(
-        (name, c_int64) for name in ("frame_bytes", "in_row", "in_history", "in_batch")
+        (name, c_int64) for name in ("frame_bytes", "in_row", "in_history", "in_batch", "is_ragged")
     )
 
 
 class Stacking(ctypes.Structure):
+    """An Attach request, with the addresses at which this process has mapped its two files."""
+
     _fields_ = (
         ("leaves", POINTER(Leaf)),
         *((name, c_int64) for name in ("leaf_count", "depth", "zero_padded")),
@@ -35,16 +40,14 @@ class Stacking(ctypes.Structure):
     )
 
 
-def observation_bytes(row: np.dtype[np.void]) -> list[tuple[int, int]]:
-    """Return the size and the offset of each leaf of a row's observation."""
-    fields = (row.fields or {}).items()
-    return [(dtype.itemsize, at) for name, (dtype, at, *_) in fields if name.startswith("obs")]
-
-
 def stacking_for(
-    plan: m.Attach, row: np.dtype[np.void], envs: int, history: np.ndarray, ring: np.ndarray
+    plan: m.Attach, row: np.dtype[np.void], envs: int, history: Any, ring: Any
 ) -> Stacking:
-    """Refuse a plan by which `envs` rows would be written outside these bytes."""
+    """Return the structure for the buffers `history` and `ring`, which it keeps mapped.
+
+    Raises UsageError if the observations of `envs` envs would be written outside those buffers.
+    """
+    history, ring = np.frombuffer(history, np.uint8), np.frombuffer(ring, np.uint8)
     frames = observation_bytes(row)
     depth = checks.integer("depth", plan.depth, 1, MAX_DEPTH)
     slots = checks.integer("first_slot", plan.first_slot, 0, limits.MAX_ENVS_PER_POOL) + envs
@@ -58,7 +61,8 @@ def stacking_for(
         in_history, in_batch = plan.in_history[index], plan.in_batch[index]
         checks.integer("in_history", in_history, 0, len(history) - slots * depth * size)
         checks.integer("in_batch", in_batch, 0, plan.batch_bytes - plan.batch_rows * depth * size)
-        leaves[index] = Leaf(size, in_row, in_history, in_batch)
+        is_ragged = index in (plan.ragged or ()) and depth == 1 and size >= ragged.MIN_BYTES
+        leaves[index] = Leaf(size, in_row, in_history, in_batch, is_ragged)
     stacking = Stacking(
         *(leaves, len(leaves), depth, plan.zero_padded, history.ctypes.data, ring.ctypes.data),
         *(plan.batch_bytes, len(ring) // plan.batch_bytes, plan.batch_rows),

@@ -22,7 +22,7 @@ from envwire.system import meters
 
 # The time between checks: normally, and while a backlog is building up.
 _INTERVAL_S, _ALERT_INTERVAL_S = 0.1, 0.01
-_FRAME_OVERHEAD = 64  # An upper bound on the bytes that framing and encryption add to a frame.
+FRAME_OVERHEAD = 64  # An upper bound on the bytes that framing and encryption add to a frame.
 _TRIM_BYTES = 4 << 20  # When the backlog falls by this much, its memory is returned to the system.
 # SO_LINGER with a timeout of zero closes with a TCP reset. Without a reset, a sender that is
 # blocked on a full buffer would wait for ever.
@@ -66,7 +66,7 @@ class BacklogLimiter:
 
     def note_read(self, descriptor: int, size: int) -> None:
         """Record that the socket's owner has read a frame of `size` bytes from this connection."""
-        self._read[descriptor] = self._read.get(descriptor, 0) + size + _FRAME_OVERHEAD
+        self._read[descriptor] = self._read.get(descriptor, 0) + size + FRAME_OVERHEAD
 
     def close(self) -> None:
         self._closed.set()

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from envwire.atari.games import roms
+from envwire.client.engine.engine import Engine
 from envwire.client.state.settings import PoolSettings
-from envwire.client.stepping.engine import Engine
 from envwire.client.transport import faults
 from envwire.client.transport.servers import ServerConnection
 from envwire.client.transport.worker_handle import WorkerHandle
@@ -88,19 +88,20 @@ class _DaemonEnv:
         server = ServerConnection(address, keys, settings.connect_timeout_s)
         cleanup.callback(server.close)
         worker = WorkerHandle(server, request, settings.step_timeout_s)
-        self._engine = Engine([worker], settings, None)
+        self._engine = Engine([worker], settings)
         cleanup.callback(self._engine.close)
+        self._engine.open()
         self._engine.start()
         (self.description,), self.rows = self._engine.envs, self._engine.latest_rows
 
     def ask(self, request: m.EnvRequest) -> Any:
         engine = self._engine
-        results = engine.ask([0], lambda *_: request)
+        answers, failed = engine.ask([0], lambda *_: request)
         for notice in engine.recovery.take_notices():
             print(f"envwire: {notice}", file=sys.stderr)
-        if results.faults:
-            raise faults.as_error(results.faults, engine.names)
-        return results.answers.get(0)
+        if failed:
+            raise faults.as_error(failed, engine.names)
+        return answers.get(0)
 
 
 class ThrustEnv:

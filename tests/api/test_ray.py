@@ -35,22 +35,27 @@ def test_the_bytes_equal_a_local_runs_through_kills_and_a_removed_node(found, ma
     assert found["on ray"] == digest([pool.reset(), *(play(pool, a) for a in two_nodes.ACTIONS)])
 
 
-def test_each_node_gets_one_server_and_a_worker_for_each_reserved_cpu(found):
+def test_each_node_gets_one_server_and_a_thread_for_each_reserved_cpu(found):
     assert found["start"]["on second"] == [True, True, False]
-    assert [worker["envs"] for worker in found["workers"]] == [1, 1, 1]
+    assert [(each["envs"], each["threads"]) for each in found["workers"]] == [(2, 2), (1, 1)]
     addresses = {worker["address"] for worker in found["workers"]}
     assert [address.rpartition(":")[0] for address in addresses] == ["tcp://127.0.0.1"] * 2
 
 
 def test_a_killed_server_or_actor_is_restarted_on_its_node(found):
-    for stage, recoveries in [("server killed", 2), ("actor killed", 4)]:
+    for stage, recoveries in [("server killed", 1), ("actor killed", 2)]:
         assert found[stage]["on second"] == [True, True, False]
         assert found[stage]["recoveries"] == recoveries
 
 
 def test_the_envs_of_a_removed_node_move_to_the_other(found):
     assert found["node removed"]["on second"] == [False] * 3
-    assert found["node removed"]["recoveries"] == 6
+    assert found["node removed"]["recoveries"] == 3
+
+
+def test_a_node_that_replaces_a_lost_one_or_joins_takes_its_share(found):
+    assert found["node added"]["on second"] == [True, True, False]
+    assert found["grown"] == [2, 3, True]
 
 
 def test_each_actor_has_a_fresh_key_and_admits_no_stranger(found):
@@ -60,7 +65,7 @@ def test_each_actor_has_a_fresh_key_and_admits_no_stranger(found):
 
 def test_cpus_are_reserved_until_the_pool_closes(found):
     assert "has a free CPU" in found["full"]
-    assert (found["free after the example"], found["free after close"]) == (3, 1)
+    assert (found["free after the example"], found["free after close"]) == (3, 3)
     assert found["left running"] == []
 
 

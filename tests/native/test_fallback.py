@@ -68,7 +68,8 @@ def test_only_the_daemon_lacks_executable_memory(forbid, bind, usual_sums, tmp_p
     assert sums == usual_sums
     assert "run on ALE" in line
     assert "this process" not in line
-    assert config["machine_code"] == USED
+    assert (config["machine_code"], config["stepper"]) == (UNUSED, "reference")
+    assert "executable memory" in config["stepper_reason"]
     assert all(is_forbidden(worker["machine_code"]) for worker in config["workers"])
 
 
@@ -109,7 +110,7 @@ def test_switching_machine_code_off_is_shown_but_not_logged(monkeypatch, caplog)
         ("pong", {"emulator": "ale", "preprocess_at": "client"}, "ale", USED, UNUSED),
         ("mock", {"obs_type": "ram", "preprocess_at": "client"}, None, UNUSED, UNUSED),
         ("CartPole-v1", {}, None, USED, USED),
-        ("CartPole-v1", {"transport": "zmq"}, None, USED, UNUSED),
+        ("CartPole-v1", {"transport": "zmq"}, None, USED, USED),
     ],
 )
 def test_config_shows_what_runs(make, env, options, emulator, client, worker):
@@ -119,10 +120,9 @@ def test_config_shows_what_runs(make, env, options, emulator, client, worker):
 
 
 def test_a_bug_in_a_code_generator_raises(make, monkeypatch):
-    pool = make("mock", 1)
     monkeypatch.setitem(sys.modules, "envwire.client.preprocessing.compiled_pipeline", None)
     with pytest.raises(ImportError, match="compiled_pipeline"):
-        pool.reset(), pool.step([0])
+        make("mock", 1)
 
 
 def test_a_bug_in_the_pixel_kernel_raises(ipc):

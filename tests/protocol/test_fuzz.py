@@ -181,24 +181,39 @@ def test_snapshot_reader_and_restore_use_or_refuse_every_input(make):
 
 
 @contextlib.contextmanager
-def relay(address, alter, override):
-    """Stand in front of a peer, and pass each of its replies through `alter`."""
-    stop = threading.Event()
+def proxy(address, alter, override, alter_rows=lambda frame: frame):
+    """Stand in front of a peer. Its replies pass through `alter`, and row frames `alter_rows`."""
+    stop, asked, backs = threading.Event(), {}, {}
     with zmq.Context() as context, context.socket(zmq.ROUTER) as front:
-        front.linger = 0
+        context.linger = front.linger = 0
         port = front.bind_to_random_port("tcp://127.0.0.1")
 
+        def forward(peer, header, *payload):
+            if peer not in backs:
+                if len(backs) > 8:
+                    backs.pop(next(iter(backs))).close()
+                backs[peer] = context.socket(zmq.DEALER)
+                backs[peer].connect(address)
+            request = plain([header, *payload]) | override
+            asked[request["id"]] = request["type"]
+            backs[peer].send_multipart([values.pack(request)[0], *payload])
+
+        def answer(peer, frames):
+            if b"type" not in frames[0][:8]:
+                return front.send_multipart([peer, alter_rows(frames[0])])
+            reply = plain(frames)
+            front.send_multipart([peer, *values.pack(alter(asked[reply["id"]], reply))])
+
         def run():
-            with context.socket(zmq.DEALER) as back:
-                back.linger = 0
-                back.connect(address)
-                while not stop.is_set():
-                    if front.poll(50):
-                        peer, *frames = front.recv_multipart()
-                        request = plain(frames) | override
-                        back.send_multipart(values.pack(request))
-                        reply = alter(request["type"], plain(back.recv_multipart()))
-                        front.send_multipart([peer, *values.pack(reply)])
+            while not stop.is_set():
+                ready = zmq.select([front, *backs.values()], [], [], 0.05)[0]
+                for peer, back in backs.items():
+                    if back in ready:
+                        answer(peer, back.recv_multipart())
+                if front in ready:
+                    forward(*front.recv_multipart())
+            for back in backs.values():
+                back.close()
 
         thread = threading.Thread(target=run, daemon=True)
         thread.start()
@@ -229,7 +244,7 @@ def test_client_uses_or_refuses_whatever_a_peer_answers(env, tcp):
         peer, override = contextlib.nullcontext(tcp), {}
     else:  # Under one token the worker takes each new pool, however the last one ended.
         peer, override = worker_thread(env, bind=LOOPBACK), {"token": b"relay"}
-    with peer as behind, relay(behind, alter, override) as address:
+    with peer as behind, proxy(behind, alter, override) as address:
         use(address)
         lies = [(asked, path) for asked in sound for path in places(sound[asked])]
         lies = [(asked, path) for asked, path in lies if len(path) < 3 or path[0] != "fields"]
@@ -243,3 +258,27 @@ def test_client_uses_or_refuses_whatever_a_peer_answers(env, tcp):
                 escaped[repr(lie)] = error
     assert len(lies) > 20
     assert escaped == {}
+
+
+@pytest.mark.parametrize("env", ["mock", "Taxi-v4"])
+def test_client_uses_or_refuses_any_row_frame(env):
+    random, outcomes = np.random.default_rng(0), set()
+
+    def damaged(frame):
+        words = np.frombuffer(frame, np.int64).copy()
+        words[random.integers(1, min(len(words), 24))] = random.choice([-1, 1, 2**40, 2**62, 3])
+        return [words.tobytes(), frame[:-8], frame[:-3], frame + bytes(8), b""][random.integers(5)]
+
+    options = {"on_fault": "raise", "step_timeout_s": 1}
+    with (
+        worker_thread(env, bind=LOOPBACK) as behind,
+        proxy(behind, lambda _, reply: reply, {"token": b"relay"}, damaged) as address,
+    ):
+        for _ in range(30):
+            with envwire.make(None, 2, address=address, **options) as pool:
+                pool.reset(seed=0)
+                try:
+                    outcomes.add(len(pool.step([0, 0])[1]))
+                except envwire.WorkerError as error:
+                    outcomes.add("malformed row frame" in str(error))
+    assert {2, True} <= outcomes

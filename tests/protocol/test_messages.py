@@ -25,7 +25,7 @@ MESSAGES = {
             "illegal_action",
             "deltas",
             "emulator",
-            *("mailbox", "conventions", "objects"),
+            *("mailbox", "conventions", "objects", "threads"),
         ],
     ),
     "Opened": (
@@ -39,16 +39,17 @@ MESSAGES = {
             "seats",
             "action_meta_size",
             "seat_names",
-            *("mailbox", "branches", "traits", "checkpoints"),
+            *("mailbox", "branches", "threads", "traits", "checkpoints"),
             *("emulator", "machine_code", "fallback_reason"),
         ],
     ),
-    "Share": (m.Share, ["mailbox", "frames"]),
+    "Share": (m.Share, ["mailbox", "frames", "remote"]),
+    "Tasks": (m.Tasks, []),
     "Attach": (
         m.Attach,
         [
             *("number", "first_slot", "depth", "zero_padded"),
-            *("in_history", "in_batch", "batch_bytes", "batch_rows"),
+            *("in_history", "in_batch", "batch_bytes", "batch_rows", "ragged"),
         ],
     ),
     "Branch": (
@@ -86,7 +87,7 @@ RECORDS = {
     m.AtariInfo: ["screen_size", "actions", "action_meanings", "rgb_palette", "gray_palette"],
     m.Description: ["name", "identity", "console", "metadata"],
     m.Failure: ["env", "code", "message", "traceback"],
-    m.Order: ["envs", "generation", "game", "reduces", "mailbox", "checkpoint"],
+    m.Order: ["envs", "generation", "game", "reduces", "threads", "mailbox", "checkpoint"],
     m.Lease: ["worker", "pid", "path", "port", "resumed"],
 }
 FRAMES = [

@@ -5,31 +5,20 @@ from envwire.protocol.errors import ProtocolError
 from envwire.steppath.deltas import Deltas
 
 
-@pytest.fixture(params=["compiled", "numpy"])
-def either_path(request, monkeypatch):
-    monkeypatch.setenv("ENVWIRE_NO_COMPILE", "1" if request.param == "numpy" else "")
-
-
 @pytest.mark.parametrize("row_bytes", [8, 64, 88, 1000])
-def test_changes_rebuild_the_rows_of_any_envs_and_are_those_of_numpy(row_bytes, monkeypatch):
+def test_changes_rebuild_the_rows_of_any_envs(row_bytes):
     random, rows, forms = np.random.default_rng(0), np.zeros((3, row_bytes), np.uint8), set()
-    compiled = Deltas(3, row_bytes), Deltas(3, row_bytes)
-    monkeypatch.setenv("ENVWIRE_NO_COMPILE", "1")
-    plain = Deltas(3, row_bytes), Deltas(3, row_bytes)
+    sender, reader = Deltas(3, row_bytes), Deltas(3, row_bytes)
     for _ in range(100):
         envs = np.flatnonzero(random.integers(1, 8) & np.array([1, 2, 4])).tolist()
         rows[envs] += random.random((len(envs), row_bytes)) < random.choice([0, 0.02, 1])
-        sent = []
-        for sender, reader in (compiled, plain):
-            changes = sender.changes(envs, rows[envs])
-            sender.keep(envs, rows[envs])
-            sent.append(changes and [each.tolist() for each in changes])
-            if changes is None:
-                reader.keep(envs, rows[envs])
-            else:
-                assert reader.apply(envs, changes).tolist() == rows[envs].tolist()
-        assert sent[0] == sent[1]
-        forms.add(sent[0] is None)
+        changes = sender.changes(envs, rows[envs])
+        sender.keep(envs, rows[envs])
+        if changes is None:
+            reader.keep(envs, rows[envs])
+        else:
+            assert reader.apply(envs, changes).tolist() == rows[envs].tolist()
+        forms.add(changes is None)
     assert forms == {True, False}
 
 
@@ -44,6 +33,6 @@ def test_changes_rebuild_the_rows_of_any_envs_and_are_those_of_numpy(row_bytes, 
         [np.ones(0, "u1"), np.ones(0, "u8")],
     ],
 )
-def test_changes_that_do_not_fit_are_refused(changes, either_path):
+def test_changes_that_do_not_fit_are_refused(changes):
     with pytest.raises(ProtocolError, match="hanges"):
         Deltas(1, 64).apply([0], changes)

@@ -16,7 +16,8 @@ MODULES = (
     "atari.pixels.kernel",
     "client.preprocessing.compiled_pipeline",
     "steppath.client_code",
-    "steppath.deltas_code",
+    "native.threads",
+    "steppath.relay_code",
     "steppath.worker_code",
 )
 APPLE_SILICON = ("arm64-apple-darwin24.0.0", "apple-m1", "")

@@ -255,3 +255,60 @@ class Slow(Walk):
     def step(self, action):
         time.sleep(0.015)
         return super().step(action)
+
+
+class Echo(gymnasium.Env):
+    """Takes and returns text."""
+
+    observation_space = action_space = spaces.Text(9, min_length=0)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return "", {}
+
+    def step(self, action):
+        return action, 0.0, False, False, {}
+
+
+class Chatty(Echo):
+    """Shows texts of changing lengths."""
+
+    observation_space, action_space = spaces.Text(3000, min_length=0), spaces.Discrete(2)
+
+    def step(self, action):
+        length = self.np_random.choice([0, 3, 40, 2500])
+        return "ab"[action] * length, 0.0, self.np_random.random() < 0.1, False, {}
+
+
+INFO_KINDS = {
+    "none": lambda n: {},
+    "numbers": lambda n: {
+        "x": n / 3,
+        "n": n,
+        "odd": n % 2 == 1,
+        "f": np.float32(n),
+        "u": np.uint8(n),
+    },
+    "arrays": lambda n: {"x": np.float64(n), "v": np.full((2, 3), n, "i2"), "z": np.array(n)},
+    "other types": lambda n: {"n": n / 2, "v": np.full((2, 3), n / 2), "flag": np.bool_(n % 2)},
+    "nested": lambda n: {"x": 1.5, "episode": {"r": n / 7, "l": n}, "name": f"level {n}"},
+    "large": lambda n: {"map": np.full(900, n), "x": 0.5},
+}
+
+
+class Informative(gymnasium.Env):
+    """Returns infos of these `INFO_KINDS`, and changes the kind now and then."""
+
+    observation_space = action_space = spaces.Discrete(2)
+
+    def __init__(self, kinds):
+        self.kinds = kinds
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.kind = self.np_random.choice(self.kinds)
+        return 0, INFO_KINDS[self.kind](0) if seed is None else {}
+
+    def step(self, action):
+        number = int(self.np_random.integers(100))
+        return 0, 0.0, number < 15, False, INFO_KINDS[self.kind](number)

@@ -15,30 +15,10 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+from link_delay import ADDRESS, ALL_ETHERNET, far_host, ip
 
 import envwire
 from envwire.server.keygen import write_key_pair
-
-ADDRESS = "tcp://10.9.0.2:5555"
-ALL_ETHERNET = 3
-
-
-def ip(words, host=()):
-    subprocess.run([*host, "ip", *words.split()], check=True)
-
-
-@contextlib.contextmanager
-def far_host():
-    """Yield the words that run a command there."""
-    holding = ["unshare", "--net", "sh", "-c", "echo; exec cat"]
-    with subprocess.Popen(holding, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
-        holder.stdout.readline()
-        far = ["nsenter", f"--net=/proc/{holder.pid}/ns/net"]
-        ip(f"link add near type veth peer name far netns {holder.pid}")
-        for name, number, host in (("near", 1, ()), ("far", 2, far)):
-            ip(f"address add 10.9.0.{number}/24 dev {name}", host)
-            ip(f"link set {name} up", host)
-        yield far
 
 
 def play(disturb=lambda step: None, **options):

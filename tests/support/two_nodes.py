@@ -4,12 +4,14 @@ It needs a network namespace with nothing but loopback, and refuses to start in 
 """
 
 import json
+import math
 import os
 import re
 import signal
 import socket
 import subprocess
 import sys
+import time
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -20,6 +22,7 @@ from helpers import ROOT, digest, play, wait_until
 
 import envwire
 import envwire.ray
+from envwire.client.engine import balancer
 from envwire.client.inspection import workers_of
 
 SETTINGS = {
@@ -39,7 +42,7 @@ NODE = {
     "resources": {"TPU": 0},  # Ray asks a cloud's metadata server about any TPU that it finds.
     "object_store_memory": 80 << 20,
 }
-ACTIONS = np.random.default_rng(0).integers(4, size=(4, 50, 3))
+ACTIONS = np.random.default_rng(0).integers(4, size=(5, 50, 3))
 
 
 def start_cluster(folder):
@@ -65,6 +68,23 @@ def refusal(call, *arguments, **options):
         call(*arguments, **options).close()
     except envwire.Error as error:
         return f"{type(error).__name__}: {error}"
+
+
+def grow(cluster):
+    """Add a node while a pool runs. Return its hosts before and after, and whether it is exact."""
+    with (
+        envwire.ray.make("mock", 8, seed=0, envs_per_worker="auto") as pool,
+        envwire.make("mock", 8, seed=0, envs_per_worker=8) as calm,
+    ):
+        seen = [[each.reset()] for each in (pool, calm)]
+        cluster.add_node(num_cpus=1, **NODE)
+        deadline, hosts = time.monotonic() + 60, [2]
+        while hosts[-1] < 3 and time.monotonic() < deadline:
+            for results, each in zip(seen, (pool, calm), strict=True):
+                results.append(digest(each.step(np.ones(8, int))))
+            hosts.append(len({worker["address"] for worker in pool.config["workers"]}))
+            time.sleep(0.05)
+    return hosts[1], hosts[-1], digest(seen[0]) == digest(seen[1])
 
 
 def main(folder):
@@ -110,14 +130,25 @@ def main(folder):
     wait_until(lambda: not is_running(pids[0]))
     run("node removed")
 
+    raylet = cluster.add_node(num_cpus=2, **NODE).all_processes["raylet"][0].process.pid
+    snapshots, deadline = pool.clone_state(), time.monotonic() + 90
+    while raylet not in ancestors(pool.worker_pids[0]) and time.monotonic() < deadline:
+        play(pool, ACTIONS[0])
+        time.sleep(0.1)
+    pool.restore_state(snapshots)
+    run("node added")
+
     pids = [*pool.worker_pids, servers[-1].welcome.pid]
     pool.close()
     found["left running"] = [pid for pid in pids if is_running(pid)]
     found["free after close"] = ray.available_resources().get("CPU")
+    found["grown"] = grow(cluster)
     found["on ray"] = digest(seen)
     Path(folder, "found.json").write_text(json.dumps(found))
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", envwire.FaultWarning)
+    balancer.REVIEW_S, balancer._LEAST_GAIN = 0.3, math.inf  # Only hosts matter here.
+    balancer._PAUSE_PER_MOVE = 0
     main(sys.argv[1])

@@ -70,7 +70,7 @@ def test_a_kept_result_holds_only_its_own_batch(make, forks):
     pool.reset()
     trajectory = [pool.step(actions)[0] for actions in random_actions(pool, 12)]
     kept, expected, batch_bytes = trajectory[5][0], trajectory[5][0].copy(), trajectory[5].nbytes
-    with open(os.dup(pool._core.episodes.quick.delivery.ring().pages.descriptor)) as file:
+    with open(os.dup(pool._core.stepper.memory.ring().pages.descriptor)) as file:
         assert os.fstat(file.fileno()).st_blocks * 512 >= 12 * batch_bytes
         if forks:
             fork()

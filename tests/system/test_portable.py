@@ -1,4 +1,4 @@
-"""The twin for systems other than Linux. `make portable` runs more of the tests on it."""
+"""The back end for systems other than Linux. `make portable` runs more of the tests on it."""
 
 import inspect
 import os
@@ -26,7 +26,7 @@ warnings.simplefilter("ignore", envwire.FaultWarning)
 pool = envwire.make("breakout", 3, seed=0, envs_per_worker=2)
 actions = random_actions(pool, 200)
 results = [pool.reset(), *play(pool, actions[:100])]
-assert pool._core.engine.may_post()
+assert pool.config["stepper"] == "compiled"
 os.kill(pool.worker_pids[0], signal.SIGKILL)
 results += play(pool, actions[100:])
 print(digest(results), *pool.worker_pids, flush=True)

@@ -86,14 +86,6 @@ def check_prologue(prologue: np.ndarray, count: int) -> None:
     _frame_codes([prologue], count, may_be_empty=True)
 
 
-def checked_codes(arrays: list[np.ndarray], count: int) -> np.ndarray:
-    """Validate a Step's ALE codes, and return them as one array (envs, frames), still padded."""
-    # Only padded or invalid codes need the slower check.
-    if _rows_of_codes(arrays, count)[0].translate(None, _CODES):
-        _frame_codes(arrays, count)
-    return np.ascontiguousarray(arrays[0])
-
-
 def _rows_of_codes(arrays: list[np.ndarray], count: int) -> tuple[bytes, int]:
     """Check the dtype and shape. Return the bytes of all rows, and the width of a row."""
     codes = arrays[0] if len(arrays) == 1 else np.empty(0)

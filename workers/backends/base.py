@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import gymnasium
 import numpy as np
@@ -14,6 +14,9 @@ from envwire.protocol.messages import Description, Reset
 from envwire.protocol.rows import Rows
 from envwire.workers.backends.formats import Format
 from envwire.workers.backends.permissions import Permissions
+
+if TYPE_CHECKING:
+    from envwire.native.threads import Job, ThreadPool
 
 Info = dict[Any, Any]
 
@@ -77,18 +80,26 @@ class CloneableEnv(gymnasium.Env[Any, Any], abc.ABC):
 
 
 class BatchedBackend(abc.ABC):
-    """Operates on many of a worker's envs in one call of compiled code.
+    """Operates on many of a worker's envs in generated code, on all of the worker's threads.
 
-    `envs` holds their indices as uint16, and `buffers[indices[i]]` is the state buffer for
+    `envs` holds distinct indices as uint16, and `buffers[indices[i]]` is the state buffer for
     `envs[i]`.
+
+    Attributes:
+        running: For each env, the address of a bool that says whether it may be stepped.
     """
 
-    @abc.abstractmethod
-    def stepper(self, envs: np.ndarray, codes: np.ndarray) -> Callable[[int], int | None]:
-        """Return a function `step(count)`, which steps the first `count` of `envs` by `codes`.
+    running: np.ndarray
 
-        `step` reads both arrays each time it is called, writes the envs' rows, and returns None. If
-        one of the envs has no running episode, `step` changes no env and returns that env's index.
+    @abc.abstractmethod
+    def prepare(self) -> ThreadPool:
+        """Get ready for steps, and return the threads that are to run them."""
+
+    @abc.abstractmethod
+    def step_job(self, actions: list[np.ndarray]) -> Job:
+        """Return a job that steps running envs, and writes their rows.
+
+        `actions` are a Step's arrays, which may be strided. Each run of the job reads them anew.
         """
 
     @abc.abstractmethod
@@ -160,7 +171,9 @@ class Backend(abc.ABC):
     def publish(self) -> None:  # noqa: B027
         """Finish writing a step's row. For speed, a Step calls this after stepping all its envs."""
 
-    def batched(self, group: Sequence[Backend]) -> BatchedBackend | None:
+    def batched(
+        self, group: Sequence[Backend], threads: Callable[[], ThreadPool]
+    ) -> BatchedBackend | None:
         """Return a BatchedBackend for `group`, the worker's back ends, or None if unsupported."""
         return None
 

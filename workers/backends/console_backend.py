@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from envwire.atari.console import core
-from envwire.atari.console.board import Env, Steps
+from envwire.atari.console.board import Env, Episode, StateCopies, Steps
 from envwire.atari.console.emulator import ConsoleEmulator
 from envwire.atari.console.translator.background import translator_of
 from envwire.atari.pixels.layout import attach
 from envwire.atari.pixels.reducer import plan_for
+from envwire.native import library
+from envwire.native.threads import Job, ThreadPool
 from envwire.protocol import messages as m
 from envwire.protocol.messages import Open
 from envwire.protocol.rows import AtariRowHeader, Rows, reduction_of
@@ -52,6 +54,8 @@ class CompiledConsoleBackend(AtariBackend):
         env.observation = observation if self._observed else None
         env.rams[0] = None if self._observed else observation
         env.rams[1] = self._row["ram"].ctypes.data if "ram" in self._row else None
+        if "strength" in self._row:
+            env.strength = self._row["strength"].ctypes.data_as(ctypes.POINTER(ctypes.c_float))
 
     def step(self, action: Any) -> None:
         codes, strengths = self._split(action)
@@ -64,10 +68,12 @@ class CompiledConsoleBackend(AtariBackend):
     def publish(self) -> None:
         pass  # `step` has already written the row.
 
-    def batched(self, group: Sequence[Backend]) -> BatchedBackend | None:
+    def batched(
+        self, group: Sequence[Backend], threads: Callable[[], ThreadPool]
+    ) -> BatchedBackend | None:
         backends = [each for each in group if isinstance(each, CompiledConsoleBackend)]
-        needs_python = self._shows_screen or m.STRENGTHS in self._conventions
-        return None if len(backends) < len(group) or needs_python else _BatchedConsoles(backends)
+        needs_python = self._shows_screen or len(backends) < len(group)
+        return None if needs_python else _BatchedConsoles(backends, threads())
 
     def restore_without_observation(self, state: bytes, seed: int | None) -> None:
         self._load(state)
@@ -92,36 +98,49 @@ class CompiledConsoleBackend(AtariBackend):
 
 
 class _BatchedConsoles(BatchedBackend):
-    """Passes a table of all envs' addresses to `core`, which loops over them."""
+    """Runs the jobs of the console's `core` on a table of all envs."""
 
-    def __init__(self, backends: list[CompiledConsoleBackend]) -> None:
-        self._count = len(backends)
-        self._table = np.array([each._address for each in backends], np.uintp)
+    def __init__(self, backends: list[CompiledConsoleBackend], threads: ThreadPool) -> None:
+        self._threads, self._backends = threads, backends
+        self._envs = (ctypes.POINTER(Env) * len(backends))(
+            *(ctypes.pointer(each._env) for each in backends)
+        )
+        flags = [ctypes.addressof(each._episode) + Episode.running.offset for each in backends]
+        self.running = np.array(flags, np.uintp)
         self._translators = list({each._translator for each in backends})
+        self._indices, self._done = np.zeros(len(flags), np.int64), np.zeros(len(flags), np.bool_)
+        self._copies = copies = StateCopies(self._envs)
+        copies.indices = np.ctypeslib.as_ctypes(self._indices)
+        copies.done = np.ctypeslib.as_ctypes(self._done)
+        self._load, self._save = (_job(each, copies) for each in (core.load_job, core.save_job))
 
-    def stepper(self, envs: np.ndarray, codes: np.ndarray) -> Callable[[int], int | None]:
-        table, total, translators = self._table, self._count, self._translators
-        strides = envs.strides[0], codes.strides[0], codes.shape[1]
-        steps = Steps(envs.ctypes.data, codes.ctypes.data, *strides)
+    def prepare(self) -> ThreadPool:
+        for translator in self._translators:
+            if translator.waiting:
+                translator.poll()
+        return self._threads
 
-        def step(count: int) -> int | None:
-            for translator in translators:
-                if translator.waiting:
-                    translator.poll()
-            # `step_all` returns 0, or 1 + the index of an env that has no running episode.
-            idle = core.step_all(table, total, ctypes.addressof(steps), count)
-            return idle - 1 if idle else None
-
-        return step
+    def step_job(self, actions: list[np.ndarray]) -> Job:
+        codes, *strengths = actions
+        steps = Steps(self._envs, codes.ctypes.data)
+        steps.code_stride, steps.width = codes.strides[0], codes.shape[1]
+        for each in strengths:
+            steps.strengths, steps.strength_stride = each.ctypes.data, each.strides[0]
+        return _job(core.step_job, steps)
 
     def restore(self, envs: np.ndarray, buffers: np.ndarray, indices: np.ndarray) -> list[int]:
-        return self._unhandled_by(core.load_all, envs, buffers, indices)
+        return self._unhandled_by(self._load, envs, buffers, indices)
 
     def clone(self, envs: np.ndarray, buffers: np.ndarray, indices: np.ndarray) -> list[int]:
-        return self._unhandled_by(core.save_all, envs, buffers, indices)
+        return self._unhandled_by(self._save, envs, buffers, indices)
 
     def _unhandled_by(
-        self, act: Callable[..., int], envs: np.ndarray, *where: np.ndarray
+        self, job: Job, envs: np.ndarray, buffers: np.ndarray, indices: np.ndarray
     ) -> list[int]:
-        act(self._table, envs, *where, len(envs), done := np.empty(len(envs), np.bool_))
-        return (~done).nonzero()[0].tolist()
+        self._copies.buffers, self._indices[: len(envs)] = buffers.ctypes.data, indices
+        self._threads.run(job, envs)
+        return (~self._done[: len(envs)]).nonzero()[0].tolist()
+
+
+def _job(function: Callable[..., int], context: ctypes.Structure) -> Job:
+    return Job(library.address_of(function), ctypes.addressof(context), context)

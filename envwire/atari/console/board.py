@@ -10,6 +10,7 @@ from ctypes import (
     POINTER,
     Structure,
     c_bool,
+    c_float,
     c_int8,
     c_int32,
     c_int64,
@@ -160,7 +161,7 @@ class Console(Structure):
         # Settings of `frames.play`.
         ("unpooled", c_bool),  # Observe only the last frame, with no max-pooling.
         ("stop_below", c_int64),  # Stop early if 0 < lives < this number.
-        ("turns", POINTER(c_int32)),  # How far each frame turns the paddle; null for PADDLE_TURN.
+        ("strengths", POINTER(c_float)),  # Each frame's share of a paddle's full turn, or null.
         # Results of `frames.play`.
         ("reward", c_int64),
         ("played", c_int64),  # The number of frames.
@@ -194,21 +195,37 @@ class Env(Structure):
         ("frame_bytes", c_int64),  # If not 0, the observation is a reduced frame of this size.
         # If not 0, the observation is two raw screens of this size each.
         ("screen_bytes", c_int64),
+        ("strength", POINTER(c_float)),  # Where a continuous action's strength goes, or null.
         ("digest", c_int64 * 2),  # The ROM's MD5.
         ("stops_at_life", c_bool),  # Whether a step ends early when a life is lost.
     )
 
 
 class Steps(Structure):
-    """The input of `envs.step_all`: two strided arrays, with an entry for each env to step.
+    """The context of `envs.step_job`.
 
-    `envs` holds uint16 env numbers. `codes` holds rows of `width` action codes, one per frame,
-    padded with NO_FRAME.
+    `envs` holds the addresses of all the worker's `Env`s. `codes` is a strided array with a row of
+    `width` action codes for each step, padded with NO_FRAME. `strengths` is null, or has a float32
+    for each of those codes.
     """
 
     _fields_ = (
-        *((name, c_void_p) for name in ("envs", "codes")),
-        *((name, c_int64) for name in ("env_stride", "code_stride", "width")),
+        ("envs", POINTER(POINTER(Env))),
+        *((name, c_void_p) for name in ("codes", "strengths")),
+        *((name, c_int64) for name in ("code_stride", "strength_stride", "width")),
+    )
+
+
+class StateCopies(Structure):
+    """The context of the jobs in `state_buffers`. `indices` and `done` have an entry for each env.
+
+    `indices` says which of the `buffers` to use. `done` is set to false if Python must do the work.
+    """
+
+    _fields_ = (
+        ("envs", POINTER(POINTER(Env))),
+        ("buffers", c_void_p),
+        *(("indices", POINTER(c_int64)), ("done", POINTER(c_bool))),
     )
 
 

@@ -8,24 +8,21 @@ from __future__ import annotations
 
 import functools
 
-import numpy as np
-
 from envwire.atari.console import envs, frames, interpreter, state_buffers
-from envwire.atari.console.board import Console, Env, Steps
+from envwire.atari.console.board import Console, Env, StateCopies, Steps
 from envwire.native import library, sources
 
-_BUFFER_ARGUMENTS = (np.ndarray, np.ndarray, np.ndarray, np.ndarray, int, np.ndarray)
 _EXPORTS: library.Exports = {
     frames.play: (Console, bytes, int, int),
     frames.hold: (Console, int, int, int),
     frames.show: (Console,),
     frames.draw: (Console, int),
     envs.step: (Env, bytes, int),
-    envs.step_all: (np.ndarray, int, Steps, int),
+    envs.step_job: (Steps, int, int),
     envs.report: (Env, int, int, int),
     envs.publish: (Env, int, int, int),
-    state_buffers.load_all: _BUFFER_ARGUMENTS,
-    state_buffers.save_all: _BUFFER_ARGUMENTS,
+    state_buffers.load_job: (StateCopies, int, int),
+    state_buffers.save_job: (StateCopies, int, int),
     frames.begin_stepping: (Console, int),
     interpreter.interpret: (Console, int),
 }
@@ -33,5 +30,5 @@ _EXPORTS: library.Exports = {
 
 write = functools.partial(library.write, _EXPORTS)
 _functions = library.load("console", sources.fingerprint(__name__), _EXPORTS)
-play, hold, show, draw, step, step_all, report, publish, load_all, save_all = _functions[:-2]
+play, hold, show, draw, step, step_job, report, publish, load_job, save_job = _functions[:-2]
 begin_stepping, interpret = _functions[-2:]

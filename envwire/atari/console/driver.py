@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from envwire.atari.console import core, scoring
-from envwire.atari.console.board import PADDLE_TURN, ROW_KEY_BYTES, Board, Console, make_board
+from envwire.atari.console.board import ROW_KEY_BYTES, Board, Console, make_board
 from envwire.atari.console.chips import masks
 from envwire.atari.console.machine import OVER, SCREEN_BYTES, WIDTH, Machine
 from envwire.atari.console.states.state import Screen
@@ -73,12 +73,11 @@ class Driver:
         `strengths` is float32, or None for full turns.
         """
         if strengths is not None:
-            turns = (strengths * PADDLE_TURN).astype(np.int32)
-            self.console.turns = turns.ctypes.data_as(ctypes.POINTER(ctypes.c_int32))
+            self.console.strengths = strengths.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
         try:
             yield
         finally:
-            self.console.turns = None
+            self.console.strengths = None
 
     def hold(self, action: int, frames: int, scored: bool = True) -> None:
         """Play `frames` frames of one action without advancing the frame numbers, as a reset does.

@@ -10,42 +10,28 @@ import functools
 import operator
 import struct
 import zlib
-from ctypes import c_int64, c_uint8, c_uint16, c_uint32, c_void_p
+from ctypes import c_int64, c_uint8, c_uint32
 
 from envwire.atari.console import frames
-from envwire.atari.console.board import Env
 from envwire.atari.console.machine import LIVES, OVER, RAM_BYTES
 from envwire.atari.pixels.code import reduce
-from envwire.native.codegen import loop, ret, subroutine, when
+from envwire.native.codegen import loop, subroutine, when
 from envwire.native.memory import Array, Variables, View, constant_array, memcpy
-from envwire.native.values import DOUBLE, Int, Value, as_int, maximum, minimum, select
+from envwire.native.values import DOUBLE, NULL, Int, Value, as_int, maximum, minimum, select
 from envwire.protocol.messages import NO_FRAME
 
 
-def step_all(envs: Value, total: Value, steps: View, count: Value) -> Int:
-    """Run the first `count` entries of `steps`. `envs` holds the addresses of `total` `Env`s.
-
-    Return 0 on success. If an entry names an env that is unknown or needs a reset, step no env, and
-    return 1 + that env's number.
-    """
-
-    def number_at(position: Value) -> Value:
-        chosen: Value = Array(steps.envs.offset(position * steps.env_stride), c_uint16)[0]
-        return chosen
-
-    def env_at(position: Value) -> View:
-        return View(Array(envs, c_void_p)[number_at(position) % total], Env)
-
-    with loop(0, count) as position:
-        runs = (number_at(position) < total) & (env_at(position).episode[0].running != 0)
-        with when(~runs, likely=False):
-            ret(1 + number_at(position))
-    with loop(0, count) as position:
-        codes, frames = steps.codes.offset(position * steps.code_stride), Variables(count=1)
-        with loop(1, steps.width) as frame:
-            frames.count += as_int(Array(codes, c_uint8)[frame] != NO_FRAME)
-        step(env_at(position), codes, frames.count)
-    return 0
+def step_job(steps: View, number: Value, position: Value) -> None:
+    """Step env `number`, which must have an episode, by row `position` of `steps`."""
+    env, codes = steps.envs[number][0], steps.codes.offset(position * steps.code_stride)
+    console, local = env.console[0], Variables(frames=1)
+    with loop(1, steps.width) as frame:
+        local.frames += as_int(Array(codes, c_uint8)[frame] != NO_FRAME)
+    with when(steps.strengths != 0, likely=False):
+        console.strengths = steps.strengths.offset(position * steps.strength_stride)
+        env.strength[0] = console.strengths[local.frames - 1]
+    step(env, codes, local.frames)
+    console.strengths = NULL
 
 
 @subroutine

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 from ctypes import c_uint8
 
-from envwire.atari.console.board import ACTIONS
+from envwire.atari.console.board import ACTIONS, PADDLE_TURN
 from envwire.atari.console.chips import beam, overdraw, painter
 from envwire.atari.console.interpreter import interpret
 from envwire.atari.console.machine import (
@@ -37,6 +37,7 @@ from envwire.atari.console.scoring import apply_rules
 from envwire.native.codegen import call, jump_if, loop, repeat, ret, subroutine, when
 from envwire.native.memory import Array, Variables, View, memcpy, memset
 from envwire.native.values import DOUBLE, NULL, Bool, Value, as_int, maximum, minimum, select
+from envwire.protocol.messages import MAX_STRENGTH
 
 MAX_INSTRUCTIONS = 25_000  # After this many, ALE leaves a frame half drawn until the next action.
 
@@ -64,8 +65,10 @@ def play(console: View, codes: Value, count: Value, observed: Value) -> None:
                 before_last.pixels = console.spare_screen
         code = Array(codes, c_uint8)[console.played]
         action = console.board[0].played_as[code % ACTIONS]
-        with when(console.turns.address != 0, likely=False):
-            _turn_partly(console, action, console.turns[console.played])
+        with when(console.strengths.address != 0, likely=False):
+            strength = console.strengths[console.played]
+            valid = select((strength >= 0) & (strength <= MAX_STRENGTH), strength, 0)
+            _turn_partly(console, action, (valid * PADDLE_TURN).to_int())
         _play_frame(console, action, observed * as_int(left <= 1 + as_int(max_pools)))
         apply_rules(console)
         machine.frames += 1

@@ -16,18 +16,17 @@ ALE's random generator, a Mersenne Twister, and `digest` is the ROM's MD5.
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
-from ctypes import c_bool, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
+from ctypes import c_bool, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64
 
 from envwire.atari.console import envs as env_code
-from envwire.atari.console.board import ROW_KEY_BYTES, Env
+from envwire.atari.console.board import ROW_KEY_BYTES
 from envwire.atari.console.machine import LINE_CLOCKS, SCREEN_BYTES, WIDTH, Machine
 from envwire.atari.console.states import format2
 from envwire.atari.games.actions import NAMES, RESET
 from envwire.native.codegen import loop, ret, subroutine, when
 from envwire.native.memory import Array, Variables, View, memcpy, memset
 from envwire.native.values import NULL, Int, Value, as_int, bitwise_or, in_range
-from envwire.protocol.limits import CELL_BYTES
+from envwire.protocol.limits import STATE_BUFFER_BYTES
 
 _MACHINE_BYTES = ctypes.sizeof(Machine)
 _MAX_RESETS = 1 << 22  # Up to this many resets, `RngState.is_valid` holds for every game.
@@ -58,35 +57,18 @@ _FRAME_STARTS_AT = ctypes.sizeof(_StateBuffer)
 _STATE_AT, _FORMAT_2_AT = _StateBuffer.frame.offset, _StateBuffer.version.offset
 
 
-def load_all(
-    table: Value, envs: Value, buffers: Value, places: Value, count: Value, done: Value
-) -> None:
-    """Restore `count` envs from state buffers.
-
-    Args:
-        table: The addresses of all the worker's `Env` structures.
-        envs: The uint16 number of each env to restore.
-        buffers: The address of the first state buffer.
-        places: The int64 index of each env's state buffer.
-        count: The length of `envs`, `places` and `done`.
-        done: Receives a bool for each env: false if the caller must fall back to Python for it.
-    """
-    _for_all(_load, table, envs, buffers, places, count, done)
+def load_job(copies: View, number: Value, position: Value) -> None:
+    """Restore env `number` from the state buffer that `copies` names at `position`."""
+    copies.done[position] = _load(copies.envs[number][0], _buffer_at(copies, position))
 
 
-def save_all(
-    table: Value, envs: Value, buffers: Value, places: Value, count: Value, done: Value
-) -> None:
-    """Clone `count` envs into state buffers. The arguments are those of `load_all`."""
-    _for_all(_save, table, envs, buffers, places, count, done)
+def save_job(copies: View, number: Value, position: Value) -> None:
+    """Clone env `number` to the state buffer that `copies` names at `position`."""
+    copies.done[position] = _save(copies.envs[number][0], _buffer_at(copies, position))
 
 
-def _for_all(per_env: Callable[[View, View], Value], table: Value, *arrays: Value) -> None:
-    envs, buffers, places, count, done = arrays
-    with loop(0, count) as position:
-        env = View(Array(table, c_void_p)[Array(envs, c_uint16)[position]], Env)
-        state = View(buffers.offset(Array(places, c_int64)[position] * CELL_BYTES), _StateBuffer)
-        Array(done, c_uint8)[position] = per_env(env, state)
+def _buffer_at(copies: View, position: Value) -> View:
+    return View(copies.buffers.offset(copies.indices[position] * STATE_BUFFER_BYTES), _StateBuffer)
 
 
 @subroutine

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from functools import partial
 from typing import Any
 
@@ -27,11 +26,11 @@ def measure(runner: Runner) -> Section:
     settings = runner.settings
     section = Section("The client's CPU time", group=settings.game)
     few, many, workers = host.usable_cores(), settings.wide_envs, settings.large_envs
-    no_work_case = f"{workers} workers that emulate nothing, {many} envs"
+    no_work_case = f"{workers} workers that emulate nothing, {16 * workers} envs"
     cases: dict[str, tuple[int, dict[str, Any]]] = {
         f"auto, {few} envs": (few, {"envs_per_worker": "auto"}),
         f"auto, {many} envs": (many, {"envs_per_worker": "auto"}),
-        no_work_case: (many, {"envs_per_worker": math.ceil(many / workers), **_NO_WORK_ENV}),
+        no_work_case: (16 * workers, {"envs_per_worker": 16, **_NO_WORK_ENV}),
     }
     starts = {
         case: partial(envwire_player, dataclasses.replace(settings, num_envs=count), **options)

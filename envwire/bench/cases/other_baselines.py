@@ -1,8 +1,9 @@
-"""Three small sections, each with its own baseline: a single env, TCP, and CartPole."""
+"""Small sections, each with its own baseline: a single env, TCP, and Gymnasium's envs."""
 
 from __future__ import annotations
 
 import dataclasses
+import importlib.util
 from functools import partial
 
 from envwire.bench.harness import figures, peers, usage
@@ -15,6 +16,12 @@ from envwire.client.inspection import workers_of
 from envwire.testing import server_process
 
 _CHEAP_ENV = "CartPole-v1"
+# Other people's envs, by the module that each needs.
+_GYMNASIUM_ENVS = {
+    "mujoco": "HalfCheetah-v5",
+    "Box2D": "LunarLander-v3",
+    "minigrid": "minigrid:MiniGrid-DoorKey-8x8-v0",
+}
 
 
 def measure_single(runner: Runner) -> Section:
@@ -79,4 +86,28 @@ def measure_cartpole(runner: Runner) -> Section:
         "envwire-auto": partial(envwire_player, settings, env=_CHEAP_ENV, envs_per_worker="auto"),
     }
     runner.compare(starts, section)
+    return section
+
+
+def measure_gymnasium(runner: Runner) -> Section:
+    """Compare a pool with Gymnasium's vector envs, on envs with infos or nested observations."""
+    settings = runner.settings
+    section = Section(f"Gymnasium's envs, {settings.num_envs} at a time")
+    for module, env in _GYMNASIUM_ENVS.items():
+        if importlib.util.find_spec(module) is None:
+            section.note(f"{env} is left out, because {module} is not installed.")
+            continue
+        section.group = env
+        starts = {
+            "SyncVectorEnv": partial(peers.gymnasium_vector, settings, env, "sync"),
+            "AsyncVectorEnv": partial(peers.gymnasium_vector, settings, env, "async"),
+            "envwire": partial(envwire_player, settings, env=env),
+            "envwire-auto": partial(envwire_player, settings, env=env, envs_per_worker="auto"),
+        }
+        with runner.started(starts) as processes:
+            timings = runner.measure(processes)
+        for name, slices in timings.items():
+            section.add(name, "steps/s", figures.rate(slices))
+            for peer in ("SyncVectorEnv", "AsyncVectorEnv") if name.startswith("envwire") else ():
+                section.add(name, f"x {peer}", figures.ratio(slices, timings[peer]))
     return section

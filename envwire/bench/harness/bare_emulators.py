@@ -87,6 +87,39 @@ class BareConsole(BareEmulator):
         return 1
 
 
+class BareConsoles(BareEmulator):
+    """One core's share of `settings.num_envs` consoles, stepped by a worker's compiled loop.
+
+    Unlike the one console of `BareConsole`, these compete for the caches as a pool's envs do.
+    """
+
+    def __init__(self, settings: Settings, seed: int) -> None:
+        from envwire.native.threads import ThreadPool
+
+        count = max(settings.num_envs // host.usable_cores(), 1)
+        self._consoles = [BareConsole(settings, seed * count + each) for each in range(count)]
+        backends = [each.backend for each in self._consoles]
+        self._rows = rows.Rows(self._consoles[0].rows.row, count)
+        for index, backend in enumerate(backends):
+            backend.bind(self._rows, index)
+        batched = backends[0].batched(backends, lambda: ThreadPool(1, count))
+        console = backends[0].description.console
+        assert batched is not None
+        assert console is not None
+        self._batched, self._envs = batched, np.arange(count, dtype=np.uint16)
+        picks = np.roll(random_actions(len(console.actions), count), seed, axis=0)
+        self._plan = itertools.cycle(np.array(console.actions, np.uint8)[picks][..., None])
+        self._codes = np.zeros((count, FRAME_SKIP), np.uint8)
+        self._job = batched.step_job([self._codes])
+
+    def step(self) -> int:
+        self._codes[:], fields = next(self._plan), self._rows.fields
+        self._batched.prepare().run(self._job, self._envs)
+        for index in (fields["terminated"] | fields["truncated"]).nonzero()[0]:
+            self._consoles[index].backend.reset(Reset(envs=[0], seeds=[None]), 0)
+        return len(self._envs)
+
+
 def precompile(game: str) -> None:
     """Translate the game to machine code, and cache it.
 

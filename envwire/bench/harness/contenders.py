@@ -36,7 +36,7 @@ def envwire_player(settings: Settings, halves: bool = False, **options: Any) -> 
     options = options if "env" in options else {"sticky_p": settings.sticky_p, **options}
     pool: Any = make(options.pop("env", settings.game), count, seed=0, batch_size=batch, **options)
     pool.reset()
-    choices = pool.single_action_space.n
+    choices = pool.single_action_space
     if halves:  # Split into even and odd envs, so that every worker has work in either half.
         return AsyncPlayer(pool, choices, batch, settings, list(np.arange(count).reshape(-1, 2).T))
     return Player(pool, choices, batch, settings)

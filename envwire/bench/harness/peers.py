@@ -58,7 +58,12 @@ def gymnasium_async(settings: Settings) -> Player:
 
 def gymnasium_vector(settings: Settings, name: str, mode: str) -> Player:
     """Start a Gymnasium vector env of the id `name`. `mode` is "sync" or "async"."""
-    return _gymnasium(settings, functools.partial(gymnasium.make, name), mode)
+    make = functools.partial(gymnasium.make, name)
+    with (
+        make() as env
+    ):  # Gymnasium cannot put a custom space, such as MiniGrid's, in shared memory.
+        shares = isinstance(env.observation_space, gymnasium.spaces.Box)
+    return _gymnasium(settings, make, mode, shares)
 
 
 def gymnasium_single(settings: Settings) -> Player:
@@ -68,7 +73,9 @@ def gymnasium_single(settings: Settings) -> Player:
     return SinglePlayer(env, env.action_space.n, 1, settings)
 
 
-def _gymnasium(settings: Settings, make: Callable[[], Any], mode: str) -> Player:
+def _gymnasium(
+    settings: Settings, make: Callable[[], Any], mode: str, shares: bool = True
+) -> Player:
     parent = os.getpid()
 
     def make_one() -> Any:
@@ -78,12 +85,12 @@ def _gymnasium(settings: Settings, make: Callable[[], Any], mode: str) -> Player
 
     makers = [make_one] * settings.num_envs
     env: Any = (
-        gymnasium.vector.AsyncVectorEnv(makers, shared_memory=True, copy=True, context="fork")
+        gymnasium.vector.AsyncVectorEnv(makers, shared_memory=shares, copy=True, context="fork")
         if mode == "async"
         else gymnasium.vector.SyncVectorEnv(makers, copy=True)
     )
     env.reset()  # A seeded reset would load every ROM again.
-    return Player(env, env.single_action_space.n, settings.num_envs, settings)
+    return Player(env, env.single_action_space, settings.num_envs, settings)
 
 
 def _wrapped_env(settings: Settings) -> gymnasium.Env[Any, Any]:

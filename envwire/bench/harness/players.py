@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
+from gymnasium.spaces import Box
 
 from envwire.bench.harness.settings import Settings
 from envwire.bench.harness.slices import Slice, timed
@@ -33,15 +34,24 @@ def random_actions(choices: int, width: int) -> np.ndarray:
 class Player:
     """A contender that steps all envs of a vector env together.
 
-    `env` must already be reset, and the player closes it. `choices` is the number of actions, and
-    `width` is the number of envs in one batch of actions.
+    `env` must already be reset, and the player closes it. `choices` is the action space or its
+    size, and `width` is the number of envs in one batch of actions.
     """
 
     def __init__(self, env: Any, choices: Any, width: int, settings: Settings) -> None:
         self.env = env
         self.latencies: list[list[float]] = [[]]  # For each slice, each step's time in seconds.
         self.cpu: list[Slice] = []  # For each slice, its env steps and this process's CPU time.
-        self._actions = itertools.cycle(random_actions(int(choices), width))
+        self.thread_cpu: list[Slice] = []  # The same for the calling thread alone.
+        if isinstance(choices, Box):
+            drawn = np.random.default_rng(0).uniform(
+                choices.low, choices.high, (4096, width, *choices.shape)
+            )
+            self._actions = itertools.cycle(drawn.astype(choices.dtype))
+        else:
+            self._actions = itertools.cycle(
+                random_actions(int(getattr(choices, "n", choices)), width)
+            )
         self._policy_s = settings.policy_s
 
     def step(self) -> int:
@@ -54,9 +64,10 @@ class Player:
 
     def play(self, seconds: float) -> Slice:
         self.latencies.append([])
-        before = time.process_time()
+        before, thread_before = time.process_time(), time.thread_time()
         timings = timed(self.step, seconds)
         self.cpu.append(Slice(timings.done, time.process_time() - before))
+        self.thread_cpu.append(Slice(timings.done, time.thread_time() - thread_before))
         return timings
 
     def close(self) -> None:
@@ -69,7 +80,7 @@ class Player:
 
     def _advance(self, actions: Any) -> int:
         """Step the envs with `actions`, and return the number of env steps."""
-        return len(self.env.step(actions)[0])
+        return len(self.env.step(actions)[1])
 
 
 class SinglePlayer(Player):

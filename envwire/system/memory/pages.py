@@ -60,13 +60,6 @@ class Pages(mmap.mmap):
         mapping.map_at(self.address, len(self), mapping.ZEROS, mmap.MAP_PRIVATE)
         self._close_file()
 
-    def discard(self) -> None:
-        """Free the physical memory, leaving the content undefined. Shared memory stays shared."""
-        if self.descriptor is None:
-            self.clear()
-        else:
-            host.free_pages(self.descriptor, 0, len(self))
-
     def _close_file(self) -> None:
         if self.descriptor is not None:
             self.descriptor = None

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from envwire.client.pool import Pool
+from envwire.client.shared_batches import SharedBatches, has_action_masks
 from envwire.client.state.layout import Buffers, Layout
 from envwire.client.state.snapshot import Snapshot
 from envwire.protocol import checks, codec, ragged, rows, spaces, values
@@ -20,7 +21,6 @@ from envwire.protocol.errors import ConnectError, Error, ProtocolError, Snapshot
 from envwire.steppath.ring import BlockLayout
 from envwire.trainer.batches.channel import VERSION, Channel
 from envwire.trainer.batches.scores import ScoreTracker
-from envwire.trainer.batches.slots import Slots
 
 # The fields of a batch besides observations and masks, with their dtypes. The pool supplies the
 # first set, and `ScoreTracker` the second.
@@ -93,8 +93,9 @@ class Collector:
         self._layout = Layout(obs=pool.config["layout"]["obs"], legal=legal)
         self._action_leaves = spaces.leaves(pool.single_action_space)
         self._obs_names = rows.observation_names(pool.single_observation_space)
-        self._all_actions_legal = pool._core.pipeline.observations.mask is None
+        self._all_actions_legal = not has_action_masks(pool)
         self._slot_count = slots
+        self._free = deque(range(slots))  # Slots neither held nor reserved for a step in flight.
         self._held: set[int] = set()  # Slots that the consumer holds.
         self._pending: deque[_PendingBatch] = deque()
         self._wanted = self._published = 0  # Batches that were asked for, and sent, in total.
@@ -128,7 +129,7 @@ class Collector:
         a group still awaits actions, blocking would leave its workers idle. So in that case a batch
         is published only when the consumer asks for it with `want`.
         """
-        can_publish = self._pending and (self._pending[0].slot is not None or self._slots.free)
+        can_publish = self._pending and (self._pending[0].slot is not None or self._free)
         if can_publish and len(self._pending) == len(self._group_envs):
             return None
         return self._channel.receive(0 if can_publish and self._wanted > self._published else None)
@@ -151,7 +152,7 @@ class Collector:
         per_env = _POOL_FIELDS | _SCORE_FIELDS
         layout = BlockLayout(fields | {name: (per_env[name], (self._rows,)) for name in per_env})
         both_spaces = pool.single_observation_space, pool.single_action_space
-        self._slots = Slots(pool, layout, self._rows, slots)
+        self._slots = SharedBatches(pool, layout, self._rows, slots)
         cleanup.callback(self._slots.close)
         description = {
             "fields": layout.fields,
@@ -168,7 +169,7 @@ class Collector:
                 self._wanted = count
             case ["release", slot] if slot in self._held:
                 self._held.remove(slot)
-                self._slots.free.append(slot)
+                self._free.append(slot)
             case ["step", group, parts]:
                 leaves = (
                     np.frombuffer(part, leaf.dtype).reshape(self._rows, *(leaf.shape or ())).copy()
@@ -196,16 +197,13 @@ class Collector:
 
     def _step(self, group: int, actions: Any) -> None:
         """Start a group's step, without waiting for it."""
-        slots, pool = self._slots, self._pool
         self._pending.append(pending := _PendingBatch(group))
         # Give free slots to the oldest pending batches first. Otherwise the next batch to publish
         # could be left waiting for a slot that a later batch has reserved.
         for each in self._pending:
-            if each.slot is None and slots.free:
-                each.slot = slots.free.popleft()
-        batch = None if pending.slot is None else slots.batch(pending.slot)
-        pool._core.guard.check_usable()
-        pool._send_to(pool._core.select(self._group_envs[group]), actions, lambda _: batch)
+            if each.slot is None and self._free:
+                each.slot = self._free.popleft()
+        self._slots.send(actions, self._group_envs[group], pending.slot)
 
     def _receive(self, group: int, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
         """Wait for a group's step. Return the fields that may still need copying to `arrays`."""
@@ -229,7 +227,7 @@ class Collector:
         """Complete the oldest pending batch in its slot, and hand the slot to the consumer."""
         pending = self._pending.popleft()
         group = pending.group
-        slot = self._slots.free.popleft() if pending.slot is None else pending.slot
+        slot = self._free.popleft() if pending.slot is None else pending.slot
         arrays = self._slots.arrays[slot]
         for name, array in (pending.ready or self._receive(group, arrays)).items():
             if array is not arrays[name]:

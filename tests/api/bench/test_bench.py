@@ -39,7 +39,7 @@ def warm_daemons(monkeypatch, ipc, tcp):
     """A private server for each pool would take most of these tests' time."""
 
     def make(env, num_envs, **options):
-        if not callable(env):  # Only a private server takes a callable.
+        if isinstance(env, str) and not re.search("Cheetah|Lander|MiniGrid", env):  # Not served.
             # Contenders start side by side, and a daemon that is loading a game answers nobody.
             options = {"address": ipc, "connect_timeout_s": 120} | options
         return envwire.make(env, num_envs, **options)
@@ -113,6 +113,12 @@ def test_a_whole_run_reports_every_contender_and_benchmark_case(monkeypatch, cap
         "batches": {"steps/s", "x the pool", "x its halves in turn"},
         "client": {"us per call", "us per env step", "steps per CPU second", "fixed us per call"},
         "cartpole": {"steps/s", "x SyncVectorEnv", "x AsyncVectorEnv"},
+        "gymnasium": {"steps/s", "x SyncVectorEnv", "x AsyncVectorEnv"},
+        "remote": {
+            *("us per env step", "of those, the caller's thread", "us per further worker"),
+            "steps per CPU second of that thread",
+        },
+        "cores": {"steps/s", "x the bare console", "x its rate alone", "cores taken"},
         "startup": {"seconds", "x faster than the fastest peer"},
         "footprint": {
             *("steps/s", "client us per env step", "MB", "MB per further env"),

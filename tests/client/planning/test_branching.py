@@ -47,7 +47,7 @@ def explore(pool, plain, rounds, disturb=lambda _: None, start=lambda each: each
 
 
 @pytest.mark.parametrize(
-    ("env", "options", "in_workers"),
+    ("env", "options", "by_tasks"),
     [
         ("breakout", {"preset": "sb3", "sticky_p": 0.25}, True),
         ("qbert", {"obs_type": "ram", "info_keys": ["ram"], "max_episode_frames": 300}, True),
@@ -56,7 +56,7 @@ def explore(pool, plain, rounds, disturb=lambda _: None, start=lambda each: each
         ("CartPole-v1", {}, False),
     ],
 )
-def test_a_branch_equals_its_three_parts(make, monkeypatch, env, options, in_workers):
+def test_a_branch_equals_its_three_parts(make, monkeypatch, env, options, by_tasks):
     pool = make(env, 5, seed=0, envs_per_worker=3, **options)
     plain = make(env, 5, seed=0, preprocess_at="client", **options)
     sent, send, own = set(), WorkerHandle.send, pool.worker_pids
@@ -67,14 +67,14 @@ def test_a_branch_equals_its_three_parts(make, monkeypatch, env, options, in_wor
 
     monkeypatch.setattr(WorkerHandle, "send", noted)
     explore(pool, plain, 100)
-    assert (m.Branch in sent, m.RestoreState in sent) == (in_workers, not in_workers)
+    assert (m.RestoreState in sent, m.Step in sent) == (not by_tasks, False)
 
 
 def test_remote_workers_ale_and_states_with_a_random_generator_work_too(make, tcp):
     for options in ({"address": tcp}, {"emulator": "ale"}, {"mode": 1}):
         pool, plain = (make("adventure", 2, seed=0, **options) for _ in range(2))
         explore(pool, plain, 4)
-    assert pool.clone_state()[0]._state.size < limits.CELL_BYTES - 8
+    assert pool.clone_state()[0]._state.size < limits.STATE_BUFFER_BYTES - 8
 
 
 def test_states_too_large_for_a_cell_work_too(make):
@@ -87,7 +87,7 @@ def test_states_too_large_for_a_cell_work_too(make):
         state = format2.read(game, state)._replace(screens=(Screen(noise),) * 2)
         blob = np.frombuffer(counts + format2.write(game, state), np.uint8)
         restored = pool.restore_state(dataclasses.replace(snapshot, _state=blob))
-        assert pool.clone_state()[0]._state.size > limits.CELL_BYTES
+        assert pool.clone_state()[0]._state.size > limits.STATE_BUFFER_BYTES
         return restored
 
     pools = (make("pong", 2, seed=0, frame_skip=1) for _ in range(2))

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import threading
 import time
 
 import pytest
@@ -58,11 +59,13 @@ def test_a_silent_daemon_is_waited_for_once_and_not_for_each_worker(make, ipc, m
     with server_process(bind=LOOPBACK) as frozen:
         timeouts = {"connect_timeout_s": 2, "reconnect_timeout_s": 0}
         pool, calm = both(make, "mock", 8, [frozen.address, ipc], **timeouts)
-        monkeypatch.setattr(
-            servers.Connection,
-            "ask",
-            lambda c, *rest: asked.append(str(c.address)) or ask(c, *rest),
-        )
+
+        def noted(connection, *rest):
+            if threading.current_thread() is threading.main_thread():  # Others hold up no step.
+                asked.append(str(connection.address))
+            return ask(connection, *rest)
+
+        monkeypatch.setattr(servers.Connection, "ask", noted)
         frozen.process.send_signal(signal.SIGSTOP)
         for pid in pool.worker_pids[:4]:
             os.kill(pid, signal.SIGKILL)

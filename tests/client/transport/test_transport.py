@@ -10,7 +10,6 @@ import pytest
 from helpers import assert_same
 
 from envwire.bench.harness.usage import tcp_bytes
-from envwire.client.inspection import workers_of
 from envwire.client.transport.connection import Connection
 from envwire.protocol import messages as m
 from envwire.protocol.addresses import parse_address
@@ -48,27 +47,27 @@ def test_actions_may_change_their_width_between_steps(make):
 
 
 @pytest.mark.parametrize(
-    ("beyond_reach", "has_mailbox"),
+    ("beyond_reach", "transport"),
     [
-        ("envwire.client.transport.memory.hand_over", False),
-        ("envwire.client.stepping.engine.hand_over", True),
+        ("envwire.client.transport.memory.hand_over", "frames"),
+        ("envwire.client.engine.engine.hand_over", "shared_memory"),
     ],
 )
 def test_a_local_pool_does_without_what_it_cannot_hand_over(
-    make, monkeypatch, beyond_reach, has_mailbox
+    make, monkeypatch, beyond_reach, transport
 ):
     def play(pool):
         pool.reset()
-        kinds = {worker.has_mailbox for worker in workers_of(pool)}
+        kinds = {worker["transport"] for worker in pool.config["workers"]}
         return kinds, [pool.step(ZEROS)[0].tobytes() for _ in range(5)]
 
     def out_of_reach(*_):
         raise FileNotFoundError
 
     kinds, expected = play(make("mock", 2, seed=0))
-    assert kinds == {True}
+    assert kinds == {"shared_memory"}
     monkeypatch.setattr(beyond_reach, out_of_reach)
-    assert play(make("mock", 2, seed=0)) == ({has_mailbox}, expected)
+    assert play(make("mock", 2, seed=0)) == ({transport}, expected)
 
 
 @pytest.mark.parametrize("transport", ["auto", "zmq"])

@@ -23,6 +23,7 @@ from envwire.workers.backends.base import Backend, Info
 from envwire.workers.backends.formats import SpacesFormat
 from envwire.workers.backends.gym import episode_log
 from envwire.workers.backends.gym.edits import QUERIES, Edit
+from envwire.workers.backends.gym.row_writing import ObservationWriter, row_checksum
 from envwire.workers.backends.gym.snapshots import Snapshots
 from envwire.workers.backends.gym.state.scope import layers_of
 from envwire.workers.backends.permissions import Permissions
@@ -52,15 +53,15 @@ class GymBackend(Backend):
         self._first_action = int(getattr(self.action_space, "start", np.zeros(1)).flat[0])
         self._flat_action = spaces.is_array(self.action_space)
         self._action_leaves = spaces.leaves(self.action_space)
-        self._flat_obs = spaces.is_array(self.observation_space)
         self._has_masks = env.has_wrapper_attr("action_masks")
         self._action_masks = self._optional("action_masks")
         self.edits: dict[str, Edit] = {}  # The latest edit of each name, oldest first.
         self.log = episode_log.EpisodeLog(self._logged_space())
         self.has_episode = False
         self._seeds_itself: bool | None = None  # Whether the first reset created `np_random`.
-        self._is_plain = False  # Whether the observation is one array, with no action mask.
-        self._plain_shape = self.observation_space.shape
+        self._is_unmasked = False  # Whether the env has given no action mask, so that none is due.
+        space = self.observation_space  # If it is one array, this is its shape and dtype.
+        self._array_form = (space.shape, space.dtype) if spaces.is_array(space) else None
 
         layers, env = layers_of(env), env.unwrapped
         label = env.spec.id if env.spec else name or type(env).__name__
@@ -123,7 +124,17 @@ class GymBackend(Backend):
         self._obs = [
             row[name][0, ...] for name in row_schema.observation_names(self.observation_space)
         ]
+        self._writer = ObservationWriter(self.observation_space, self._obs)
         self._mask = row["mask"][0] if "mask" in row else None
+        self._ragged_fields = [
+            (at, size)
+            for (size, at), leaf in zip(
+                row_schema.observation_bytes(rows.row),
+                spaces.leaves(self.observation_space),
+                strict=True,
+            )
+            if not spaces.is_array(leaf)
+        ]
 
     def reset(self, request: Reset, position: int) -> Info:
         return self.begin(request.seeds[position], request.options)
@@ -172,21 +183,19 @@ class GymBackend(Backend):
                 self.action_space, map(ragged.value_of, self._action_leaves, action)
             )
         obs, reward, terminated, truncated, info = self.env.step(given)
-        plain = self._is_plain and type(obs) is np.ndarray and "action_mask" not in info
-        # This shortcut makes a fast env such as CartPole noticeably faster.
-        if plain and obs.shape == self._plain_shape and obs.dtype == self._obs[0].dtype:
+        # These shortcuts make a fast env such as CartPole noticeably faster.
+        if not self._is_unmasked or "action_mask" in info:
+            self._observe(obs, info)
+        elif type(obs) is np.ndarray and (obs.shape, obs.dtype) == self._array_form:
             self._obs[0][...] = obs
         else:
-            self._observe(obs, info)
+            self._writer.write(obs)
         self._finish(reward, terminated, truncated)
         return info
 
     def _observe(self, obs: Any, info: Info) -> None:
-        if self._flat_obs and type(obs) is np.ndarray and obs.shape == self._plain_shape:
-            _assign(self._obs[0], obs)
-        else:
-            write_observation(self._obs, self.observation_space, obs)
-        self._is_plain = self._flat_obs
+        self._writer.write(obs)
+        self._is_unmasked = True
         if self._mask is None:
             return
         mask = info.get("action_mask")
@@ -196,7 +205,7 @@ class GymBackend(Backend):
         if mask is None and isinstance(obs, dict):
             mask = obs.get("action_mask")
         self._mask[:] = True if mask is None else np.reshape(mask, self._mask.shape)
-        self._is_plain &= mask is None and not (self._has_masks or self.action_meta_size)
+        self._is_unmasked &= mask is None and not (self._has_masks or self.action_meta_size)
         if self.action_meta_size:
             self._row["action_meta"][0] = self.env.get_wrapper_attr("action_metadata")()
 
@@ -207,7 +216,10 @@ class GymBackend(Backend):
         _OUTCOME.pack_into(self._bytes, 0, reward, terminated, truncated)
         # The CRC covers the whole row, whose `check` field still holds the previous checksum. So
         # each checksum depends on all results since the last seeded reset.
-        _CHECK.pack_into(self._bytes, _OUTCOME.size, zlib.crc32(self._bytes))
+        row, padded = self._bytes, self._ragged_fields
+        _CHECK.pack_into(
+            row, _OUTCOME.size, row_checksum(row, padded) if padded else zlib.crc32(row)
+        )
         self.running = not (terminated or truncated)
 
     # Snapshots
@@ -247,13 +259,13 @@ class GymBackend(Backend):
         for name, field in self._row.items():
             content = saved["row"][name].tobytes().ljust(field.nbytes, b"\0")
             field[...] = np.frombuffer(content, field.dtype).reshape(field.shape)
-        self.running, self._is_plain = bool(saved["running"]), False
+        self.running, self._is_unmasked = bool(saved["running"]), False
         self._seeds_itself = saved["seeds_itself"]
         if saved["has_episode"]:
             episode_log.load_random_state(self.env, saved["random"])
 
     def load_row(self, raw: np.ndarray) -> None:
-        self._raw[:], self._is_plain = raw, False
+        self._raw[:], self._is_unmasked = raw, False
         ended = self._row["terminated"][0] or self._row["truncated"][0]
         self.running = bool(self._row["alive"].any()) if self.seats else not ended
 
@@ -326,40 +338,9 @@ class GymBackend(Backend):
         return self.env.get_wrapper_attr(name) if self.env.has_wrapper_attr(name) else None
 
 
-def write_observation(targets: list[np.ndarray], space: spaces.Space, obs: Any) -> None:
-    for target, leaf, part in zip(
-        targets, spaces.leaves(space), spaces.split(space, obs), strict=True
-    ):
-        if not spaces.is_array(leaf):
-            ragged.write(target, leaf, part)
-            continue
-        # Without this check, the assignment would silently broadcast a wrong shape.
-        if getattr(part, "shape", None) != target.shape and np.shape(part) != target.shape:
-            raise ValueError(
-                f"The observation has shape {np.shape(part)}; its space says {target.shape}."
-            )
-        _assign(target, part)
-
-
 def _without_end_zeros(field: np.ndarray) -> np.ndarray:
     """Return a field's bytes without trailing zeros. Text and graph fields are mostly padding."""
     return np.frombuffer(field.tobytes().rstrip(b"\0"), np.uint8)
-
-
-def _assign(target: np.ndarray, part: Any) -> None:
-    """Copy `part` to `target`. Raise TypeError if the cast changes values beyond float rounding."""
-    given = np.asarray(part)
-    if given.dtype == target.dtype or target.dtype.kind == "f" == given.dtype.kind:
-        target[...] = given
-        return
-    if given.dtype.kind in "biu":
-        target[...] = given
-        if target.dtype.kind == "f" or np.array_equal(target, given):
-            return
-    raise TypeError(
-        f"The observation is {given.dtype}, and its space's {target.dtype} cannot hold it. Convert "
-        "it in the env, or correct the space's dtype."
-    )
 
 
 def _as_stable_json(value: Any) -> Any:

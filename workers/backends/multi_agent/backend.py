@@ -15,7 +15,8 @@ from gymnasium.envs.registration import EnvSpec
 
 from envwire.protocol import checks, limits, ragged, rows, spaces
 from envwire.workers.backends.base import Info
-from envwire.workers.backends.gym.backend import GymBackend, write_observation
+from envwire.workers.backends.gym.backend import GymBackend
+from envwire.workers.backends.gym.row_writing import ObservationWriter
 
 
 @dataclass(slots=True, kw_only=True)
@@ -102,8 +103,9 @@ class MultiAgentBackend(GymBackend):
     def bind(self, rows_: rows.Rows, index: int) -> None:
         super().bind(rows_, index)
         row, names = self._row, rows.observation_names(self.observation_space)
-        self._obs_by_seat = [
-            [row[name][seat, ...] for name in names] for seat in range(len(row["alive"]))
+        self._writers = [
+            ObservationWriter(self.observation_space, [row[name][seat, ...] for name in names])
+            for seat in range(len(row["alive"]))
         ]
         self._mask = row.get("mask")
 
@@ -160,8 +162,8 @@ class MultiAgentBackend(GymBackend):
     def _observe(self, obs: Any, info: Info) -> None:
         row, turn = self._row, obs
         for seat, seat_obs in turn.obs.items():
-            write_observation(self._obs_by_seat[seat], self.observation_space, seat_obs)
-        seats = range(len(self._obs_by_seat))
+            self._writers[seat].write(seat_obs)
+        seats = range(len(self._writers))
         row["reward"][:] = [turn.rewards.get(seat, 0.0) for seat in seats]
         for name in ("terminated", "truncated", "alive", "acting"):
             among = getattr(turn, name)

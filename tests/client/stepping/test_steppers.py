@@ -32,6 +32,8 @@ CASES = [
     ("Taxi-v4", {"illegal_action": "terminate", "layout": envwire.Layout(legal="mask")}),
     (sample_envs.Nested, {"address": None}),
     (sample_envs.Walk, {"address": None, "illegal_action": "replace"}),
+    ("breakout", {"continuous": True, "life_loss": "continue", "frame_skip": 3}),
+    ("mock", MOCK | {"continuous": True}),
 ]
 
 
@@ -75,6 +77,7 @@ def test_every_way_gives_the_bytes_of_numpy_over_messages(make, env, options):
         for expected, *others in zip(*(calls(pool, 120) for pool in pools), strict=True):
             for result in others:
                 assert_same(result, expected)
+        assert [pool.config["stepper"] for pool in pools] == ["reference", "compiled", "compiled"]
         for pool in pools:
             pool.close()
 
@@ -121,15 +124,29 @@ def test_a_restore_returns_the_same_in_new_arrays_as_in_the_callers(make, env, o
         assert_same(fresh, pool.restore_state(snapshots, targets, out=pool.buffers()))
 
 
-@pytest.mark.parametrize(("env", "options"), [("breakout", {"preset": "sb3"}), ("CartPole-v1", {})])
+@pytest.mark.parametrize(
+    ("env", "options"),
+    [
+        ("breakout", {"preset": "sb3"}),
+        ("CartPole-v1", {}),
+        ("Taxi-v4", {"max_episode_steps": 9}),
+        ("mock", {"continuous": True, "episode_length": 9}),
+    ],
+)
+@pytest.mark.parametrize("transport", ["auto", "zmq"])
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
-def test_steps_and_automatic_resets_send_no_message(make, monkeypatch, env, options, mode):
-    pool = make(env, 4, seed=0, envs_per_worker=2, autoreset_mode=mode, **options)
+def test_steps_and_automatic_resets_send_no_message(
+    make, monkeypatch, env, options, mode, transport
+):
+    pool = make(
+        env, 4, seed=0, envs_per_worker=2, transport=transport, autoreset_mode=mode, **options
+    )
     pool.reset()
     sent, send = set(), WorkerHandle.send
     monkeypatch.setattr(
         WorkerHandle, "send", lambda self, each: (sent.add(type(each.request)), send(self, each))
     )
-    ended = sum(pool.step(np.ones(4, int))[2].sum() for _ in range(200))
-    assert ended > 4
-    assert {m.Attach} <= sent <= {m.Attach, m.CloneState}  # Those are checkpoints.
+    monkeypatch.delattr(WorkerHandle, "_accept_task_reply")
+    actions = np.ones(pool.action_space.shape, pool.action_space.dtype)
+    assert sum(np.sum(pool.step(actions)[2:4]) for _ in range(200)) > 4
+    assert sent <= {m.Attach, m.CloneState, m.Commit}  # Those are checkpoints.
