@@ -78,7 +78,8 @@ sweep: $(VENV)/dev.done  ## Check the console, snapshots and pixels in all 104 g
 	$(BIN)/python scripts/console_sweep.py
 	ENVWIRE_ALL_GAMES=1 $(BIN)/pytest -n 2 --timeout 3600 \
 		tests/atari tests/client/state/test_snapshots.py tests/peers/test_atari_reference.py \
-		tests/workers/backends/multi_agent/test_seats_atari.py tests/client/recovery/test_interrupts.py
+		tests/workers/backends/multi_agent/test_seats_atari.py tests/client/recovery/test_interrupts.py \
+		tests/client/recovery/test_faults.py tests/client/recovery/test_balancing.py
 
 arm-check: $(VENV)/core.done  ## Run the console's ARM64 code under qemu-user.
 	$(BIN)/python scripts/check_arm.py

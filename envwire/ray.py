@@ -10,6 +10,7 @@ import contextlib
 import dataclasses
 import logging
 import math
+import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -83,6 +84,7 @@ class _Cluster(ServerProvider):
     def __init__(self, cpus_per_node: int | None) -> None:
         self._cpus_per_node, self._session = cpus_per_node, _session()
         self._reserved = 0  # The CPUs of all actors.
+        self._cleanup, self._lock, self._is_closed = contextlib.ExitStack(), threading.Lock(), False
         self._seen_nodes: set[str] = set()
 
     def start(
@@ -96,7 +98,8 @@ class _Cluster(ServerProvider):
             )
         public, secret = zmq.curve_keypair()
         self._factories, self._keys, self._settings = factories, Keys(public, secret, ()), settings
-        self._old_nodes, self._cleanup = _node_ids(), cleanup.enter_context(contextlib.ExitStack())
+        self._old_nodes = _node_ids()
+        cleanup.callback(self._close)
         return self._start_on(plan)
 
     def start_more(self) -> list[ServerConnection]:
@@ -105,7 +108,7 @@ class _Cluster(ServerProvider):
         A node is taken only at the second call that sees it. By then, Ray has had time to restart a
         lost actor there.
         """
-        if _session() != self._session:
+        if self._is_closed or _session() != self._session:
             return []
         free = {node: cpus for node, cpus in _free_cpus().items() if node not in self._old_nodes}
         seen, self._seen_nodes = self._seen_nodes, set(free)
@@ -119,17 +122,27 @@ class _Cluster(ServerProvider):
             return []
 
     def _start_on(self, plan: dict[str, int]) -> list[ServerConnection]:
-        actors = []
-        for node, cpus in plan.items():  # Start all actors before waiting for any.
-            actors.append(_Actor(node, cpus, self._factories, self._keys))
-            self._cleanup.callback(actors[-1].stop)
-        self._reserved += sum(plan.values())
-        servers: list[ServerConnection] = []
-        for actor in actors:
-            timeout_s = self._settings.connect_timeout_s
-            servers.append(_ActorServer(actor, lambda: self._reserved, timeout_s))
-            self._cleanup.callback(servers[-1].close)
+        """Start a server on each node of the plan. If one fails, or the pool closes, stop them."""
+        with contextlib.ExitStack() as started:
+            actors, timeout_s = [], self._settings.connect_timeout_s
+            for node, cpus in plan.items():  # Start all actors before waiting for any.
+                actors.append(_Actor(node, cpus, self._factories, self._keys))
+                started.callback(actors[-1].stop)
+            servers: list[ServerConnection] = []
+            for actor in actors:
+                servers.append(_ActorServer(actor, lambda: self._reserved, timeout_s))
+                started.callback(servers[-1].close)
+            with self._lock:
+                if self._is_closed:
+                    return []
+                self._reserved += sum(plan.values())
+                self._cleanup.push(started.pop_all())
         return servers
+
+    def _close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+        self._cleanup.close()
 
 
 def _node_ids() -> set[str]:

@@ -18,6 +18,7 @@ from envwire.client.recovery.packing import Packing, Share, apportion, cores_of
 from envwire.client.transport.mailboxes import ClientMailbox
 from envwire.client.transport.servers import ServerConnection
 from envwire.protocol import limits
+from envwire.protocol.errors import UsageError
 
 log = logging.getLogger("envwire.client")
 
@@ -57,9 +58,10 @@ class Balancer:
         self.next_review = time.monotonic() + REVIEW_S if is_needed else math.inf
         self._scout: threading.Thread | None = None
         self._offered: list[ServerConnection] = []  # Servers without envs that have answered.
-        # For the speeds: each mailbox's counters at the last review, and the plan that it favored.
+        # Each mailbox's busy time and number of tasks, as they were at the last review.
         self._counters: dict[ClientMailbox, tuple[int, int]] = {}
-        self._reviewed, self._was_uneven = time.monotonic(), False
+        self._reviewed = time.monotonic()
+        self._was_uneven = False  # Whether the last review found that a move would pay.
 
     def add(self, server: ServerConnection) -> None:
         """Give a further server its share of the envs, before the next step."""
@@ -78,9 +80,14 @@ class Balancer:
             self._look_for_servers(current)
             return
         kept = {(worker.server, worker.slots[0], len(worker.envs)): worker for worker in workers}
-        planned = self._packing.workers(plan)
-        new = [w for w in planned if not kept.pop((w.server, w.slots[0], len(w.envs)), None)]
-        problem, now = self._engine.move(list(kept.values()), new), time.monotonic()
+        try:
+            planned = self._packing.workers(plan)
+        except UsageError as error:  # A server lacks what these envs need.
+            problem: str | None = str(error)
+        else:
+            new = [w for w in planned if not kept.pop((w.server, w.slots[0], len(w.envs)), None)]
+            problem = self._engine.move(list(kept.values()), new)
+        now = time.monotonic()
         pause_s = max(REVIEW_S, _PAUSE_PER_MOVE * (now - began))
         if problem is None:
             sizes = ", ".join(f"{share.envs} on {share.server.address}" for share in plan[:16])

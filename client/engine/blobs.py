@@ -76,7 +76,7 @@ def _index(worker: WorkerHandle, envs: list[int]) -> slice | list[int]:
 def _run_tasks(
     engine: Engine, at: np.ndarray, kind: int, after_replies_of: list[_Part] | tuple[()] = ()
 ) -> bool:
-    """Post tasks of this type, and wait. Return False after any fault: messages must then do it."""
+    """Post tasks of this type, and wait. After any fault, return False: send messages instead."""
     assert engine.mailboxes is not None
     engine.mailboxes.types[at], retired = kind, engine.recovery.retired
     engine.post(at)

@@ -254,6 +254,10 @@ class Engine:
 
         self._index_workers()
         self.recovery.after_interrupt(self.latest_rows.fields["check"], forget)
+        # A local worker may still be playing an abandoned task, whose mark in the mailbox would
+        # pass for that of the env's next task. It is done once it has answered a later request.
+        while self._poller.failed or any(worker.unanswered for worker in self.workers):
+            self.pump()
 
     def _revoke(self) -> None:
         for revoke in self.on_revoke:

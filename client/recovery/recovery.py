@@ -104,6 +104,7 @@ class Recovery:
             self._launcher.share(self._workers)
         for worker in self._workers:
             self._serve_first(worker)
+            self._checkpoint_new_envs(worker)
 
     @contextlib.contextmanager
     def _raising_failures(self) -> Iterator[None]:
@@ -120,7 +121,6 @@ class Recovery:
         worker.serve()
         if (journal := self._records[worker].journal) and worker.schema.takes_checkpoints:
             journal.pace = self._pace
-        self._checkpoint_new_envs(worker)
 
     def journal_of(self, worker: WorkerHandle) -> Journal | None:
         return self._records[worker].journal
@@ -293,24 +293,36 @@ class Recovery:
             self._records[worker] = record = self._new_record(worker)
             own = ((slot, name) for slot, name in assigned if slot in worker.slots)
             record.assigned = {(s - worker.slots[0], name): assigned[s, name] for s, name in own}
-        try:
-            machine.reserve_files(2 * len(new))
-            self._launcher.open_all(new)
-            self._launcher.share(new)
-            problem = next(
-                filter(None, (self._restore(w, states, latest_checks) for w in new)), None
-            )
-        except (WorkerFailedError, Error, OSError) as error:
-            problem = str(error) or "a new worker has failed"
-        if problem is None:
+        if (problem := self._start_copies(old, new, states, latest_checks)) is None:
             self._revoke_shared_memory()
             staying = [worker for worker in self._workers if worker not in old]
             self._workers[:] = sorted(staying + new, key=lambda worker: worker.slots[0])
             for worker in new:
-                self._serve_first(worker)
-            close_envs(old, self._poller, self._settings.close_timeout_s)
+                self._checkpoint_new_envs(worker)
+        leaving = new if problem else old
+        if unclosed := close_envs(leaving, self._poller, self._settings.close_timeout_s):
+            names = {s: n for w in old for s, n in zip(w.slots, w.schema.names, strict=True)}
+            self.notices.append(f"While envs moved: {faults.describe(unclosed, names)}")
         self._drop_others()
         return problem
+
+    def _start_copies(
+        self, old: list[WorkerHandle], new: list[WorkerHandle], states: dict[int, Any], checks: Any
+    ) -> str | None:
+        """Start the new workers, and restore their envs. Return why that failed, or None."""
+        try:
+            machine.reserve_files(2 * len(new))
+            self._launcher.open_all(new)
+            if _identities(old) != _identities(new):
+                return "another daemon makes other envs from the same names"
+            self._launcher.share(new)
+            for worker in new:
+                if problem := self._restore(worker, states, checks):
+                    return problem
+                self._serve_first(worker)
+        except (WorkerFailedError, Error, OSError) as error:
+            return str(error) or "a new worker has failed"
+        return None
 
     def _restore(self, worker: WorkerHandle, states: dict[int, Any], checks: Any) -> str | None:
         """Restore a new worker's envs from a checkpoint. Return why one differs, or None."""
@@ -479,6 +491,10 @@ class Recovery:
                 record.failures += self._launcher.discard(worker, error.code)
                 fault = dataclasses.replace(fault, traceback=getattr(error, "remote_traceback", ""))
                 raise _give_up(record, fault, f"no new one started: {error.args[0]}") from None
+
+
+def _identities(workers: list[WorkerHandle]) -> list[tuple[str, Any]]:
+    return [(env.identity, w.schema.reduced_row) for w in workers for env in w.schema.envs]
 
 
 def _give_up(record: _WorkerRecord, fault: Fault, why: str) -> _GaveUpError:

@@ -75,8 +75,9 @@ class Mailboxes:
         self.is_current = False
         self.counter_file = sealed_file("envwire-counter", mmap.PAGESIZE)
         self._close_file = closer(self, self.counter_file)
+        self._counter: Any = CompletionCounter.from_buffer(map_file(self.counter_file))
         self.dispatch = Dispatch(
-            counter=ctypes.pointer(CompletionCounter.from_buffer(map_file(self.counter_file))),
+            counter=ctypes.cast(ctypes.addressof(self._counter), POINTER(CompletionCounter)),
             tickets=tickets.ctypes.data_as(POINTER(c_int64)),
             stacked=self.stacked.ctypes.data_as(POINTER(c_uint8)),
             tasks=self.tasks.ctypes.data,
@@ -91,8 +92,11 @@ class Mailboxes:
 
     def bind(self, mailboxes: Sequence[ClientMailbox | None]) -> None:
         """Tell the generated code each env's mailbox. An env with None gets no tasks."""
-        pointers: Any = {each: each and ctypes.pointer(each.channel) for each in set(mailboxes)}
-        self.dispatch.channels = (POINTER(Channel) * len(mailboxes))(*map(pointers.get, mailboxes))
+        addresses = [ctypes.addressof(each.channel) if each else 0 for each in mailboxes]
+        self._channels: list[Any] = [np.array(addresses, np.uintp), *set(mailboxes)]
+        self.dispatch.channels = ctypes.cast(
+            self._channels[0].ctypes.data, POINTER(POINTER(Channel))
+        )
         self.is_current = True
 
     def least_busy_relay(self) -> Relay:
@@ -121,8 +125,7 @@ class Mailboxes:
             cleanup.callback(self._close_file)
             while self.relays:
                 cleanup.callback(self.relays.pop().close)
-        self.dispatch.channels = self.dispatch.counter = None
-        self.dispatch._objects.clear()  # type: ignore[union-attr]  # Unmaps what those pointed to.
+        self._channels, self._counter = [], None  # Lets their memory be unmapped.
 
 
 class ClientMailbox:

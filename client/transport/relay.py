@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import inspect
 import os
 import threading
 import time
@@ -17,7 +18,6 @@ from collections.abc import Iterator
 from ctypes import POINTER
 
 import zmq
-from zmq.backend.cython import _zmq
 
 from envwire.client.transport.router_socket import Loss, RouterSocket, new_context
 from envwire.protocol.addresses import Address
@@ -32,7 +32,7 @@ MALFORMED = Loss("it sent a malformed row frame")
 @functools.cache
 def zmq_function(name: str) -> int:
     """Return the address of a function of the libzmq that pyzmq uses, or 0 if it is hidden."""
-    function = getattr(ctypes.CDLL(_zmq.__file__), name, None)
+    function = getattr(ctypes.CDLL(inspect.getfile(zmq.backend.Socket)), name, None)
     return 0 if function is None else ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
@@ -51,6 +51,7 @@ class Relay:
         self._waker = self._router.local_peer()
         self.channels: dict[bytes, Channel] = {}  # By the worker's id at the socket.
         self._counted: dict[bytes, int] = {}  # The bytes that `_newly_read` has reported.
+        self._unfinished_frame = b""
         resume_fd = host.new_wakeup_fd()
         os.set_blocking(resume_fd, True)
         self._close_file = closer(self, resume_fd)
@@ -65,9 +66,9 @@ class Relay:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Keep the thread idle within this block. After an interrupt, enter it again to resume."""
-        self._order(self._code.PAUSE)
+        """Keep the thread idle within this block."""
         try:
+            self._order(self._code.PAUSE)
             yield
         finally:
             self._order(self._code.RUN)
@@ -88,10 +89,14 @@ class Relay:
     ) -> None:
         """Connect to a worker, and send it the frames of its Share request."""
         with self.paused():
+            if self._unfinished_frame:  # An interrupt may have left a message half sent.
+                self._router.mend_sending(self._unfinished_frame)
             peer = self._router.connect(address, keys)
             channel.relay_peer = ctypes.c_int64.from_buffer_copy(peer).value
             self._set_channels(self.channels | {peer: channel})
+            self._unfinished_frame = share[-1]
             self._router.send(peer, share)
+            self._unfinished_frame = b""
 
     def remove(self, channel: Channel, address: Address) -> None:
         """Disconnect from a worker. Nothing is written to its mailbox afterwards."""
@@ -110,6 +115,8 @@ class Relay:
 
     def loss_of(self, channel: Channel) -> Loss | None:
         """Return why a worker's rows can no longer arrive, or None if they can."""
+        if self._state.order == self._code.PAUSE:  # An interrupt has cut `paused` short.
+            self._order(self._code.RUN)
         if channel.malformed:
             return MALFORMED
         return self._router.lost().get(bytes(ctypes.c_int64(channel.relay_peer)))

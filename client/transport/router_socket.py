@@ -164,14 +164,17 @@ class RouterSocket:
                 frames.append(frame.buffer)
 
     def mend(self, last_frame: bytes) -> None:
-        """Return to a message boundary after an interrupt in the middle of `send` or `receive`.
-
-        `last_frame` is the final frame of the message that was being sent. Sending it again
-        completes a half-sent message. If no message was open, the socket drops the lone frame.
-        """
-        self._socket.send(last_frame)
+        """Return to a message boundary after an interrupt in the middle of `send` or `receive`."""
+        self.mend_sending(last_frame)
         while self._socket.get(zmq.RCVMORE):
             self._socket.recv()
+
+    def mend_sending(self, last_frame: bytes) -> None:
+        """Complete a half-sent message, whose final frame is `last_frame`.
+
+        If no message was open, the socket drops the lone frame.
+        """
+        self._socket.send(last_frame)
 
     def lost(self) -> dict[bytes, Loss]:
         """Return the peers, not yet dropped, whose connection has failed or ended."""

@@ -6,6 +6,7 @@ import contextlib
 import os
 import secrets
 import socket
+import threading
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -51,6 +52,7 @@ class ServerConnection:
         self._place = place
         self._timeout_s = timeout_s
         self._token = b""
+        self._lock, self._is_closed = threading.Lock(), False  # For `answers`.
         self._unreleased: list[WorkerLease] = []  # To release once the server answers again.
         address, self.keys = self._locate()
         self._connection = Connection(address, self.keys)
@@ -80,7 +82,11 @@ class ServerConnection:
     def answers(self) -> bool:
         """Return whether the server answers a Hello now. Any thread may call this."""
         try:
-            with Connection(*self._locate()) as connection:
+            with self._lock:
+                if self._is_closed:  # Locating a private server would start it again.
+                    return False
+                found = self._locate()
+            with Connection(*found) as connection:
                 return connection.hello(self._timeout_s).role == "server"
         except Error:
             return False
@@ -176,6 +182,8 @@ class ServerConnection:
                 with contextlib.suppress(Error):  # The server also notices that we hung up.
                     self._connection.ask(m.Close(), min(self._timeout_s, 5.0), self._token)
         finally:
+            with self._lock:
+                self._is_closed = True
             self._connection.close()
             if not isinstance(self._place, Address):
                 self._place.stop()

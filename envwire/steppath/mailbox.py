@@ -1,7 +1,7 @@
 """A mailbox: the memory that holds one worker's queue of tasks, and its envs' results.
 
-A worker on the client's host shares this memory with the client, and neither makes a system call
-unless the other is asleep. With a remote worker, each side has a mailbox of its own, and ZeroMQ
+A worker on the client's host shares this memory with the client.
+With a remote worker, each side has a mailbox of its own, and ZeroMQ
 carries the tasks one way and the changes to the results the other.
 
 The structures here are what the generated code works on. docs/protocol.md specifies the memory.
@@ -42,7 +42,7 @@ class QueueHeader(ctypes.Structure):
 class CompletionCounter(ctypes.Structure):
     """Shared by all workers of a pool. The one that brings `finished` to `wanted` wakes the client.
 
-    Both count tasks. They never decide a result.
+    Both count tasks. They only time the wake-up: the client learns from the stages what is done.
     """
 
     _fields_ = (("finished", c_int64), ("wanted", c_int64))

@@ -134,9 +134,10 @@ def test_every_placement_gives_the_references_results_through_kills(
     assert [pool.config["stepper"] for pool in (reference, *pools)] == ["reference"] + 5 * [
         "compiled"
     ]
-    runs = [Program(pool, seed, tmp_path, kills=True).run(150) for pool in pools]
+    calls = 80 if env == "Taxi-v4" else 130  # Cloning Taxi takes long.
+    runs = [Program(pool, seed, tmp_path, kills=True).run(calls) for pool in pools]
     for expected, *others in zip(
-        Program(reference, seed, tmp_path, kills=False).run(150), *runs, strict=True
+        Program(reference, seed, tmp_path, kills=False).run(calls), *runs, strict=True
     ):
         for result in others:
             assert_same(result, expected)

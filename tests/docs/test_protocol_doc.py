@@ -96,6 +96,7 @@ def test_page_gives_every_message_with_its_fields_and_their_defaults():
 
 def test_page_gives_every_request_its_reply():
     expected = {ask.__name__: f"`{reply.__name__}`" for ask, reply in messages.REPLY_TO.items()}
+    expected["Tasks"] = "row frames"
     assert {name: cells[1] for name, cells in table("request").items()} == expected
 
 

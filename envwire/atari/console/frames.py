@@ -14,7 +14,7 @@ from __future__ import annotations
 
 from ctypes import c_uint8
 
-from envwire.atari.console.board import ACTIONS, PADDLE_TURN
+from envwire.atari.console.board import ACTIONS
 from envwire.atari.console.chips import beam, overdraw, painter
 from envwire.atari.console.interpreter import interpret
 from envwire.atari.console.machine import (
@@ -66,9 +66,7 @@ def play(console: View, codes: Value, count: Value, observed: Value) -> None:
         code = Array(codes, c_uint8)[console.played]
         action = console.board[0].played_as[code % ACTIONS]
         with when(console.strengths.address != 0, likely=False):
-            strength = console.strengths[console.played]
-            valid = select((strength >= 0) & (strength <= MAX_STRENGTH), strength, 0)
-            _turn_partly(console, action, (valid * PADDLE_TURN).to_int())
+            _turn_partly(console, action, console.strengths[console.played])
         _play_frame(console, action, observed * as_int(left <= 1 + as_int(max_pools)))
         apply_rules(console)
         machine.frames += 1
@@ -88,15 +86,16 @@ def _has_ended(console: View) -> Bool:
     return over | (lives > 0) & (lives < console.stop_below)
 
 
-def _turn_partly(console: View, action: Value, amount: Value) -> None:
-    """Make the next frame turn the paddle by `amount` instead of the full turn.
+def _turn_partly(console: View, action: Value, strength: Value) -> None:
+    """Make the next frame turn the paddle by `strength` times the full turn.
 
     The frame itself always applies the full turn, so this shifts the paddle by the difference
     beforehand. A replay of the frame then needs only the machine and the action.
     """
     paddles, board = console.machine.paddles, console.board[0]
     usual = board.controls[action % ACTIONS].turn
-    turned = paddles[0] + select(usual > 0, amount, select(usual < 0, 0 - amount, 0))
+    valid = select((strength >= 0) & (strength <= MAX_STRENGTH), strength, 0)
+    turned = paddles[0] + (valid * usual.to_float()).to_int()
     paddles[0] = minimum(maximum(turned, PADDLE_MIN), board.paddle_max) - usual
 
 

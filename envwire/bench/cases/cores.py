@@ -7,7 +7,7 @@ import operator
 import time
 from collections import defaultdict
 
-from envwire.bench.harness import figures, hardware
+from envwire.bench.harness import figures
 from envwire.bench.harness.bare_emulators import BareConsoles, EmulatorPerCore
 from envwire.bench.harness.contenders import Start
 from envwire.bench.harness.figures import Section
@@ -25,7 +25,7 @@ class _OtherProgram:
     """Takes `share` of the first core's time, or as much of that as the scheduler gives it."""
 
     def __init__(self, share: float) -> None:
-        host.pin_to(hardware.cores_to_pin()[:1])
+        host.pin_to(host.allowed_cores()[:1])
         self._share = share
 
     def play(self, seconds: float) -> Slice:

@@ -45,8 +45,8 @@ def measure(runner: Runner) -> Section:
             section.group = each.game
             sizes = {
                 f"{many} envs on {workers} workers": (many, many // workers),
-                f"{workers} envs on {workers} workers": (workers, 1),
-                f"{workers} envs on 1 worker": (workers, workers),
+                f"{workers} workers with an env each": (workers, 1),
+                f"1 worker with {workers} envs": (workers, workers),
             }
             starts = {
                 case: partial(

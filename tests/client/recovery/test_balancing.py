@@ -1,8 +1,10 @@
 """Envs move to hosts that are added or come back, and away from slow workers. No byte changes."""
 
+import contextlib
 import itertools
 import os
 import signal
+import sys
 import time
 from collections import Counter
 
@@ -10,7 +12,7 @@ import numpy as np
 import pytest
 import sample_envs
 from daemon_tools import LOOPBACK, is_running, kill_server, status_of
-from helpers import assert_same, digest, play, random_actions, wait_until
+from helpers import ALL_GAMES, assert_same, digest, play, random_actions, wait_until
 
 import envwire
 from envwire.client.recovery.packing import apportion
@@ -137,3 +139,31 @@ def test_games_that_fall_back_to_ale_get_a_worker_for_each_core(make, tmp_path, 
 )
 def test_everyone_gets_a_share_in_proportion(count, weights, shares):
     assert apportion(count, weights) == shares
+
+
+@pytest.mark.parametrize("stride", [41 if ALL_GAMES else 797])
+def test_ctrl_c_at_any_line_of_a_move_leaves_a_pool_that_a_reset_makes_usable(make, tcp, stride):
+    calm, options = make("mock", 4, obs_type="ram"), {"obs_type": "ram", "step_timeout_s": 20}
+    expected = [calm.reset(seed=1), calm.step([1] * 4)]
+
+    def trace(frame, event, _):
+        nonlocal left
+        if not frame.f_globals["__name__"].startswith("envwire.client"):
+            return None
+        if event == "line" and (left := left - 1) == 0:
+            raise KeyboardInterrupt
+        return trace
+
+    for line in itertools.count(1, stride):
+        with make("mock", 4, envs_per_worker="auto", **options) as pool:
+            pool.reset()
+            pool.add_server(tcp)
+            left = line
+            with contextlib.suppress(KeyboardInterrupt):
+                sys.settrace(trace)
+                pool.step([0] * 4)
+            sys.settrace(None)
+            assert_same([pool.reset(seed=1), pool.step([1] * 4)], expected)
+        if left > 0:
+            break
+    assert line > 1000

@@ -8,7 +8,7 @@ import threading
 import numpy as np
 import pytest
 import sample_envs
-from helpers import assert_same, play, random_actions
+from helpers import ALL_GAMES, assert_same, play, random_actions
 
 import envwire
 from envwire import ErrorCode, FaultWarning, WorkerError
@@ -213,12 +213,22 @@ def test_ctrl_c_while_waiting_leaves_a_pool_that_a_reset_makes_usable(make, on_f
     )
 
 
-@pytest.mark.parametrize("during_recovery", [False, True])
+@pytest.mark.parametrize(
+    ("during_recovery", "transport", "stride"),
+    [
+        (False, "auto", 3),
+        (True, "auto", 13),
+        (False, "zmq", 5),
+        (True, "zmq", 3 if ALL_GAMES else 97),
+    ],
+)
 def test_ctrl_c_at_any_line_of_a_step_leaves_a_pool_that_a_reset_makes_usable(
-    make, during_recovery
+    make, during_recovery, transport, stride
 ):
     options = {"episode_length": 1, "autoreset_mode": "SameStep", "obs_type": "ram"}
-    pool, calm = (make("mock", 2, step_timeout_s=20, **options) for _ in range(2))
+    pool, calm = (
+        make("mock", 2, step_timeout_s=20, transport=transport, **options) for _ in range(2)
+    )
     expected = [calm.reset(seed=1), calm.step([1, 2])]
 
     def interrupted_at(line):
@@ -241,7 +251,7 @@ def test_ctrl_c_at_any_line_of_a_step_leaves_a_pool_that_a_reset_makes_usable(
             sys.settrace(None)
         return False
 
-    line, stride = 1, 13 if during_recovery else 3
+    line = 1
     pool.reset()
     while interrupted_at(line):
         assert_same([pool.reset(seed=1), pool.step([1, 2])], expected)
@@ -279,3 +289,15 @@ def test_reset_faulted_also_takes_envs_whose_fault_was_raised(make, on_fault):
         assert np.array_equal(info["ram"], obs[:, -1])
     assert pool.reset_faulted()[1]["reset_count"] == 1
     assert pool.step([0, 0])[4]["frame_number"].tolist() == [4, 12]
+
+
+def test_a_clone_that_was_interrupted_cannot_pass_for_the_next_step(make, monkeypatch):
+    pool, calm = (make("pong", 1, seed=0) for _ in range(2))
+    assert_same(*([each.reset(), each.step([2])] for each in (pool, calm)))
+    os.kill(pid := pool.worker_pids[0], signal.SIGSTOP)
+    monkeypatch.setattr(pool._core.engine, "wait", lambda _: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        pool.clone_state()
+    monkeypatch.undo()
+    threading.Timer(0.3, os.kill, [pid, signal.SIGCONT]).start()
+    assert_same(*(play(each, [[3]] * 3) for each in (pool, calm)))
