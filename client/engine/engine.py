@@ -159,7 +159,8 @@ class Engine:
         self._attachments = number = self._attachments + 1
         for worker in self.workers:
             if worker.lease and worker.mailbox and not worker.mailbox.is_remote:
-                hand_over(worker.lease, [history, ring], number)
+                with contextlib.suppress(ConnectionError):  # Its recovery will attach anew.
+                    hand_over(worker.lease, [history, ring], number)
                 own = dataclasses.replace(plan, number=number, first_slot=worker.slots[0])
                 worker.send(PendingRequest(own))
         if self.mailboxes.relays:

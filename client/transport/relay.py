@@ -39,7 +39,8 @@ def zmq_function(name: str) -> int:
 class Relay:
     """One relay thread. Only the pool's thread may call its methods.
 
-    The socket and the channels belong to the relay thread, except within `paused`.
+    The socket and the channels belong to the relay thread, except within `paused`. The thread
+    starts when the first `paused` ends. By then the relay has an owner that will close it.
     """
 
     def __init__(self, dispatch: Dispatch) -> None:
@@ -62,7 +63,6 @@ class Relay:
         self._thread = threading.Thread(
             target=lambda: serve(ctypes.addressof(state), 0), name="envwire relay", daemon=True
         )
-        self._thread.start()
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -76,6 +76,8 @@ class Relay:
     def _order(self, order: int) -> None:
         """Give an order, and wake the thread wherever it sleeps. Wait until it has stopped."""
         self._state.order = order
+        if order == self._code.RUN and self._thread.ident is None:
+            self._thread.start()
         if order != self._code.PAUSE:
             os.write(self._state.resume_fd, (1).to_bytes(8, "little"))
         if order != self._code.RUN:
@@ -115,7 +117,7 @@ class Relay:
 
     def loss_of(self, channel: Channel) -> Loss | None:
         """Return why a worker's rows can no longer arrive, or None if they can."""
-        if self._state.order == self._code.PAUSE:  # An interrupt has cut `paused` short.
+        if not self._state.active:  # An interrupt may have cut `paused` short.
             self._order(self._code.RUN)
         if channel.malformed:
             return MALFORMED
@@ -131,5 +133,6 @@ class Relay:
             self._order(self._code.END)
             self._waker.close()
         self._router.close_with_context()
-        self._thread.join()
+        if self._thread.is_alive():
+            self._thread.join()
         self._close_file()

@@ -46,8 +46,17 @@ _LOSSES = {
 _FLOODED = Loss(f"it sent more than {limits.MAX_BACKLOG_BYTES:,} bytes that were not yet readable")
 
 
+class _Context(zmq.Context):  # type: ignore[type-arg]
+    def __del__(self) -> None:
+        """Do nothing. pyzmq would wait for all sockets to close.
+
+        That wait never ends if the garbage collector frees an open socket along with its context,
+        as it does after an interrupt during their set-up.
+        """
+
+
 def new_context() -> zmq.Context[Any]:
-    context = zmq.Context()
+    context = _Context()
     context.linger = 0  # Set before any connect, since a connection keeps the value it began with.
     return context
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 import threading
 
@@ -301,3 +302,15 @@ def test_a_clone_that_was_interrupted_cannot_pass_for_the_next_step(make, monkey
     monkeypatch.undo()
     threading.Timer(0.3, os.kill, [pid, signal.SIGCONT]).start()
     assert_same(*(play(each, [[3]] * 3) for each in (pool, calm)))
+
+
+def test_the_garbage_collector_does_not_wait_for_a_socket_that_an_interrupt_left_open():
+    program = """
+import gc
+from envwire.client.transport.router_socket import RouterSocket, new_context
+cycle = [RouterSocket(new_context())]
+cycle.append(cycle)
+del cycle
+gc.collect()
+"""
+    assert subprocess.run([sys.executable, "-c", program], timeout=30).returncode == 0
