@@ -89,7 +89,8 @@ def link(code: bytes) -> SymbolLookup:
 def _host() -> tuple[str, str, str]:
     """Return this machine's target triple, processor and the features that the code may use."""
     triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features().flatten()
-    if "+avx512f" in features:  # On some CPUs, AVX-512 slows the code after it by a third.
+    # On Xeons before Ice Lake, which lack VBMI2, AVX-512 slows the code after it by a third.
+    if "+avx512f" in features and "+avx512vbmi2" not in features:
         features += ",-avx512f"
     if triple.startswith(("aarch64", "arm64")):
         # LLVM infers SVE from the processor's name, even where a virtual machine has disabled it.

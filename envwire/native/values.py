@@ -199,8 +199,9 @@ def as_int(condition: Bool) -> Int:
     return Value(builder.zext(bits, WORD))
 
 
-def as_bools(bits: Value, lanes: int) -> Value:
+def as_bools(bits: Int, lanes: int) -> Value:
     """Convert a bit mask to a vector of `lanes` booleans: the inverse of `as_int`."""
+    bits = Value(raw(bits))
     return Value(current_builder.get().bitcast(bits.truncate(lanes).raw, ir.VectorType(BIT, lanes)))
 
 

@@ -20,7 +20,7 @@ from ctypes import (
     c_void_p,
 )
 
-from envwire.atari.console.machine import LINE_CLOCKS, LINE_CYCLES, Machine
+from envwire.atari.console.machine import LINE_CLOCKS, LINE_CYCLES, MAX_LINES, SCREEN_BYTES, Machine
 from envwire.atari.games import actions
 from envwire.atari.games.game import Game
 from envwire.atari.pixels.layout import Canvas
@@ -34,7 +34,7 @@ ACTIONS = 64  # The size of the tables that action codes index.
 # The states of an analog input that is not connected to paddle 0 or 1: unconnected, or grounded.
 OPEN, GROUNDED = -1, -2
 MAX_RULE_STEPS = 512
-ROW_KEY_BYTES = 64  # The size of a screen row's cache key: see `chips.painter`.
+MAX_PALETTE_CHANGES = 24  # In one line's pixels. BRK writes fastest: 3 registers in 7 cycles.
 
 PADDLE_TURN = 23_000  # The change in a paddle's resistance per frame of LEFT or RIGHT.
 _STICK_BITS = {"UP": 1, "DOWN": 2, "LEFT": 4, "RIGHT": 8}
@@ -94,6 +94,28 @@ class Board(Structure):
     )
 
 
+class Scanline(Structure):
+    """The record of what a scanline shows: two bit planes, as `chips.scanlines` explains."""
+
+    _fields_ = (("high", c_uint64 * 4), ("low", c_uint64 * 4))
+
+
+class LineFlags(Structure):
+    """Whether HMOVE blacks out a scanline's start, and how often its palette changes."""
+
+    _fields_ = (("hmove", c_uint8), ("palette_changes", c_uint8))
+
+
+class Picture(Structure):
+    """A frame buffer's pixels, and each line's cache key: see `chips.painter`."""
+
+    _fields_ = (
+        ("pixels", c_uint8 * SCREEN_BYTES),
+        ("keys", Scanline * MAX_LINES),
+        ("palette_changes", c_uint32 * MAX_LINES * MAX_PALETTE_CHANGES),  # By number, then line.
+    )
+
+
 class FrameBuffer(Structure):
     """One of the two screens on which frames are drawn in turn.
 
@@ -108,7 +130,7 @@ class FrameBuffer(Structure):
         ("action", c_uint32),
         ("covered", c_uint32),
         ("stale", c_uint32),
-        ("pixels", c_void_p),
+        ("pixels", c_void_p),  # The address of a `Picture`, which begins with its pixels.
     )
 
 
@@ -117,21 +139,22 @@ class Beam(Structure):
 
     _fields_ = (
         ("masks", c_uint64 * (6 * 4)),  # The pixels that each object covers: see `chips.masks`.
-        ("planes", c_uint64 * (2 * 4)),  # The current line's color indices: see `chips.painter`.
-        ("next_planes", c_uint64 * (2 * 4)),  # The same for the next line, if nothing changes.
         ("patterns", c_void_p),  # The table `chips.masks.patterns()`.
-        # For each movable object, the address in `patterns` for its current shape and position.
-        ("patterns_of", c_void_p * 5),
-        # The pixels being drawn, followed by each row's cache key. Null if the frame is not drawn.
-        ("screen", POINTER(c_uint8)),
-        # The beam's scanline, the screen row of that line, and how many of its pixels are painted.
-        *((name, c_int64) for name in ("line", "row", "painted")),
         ("bottom", c_int64),  # A copy of `Board.bottom`.
+        ("last_clock", c_int64),  # The latest clock that `chips.beam.position` can return.
         ("idle_until", c_int64),  # The beam need not catch up for changes up to this clock.
         ("watched", c_uint32),  # The pairs of objects that may collide, as in `Tia.collisions`.
         # Whether to stop at each scanline's end, as an object may change there.
         ("by_lines", c_uint8),
         ("with_overdraw", c_uint8),  # Whether to reproduce ALE's overdraw: see `chips.overdraw`.
+        ("screen", POINTER(Picture)),  # Null if the frame is not drawn. The rest is for drawing.
+        ("scanlines", POINTER(Scanline)),  # Each line's record. They are on the stack.
+        ("last_record", c_int64),  # The last line that has one.
+        # The painter's scanline, how many of its pixels are painted, and the last line before it
+        # that has a record.
+        *((name, c_int64) for name in ("line", "painted", "source")),
+        ("recorded", c_uint8 * MAX_LINES),  # Whether each line has a record.
+        ("line_flags", LineFlags * MAX_LINES),
     )
 
 

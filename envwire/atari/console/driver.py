@@ -11,14 +11,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from envwire.atari.console import core, scoring
-from envwire.atari.console.board import ROW_KEY_BYTES, Board, Console, make_board
+from envwire.atari.console.board import Board, Console, Picture, make_board
 from envwire.atari.console.chips import masks
 from envwire.atari.console.machine import OVER, SCREEN_BYTES, WIDTH, Machine
 from envwire.atari.console.states.state import Screen
 from envwire.atari.games.game import Game
 
-_EMPTY_ROW_KEYS = bytes(SCREEN_BYTES // WIDTH * ROW_KEY_BYTES)
-_STRIDE = SCREEN_BYTES + len(_EMPTY_ROW_KEYS)  # Pixels, then row cache keys (`chips.painter`).
+_STRIDE = ctypes.sizeof(Picture)
+_EMPTY_KEYS = bytes(Picture.keys.size)
 
 
 def new_board(game: Game, image: bytes) -> Board:
@@ -43,13 +43,15 @@ class Driver:
         self.game, self.image = game, image
         # An anonymous mapping is aligned for vector instructions, and only the touched pages take
         # memory.
-        self._memory = mmap.mmap(-1, 3 * _STRIDE + ctypes.sizeof(Console), mmap.MAP_PRIVATE)
-        self.console = console = Console.from_buffer(self._memory, 3 * _STRIDE)
+        size = 2 * _STRIDE + SCREEN_BYTES
+        self._memory = mmap.mmap(-1, size + ctypes.sizeof(Console), mmap.MAP_PRIVATE)
+        self.console = console = Console.from_buffer(self._memory, size)
         self.machine, self.address = console.machine, ctypes.addressof(console)
         self.plug_in(board_of(game, image))
         console.beam.patterns = masks.patterns().ctypes.data
-        screens = np.frombuffer(self._memory, np.uint8, 3 * _STRIDE).reshape(3, -1, WIDTH)
-        self._screens = {screen.ctypes.data: screen[: game.height] for screen in screens}
+        shape = game.height, WIDTH
+        screens = [np.ndarray(shape, np.uint8, self._memory, each * _STRIDE) for each in range(3)]
+        self._screens = {screen.ctypes.data: screen for screen in screens}
         self._frame_buffers = first, second = tuple(console.frame_buffers)
         first.pixels, second.pixels, console.spare_screen = self._screens
         self._size = game.height * WIDTH
@@ -124,7 +126,8 @@ class Driver:
             if covered < self._size:
                 padded = tail.ljust(self._size - covered, b"\0")
                 self._memory[start + covered : start + self._size] = padded
-                self._memory[start + SCREEN_BYTES : start + _STRIDE] = _EMPTY_ROW_KEYS
+                keys = start + Picture.keys.offset
+                self._memory[keys : keys + len(_EMPTY_KEYS)] = _EMPTY_KEYS
                 self.console.canvas.first = None  # Forces the next reduction to redo every pixel.
 
     def _screen(self, which: int) -> Screen:

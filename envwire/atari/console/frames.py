@@ -210,7 +210,8 @@ def _play_fast(console: View, action: Value, screen: Value) -> None:
         left = MAX_INSTRUCTIONS - machine.cycle // 2
         jump_if((machine.cpu.halted != 0) | (left <= 0), done)
         interpret(console, left)
-    beam.catch_up_and_paint(console, machine.tia.beam_clock)
+    with when(beam.is_drawing(console)):
+        painter.paint(console)
     _record_frame_end(console)
 
 
@@ -221,11 +222,8 @@ def _play_exact(console: View, action: Value) -> None:
     _apply_action(console, action)
     with when(tia.half_drawn == 0):
         _begin_frame(console)
-    # Keep the beam inside the frame buffer, even if the state came from a forged snapshot.
-    tia.top = minimum(tia.top, console.board[0].top)
-    tia.beam_clock = minimum(maximum(tia.beam_clock, tia.top), console.board[0].bottom)
     beam.resume(console, screen, with_overdraw=1)
-    painter.clear_row_keys(console)
+    painter.clear_keys(console.beam.screen[0])
     count = Variables(left=MAX_INSTRUCTIONS)
     with repeat() as done:
         count.left = interpret(console, count.left)
@@ -234,7 +232,7 @@ def _play_exact(console: View, action: Value) -> None:
     with when(tia.half_drawn > tia.grayed):
         overdraw.gray_out(console)
     tia.grayed = tia.half_drawn
-    painter.clear_row_keys(console)
+    painter.clear_keys(console.beam.screen[0])
     _mark_all_changed(console)
 
 

@@ -21,7 +21,8 @@ WIDTH, HBLANK_CLOCKS = 160, 68  # A scanline is the horizontal blank, then 160 p
 RAM_BYTES = 128
 HMOVE_BLANK_PIXELS = 8  # HMOVE blacks out this many pixels at the start of a line.
 # The size of a frame buffer. ALE draws more rows than it shows when a reset interrupts a frame.
-SCREEN_BYTES = 300 * WIDTH
+MAX_LINES = 300
+SCREEN_BYTES = MAX_LINES * WIDTH
 PADDLE_MIN = 27_450  # A paddle's lowest resistance.
 
 PLAYER_0, PLAYER_1, MISSILE_0, MISSILE_1, BALL, PLAYFIELD = range(6)  # The TIA's six objects.

@@ -19,8 +19,9 @@ import ctypes
 from ctypes import c_bool, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64
 
 from envwire.atari.console import envs as env_code
-from envwire.atari.console.board import ROW_KEY_BYTES
-from envwire.atari.console.machine import LINE_CLOCKS, SCREEN_BYTES, WIDTH, Machine
+from envwire.atari.console.board import Picture
+from envwire.atari.console.chips import painter
+from envwire.atari.console.machine import LINE_CLOCKS, WIDTH, Machine
 from envwire.atari.console.states import format2
 from envwire.atari.games.actions import NAMES, RESET
 from envwire.native.codegen import loop, ret, subroutine, when
@@ -135,8 +136,7 @@ def _load(env: View, state: View) -> Int:
             frame_buffer.frame_start = View(start, Machine)
         with when(covered < size):
             memset(frame_buffer.pixels.offset(covered), 0, size - covered)
-            row_keys = frame_buffer.pixels.offset(SCREEN_BYTES)
-            memset(row_keys, 0, SCREEN_BYTES // WIDTH * ROW_KEY_BYTES)
+            painter.clear_keys(View(frame_buffer.pixels, Picture))
             console.canvas.first = NULL  # Forces the next reduction to redo every pixel.
     over = state.over != 0
     frame, action, running = state.frame, state.action, ~over

@@ -10,12 +10,14 @@ The kernel may add or skip terms with a weight of zero, since those leave a sum 
 from __future__ import annotations
 
 from ctypes import c_float, c_int32, c_uint8, c_uint16, c_uint64
+from typing import Any
 
-from envwire.atari.pixels.layout import BAND_STEP, LANES, SIDE, SLACK, WORD
+from envwire.atari.pixels.layout import BAND_STEP, COMMON, LANES, SIDE, WORD, PackedPlan
 from envwire.native.codegen import if_else, jump_if, loop, new_label, place_label, subroutine, when
 from envwire.native.memory import Array, Variables, View, memcpy, memset, stack_array
-from envwire.native.values import Int, Value, as_int, maximum, minimum, select, splat
+from envwire.native.values import Int, Value, as_int, minimum, raw, select, splat
 
+_COMPARED = 32  # Pixels per vector load, when screens are compared.
 _CHUNK = 16  # Pixels per vector load, when the two screens are combined into index pairs.
 
 
@@ -34,10 +36,10 @@ def load_screens(canvas: View, screens: Value, previous: Value, flicker: Value) 
     first, second = Array(canvas.first, c_uint8), Array(canvas.second, c_uint8)
     with loop(0, plan.height) as y:
         found = Variables(differing=0, moved=0)
-        with loop(0, width, SLACK) as x:  # May mark words beyond the row's end: harmless.
-            new = second.load_vector(at := y * width + x, SLACK)
-            found.differing |= _nonzero_words(new ^ first.load_vector(at, SLACK)) << x // WORD
-            found.moved |= _nonzero_words(new ^ stored.load_vector(at, SLACK)) << x // WORD
+        with loop(0, width, _COMPARED) as x:  # May mark words beyond the row's end: harmless.
+            new = second.load_vector(at := y * width + x, _COMPARED)
+            found.differing |= _nonzero_words(new ^ first.load_vector(at, _COMPARED)) << x // WORD
+            found.moved |= _nonzero_words(new ^ stored.load_vector(at, _COMPARED)) << x // WORD
         canvas.changed[y] |= pending[y] | found.differing | found.moved
         pending[y] = found.differing
     memcpy(previous, canvas.second, size)
@@ -47,44 +49,58 @@ def load_screens(canvas: View, screens: Value, previous: Value, flicker: Value) 
 def reduce(canvas: View) -> None:
     """Recompute the parts of the frame that depend on changed words, and clear the marks."""
     plan, rows, words = canvas.plan[0], stack_array(c_int32, SIDE), stack_array(c_uint64, SIDE)
-    edges = stack_array(c_uint64, SIDE)  # Per screen row, the words that differ from the row above.
     # First list the frame rows to recompute in `rows`, each with its changed words in `words`.
-    # `due.words` is the union of these masks. `edges` is filled up to screen row `due.compared`.
-    due = Variables(count=0, words=0, compared=1)
+    # `due.words` is the union of these masks. A list is made without branches, which would often be
+    # mispredicted: each item is stored, and counted only if it belongs there.
+    due, taps, sources = Variables(count=0, words=0), plan.taps, plan.first_sources
     with loop(0, plan.rows) as row:
-        first, found = plan.first_sources[row], Variables(words=0)
-        with loop(first, stop := first + plan.taps) as y:
+        first, found = sources[row], Variables(words=0)
+        with loop(first, first + taps) as y:
             found.words |= canvas.changed[y]
-        with when(found.words != 0):
-            rows[due.count], words[due.count] = row, found.words
-            due.count += 1
-            due.words |= found.words
-            with loop(maximum(first, due.compared), stop) as y:
-                edges[y] = _differs_from_above(canvas, y)
-            due.compared = stop
+        rows[due.count], words[due.count] = row, found.words
+        due.count += as_int(found.words != 0)
+        due.words |= found.words
     memset(canvas.changed.address, 0, 8 * plan.height)
     # Then recompute each tile, but only in the listed rows where a word that it reads has changed.
-    with loop(0, plan.channels) as channel, loop(0, plan.tile_count) as index:
-        tile = plan.tiles[index]
-        with when((reach := tile.words) & due.words != 0):
-            horizontal = _HorizontalPass(canvas, tile, channel, edges)
-            with loop(0, due.count) as at, when(words[at] & reach != 0):
-                _store(canvas, tile, channel, rows[at], _vertical_pass(plan, horizontal, rows[at]))
+    own_rows = stack_array(c_int32, SIDE)
+    with (
+        loop(0, plan.tile_count) as index,
+        when((reach := plan.tiles[index].words) & due.words != 0),
+    ):
+        own = Variables(count=0)
+        with loop(0, due.count) as at:
+            own_rows[own.count] = rows[at]
+            own.count += as_int(words[at] & reach != 0)
+        arguments = canvas, plan.tiles[index], own_rows.address, own.count
+        with if_else(plan.common != 0, likely=True) as (common, other):
+            with common:
+                _reduce_tile(*arguments, 0, common=True)
+            with other, loop(0, plan.channels) as channel:
+                _reduce_tile(*arguments, channel, common=False)
 
 
-def _differs_from_above(canvas: View, y: Int) -> Int:
-    """Return a mask of the words of row `y` that differ from the row above, in either screen.
+@subroutine
+def _reduce_tile(
+    canvas: View, tile: View, rows: Value, count: Value, channel: Value, *, common: bool
+) -> None:
+    """Recompute one channel of a tile in `count` rows. `common` is `PackedPlan.common`."""
+    plan = _CommonPlan(canvas.plan[0]) if common else canvas.plan[0]
+    horizontal = _HorizontalPass(canvas, plan, tile, channel)
+    with loop(0, count) as at:
+        row = Array(rows, c_int32)[at]
+        _store(canvas, plan, tile, channel, row, _vertical_pass(plan, horizontal, row))
 
-    Bits beyond the row's end may be set too, which is harmless.
+
+class _CommonPlan:
+    """Stands in for a `PackedPlan` whose `common` is set, with constants for the fields it fixes.
+
+    LLVM then removes the branches for other plans, and unrolls the horizontal pass.
     """
-    width, found = canvas.plan[0].width, Variables(words=0)
-    screens = [Array(each.offset(y * width), c_uint8) for each in (canvas.first, canvas.second)]
-    with loop(0, width, SLACK) as x:
-        first, second = (
-            row.load_vector(x, SLACK) ^ row.load_vector(x - width, SLACK) for row in screens
-        )
-        found.words |= _nonzero_words(first | second) << x // WORD
-    return found.words
+
+    def __init__(self, plan: View) -> None:
+        fields = (name for name, _ in PackedPlan._fields_ if name not in COMMON)
+        vars(self).update({name: getattr(plan, name) for name in fields})
+        vars(self).update({name: Value(raw(value)) for name, value in COMMON.items()})
 
 
 def _nonzero_words(difference: Value) -> Int:
@@ -98,28 +114,31 @@ class _HorizontalPass:
     Most rows of an Atari screen equal the row above, so the last row's sums are kept for reuse.
     """
 
-    def __init__(self, canvas: View, tile: View, channel: Int, edges: Array) -> None:
-        self._plan = plan = canvas.plan[0]
+    def __init__(self, canvas: View, plan: Any, tile: View, channel: Int) -> None:
+        self._plan = plan
         self._screens = [Array(s.offset(tile.left), c_uint8) for s in (canvas.first, canvas.second)]
-        self._stride, self._width, self._reach = plan.width, tile.width, tile.words
-        self._edges = edges
+        self._stride, self._width = plan.width, plan.band_width
         self._pooled = Array(plan.pooled.at(channel << 16), c_float)
         self._weights = Array(plan.bands.at(tile.weights), c_float)
-        self._pairs = stack_array(c_uint16, SIDE + _CHUNK)
-        self._last = Variables(y=-2, sums=splat(0, LANES))
+        self._pairs = stack_array(c_uint16, SIDE + 2 * _CHUNK)
+        self._last = Variables(known=0, sums=splat(0, LANES), pairs=splat(0, _CHUNK, 16))
 
     def sums(self, y: Int) -> Value:
         """Return the tile's `LANES` horizontal sums in screen row `y`."""
-        last, reuse = self._last, new_label()
-        jump_if(y == last.y, reuse)
-        with when(y == last.y + 1):
-            jump_if(self._edges[y] & self._reach == 0, reuse)
-        row, last.sums = y * self._stride, splat(0, LANES)
-        with loop(0, self._width, _CHUNK) as x:
-            first, second = (
-                screen.load_vector(row + x, _CHUNK).zero_extend(16) for screen in self._screens
-            )
-            self._pairs.store_vector(x, first << 8 | second)
+        last, reuse, row = self._last, new_label(), y * self._stride
+
+        def pairs_at(x: Int) -> Value:
+            first, second = (s.load_vector(row + x, _CHUNK).zero_extend(16) for s in self._screens)
+            return first << 8 | second
+
+        pairs = pairs_at(0)
+        with when(self._width <= _CHUNK):
+            differing = as_int(pairs != last.pairs) & (1 << self._width) - 1
+            jump_if(differing < last.known, reuse)
+        last.known, last.pairs, last.sums = 1, pairs, splat(0, LANES)
+        self._pairs.store_vector(0, pairs)
+        with loop(_CHUNK, self._width, _CHUNK) as x:
+            self._pairs.store_vector(x, pairs_at(x))
         with if_else(self._plan.fraction_bits == 0, likely=True) as (floating, fixed):
             with floating, loop(0, self._width, BAND_STEP) as x:
                 for at in (x + each for each in range(BAND_STEP)):
@@ -132,7 +151,6 @@ class _HorizontalPass:
                     total.ints += color.to_int(32) * weights.to_int(32)
                 last.sums = _round_fixed_point(self._plan, total.ints)
         place_label(reuse)
-        last.y = y
         sums: Value = last.sums
         return sums
 
@@ -149,12 +167,12 @@ def _round_fixed_point(plan: View, sums: Value) -> Value:
     return levels
 
 
-def _vertical_pass(plan: View, horizontal: _HorizontalPass, row: Int) -> Value:
+def _vertical_pass(plan: Any, horizontal: _HorizontalPass, row: Int) -> Value:
     """Emit the vertical pass, and return a tile's gray levels in one row of the frame."""
     total = Variables(floats=splat(0, LANES), ints=splat(0, LANES, 32))
     integer, first, taps = plan.integer != 0, plan.first_sources[row], plan.taps
-    with loop(0, taps) as tap, when((weight := plan.row_weights[row * taps + tap]) != 0):
-        sums = horizontal.sums(first + tap)
+    with loop(0, taps) as tap:
+        weight, sums = plan.row_weights[row * taps + tap], horizontal.sums(first + tap)
         total.floats += sums * splat(weight, LANES)
         with when(integer, likely=False):
             before, after = (splat(s, LANES, 32) for s in (plan.shift_before, plan.shift_after))
@@ -166,9 +184,9 @@ def _vertical_pass(plan: View, horizontal: _HorizontalPass, row: Int) -> Value:
     return levels
 
 
-def _store(canvas: View, tile: View, channel: Int, row: Int, levels: Value) -> None:
+def _store(canvas: View, plan: Any, tile: View, channel: Int, row: Int, levels: Value) -> None:
     """Write a tile's gray levels to the frame: as one vector if it is gray uint8, else by lane."""
-    plan, as_bytes = canvas.plan[0], levels.to_int(32).truncate(8)
+    as_bytes = levels.to_int(32).truncate(8)
     first, floats = row * plan.columns + tile.column, plan.floats != 0
     contiguous = ~floats & (plan.channels == 1) & (plan.columns >= LANES)
     with if_else(contiguous, likely=True) as (as_vector, by_lane):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from ctypes import POINTER, Structure, c_float, c_int32, c_uint8, c_uint64, c_void_p, pointer
 
 import numpy as np
@@ -12,8 +13,10 @@ from envwire.atari.pixels.plan import Plan
 WORD = 8  # Changes are tracked per "word": a group of this many adjacent pixels.
 SIDE = 64 * WORD  # The largest width or height. At one bit per word, a row's mask has 64 bits.
 LANES = 4  # Output pixels per SIMD vector. Wider float vectors make some Xeons lower their clock.
-BAND_STEP = 2  # The horizontal loop is unrolled this many times. Its weights are padded with zeros.
-SLACK = 32  # Bytes per vector load when comparing rows, and so the padding needed after a screen.
+BAND_STEP = 9  # The horizontal loop is unrolled this many times. Its weights are padded with zeros.
+SLACK = SIDE  # The bytes after a screen that the kernel may read, with a weight of zero.
+# The fields of `PackedPlan` that are the same for most gray frames of bytes, such as 84 x 84 ones.
+COMMON = {"band_width": BAND_STEP, "channels": 1, "integer": 0, "fraction_bits": 0, "floats": 0}
 
 
 class Tile(Structure):
@@ -22,7 +25,7 @@ class Tile(Structure):
     _fields_ = (
         ("words", c_uint64),  # A mask of the words of a screen row that the tile depends on.
         ("column", c_int32),  # The tile's first column in the frame.
-        *((name, c_int32) for name in ("left", "width")),  # Its range of screen columns.
+        ("left", c_int32),  # Its first screen column.
         ("weights", c_int32),  # The index in `PackedPlan.bands` of the tile's first weight.
     )
 
@@ -35,12 +38,14 @@ class PackedPlan(Structure):
         *((name, c_int32) for name in ("rows", "columns", "channels")),  # The frame's shape.
         *((name, c_int32) for name in ("taps", "tile_count", "shift_before", "shift_after")),
         *((name, c_int32) for name in ("fraction_bits", "half")),
+        ("band_width", c_int32),  # The screen columns that each tile reads.
+        ("common", c_uint8),  # Whether the plan has the values in `COMMON`.
         *((name, c_uint8) for name in ("integer", "rounds", "floats")),
         *((name, c_float) for name in ("bias", "gain")),
         ("tiles", Tile * (SIDE // LANES)),
         ("first_sources", c_int32 * SIDE),  # For each frame row, the first screen row it uses.
         ("row_weights", POINTER(c_float)),  # Vertical weights, shaped (rows, taps).
-        ("bands", POINTER(c_float)),  # Horizontal weights: (tile.width, LANES) for each tile.
+        ("bands", POINTER(c_float)),  # Horizontal weights: (band_width, LANES) for each tile.
         ("pooled", POINTER(c_float)),  # `Plan.pooled`: the color of each pair of palette indices.
     )
 
@@ -79,16 +84,19 @@ def _pack(plan: Plan) -> PackedPlan:
     packed.fraction_bits, packed.half = plan.fraction_bits, 1 << plan.fraction_bits >> 1
     packed.bias, packed.gain = plan.bias, plan.gain
 
-    weights = np.zeros((packed.width + BAND_STEP, packed.columns + LANES), np.float32)
+    weights = np.zeros((2 * packed.width + BAND_STEP, packed.columns + LANES), np.float32)
     weights[plan.columns.sources, np.arange(packed.columns)] = plan.columns.weights
+    # The last two tiles may overlap.
+    columns = [max(min(at, packed.columns - LANES), 0) for at in range(0, packed.columns, LANES)]
+    spans = [np.flatnonzero(weights[:, at : at + LANES].any(axis=1))[[0, -1]] for at in columns]
+    width = math.ceil(max(right + 1 - left for left, right in spans) / BAND_STEP) * BAND_STEP
     bands: list[np.ndarray] = []
-    for wanted in range(0, packed.columns, LANES):
-        column = max(min(wanted, packed.columns - LANES), 0)  # The last two tiles may overlap.
-        left, right = np.flatnonzero(weights[:, column : column + LANES].any(axis=1))[[0, -1]]
+    for column, (left, right) in zip(columns, spans, strict=True):
         words = (2 << int(right) // WORD) - (1 << int(left) // WORD)
-        packed.tiles[len(bands)] = Tile(words, column, left, right + 1 - left, sum(map(len, bands)))
-        bands.append(weights[left : right + BAND_STEP, column : column + LANES].ravel())
-    packed.tile_count = len(bands)
+        packed.tiles[len(bands)] = Tile(words, column, left, sum(map(len, bands)))
+        bands.append(weights[left : left + width, column : column + LANES].ravel())
+    packed.tile_count, packed.band_width = len(bands), width
+    packed.common = all(getattr(packed, name) == value for name, value in COMMON.items())
 
     arrays = plan.rows.weights.T.ravel(), np.concatenate(bands), plan.pooled
     packed.row_weights, packed.bands, packed.pooled = (

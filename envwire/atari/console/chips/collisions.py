@@ -30,12 +30,12 @@ PAIRS = (
 )
 
 
-def watch(console: View, *changed: int) -> Bool:
+def watch(console: View, objects: list[Value], *changed: int) -> Bool:
     """Add to `Beam.watched` the unlatched, overlapping pairs that include a `changed` object.
 
-    Return whether there are any.
+    `objects` are the six masks. Return whether there are any such pairs.
     """
-    objects, found = masks.current(console), Variables(pairs=0)
+    found = Variables(pairs=0)
     # One cheap test for any overlap comes first, as most changes cause none.
     covered = [mask for each, mask in enumerate(objects) if each not in changed]
     overlaps = []

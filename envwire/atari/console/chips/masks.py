@@ -9,11 +9,20 @@ from __future__ import annotations
 
 import functools
 import mmap
-from ctypes import c_uint64
+from ctypes import c_uint32, c_uint64
 
 import numpy as np
 
-from envwire.atari.console.machine import BAR, PLAYFIELD, REFLECTED, SHAPES, SKIP_FIRST_COPY, WIDTH
+from envwire.atari.console.machine import (
+    BAR,
+    HBLANK_CLOCKS,
+    LINE_CLOCKS,
+    PLAYFIELD,
+    REFLECTED,
+    SHAPES,
+    SKIP_FIRST_COPY,
+    WIDTH,
+)
 from envwire.native.memory import Array, View, constant_array
 from envwire.native.values import Int, Value, bitwise_or
 
@@ -59,32 +68,43 @@ def current(console: View) -> list[Value]:
     return [console.beam.masks.load_vector(4 * each, 4) for each in range(PLAYFIELD + 1)]
 
 
-def update(console: View, which: int, moved: bool = False) -> None:
-    """Recompute object `which`'s mask. Set `moved` if its position or its shape has changed."""
-    tia, beam = console.machine.tia, console.beam
+def update(console: View, which: int) -> Value:
+    """Recompute object `which`'s mask from the registers, and return it."""
+    tia = console.machine.tia
     if which == PLAYFIELD:
         table = constant_array("playfields", _playfields(), c_uint64)
         first = (tia.shapes[PLAYFIELD] & 1) * 3 * 256
         rows = (first + part * 256 + tia.graphics[PLAYFIELD + part] for part in range(3))
-        mask = bitwise_or(table.load_vector(4 * row, 4) for row in rows)
-        beam.masks.store_vector(4 * which, mask)
-        return
-    if moved:
-        skipped = WIDTH - tia.positions[which] & 0xFF
-        row = (tia.shapes[which] % SHAPES * 8 + (skipped & 7)) * 256
-        beam.patterns_of[which] = beam.patterns.offset(row * _PATTERN_BYTES + (skipped >> 3))
-    beam.masks.store_vector(4 * which, mask_of(console, which, tia.graphics[which]))
+        mask: Value = bitwise_or(table.load_vector(4 * row, 4) for row in rows)
+    else:
+        mask = mask_of(console, which, tia.graphics[which])
+    console.beam.masks.store_vector(4 * which, mask)
+    return mask
 
 
 def mask_of(console: View, which: int, graphics: Int) -> Value:
     """Return the mask that a movable object would have with these graphics."""
-    pattern = console.beam.patterns_of[which].offset(graphics * _PATTERN_BYTES)
-    return Array(pattern, c_uint64).load_vector(0, 4)
+    tia, skipped = console.machine.tia, WIDTH - np.arange(256) & 0xFF
+    offsets = ((skipped & 7) * 256 * _PATTERN_BYTES + (skipped >> 3)).astype(np.uint32)
+    offset = constant_array("offsets", offsets.tobytes(), c_uint32)[tia.positions[which]]
+    offset += (tia.shapes[which] % SHAPES * 8 * 256 + graphics) * _PATTERN_BYTES
+    return Array(console.beam.patterns.offset(offset), c_uint64).load_vector(0, 4)
 
 
 def left_of(x: Int) -> Value:
     """Return the mask of the pixels left of `x`, which is from 0 to 160."""
     return constant_array("before", _prefixes(), c_uint64).load_vector(4 * x, 4)
+
+
+def passed_at(clock: Int) -> Value:
+    """Return the mask of the pixels before a clock of a line, which is from 0 to 228.
+
+    If there are any, the mask's fourth word is set too: see `scanlines`.
+    """
+    table = np.zeros((LINE_CLOCKS + 1, 4), np.int64)
+    table[HBLANK_CLOCKS:] = np.frombuffer(_prefixes(), np.int64).reshape(-1, 4)
+    table[HBLANK_CLOCKS + 1 :, 3] = -1
+    return constant_array("passed", table.tobytes(), c_uint64).load_vector(4 * clock, 4)
 
 
 @functools.cache

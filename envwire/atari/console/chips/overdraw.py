@@ -43,23 +43,23 @@ def paint_ahead(console: View, previous: Int, target: Int) -> None:
     ALE completes the last group of four pixels, and blacks out HMOVE's eight pixels all at once.
     """
     tia, line = console.machine.tia, target // LINE_CLOCKS
-    row = (line - tia.top // LINE_CLOCKS) * WIDTH
+    pixels, row = console.beam.screen[0].pixels, (line - tia.top // LINE_CLOCKS) * WIDTH
     left, right = (clock - line * LINE_CLOCKS - HBLANK_CLOCKS for clock in (previous, target))
     four = right & -4
     unfinished = (right > 0) & (four != right) & (left <= four) & (tia.vblank & 2 == 0)
     with when(unfinished), when(_paints_in_fours(console, four)), loop(right, four + 4) as x:
-        console.beam.screen[row + x] = console.beam.screen[row + four]
+        pixels[row + x] = pixels[row + four]
     with when((line == tia.hmove_line) & in_range(right, 1 - HBLANK_CLOCKS, HMOVE_BLANK_PIXELS)):
-        memset(console.beam.screen.at(row), 0, HMOVE_BLANK_PIXELS + maximum(0 - right, 0))
+        memset(pixels.at(row), 0, HMOVE_BLANK_PIXELS + maximum(0 - right, 0))
 
 
 def gray_out(console: View) -> None:
     """Darken the rows that a half-drawn frame has not reached, as ALE does."""
-    board = console.board[0]
+    board, pixels = console.board[0], console.beam.screen[0].pixels
     top_line = board.top // LINE_CLOCKS
     row = maximum(console.machine.cycle // LINE_CYCLES - top_line, 0)
     with loop(row * WIDTH, (board.bottom // LINE_CLOCKS - top_line) * WIDTH) as at:
-        console.beam.screen[at] = (console.beam.screen[at] & 15) >> 1
+        pixels[at] = (pixels[at] & 15) >> 1
 
 
 def _paints_in_fours(console: View, x: Int) -> Int:

@@ -1,159 +1,143 @@
-"""Generates the code that paints scanlines into a frame buffer.
+"""Generates the code that paints the recorded `scanlines` on a screen, normally once a frame.
 
-While the beam crosses a line, the line is collected as two bit planes. Together they give each
-pixel's 2-bit index into `Tia.colors`. The pixels are painted when the line ends, or before a color
-changes.
-
-Most lines are the same as two frames ago, when this buffer was last drawn on. So each row of a
-buffer has a cache key: the planes and colors that it was painted with. A line with the same key is
-skipped.
+Most lines are the same as when this screen was last drawn on. So each line of a screen has a cache
+key: the record that it was painted from. A line with the same key is skipped.
 """
 
 from __future__ import annotations
 
-from ctypes import c_uint32, c_uint64
+from ctypes import c_uint8, c_uint16, c_uint32
 
-from envwire.atari.console.board import ROW_KEY_BYTES
-from envwire.atari.console.chips import masks
+from envwire.atari.console.board import Picture
+from envwire.atari.console.chips.scanlines import (
+    COLOR_LOSS_BYTE,
+    PALETTE_WORD,
+    VBLANK_BYTE,
+    planes_of,
+    unpack_change,
+)
 from envwire.atari.console.machine import (
-    BALL,
-    HBLANK_CLOCKS,
     HMOVE_BLANK_PIXELS,
     LINE_CLOCKS,
-    MISSILE_0,
-    MISSILE_1,
-    PLAYER_0,
-    PLAYER_1,
-    PLAYFIELD,
-    PRIORITY,
-    SCORE,
-    SCREEN_BYTES,
+    MAX_LINES,
     WIDTH,
     pixel_at,
 )
 from envwire.atari.pixels.layout import WORD
-from envwire.native.codegen import if_else, loop, subroutine, when
-from envwire.native.memory import Array, Variables, View, constant_array, memset
-from envwire.native.values import Int, Value, as_bools, as_int, bitwise_or, maximum, select, splat
+from envwire.native.codegen import loop, subroutine, when
+from envwire.native.memory import Array, Variables, View, constant_array, memset, stack_array
+from envwire.native.values import Int, Value, as_bools, as_int, select, splat
 
 _CHUNK = 32  # The number of pixels that one vector operation paints.
-# A mask has four 64-bit words, and its 160 pixels need only three. In a row's cache key, the fourth
-# word of the high plane holds the colors and the line's flags. That word is never 0, so storing 0
-# there invalidates the key.
-_SPARE_LANE = 3
+_VALID = 1 << 16  # In a cache key, the low plane's spare word is this plus the line's flags.
 
 
 def resume(console: View) -> None:
-    """Set the painter's line and row from the beam's position."""
-    tia, beam = console.machine.tia, console.beam
-    beam.line, beam.painted = pixel_at(tia.beam_clock)
-    beam.row = beam.line - tia.top // LINE_CLOCKS
+    """Count everything before the beam's position as painted."""
+    beam = console.beam
+    beam.line, beam.painted = pixel_at(console.machine.tia.beam_clock)
 
 
-def clear_row_keys(console: View) -> None:
-    """Invalidate all row keys, for a screen whose pixels change outside the painter."""
-    memset(console.beam.screen.at(SCREEN_BYTES), 0, SCREEN_BYTES // WIDTH * ROW_KEY_BYTES)
-
-
-def collect(console: View) -> None:
-    """Update the planes from the beam's position to the line's end, with the objects' masks."""
-    beam, old = console.beam, masks.left_of(_beam_x(console))
-    for index, plane in enumerate(_planes(console)):
-        passed = beam.planes.load_vector(4 * index, 4) & old
-        beam.planes.store_vector(4 * index, passed | plane & ~old)
-        beam.next_planes.store_vector(4 * index, plane)
-
-
-def flush(console: View) -> None:
-    """Paint the current line up to the beam, as is needed before a color changes."""
-    with when((x := _beam_x(console)) > console.beam.painted):
-        _paint(console, x)
-
-
-def _beam_x(console: View) -> Int:
-    clock = console.machine.tia.beam_clock
-    return maximum(clock - console.beam.line * LINE_CLOCKS - HBLANK_CLOCKS, 0)
-
-
-def _planes(console: View) -> tuple[Value, Value]:
-    """Return the masks of the high and the low bit of each pixel's color index.
-
-    This applies the objects' priorities. `first` and `second` are the pixels in the colors of
-    players 0 and 1, and `above` those where the playfield or the ball hides the players. In score
-    mode, each half of the playfield takes a player's color.
-    """
-    tia, objects = console.machine.tia, masks.current(console)
-    playfield, control = objects[PLAYFIELD], tia.ctrlpf
-    field = playfield | objects[BALL]
-    layers = Variables(
-        first=objects[PLAYER_0] | objects[MISSILE_0],
-        second=objects[PLAYER_1] | objects[MISSILE_1],
-        above=splat(0, 4, 64),
-    )
-    with when(control & (SCORE | PRIORITY) != 0):
-        layers.above = field
-        with when(control & SCORE != 0):
-            only_playfield = bitwise_or(tia.graphics[each] for each in range(PLAYFIELD)) == 0
-            with when((control & PRIORITY == 0) | only_playfield):
-                layers.first |= playfield & masks.left_of(WIDTH // 2)
-                layers.second |= playfield & ~masks.left_of(WIDTH // 2)
-                layers.above = splat(0, 4, 64)
-    first, second, above = layers.first, layers.second, layers.above
-    return (first | second) & ~above, above | ~first & (second | field)
-
-
-def finish_line(console: View) -> None:
-    """Paint the rest of the current line, unless its row key matches, and move to the next line."""
-    tia, beam, key = console.machine.tia, console.beam, _row_key(console)
-    line_flags = tia.color_loss << 8 | tia.vblank & 2 | 1 | as_int(beam.line == tia.hmove_line) << 2
-    colors = Array(tia.colors.address, c_uint32)[0] << 32 | line_flags
-    high = beam.planes.load_vector(0, 4).with_lane(_SPARE_LANE, colors)
-    low = beam.planes.load_vector(4, 4)
-    with if_else(beam.painted == 0) as (whole, in_pieces):
-        with whole, when(_words_changed(key, high, low) != 0):
-            _paint(console, WIDTH)
-            key.store_vector(0, high)
-            key.store_vector(4, low)
-        with in_pieces:
-            _paint(console, WIDTH)
-    beam.line += 1
-    beam.row += 1
-    beam.painted = 0
-    beam.planes.store_vector(0, beam.next_planes.load_vector(0, 8))
-
-
-def _words_changed(key: Array, high: Value, low: Value) -> Int:
-    """Return a bit for each 64-bit word in which the planes differ from a row's cache key."""
-    return as_int(high ^ key.load_vector(0, 4) | low ^ key.load_vector(4, 4) != 0)
-
-
-def _row_key(console: View) -> Array:
-    return Array(console.beam.screen.at(SCREEN_BYTES + console.beam.row * ROW_KEY_BYTES), c_uint64)
+def clear_keys(screen: View) -> None:
+    """Invalidate all cache keys, for a screen whose pixels change outside the painter."""
+    memset(screen.keys.address, 0, Picture.keys.size)
 
 
 @subroutine
-def _paint(console: View, stop: Value) -> None:
-    """Paint the current line up to pixel `stop`, and mark the changed words on the canvas.
+def paint(console: View) -> None:
+    """Paint all that the beam has passed since the last call."""
+    beam, (line, x) = console.beam, pixel_at(console.machine.tia.beam_clock)
+    with when((line > beam.line) & (beam.painted != 0), likely=False):
+        _paint_part(console, WIDTH)
+        beam.line, beam.painted = beam.line + 1, 0
+    _paint_lines(console, beam.line, line)
+    beam.line = line
+    with when(x > beam.painted):
+        _paint_part(console, x)
+        beam.painted = x
+
+
+def _paint_lines(console: View, first: Int, stop: Int) -> None:
+    """Paint the whole lines whose keys differ. They are listed first, which needs no branch."""
+    beam, screen, due = console.beam, console.beam.screen[0], stack_array(c_uint32, MAX_LINES)
+    scanlines, local = beam.scanlines, Variables(count=0, source=beam.source)
+    with loop(first, stop) as line:
+        local.source = source = select(beam.recorded[line] != 0, line, local.source)
+        high, low = _key(console, scanlines[source], line)
+        old_high, old_low = planes_of(screen.keys[line])
+        due[local.count] = source << 16 | line
+        local.count += as_int(as_int(high ^ old_high | low ^ old_low != 0) != 0)
+    beam.source = local.source
+    with loop(0, local.count) as index:
+        line, scanline = due[index] & 0xFFFF, scanlines[due[index] >> 16]
+        _paint_line(console, scanline, line)
+        high, low = _key(console, scanline, line)
+        screen.keys[line].high.store_vector(0, high)
+        screen.keys[line].low.store_vector(0, low)
+
+
+def _key(console: View, scanline: View, line: Int) -> tuple[Value, Value]:
+    high, low = planes_of(scanline)
+    flags = Array(console.beam.line_flags.address, c_uint16)[line]
+    return high, select(as_bools(1 << PALETTE_WORD, 4), splat(flags | _VALID, 4, 64), low)
+
+
+@subroutine
+def _paint_part(console: View, stop: Value) -> None:
+    """Paint more of the line `Beam.line`, up to the pixel `stop`."""
+    beam, line = console.beam, console.beam.line
+    beam.source = select(beam.recorded[line] != 0, line, beam.source)
+    _paint_line(console, beam.scanlines[beam.source], line, part=(beam.painted, stop))
+    beam.screen[0].keys[line].low[PALETTE_WORD] = 0
+
+
+def _paint_line(
+    console: View, scanline: View, line: Int, part: tuple[Int, Int] | None = None
+) -> None:
+    """Paint a line, or a range of its pixels, and mark the changed words on the canvas.
 
     A word here is eight adjacent pixels. The pixel reduction (`atari.pixels`) reads the marks in
     `Canvas.changed` to skip what has not changed.
     """
-    tia, beam = console.machine.tia, console.beam
-    start, bits = beam.painted, Array(beam.planes.address, c_uint32)
-    lit, loss = select(tia.vblank & 2 == 0, 0xFF, 0), tia.color_loss
-    colors = [splat((tia.colors[each] | loss) & lit, _CHUNK, 8) for each in range(4)]
-    black_until = select(beam.line == tia.hmove_line, HMOVE_BLANK_PIXELS, 0)
+    beam, starts = console.beam, range(0, WIDTH, _CHUNK)
+    screen, flags, palette = beam.screen[0], beam.line_flags[line], scanline.high[PALETTE_WORD]
     edge = constant_array("edge", bytes(WIDTH) + b"\xff" * WIDTH)
-    row, changes = Array(beam.screen.at(beam.row * WIDTH), edge.kind), Variables(words=0)
-    with loop(start & -_CHUNK, stop, _CHUNK) as x:
-        high, low = (as_bools(bits[8 * plane + x // _CHUNK], _CHUNK) for plane in range(2))
-        new = select(high, select(low, colors[3], colors[2]), select(low, colors[1], colors[0]))
-        after_start, after_stop, after_black = (
-            edge.load_vector(WIDTH + x - each, _CHUNK) for each in (start, stop, black_until)
-        )
-        old = row.load_vector(x, _CHUNK)
-        difference = (new & after_black ^ old) & after_start & ~after_stop
-        row.store_vector(x, old ^ difference)
-        changes.words |= as_int(difference.bitcast(8 * WORD) != 0) << x // WORD
-    console.canvas.changed[beam.row] |= changes.words
-    beam.painted, _row_key(console)[_SPARE_LANE] = stop, 0
+
+    def from_pixel(first: Int, x: int) -> Value:
+        """Return a chunk's bytes: 255 from the line's pixel `first` on, and 0 before it."""
+        return edge.load_vector(WIDTH + x - first, _CHUNK)
+
+    chunks = {f"at{x}": x for x in starts}
+    pixels = Variables(
+        palette=palette, **dict(zip(chunks, _colored(scanline, palette), strict=True))
+    )
+    with loop(0, flags.palette_changes) as index:
+        first, byte, value = unpack_change(screen.palette_changes[index][line])
+        pixels.palette = pixels.palette & ~(0xFF << 8 * byte) | value << 8 * byte
+        for (name, x), new in zip(chunks.items(), _colored(scanline, pixels.palette), strict=True):
+            old = getattr(pixels, name)
+            setattr(pixels, name, old ^ (old ^ new) & from_pixel(first, x))
+    pixels.at0 &= from_pixel(flags.hmove * HMOVE_BLANK_PIXELS, 0)
+
+    row, words = line - (console.machine.tia.top & 0xFFFFF) // LINE_CLOCKS, 0
+    target = Array(screen.pixels.at(row * WIDTH), c_uint8)
+    for name, x in chunks.items():
+        difference = (old := target.load_vector(x, _CHUNK)) ^ getattr(pixels, name)
+        if part is not None:
+            difference &= from_pixel(part[0], x) & ~from_pixel(part[1], x)
+        target.store_vector(x, old ^ difference)
+        words |= as_int(difference.bitcast(8 * WORD) != 0) << x // WORD
+    console.canvas.changed[row] |= words
+
+
+def _colored(scanline: View, palette: Int) -> list[Value]:
+    """Return the pixels of a whole line under one palette, in chunks."""
+    lit = select(palette >> 8 * VBLANK_BYTE & 2 == 0, -1, 0)
+    shown = (palette | (palette >> 8 * COLOR_LOSS_BYTE & 0xFF) * 0x01010101) & lit
+    colors = [splat(shown >> 8 * each, _CHUNK, 8) for each in range(4)]
+    planes = [Array(plane.address, c_uint32) for plane in (scanline.high, scanline.low)]
+    bits = ([as_bools(plane[at], _CHUNK) for plane in planes] for at in range(WIDTH // _CHUNK))
+    return [
+        select(high, select(low, colors[3], colors[2]), select(low, colors[1], colors[0]))
+        for high, low in bits
+    ]

@@ -11,11 +11,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from ctypes import c_int8, c_uint64
-from functools import partial
+from ctypes import c_int16, c_uint64
+from functools import partial, wraps
 
-from envwire.atari.console.board import GROUNDED
-from envwire.atari.console.chips import beam, masks
+import numpy as np
+
+from envwire.atari.console.board import GROUNDED, Board
+from envwire.atari.console.chips import beam, masks, scanlines
 from envwire.atari.console.machine import (
     BACKGROUND_COLOR,
     BALL,
@@ -38,10 +40,11 @@ from envwire.atari.console.machine import (
     next_hmove_line,
 )
 from envwire.native.codegen import if_else, ret, subroutine, switch, when
-from envwire.native.memory import Array, View, constant_array
-from envwire.native.values import Int, Value, as_int, minimum, select, sign_extend
+from envwire.native.memory import Array, Variables, View, constant_array
+from envwire.native.values import Int, Value, as_int, maximum, minimum, select, sign_extend
 
 VSYNC, WSYNC, HMOVE = 0x00, 0x02, 0x2A
+_VDELBL = 2  # The ball's index in `Tia.vdel`.
 _PLAYFIELD_REGISTERS = range(0x0D, 0x10)
 # The clocks from a write until it takes effect: 1 for VBLANK, REFP and GRP; 8 for NUSIZ and RESM.
 _DELAYS = dict.fromkeys((0x01, 0x0B, 0x0C, 0x1B, 0x1C), 1) | dict.fromkeys((4, 5, 0x12, 0x13), 8)
@@ -55,30 +58,13 @@ _RESET_QUIRKS = {
 _LAST_BLANKING_CYCLE = 20  # An HMOVE up to this cycle of a line blacks out the line's start.
 _LAST_STILL_CYCLE = 12  # An HMOVE after this cycle may move an object whose motion is 0.
 # The registers whose handlers are too long to inline at every use.
-_OUT_OF_LINE = {
-    0x00,
-    0x01,
-    0x04,
-    0x05,
-    0x0A,
-    0x0B,
-    0x0C,
-    *range(0x10, 0x15),
-    0x28,
-    0x29,
-    HMOVE,
-    0x2C,
-}
+_OUT_OF_LINE = {0x00, 0x01, *range(0x10, 0x15), HMOVE}
 
 
 class RegisterWrite:
     """One write to a TIA register, as its handler receives it."""
 
-    def __init__(
-        self, console: View, register: int, value: Int, cycle: Int, line_cycle: int | None = None
-    ) -> None:
-        """`line_cycle` is the cycle within the scanline, if it is known at translation time."""
-        self.line_cycle = line_cycle
+    def __init__(self, console: View, register: int, value: Int, cycle: Int) -> None:
         self.console, self.tia = console, console.machine.tia
         self.value, self.cycle, self.clock = value, cycle, cycle * 3
         self._register = register
@@ -88,25 +74,49 @@ class RegisterWrite:
         """The clock at which the write takes effect."""
         return self.clock + _delay(self._register, self.cycle)
 
-    @contextlib.contextmanager
-    def moving(self, *objects: int) -> Iterator[None]:
-        """Wrap a change to the position or shape of `objects`: sync the beam, then update masks."""
-        beam.sync(self.console, self.seen_at)
-        yield
-        beam.objects_changed(self.console, self.seen_at, *objects, moved=True)
-
-    def set_graphics(self, values: dict[int, Int]) -> None:
-        """Set entries of `Tia.graphics`, by index. The beam catches up only if an entry changes."""
-        for at, value in values.items():
-            with when(self.tia.graphics[at] != value):
+    def set_graphics(self, at: int, value: Int, unless_delayed: int | None = None) -> None:
+        """Set an entry of `Tia.graphics`, unless the entry `unless_delayed` of `Tia.vdel` is set."""
+        with when(self.tia.graphics[at] != value):
+            with when(unless_delayed is None or self.tia.vdel[unless_delayed] == 0):
                 _set_graphics(self.console, value, self.seen_at, at=at)
 
 
-@subroutine
-def _set_graphics(console: View, value: Value, clock: Value, *, at: int) -> None:
+@contextlib.contextmanager
+def _moving(console: View, clock: Int, which: int) -> Iterator[None]:
+    """Wrap a change to an object's position or shape: sync the beam, then update the mask."""
     beam.sync(console, clock)
+    yield
+    beam.object_moved(console, clock, which)
+
+
+def _after_sync(change: Callable[..., None]) -> Callable[..., Value]:
+    """Like `subroutine`, for `change(console, value, clock)`, but sync the beam first.
+
+    The rare case that calls `beam.catch_up` is a subroutine of its own. The common case then makes
+    no call that returns to it, and so need not save any registers.
+    """
+
+    def body(console: View, value: Value, clock: Value, *, late: bool, **constants: int) -> None:
+        if late:
+            beam.catch_up(console, clock)
+        else:
+            with when(beam.is_behind(console, clock), likely=False):
+                ret(emit(console, value, clock, late=True, **constants))
+        change(console, value, clock, **constants)
+
+    emit = subroutine(wraps(change)(body))
+    return partial(emit, late=False)
+
+
+@_after_sync
+def _set_graphics(console: View, value: Value, clock: Value, *, at: int) -> None:
     console.machine.tia.graphics[at] = value
-    beam.objects_changed(console, clock, min(at, PLAYFIELD))
+    beam.object_changed(console, clock, min(at, PLAYFIELD))
+
+
+@_after_sync
+def _set_color(console: View, value: Value, clock: Value, *, which: int) -> None:
+    beam.palette_changed(console, clock, which, value)
 
 
 def read(console: View, register: int, cycle: Int, last_byte: Int) -> Int:
@@ -152,14 +162,21 @@ def write_out_of_line(console: View, value: Value, cycle: Value, *, register: in
     REGISTERS[register](RegisterWrite(console, register, value, cycle))
 
 
-def write_hmove_at(console: View, cycle: Int, line_cycle: int) -> None:
-    """Write to HMOVE at a known cycle of the line. Nearly all games do so right after WSYNC."""
-    _write_hmove(RegisterWrite(console, HMOVE, 0, cycle, line_cycle))
+def write_hmove_at(console: View, board: Board, line: Int, line_cycle: int) -> None:
+    """Write to HMOVE at a known, early cycle of a line. Nearly all games do so right after WSYNC.
+
+    This is `_write_hmove` for translated code, in which the beam is never above the screen.
+    """
+    clock = line * LINE_CLOCKS + 3 * line_cycle
+    _start_hmove(console, line_cycle, clock)
+    if board.hmove_blanks:
+        first, last = board.top // LINE_CLOCKS, board.bottom // LINE_CLOCKS
+        _black_out(console, minimum(maximum(line, first), last))
 
 
 def next_line(cycle: Int) -> Int:
-    """Return the cycle at which the CPU resumes after a write to WSYNC."""
-    return (cycle + LINE_CYCLES - 1) // LINE_CYCLES * LINE_CYCLES
+    """Return the scanline at whose start the CPU resumes after a write to WSYNC."""
+    return (cycle + LINE_CYCLES - 1) // LINE_CYCLES
 
 
 @subroutine
@@ -193,8 +210,13 @@ def write_any(console: View, address: Value, value: Value, cycle: Value, again: 
 
 def write_lazily(console: View, address: Int, value: Int, cycle: Int) -> Int:
     """Like `write_any`, but move the beam only if necessary. Valid only before `Board.cutoff`."""
-    _write_register(console, address & 0x3F, value, cycle)
-    return select(address & 0x3F == WSYNC, next_line(cycle), cycle)
+    resumes = Variables(at=cycle)
+    with if_else(address & 0x3F == WSYNC, likely=False) as (waits, other):
+        with waits:
+            resumes.at = next_line(cycle) * LINE_CYCLES
+        with other:
+            _write_register(console, address & 0x3F, value, cycle)
+    return resumes.at
 
 
 @subroutine
@@ -231,7 +253,8 @@ def _write_vblank(w: RegisterWrite) -> None:
     old = w.tia.vblank
     with when((old ^ w.value) & 2 != 0):
         beam.sync(w.console, w.seen_at)
-        beam.sync_colors(w.console, w.seen_at)
+        with when(beam.is_drawing(w.console)):
+            beam.palette_changed(w.console, w.seen_at, scanlines.VBLANK_BYTE, w.value & 2)
         beam.watch_all(w.console, w.seen_at)
     with when(old & ~w.value & 0x80 != 0):
         w.tia.charging_since = w.cycle
@@ -239,47 +262,61 @@ def _write_vblank(w: RegisterWrite) -> None:
 
 
 def _write_nusiz(player: int, w: RegisterWrite) -> None:
-    tia, missile = w.tia, MISSILE_0 + player
-    with (
-        when(tia.nusiz[player] ^ w.value | w.console.beam.by_lines != 0),
-        w.moving(player, missile),
-    ):
-        tia.nusiz[player] = w.value
-        tia.shapes[player] = tia.shapes[player] & REFLECTED | w.value & 7
-        tia.shapes[missile] = beam.missile_shape(w.value)
+    with when(w.tia.nusiz[player] ^ w.value | w.console.beam.by_lines != 0):
+        _set_nusiz(w.console, w.value, w.seen_at, player=player)
+
+
+@_after_sync
+def _set_nusiz(console: View, value: Value, clock: Value, *, player: int) -> None:
+    tia, missile = console.machine.tia, MISSILE_0 + player
+    tia.nusiz[player] = value
+    _set_shape(console, clock, player, tia.shapes[player] & REFLECTED | value & 7)
+    _set_shape(console, clock, missile, beam.missile_shape(value))
+
+
+def _set_shape(console: View, clock: Int, which: int, shape: Int) -> None:
+    with when(console.machine.tia.shapes[which] != shape):
+        console.machine.tia.shapes[which] = shape
+        beam.object_moved(console, clock, which)
 
 
 def _write_color(which: int, w: RegisterWrite) -> None:
     color = w.value & 0xFE
-    with when(w.tia.colors[which] != color):
-        beam.sync_colors(w.console, w.seen_at)
+    with when(beam.is_drawing(w.console)), when(w.tia.colors[which] != color):
+        _set_color(w.console, color, w.seen_at, which=which)
     w.tia.colors[which] = color
 
 
 def _write_ctrlpf(w: RegisterWrite) -> None:
+    with when(w.tia.ctrlpf ^ w.value | w.console.beam.by_lines != 0):
+        _set_ctrlpf(w.console, w.value, w.seen_at)
+
+
+@_after_sync
+def _set_ctrlpf(console: View, value: Value, clock: Value) -> None:
     """Set the ball's size and the playfield's mode.
 
     Once the beam has reached the middle of the line, a change of mirroring waits for the next line.
     """
-    tia, mirrored = w.tia, w.value & 1
-    with (
-        when(tia.ctrlpf ^ w.value | w.console.beam.by_lines != 0),
-        w.moving(BALL, PLAYFIELD),
-    ):
-        tia.ctrlpf, tia.shapes[BALL] = w.value, BAR | w.value >> 4 & 3
-        with when(w.clock % LINE_CLOCKS < HBLANK_CLOCKS + WIDTH // 2 - 1):
+    tia, mirrored = console.machine.tia, value & 1
+    mode_changes, tia.ctrlpf = (tia.ctrlpf ^ value) & 7, value
+    _set_shape(console, clock, BALL, BAR | value >> 4 & 3)
+    with when(mode_changes | tia.shapes[PLAYFIELD] ^ mirrored != 0):
+        with when(clock % LINE_CLOCKS < HBLANK_CLOCKS + WIDTH // 2 - 1):
             tia.shapes[PLAYFIELD] = mirrored
         with when(tia.shapes[PLAYFIELD] != mirrored):
-            beam.await_line_end(w.console, w.seen_at)
+            beam.await_line_end(console, clock)
+        beam.object_moved(console, clock, PLAYFIELD)
 
 
 def _write_refp(player: int, w: RegisterWrite) -> None:
-    with when((w.tia.shapes[player] ^ w.value) & REFLECTED != 0), w.moving(player):
+    flips = (w.tia.shapes[player] ^ w.value) & REFLECTED != 0
+    with when(flips), _moving(w.console, w.seen_at, player):
         w.tia.shapes[player] ^= REFLECTED
 
 
 def _write_pf(part: int, w: RegisterWrite) -> None:
-    w.set_graphics({PLAYFIELD + part: w.value if part else w.value & 0xF0})
+    w.set_graphics(PLAYFIELD + part, w.value if part else w.value & 0xF0)
 
 
 def _reset_position(w: RegisterWrite, lag: int) -> Int:
@@ -305,7 +342,7 @@ def _write_resp(player: int, w: RegisterWrite) -> None:
     phase = constant_array("phases", bytes(phases))[(tia.nusiz[player] & 7) * WIDTH + distance]
     with when(phase == under_way):
         beam.catch_up(w.console, w.clock + 11)
-    with w.moving(player):
+    with _moving(w.console, w.seen_at, player):
         tia.positions[player] = position
         shape = tia.shapes[player] & ~SKIP_FIRST_COPY
         tia.shapes[player] = shape | select(phase == about_to, 0, SKIP_FIRST_COPY)
@@ -316,7 +353,7 @@ def _write_resm_or_resbl(bar: int, w: RegisterWrite) -> None:
     position, since = _reset_position(w, 4), sign_extend(w.clock - w.tia.hmove_clock, 32)
     for (cycles, cycle), quirk in _RESET_QUIRKS[bar].items():
         position = select((since == 3 * cycles) & (w.cycle % LINE_CYCLES == cycle), quirk, position)
-    with w.moving(bar):
+    with _moving(w.console, w.seen_at, bar):
         _place(w.tia, bar, position)
 
 
@@ -327,34 +364,29 @@ def _place(tia: View, which: int, position: Int) -> None:
         tia.shapes[which] = beam.missile_shape(tia.nusiz[0])
 
 
-def _player_graphics(tia: View, player: int) -> Int:
-    """Return the graphics that a player displays: the delayed copy of GRP if VDELP is set."""
-    return select(tia.vdel[player] != 0, tia.old_grp[player], tia.grp[player])
-
-
-def _ball_graphics(tia: View) -> Int:
-    return select(tia.vdel[2] != 0, tia.old_enabl, tia.enabl)
-
-
 def _write_grp(player: int, w: RegisterWrite) -> None:
-    """Set GRP0 or GRP1, and update the other player's delayed GRP. GRP1 also sets `old_enabl`."""
+    """Set GRP0 or GRP1, and update the other player's delayed GRP. GRP1 also sets `old_enabl`.
+
+    Once its delayed copy is up to date, an object shows the same with or without vertical delay.
+    """
     tia, other = w.tia, 1 - player
-    tia.grp[player], tia.old_grp[other] = w.value, tia.grp[other]
-    shown = {each: _player_graphics(tia, each) for each in (PLAYER_0, PLAYER_1)}
+    tia.grp[player] = w.value
+    w.set_graphics(player, w.value, unless_delayed=player)
+    tia.old_grp[other] = graphics = tia.grp[other]
+    w.set_graphics(other, graphics)
     if player == PLAYER_1:
-        tia.old_enabl = tia.enabl
-        shown[BALL] = _ball_graphics(tia)
-    w.set_graphics(shown)
+        tia.old_enabl = on = tia.enabl
+        w.set_graphics(BALL, on)
 
 
 def _write_enam(player: int, w: RegisterWrite) -> None:
     w.tia.enam[player] = on = w.value >> 1 & 1
-    w.set_graphics({MISSILE_0 + player: on & ~w.tia.resmp[player]})
+    w.set_graphics(MISSILE_0 + player, on & ~w.tia.resmp[player])
 
 
 def _write_enabl(w: RegisterWrite) -> None:
-    w.tia.enabl = w.value >> 1 & 1
-    w.set_graphics({BALL: _ball_graphics(w.tia)})
+    w.tia.enabl = on = w.value >> 1 & 1
+    w.set_graphics(BALL, on, unless_delayed=_VDELBL)
 
 
 def _write_motion(which: int, w: RegisterWrite) -> None:
@@ -367,7 +399,9 @@ def _write_motion(which: int, w: RegisterWrite) -> None:
         is_21_cycles_later = sign_extend(w.clock - tia.hmove_clock, 32) == 21 * 3
         with when(is_21_cycles_later & (tia.motions[which] == 7) & (motion == 6), likely=False):
             _start_starfield(w.console, w.seen_at)
-    tia.motions[which] = motion
+    # HMOVE reads all motions as one word, which would stall the processor after a one-byte store.
+    word = Array(tia.motions.address, c_uint64)
+    word[0] = word[0] & ~(0xFF << 8 * which) | (motion & 0xFF) << 8 * which
 
 
 @subroutine
@@ -378,22 +412,30 @@ def _start_starfield(console: View, clock: Value) -> None:
 
 
 def _write_vdel(which: int, w: RegisterWrite) -> None:
-    """Set VDELP0, VDELP1 or, for `which` = 2, VDELBL."""
-    w.tia.vdel[which] = w.value & 1
-    w.set_graphics(
-        {BALL: _ball_graphics(w.tia)} if which == 2 else {which: _player_graphics(w.tia, which)}
-    )
+    """Set VDELP0, VDELP1 or VDELBL, which selects the delayed copy of an object's graphics."""
+    tia, delayed = w.tia, w.value & 1
+    tia.vdel[which] = delayed
+    if which == _VDELBL:
+        w.set_graphics(BALL, select(delayed != 0, tia.old_enabl, tia.enabl))
+    else:
+        w.set_graphics(which, select(delayed != 0, tia.old_grp[which], tia.grp[which]))
 
 
 def _write_resmp(player: int, w: RegisterWrite) -> None:
     """Hide a missile while it is locked to its player, and center it on the player on release."""
-    tia, locked = w.tia, w.value >> 1 & 1
-    with when(tia.resmp[player] != locked), w.moving(MISSILE_0 + player):
-        with when(locked == 0):
-            middle = 4 * constant_array("stretch", bytes(masks.STRETCH))[tia.nusiz[player] & 7]
-            _place(tia, MISSILE_0 + player, (tia.positions[player] + middle) % WIDTH)
-        tia.resmp[player] = locked
-        tia.graphics[MISSILE_0 + player] = tia.enam[player] & ~locked
+    with when(w.tia.resmp[player] != (locked := w.value >> 1 & 1)):
+        _set_resmp(w.console, locked, w.seen_at, player=player)
+
+
+@_after_sync
+def _set_resmp(console: View, locked: Value, clock: Value, *, player: int) -> None:
+    tia = console.machine.tia
+    with when(locked == 0):
+        middle = 4 * constant_array("stretch", bytes(masks.STRETCH))[tia.nusiz[player] & 7]
+        _place(tia, MISSILE_0 + player, (tia.positions[player] + middle) % WIDTH)
+    tia.resmp[player] = locked
+    tia.graphics[MISSILE_0 + player] = tia.enam[player] & ~locked
+    beam.object_changed(console, clock, MISSILE_0 + player)
 
 
 def _write_hmove(w: RegisterWrite) -> None:
@@ -401,48 +443,60 @@ def _write_hmove(w: RegisterWrite) -> None:
 
     A write early in a scanline also blacks out that line's first pixels.
     """
-    console, tia, board = w.console, w.tia, w.console.board[0]
-    cycle = w.cycle % LINE_CYCLES if w.line_cycle is None else w.line_cycle
-    beam.sync_colors(console, w.seen_at)
-    any_motion = Array(tia.motions.address, c_uint64)[0] | console.beam.by_lines
-    with when((any_motion != 0) | (cycle > _LAST_STILL_CYCLE)):
-        _move_objects(console, cycle, w.seen_at)
-    tia.hmove_clock = w.clock
+    console, board, cycle = w.console, w.console.board[0], w.cycle % LINE_CYCLES
+    _start_hmove(console, cycle, w.clock)
     early = (cycle <= _LAST_BLANKING_CYCLE) | (cycle == LINE_CYCLES - 1)
     with when(early & (board.hmove_blanks != 0)):
-        drawn = select(w.clock < board.top, tia.beam_clock, minimum(w.clock, console.beam.bottom))
-        tia.hmove_line = next_hmove_line(drawn)
+        drawn = select(w.clock < board.top, w.tia.beam_clock, minimum(w.clock, board.bottom))
+        _black_out(console, next_hmove_line(drawn & 0xFFFFF))
 
 
-@subroutine
-def _move_objects(console: View, cycle: Value, clock: Value) -> None:
+def _start_hmove(console: View, line_cycle: Int, clock: Int) -> None:
     tia = console.machine.tia
-    moves = bytes(
-        _hmove_distance(c, sign_extend(m, 4)) & 0xFF for c in range(LINE_CYCLES) for m in range(16)
-    )
-    distances = Array(constant_array("moves", moves).at(cycle * 16), c_int8)
-    beam.sync(console, clock)
+    any_motion = Array(tia.motions.address, c_uint64)[0] | console.beam.by_lines
+    with when((any_motion != 0) | (line_cycle > _LAST_STILL_CYCLE)):
+        _move_objects(console, line_cycle, clock)
+    tia.hmove_clock = clock
+
+
+def _black_out(console: View, line: Int) -> None:
+    console.machine.tia.hmove_line, console.beam.line_flags[line].hmove = line, 1
+
+
+@_after_sync
+def _move_objects(console: View, cycle: Value, clock: Value) -> None:
+    """Move the five objects at once, as the lanes of a vector."""
+    tia, lanes = console.machine.tia, 8
+    motions = (tia.motions.load_vector(0, lanes).zero_extend(16) + 8 & 15) - 8
+    bounds = np.array([_hmove_bounds(each) for each in range(LINE_CYCLES)], np.int16)
+    bounds = bounds[..., None] * (np.arange(lanes, dtype=np.int16) < PLAYFIELD)
+    table = constant_array("hmove_bounds", bounds.tobytes(), c_int16)
+    lead, least, most = (table.load_vector((cycle * 3 + at) * lanes, lanes) for at in range(3))
+    distances = minimum(maximum(lead - motions, least), most)
+    x = tia.positions.load_vector(0, lanes).zero_extend(16) + distances
+    x = select(x < 0, x + WIDTH, select(x >= WIDTH, x - WIDTH, x))
+    tia.positions.store_vector(0, x.truncate(8))
+    moved = Variables(objects=as_int(distances != 0))
+    with when(console.beam.by_lines != 0):  # HMOVE ends the effects that last until a line's end.
+        _place(tia, MISSILE_0, tia.positions[MISSILE_0])
+        for player in (PLAYER_0, PLAYER_1):
+            tia.shapes[player] &= ~SKIP_FIRST_COPY
+        tia.starfield, moved.objects = 0, -1
     for each in range(PLAYFIELD):
-        distance = distances[tia.motions[each] & 15]
-        with when(distance | console.beam.by_lines != 0):
-            x = tia.positions[each] + distance
-            _place(tia, each, x + select(x < 0, WIDTH, select(x >= WIDTH, -WIDTH, 0)))
-            if each in (PLAYER_0, PLAYER_1):
-                tia.shapes[each] &= ~SKIP_FIRST_COPY
-            beam.objects_changed(console, clock, each, moved=True)
-    tia.starfield = 0
+        with when(moved.objects >> each & 1 != 0):
+            beam.object_moved(console, clock, each)
 
 
-def _hmove_distance(cycle: int, motion: int) -> int:
-    """Return the pixels that an HMOVE at this cycle of the line moves an object to the right.
+def _hmove_bounds(cycle: int) -> tuple[int, int, int]:
+    """Return `(lead, least, most)` for an HMOVE at this cycle of the line.
 
-    HMOVE works by sending extra clock pulses to the objects. A late HMOVE misses some of the
-    pulses.
+    It moves an object `lead - motion` pixels to the right, within those bounds. HMOVE works by
+    sending extra clock pulses to the objects, and a late HMOVE misses some of the pulses.
     """
     missed = (3 * cycle + 1) // 4
     if cycle <= _LAST_BLANKING_CYCLE:
-        return max(-motion, missed - 9)
-    return -motion if cycle == LINE_CYCLES - 1 else min(0, 47 - missed - motion)
+        return 0, missed - 9, WIDTH
+    return (0, -WIDTH, WIDTH) if cycle == LINE_CYCLES - 1 else (47 - missed, -WIDTH, 0)
 
 
 def _write_hmclr(w: RegisterWrite) -> None:
@@ -451,8 +505,9 @@ def _write_hmclr(w: RegisterWrite) -> None:
 
 def _write_cxclr(w: RegisterWrite) -> None:
     beam.sync(w.console, w.seen_at)
-    w.tia.collisions = 0
-    beam.watch_all(w.console, w.seen_at)
+    with when(w.tia.collisions != 0):
+        w.tia.collisions = 0
+        beam.watch_all(w.console, w.seen_at)
 
 
 def _consecutive(

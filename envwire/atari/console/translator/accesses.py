@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from envwire.atari.console.board import BANK_BYTES, Board
 from envwire.atari.console.chips import bus, cartridge, dpc, riot, tia
 from envwire.atari.console.chips.instructions import ANYWHERE, STACK, Processor
-from envwire.atari.console.machine import RAM_BYTES
+from envwire.atari.console.machine import LINE_CYCLES, RAM_BYTES
 from envwire.atari.console.translator.discovery import Region
 from envwire.native.codegen import if_else
 from envwire.native.memory import Variables, View, constant_array
@@ -29,8 +29,10 @@ class StaticBusProcessor(Processor):
     hot = False  # Whether the instruction runs often enough to inline a TIA register's handler.
     may_stop = False  # Whether it may have ended the frame or switched banks.
     may_wait = False  # Whether it may have written to WSYNC, and so waited for the next line.
-    # The cycle of the scanline at which the instruction ends. Known only right after a WSYNC.
+    # The cycle of the scanline at which the instruction ends, and that line's number. Both are
+    # known only right after a WSYNC.
     line_cycle: int | None = None
+    line: Int = 0
     last_byte: Int = 0  # The last byte on the data bus.
 
     def __init__(self, console: View, board: Board, region: Region) -> None:
@@ -108,9 +110,10 @@ class StaticBusProcessor(Processor):
         elif not bus.is_tia(address):
             riot.write(console, address, value, r.cycle)
         elif register == tia.WSYNC:
-            r.cycle, self.may_wait = tia.next_line(r.cycle), True
+            self.line = tia.next_line(r.cycle & 0xFFFF)  # The narrower number is faster to divide.
+            r.cycle, self.may_wait = self.line * LINE_CYCLES, True
         elif register == tia.HMOVE and self.hot and self.line_cycle is not None:
-            tia.write_hmove_at(console, r.cycle, self.line_cycle)
+            tia.write_hmove_at(console, self.board, self.line, self.line_cycle)
         elif register in tia.REGISTERS:
             self.may_stop |= register == tia.VSYNC
             write = tia.write if self.hot else tia.write_out_of_line
