@@ -151,6 +151,24 @@ def memset(target: Value, byte: int, count: Int) -> None:
     builder.call(intrinsic, [target.raw, BYTE(byte), raw(count), BIT(0)])
 
 
+def store_byte_in_word(word: Value, index: int, byte: Int) -> None:
+    """Replace one byte of the little-endian 64-bit word at an address, by storing the whole word.
+
+    A processor stalls if it loads a word soon after storing only a part of it. This adds the
+    difference, because LLVM would narrow the usual masking to a store of the one byte.
+    """
+    difference = (byte & 0xFF) - Array(word, ctypes.c_uint8)[index]
+    Array(word, ctypes.c_uint64)[0] += difference << 8 * index
+
+
+def prefetch(address: Value) -> None:
+    """Start loading the cache line at an address, which need not be valid."""
+    builder, number = current_builder.get(), ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [POINTER, number, number, number])
+    intrinsic = builder.module.declare_intrinsic("llvm.prefetch", [POINTER], kind)
+    builder.call(intrinsic, [address.raw, number(0), number(3), number(1)])
+
+
 def fence(reads_only: bool = False) -> None:
     """Emit a memory barrier: a full one, or with `reads_only` an acquire barrier."""
     current_builder.get().fence("acquire" if reads_only else "seq_cst")

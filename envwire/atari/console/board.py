@@ -71,6 +71,7 @@ class Board(Structure):
     _fields_ = (
         ("rom", c_uint8 * ROM_BYTES),
         ("translation", c_void_p),  # The ROM's translated code, or null while there is none.
+        ("compiled_rules", c_void_p),  # The same for `rules`.
         # The cartridge's addresses in this range are plain ROM: reading them has no side effect.
         ("plain_from", c_int32),
         ("plain_to", c_int32),
@@ -153,6 +154,7 @@ class Beam(Structure):
         # The painter's scanline, how many of its pixels are painted, and the last line before it
         # that has a record.
         *((name, c_int64) for name in ("line", "painted", "source")),
+        ("top_line", c_int64),  # The line of the screen's first row.
         ("recorded", c_uint8 * MAX_LINES),  # Whether each line has a record.
         ("line_flags", LineFlags * MAX_LINES),
     )
@@ -170,6 +172,7 @@ class Console(Structure):
         ("charge_cycles", c_int32 * 4),  # Each analog input's time to charge, or OPEN or GROUNDED.
         # Translated code stops at this cycle. Setting it to 0 also stops the interpreter.
         ("stop_cycle", c_int64),
+        ("line_end", c_int64),  # For translated code: the end of the line after the last WSYNC.
         ("bus", c_uint8),  # The last byte on the data bus.
         ("saved_machine", Machine),  # A copy to return to, when a frame is played again.
         # The screens.

@@ -13,14 +13,16 @@ from envwire.atari.console.chips.instructions import (
     Processor,
 )
 from envwire.atari.console.chips.opcodes import OPCODES, Access, Mode
+from envwire.atari.console.machine import RAM_BYTES
 from envwire.native.codegen import if_else, jump_if, repeat, subroutine, switch, when
 from envwire.native.memory import Array, Variables, View, constant_array
 from envwire.native.values import Bool, Int, Value, as_int, in_range, maximum, minimum, select
 
 # The shape of `Console.visits`, the translator's profile, indexed by ROM slice and address. An
 # entry is twice the number of executions, plus 1 if the interpreter has ever started at that
-# address, as it does after a jump or a bank switch.
-VISITS_SHAPE = (16, 0x10000)
+# address, as it does after a jump or a bank switch. For an address in the RAM, the entry's top byte
+# is the opcode that last ran there.
+VISITS_SHAPE, OPCODE_SHIFT = (16, 0x10000), 24
 
 _OPERATIONS = sorted({(opcode.access, opcode.name) for opcode in OPCODES})
 
@@ -47,7 +49,9 @@ def interpret(console: View, instructions: Value) -> Int:
 
 def _count_visit(console: View, pc: Int, is_entry: Bool) -> None:
     at = console.machine.slices[cartridge.window_of(pc)] % VISITS_SHAPE[0] * VISITS_SHAPE[1] + pc
-    console.visits[at] = console.visits[at] + 2 | as_int(is_entry)
+    entry = console.visits[at] + 2 | as_int(is_entry)
+    opcode = console.machine.memory[pc % RAM_BYTES] << OPCODE_SHIFT
+    console.visits[at] = select(bus.is_ram(pc), opcode | entry % (1 << OPCODE_SHIFT), entry)
 
 
 class _Interpreter(Processor):

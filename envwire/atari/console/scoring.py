@@ -14,8 +14,8 @@ from envwire.atari.console.board import MAX_RULE_STEPS, Board, RuleStep
 from envwire.atari.console.machine import FIRST_COUNTER, LIVES, OVER, REWARD
 from envwire.atari.games import expressions as e
 from envwire.atari.games.rules import Rules
-from envwire.native.codegen import loop, subroutine, switch
-from envwire.native.memory import View, stack_array
+from envwire.native.codegen import call, loop, ret, subroutine, switch, when
+from envwire.native.memory import Array, View, stack_array
 from envwire.native.values import Int, Value, select
 
 _BINARY: dict[str, Callable[[Value, Value], Int]] = {
@@ -62,20 +62,33 @@ def install(rules: Rules, board: Board) -> None:
 @subroutine
 def apply_rules(console: View) -> None:
     """Run the board's table after a frame, which updates `Machine.rule_values`."""
-    board, machine, values = console.board[0], console.machine, stack_array(c_int32, MAX_RULE_STEPS)
+    board, values = console.board[0], stack_array(c_int32, MAX_RULE_STEPS)
+    with when(board.compiled_rules != 0):
+        ret(call(board.compiled_rules, console))
     with loop(0, board.rule_count) as place:
         step = board.rules[place]
         for code in switch(step.operation, range(len(_OPERATIONS))):
-            match name := _OPERATIONS[code]:
-                case "constant":
-                    values[place] = step.first
-                case "byte":
-                    values[place] = machine.memory[step.first]
-                case "load":
-                    values[place] = machine.rule_values[step.first]
-                case "store":
-                    machine.rule_values[step.first] = values[step.second]
-                case "select":
-                    values[place] = values[select(values[step.first] != 0, step.second, step.third)]
-                case _:
-                    values[place] = _BINARY[name](values[step.first], values[step.second])
+            _apply_step(console.machine, values, place, code, step)
+
+
+def apply_known_rules(console: View, board: Board) -> None:
+    """Like `apply_rules`, for a game's translation, where the table is known at compile time."""
+    values = stack_array(c_int32, MAX_RULE_STEPS)
+    for place, step in enumerate(board.rules[: board.rule_count]):
+        _apply_step(console.machine, values, place, step.operation, step)
+
+
+def _apply_step(machine: View, values: Array, place: Int, code: int, step: View | RuleStep) -> None:
+    match name := _OPERATIONS[code]:
+        case "constant":
+            values[place] = step.first
+        case "byte":
+            values[place] = machine.memory[step.first]
+        case "load":
+            values[place] = machine.rule_values[step.first]
+        case "store":
+            machine.rule_values[step.first] = values[step.second]
+        case "select":
+            values[place] = select(values[step.first] != 0, values[step.second], values[step.third])
+        case _:
+            values[place] = _BINARY[name](values[step.first], values[step.second])

@@ -198,6 +198,7 @@ def _advance(console: View, target: Int) -> None:
 def _arrive(console: View, clock: Int) -> None:
     """Set the beam's position, and work out how long it can rest there."""
     beam = console.beam
-    unless_watching = select(beam.by_lines != 0, _line_end(console, clock), NEVER)
-    beam.idle_until = select(beam.watched != 0, clock, unless_watching)
+    beam.idle_until = select(beam.watched != 0, clock, NEVER)
+    with when(beam.by_lines != 0), when(beam.watched == 0):
+        beam.idle_until = _line_end(console, clock)
     console.machine.tia.beam_clock = clock

@@ -10,17 +10,17 @@ from __future__ import annotations
 from envwire.atari.console.chips import masks
 from envwire.atari.console.machine import (
     BALL,
+    LINE_CLOCKS,
     MISSILE_0,
     MISSILE_1,
     PLAYER_0,
     PLAYER_1,
     PLAYFIELD,
     WIDTH,
-    pixel_at,
 )
 from envwire.native.codegen import jump_if, repeat, when
 from envwire.native.memory import Variables, View, constant_array
-from envwire.native.values import Bool, Int, Value, as_int, bitwise_or, select
+from envwire.native.values import Bool, Int, Value, as_int, bitwise_or, maximum, minimum, select
 
 # The pairs of objects, by their bit in `Tia.collisions`.
 PAIRS = (
@@ -59,10 +59,12 @@ def latch(console: View, target: Int) -> None:
     During VBLANK nothing collides, and no pair stays watched.
     """
     tia, beam = console.machine.tia, console.beam
-    (first_line, left), (last_line, right) = pixel_at(tia.beam_clock), pixel_at(target)
-    lines = last_line - first_line
-    swept = masks.left_of(select(lines == 0, right, WIDTH)) & ~masks.left_of(left)
-    swept |= masks.left_of(select(lines == 0, 0, select(lines == 1, right, WIDTH)))
+    start = tia.beam_clock & 0xFFFFF  # Narrow numbers divide faster.
+    left = start % LINE_CLOCKS
+    right = left + target - start  # Like `left`, counted from the start of the beam's line.
+    swept = masks.passed_at(minimum(right, LINE_CLOCKS)) & ~masks.passed_at(left)
+    swept |= masks.passed_at(minimum(maximum(right - LINE_CLOCKS, 0), LINE_CLOCKS))
+    swept &= masks.left_of(WIDTH)
     objects = constant_array("pairs", bytes(each for pair in PAIRS for each in pair))
     pairs = Variables(untested=select(tia.vblank & 2 == 0, beam.watched, 0), hit=0, overlap=0)
     with repeat() as done:

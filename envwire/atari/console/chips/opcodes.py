@@ -49,7 +49,7 @@ _MODIFIES = {"ASL", "ROL", "LSR", "ROR", "DEC", "INC", "SLO", "RLA", "SRE", "RRA
 # For the implied mode, the exceptions to 2 cycles and to a length of 1 byte.
 _OWN_CYCLES = {"BRK": 7, "JSR": 6, "RTS": 6, "RTI": 6, "JMI": 5, "JMP": 3}
 _OWN_CYCLES |= {"PHA": 3, "PHP": 3, "PLA": 4, "PLP": 4}
-_OWN_LENGTHS = dict.fromkeys(BRANCHES, 2) | {"JMP": 3, "JMI": 3, "JSR": 3}
+_OWN_LENGTHS = dict.fromkeys(BRANCHES, 2) | {"JMP": 3, "JMI": 3, "JSR": 3, "BRK": 2}
 _SLOW_LAX = 0xA7  # In ALE, this opcode takes one cycle more than on the real chip.
 
 # By mode: the cycles of a read, the cycles of a write, and the length.

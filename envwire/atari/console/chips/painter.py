@@ -25,7 +25,15 @@ from envwire.atari.console.machine import (
 )
 from envwire.atari.pixels.layout import WORD
 from envwire.native.codegen import loop, subroutine, when
-from envwire.native.memory import Array, Variables, View, constant_array, memset, stack_array
+from envwire.native.memory import (
+    Array,
+    Variables,
+    View,
+    constant_array,
+    memset,
+    prefetch,
+    stack_array,
+)
 from envwire.native.values import Int, Value, as_bools, as_int, select, splat
 
 _CHUNK = 32  # The number of pixels that one vector operation paints.
@@ -36,6 +44,7 @@ def resume(console: View) -> None:
     """Count everything before the beam's position as painted."""
     beam = console.beam
     beam.line, beam.painted = pixel_at(console.machine.tia.beam_clock)
+    beam.top_line = console.machine.tia.top // LINE_CLOCKS
 
 
 def clear_keys(screen: View) -> None:
@@ -68,6 +77,9 @@ def _paint_lines(console: View, first: Int, stop: Int) -> None:
         due[local.count] = source << 16 | line
         local.count += as_int(as_int(high ^ old_high | low ^ old_low != 0) != 0)
     beam.source = local.source
+    with loop(0, local.count) as index:
+        for x in (0, WIDTH // 2, WIDTH - 1):
+            prefetch(screen.pixels.at(((due[index] & 0xFFFF) - beam.top_line) * WIDTH + x))
     with loop(0, local.count) as index:
         line, scanline = due[index] & 0xFFFF, scanlines[due[index] >> 16]
         _paint_line(console, scanline, line)
@@ -119,7 +131,7 @@ def _paint_line(
             setattr(pixels, name, old ^ (old ^ new) & from_pixel(first, x))
     pixels.at0 &= from_pixel(flags.hmove * HMOVE_BLANK_PIXELS, 0)
 
-    row, words = line - (console.machine.tia.top & 0xFFFFF) // LINE_CLOCKS, 0
+    row, words = line - beam.top_line, 0
     target = Array(screen.pixels.at(row * WIDTH), c_uint8)
     for name, x in chunks.items():
         difference = (old := target.load_vector(x, _CHUNK)) ^ getattr(pixels, name)

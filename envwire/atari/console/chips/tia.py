@@ -40,7 +40,7 @@ from envwire.atari.console.machine import (
     next_hmove_line,
 )
 from envwire.native.codegen import if_else, ret, subroutine, switch, when
-from envwire.native.memory import Array, Variables, View, constant_array
+from envwire.native.memory import Array, Variables, View, constant_array, store_byte_in_word
 from envwire.native.values import Int, Value, as_int, maximum, minimum, select, sign_extend
 
 VSYNC, WSYNC, HMOVE = 0x00, 0x02, 0x2A
@@ -75,10 +75,12 @@ class RegisterWrite:
         return self.clock + _delay(self._register, self.cycle)
 
     def set_graphics(self, at: int, value: Int, unless_delayed: int | None = None) -> None:
-        """Set an entry of `Tia.graphics`, unless the entry `unless_delayed` of `Tia.vdel` is set."""
-        with when(self.tia.graphics[at] != value):
-            with when(unless_delayed is None or self.tia.vdel[unless_delayed] == 0):
-                _set_graphics(self.console, value, self.seen_at, at=at)
+        """Set an entry of `Tia.graphics`, unless `Tia.vdel[unless_delayed]` is set."""
+        with (
+            when(self.tia.graphics[at] != value),
+            when(unless_delayed is None or self.tia.vdel[unless_delayed] == 0),
+        ):
+            _set_graphics(self.console, value, self.seen_at, at=at)
 
 
 @contextlib.contextmanager
@@ -162,21 +164,23 @@ def write_out_of_line(console: View, value: Value, cycle: Value, *, register: in
     REGISTERS[register](RegisterWrite(console, register, value, cycle))
 
 
-def write_hmove_at(console: View, board: Board, line: Int, line_cycle: int) -> None:
-    """Write to HMOVE at a known, early cycle of a line. Nearly all games do so right after WSYNC.
-
-    This is `_write_hmove` for translated code, in which the beam is never above the screen.
-    """
-    clock = line * LINE_CLOCKS + 3 * line_cycle
-    _start_hmove(console, line_cycle, clock)
-    if board.hmove_blanks:
-        first, last = board.top // LINE_CLOCKS, board.bottom // LINE_CLOCKS
-        _black_out(console, minimum(maximum(line, first), last))
+def write_hmove(console: View, board: Board, cycle: Int) -> None:
+    """Like `write` to HMOVE, for translated code. A write at the start of a line is inlined."""
+    line = (cycle & 0xFFFF) // LINE_CYCLES  # Narrow numbers divide faster.
+    line_cycle = cycle - line * LINE_CYCLES
+    with if_else(line_cycle <= _LAST_STILL_CYCLE, likely=True) as (early, late):
+        with early:
+            _start_hmove(console, line_cycle, cycle * 3, may_be_late=False)
+            if board.hmove_blanks:
+                first, last = board.top // LINE_CLOCKS, board.bottom // LINE_CLOCKS
+                _black_out(console, minimum(maximum(line, first), last))
+        with late:
+            write_out_of_line(console, 0, cycle, register=HMOVE)
 
 
 def next_line(cycle: Int) -> Int:
-    """Return the scanline at whose start the CPU resumes after a write to WSYNC."""
-    return (cycle + LINE_CYCLES - 1) // LINE_CYCLES
+    """Return the cycle at which the CPU resumes after a write to WSYNC."""
+    return (cycle + LINE_CYCLES - 1) // LINE_CYCLES * LINE_CYCLES
 
 
 @subroutine
@@ -213,7 +217,7 @@ def write_lazily(console: View, address: Int, value: Int, cycle: Int) -> Int:
     resumes = Variables(at=cycle)
     with if_else(address & 0x3F == WSYNC, likely=False) as (waits, other):
         with waits:
-            resumes.at = next_line(cycle) * LINE_CYCLES
+            resumes.at = next_line(cycle)
         with other:
             _write_register(console, address & 0x3F, value, cycle)
     return resumes.at
@@ -343,7 +347,7 @@ def _write_resp(player: int, w: RegisterWrite) -> None:
     with when(phase == under_way):
         beam.catch_up(w.console, w.clock + 11)
     with _moving(w.console, w.seen_at, player):
-        tia.positions[player] = position
+        _place(tia, player, position)
         shape = tia.shapes[player] & ~SKIP_FIRST_COPY
         tia.shapes[player] = shape | select(phase == about_to, 0, SKIP_FIRST_COPY)
     beam.await_line_end(w.console, w.seen_at)
@@ -359,7 +363,7 @@ def _write_resm_or_resbl(bar: int, w: RegisterWrite) -> None:
 
 def _place(tia: View, which: int, position: Int) -> None:
     """Set an object's position."""
-    tia.positions[which] = position
+    store_byte_in_word(tia.positions.address, which, position)
     if which == MISSILE_0:  # Undo any change of shape by the starfield effect.
         tia.shapes[which] = beam.missile_shape(tia.nusiz[0])
 
@@ -399,9 +403,7 @@ def _write_motion(which: int, w: RegisterWrite) -> None:
         is_21_cycles_later = sign_extend(w.clock - tia.hmove_clock, 32) == 21 * 3
         with when(is_21_cycles_later & (tia.motions[which] == 7) & (motion == 6), likely=False):
             _start_starfield(w.console, w.seen_at)
-    # HMOVE reads all motions as one word, which would stall the processor after a one-byte store.
-    word = Array(tia.motions.address, c_uint64)
-    word[0] = word[0] & ~(0xFF << 8 * which) | (motion & 0xFF) << 8 * which
+    store_byte_in_word(tia.motions.address, which, motion)  # HMOVE loads them all at once.
 
 
 @subroutine
@@ -444,17 +446,17 @@ def _write_hmove(w: RegisterWrite) -> None:
     A write early in a scanline also blacks out that line's first pixels.
     """
     console, board, cycle = w.console, w.console.board[0], w.cycle % LINE_CYCLES
-    _start_hmove(console, cycle, w.clock)
+    _start_hmove(console, cycle, w.clock, may_be_late=True)
     early = (cycle <= _LAST_BLANKING_CYCLE) | (cycle == LINE_CYCLES - 1)
     with when(early & (board.hmove_blanks != 0)):
         drawn = select(w.clock < board.top, w.tia.beam_clock, minimum(w.clock, board.bottom))
         _black_out(console, next_hmove_line(drawn & 0xFFFFF))
 
 
-def _start_hmove(console: View, line_cycle: Int, clock: Int) -> None:
+def _start_hmove(console: View, line_cycle: Int, clock: Int, may_be_late: bool) -> None:
     tia = console.machine.tia
     any_motion = Array(tia.motions.address, c_uint64)[0] | console.beam.by_lines
-    with when((any_motion != 0) | (line_cycle > _LAST_STILL_CYCLE)):
+    with when((any_motion != 0) | (may_be_late and line_cycle > _LAST_STILL_CYCLE)):
         _move_objects(console, line_cycle, clock)
     tia.hmove_clock = clock
 
@@ -478,7 +480,7 @@ def _move_objects(console: View, cycle: Value, clock: Value) -> None:
     tia.positions.store_vector(0, x.truncate(8))
     moved = Variables(objects=as_int(distances != 0))
     with when(console.beam.by_lines != 0):  # HMOVE ends the effects that last until a line's end.
-        _place(tia, MISSILE_0, tia.positions[MISSILE_0])
+        tia.shapes[MISSILE_0] = beam.missile_shape(tia.nusiz[0])
         for player in (PLAYER_0, PLAYER_1):
             tia.shapes[player] &= ~SKIP_FIRST_COPY
         tia.starfield, moved.objects = 0, -1

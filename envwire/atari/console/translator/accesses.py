@@ -14,7 +14,7 @@ from envwire.atari.console.chips import bus, cartridge, dpc, riot, tia
 from envwire.atari.console.chips.instructions import ANYWHERE, STACK, Processor
 from envwire.atari.console.machine import LINE_CYCLES, RAM_BYTES
 from envwire.atari.console.translator.discovery import Region
-from envwire.native.codegen import if_else
+from envwire.native.codegen import if_else, when
 from envwire.native.memory import Variables, View, constant_array
 from envwire.native.values import Bool, Int
 
@@ -29,10 +29,6 @@ class StaticBusProcessor(Processor):
     hot = False  # Whether the instruction runs often enough to inline a TIA register's handler.
     may_stop = False  # Whether it may have ended the frame or switched banks.
     may_wait = False  # Whether it may have written to WSYNC, and so waited for the next line.
-    # The cycle of the scanline at which the instruction ends, and that line's number. Both are
-    # known only right after a WSYNC.
-    line_cycle: int | None = None
-    line: Int = 0
     last_byte: Int = 0  # The last byte on the data bus.
 
     def __init__(self, console: View, board: Board, region: Region) -> None:
@@ -40,6 +36,7 @@ class StaticBusProcessor(Processor):
         self.board, self.region, self._image = board, region, bytes(board.rom)
         self._stack_is_in_ram = False
         self._found = Variables(byte=0)
+        console.line_end = 0
 
     @contextlib.contextmanager
     def stack_in_ram(self) -> Iterator[None]:
@@ -110,14 +107,27 @@ class StaticBusProcessor(Processor):
         elif not bus.is_tia(address):
             riot.write(console, address, value, r.cycle)
         elif register == tia.WSYNC:
-            self.line = tia.next_line(r.cycle & 0xFFFF)  # The narrower number is faster to divide.
-            r.cycle, self.may_wait = self.line * LINE_CYCLES, True
-        elif register == tia.HMOVE and self.hot and self.line_cycle is not None:
-            tia.write_hmove_at(console, self.board, self.line, self.line_cycle)
+            self._wait_for_line_end()
+        elif register == tia.HMOVE and self.hot:
+            tia.write_hmove(console, self.board, r.cycle)
         elif register in tia.REGISTERS:
             self.may_stop |= register == tia.VSYNC
             write = tia.write if self.hot else tia.write_out_of_line
             write(console, value, r.cycle, register=register)
+
+    def _wait_for_line_end(self) -> None:
+        """Write to WSYNC. Usually the previous line had one too, so its end is a good guess.
+
+        With a guess, the processor can go ahead without waiting for the cycle count and a division.
+        """
+        guess = Variables(end=self.console.line_end)
+        with when(self.r.cycle > guess.end):
+            guess.end = tia.next_line(self.r.cycle & 0xFFFF)  # Narrow numbers divide faster.
+        self.r.cycle, self.console.line_end, self.may_wait = (
+            guess.end,
+            guess.end + LINE_CYCLES,
+            True,
+        )
 
     def _read_dynamic(self, address: Int, possible: range) -> Int:
         """Read an address that is computed at run time, with a fast path for its likeliest chip."""

@@ -1,4 +1,4 @@
-"""Generates a ROM's translation: the function `run(console)`, in native code.
+"""Generates a ROM's translation: the functions `run(console)` and `rules(console)`, in native code.
 
 `run` returns when the frame ends, when `Board.cutoff` is near, or when it reaches an address that
 was not translated. The interpreter then continues. For speed, the code counts no instructions. It
@@ -11,11 +11,13 @@ from __future__ import annotations
 import collections
 from typing import Any
 
+from envwire.atari.console import scoring
 from envwire.atari.console.board import Board, Console
-from envwire.atari.console.chips import bus, cartridge, riot, tia
+from envwire.atari.console.chips import cartridge
 from envwire.atari.console.chips.instructions import MODIFIES, OTHERS, READS, WRITES
 from envwire.atari.console.chips.opcodes import BRANCHES, JUMPS, Access, Mode
-from envwire.atari.console.machine import LINE_CYCLES
+from envwire.atari.console.machine import LINE_CYCLES, RAM_BYTES
+from envwire.atari.console.translator import wait_loops
 from envwire.atari.console.translator.accesses import StaticBusProcessor
 from envwire.atari.console.translator.discovery import Instruction, Region
 from envwire.native.codegen import (
@@ -32,18 +34,18 @@ from envwire.native.codegen import (
     when,
 )
 from envwire.native.memory import Variables, View
-from envwire.native.values import Bool, Int, in_range, maximum, minimum
+from envwire.native.values import Bool, Int, in_range
 
-ENTRY_POINT = "run"
 _UNCHECKED_CYCLES = 8 * LINE_CYCLES  # The most cycles between two checks of `stop_cycle`.
 _LONGEST_INSTRUCTION = 8 + LINE_CYCLES  # In cycles, including a wait for WSYNC.
-# The ranges of the stack pointer in which JSR and RTS touch only RAM. Outside of them, the
+# The ranges of the stack pointer in which these instructions touch only RAM. Outside of them, the
 # interpreter runs the instruction.
-_STACK_IN_RAM = {"JSR": (0x81, 0x100), "RTS": (0x80, 0xFE)}
-# Wait loops are a load from a timer register, and a branch back to that load. This maps (register,
-# branch) to the lowest timer value at which the loop still repeats.
-_WAITS = {(riot.TIMER, "BNE"): 1, (riot.TIMER, "BPL"): 0, (riot.TIMER, "BMI"): 128}
-_WAITS |= {(riot.TIMER_FLAG, "BPL"): 0}
+_STACK_IN_RAM = {
+    "JSR": (0x81, 0x100),
+    "RTS": (0x80, 0xFE),
+    "BRK": (0x82, 0x100),
+    "RTI": (0x80, 0xFD),
+}
 
 
 def write(module: Any, board: Board, regions: list[Region], hot: int) -> None:
@@ -75,7 +77,11 @@ def write(module: Any, board: Board, regions: list[Region], hot: int) -> None:
                 run_region(console, number=numbers[key])
             jump_if(console.stop_cycle != 0, done)  # 0 means a switch of region, or a halt.
 
+    def rules(console: View) -> None:
+        scoring.apply_known_rules(console, board)
+
     export(module, run, Console)
+    export(module, rules, Console)
 
 
 class _RegionWriter(StaticBusProcessor):
@@ -119,7 +125,10 @@ class _RegionWriter(StaticBusProcessor):
         self.save()
 
     def fetch(self) -> Int:
-        self.last_byte = self._this.code[self._fetched]
+        this = self._this
+        self.last_byte = this.code[self._fetched]
+        if this.in_ram and self._fetched:
+            self.last_byte = self.console.machine.memory[(this.address + self._fetched) % RAM_BYTES]
         self._fetched += 1
         self.pc = self._this.address + self._fetched & 0xFFFF
         return self.last_byte
@@ -139,8 +148,8 @@ class _RegionWriter(StaticBusProcessor):
 
     def branch(self, taken: Bool, target: Int, cycles: Int) -> None:
         with when(taken):
-            if self._previous is not None and self._previous.address == target:
-                self._skip_wait(self._previous, self._this.opcode.cycles + cycles)
+            if self._previous and self._previous.address == self._this.target:
+                wait_loops.skip(self, self._previous, self._this, cycles)
             self.r.cycle += cycles
             self.jump(target)
 
@@ -153,6 +162,8 @@ class _RegionWriter(StaticBusProcessor):
         if address in self._loops or self._spent + _LONGEST_INSTRUCTION > _UNCHECKED_CYCLES:
             self._exit_if(self._must_stop(), address)
             self._spent = 0
+        if this.in_ram:
+            self._exit_if(self.console.machine.memory[address % RAM_BYTES] != this.code[0], address)
         if name in _STACK_IN_RAM:
             self._exit_if(~in_range(self.cpu.sp, *_STACK_IN_RAM[name]), address)
         if name == "RTS":
@@ -172,7 +183,6 @@ class _RegionWriter(StaticBusProcessor):
         name, mode, access, cycles, _ = this.opcode
         self._this, self._fetched, self.hot = this, 0, this.visits >= self._hot_visits
         self.may_stop = self.may_wait = False
-        self.line_cycle = cycles if self._previous and self._previous.writes_to(tia.WSYNC) else None
         self.fetch()
         self.r.cycle += cycles
         if name in _STACK_IN_RAM:
@@ -192,18 +202,6 @@ class _RegionWriter(StaticBusProcessor):
                 self.write(address, WRITES[name](self, address), possible)
             else:
                 self.write(address, MODIFIES[name](self, self.read(address, possible)), possible)
-
-    def _skip_wait(self, load: Instruction, branch_cycles: Int) -> None:
-        """If `load` and this branch form a loop that polls the timer, skip ahead by its cycles."""
-        address, branch = load.accessed, self._this.opcode.name
-        loads = ("LDA", "LDX", "LDY") if branch == "BNE" else ("LDA", "LDX", "LDY", "BIT")
-        if address is None or not bus.is_riot(address) or load.opcode.name not in loads:
-            return
-        if (floor := _WAITS.get((address & 5, branch))) is not None:
-            period, cycle = load.opcode.cycles + branch_cycles, self.r.cycle
-            left = riot.cycles_above(self.console.machine.riot, floor, cycle)
-            spare = maximum(minimum(left - 1, self.console.stop_cycle - cycle), 0)
-            self.r.cycle += spare // period * period
 
     def _record_unchecked_cycles(self, target: int) -> None:
         """Record how many unchecked cycles may have passed on reaching `target` from here."""

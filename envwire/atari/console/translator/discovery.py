@@ -15,14 +15,21 @@ from envwire.atari.console.board import BANK_BYTES, Board
 from envwire.atari.console.chips import cartridge, tia
 from envwire.atari.console.chips.bus import is_cartridge, is_tia
 from envwire.atari.console.chips.opcodes import BRANCHES, JUMPS, OPCODES, Access, Mode, Opcode
+from envwire.atari.console.interpreter import OPCODE_SHIFT
+from envwire.atari.console.machine import RAM_BYTES
 from envwire.native.values import sign_extend
 
-_LEFT_TO_INTERPRETER = {"BRK", "RTI", "JAM"}  # These bytes are more likely data than code.
+_LIKELY_DATA = {"BRK", "RTI"}  # These bytes count as code only if the profile saw them run.
+_RAM = range(RAM_BYTES, 2 * RAM_BYTES)
 _LAST_SLICE = 7  # An E0 (sliced) cartridge always maps this slice into its last window.
 
 
 class Instruction(NamedTuple):
-    """A decoded instruction, with its bytes (`code`) and its count in the profile (`visits`)."""
+    """A decoded instruction, with its bytes (`code`) and its count in the profile (`visits`).
+
+    A program can change code in the RAM. Such an instruction's opcode is checked before it runs,
+    and its operand is not a constant.
+    """
 
     address: int
     opcode: Opcode
@@ -35,12 +42,18 @@ class Instruction(NamedTuple):
         return self.address + len(self.code) & 0xFFFF
 
     @property
+    def in_ram(self) -> bool:
+        return self.address in _RAM
+
+    @property
     def operand(self) -> int:
         return int.from_bytes(self.code[1:], "little")
 
     @property
     def target(self) -> int | None:
         """The target of a branch or a jump, or None unless the target is a constant."""
+        if self.in_ram:
+            return None
         if self.opcode.name in BRANCHES:
             return int(self.following + sign_extend(self.operand, 8) & 0xFFFF)
         return self.operand if self.opcode.name in ("JMP", "JSR") else None
@@ -48,7 +61,8 @@ class Instruction(NamedTuple):
     @property
     def accessed(self) -> int | None:
         """The address that the instruction reads or writes, or None unless it is a constant."""
-        return self.operand if self.opcode.mode in (Mode.ZERO, Mode.ABSOLUTE) else None
+        is_known = self.opcode.mode in (Mode.ZERO, Mode.ABSOLUTE) and not self.in_ram
+        return self.operand if is_known else None
 
     def writes_to(self, register: int) -> bool:
         """Return whether the instruction is known to write to this TIA register."""
@@ -100,6 +114,8 @@ class _Search:
                 region.mirrors.add(address // BANK_BYTES)
                 if self._visits[mapped, address] & 1:  # The interpreter has started here.
                     self._enter(region, address)
+            elif address in _RAM:
+                self._enter(self._region_of(mapped, address), address)
         while self._waiting:
             self._follow(*self._waiting.pop())
         for region in self._regions.values():
@@ -145,17 +161,23 @@ class _Search:
     def _decode(self, region: Region, address: int) -> Instruction | None:
         """Return the instruction at an address, or None if it must be left to the interpreter."""
         board, window = self._board, cartridge.window_of(address)
+        entry = int(self._visits[region.slices[window] or 0, address])
+        if address in _RAM:
+            opcode, visits = OPCODES[entry >> OPCODE_SHIFT], entry % (1 << OPCODE_SHIFT) // 2
+            fits = visits and opcode.name != "JAM" and address + opcode.length <= _RAM.stop
+            code = bytes([entry >> OPCODE_SHIFT]).ljust(opcode.length, b"\0")
+            return Instruction(address, opcode, code, visits) if fits else None
         if address // BANK_BYTES not in region.mirrors:
             return None
-        code = bytearray()
+        code = b""
         while not code or len(code) < OPCODES[code[0]].length:
             if (offset := region.rom_offset(board, address + len(code))) is None:
                 return None
-            code.append(board.rom[offset])
-        if OPCODES[code[0]].name in _LEFT_TO_INTERPRETER:
+            code += bytes([board.rom[offset]])
+        opcode = OPCODES[code[0]]
+        if opcode.name == "JAM" or (opcode.name in _LIKELY_DATA and not entry):
             return None
-        visits = int(self._visits[region.slices[window] or 0, address]) // 2
-        return Instruction(address, OPCODES[code[0]], bytes(code), visits)
+        return Instruction(address, opcode, code, entry // 2)
 
     def _bank_chosen(self, address: int | None) -> int | None:
         """Return the bank that an access to this address switches to, or None."""

@@ -38,4 +38,5 @@ def writer_for(board: Board, visits: np.ndarray, hot: int) -> jit.Writer:
 
 def install(board: Board, code: bytes) -> None:
     """Load a translation. Every console on this board runs it from its next frame on."""
-    board.translation = jit.link(code)(blocks.ENTRY_POINT)
+    address_of = jit.link(code)
+    board.translation, board.compiled_rules = address_of("run"), address_of("rules")
