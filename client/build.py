@@ -92,9 +92,7 @@ def build_core(
     request = _open_request(specs, settings, atari)
     why_reference = _why_no_compiled_stepper(settings)
     request.mailbox = None if why_reference else m.MAILBOX
-    on_console = (
-        specs[0].kind == "atari" and not request.emulator and "screen" not in request.extras
-    )
+    on_console = specs[0].kind == "atari" and not request.emulator
     packing, notices = Packing(request, settings, uses_threads=on_console), list[str]()
     attempt = cleanup.enter_context(contextlib.ExitStack())
     engine = _opened_engine(packing, servers, attempt, notices)

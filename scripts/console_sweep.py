@@ -17,7 +17,7 @@ import numpy as np
 from envwire.atari.ale.exact import ExactAle
 from envwire.atari.console.chips import bus, cartridge
 from envwire.atari.console.driver import new_board
-from envwire.atari.console.emulator import ConsoleEmulator
+from envwire.atari.console.search import search
 from envwire.atari.console.translator import discovery, profile, translation
 from envwire.atari.games.game import game_names
 from envwire.atari.games.rom_file import read_rom
@@ -35,36 +35,6 @@ def compared(rom, mode=None, difficulty=None, reference=None):
     comparison.add("interpreter", None)
     comparison.add("translation", translation.compiled(rom.game, rom.image))
     return comparison
-
-
-def search(rom, rounds):
-    """Search for states that random play would not reach, as Go-Explore does.
-
-    Each round restores a kept state and plays on from it. A state is kept if its score and lives,
-    or the value of a RAM byte, are new. Return the states in the order found, and the top score.
-    """
-    console, rng = ConsoleEmulator(rom), random.Random(0)
-    console.driver.plug_in(board := new_board(rom.game, rom.image))
-    translation.install(board, translation.compiled(rom.game, rom.image))
-    console.restart(fresh=True)
-    kept, best = [(console.clone(), 0)], (console.clone(), 0)
-    seen, outcomes, ram = np.zeros((128, 256), bool), set(), np.zeros(128, np.uint8)
-    for _ in range(rounds):
-        state, score = best if rng.random() < 0.4 else rng.choice(kept[-rng.choice([8, 10**9]) :])
-        console.restore(state)
-        for _ in range(4):
-            codes = bytes([rng.choice(rom.game.actions)]) * rng.choice([4, 8, 32])
-            reward, _, over = console.driver.play(codes, observed=False)
-            score += reward
-            if over:
-                break
-            console.ram(ram)
-            if not seen[np.arange(128), ram].all() or (score, console.lives()) not in outcomes:
-                seen[np.arange(128), ram] = True
-                outcomes.add((score, console.lives()))
-                kept.append((console.clone(), score))
-                best = max(kept[-1], best, key=lambda each: each[1])
-    return [state for state, _ in [*kept, best]], best[1]
 
 
 def play_from(comparison, states, steps):

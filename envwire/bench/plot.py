@@ -1,4 +1,4 @@
-"""Plots the benchmark's results: throughput by game and by cores, and the console's speedups."""
+"""Plots the benchmark's results: throughput by game and by cores, and speedups by game."""
 
 from __future__ import annotations
 
@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from envwire.bench.cases import games
+from envwire.bench.cases.throughput import HEADLINE
 from envwire.bench.harness.contenders import CONTENDERS
 
 _RATES = ("throughput", "large", "scaling")  # The sections that are plotted as steps per second.
 SECTIONS = (*_RATES, "games")  # The sections that can be plotted.
+_MOST_GAMES = 12  # The most games whose rates are plotted.
 _COLORS = ("black", "#756bb1", "#bbbbbb", "#9ecae1", "#3182bd", "#a1d99b", "#31a354")
 _STYLE = dict(zip(CONTENDERS, (*_COLORS, "#fdae6b", "#e6550d", "#8c2d04"), strict=True))
 
@@ -21,15 +23,20 @@ def draw(results: dict[str, Any]) -> bytes:
     from matplotlib.figure import Figure
 
     sections = results["sections"]
-    shown, by_game = [name for name in _RATES if name in sections], sections.get("games")
-    rows = bool(shown) + bool(by_game)
-    width = max(5.0 * len(shown), 7.0, 0.13 * len(_speedups(by_game)) if by_game else 0)
+    speedups = _speedups(sections)
+    # The rates of a whole suite would not fit, so its speedups stand in for them.
+    shown = [name for name in _RATES if name in sections and name not in speedups]
+    rows = bool(shown) + len(speedups)
+    width = max(5.0 * len(shown), 7.0, *(0.17 * len(points) for points in speedups.values()))
     figure = Figure(figsize=(width, 4.4 * rows), layout="constrained")
     panels = figure.subfigures(rows, 1, squeeze=False)[:, 0]
     if shown:
         _draw_rates(panels[0], {name: sections[name] for name in shown})
-    if by_game:
-        _draw_speedups(panels[-1].subplots(), by_game)
+    for panel, (name, points) in zip(panels[bool(shown) :], speedups.items(), strict=True):
+        axes = panel.subplots()
+        _draw_speedups(axes, points)
+        baseline = "ALE's" if name == "games" else "the fastest peer's"
+        axes.set(title=sections[name]["title"], ylabel=f"times {baseline} speed")
     hardware = results["hardware"]
     figure.suptitle(f"{hardware['cpu']}, {hardware['usable_cores']} cores", parse_math=False)
     image = io.BytesIO()
@@ -37,19 +44,27 @@ def draw(results: dict[str, Any]) -> bytes:
     return image.getvalue()
 
 
-def _speedups(section: dict[str, Any]) -> list[dict[str, Any]]:
-    """Return the console's speedup over ALE in each game, in ascending order."""
-    points = (f for f in section["figures"] if f["measure"] == games.MEASURE and not f["group"])
-    return sorted(points, key=lambda each: each["value"])
+def _speedups(sections: dict[str, Any]) -> dict[str, dict[str, dict[str, Any]]]:
+    """Return each game's speedup, for the sections that are plotted that way."""
+    found = {}
+    for name, section in sections.items():
+        if name == "games":
+            points = (f for f in section["figures"] if f["measure"] == games.MEASURE)
+            found[name] = {f["case"]: f for f in points if not f["group"]}
+        elif name in ("throughput", "large"):
+            points = (f for f in section["figures"] if (f["case"], f["measure"]) == HEADLINE)
+            if len(by_game := {f["group"]: f for f in points}) > _MOST_GAMES:
+                found[name] = by_game
+    return found
 
 
-def _draw_speedups(axes: Any, section: dict[str, Any]) -> None:
-    points = _speedups(section)
-    values, errors = _with_errors(points)
-    axes.bar(range(len(points)), values, yerr=errors, color=_STYLE["emulator"], ecolor="gray")
+def _draw_speedups(axes: Any, points: dict[str, dict[str, Any]]) -> None:
+    names = sorted(points, key=lambda game: points[game]["value"])
+    values, errors = _with_errors([points[game] for game in names])
+    axes.bar(range(len(names)), values, yerr=errors, color=_STYLE["emulator"], ecolor="gray")
     axes.axhline(median := np.median(values), color="black", label=f"median: {median:.1f}")
-    axes.set_xticks(range(len(points)), [each["case"] for each in points], rotation=90, size=7)
-    axes.set(title=section["title"], ylabel="times ALE's speed", xlim=(-1, len(points)))
+    axes.set_xticks(range(len(names)), names, rotation=90, size=7)
+    axes.set(xlim=(-1, len(names)))
     axes.legend(loc="upper left")
 
 

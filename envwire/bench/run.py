@@ -10,8 +10,10 @@ from typing import Any
 
 from envwire.bench.cases import (
     batches,
+    cleanrl,
     client,
     cores,
+    deep_states,
     footprint,
     games,
     jax_scan,
@@ -33,6 +35,8 @@ FORMAT = 2  # The version of the results' JSON.
 SECTIONS: dict[str, Callable[[Runner], Section]] = {
     "throughput": throughput.measure,
     "large": throughput.measure_large,
+    "deep": deep_states.measure,
+    "cleanrl": cleanrl.measure,
     "policy": throughput.measure_with_policy,
     "single": other_baselines.measure_single,
     "tcp": other_baselines.measure_tcp,

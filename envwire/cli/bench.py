@@ -14,9 +14,9 @@ def bench(
     game: Annotated[
         list[str] | None,
         Option(
-            help="Comma-separated Atari games; `envwire games` lists them. The sections "
-            "throughput, large, single, tcp, remote, cores, games and planner play all of them, "
-            "and the others only the first. Default: pong."
+            help="Comma-separated Atari games, or a suite such as atari57; `envwire games` lists "
+            "them. The sections throughput, large, deep, cleanrl, single, tcp, remote, cores, "
+            "games and planner play all of them, and the others only the first. Default: pong."
         ),
     ] = None,
     all_games: Annotated[bool, Option(help="Play all 104 games in the games section.")] = False,
@@ -39,10 +39,9 @@ def bench(
     sections: Annotated[
         list[str] | None,
         Option(
-            help="What to measure: throughput, large, policy, single, tcp, remote, cores, "
-            "cartpole, gymnasium, planner, "
-            "jax, batches, client, startup, footprint, scaling, games, reset, snapshot, recovery. "
-            "Default: all."
+            help="What to measure: throughput, large, deep, cleanrl, policy, single, tcp, remote, "
+            "cores, cartpole, gymnasium, planner, jax, batches, client, startup, footprint, "
+            "scaling, games, reset, snapshot, recovery. Default: all."
         ),
     ] = None,
     tune: Annotated[
@@ -55,6 +54,7 @@ def bench(
     plot: Annotated[Path | None, Option(help="Draw the throughput in this PNG file.")] = None,
 ) -> None:
     """Benchmark envwire against its peers. Needs an idle machine, and about a minute a section."""
+    from envwire.atari.games.suites import SUITES
     from envwire.bench import plot as plotting
     from envwire.bench import report, run
     from envwire.bench.harness import contenders as known
@@ -63,7 +63,8 @@ def bench(
     from envwire.system.extras import require
     from envwire.system.files import check_writable, write_atomically
 
-    games = [name.strip() for name in ",".join(game or ["pong"]).split(",")]
+    names = [name.strip() for name in ",".join(game or ["pong"]).split(",")]
+    games = [each for name in names for each in SUITES.get(name.casefold(), [name])]
     settings = Settings(
         game=games[0],
         more_games=tuple(filter(None, games[1:])),

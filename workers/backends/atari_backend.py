@@ -24,7 +24,7 @@ from envwire.workers.backends.base import Backend
 from envwire.workers.backends.formats import AtariFormat
 
 # The header of a state: frame number, game over, last action. The emulator's bytes follow.
-_STATE = struct.Struct("<q?B")
+STATE_HEADER = struct.Struct("<q?B")
 
 
 class AtariBackend(Backend):
@@ -154,7 +154,7 @@ class AtariBackend(Backend):
         self._write(*self._outcome)
 
     def clone(self) -> bytes:
-        head = _STATE.pack(self._episode.frame, self._episode.over, self._episode.action)
+        head = STATE_HEADER.pack(self._episode.frame, self._episode.over, self._episode.action)
         return head + self._game.clone()
 
     def restore(self, state: bytes, seed: int | None) -> None:
@@ -164,10 +164,12 @@ class AtariBackend(Backend):
 
     def _load(self, state: bytes) -> None:
         """Restore a state without updating the row."""
-        if len(state) < _STATE.size or not 0 <= _STATE.unpack_from(state)[0] < 2**62:
+        if len(state) < STATE_HEADER.size or not 0 <= STATE_HEADER.unpack_from(state)[0] < 2**62:
             raise SnapshotError("This is no state of an Atari env. Use what CloneState returned.")
-        self._game.restore(state[_STATE.size :])
-        self._episode.frame, self._episode.over, self._episode.action = _STATE.unpack_from(state)
+        self._game.restore(state[STATE_HEADER.size :])
+        self._episode.frame, self._episode.over, self._episode.action = STATE_HEADER.unpack_from(
+            state
+        )
         self.running = not self._episode.over
 
     def render(self) -> np.ndarray:

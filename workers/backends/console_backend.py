@@ -36,7 +36,6 @@ class CompiledConsoleBackend(AtariBackend):
         env.stops_at_life = m.STOP_AT_LIFE in self._conventions
         driver.console.unpooled = m.UNPOOLED in self._conventions
         self._address = ctypes.addressof(env)
-        self._shows_screen = "screen" in request.extras
         self._observed = request.observe != "ram"
         if request.observe == "screens":
             env.screen_bytes = emulator.screen_shape[0] * emulator.screen_shape[1]
@@ -54,6 +53,10 @@ class CompiledConsoleBackend(AtariBackend):
         env.observation = observation if self._observed else None
         env.rams[0] = None if self._observed else observation
         env.rams[1] = self._row["ram"].ctypes.data if "ram" in self._row else None
+        if "screen" in self._row:
+            env.rgb_screen = self._row["screen"].ctypes.data
+            padded = np.pad(self._game.rgb_palette, ((0, 0), (0, 1)))
+            env.rgb_palette = (ctypes.c_uint32 * len(padded)).from_buffer_copy(padded.data)
         if "strength" in self._row:
             env.strength = self._row["strength"].ctypes.data_as(ctypes.POINTER(ctypes.c_float))
 
@@ -63,7 +66,6 @@ class CompiledConsoleBackend(AtariBackend):
             self._translator.poll()
         with self._driver.turning(strengths):
             core.step(self._address, codes, len(codes))
-        self._write_screen()
 
     def publish(self) -> None:
         pass  # `step` has already written the row.
@@ -72,8 +74,7 @@ class CompiledConsoleBackend(AtariBackend):
         self, group: Sequence[Backend], threads: Callable[[], ThreadPool]
     ) -> BatchedBackend | None:
         backends = [each for each in group if isinstance(each, CompiledConsoleBackend)]
-        needs_python = self._shows_screen or len(backends) < len(group)
-        return None if needs_python else _BatchedConsoles(backends, threads())
+        return None if len(backends) < len(group) else _BatchedConsoles(backends, threads())
 
     def restore_without_observation(self, state: bytes, seed: int | None) -> None:
         self._load(state)
@@ -88,13 +89,6 @@ class CompiledConsoleBackend(AtariBackend):
 
     def _write(self, reward: float, terminated: bool, truncated: bool) -> None:
         core.publish(self._address, int(reward), terminated, truncated)
-        self._write_screen()
-
-    def _write_screen(self) -> None:
-        """Write the RGB `screen` field, if requested. The compiled step leaves it out."""
-        if self._shows_screen:
-            shown = self._driver.observed()[1] if self._observed else self._driver.show()
-            self._game.rgb_palette.take(shown, axis=0, out=self._row["screen"], mode="clip")
 
 
 class _BatchedConsoles(BatchedBackend):

@@ -221,6 +221,8 @@ class Env(Structure):
         ("frame_bytes", c_int64),  # If not 0, the observation is a reduced frame of this size.
         # If not 0, the observation is two raw screens of this size each.
         ("screen_bytes", c_int64),
+        ("rgb_screen", c_void_p),  # Where the last screen goes in RGB, or null.
+        ("rgb_palette", POINTER(c_uint32)),  # The bytes of each color, padded to four.
         ("strength", POINTER(c_float)),  # Where a continuous action's strength goes, or null.
         ("digest", c_int64 * 2),  # The ROM's MD5.
         ("stops_at_life", c_bool),  # Whether a step ends early when a life is lost.

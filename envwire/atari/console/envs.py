@@ -13,11 +13,21 @@ import zlib
 from ctypes import c_int64, c_uint8, c_uint32
 
 from envwire.atari.console import frames
-from envwire.atari.console.machine import LIVES, OVER, RAM_BYTES
+from envwire.atari.console.machine import LINE_CLOCKS, LIVES, OVER, RAM_BYTES, WIDTH
 from envwire.atari.pixels.code import reduce
 from envwire.native.codegen import loop, subroutine, when
 from envwire.native.memory import Array, Variables, View, constant_array, memcpy
-from envwire.native.values import DOUBLE, NULL, Int, Value, as_int, maximum, minimum, select
+from envwire.native.values import (
+    DOUBLE,
+    NULL,
+    Int,
+    Value,
+    as_int,
+    bitwise_or,
+    maximum,
+    minimum,
+    select,
+)
 from envwire.protocol.messages import NO_FRAME
 
 
@@ -78,6 +88,25 @@ def publish(env: View, reward: Value, terminated: Value, truncated: Value) -> No
     with when(env.screen_bytes != 0):
         memcpy(env.observation, canvas.first, env.screen_bytes)
         memcpy(env.observation.offset(env.screen_bytes), canvas.second, env.screen_bytes)
+    with when(env.rgb_screen != 0):
+        _write_rgb_screen(env)
+
+
+@subroutine
+def _write_rgb_screen(env: View) -> None:
+    console, palette, rgb = env.console[0], env.rgb_palette, env.rgb_screen
+    with when(env.observation == 0):
+        frames.show(console)
+    pixels, board = Array(console.canvas.second, c_uint8), console.board[0]
+    # Eight pixels are 24 bytes, which are put together as three words.
+    with loop(0, (board.bottom - board.top) // LINE_CLOCKS * WIDTH, 8) as at:
+        colors = {24 * each: palette[pixels[at + each]] for each in range(8)}
+        for word, start in enumerate(range(0, 192, 64)):
+            Array(rgb.offset(3 * at), c_int64)[word] = bitwise_or(
+                color << bit - start if bit >= start else color >> start - bit
+                for bit, color in colors.items()
+                if start - 24 < bit < start + 64
+            )
 
 
 @subroutine

@@ -34,6 +34,7 @@ from envwire.atari.console.machine import (
     pixels_before,
 )
 from envwire.atari.console.scoring import apply_rules
+from envwire.atari.pixels.code import differing_words
 from envwire.native.codegen import call, jump_if, loop, repeat, ret, subroutine, when
 from envwire.native.memory import Array, Variables, View, memcpy, memset
 from envwire.native.values import DOUBLE, NULL, Bool, Value, as_int, maximum, minimum, select
@@ -164,8 +165,24 @@ def _observe(console: View, first: Value, second: Value) -> None:
     canvas = console.canvas
     same = (canvas.first == first) & (canvas.second == second)
     with when(~(same | (canvas.first == second) & (canvas.second == first)), likely=False):
-        _mark_all_changed(console)
+        _mark_switch(console, first)
     canvas.first, canvas.second = first, second
+
+
+@subroutine
+def _mark_switch(console: View, first: Value) -> None:
+    """Mark what may change when other screens are observed, of which `first` is the earlier.
+
+    Between choices of the two frame buffers, that is only the pixels in which those differ.
+    """
+    canvas, spare = console.canvas, console.spare_screen
+    with when((canvas.first == 0) | (canvas.first == spare) | (first == spare)):
+        _mark_all_changed(console)
+        ret()
+    one, other = (console.frame_buffers[each].pixels for each in range(2))
+    board = console.board[0]
+    with loop(0, (board.bottom - board.top) // LINE_CLOCKS) as y:
+        canvas.changed[y] |= differing_words(one.offset(y * WIDTH), other.offset(y * WIDTH), WIDTH)
 
 
 def _mark_all_changed(console: View) -> None:

@@ -30,19 +30,29 @@ def load_screens(canvas: View, screens: Value, previous: Value, flicker: Value) 
     each other. These words always count as changed.
     The console does not need this function: it marks changes as it draws.
     """
-    plan, stored, pending = canvas.plan[0], Array(previous, c_uint8), Array(flicker, c_uint64)
+    plan, pending = canvas.plan[0], Array(flicker, c_uint64)
     width, size = plan.width, plan.width * plan.height
     memcpy(canvas.first, screens, 2 * size)
-    first, second = Array(canvas.first, c_uint8), Array(canvas.second, c_uint8)
     with loop(0, plan.height) as y:
-        found = Variables(differing=0, moved=0)
-        with loop(0, width, _COMPARED) as x:  # May mark words beyond the row's end: harmless.
-            new = second.load_vector(at := y * width + x, _COMPARED)
-            found.differing |= _nonzero_words(new ^ first.load_vector(at, _COMPARED)) << x // WORD
-            found.moved |= _nonzero_words(new ^ stored.load_vector(at, _COMPARED)) << x // WORD
-        canvas.changed[y] |= pending[y] | found.differing | found.moved
-        pending[y] = found.differing
+        first, second, stored = (
+            s.offset(y * width) for s in (canvas.first, canvas.second, previous)
+        )
+        differing = differing_words(first, second, width)
+        canvas.changed[y] |= pending[y] | differing | differing_words(stored, second, width)
+        pending[y] = differing
     memcpy(previous, canvas.second, size)
+
+
+def differing_words(one: Value, other: Value, width: Int) -> Int:
+    """Return a mask of the words in which two rows of pixels differ.
+
+    Bits beyond the rows' end may be set too, which is harmless.
+    """
+    found = Variables(words=0)
+    with loop(0, width, _COMPARED) as x:
+        ours, theirs = (Array(row, c_uint8).load_vector(x, _COMPARED) for row in (one, other))
+        found.words |= as_int((ours ^ theirs).bitcast(8 * WORD) != 0) << x // WORD
+    return found.words
 
 
 @subroutine
@@ -98,14 +108,9 @@ class _CommonPlan:
     """
 
     def __init__(self, plan: View) -> None:
-        fields = (name for name, _ in PackedPlan._fields_ if name not in COMMON)
+        fields = (field[0] for field in PackedPlan._fields_ if field[0] not in COMMON)
         vars(self).update({name: getattr(plan, name) for name in fields})
         vars(self).update({name: Value(raw(value)) for name, value in COMMON.items()})
-
-
-def _nonzero_words(difference: Value) -> Int:
-    """Return a mask of the words of a byte vector that are not all zero."""
-    return as_int(difference.bitcast(8 * WORD) != 0)
 
 
 class _HorizontalPass:

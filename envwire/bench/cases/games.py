@@ -8,24 +8,21 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import statistics
 
 from envwire.atari.games import roms
 from envwire.bench.harness import figures
 from envwire.bench.harness.bare_emulators import BareAle, BareConsole
-from envwire.bench.harness.figures import Measurement, Section
+from envwire.bench.harness.figures import Section
 from envwire.bench.harness.runner import Runner
 from envwire.bench.harness.slices import interleave
 
-# The column that holds the speedup over ALE, and the name of the table that summarizes all games.
-MEASURE, SUMMARY = "x limit", "over the games"
+MEASURE = "x limit"  # The column that holds the speedup over ALE.
 _SLICE_DIVISOR = 10  # Slices are this many times shorter here, since there are so many games.
 
 
 def measure(runner: Runner) -> Section:
     settings, section = runner.settings, Section("The console in each game")
     named = (settings.game, *settings.more_games)
-    ratios = []
     for game in roms.bundled_roms() if settings.all_games else named:
         runner.log(f"Timing {game}")
         alone = dataclasses.replace(settings, game=game, more_games=())
@@ -36,9 +33,6 @@ def measure(runner: Runner) -> Section:
         timings = interleave(cases, settings.slices)
         for name, slices in timings.items():
             section.add(game, f"{name}, steps/s", figures.rate(slices))
-        section.add(game, MEASURE, ratio := figures.ratio(timings["emulator"], timings["limit"]))
-        ratios.append(ratio.value)
-    section.group = SUMMARY
-    for name, pick in (("lowest", min), ("median", statistics.median), ("highest", max)):
-        section.add(name, MEASURE, Measurement.exact(pick(ratios)))
+        section.add(game, MEASURE, figures.ratio(timings["emulator"], timings["limit"]))
+    section.summarize(None, MEASURE)
     return section

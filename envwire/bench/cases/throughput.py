@@ -11,6 +11,7 @@ from envwire.bench.harness.runner import Runner
 from envwire.bench.harness.settings import Settings
 from envwire.system import host
 
+HEADLINE = "envwire-auto", "x fastest peer"  # The figure that is summarized over the games.
 _BASELINES = [*LIMITS, "gymnasium", "envpool"]
 _PROCESS_PER_ENV = ("gymnasium", "envwire")
 
@@ -35,6 +36,7 @@ def _in_each_game(runner: Runner, settings: Settings, purpose: str = "") -> Sect
     for each in settings.by_game():
         section.group = each.game
         _compare(runner, section, each, purpose)
+    section.summarize(*HEADLINE)
     return section
 
 

@@ -8,6 +8,7 @@ resamples whole rounds, so that slices which were timed together stay paired.
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ import numpy as np
 from envwire.bench.harness.slices import Slice
 
 _RESAMPLES = 1000
+SUMMARY = "over the games"  # The group that `Section.summarize` adds.
 
 
 class Measurement(NamedTuple):
@@ -57,6 +59,21 @@ class Section:
     def add(self, case: str, measure: str, estimate: Measurement) -> None:
         place = {"group": self.group, "case": case, "measure": measure}
         self.figures.append(place | estimate._asdict())
+
+    def summarize(self, case: str | None, measure: str) -> None:
+        """If several games have this figure, add its lowest, median and highest value.
+
+        The games are the groups, or with a `case` of None the cases.
+        """
+        values = [
+            f["value"]
+            for f in self.figures
+            if f["measure"] == measure and case in (None, f["case"])
+        ]
+        if len(values) > 1:
+            self.group = SUMMARY
+            for name, pick in (("lowest", min), ("median", statistics.median), ("highest", max)):
+                self.add(name, measure, Measurement.exact(pick(values)))
 
     def add_comparison(self, timings: dict[str, list[Slice]]) -> None:
         """Add each case's rate, and the ratio of the last case's rate to each of the others."""

@@ -145,7 +145,7 @@ def envpool(settings: Settings, threads: Threads, halves: bool = False) -> Playe
     """Start EnvPool. With `halves`, it runs in async mode on half batches."""
     batch = batch_size(settings, halves)
     env = require("envpool", settings).make_gymnasium(
-        _task(settings),
+        task_of(settings),
         num_envs=settings.num_envs,
         batch_size=batch,
         seed=0,
@@ -187,11 +187,11 @@ def require(module: str, settings: Settings) -> Any:
         raise UnavailableError(
             f"{module} cannot be imported ({error}). {remedy('bench')}"
         ) from None
-    if module == "envpool" and _task(settings) not in library.list_all_envs():
-        raise UnavailableError(f"EnvPool has no {_task(settings)}. Choose another game for it.")
+    if module == "envpool" and task_of(settings) not in library.list_all_envs():
+        raise UnavailableError(f"EnvPool has no {task_of(settings)}. Choose another game for it.")
     return library
 
 
-def _task(settings: Settings) -> str:
+def task_of(settings: Settings) -> str:
     """Return EnvPool's id for the game."""
     return "".join(word.capitalize() for word in settings.game.split("_")) + "-v5"

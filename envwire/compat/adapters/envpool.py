@@ -72,6 +72,11 @@ class EnvPoolBase(abc.ABC):
 
     def step(self, action: Any, env_id: Any = None) -> Any:
         """Call `send`, then `recv`."""
+        is_plain = env_id is None and not isinstance(action, dict) and not self.is_async
+        if is_plain and self._pending.is_empty and not self._needs_restart.any():
+            # One call of the pool is faster than two.
+            stepped = self.pool.step(self._for_pool(action))
+            return self._format(self._counted(self.all_env_ids, stepped))
         self.send(action, env_id)
         return self.recv()
 
@@ -87,7 +92,7 @@ class EnvPoolBase(abc.ABC):
         self._pending.check_idle(envs := self._env_ids(env_id))
         restarts = self._needs_restart[envs]
         if not restarts.any():
-            self.pool.send(np.asarray(action) if space.shape == () else action, env_id)
+            self.pool.send(self._for_pool(action), env_id)
         else:
             leaves = self._actions.from_user(action, (len(envs),))
             if not restarts.all():
@@ -131,6 +136,9 @@ class EnvPoolBase(abc.ABC):
 
     __str__ = __repr__
 
+    def _for_pool(self, action: Any) -> Any:
+        return np.asarray(action) if self._actions.space.shape == () else action
+
     def _env_ids(self, env_id: Any) -> np.ndarray:
         return self.all_env_ids if env_id is None else selection.by_indices(env_id, len(self)).given
 
@@ -153,9 +161,12 @@ class EnvPoolBase(abc.ABC):
         self._pending.expect(envs)
 
     def _collect(self, order: np.ndarray | None) -> Columns:
-        """Receive steps from the pool, count them, and apply the step limit."""
-        obs, reward, terminated, truncated, info = self.pool.recv(order)
-        envs = info["env_id"]
+        stepped = self.pool.recv(order)
+        return self._counted(stepped[-1]["env_id"], stepped)
+
+    def _counted(self, envs: np.ndarray, stepped: Stepped) -> Columns:
+        """Count a step of these envs, apply the step limit, and return the step's columns."""
+        obs, reward, terminated, truncated, info = stepped
         before, was_reset = self._elapsed[envs], self._ended[envs]
         elapsed = np.where(was_reset, before * self._game_continues[envs], before + 1)
         self._elapsed[envs] = elapsed

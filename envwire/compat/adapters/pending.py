@@ -26,6 +26,10 @@ class PendingResults:
         self._sent: dict[int, None] = {}  # The envs that owe a result, as an ordered set.
         self._ready: dict[int, Columns] = {}  # By env: a result that is waiting for `take`.
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._sent
+
     def check_idle(self, envs: np.ndarray) -> None:
         """Raise if one of `envs` still owes a result."""
         if busy := self._sent.keys() & envs.tolist():

@@ -8,6 +8,7 @@ from helpers import ALL_GAMES
 
 from envwire.atari.ale.exact import ExactAle
 from envwire.atari.console.chips import bus
+from envwire.atari.console.search import search
 from envwire.atari.console.states.state import counters_of
 from envwire.atari.games.game import game_names
 from envwire.atari.games.rom_file import read_rom
@@ -82,7 +83,7 @@ def test_a_game_that_is_sent_astray_goes_the_same_way_as_in_ale(game):
 
 def test_states_that_a_search_finds_go_on_alike_in_both_emulators():
     rom = rom_of("seaquest")
-    states, score = console_sweep.search(rom, 300)
+    states, score = search(rom, 300)
     assert score > 0
     comparison = console_sweep.compared(rom, reference=ExactAle(rom))
     console_sweep.play_from(comparison, states[::-100], steps=10)
