@@ -176,12 +176,20 @@ def _vertical_pass(plan: Any, horizontal: _HorizontalPass, row: Int) -> Value:
     """Emit the vertical pass, and return a tile's gray levels in one row of the frame."""
     total = Variables(floats=splat(0, LANES), ints=splat(0, LANES, 32))
     integer, first, taps = plan.integer != 0, plan.first_sources[row], plan.taps
-    with loop(0, taps) as tap:
+
+    def add(tap: Int) -> None:
         weight, sums = plan.row_weights[row * taps + tap], horizontal.sums(first + tap)
         total.floats += sums * splat(weight, LANES)
         with when(integer, likely=False):
             before, after = (splat(s, LANES, 32) for s in (plan.shift_before, plan.shift_after))
             total.ints += (sums.to_int(32) >> before) * splat(weight.to_int(), LANES, 32) >> after
+
+    if isinstance(plan, _CommonPlan):
+        for each in range(COMMON["taps"]):
+            add(each)
+    else:
+        with loop(0, taps) as tap:
+            add(tap)
     with when(integer, likely=False):
         biased = _round_fixed_point(plan, total.ints) + splat(plan.bias, LANES)
         total.floats = biased * splat(plan.gain, LANES)

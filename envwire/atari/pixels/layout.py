@@ -16,7 +16,14 @@ LANES = 4  # Output pixels per SIMD vector. Wider float vectors make some Xeons 
 BAND_STEP = 9  # The horizontal loop is unrolled this many times. Its weights are padded with zeros.
 SLACK = SIDE  # The bytes after a screen that the kernel may read, with a weight of zero.
 # The fields of `PackedPlan` that are the same for most gray frames of bytes, such as 84 x 84 ones.
-COMMON = {"band_width": BAND_STEP, "channels": 1, "integer": 0, "fraction_bits": 0, "floats": 0}
+COMMON = {
+    "taps": 3,
+    "band_width": BAND_STEP,
+    "channels": 1,
+    "integer": 0,
+    "fraction_bits": 0,
+    "floats": 0,
+}
 
 
 class Tile(Structure):

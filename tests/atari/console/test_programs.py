@@ -133,6 +133,9 @@ def lines(count):
     return [0xA2, count, *SYNC, 0xCA, 0xD0, 0xFB]
 
 
+FULL_FRAME = [*lines(250), *END_FRAME]  # The interpreter replays a frame that ends in mid-screen.
+
+
 def pack(pieces):
     """Return a ROM with as many of these programs as fit, and where each begins."""
     image, starts = [], []
@@ -191,6 +194,56 @@ def test_edges_that_chance_misses_run_as_in_ale():
     image, starts = pack(endings + loops)
     assert len(starts) == 2 * len(EDGES)
     Twins("seaquest").check(image, starts, np.random.default_rng(0))
+
+
+def test_counting_loops_are_skipped_exactly():
+    loops = [
+        [0xA6, 0x80, 0xCA, 0xD0, 0xFD],  # DEX, BNE
+        [0xA4, 0x80, 0x88, 0x10, 0xFD],  # DEY, BPL
+        *(
+            [mode, carry, 0xA5, 0x80, 0xE9, step, 0xB0, 0xFC]  # SBC, BCS
+            for mode in (0xD8, 0xF8)  # Binary and decimal.
+            for carry in (0x18, 0x38)
+            for step in (1, 15, 200)
+        ),
+    ]
+    after = [0x08, 0x85, 0x10, 0x85, 0x81, 0x28, 0xE6, 0x80]  # Store the flags and the timing.
+    after += FULL_FRAME
+    image, starts = pack([lambda at, code=code: [*code, *after, *jump(at)] for code in loops])
+    assert Twins("seaquest").check(image, starts * 3, np.random.default_rng(0), frames=4) == 0
+
+
+def test_code_in_the_ram_is_translated_and_may_change():
+    def program(changed, at):
+        # LDA #7, STA COLUBK, STA WSYNC, DEX, BNE to the start, RTS.
+        routine = [0xA9, 7, 0x85, 0x09, *SYNC, 0xCA, 0xD0, 0xF7, 0x60]
+        copy = [byte for to, each in enumerate(routine, 0x90) for byte in (0xA9, each, 0x85, to)]
+        change, call = [0xA5, changed[0], 0x49, changed[1], 0x85, changed[0]], [0x20, 0x90, 0]
+        return [*copy, *change, 0xA2, 10, *call, *FULL_FRAME, *jump(at + len(copy))]
+
+    # In turn: the value, the register, LDA and LDY, and the branch's target.
+    changes = [(0x91, 0x46), (0x93, 1), (0x90, 0x09), (0x98, 0x0C)]
+    twins, rng = Twins("seaquest"), np.random.default_rng(0)
+    for changed in changes:
+        image, starts = pack([lambda at, changed=changed: program(changed, at)])
+        interpreted = twins.check(image, starts, rng, frames=6)
+        assert (interpreted > 0) == (changed[0] == 0x90)
+
+
+def test_brk_and_rti_are_translated():
+    handler = [0xE6, 0x80, 0x40]  # INC, RTI
+    image, starts = pack([lambda at: handler, lambda at: [*[0, 9] * 20, *FULL_FRAME, *jump(at)]])
+    image[-2:] = 0x00, 0xF0
+    assert Twins("seaquest").check(image, starts[1:], np.random.default_rng(0)) == 0
+
+
+@pytest.mark.parametrize("count", [1, 2, 9])
+def test_a_line_is_painted_again_if_only_a_color_within_it_differs(count):
+    stripes = [byte for _ in range(count) for byte in (0x86, 0x09, 0x84, 0x09)]  # STX, STY
+    frame = [*lines(60), 0xA6, 0x80, 0xA0, 0x44, *idle(18), *stripes, *lines(200), *END_FRAME]
+    changes = [[0xE6, 0x80], []]
+    image, starts = pack([lambda at, code=code: [*code, *frame, *jump(at)] for code in changes])
+    Twins("seaquest").check(image, starts, np.random.default_rng(0), frames=6)
 
 
 def test_an_hmove_at_every_cycle_moves_every_object_as_in_ale():

@@ -30,7 +30,7 @@ from envwire.atari.console.machine import (
 )
 from envwire.native.codegen import jump_if, repeat, ret, subroutine, when
 from envwire.native.memory import Variables, View, constant_array, stack_array
-from envwire.native.values import Bool, Int, Value, as_int, maximum, minimum, select
+from envwire.native.values import Bool, Int, Value, as_int, bitwise_or, maximum, minimum, select
 
 _STAR_STEPS = bytes([18, 33, 0, 17])  # Pixels that missile 0 moves left in each starfield phase.
 
@@ -79,11 +79,32 @@ def sync(console: View, clock: Int) -> None:
 def object_changed(console: View, clock: Int, which: int) -> None:
     """Update an object's mask after a change at `clock`, and wake the beam if it may collide."""
     masks.update(console, which)
+    _masks_changed(console, clock, which)
+
+
+def _masks_changed(console: View, clock: Int, *changed: int) -> None:
     objects = masks.current(console)
-    with when(collisions.watch(console, objects, which), likely=False):
+    with when(collisions.watch(console, objects, *changed), likely=False):
         _wake(console, clock)
     with when(is_drawing(console)):
         scanlines.record_objects(console, position(console, clock), objects)
+
+
+def objects_moved(console: View, clock: Int, moved: Int) -> None:
+    """Like `object_moved`, for each movable object whose bit is set in `moved`.
+
+    This code may return from the enclosing subroutine, so it must come last there.
+    """
+    graphics = console.machine.tia.graphics
+    visible = moved & bitwise_or(as_int(graphics[each] != 0) << each for each in range(PLAYFIELD))
+    with when(visible == 0):
+        ret()
+    for each in range(PLAYFIELD):
+        with when(visible == 1 << each):
+            ret(_object_changed(console, clock, which=each))
+    for each in range(PLAYFIELD):
+        masks.update(console, each)
+    _masks_changed(console, clock, *range(PLAYFIELD))
 
 
 def object_moved(console: View, clock: Int, which: int) -> None:

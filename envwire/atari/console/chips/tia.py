@@ -484,9 +484,7 @@ def _move_objects(console: View, cycle: Value, clock: Value) -> None:
         for player in (PLAYER_0, PLAYER_1):
             tia.shapes[player] &= ~SKIP_FIRST_COPY
         tia.starfield, moved.objects = 0, -1
-    for each in range(PLAYFIELD):
-        with when(moved.objects >> each & 1 != 0):
-            beam.object_moved(console, clock, each)
+    beam.objects_moved(console, clock, moved.objects)
 
 
 def _hmove_bounds(cycle: int) -> tuple[int, int, int]:
