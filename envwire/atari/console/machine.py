@@ -50,6 +50,11 @@ def pixel_at(clock: _Number) -> tuple[_Number, _Number]:
     return line, x & ~(x >> 63)  # max(x, 0), for Python ints and LLVM values alike.
 
 
+def narrow(time: _Number) -> _Number:
+    """Return a cycle or a clock that lies within a frame, masked so that LLVM divides it faster."""
+    return time & 0xFFFFF
+
+
 def pixels_before(clock: _Number) -> _Number:
     """Return the number of pixels from the start of the frame up to a clock."""
     line, x = pixel_at(clock)

@@ -13,6 +13,9 @@ state.
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+
 from envwire.atari.console.board import Scanline
 from envwire.atari.console.chips import collisions, masks, overdraw, painter, scanlines
 from envwire.atari.console.machine import (
@@ -27,6 +30,7 @@ from envwire.atari.console.machine import (
     PLAYFIELD,
     SKIP_FIRST_COPY,
     WIDTH,
+    narrow,
 )
 from envwire.native.codegen import jump_if, repeat, ret, subroutine, when
 from envwire.native.memory import Variables, View, constant_array, stack_array
@@ -62,18 +66,32 @@ def position(console: View, clock: Int) -> Int:
     return maximum(console.machine.tia.beam_clock, minimum(clock, console.beam.last_clock))
 
 
-def is_behind(console: View, clock: Int) -> Bool:
-    """Return whether the beam must catch up before a change that takes effect at `clock`."""
-    return clock > console.beam.idle_until
-
-
 def sync(console: View, clock: Int) -> None:
     """Catch up, if necessary, before a change that takes effect at `clock`.
 
     Call `object_changed` or `palette_changed` after the change.
     """
-    with when(is_behind(console, clock)):
+    with when(clock > console.beam.idle_until):
         catch_up(console, clock)
+
+
+def after_sync(change: Callable[..., None]) -> Callable[..., Value]:
+    """Like `subroutine`, for `change(console, value, clock)`, but call `sync` first.
+
+    The rare case that calls `catch_up` is a subroutine of its own. The common case then makes
+    no call that returns to it, and so need not save any registers.
+    """
+
+    def body(console: View, value: Value, clock: Value, *, late: bool, **constants: int) -> None:
+        if late:
+            catch_up(console, clock)
+        else:
+            with when(clock > console.beam.idle_until, likely=False):
+                ret(emit(console, value, clock, late=True, **constants))
+        change(console, value, clock, **constants)
+
+    emit = subroutine(functools.wraps(change)(body))
+    return functools.partial(emit, late=False)
 
 
 def object_changed(console: View, clock: Int, which: int) -> None:
@@ -181,7 +199,7 @@ def _catch_up_by_lines(console: View, target: Value) -> None:
 
 def _line_end(console: View, clock: Int) -> Int:
     """Return the last clock of the beam's line. A line ends only once the beam goes beyond that."""
-    line = (maximum(clock - 1, console.machine.tia.top) & 0xFFFFF) // LINE_CLOCKS
+    line = narrow(maximum(clock - 1, console.machine.tia.top)) // LINE_CLOCKS
     return (line + 1) * LINE_CLOCKS
 
 

@@ -17,6 +17,7 @@ from envwire.atari.console.machine import (
     PLAYER_1,
     PLAYFIELD,
     WIDTH,
+    narrow,
 )
 from envwire.native.codegen import jump_if, repeat, when
 from envwire.native.memory import Variables, View, constant_array
@@ -59,7 +60,7 @@ def latch(console: View, target: Int) -> None:
     During VBLANK nothing collides, and no pair stays watched.
     """
     tia, beam = console.machine.tia, console.beam
-    start = tia.beam_clock & 0xFFFFF  # Narrow numbers divide faster.
+    start = narrow(tia.beam_clock)
     left = start % LINE_CLOCKS
     right = left + target - start  # Like `left`, counted from the start of the beam's line.
     swept = masks.passed_at(minimum(right, LINE_CLOCKS)) & ~masks.passed_at(left)

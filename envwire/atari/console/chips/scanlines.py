@@ -30,6 +30,7 @@ from envwire.atari.console.machine import (
     PRIORITY,
     SCORE,
     WIDTH,
+    narrow,
 )
 from envwire.native.codegen import when
 from envwire.native.memory import Array, Variables, View, memset
@@ -105,7 +106,7 @@ def _store(scanline: View, high: Value, low: Value) -> None:
 
 def _record(console: View, clock: Int, high: Value, low: Value) -> tuple[Int, Int]:
     """Replace the planes from `clock` on. Return the clock's line, and its place in that line."""
-    beam, clock = console.beam, clock & 0xFFFFF  # The narrower number is faster to divide.
+    beam, clock = console.beam, narrow(clock)
     line = clock // LINE_CLOCKS
     passed = masks.passed_at(within := clock - line * LINE_CLOCKS)
     old = planes_of(beam.scanlines[minimum(line, beam.last_record)])

@@ -11,13 +11,11 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from ctypes import c_int16, c_uint64
-from functools import partial, wraps
+from ctypes import c_uint64
+from functools import partial
 
-import numpy as np
-
-from envwire.atari.console.board import GROUNDED, Board
-from envwire.atari.console.chips import beam, masks, scanlines
+from envwire.atari.console.board import GROUNDED
+from envwire.atari.console.chips import beam, hmove, masks, scanlines
 from envwire.atari.console.machine import (
     BACKGROUND_COLOR,
     BALL,
@@ -29,7 +27,6 @@ from envwire.atari.console.machine import (
     MISSILE_0,
     MISSILE_1,
     NEVER,
-    PLAYER_0,
     PLAYER_1,
     PLAYER_COLOR,
     PLAYFIELD,
@@ -37,11 +34,10 @@ from envwire.atari.console.machine import (
     REFLECTED,
     SKIP_FIRST_COPY,
     WIDTH,
-    next_hmove_line,
 )
 from envwire.native.codegen import if_else, ret, subroutine, switch, when
 from envwire.native.memory import Array, Variables, View, constant_array, store_byte_in_word
-from envwire.native.values import Int, Value, as_int, maximum, minimum, select, sign_extend
+from envwire.native.values import Int, Value, as_int, select, sign_extend
 
 VSYNC, WSYNC, HMOVE = 0x00, 0x02, 0x2A
 _VDELBL = 2  # The ball's index in `Tia.vdel`.
@@ -55,10 +51,8 @@ _RESET_QUIRKS = {
     MISSILE_1: {(3, 6): 3},
     BALL: {(18, 20): 10, (18, 23): 10, (3, 6): 3, (7, 10): 6, (6, 9): 5},
 }
-_LAST_BLANKING_CYCLE = 20  # An HMOVE up to this cycle of a line blacks out the line's start.
-_LAST_STILL_CYCLE = 12  # An HMOVE after this cycle may move an object whose motion is 0.
 # The registers whose handlers are too long to inline at every use.
-_OUT_OF_LINE = {0x00, 0x01, *range(0x10, 0x15), HMOVE}
+_OUT_OF_LINE = {0x00, 0x01, *range(0x10, 0x15)}
 
 
 class RegisterWrite:
@@ -91,32 +85,13 @@ def _moving(console: View, clock: Int, which: int) -> Iterator[None]:
     beam.object_moved(console, clock, which)
 
 
-def _after_sync(change: Callable[..., None]) -> Callable[..., Value]:
-    """Like `subroutine`, for `change(console, value, clock)`, but sync the beam first.
-
-    The rare case that calls `beam.catch_up` is a subroutine of its own. The common case then makes
-    no call that returns to it, and so need not save any registers.
-    """
-
-    def body(console: View, value: Value, clock: Value, *, late: bool, **constants: int) -> None:
-        if late:
-            beam.catch_up(console, clock)
-        else:
-            with when(beam.is_behind(console, clock), likely=False):
-                ret(emit(console, value, clock, late=True, **constants))
-        change(console, value, clock, **constants)
-
-    emit = subroutine(wraps(change)(body))
-    return partial(emit, late=False)
-
-
-@_after_sync
+@beam.after_sync
 def _set_graphics(console: View, value: Value, clock: Value, *, at: int) -> None:
     console.machine.tia.graphics[at] = value
     beam.object_changed(console, clock, min(at, PLAYFIELD))
 
 
-@_after_sync
+@beam.after_sync
 def _set_color(console: View, value: Value, clock: Value, *, which: int) -> None:
     beam.palette_changed(console, clock, which, value)
 
@@ -162,20 +137,6 @@ def write(console: View, value: Int, cycle: Int, *, register: int) -> None:
 def write_out_of_line(console: View, value: Value, cycle: Value, *, register: int) -> None:
     """Like `write`, but through one shared subroutine per register."""
     REGISTERS[register](RegisterWrite(console, register, value, cycle))
-
-
-def write_hmove(console: View, board: Board, cycle: Int) -> None:
-    """Like `write` to HMOVE, for translated code. A write at the start of a line is inlined."""
-    line = (cycle & 0xFFFF) // LINE_CYCLES  # Narrow numbers divide faster.
-    line_cycle = cycle - line * LINE_CYCLES
-    with if_else(line_cycle <= _LAST_STILL_CYCLE, likely=True) as (early, late):
-        with early:
-            _start_hmove(console, line_cycle, cycle * 3, may_be_late=False)
-            if board.hmove_blanks:
-                first, last = board.top // LINE_CLOCKS, board.bottom // LINE_CLOCKS
-                _black_out(console, minimum(maximum(line, first), last))
-        with late:
-            write_out_of_line(console, 0, cycle, register=HMOVE)
 
 
 def next_line(cycle: Int) -> Int:
@@ -270,7 +231,7 @@ def _write_nusiz(player: int, w: RegisterWrite) -> None:
         _set_nusiz(w.console, w.value, w.seen_at, player=player)
 
 
-@_after_sync
+@beam.after_sync
 def _set_nusiz(console: View, value: Value, clock: Value, *, player: int) -> None:
     tia, missile = console.machine.tia, MISSILE_0 + player
     tia.nusiz[player] = value
@@ -296,7 +257,7 @@ def _write_ctrlpf(w: RegisterWrite) -> None:
         _set_ctrlpf(w.console, w.value, w.seen_at)
 
 
-@_after_sync
+@beam.after_sync
 def _set_ctrlpf(console: View, value: Value, clock: Value) -> None:
     """Set the ball's size and the playfield's mode.
 
@@ -429,7 +390,7 @@ def _write_resmp(player: int, w: RegisterWrite) -> None:
         _set_resmp(w.console, locked, w.seen_at, player=player)
 
 
-@_after_sync
+@beam.after_sync
 def _set_resmp(console: View, locked: Value, clock: Value, *, player: int) -> None:
     tia = console.machine.tia
     with when(locked == 0):
@@ -438,65 +399,6 @@ def _set_resmp(console: View, locked: Value, clock: Value, *, player: int) -> No
     tia.resmp[player] = locked
     tia.graphics[MISSILE_0 + player] = tia.enam[player] & ~locked
     beam.object_changed(console, clock, MISSILE_0 + player)
-
-
-def _write_hmove(w: RegisterWrite) -> None:
-    """Move all objects by their motion registers.
-
-    A write early in a scanline also blacks out that line's first pixels.
-    """
-    console, board, cycle = w.console, w.console.board[0], w.cycle % LINE_CYCLES
-    _start_hmove(console, cycle, w.clock, may_be_late=True)
-    early = (cycle <= _LAST_BLANKING_CYCLE) | (cycle == LINE_CYCLES - 1)
-    with when(early & (board.hmove_blanks != 0)):
-        drawn = select(w.clock < board.top, w.tia.beam_clock, minimum(w.clock, board.bottom))
-        _black_out(console, next_hmove_line(drawn & 0xFFFFF))
-
-
-def _start_hmove(console: View, line_cycle: Int, clock: Int, may_be_late: bool) -> None:
-    tia = console.machine.tia
-    any_motion = Array(tia.motions.address, c_uint64)[0] | console.beam.by_lines
-    with when((any_motion != 0) | (may_be_late and line_cycle > _LAST_STILL_CYCLE)):
-        _move_objects(console, line_cycle, clock)
-    tia.hmove_clock = clock
-
-
-def _black_out(console: View, line: Int) -> None:
-    console.machine.tia.hmove_line, console.beam.line_flags[line].hmove = line, 1
-
-
-@_after_sync
-def _move_objects(console: View, cycle: Value, clock: Value) -> None:
-    """Move the five objects at once, as the lanes of a vector."""
-    tia, lanes = console.machine.tia, 8
-    motions = (tia.motions.load_vector(0, lanes).zero_extend(16) + 8 & 15) - 8
-    bounds = np.array([_hmove_bounds(each) for each in range(LINE_CYCLES)], np.int16)
-    bounds = bounds[..., None] * (np.arange(lanes, dtype=np.int16) < PLAYFIELD)
-    table = constant_array("hmove_bounds", bounds.tobytes(), c_int16)
-    lead, least, most = (table.load_vector((cycle * 3 + at) * lanes, lanes) for at in range(3))
-    distances = minimum(maximum(lead - motions, least), most)
-    x = tia.positions.load_vector(0, lanes).zero_extend(16) + distances
-    x = select(x < 0, x + WIDTH, select(x >= WIDTH, x - WIDTH, x))
-    tia.positions.store_vector(0, x.truncate(8))
-    moved = Variables(objects=as_int(distances != 0))
-    with when(console.beam.by_lines != 0):  # HMOVE ends the effects that last until a line's end.
-        tia.shapes[MISSILE_0] = beam.missile_shape(tia.nusiz[0])
-        for player in (PLAYER_0, PLAYER_1):
-            tia.shapes[player] &= ~SKIP_FIRST_COPY
-        tia.starfield, moved.objects = 0, -1
-    beam.objects_moved(console, clock, moved.objects)
-
-
-def _hmove_bounds(cycle: int) -> tuple[int, int, int]:
-    """Return `(lead, least, most)` for an HMOVE at this cycle of the line.
-
-    It moves an object `lead - motion` pixels to the right, within those bounds. HMOVE works by
-    sending extra clock pulses to the objects, and a late HMOVE misses some of the pulses.
-    """
-    missed = (3 * cycle + 1) // 4
-    if cycle <= _LAST_BLANKING_CYCLE:
-        return 0, missed - 9, WIDTH
-    return (0, -WIDTH, WIDTH) if cycle == LINE_CYCLES - 1 else (47 - missed, -WIDTH, 0)
 
 
 def _write_hmclr(w: RegisterWrite) -> None:
@@ -535,7 +437,7 @@ REGISTERS: dict[int, _Handler] = {
     **_consecutive(0x20, _write_motion, *range(PLAYFIELD)),  # HMP, HMM, HMBL
     **_consecutive(0x25, _write_vdel, 0, 1, 2),  # VDELP, VDELBL
     **_consecutive(0x28, _write_resmp, 0, 1),  # RESMP
-    HMOVE: _write_hmove,
+    HMOVE: lambda w: hmove.write(w.console, w.cycle),
     0x2B: _write_hmclr,  # HMCLR
     0x2C: _write_cxclr,  # CXCLR
 }

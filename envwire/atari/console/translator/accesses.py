@@ -10,9 +10,9 @@ import contextlib
 from collections.abc import Iterator
 
 from envwire.atari.console.board import BANK_BYTES, Board
-from envwire.atari.console.chips import bus, cartridge, dpc, riot, tia
+from envwire.atari.console.chips import bus, cartridge, dpc, hmove, riot, tia
 from envwire.atari.console.chips.instructions import ANYWHERE, STACK, Processor
-from envwire.atari.console.machine import LINE_CYCLES, RAM_BYTES
+from envwire.atari.console.machine import LINE_CYCLES, RAM_BYTES, narrow
 from envwire.atari.console.translator.discovery import Region
 from envwire.native.codegen import if_else, when
 from envwire.native.memory import Variables, View, constant_array
@@ -109,7 +109,7 @@ class StaticBusProcessor(Processor):
         elif register == tia.WSYNC:
             self._wait_for_line_end()
         elif register == tia.HMOVE and self.hot:
-            tia.write_hmove(console, self.board, r.cycle)
+            hmove.write_inline(console, self.board, r.cycle)
         elif register in tia.REGISTERS:
             self.may_stop |= register == tia.VSYNC
             write = tia.write if self.hot else tia.write_out_of_line
@@ -122,7 +122,7 @@ class StaticBusProcessor(Processor):
         """
         guess = Variables(end=self.console.line_end)
         with when(self.r.cycle > guess.end):
-            guess.end = tia.next_line(self.r.cycle & 0xFFFF)  # Narrow numbers divide faster.
+            guess.end = tia.next_line(narrow(self.r.cycle))
         self.r.cycle, self.console.line_end, self.may_wait = (
             guess.end,
             guess.end + LINE_CYCLES,
