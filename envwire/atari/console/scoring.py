@@ -2,7 +2,8 @@
 
 `install` flattens the expression trees of the game's rules into a table of steps on its board.
 `apply_rules` generates a small interpreter for such tables, so one compiled console serves every
-game. Step `i` computes value `i`, usually from the values of earlier steps.
+game. A game's translation has the same steps as straight code. Step `i` computes value `i`, usually
+from the values of earlier steps.
 """
 
 from __future__ import annotations

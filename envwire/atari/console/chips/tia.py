@@ -1,8 +1,8 @@
 """Generates the reads and writes of the registers of the TIA, the video chip, with ALE's timing.
 
-`REGISTERS`, at the end, maps each write register to its handler. A handler first has the `beam`
-catch up, if the change would be visible, and then updates `Machine.tia`. The sound registers are
-left out, because a program cannot read them back.
+`REGISTERS`, at the end, maps each write register to its handler. A handler updates `Machine.tia`,
+and tells the `beam` of any change that could be visible. The sound registers are left out, because
+a program cannot read them back.
 
 A "cycle" is a CPU cycle, and a "clock" a color clock: a third of a cycle, or one pixel.
 """
@@ -419,7 +419,7 @@ def _consecutive(
     return {first + offset: partial(write, each) for offset, each in enumerate(which)}
 
 
-_Handler = Callable[[RegisterWrite], None]
+_Handler = Callable[[RegisterWrite], object]
 REGISTERS: dict[int, _Handler] = {
     VSYNC: _write_vsync,
     0x01: _write_vblank,  # VBLANK
