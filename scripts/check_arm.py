@@ -33,7 +33,7 @@ PLAYER = r"""
 #include <stdint.h>
 #include <stdio.h>
 #include <sys/mman.h>
-long step(void *env, const char *codes, long count), run(void *console);
+long step(void *env, const char *codes, long count), run(void *console), rules(void *console);
 static uintptr_t word(void) { uintptr_t w = 0; fread(&w, 8, 1, stdin); return w; }
 int main(int translated, char **unused) {
     for (uintptr_t page, size = word(); (page = word());) {
@@ -43,7 +43,8 @@ int main(int translated, char **unused) {
         fread((void *)page, size, 1, stdin);
     }
     void *env = (void *)word(), **translation = (void **)word(), *row = (void *)word();
-    *translation = translated > 1 ? (void *)run : 0;
+    translation[0] = translated > 1 ? (void *)run : 0;
+    translation[1] = translated > 1 ? (void *)rules : 0;
     char codes[4];
     for (size_t size = word(); fread(codes, 4, 1, stdin); fwrite(row, size, 1, stdout))
         step(env, codes, 4);

@@ -34,7 +34,9 @@ ACTIONS = 64  # The size of the tables that action codes index.
 # The states of an analog input that is not connected to paddle 0 or 1: unconnected, or grounded.
 OPEN, GROUNDED = -1, -2
 MAX_RULE_STEPS = 512
-MAX_PALETTE_CHANGES = 24  # In one line's pixels. BRK writes fastest: 3 registers in 7 cycles.
+# No program can change more colors within one line's pixels: BRK writes fastest, 3 registers in 7
+# cycles. A forged state can, and the excess is dropped.
+MAX_PALETTE_CHANGES = 24
 
 PADDLE_TURN = 23_000  # The change in a paddle's resistance per frame of LEFT or RIGHT.
 _STICK_BITS = {"UP": 1, "DOWN": 2, "LEFT": 4, "RIGHT": 8}
@@ -151,7 +153,7 @@ class Beam(Structure):
         ("screen", POINTER(Picture)),  # Null if the frame is not drawn. The rest is for drawing.
         ("scanlines", POINTER(Scanline)),  # Each line's record. They are on the stack.
         ("last_record", c_int64),  # The last line that has one.
-        # The painter's scanline, how many of its pixels are painted, and the last line before it
+        # The painter's scanline, how many of its pixels are painted, and the last line up to it
         # that has a record.
         *((name, c_int64) for name in ("line", "painted", "source")),
         ("top_line", c_int64),  # The line of the screen's first row.

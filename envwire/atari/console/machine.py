@@ -125,7 +125,7 @@ class Tia(Structure):
         ("grayed", c_uint8),  # Whether the undrawn rows of that frame have been darkened.
         ("collisions", c_uint16),  # The 15 collision latches, as in `chips.collisions.PAIRS`.
         ("top", c_uint32),  # The clock at which the screen's first row begins.
-        ("beam_clock", c_uint32),  # Pixels and collisions are up to date until this clock.
+        ("beam_clock", c_uint32),  # Between frames, pixels and collisions are up to date to here.
         ("hmove_line", c_int32),  # The scanline whose start HMOVE blacks out, or NO_LINE.
         ("last_lines", c_int32),  # The number of scanlines in the previous frame.
         ("hmove_clock", c_int32),  # The clock of the last HMOVE.

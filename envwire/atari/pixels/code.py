@@ -15,7 +15,7 @@ from typing import Any
 from envwire.atari.pixels.layout import BAND_STEP, COMMON, LANES, SIDE, WORD, PackedPlan
 from envwire.native.codegen import if_else, jump_if, loop, new_label, place_label, subroutine, when
 from envwire.native.memory import Array, Variables, View, memcpy, memset, stack_array
-from envwire.native.values import Int, Value, as_int, minimum, raw, select, splat
+from envwire.native.values import Int, Value, as_int, maximum, minimum, raw, select, splat
 
 _COMPARED = 32  # Pixels per vector load, when screens are compared.
 _CHUNK = 16  # Pixels per vector load, when the two screens are combined into index pairs.
@@ -104,7 +104,7 @@ def _reduce_tile(
 class _CommonPlan:
     """Stands in for a `PackedPlan` whose `common` is set, with constants for the fields it fixes.
 
-    LLVM then removes the branches for other plans, and unrolls the horizontal pass.
+    LLVM then removes the branches for other plans. Both passes are also fully unrolled.
     """
 
     def __init__(self, plan: View) -> None:
@@ -126,7 +126,9 @@ class _HorizontalPass:
         self._pooled = Array(plan.pooled.at(channel << 16), c_float)
         self._weights = Array(plan.bands.at(tile.weights), c_float)
         self._pairs = stack_array(c_uint16, SIDE + 2 * _CHUNK)
-        self._last = Variables(known=0, sums=splat(0, LANES), pairs=splat(0, _CHUNK, 16))
+        self._unrolled = COMMON["band_width"] if isinstance(plan, _CommonPlan) else BAND_STEP
+        memset(self._pairs.at(_CHUNK), 0, 2 * maximum(self._width - 1 & -_CHUNK, 0))
+        self._last = Variables(is_unset=1, sums=splat(0, LANES), pairs=splat(0, _CHUNK, 16))
 
     def sums(self, y: Int) -> Value:
         """Return the tile's `LANES` horizontal sums in screen row `y`."""
@@ -137,16 +139,17 @@ class _HorizontalPass:
             return first << 8 | second
 
         pairs = pairs_at(0)
-        with when(self._width <= _CHUNK):
-            differing = as_int(pairs != last.pairs) & (1 << self._width) - 1
-            jump_if(differing < last.known, reuse)
-        last.known, last.pairs, last.sums = 1, pairs, splat(0, LANES)
-        self._pairs.store_vector(0, pairs)
+        in_band = (1 << minimum(self._width, _CHUNK)) - 1
+        found = Variables(differing=as_int(pairs != last.pairs) & in_band | last.is_unset)
         with loop(_CHUNK, self._width, _CHUNK) as x:
-            self._pairs.store_vector(x, pairs_at(x))
+            found.differing |= as_int((more := pairs_at(x)) != self._pairs.load_vector(x, _CHUNK))
+            self._pairs.store_vector(x, more)
+        jump_if(found.differing == 0, reuse)
+        last.is_unset, last.pairs, last.sums = 0, pairs, splat(0, LANES)
+        self._pairs.store_vector(0, pairs)
         with if_else(self._plan.fraction_bits == 0, likely=True) as (floating, fixed):
-            with floating, loop(0, self._width, BAND_STEP) as x:
-                for at in (x + each for each in range(BAND_STEP)):
+            with floating, loop(0, self._width, self._unrolled) as x:
+                for at in (x + each for each in range(self._unrolled)):
                     color, weights = self._factors(at)
                     last.sums += color * weights
             with fixed:
@@ -188,7 +191,7 @@ def _vertical_pass(plan: Any, horizontal: _HorizontalPass, row: Int) -> Value:
         for each in range(COMMON["taps"]):
             add(each)
     else:
-        with loop(0, taps) as tap:
+        with loop(0, taps) as tap, when(plan.row_weights[row * taps + tap] != 0):
             add(tap)
     with when(integer, likely=False):
         biased = _round_fixed_point(plan, total.ints) + splat(plan.bias, LANES)

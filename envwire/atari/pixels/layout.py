@@ -13,17 +13,11 @@ from envwire.atari.pixels.plan import Plan
 WORD = 8  # Changes are tracked per "word": a group of this many adjacent pixels.
 SIDE = 64 * WORD  # The largest width or height. At one bit per word, a row's mask has 64 bits.
 LANES = 4  # Output pixels per SIMD vector. Wider float vectors make some Xeons lower their clock.
-BAND_STEP = 9  # The horizontal loop is unrolled this many times. Its weights are padded with zeros.
+BAND_STEP = 3  # The horizontal loop is unrolled this many times. Its weights are padded with zeros.
 SLACK = SIDE  # The bytes after a screen that the kernel may read, with a weight of zero.
-# The fields of `PackedPlan` that are the same for most gray frames of bytes, such as 84 x 84 ones.
-COMMON = {
-    "taps": 3,
-    "band_width": BAND_STEP,
-    "channels": 1,
-    "integer": 0,
-    "fraction_bits": 0,
-    "floats": 0,
-}
+# Fields of `PackedPlan`, with their values for the usual gray 84 x 84 frame of a 210-row screen.
+# The kernel has a faster version for plans with these values.
+COMMON = {"taps": 3, "band_width": 9, "channels": 1, "integer": 0, "fraction_bits": 0, "floats": 0}
 
 
 class Tile(Structure):

@@ -71,7 +71,7 @@ class EnvPoolBase(abc.ABC):
         """Convert a batch of results to the return value of `recv`."""
 
     def step(self, action: Any, env_id: Any = None) -> Any:
-        """Call `send`, then `recv`."""
+        """Do what `send` and then `recv` do."""
         is_plain = env_id is None and not isinstance(action, dict) and not self.is_async
         if is_plain and self._pending.is_empty and not self._needs_restart.any():
             # One call of the pool is faster than two.

@@ -237,6 +237,13 @@ def test_brk_and_rti_are_translated():
     assert Twins("seaquest").check(image, starts[1:], np.random.default_rng(0)) == 0
 
 
+@pytest.mark.parametrize("back", [[0x00, 0x00], [0x6C, 0xFE, 0xFF]], ids=["BRK", "JMP indirect"])
+def test_an_endless_loop_through_a_vector_stops_at_the_frames_limit(back):
+    image, starts = pack([lambda at: [0xA2, 0xFF, 0x9A, *back]])  # LDX, TXS
+    image[-2:] = 0x00, 0xF0
+    Twins("seaquest").check(image, starts, np.random.default_rng(0))
+
+
 @pytest.mark.parametrize("count", [1, 2, 9])
 def test_a_line_is_painted_again_if_only_a_color_within_it_differs(count):
     stripes = [byte for _ in range(count) for byte in (0x86, 0x09, 0x84, 0x09)]  # STX, STY

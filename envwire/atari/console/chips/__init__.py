@@ -5,6 +5,6 @@
   `riot` (timer and ports) or the `tia` (the video chip's registers).
 - `hmove` is the TIA's register that moves the objects.
 - `beam` turns the TIA's registers into `collisions`, and into the `scanlines` that the `painter`
-  paints. Both work on the bit masks of `masks`. `overdraw` reproduces two artifacts of ALE's
-  drawing.
+  paints. It describes each object by a bit mask from `masks`. `overdraw` reproduces two artifacts
+  of ALE's drawing.
 """

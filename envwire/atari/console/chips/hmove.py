@@ -44,7 +44,7 @@ def write(console: View, cycle: Value) -> None:
 
 
 def write_inline(console: View, board: Board, cycle: Int) -> None:
-    """Like `write`, for translated code. The usual write, at the start of a line, makes no call."""
+    """Like `write`, for translated code. The usual write, at the start of a line, is inlined."""
     line = narrow(cycle) // LINE_CYCLES
     line_cycle = cycle - line * LINE_CYCLES
     with if_else(line_cycle <= _LAST_STILL_CYCLE, likely=True) as (early, late):

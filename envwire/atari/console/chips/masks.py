@@ -68,8 +68,8 @@ def current(console: View) -> list[Value]:
     return [console.beam.masks.load_vector(4 * each, 4) for each in range(PLAYFIELD + 1)]
 
 
-def update(console: View, which: int) -> Value:
-    """Recompute object `which`'s mask from the registers, and return it."""
+def update(console: View, which: int) -> None:
+    """Recompute object `which`'s mask from the registers."""
     tia = console.machine.tia
     if which == PLAYFIELD:
         table = constant_array("playfields", _playfields(), c_uint64)
@@ -79,7 +79,6 @@ def update(console: View, which: int) -> Value:
     else:
         mask = mask_of(console, which, tia.graphics[which])
     console.beam.masks.store_vector(4 * which, mask)
-    return mask
 
 
 def mask_of(console: View, which: int, graphics: Int) -> Value:

@@ -92,7 +92,7 @@ def _set_graphics(console: View, value: Value, clock: Value, *, at: int) -> None
 
 
 @beam.after_sync
-def _set_color(console: View, value: Value, clock: Value, *, which: int) -> None:
+def _record_color(console: View, value: Value, clock: Value, *, which: int) -> None:
     beam.palette_changed(console, clock, which, value)
 
 
@@ -248,7 +248,7 @@ def _set_shape(console: View, clock: Int, which: int, shape: Int) -> None:
 def _write_color(which: int, w: RegisterWrite) -> None:
     color = w.value & 0xFE
     with when(beam.is_drawing(w.console)), when(w.tia.colors[which] != color):
-        _set_color(w.console, color, w.seen_at, which=which)
+        _record_color(w.console, color, w.seen_at, which=which)
     w.tia.colors[which] = color
 
 

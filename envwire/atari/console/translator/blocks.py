@@ -134,7 +134,10 @@ class _RegionWriter(StaticBusProcessor):
         return self.last_byte
 
     def jump(self, target: Int) -> None:
-        if isinstance(target, int) and target in self._labels:
+        # Only these targets were considered when the loops were found. Any other, such as BRK's,
+        # needs the check of `stop_cycle` in the dispatch.
+        is_planned = isinstance(target, int) and target in (self._this.target, self._this.following)
+        if is_planned and target in self._labels:
             if self.may_stop:
                 self._exit_if(self._must_stop(), target)
             self._record_unchecked_cycles(target)
