@@ -25,22 +25,20 @@ _STEPS = 100  # After this many, the states are restored, as random play soon lo
 
 
 class _Restoring:
-    """A pool that plays a few steps at a time from the same states. Restores are not timed."""
+    """A pool that plays a few steps at a time from deep states. Restores are not timed."""
 
-    def __init__(self, settings: Settings, is_deep: bool) -> None:
+    def __init__(self, settings: Settings) -> None:
         from envwire.atari.console.search import search
 
         self._player = envwire_player(settings, envs_per_worker="auto")
-        self._snapshots = starts = self._player.env.clone_state()
-        if is_deep:
-            rom = read_rom(roms.bundled_roms()[settings.game])
-            found, _ = search(rom, int(_ROUNDS_PER_S * settings.case_s))
-            later_half = np.linspace(len(found) // 2, len(found) - 1, len(starts), dtype=int)
-            states = (STATE_HEADER.pack(0, False, 0) + found[index] for index in later_half)
-            self._snapshots = [
-                dataclasses.replace(start, _state=np.frombuffer(state, np.uint8))
-                for start, state in zip(starts, states, strict=True)
-            ]
+        starts, rom = self._player.env.clone_state(), read_rom(roms.bundled_roms()[settings.game])
+        found, _ = search(rom, int(_ROUNDS_PER_S * settings.case_s))
+        later_half = np.linspace(len(found) // 2, len(found) - 1, len(starts), dtype=int)
+        states = (STATE_HEADER.pack(0, False, 0) + found[index] for index in later_half)
+        self._snapshots = [
+            dataclasses.replace(start, _state=np.frombuffer(state, np.uint8))
+            for start, state in zip(starts, states, strict=True)
+        ]
 
     def play(self, seconds: float) -> Slice:
         done, spent = 0.0, 0.0
@@ -59,9 +57,7 @@ def measure(runner: Runner) -> Section:
     section = Section(f"Deep states, with {runner.settings.large_envs} envs")
     for settings in runner.settings.large().by_game():
         section.group = settings.game
-        starts = {
-            name: functools.partial(_Restoring, settings, name == _DEEP) for name in (_START, _DEEP)
-        }
-        runner.compare(starts, section)
+        usual = functools.partial(envwire_player, settings, envs_per_worker="auto")
+        runner.compare({_START: usual, _DEEP: functools.partial(_Restoring, settings)}, section)
     section.summarize(_DEEP, f"x {_START}")
     return section

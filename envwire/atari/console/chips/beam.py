@@ -79,22 +79,26 @@ def after_sync(change: Callable[..., None]) -> Callable[..., Value]:
     """Like `subroutine`, for `change(console, value, clock)`, but call `sync` first.
 
     The rare case that calls `catch_up` is a subroutine of its own. The common case then makes
-    no call that returns to it, and so need not save any registers.
+    no call that returns to it, and so need not save any registers. Outside of the screen's lines,
+    `change` may get an earlier clock, with the same `position`.
     """
 
-    def body(console: View, value: Value, clock: Value, *, late: bool, **constants: int) -> None:
+    @subroutine
+    @functools.wraps(change)
+    def body(console: View, value: Value, clock: Value, *, late: bool = False, **rest: int) -> None:
         if late:
             catch_up(console, clock)
-        else:
-            with when(clock > console.beam.idle_until, likely=False):
-                ret(emit(console, value, clock, late=True, **constants))
-        change(console, value, clock, **constants)
+            ret(body(console, value, minimum(clock, console.beam.idle_until), **rest))
+            return
+        with when(clock > console.beam.idle_until, likely=False):
+            ret(body(console, value, clock, late=True, **rest))
+        change(console, value, clock, **rest)
 
-    emit = subroutine(functools.wraps(change)(body))
-    return functools.partial(emit, late=False)
+    return body
 
 
-def object_changed(console: View, clock: Int, which: int) -> None:
+@subroutine
+def object_changed(console: View, clock: Value, *, which: int) -> None:
     """Update an object's mask after a change at `clock`, and wake the beam if it may collide."""
     masks.update(console, which)
     _masks_changed(console, clock, which)
@@ -119,7 +123,7 @@ def objects_moved(console: View, clock: Int, moved: Int) -> None:
         ret()
     for each in range(PLAYFIELD):
         with when(visible == 1 << each):
-            ret(_object_changed(console, clock, which=each))
+            ret(object_changed(console, clock, which=each))
     for each in range(PLAYFIELD):
         masks.update(console, each)
     _masks_changed(console, clock, *range(PLAYFIELD))
@@ -128,12 +132,7 @@ def objects_moved(console: View, clock: Int, moved: Int) -> None:
 def object_moved(console: View, clock: Int, which: int) -> None:
     """Call this in place of `object_changed` if only the object's position or shape has changed."""
     with when(which == PLAYFIELD or console.machine.tia.graphics[which] != 0):
-        _object_changed(console, clock, which=which)
-
-
-@subroutine
-def _object_changed(console: View, clock: Value, *, which: int) -> None:
-    object_changed(console, clock, which)
+        object_changed(console, clock, which=which)
 
 
 def palette_changed(console: View, clock: Int, byte: int, value: Int) -> None:

@@ -88,7 +88,7 @@ def _moving(console: View, clock: Int, which: int) -> Iterator[None]:
 @beam.after_sync
 def _set_graphics(console: View, value: Value, clock: Value, *, at: int) -> None:
     console.machine.tia.graphics[at] = value
-    beam.object_changed(console, clock, min(at, PLAYFIELD))
+    ret(beam.object_changed(console, clock, which=min(at, PLAYFIELD)))
 
 
 @beam.after_sync
@@ -257,13 +257,14 @@ def _write_ctrlpf(w: RegisterWrite) -> None:
         _set_ctrlpf(w.console, w.value, w.seen_at)
 
 
-@beam.after_sync
+@subroutine
 def _set_ctrlpf(console: View, value: Value, clock: Value) -> None:
     """Set the ball's size and the playfield's mode.
 
     Once the beam has reached the middle of the line, a change of mirroring waits for the next line.
     """
     tia, mirrored = console.machine.tia, value & 1
+    beam.sync(console, clock)
     mode_changes, tia.ctrlpf = (tia.ctrlpf ^ value) & 7, value
     _set_shape(console, clock, BALL, BAR | value >> 4 & 3)
     with when(mode_changes | tia.shapes[PLAYFIELD] ^ mirrored != 0):
@@ -398,7 +399,7 @@ def _set_resmp(console: View, locked: Value, clock: Value, *, player: int) -> No
         _place(tia, MISSILE_0 + player, (tia.positions[player] + middle) % WIDTH)
     tia.resmp[player] = locked
     tia.graphics[MISSILE_0 + player] = tia.enam[player] & ~locked
-    beam.object_changed(console, clock, MISSILE_0 + player)
+    beam.object_changed(console, clock, which=MISSILE_0 + player)
 
 
 def _write_hmclr(w: RegisterWrite) -> None:

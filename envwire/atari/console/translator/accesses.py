@@ -107,7 +107,8 @@ class StaticBusProcessor(Processor):
         elif not bus.is_tia(address):
             riot.write(console, address, value, r.cycle)
         elif register == tia.WSYNC:
-            self._wait_for_line_end()
+            r.cycle = self._line_end() if self.hot else tia.next_line(r.cycle)
+            self.may_wait = True
         elif register == tia.HMOVE and self.hot:
             hmove.write_inline(console, self.board, r.cycle)
         elif register in tia.REGISTERS:
@@ -115,19 +116,16 @@ class StaticBusProcessor(Processor):
             write = tia.write if self.hot else tia.write_out_of_line
             write(console, value, r.cycle, register=register)
 
-    def _wait_for_line_end(self) -> None:
-        """Write to WSYNC. Usually the previous line had one too, so its end is a good guess.
+    def _line_end(self) -> Int:
+        """Return when a WSYNC ends. Usually that is one line after the previous WSYNC ended.
 
-        With a guess, the processor can go ahead without waiting for the cycle count and a division.
+        With that guess, the processor need not wait for the cycle count and a division.
         """
         guess = Variables(end=self.console.line_end)
         with when(self.r.cycle > guess.end):
             guess.end = tia.next_line(narrow(self.r.cycle))
-        self.r.cycle, self.console.line_end, self.may_wait = (
-            guess.end,
-            guess.end + LINE_CYCLES,
-            True,
-        )
+        self.console.line_end = guess.end + LINE_CYCLES
+        return guess.end
 
     def _read_dynamic(self, address: Int, possible: range) -> Int:
         """Read an address that is computed at run time, with a fast path for its likeliest chip."""
