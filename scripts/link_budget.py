@@ -14,6 +14,7 @@ from envwire.bench.harness import usage
 
 ENVS, OPTIONS = 256, {"seed": 0, "envs_per_worker": 128}
 WARM_STEPS, STEPS = 100, 288  # STEPS spans three recovery checkpoints.
+RELAYS = 8  # The relay threads of a client with 16 cores.
 LINKS_GBIT = (1, 10, 100)
 PAYLOAD_SHARE = 0.9  # The share of a link's bits left after Ethernet, IP and TCP headers.
 
@@ -44,10 +45,10 @@ def main(games):
         found = {game: measure(game, **connection) for game in games}
 
     inputs, limits = [], []
-    for game, (size, caller_s, zeromq_s, worker_s) in found.items():
-        times = [f"{seconds * 1e6:.1f}" for seconds in (worker_s, caller_s, zeromq_s)]
+    for game, (size, caller_s, others_s, worker_s) in found.items():
+        times = [f"{seconds * 1e6:.1f}" for seconds in (worker_s, caller_s, others_s)]
         inputs.append([game, f"{size:,.0f}", *times])
-        by_client = worker_s / max(caller_s, zeromq_s)
+        by_client = worker_s / max(caller_s, others_s / RELAYS)
         by_link = [worker_s * gbit * 1e9 * PAYLOAD_SHARE / (8 * size) for gbit in LINKS_GBIT]
         cells = [f"**{min(cores, by_client):,.0f}** ({cores:,.0f})" for cores in by_link]
         limits.append([game, *cells])

@@ -1,6 +1,7 @@
 """The benchmark is fair and counts rightly. Nothing here asserts a speed."""
 
 import contextlib
+import dataclasses
 import itertools
 import json
 import multiprocessing
@@ -16,7 +17,8 @@ import pytest
 
 import envwire
 from envwire import Error
-from envwire.bench import run
+from envwire.atari.games.suites import SUITES
+from envwire.bench import plot, run
 from envwire.bench.cases import footprint, other_baselines, planner
 from envwire.bench.harness import contenders, figures, usage
 from envwire.bench.harness.bare_emulators import BareAle, BareConsole
@@ -100,6 +102,8 @@ def test_a_whole_run_reports_every_contender_and_benchmark_case(monkeypatch, cap
     assert {"x limit", "x fastest peer"} <= measured.pop("large") & measured.pop("scaling")
     assert {"x gymnasium", "x envpool"} <= measured.pop("throughput") & measured.pop("policy")
     assert measured == {
+        "deep": {"steps/s", "x from the start"},
+        "cleanrl": {"steps/s", "x EnvPool", "x the default's ratio"},
         "single": {"steps/s", "x gymnasium"},
         "tcp": {
             *("steps/s", "x shared memory", "x fastest peer"),
@@ -145,6 +149,27 @@ def test_each_game_gets_figures_of_its_own(monkeypatch, capsys):
     assert not run_in_process(monkeypatch, *flags.split(), *games, "--json")
     listed = json.loads(capsys.readouterr().out)["sections"]["throughput"]["figures"]
     assert [f["group"] for f in listed if f["measure"] == "steps/s"] == ["pong", "breakout"]
+
+
+def test_a_suite_stands_for_its_games(monkeypatch, capsys):
+    flags = "--contenders limit --sections throughput --num-envs 1 --slices 2 --slice-seconds 0.01"
+    monkeypatch.setattr(run, "precompile", lambda game: None)  # ALE alone is timed.
+    assert not run_in_process(monkeypatch, *flags.split(), "--game", "Atari5", "--json")
+    listed = json.loads(capsys.readouterr().out)["sections"]["throughput"]["figures"]
+    assert tuple(f["group"] for f in listed if f["measure"] == "steps/s") == SUITES["atari5"]
+
+
+def test_many_games_are_summarized_and_plotted_by_their_speedups():
+    section = figures.Section("Throughput")
+    for ratio in range(1, 14):
+        section.group = f"game {ratio}"
+        section.add("envwire-auto", "x fastest peer", figures.Measurement.exact(ratio))
+        section.add("ale", "x fastest peer", figures.Measurement.exact(100))
+    section.summarize("envwire-auto", "x fastest peer")
+    summary = {f["case"]: f["value"] for f in section.figures if f["group"] == figures.SUMMARY}
+    assert summary == {"lowest": 1, "median": 7, "highest": 13}
+    results = {"sections": {"large": dataclasses.asdict(section)}}
+    assert plot.draw(results | {"hardware": {"cpu": "", "usable_cores": 2}}).startswith(b"\x89PNG")
 
 
 def test_the_meters_count_what_a_process_really_uses():
