@@ -17,7 +17,7 @@ from pathlib import Path
 
 from envwire.atari.console import core
 from envwire.atari.console.board import Board
-from envwire.atari.console.chips import masks
+from envwire.atari.console.chips.video import masks
 from envwire.atari.console.translator import translation
 from envwire.atari.pixels import layout
 from envwire.atari.pixels.reducer import plan_for

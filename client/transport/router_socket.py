@@ -7,6 +7,7 @@ import itertools
 import socket
 import struct
 import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -47,12 +48,16 @@ _FLOODED = Loss(f"it sent more than {limits.MAX_BACKLOG_BYTES:,} bytes that were
 
 
 class _Context(zmq.Context):  # type: ignore[type-arg]
-    def __del__(self) -> None:
-        """Do nothing. pyzmq would wait for all sockets to close.
+    """A context that outlives its sockets, also if an interrupt has left them open as garbage.
 
-        That wait never ends if the garbage collector frees an open socket along with its context,
-        as it does after an interrupt during their set-up.
-        """
+    When pyzmq frees a context, it waits for the sockets to close. That wait would never end if the
+    garbage collector came to the context before the sockets.
+    """
+
+    def socket(self, *arguments: Any, **keywords: Any) -> Any:
+        made = super().socket(*arguments, **keywords)
+        weakref.finalize(made, id, self)  # Only there to hold a reference to the context.
+        return made
 
 
 def new_context() -> zmq.Context[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from envwire.bench.cases import games
+from envwire.bench.cases.console import games
 from envwire.bench.cases.throughput import HEADLINE
 from envwire.bench.harness.contenders import CONTENDERS
 

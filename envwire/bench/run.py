@@ -10,12 +10,9 @@ from typing import Any
 
 from envwire.bench.cases import (
     batches,
-    cleanrl,
     client,
     cores,
-    deep_states,
     footprint,
-    games,
     jax_scan,
     other_baselines,
     planner,
@@ -25,6 +22,7 @@ from envwire.bench.cases import (
     snapshots,
     throughput,
 )
+from envwire.bench.cases.console import cleanrl, deep_states, games
 from envwire.bench.harness import hardware
 from envwire.bench.harness.bare_emulators import precompile
 from envwire.bench.harness.figures import Section

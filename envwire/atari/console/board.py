@@ -98,7 +98,7 @@ class Board(Structure):
 
 
 class Scanline(Structure):
-    """The record of what a scanline shows: two bit planes, as `chips.scanlines` explains."""
+    """The record of what a scanline shows: two bit planes, as `video.scanlines` explains."""
 
     _fields_ = (("high", c_uint64 * 4), ("low", c_uint64 * 4))
 
@@ -110,7 +110,7 @@ class LineFlags(Structure):
 
 
 class Picture(Structure):
-    """A frame buffer's pixels, and each line's cache key: see `chips.painter`."""
+    """A frame buffer's pixels, and each line's cache key: see `video.painter`."""
 
     _fields_ = (
         ("pixels", c_uint8 * SCREEN_BYTES),
@@ -138,18 +138,18 @@ class FrameBuffer(Structure):
 
 
 class Beam(Structure):
-    """The working state of `chips.beam` during a frame. It is rebuilt from the `Machine`."""
+    """The working state of `video.beam` during a frame. It is rebuilt from the `Machine`."""
 
     _fields_ = (
-        ("masks", c_uint64 * (6 * 4)),  # The pixels that each object covers: see `chips.masks`.
-        ("patterns", c_void_p),  # The table `chips.masks.patterns()`.
+        ("masks", c_uint64 * (6 * 4)),  # The pixels that each object covers: see `video.masks`.
+        ("patterns", c_void_p),  # The table `video.masks.patterns()`.
         ("bottom", c_int64),  # A copy of `Board.bottom`.
-        ("last_clock", c_int64),  # The latest clock that `chips.beam.position` can return.
+        ("last_clock", c_int64),  # The latest clock that `video.beam.position` can return.
         ("idle_until", c_int64),  # The beam need not catch up for changes up to this clock.
         ("watched", c_uint32),  # The pairs of objects that may collide, as in `Tia.collisions`.
         # Whether to stop at each scanline's end, as an object may change there.
         ("by_lines", c_uint8),
-        ("with_overdraw", c_uint8),  # Whether to reproduce ALE's overdraw: see `chips.overdraw`.
+        ("with_overdraw", c_uint8),  # Whether to reproduce ALE's overdraw: see `video.overdraw`.
         ("screen", POINTER(Picture)),  # Null if the frame is not drawn. The rest is for drawing.
         ("scanlines", POINTER(Scanline)),  # Each line's record. They are on the stack.
         ("last_record", c_int64),  # The last line that has one.

@@ -12,7 +12,7 @@ import numpy as np
 
 from envwire.atari.console import core, scoring
 from envwire.atari.console.board import Board, Console, Picture, make_board
-from envwire.atari.console.chips import masks
+from envwire.atari.console.chips.video import masks
 from envwire.atari.console.machine import OVER, SCREEN_BYTES, WIDTH, Machine
 from envwire.atari.console.states.state import Screen
 from envwire.atari.games.game import Game

@@ -15,7 +15,7 @@ from __future__ import annotations
 from ctypes import c_uint8
 
 from envwire.atari.console.board import ACTIONS
-from envwire.atari.console.chips import beam, overdraw, painter
+from envwire.atari.console.chips.video import beam, overdraw, painter
 from envwire.atari.console.interpreter import interpret
 from envwire.atari.console.machine import (
     FRAME_ENDED,

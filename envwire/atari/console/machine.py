@@ -28,7 +28,7 @@ PADDLE_MIN = 27_450  # A paddle's lowest resistance.
 PLAYER_0, PLAYER_1, MISSILE_0, MISSILE_1, BALL, PLAYFIELD = range(6)  # The TIA's six objects.
 BACKGROUND_COLOR, PLAYFIELD_COLOR, PLAYER_COLOR = range(3)  # Indices into `Tia.colors`.
 SCORE, PRIORITY = 2, 4  # Bits of CTRLPF: score mode, and playfield priority.
-# A "shape" is a number that selects an object's pixel pattern in `chips.masks`. A player's shape is
+# A "shape" is a number that selects an object's pixel pattern in `video.masks`. A player's shape is
 # the low three bits of NUSIZ, plus the two flags below. NUSIZ can repeat a player up to three times
 # on a line, and a write to RESP hides the first of these copies until the line ends.
 REFLECTED, SKIP_FIRST_COPY = 8, 16
@@ -101,7 +101,7 @@ class Tia(Structure):
     _fields_ = (
         # What each object displays now, after vertical delay: a player's 8 bits, 0 or 1 for the
         # missiles and the ball, and then PF0, PF1 and PF2. With `shapes`, these index the tables in
-        # `chips.masks`.
+        # `video.masks`.
         ("graphics", c_uint8 * 8),
         ("shapes", c_uint8 * 8),  # For the playfield, 1 if its right half is mirrored.
         ("positions", c_uint8 * 8),  # In pixels from the left edge.
@@ -123,7 +123,7 @@ class Tia(Structure):
         ("color_loss", c_uint8),  # 1 in PAL after a frame with an odd number of scanlines.
         ("half_drawn", c_uint8),  # Whether the frame hit ALE's instruction limit before it ended.
         ("grayed", c_uint8),  # Whether the undrawn rows of that frame have been darkened.
-        ("collisions", c_uint16),  # The 15 collision latches, as in `chips.collisions.PAIRS`.
+        ("collisions", c_uint16),  # The 15 collision latches, as in `video.collisions.PAIRS`.
         ("top", c_uint32),  # The clock at which the screen's first row begins.
         ("beam_clock", c_uint32),  # Between frames, pixels and collisions are up to date to here.
         ("hmove_line", c_int32),  # The scanline whose start HMOVE blacks out, or NO_LINE.

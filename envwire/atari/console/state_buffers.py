@@ -20,7 +20,7 @@ from ctypes import c_bool, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint
 
 from envwire.atari.console import envs as env_code
 from envwire.atari.console.board import Picture
-from envwire.atari.console.chips import painter
+from envwire.atari.console.chips.video import painter
 from envwire.atari.console.machine import LINE_CLOCKS, WIDTH, Machine
 from envwire.atari.console.states import format2
 from envwire.atari.games.actions import NAMES, RESET

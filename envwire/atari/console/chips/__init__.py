@@ -3,8 +3,5 @@
 - `opcodes`, `instructions` and `decimal` are the CPU, a 6507.
 - `bus` routes the CPU's reads and writes to the RAM, the `cartridge` (with its `dpc` chip), the
   `riot` (timer and ports) or the `tia` (the video chip's registers).
-- `hmove` is the TIA's register that moves the objects.
-- `beam` turns the TIA's registers into `collisions`, and into the `scanlines` that the `painter`
-  paints. It describes each object by a bit mask from `masks`. `overdraw` reproduces two artifacts
-  of ALE's drawing.
+- `video` turns the TIA's registers into collisions and pixels.
 """

@@ -15,7 +15,7 @@ from ctypes import c_uint64
 from functools import partial
 
 from envwire.atari.console.board import GROUNDED
-from envwire.atari.console.chips import beam, hmove, masks, scanlines
+from envwire.atari.console.chips.video import beam, hmove, masks, scanlines
 from envwire.atari.console.machine import (
     BACKGROUND_COLOR,
     BALL,

@@ -10,8 +10,9 @@ import contextlib
 from collections.abc import Iterator
 
 from envwire.atari.console.board import BANK_BYTES, Board
-from envwire.atari.console.chips import bus, cartridge, dpc, hmove, riot, tia
+from envwire.atari.console.chips import bus, cartridge, dpc, riot, tia
 from envwire.atari.console.chips.instructions import ANYWHERE, STACK, Processor
+from envwire.atari.console.chips.video import hmove
 from envwire.atari.console.machine import LINE_CYCLES, RAM_BYTES, narrow
 from envwire.atari.console.translator.discovery import Region
 from envwire.native.codegen import if_else, when

@@ -7,7 +7,7 @@ line. When the beam moves, `latch` tests only those pairs against the pixels tha
 
 from __future__ import annotations
 
-from envwire.atari.console.chips import masks
+from envwire.atari.console.chips.video import masks
 from envwire.atari.console.machine import (
     BALL,
     LINE_CLOCKS,

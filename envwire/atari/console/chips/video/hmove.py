@@ -10,7 +10,7 @@ from ctypes import c_int16, c_uint64
 import numpy as np
 
 from envwire.atari.console.board import Board
-from envwire.atari.console.chips import beam
+from envwire.atari.console.chips.video import beam
 from envwire.atari.console.machine import (
     LINE_CLOCKS,
     LINE_CYCLES,

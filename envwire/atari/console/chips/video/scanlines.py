@@ -16,7 +16,7 @@ import ctypes
 from ctypes import c_uint16, c_uint32
 
 from envwire.atari.console.board import MAX_PALETTE_CHANGES, Scanline
-from envwire.atari.console.chips import masks
+from envwire.atari.console.chips.video import masks
 from envwire.atari.console.machine import (
     BALL,
     HBLANK_CLOCKS,

@@ -7,7 +7,7 @@ only when it plays such a frame again, on the slower "exact path" that `console.
 
 from __future__ import annotations
 
-from envwire.atari.console.chips import masks
+from envwire.atari.console.chips.video import masks
 from envwire.atari.console.machine import (
     BALL,
     HBLANK_CLOCKS,

@@ -17,7 +17,7 @@ import functools
 from collections.abc import Callable
 
 from envwire.atari.console.board import Scanline
-from envwire.atari.console.chips import collisions, masks, overdraw, painter, scanlines
+from envwire.atari.console.chips.video import collisions, masks, overdraw, painter, scanlines
 from envwire.atari.console.machine import (
     BAR,
     LINE_CLOCKS,

@@ -9,7 +9,7 @@ from __future__ import annotations
 from ctypes import c_uint8, c_uint16, c_uint32
 
 from envwire.atari.console.board import Picture
-from envwire.atari.console.chips.scanlines import (
+from envwire.atari.console.chips.video.scanlines import (
     COLOR_LOSS_BYTE,
     PALETTE_WORD,
     VBLANK_BYTE,
