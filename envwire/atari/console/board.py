@@ -87,6 +87,7 @@ class Board(Structure):
         ("hmove_blanks", c_uint8),  # Whether a write to HMOVE can black out the start of a line.
         ("top", c_int32),  # The color clocks at which the visible screen begins and ends.
         ("bottom", c_int32),
+        ("height", c_int32),  # The screen's number of rows.
         ("cutoff", c_int32),  # From this cycle on, any write to the TIA ends the frame.
         ("paddle_max", c_int32),
         ("analog_inputs", c_int8 * 4),  # INPT0 to INPT3: a paddle's number, OPEN or GROUNDED.
@@ -176,6 +177,8 @@ class Console(Structure):
         ("stop_cycle", c_int64),
         ("line_end", c_int64),  # For translated code: the end of the line after the last WSYNC.
         ("bus", c_uint8),  # The last byte on the data bus.
+        # Set by `chips.bus` at every write, and at every read whose result may change with time.
+        ("active", c_bool),
         ("saved_machine", Machine),  # A copy to return to, when a frame is played again.
         # The screens.
         ("current", c_uint32),  # The index of the frame buffer that is shown.
@@ -272,7 +275,7 @@ def make_board(game: Game, image: bytes) -> Board:
     board.plain_to = 0xFC0 if board.has_dpc else hotspots.start
 
     board.pal, board.hmove_blanks = game.pal, game.hmove_blanks
-    board.top = game.first_line * LINE_CLOCKS
+    board.top, board.height = game.first_line * LINE_CLOCKS, game.height
     board.bottom = board.top + game.height * LINE_CLOCKS
     board.cutoff = (343 if game.pal else 291) * LINE_CYCLES
 

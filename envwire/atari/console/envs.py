@@ -13,7 +13,7 @@ import zlib
 from ctypes import c_int64, c_uint8, c_uint32
 
 from envwire.atari.console import frames
-from envwire.atari.console.machine import LINE_CLOCKS, LIVES, OVER, RAM_BYTES, WIDTH
+from envwire.atari.console.machine import LIVES, OVER, RAM_BYTES, WIDTH
 from envwire.atari.pixels.code import reduce
 from envwire.native.codegen import loop, subroutine, when
 from envwire.native.memory import Array, Variables, View, constant_array, memcpy
@@ -99,7 +99,7 @@ def _write_rgb_screen(env: View) -> None:
         frames.show(console)
     pixels, board = Array(console.canvas.second, c_uint8), console.board[0]
     # Eight pixels are 24 bytes, which are put together as three words.
-    with loop(0, (board.bottom - board.top) // LINE_CLOCKS * WIDTH, 8) as at:
+    with loop(0, board.height * WIDTH, 8) as at:
         colors = {24 * each: palette[pixels[at + each]] for each in range(8)}
         for word, start in enumerate(range(0, 192, 64)):
             Array(rgb.offset(3 * at), c_int64)[word] = bitwise_or(

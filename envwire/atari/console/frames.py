@@ -16,7 +16,7 @@ from ctypes import c_uint8
 
 from envwire.atari.console.board import ACTIONS
 from envwire.atari.console.chips.video import beam, overdraw, painter
-from envwire.atari.console.interpreter import interpret
+from envwire.atari.console.interpreter import interpret_skipping_idle_loops
 from envwire.atari.console.machine import (
     FRAME_ENDED,
     JAMMED,
@@ -180,8 +180,7 @@ def _mark_switch(console: View, first: Value) -> None:
         _mark_all_changed(console)
         ret()
     one, other = (console.frame_buffers[each].pixels for each in range(2))
-    board = console.board[0]
-    with loop(0, (board.bottom - board.top) // LINE_CLOCKS) as y:
+    with loop(0, console.board[0].height) as y:
         canvas.changed[y] |= differing_words(one.offset(y * WIDTH), other.offset(y * WIDTH), WIDTH)
 
 
@@ -226,7 +225,7 @@ def _play_fast(console: View, action: Value, screen: Value) -> None:
         # ALE's limit.
         left = MAX_INSTRUCTIONS - machine.cycle // 2
         jump_if((machine.cpu.halted != 0) | (left <= 0), done)
-        interpret(console, left)
+        interpret_skipping_idle_loops(console, left)
     with when(beam.is_drawing(console)):
         painter.paint(console)
     _record_frame_end(console)
@@ -243,7 +242,7 @@ def _play_exact(console: View, action: Value) -> None:
     painter.clear_keys(console.beam.screen[0])
     count = Variables(left=MAX_INSTRUCTIONS)
     with repeat() as done:
-        count.left = interpret(console, count.left)
+        count.left = interpret_skipping_idle_loops(console, count.left)
         jump_if((machine.cpu.halted != 0) | (count.left <= 0), done)
     _record_frame_end(console)
     with when(tia.half_drawn > tia.grayed):

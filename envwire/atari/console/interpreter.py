@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from ctypes import c_uint64
+
 from envwire.atari.console.board import BANK_BYTES, SLICE_BYTES
 from envwire.atari.console.chips import bus, cartridge
 from envwire.atari.console.chips.instructions import (
@@ -13,9 +15,9 @@ from envwire.atari.console.chips.instructions import (
     Processor,
 )
 from envwire.atari.console.chips.opcodes import OPCODES, Access, Mode
-from envwire.atari.console.machine import RAM_BYTES
+from envwire.atari.console.machine import RAM_BYTES, Cpu
 from envwire.native.codegen import if_else, jump_if, repeat, subroutine, switch, when
-from envwire.native.memory import Array, Variables, View, constant_array
+from envwire.native.memory import Array, Variables, View, constant_array, stack_array
 from envwire.native.values import Bool, Int, Value, as_int, in_range, maximum, minimum, select
 
 # The shape of `Console.visits`, the translator's profile, indexed by ROM slice and address. An
@@ -24,6 +26,8 @@ from envwire.native.values import Bool, Int, Value, as_int, in_range, maximum, m
 # is the opcode that last ran there.
 VISITS_SHAPE, OPCODE_SHIFT = (16, 0x10000), 24
 
+# A loop is idle if this many instructions change no register. Most short lengths divide the number.
+_IDLE_PROBE = 120
 _OPERATIONS = sorted({(opcode.access, opcode.name) for opcode in OPCODES})
 
 
@@ -45,6 +49,24 @@ def interpret(console: View, instructions: Value) -> Int:
         count.left -= 1
     processor.save()
     return count.left
+
+
+@subroutine
+def interpret_skipping_idle_loops(console: View, instructions: Value) -> Int:
+    """Like `interpret`, but skip the repetitions of a loop that only waits for an input to change.
+
+    Inputs are constant during a frame, so such a loop lasts until the instructions run out. Games
+    wait in this way for the Reset switch to be released.
+    """
+    machine, before = console.machine, stack_array(Cpu, 1)
+    before[0], began, console.active = machine.cpu, machine.cycle, False
+    count = minimum(instructions, _IDLE_PROBE)
+    left = instructions - count + interpret(console, count)
+    old, new = (Array(cpu.address, c_uint64).load_vector(0, 2) for cpu in (before[0], machine.cpu))
+    idles = (as_int(old != new) | console.active == 0) & (left == instructions - _IDLE_PROBE)
+    rounds = select(idles, left // _IDLE_PROBE, 0)
+    machine.cycle += rounds * (machine.cycle - began)
+    return left - rounds * _IDLE_PROBE
 
 
 def _count_visit(console: View, pc: Int, is_entry: Bool) -> None:

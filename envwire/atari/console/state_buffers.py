@@ -21,7 +21,7 @@ from ctypes import c_bool, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint
 from envwire.atari.console import envs as env_code
 from envwire.atari.console.board import Picture
 from envwire.atari.console.chips.video import painter
-from envwire.atari.console.machine import LINE_CLOCKS, WIDTH, Machine
+from envwire.atari.console.machine import WIDTH, Machine
 from envwire.atari.console.states import format2
 from envwire.atari.games.actions import NAMES, RESET
 from envwire.native.codegen import loop, ret, subroutine, when
@@ -154,8 +154,7 @@ def _checksum_at(state: View, end: Int) -> Array:
 
 
 def _screen_bytes(console: View) -> Value:
-    board = console.board[0]
-    pixels: Value = (board.bottom - board.top) // LINE_CLOCKS * WIDTH
+    pixels: Value = console.board[0].height * WIDTH
     return pixels
 
 

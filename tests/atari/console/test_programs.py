@@ -171,6 +171,22 @@ def test_random_display_loops_run_as_in_ale(game, hot):
         assert interpreted < 0.95
 
 
+def test_loops_that_wait_for_an_input_are_skipped_and_loops_that_only_look_idle_are_not():
+    def waiting(*body):
+        return lambda at: [0xA9, 200, 0x8D, 0x97, 0x02, *body, 0xD0, 0x100 - len(body) - 2, 0x02]
+
+    switches, timer = [0xAD, 0x82, 0x02], [0xAD, 0x84, 0x02]
+    loops = [waiting(*switches, *[0xEA] * padding) for padding in range(6)]
+    loops += [waiting(*timer), waiting(0xE6, 0x80, *switches), waiting(0xE8, *switches)]
+    image, starts = pack(loops)
+    twins = Twins("seaquest")
+    twins.check(image, starts, np.random.default_rng(0), frames=4)
+    twins._case(starts[0], np.random.default_rng(0), 0)
+    with profile.watching(twins.ours.driver) as visits:
+        twins.ours.driver.hold(0, 1)
+    assert visits.sum() // 2 < 1_000  # Of the frame's 25,000 instructions.
+
+
 EDGES = [
     [*LIT, *MOVE, *UNSEEN, *idle(6), *UNSEEN, *UNSEEN],  # Unseen writes while blanking.
     [*LIT, *MOVE, *idle(19), 0x85, 0x1B, *SYNC, *SYNC],  # A write at the last blanked pixel.

@@ -9,7 +9,7 @@ from envwire.atari.console.chips import cartridge, riot, tia
 from envwire.atari.console.machine import RAM_BYTES
 from envwire.native.codegen import ret, subroutine, when
 from envwire.native.memory import View
-from envwire.native.values import Bool, Int, Value
+from envwire.native.values import Bool, Int, Value, as_int
 
 
 def is_cartridge(address: Int) -> Bool:
@@ -39,6 +39,7 @@ def read(console: View, address: Value, cycle: Value, last_byte: Value) -> Int:
         ret(console.machine.memory[address % RAM_BYTES])
     with when(cartridge.is_plain(console.board[0], address)):
         ret(cartridge.read_rom(console, address))
+    console.active |= as_int(~is_riot(address) | (address & 7 >= riot.TIMER))
     with when(is_cartridge(address)):
         ret(cartridge.read(console, address, cycle))
     with when(is_riot(address)):
@@ -52,6 +53,7 @@ def write(console: View, address: Value, value: Value, cycle: Value, again: Valu
 
     `again` is 1 if the previous access was also a write. WSYNC does not halt the CPU then.
     """
+    console.active = True
     with when(is_tia(address)):
         ret(tia.write_any(console, address, value, cycle, again))
     with when(is_ram(address)):

@@ -58,7 +58,7 @@ def gray_out(console: View) -> None:
     board, pixels = console.board[0], console.beam.screen[0].pixels
     top_line = board.top // LINE_CLOCKS
     row = maximum(console.machine.cycle // LINE_CYCLES - top_line, 0)
-    with loop(row * WIDTH, (board.bottom // LINE_CLOCKS - top_line) * WIDTH) as at:
+    with loop(row * WIDTH, board.height * WIDTH) as at:
         pixels[at] = (pixels[at] & 15) >> 1
 
 
