@@ -74,8 +74,10 @@ compat: $(VENV)/dev.done  ## Check that the releases' files open, and the releas
 bench: $(VENV)/dev.done  ## Measure envwire beside its peers.
 	$(BIN)/envwire bench
 
-sweep: $(VENV)/dev.done  ## Check the console, snapshots and pixels in all 104 games.
+sweep: $(VENV)/dev.done  ## Check the console, snapshots and pixels in all games.
 	$(BIN)/python scripts/console_sweep.py
+	$(BIN)/python scripts/multi_agent_sweep.py
+	$(BIN)/python scripts/interface_sweep.py
 	ENVWIRE_ALL_GAMES=1 $(BIN)/pytest -n 2 --timeout 3600 \
 		tests/atari tests/client/state/test_snapshots.py tests/peers/test_atari_reference.py \
 		tests/workers/backends/multi_agent/test_seats_atari.py tests/client/recovery/test_interrupts.py \

@@ -34,6 +34,7 @@ from envwire.client.stepping.call_guard import warn
 from envwire.client.stepping.compiled_stepper import CompiledStepper
 from envwire.client.stepping.core import PoolCore
 from envwire.client.stepping.reference_stepper import ReferenceStepper
+from envwire.client.stepping.stepper import Stepper
 from envwire.client.transport.relay import zmq_function
 from envwire.client.transport.servers import ServerConnection
 from envwire.client.transport.worker_handle import WorkerHandle
@@ -92,7 +93,7 @@ def build_core(
     request = _open_request(specs, settings, atari)
     why_reference = _why_no_compiled_stepper(settings)
     request.mailbox = None if why_reference else m.MAILBOX
-    on_console = specs[0].kind == "atari" and not request.emulator
+    on_console = specs[0].kind in m.GAME_KINDS and not request.emulator
     packing, notices = Packing(request, settings, uses_threads=on_console), list[str]()
     attempt = cleanup.enter_context(contextlib.ExitStack())
     engine = _opened_engine(packing, servers, attempt, notices)
@@ -118,7 +119,10 @@ def build_core(
     else:
         pipeline = _atari_pipeline(engine, state, atari, seating)
         render = {"render_mode": "rgb_array", "render_fps": 60 / atari.frame_skip}
-    stepper = (ReferenceStepper if why_reference else CompiledStepper)(engine, state, pipeline)
+    stepper: Stepper = ReferenceStepper(engine, state, pipeline)
+    if why_reference is None:
+        offsets = None if seating is None else seating.lineup._row_offsets
+        stepper = CompiledStepper(engine, state, pipeline, offsets)
     balancer = Balancer(engine, packing, servers, provider.start_more if provider else None)
     in_client = machine_code.in_client(request, settings, why_reference is None)
     machine_code.log_fallbacks(in_client["fallback_reason"], workers)
@@ -265,12 +269,13 @@ def _open_request(
     if atari is None:
         return m.Open(envs=specs, illegal_action=settings.illegal_action)
     place = settings.preprocess_at
-    is_game = specs[0].kind == "atari"
+    is_game = specs[0].kind in m.GAME_KINDS
     return m.Open(
         envs=specs,
         observe="ram" if atari.obs_type == "ram" else "screens" if place == "client" else "reduced",
         reduction=atari.reduction,
-        extras=list(atari.info_keys),
+        extras=[key for key in atari.info_keys if key != "frame_actions"],
+        frame_actions=atari.most_frames if "frame_actions" in atari.info_keys else None,
         max_episode_frames=atari.max_episode_frames,
         emulator=settings.emulator if is_game and settings.emulator != m.EMULATORS[0] else None,
         conventions=atari.conventions or None,

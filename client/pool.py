@@ -6,7 +6,6 @@ arguments and shapes the results. Every method checks all its input before it ch
 
 from __future__ import annotations
 
-import functools
 import operator
 import os
 from collections.abc import Sequence
@@ -20,7 +19,8 @@ from numpy.typing import ArrayLike
 from envwire.client import xla
 from envwire.client.engine.latest_infos import Infos
 from envwire.client.fixed_results import FixedResults
-from envwire.client.planning.branching import Branching
+from envwire.client.planning.common_methods import CommonMethods
+from envwire.client.planning.rollouts import Played, Rollout
 from envwire.client.preprocessing.presets import plays_atari
 from envwire.client.state import pool_file
 from envwire.client.state.env_state import DONE, RUNNING
@@ -31,8 +31,7 @@ from envwire.client.state.type_aliases import ActionBatch, EnvIds, ResetResult, 
 from envwire.client.stepping.core import PoolCore, ResetPlan
 from envwire.client.stepping.output import Output, Target, columns_of
 from envwire.client.stepping.results import Info, ResultBuilder
-from envwire.client.stepping.rollouts import Played, play_rollout
-from envwire.protocol import checks, limits
+from envwire.protocol import checks
 from envwire.protocol import messages as m
 from envwire.protocol.actions import ActionFormat
 from envwire.protocol.addresses import parse_address
@@ -41,7 +40,7 @@ from envwire.protocol.keys import KeyFile, load_keys
 from envwire.steppath.ring import Batch
 
 
-class Pool(VectorEnv[Any, Any, np.ndarray]):
+class Pool(CommonMethods, VectorEnv[Any, Any, np.ndarray]):
     """A Gymnasium vector env whose envs run in worker processes. Create one with `envwire.make`.
 
     Use a pool as a context manager, or call `close()`. One thread may use it at a time, in the
@@ -209,9 +208,15 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         return self._finish_step(chosen, batch, target, with_ids=True)
 
     def rollout(
-        self, actions: ActionBatch, env_ids: EnvIds = None, *, out: Out = None
+        self,
+        actions: ActionBatch,
+        env_ids: EnvIds = None,
+        *,
+        lengths: ArrayLike | None = None,
+        trajectory: Sequence[str] = (),
+        out: Out = None,
     ) -> StepResult:
-        """Play a fixed sequence of actions, and return only the last observation.
+        """Play a fixed sequence of actions, and by default return only the last observation.
 
         Each env stops where its episode ends, and none is reset. A finished env's next step is then
         its reset, under both `"NextStep"` and `"SameStep"` autoreset.
@@ -220,6 +225,10 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
             actions: Shaped `(steps, n, *single_action_space.shape)`. A rollout can have at most
                 4,096 steps.
             env_ids: The envs to advance, in the order of the result's rows. All by default.
+            lengths: How many of the steps each env plays, from 0. All by default.
+            trajectory: What to return of every step, in `info["trajectory"]`: any of `"obs"`,
+                `"ram"` and the pool's own keys of `info`, such as `"lives"`. Each is shaped
+                `(steps, n, ...)`, and is zero after an env's last step.
             out: `Buffers` to write the results to, or just an array for the observations.
 
         Returns:
@@ -239,12 +248,12 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         """
         core = self._core
         chosen = core.ready(env_ids)
-        leaves = self._checked_sequence(actions, chosen)
+        rollout, leaves = self._checked_rollout(actions, chosen, lengths, trajectory)
         self._refuse_illegal(leaves[0][0], chosen)
         target = self._output.target(out, len(chosen))
         core.guard.open(chosen.slots)
-        played = play_rollout(core, chosen, leaves)
-        return self._finish_rollout(chosen, target, played, env_ids is not None)
+        played = rollout.play(leaves)
+        return self._finish_rollout(chosen, target, rollout, played, env_ids is not None)
 
     def xla(self) -> xla.Functions:
         """Return functions that step this pool from JAX, under `jit` and `lax.scan`.
@@ -275,21 +284,32 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
     def _fixed_results(self, user: str) -> FixedResults:
         return FixedResults(self._core, self.buffers(rows=1), user)
 
-    def _checked_sequence(self, actions: Any, chosen: Selection) -> list[np.ndarray]:
-        """Like `_checked_step`, for a rollout's actions, shaped `(steps, envs, ...)`."""
+    def _checked_rollout(
+        self, actions: Any, chosen: Selection, lengths: Any, trajectory: Any
+    ) -> tuple[Rollout, list[np.ndarray]]:
+        """Like `_checked_step`, for a rollout, whose actions are shaped `(steps, envs, ...)`."""
         leaves = self._actions.sequence_from_user(actions, len(chosen))
-        checks.integer("A rollout's number of steps", len(leaves[0]), 1, limits.MAX_ROLLOUT_STEPS)
-        return [leaf[:, chosen.order] for leaf in leaves]
+        rewards = {"reward": self._core.state.reward}
+        rollout = Rollout(self._core, chosen, len(leaves[0]), lengths, trajectory, rewards)
+        return rollout, [leaf[:, chosen.order] for leaf in leaves]
 
     def _finish_rollout(
-        self, chosen: Selection, target: Target, played: Played, with_ids: bool, **more: np.ndarray
+        self,
+        chosen: Selection,
+        target: Target,
+        rollout: Rollout,
+        played: Played,
+        with_ids: bool,
+        **more: np.ndarray,
     ) -> StepResult:
         """Return a rollout's results. `more` are further arrays for `info`, indexed by slot."""
         builder = ResultBuilder(self._output, target, chosen)
         builder.add(columns_of(more | {"steps": played.steps}))
         obs, _, terminated, truncated, info = builder.complete(None, with_ids)
+        if trajectory := rollout.trajectory(played, lambda array: _columns(array, chosen)):
+            info["trajectory"] = trajectory
         self._core.guard.close(notices=builder.notices)
-        return obs, played.rewards[:, chosen.rows], terminated, truncated, info
+        return obs, _columns(played.by_step["reward"], chosen), terminated, truncated, info
 
     def _finish_step(
         self, chosen: Selection, batch: Batch | None, target: Target, with_ids: bool
@@ -544,24 +564,6 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
 
     # Planning
 
-    def keep_states(self, indices: EnvIds = None) -> np.ndarray:
-        """Keep the envs' current states inside the pool, for `branch`.
-
-        A kept state is cheaper to use than a snapshot, but is valid only in this pool. It survives
-        a worker's death, and lasts until `drop_states` or `close`.
-
-        Args:
-            indices: The envs whose states to keep. All by default.
-
-        Returns:
-            An int64 array with one handle per env, in the order of `indices`.
-
-        Raises:
-            UsageError: An env has not been reset or is still stepping, or the pool would keep more
-                than 4,194,304 states.
-        """
-        return self._branching.keep(self._core.ready(indices))
-
     def branch(
         self,
         states: ArrayLike,
@@ -569,6 +571,8 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         env_ids: EnvIds = None,
         *,
         seeds: Seeds = None,
+        lengths: ArrayLike | None = None,
+        trajectory: Sequence[str] = (),
         out: Out = None,
     ) -> StepResult:
         """Restore kept states, play a `rollout` from them, and keep the states that it ends in.
@@ -576,12 +580,14 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         The envs stay in those final states.
 
         Args:
-            states: Handles from `keep_states` or an earlier branch: one for each of `env_ids`, or a
-                single one for all of them.
+            states: Handles from `keep_states`, `states_of` or a branch: one for each of `env_ids`,
+                or a single one for all of them.
             actions: Shaped `(steps, n, *single_action_space.shape)`, as for `rollout`.
             env_ids: The envs to play in, in the order of the result's rows. All by default.
             seeds: Seeds as for `reset_indices`, which give the envs new random streams. By default
                 each env continues its state's stream.
+            lengths: As for `rollout`.
+            trajectory: As for `rollout`.
             out: `Buffers` to write the results to, or just an array for the observations.
 
         Returns:
@@ -603,42 +609,14 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
         self._core.guard.check_usable()
         chosen = self._core.select(env_ids)
         sources = self._branching.sources(states, chosen)
-        leaves = self._checked_sequence(actions, chosen)
+        rollout, leaves = self._checked_rollout(actions, chosen, lengths, trajectory)
         new_seeds = None if seeds is None else chosen.sort(seeds_for(seeds, len(chosen)))
         target = self._output.target(out, len(chosen))
-        played, handles = self._branching.branch(chosen, sources, new_seeds, leaves)
-        return self._finish_rollout(chosen, target, played, env_ids is not None, state=handles)
-
-    def drop_states(self, states: ArrayLike) -> None:
-        """Free kept states, and return their memory to the system.
-
-        Args:
-            states: Handles from `keep_states` or `branch`.
-
-        Raises:
-            UsageError: A handle was already dropped, or is from another pool.
-        """
-        self._core.guard.check_usable()
-        self._branching.drop(states)
-
-    def snapshots_of(self, states: ArrayLike) -> list[Snapshot]:
-        """Convert kept states to snapshots, which can be stored or restored in other pools.
-
-        Args:
-            states: Handles from `keep_states` or `branch`. They stay valid.
-
-        Returns:
-            One `Snapshot` per handle.
-
-        Raises:
-            UsageError: A handle was dropped, or is from another pool.
-        """
-        self._core.guard.check_usable()
-        return self._branching.snapshots_of(states)
-
-    @functools.cached_property
-    def _branching(self) -> Branching:
-        return Branching(self._core)
+        played, handles = self._branching.branch(
+            chosen, sources, new_seeds, lambda: rollout.play(leaves)
+        )
+        with_ids = env_ids is not None
+        return self._finish_rollout(chosen, target, rollout, played, with_ids, state=handles)
 
     # Looking inside
 
@@ -845,3 +823,8 @@ class Pool(VectorEnv[Any, Any, np.ndarray]):
 
     def __reduce__(self) -> Any:
         return self._core.__reduce__()
+
+
+def _columns(by_step: np.ndarray, chosen: Selection) -> np.ndarray:
+    """Return the chosen envs' part of an array that is shaped (steps, envs of the pool, ...)."""
+    return by_step if chosen.is_all else by_step[:, chosen.given]

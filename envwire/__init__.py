@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from envwire.atari.games.suites import BASELINES, SUITES
     from envwire.client.multi_agent.lineup import Lineup
     from envwire.client.multi_agent.pool import MultiAgentPool
-    from envwire.client.multi_agent.results import AgentBatch, Game, Swap
+    from envwire.client.multi_agent.results import AgentBatch, AgentRollout, Game, Swap
     from envwire.client.pool import Pool
     from envwire.client.state.layout import Buffers, Layout
     from envwire.client.state.snapshot import Snapshot
@@ -43,6 +43,7 @@ __all__ = [
     "BASELINES",
     "SUITES",
     "AgentBatch",
+    "AgentRollout",
     "Batch",
     "BatchData",
     "Batches",
@@ -80,7 +81,7 @@ _LAZY = {
     "atari.games.suites": ["BASELINES", "SUITES"],
     "client.multi_agent.lineup": ["Lineup"],
     "client.multi_agent.pool": ["MultiAgentPool"],
-    "client.multi_agent.results": ["AgentBatch", "Game", "Swap"],
+    "client.multi_agent.results": ["AgentBatch", "AgentRollout", "Game", "Swap"],
     "client.pool": ["Pool"],
     "client.state.layout": ["Buffers", "Layout"],
     "client.state.snapshot": ["Snapshot"],

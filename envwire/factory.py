@@ -115,7 +115,8 @@ def make(
             together with `key` and `address`.
         rom_dir: A folder in which to look for games by name, instead of ale-py's ROMs.
         **options: For Atari games, the Atari settings, such as `frame_skip`, `sticky_p` and
-            `life_loss`, which override the preset's (docs/pool.md#presets lists them all). For the
+            `life_loss`, which override the preset's (docs/pool.md#presets lists them all). For a
+            patched ROM whose file is not named after its game, also `game`, that name. For the
             mock, also its script (docs/testing.md). For Gymnasium envs, the keywords of
             `gymnasium.make` or of the callable.
 
@@ -226,7 +227,11 @@ def _split_options(
     else:
         options = dict(options)
         checks.choice("render_mode", options.pop("render_mode", None) or "rgb_array", ["rgb_array"])
-        own = [*presets.FIELDS, *inspect.signature(make).parameters.keys() - {"options"}]
+        own = [
+            *presets.FIELDS,
+            *["game"] * (kinds == {"atari"}),
+            *inspect.signature(make).parameters.keys() - {"options"},
+        ]
         if kinds != {MULTI_AGENT_ATARI}:  # Multi-agent games also take PettingZoo's options.
             checks.keywords("make()", options, own + list(names.MOCK_OPTIONS) * (kinds == {"mock"}))
         chosen = {name: options.pop(name) for name in presets.FIELDS if name in options}

@@ -23,6 +23,7 @@ NO_FRAME = 255  # Padding after the last frame in an array of ALE action codes.
 # Values of `EnvSpec.kind`. An "Atari env" is any env of ATARI_KINDS, including the mock.
 MULTI_AGENT, MULTI_AGENT_ATARI = MULTI_AGENT_KINDS = ("seats", "atari_seats")
 ATARI_KINDS = ("atari", "mock", MULTI_AGENT_ATARI)
+GAME_KINDS = ("atari", MULTI_AGENT_ATARI)  # An "Atari game" is an Atari env other than the mock.
 
 EMULATORS = ("console", "ale")  # The first is the default.
 # Optional changes to how an Atari env steps, which reproduce other libraries' behavior. See
@@ -111,6 +112,8 @@ class Open:
     observe: str = "screens"  # Atari envs: "screens", "reduced" or "ram".
     reduction: dict[str, Any] = field(default_factory=dict)  # Atari envs: a `Reduction`'s fields.
     extras: list[str] = field(default_factory=list)  # Atari envs: "ram", "screen".
+    # One-player Atari envs: rows list the action codes of up to this many frames played.
+    frame_actions: int | None = None
     max_episode_frames: int | None = None
     illegal_action: str = "allow"  # What to do with an action that the env's mask forbids.
     deltas: bool | None = None  # The worker may send `Result.changes` in place of `Result.rows`.
@@ -178,6 +181,9 @@ class Attach:
     in_batch: list[int]  # The byte offset of each observation leaf in a batch.
     batch_bytes: int
     batch_rows: int
+    # Multi-agent games: int32 (the pool's envs, seats - 1). An env's observation also goes to the
+    # rows that lie this far after its task's row.
+    row_offsets: np.ndarray | None = None
     ragged: list[int] | None = None  # The leaves that have no fixed size: see `ragged`.
 
 
@@ -260,6 +266,24 @@ class RestoreState:
 
 
 @dataclass(slots=True, kw_only=True)
+class GetRam:
+    """Read Atari games' RAM. Answered by Values, which are uint8 (128,)."""
+
+    envs: list[int]
+
+
+@dataclass(slots=True, kw_only=True)
+class SetRam:
+    """Write bytes of Atari games' RAM. Answered by Result."""
+
+    envs: list[int]
+    addresses: list[int]  # The same for all envs, from 0 to 127.
+    values: np.ndarray  # uint8 (envs, addresses)
+    # Write the bytes before each later frame, and not now. They replace any that were held before.
+    hold: bool | None = None
+
+
+@dataclass(slots=True, kw_only=True)
 class Render:
     """Get each env's rendering. Answered by Values."""
 
@@ -297,7 +321,7 @@ class Close:
 
 @dataclass(slots=True, kw_only=True)
 class Result:
-    """The outcome of a Reset, Step, Rollout, Branch or RestoreState."""
+    """The outcome of a Reset, Step, Rollout, Branch, RestoreState or SetRam."""
 
     rows: np.ndarray | None = None  # uint8 (envs, row_bytes); absent with shared memory.
     infos: list[dict[Any, Any]] | None = None
@@ -416,7 +440,19 @@ class Report:
     status: dict[str, Any]
 
 
-EnvRequest = Reset | Step | Rollout | Branch | CloneState | RestoreState | Render | Call | SetAttr
+EnvRequest = (
+    Reset
+    | Step
+    | Rollout
+    | Branch
+    | CloneState
+    | RestoreState
+    | GetRam
+    | SetRam
+    | Render
+    | Call
+    | SetAttr
+)
 EnvReply = Result | States | Values
 
 
@@ -431,6 +467,8 @@ REPLY_TO: dict[type, type] = {
     Branch: Result,
     CloneState: States,
     RestoreState: Result,
+    GetRam: Values,
+    SetRam: Result,
     Render: Values,
     Call: Values,
     SetAttr: Values,

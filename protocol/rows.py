@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces as gym_spaces
 
-from envwire.protocol import limits, spaces
+from envwire.protocol import checks, limits, spaces
 from envwire.protocol.errors import UsageError
 from envwire.protocol.messages import STRENGTHS, Open
 from envwire.protocol.reduction import Reduction
@@ -27,7 +27,8 @@ Field = tuple[str, str, tuple[int, ...]]  # Name, dtype, shape.
 
 SEATS = 1  # The length of the seat axis in a single-agent env.
 RAM_BYTES = 128
-PER_ENV_FIELDS = ("check", "lives", "frame_number", "ram", "screen")  # These have no seat axis.
+# The fields that have no seat axis.
+PER_ENV_FIELDS = ("check", "lives", "frame_number", "ram", "screen", "frame_actions")
 _COMMON: list[Field] = [
     ("reward", "f8", (SEATS,)),
     ("terminated", "b1", (SEATS,)),
@@ -99,6 +100,9 @@ def atari_row(
         fields.append(("ram", "u1", (RAM_BYTES,)))
     if "screen" in request.extras:
         fields.append(("screen", "u1", (*screen_sizes[0], 3)))
+    if request.frame_actions is not None:
+        room = checks.integer("frame_actions", request.frame_actions, 1, limits.MAX_FRAMES_PER_STEP)
+        fields.append(("frame_actions", "u1", (room,)))
     return _lay_out(fields + _observation_fields(observation), len(screen_sizes))
 
 

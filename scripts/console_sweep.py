@@ -17,11 +17,11 @@ import numpy as np
 from envwire.atari.ale.exact import ExactAle
 from envwire.atari.console.chips import bus, cartridge
 from envwire.atari.console.driver import new_board
-from envwire.atari.console.search import search
 from envwire.atari.console.translator import discovery, profile, translation
 from envwire.atari.games.game import game_names
 from envwire.atari.games.rom_file import read_rom
 from envwire.atari.games.roms import bundled_roms
+from envwire.atari.search import search
 from envwire.atari.verification import Comparison, DifferenceError
 from envwire.system import host
 
@@ -30,8 +30,7 @@ SEARCH_ROUNDS, DEEP_STATES, DEEP_STEPS = 4_000, 40, 25
 
 
 def compared(rom, mode=None, difficulty=None, reference=None):
-    comparison = Comparison(rom, mode, difficulty)
-    comparison.ale = reference or comparison.ale
+    comparison = Comparison(rom, mode, difficulty, reference)
     comparison.add("interpreter", None)
     comparison.add("translation", translation.compiled(rom.game, rom.image))
     return comparison

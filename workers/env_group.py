@@ -67,6 +67,8 @@ class EnvGroup:
                     "Only games of one player take max_pool, count_prologue, continuous and "
                     "life_loss='stop'. Leave them out, or use another preset."
                 )
+        if request.frame_actions and any(s.kind not in ("atari", "mock") for s in request.envs):
+            raise UsageError("Only games of one player list frame_actions. Leave that key out.")
         self._request, self._catalog, self._generation = request, catalog, generation
         self._backends = [self._build(spec) for spec in request.envs]
         self._sends_objects = bool(request.objects and catalog.trusting)
@@ -116,7 +118,7 @@ class EnvGroup:
         first, request = self._backends[0], self._request
         emulators = {backend.emulator for backend in self._backends}
         # Machine code runs the console, the pixel reduction and the mailbox.
-        wants_console = request.emulator != "ale" and any(s.kind == "atari" for s in request.envs)
+        wants_console = request.emulator != "ale" and request.envs[0].kind in m.GAME_KINDS
         reduces = request.observe == "reduced"
         reason = fallback_reason() if wants_console or reduces or request.mailbox else None
         return m.Opened(
@@ -208,6 +210,11 @@ class EnvGroup:
                 return self._restore(request)
             case m.Rollout():
                 return self.rollout(request)
+            case m.GetRam():
+                self._check_has_ram()
+                return _values(*self._query(envs, lambda backend, _: backend.get_ram(), True))
+            case m.SetRam():
+                return self._set_ram(request)
             case m.Render():
                 return _values(*self._query(envs, lambda backend, _: backend.render(), True))
             case m.Call():
@@ -392,6 +399,22 @@ class EnvGroup:
                 raise SnapshotError("A state does not fit its buffer. Use CloneState.")
         for env in envs if restore else ():
             self._started[env] = True
+
+    def _check_has_ram(self) -> None:
+        if any(spec.kind not in m.GAME_KINDS for spec in self._request.envs):
+            raise UsageError("Only Atari games have RAM. For other envs, send Call or SetAttr.")
+
+    def _set_ram(self, request: m.SetRam) -> m.Result:
+        envs, addresses, values = request.envs, request.addresses, request.values
+        self._check_has_ram()
+        for address in addresses:
+            checks.integer("An address", address, 0, rows.RAM_BYTES - 1)
+        if values.dtype != np.uint8 or values.shape != (len(envs), len(addresses)):
+            raise UsageError("SetRam takes values as uint8, shaped (envs, addresses).")
+        self._refuse_without_episode([e for e in envs if not (request.hold or self._started[e])])
+        for env, own in zip(envs, values.tolist(), strict=True):
+            self._backends[env].set_ram(dict(zip(addresses, own, strict=True)), bool(request.hold))
+        return self._result(envs, [], [])
 
     def _call(self, request: m.Call) -> m.Values:
         self._catalog.check_attribute(request.name)

@@ -50,6 +50,10 @@ class Lineup:
         self.env, self.policy = _frozen(envs[order]), _frozen(policies.ravel()[order])
         self.group = _frozen(self.env % groups)
         self._agent, self._seats = agents[order], seats
+        # Each env's first row, and how far after that its other rows lie.
+        rows = self.env.argsort(kind="stable").reshape(policies.shape)
+        self._first_rows = rows[:, 0]
+        self._row_offsets = (rows[:, 1:] - rows[:, :1]).astype(np.int32)
         bounds = np.searchsorted(
             self.group * self.num_policies + self.policy, range(groups * self.num_policies + 1)
         ).tolist()

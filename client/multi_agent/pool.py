@@ -9,18 +9,20 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from envwire.client.engine.latest_infos import Infos
 from envwire.client.multi_agent import file_format, versions
-from envwire.client.multi_agent.results import AgentBatch, Swap
+from envwire.client.multi_agent.results import AgentBatch, AgentRollout, Swap
 from envwire.client.multi_agent.seating import Seating
+from envwire.client.planning.common_methods import CommonMethods
+from envwire.client.planning.rollouts import Played, Rollout
 from envwire.client.state import formats, pool_file
 from envwire.client.state.env_state import UNSTARTED
-from envwire.client.state.selection import Selection
+from envwire.client.state.selection import Selection, seeds_for
 from envwire.client.state.snapshot import Snapshot
 from envwire.client.state.type_aliases import ActionBatch, EnvIds, Seeds
 from envwire.client.stepping.core import PoolCore, ResetPlan
@@ -28,12 +30,22 @@ from envwire.protocol import checks, spaces
 from envwire.protocol.actions import ActionFormat
 from envwire.protocol.errors import UsageError
 from envwire.protocol.rows import masked_actions
+from envwire.steppath.ring import Batch
 from envwire.system.files import write_atomically
 
 _NO_ROWS = np.zeros(0, np.int64)
 
 
-class MultiAgentPool:
+class _Group(NamedTuple):
+    """The envs and rows of one group, or of all groups."""
+
+    numbers: int | slice  # Indexes an array that has an entry for each group.
+    envs: Selection
+    rows: np.ndarray
+    positions: np.ndarray  # For each row, its env's position in `envs`.
+
+
+class MultiAgentPool(CommonMethods):
     """Multi-agent envs in worker processes, with one row per agent in every batch.
 
     Create one with `envwire.make_multi_agent`, and use it as a context manager or call `close()`.
@@ -74,7 +86,9 @@ class MultiAgentPool:
         self.single_observation_space = pipeline.observations.space
         self.single_action_space = pipeline.actions.space
         self.action_meanings, self.render_mode = pipeline.actions.meanings, core.render_mode
-        self._all_rows, self._all_envs = np.arange(lineup.num_rows), np.arange(self.num_envs)
+        self._all_rows = np.arange(lineup.num_rows)
+        self._everyone = self._group_of(None)
+        self._groups = [*map(self._group_of, range(lineup.groups))]
         # For each group: whether a step or reset is waiting to be received.
         self._receivable = np.zeros(lineup.groups, np.bool_)
 
@@ -97,8 +111,9 @@ class MultiAgentPool:
             UsageError: An action is outside the action space, or the envs have not been reset, or
                 are still stepping.
         """
-        self.send(actions, group)
-        return self.recv(group)
+        chosen, seated = self._checked_step(actions, group)
+        self._core.send(chosen.envs, seated, self._core.stepper.lend(len(chosen.rows)))
+        return self._receive(chosen)
 
     def send(self, actions: ActionBatch, group: int | None = None) -> None:
         """Start a step, and return without waiting. `recv` gets the results.
@@ -110,20 +125,27 @@ class MultiAgentPool:
         Raises:
             UsageError: As for `step`.
         """
-        groups, envs, rows = self._group(group)
-        if np.count_nonzero(self._doing[envs]):
-            busy = envs[self._doing[envs] != 0][0] % self.lineup.groups
+        chosen, seated = self._checked_step(actions, group)
+        stepper = self._core.stepper
+        stepper.back_up_history(chosen.envs)
+        self._core.send(chosen.envs, seated, stepper.lend(len(chosen.rows)))
+        self._receivable[chosen.numbers] = True
+
+    def _checked_step(self, actions: Any, group: int | None) -> tuple[_Group, list[np.ndarray]]:
+        """Check a step's arguments. Return its group, and the actions shaped `(envs, seats)`."""
+        chosen = self._group(group)
+        if np.count_nonzero(doing := self._doing[chosen.envs.at]):
+            busy = chosen.envs.ascending[doing != 0][0] % self.lineup.groups
             raise UsageError(f"Group {busy} is stepping. recv() it first.")
-        leaves = self._actions.from_user(actions, (len(rows),))
-        where = self._envs_and_seats(rows)
-        self._refuse_illegal(leaves[0], rows, where)
-        places = (where[0] if group is None else where[0] // self.lineup.groups, where[1])
-        seated = []  # The actions, rearranged from rows to (envs, seats).
+        leaves = self._actions.from_user(actions, (len(chosen.rows),))
+        where = self._envs_and_seats(chosen.rows)
+        self._refuse_illegal(leaves[0], chosen.rows, where)
+        self._core.guard.check_idle(chosen.envs, True)
+        seated = []
         for leaf in leaves:
-            seated.append(np.empty((len(envs), self.num_seats, *leaf.shape[1:]), leaf.dtype))
-            seated[-1][places] = leaf
-        self._core.send(self._core.ready(None if group is None else envs), seated)
-        self._receivable[groups] = True
+            seated.append(np.empty((len(chosen.envs), self.num_seats, *leaf.shape[1:]), leaf.dtype))
+            seated[-1][chosen.positions, where[1]] = leaf
+        return chosen, seated
 
     def recv(self, group: int | None = None) -> AgentBatch:
         """Wait for the step that `send` started, and return its results.
@@ -139,33 +161,52 @@ class MultiAgentPool:
         Raises:
             UsageError: The group has nothing to receive.
         """
-        groups, envs, rows = self._group(group)
-        if not self._receivable[groups].all():
+        chosen = self._group(group)
+        if not self._receivable[chosen.numbers].all():
             idle = np.argmin(self._receivable) if group is None else group
             raise UsageError(f"Group {idle} is not stepping. send() it actions first.")
-        self._receivable[groups] = False
-        infos = self._finish(envs)
-        self._core.ready(envs)  # Raises if an error or an interrupt left an env without a game.
-        return self._batch(rows, infos, games=True)
+        return self._receive(chosen)
 
-    def _finish(self, envs: np.ndarray) -> Infos:
-        """Wait for the steps in flight among `envs`. An env that was reset since has none."""
-        in_flight = envs[self._doing[envs] != 0]
-        if not len(in_flight):
-            return {}
-        self._core.guard.open(self._core.in_flight())
-        self._core.episodes.finish(chosen := Selection(in_flight, self.num_envs))
-        infos = self._core.engine.infos.take(chosen.ascending)
-        self._core.guard.close()
-        return infos
+    def _receive(self, chosen: _Group) -> AgentBatch:
+        self._receivable[chosen.numbers] = False
+        infos, stacked = self._finish(chosen.envs)
+        # This raises if an error or an interrupt has left an env without a game.
+        self._core.guard.check_idle(chosen.envs, True)
+        return self._batch(chosen.rows, infos, games=True, stacked=stacked)
 
-    def _group(self, group: int | None) -> tuple[int | slice, np.ndarray, np.ndarray]:
-        """Return a group's index into `_receivable`, its envs and its rows. None is all groups."""
+    def _finish(self, envs: Selection) -> tuple[Infos, Batch | None]:
+        """Wait for the steps in flight among `envs`. An env that was reset since has none.
+
+        Also returns a batch of the ring, if that holds the observations of just these envs.
+        """
+        core, whole = self._core, envs
+        if np.count_nonzero(doing := self._doing[envs.at]) < len(envs):
+            envs = Selection(envs.ascending[doing != 0], self.num_envs)
+        if not len(envs):
+            return {}, None
+        core.guard.open(core.in_flight())
+        # `_keep_alive` stops the ring from reusing these envs' batches before they have finished.
+        batch, _keep_alive = core.episodes.in_flight.take(envs)
+        is_a_group = envs is whole and envs.batch_rows is not envs.order
+        core.episodes.finish(envs, batch := batch if is_a_group else None)
+        infos = core.engine.infos.take(envs.ascending)
+        core.guard.close()
+        return infos, batch if batch and batch.filled else None
+
+    def _group(self, group: int | None) -> _Group:
         self._core.guard.check_usable()
         if group is None:
-            return slice(None), self._all_envs, self._all_rows
-        rows = self._all_rows[self.lineup.rows(group)]  # This validates `group`.
-        return group, self._all_envs[group :: self.lineup.groups], rows
+            return self._everyone
+        return self._groups[checks.integer("group", group, 0, self.lineup.groups - 1)]
+
+    def _group_of(self, group: int | None) -> _Group:
+        lineup, every = self.lineup, 1 if group is None else self.lineup.groups
+        envs = Selection(np.arange(group or 0, self.num_envs, every), self.num_envs)
+        rows = self._all_rows if group is None else self._all_rows[lineup.rows(group)]
+        envs.batch_rows = lineup._first_rows[envs.at] - rows[0]
+        return _Group(
+            slice(None) if group is None else group, envs, rows, lineup.env[rows] // every
+        )
 
     def _envs_and_seats(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         envs = self.lineup.env[rows]
@@ -182,18 +223,24 @@ class MultiAgentPool:
                     "illegal_action='replace'."
                 )
 
-    def _batch(self, rows: np.ndarray, infos: Infos, games: bool = False) -> AgentBatch:
+    def _batch(
+        self, rows: np.ndarray, infos: Infos, games: bool = False, stacked: Batch | None = None
+    ) -> AgentBatch:
         """Copy these rows out of the env state, with the `infos` that the envs just returned.
 
         With `games`, these envs' finished games move into the batch, so each is reported only once.
+        `stacked` already holds the rows' observations.
         """
         seating, state = self._seating, self._state
         envs, seats = where = self._envs_and_seats(rows)
         finished = seating.finished if games else {}
-        leaves = iter(self._observations.of_seats(envs, seats))
+        if stacked is None:
+            leaves = self._observations.of_seats(envs, seats, self._core.stepper.history_before())
+        else:
+            leaves = stacked.leaves
         batch = AgentBatch(
             rows=rows.copy(),
-            obs=spaces.join(self.single_observation_space, leaves),
+            obs=spaces.join(self.single_observation_space, iter(leaves)),
             reward=seating.reward[where],
             terminated=seating.terminated[where],
             truncated=seating.truncated[where],
@@ -205,7 +252,9 @@ class MultiAgentPool:
             seat=seats,
             version=seating.version[envs, self.lineup._agent[rows]],
             error_code=state.error_code[envs],
-            games=[finished.pop(env) for env in sorted(finished.keys() & envs.tolist())],
+            games=[
+                finished.pop(env) for env in sorted(finished and finished.keys() & envs.tolist())
+            ],
             infos=self._pool_infos(rows, envs, seats),
         )
         if np.count_nonzero(batch.error_code):
@@ -236,6 +285,122 @@ class MultiAgentPool:
             return {}
         offenders = rows[illegal[envs, seats] & self._seating.acted[envs, seats]]
         return {row: {"illegal_action": True} for row in offenders.tolist()}
+
+    # Planning
+
+    def rollout(
+        self,
+        actions: ActionBatch,
+        *,
+        lengths: ArrayLike | None = None,
+        trajectory: Sequence[str] = (),
+    ) -> AgentRollout:
+        """Play a fixed sequence of actions in all envs. Each stops where its game ends.
+
+        No env is reset. For turn-based games a fixed sequence is of little use, because the legal
+        moves depend on the play so far.
+
+        Args:
+            actions: Shaped `(steps, rows, *single_action_space.shape)`, for up to 4,096 steps.
+            lengths: How many of the steps each env plays, from 0. All by default.
+            trajectory: What to return of every step: `"obs"`, `"ram"`, or both.
+
+        Returns:
+            The rewards of all steps, and the rows after each env's last step.
+
+        Raises:
+            UsageError: As for `step`, or the pool has `illegal_action="refuse"`.
+        """
+        chosen = self._core.ready(None)
+        rollout, leaves = self._checked_rollout(actions, lengths, trajectory)
+        self._core.guard.open(chosen.slots)
+        return self._finish_rollout(rollout, self._play(rollout, leaves), None)
+
+    def branch(
+        self,
+        states: ArrayLike,
+        actions: ActionBatch,
+        *,
+        seeds: Seeds = None,
+        lengths: ArrayLike | None = None,
+        trajectory: Sequence[str] = (),
+    ) -> AgentRollout:
+        """Restore kept states in all envs, play a `rollout`, and keep the states that it ends in.
+
+        A state's agents keep their seats. If other policies or versions began its game, the env's
+        own take over, as under `restore_state(strict=False)`.
+
+        Args:
+            states: Handles from `keep_states`, `states_of` or a branch: one per env, or one for
+                all.
+            actions: As for `rollout`.
+            seeds: Seeds as for `reset_indices`, which give the envs new random streams.
+            lengths: As for `rollout`.
+            trajectory: As for `rollout`.
+
+        Returns:
+            The same as `rollout`, with the handles of the final states.
+
+        Raises:
+            UsageError: As for `rollout`, or a handle was dropped or is from another pool.
+        """
+        chosen = self._core.ready(None, started=False)
+        sources = self._branching.sources(states, chosen)
+        rollout, leaves = self._checked_rollout(actions, lengths, trajectory)
+        new_seeds = None if seeds is None else seeds_for(seeds, self.num_envs)
+
+        def play() -> Played:
+            self._seating.after_restore()
+            self._seating.finished.clear()
+            return self._play(rollout, leaves)
+
+        return self._finish_rollout(
+            rollout, *self._branching.branch(chosen, sources, new_seeds, play)
+        )
+
+    def _checked_rollout(
+        self, actions: Any, lengths: Any, trajectory: Any
+    ) -> tuple[Rollout, list[np.ndarray]]:
+        if self._core.settings.illegal_action == "refuse" and self._observations.mask is not None:
+            raise UsageError("A rollout cannot refuse an action. Set illegal_action='replace'.")
+        leaves, seating = (
+            self._actions.sequence_from_user(actions, len(self._all_rows)),
+            self._seating,
+        )
+        kept = {name: getattr(seating, name) for name in ("reward", "terminated", "truncated")}
+        return Rollout(
+            self._core, self._core.all, len(leaves[0]), lengths, trajectory, kept
+        ), leaves
+
+    def _play(self, rollout: Rollout, leaves: list[np.ndarray]) -> Played:
+        return rollout.play([leaf[:, self.lineup.row] for leaf in leaves])
+
+    def _finish_rollout(
+        self, rollout: Rollout, played: Played, states: np.ndarray | None
+    ) -> AgentRollout:
+        infos = self._core.engine.infos.take(self._core.all.ascending)
+        self._core.guard.close()
+        self._receivable[:] = False
+        last, (envs, seats) = (
+            self._batch(self._all_rows, infos, True),
+            self._envs_and_seats(self._all_rows),
+        )
+        last.terminated |= played.by_step["terminated"][:, envs, seats].any(axis=0)
+        last.truncated |= played.by_step["truncated"][:, envs, seats].any(axis=0)
+        shared = self._core.engine.workers[0].has_atari_envs  # All seats see the same.
+        return AgentRollout(
+            last=last,
+            rewards=played.by_step["reward"][:, envs, seats],
+            steps=played.steps,
+            trajectory=rollout.trajectory(
+                played, lambda a: a[:, envs] if shared else a[:, envs, seats]
+            ),
+            states=states,
+        )
+
+    def _check_snapshot(self, slot: int, snapshot: Snapshot) -> None:
+        super()._check_snapshot(slot, snapshot)
+        self._seating.check_snapshot(slot, snapshot, strict=False)
 
     # Swaps
 
@@ -278,7 +443,7 @@ class MultiAgentPool:
         envs = envs[(self._state.phase[envs] != UNSTARTED)]
         rows = np.flatnonzero(np.isin(self.lineup.env, envs))
         in_flight = self._doing[envs] != 0
-        infos = self._finish(envs)
+        infos, _ = self._finish(Selection(envs, self.num_envs))
         # The caller has already received the last rewards and flags of the envs with no step in
         # flight. Clear those values, so that `final` does not report them again.
         seating.after_idle(envs[~in_flight])

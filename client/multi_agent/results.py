@@ -98,3 +98,24 @@ class Swap:
     rows: np.ndarray
     final: AgentBatch
     fresh: AgentBatch
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class AgentRollout:
+    """The result of `MultiAgentPool.rollout` and `branch`.
+
+    Attributes:
+        last: All rows after each env's last step. `terminated` and `truncated` are set for the
+            seats that ended in any of the steps.
+        rewards: Each step's rewards, shaped `(steps, rows)`.
+        steps: The number of steps that each env played.
+        trajectory: What was asked for, by name, shaped `(steps, rows, ...)`. It is zero after an
+            env's last step.
+        states: For a branch, the handle of each env's final state. Otherwise None.
+    """
+
+    last: AgentBatch
+    rewards: np.ndarray
+    steps: np.ndarray
+    trajectory: dict[str, Any]
+    states: np.ndarray | None

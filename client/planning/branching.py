@@ -7,17 +7,19 @@ for each env.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from envwire.client.planning.kept_states import KeptStates
+from envwire.client.planning.rollouts import Played
 from envwire.client.state.selection import Selection
 from envwire.client.state.snapshot import Snapshot
 from envwire.client.stepping.core import PoolCore
-from envwire.client.stepping.rollouts import Played, play_rollout
 from envwire.client.transport.faults import Faults
 from envwire.protocol.errors import UsageError
+from envwire.steppath import state_buffers
 
 _NO_PLACES = np.zeros(0, np.int64)
 
@@ -52,6 +54,20 @@ class Branching:
             found += self._snapshots(self.kept.load(handles[start : start + count]))
         return found
 
+    def states_of(self, snapshots: list[Any], check: Callable[[int, Any], None]) -> np.ndarray:
+        """Keep these snapshots. `check` raises unless an env, given by slot, can restore one."""
+        slot_of = {env.identity: slot for slot, env in enumerate(self._core.engine.envs)}
+        slots = [slot_of.get(getattr(each, "identity", ""), 0) for each in snapshots]
+        for slot, snapshot in zip(slots, snapshots, strict=True):
+            check(slot, snapshot)
+        self.kept.check_room(len(snapshots))
+        handles = np.zeros(len(snapshots), np.int64)
+        for index, (slot, snapshot) in enumerate(zip(slots, snapshots, strict=True)):
+            places = self.kept.free_places(1, _NO_PLACES)
+            self.kept.set_blobs(places, state_buffers.holding([snapshot._state]))
+            (handles[index],) = self.kept.keep(places, snapshot._record, np.array([slot]))
+        return handles
+
     def _snapshots(self, places: np.ndarray) -> list[Snapshot]:
         core, kept, found = self._core, self.kept, []
         for place, slot in zip(places.tolist(), kept.slots[places].tolist(), strict=True):
@@ -84,9 +100,9 @@ class Branching:
         chosen: Selection,
         sources: np.ndarray,
         seeds: list[int | None] | None,
-        actions: list[np.ndarray],
+        play: Callable[[], Played],
     ) -> tuple[Played, np.ndarray]:
-        """Play a branch. Return the rollout's results, and the new states' handles by slot.
+        """Restore states and call `play`. Return its result, and the new states' handles by slot.
 
         This opens a call at the pool's `CallGuard`, which the caller must close.
         """
@@ -102,7 +118,7 @@ class Branching:
             self.kept.put_back(sources, chosen.at)
         core.cloning.reseed(chosen.slots, seeds, failed)
         core.episodes.fail_restores(failed)
-        played, handles = play_rollout(core, chosen, actions), np.zeros(core.count, np.int64)
+        played, handles = play(), np.zeros(core.count, np.int64)
         if not core.episodes.faults.raised:
             handles, failed = self._clone(chosen, targets)
             core.episodes.faults.raised |= failed
@@ -114,5 +130,6 @@ class Branching:
         blobs, failed = self._core.cloning.clone_blobs(chosen.ascending)
         if not failed:
             self.kept.set_blobs(places, blobs)
-            handles[chosen.at] = self.kept.keep(places, chosen.at, chosen.ascending)
+            rows = {name: array[chosen.at] for name, array in self._core.state.arrays.items()}
+            handles[chosen.at] = self.kept.keep(places, rows, chosen.ascending)
         return handles, failed

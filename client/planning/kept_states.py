@@ -13,6 +13,7 @@ import numpy as np
 from envwire.client.planning.record_store import RecordStore
 from envwire.client.state import selection
 from envwire.client.state.env_state import EnvState, Index
+from envwire.client.state.records import Record
 from envwire.protocol import limits
 from envwire.protocol.errors import UsageError, UsageTypeError
 from envwire.steppath import state_buffers
@@ -91,19 +92,22 @@ class KeptStates:
 
     def free_places(self, count: int, sources: np.ndarray) -> np.ndarray:
         """Return places for new states, other than `sources`. They stay free until `keep`."""
+        self.check_room(count)
+        return self._make_room(count, sources)
+
+    def check_room(self, count: int) -> None:
         if len(self._store) + np.count_nonzero(self._handles) + count > limits.MAX_KEPT_STATES:
             raise UsageError(
                 f"A pool keeps at most {limits.MAX_KEPT_STATES:,} states. drop_states() some first."
             )
-        return self._make_room(count, sources)
 
-    def keep(self, places: np.ndarray, at: Index, slots: np.ndarray) -> np.ndarray:
-        """Copy the client's state of the envs `at` to places that already hold their blobs.
+    def keep(self, places: np.ndarray, rows: Record, slots: np.ndarray) -> np.ndarray:
+        """Copy the client's part of states to places that already hold their blobs.
 
-        `slots` lists the same envs as an array. Returns the new handles.
+        `rows` has that part by name, and `slots` the envs that it is of. Returns the new handles.
         """
         for name, array in self.arrays.items():
-            array[places] = self._state.arrays[name][at]
+            array[places] = rows[name]
         self._serial += 1
         self.slots[places] = slots
         handles: np.ndarray = places + self._serial * self._capacity

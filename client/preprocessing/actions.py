@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 
 import numpy as np
 from gymnasium import spaces as gym_spaces
@@ -81,9 +82,11 @@ class _AtariActions(Actions):
         self.meanings = sets.of(0).meanings if len(sets.distinct) == 1 else None
         self._stream, self.atari = state.stream, atari
         self.sticky = Stickiness(atari.sticky_p, atari.sticky_per, atari.frame_skip)
-        # An adapter that must match another library's no-op counts writes them here. -1 means that
-        # the count is drawn as usual. Snapshots do not hold this.
-        self.planned_noops = np.full(state.count, -1, np.int64)
+        # For an adapter that must match another library's random draws. Snapshots hold neither.
+        # This returns an env's prologue, in place of the usual one. It needs resets as requests.
+        self.prologue_of: Callable[[int], list[int]] | None = None
+        # How many frames of each env's next step are sticky. -1 means that this is drawn as usual.
+        self.planned_sticks = np.full(state.count, -1, np.int64)
         # Whether the reset after a lost life plays one step of NOOP, as Baselines does, instead of
         # a random number of no-ops.
         self.idles_after_life = atari.fire_on_reset != "frame" and atari.life_loss != "resume"
@@ -94,7 +97,6 @@ class _AtariActions(Actions):
             drawn[:] = rng.peek(self._stream[at], 1)[:, 0] % np.uint64(atari.noop_choices)
             drawn += atari.noop_min
             self._stream[at] += rng.stride(1)
-        drawn = np.where(self.planned_noops[at] < 0, drawn, self.planned_noops[at])
         prologues, request.keep_game = [], same_game.tolist()
         sets = [*map(self.sets.of, at.tolist())]
         for own, count, continues in zip(sets, drawn.tolist(), request.keep_game, strict=True):
@@ -102,6 +104,8 @@ class _AtariActions(Actions):
             noops = [NOOP] * (atari.frame_skip if idles else count - own.noops_saved)
             first = atari.fire_on_reset == "first"
             prologues.append(own.presses + noops if first else noops + own.presses)
+        if self.prologue_of is not None:
+            prologues = [*map(self.prologue_of, at.tolist())]
         if self.idles_after_life:
             presses = [bool(own.presses) and atari.fire_on_reset is True for own in sets]
             request.pool_prologue = (same_game | presses).tolist()
@@ -131,7 +135,8 @@ class StickyActions(_AtariActions):
         return [self.sets.codes[self.sets.number[at], actions]]
 
     def encode(self, at: Index, actions: list[np.ndarray]) -> list[np.ndarray]:
-        stuck = self.sticky.next_step(self._stream[at])
+        stuck, planned = self.sticky.next_step(self._stream[at]), self.planned_sticks[at, None]
+        stuck = np.where(planned < 0, stuck, np.arange(stuck.shape[1]) < planned)
         pairs = zip(self._previous, self._intended(at, actions[0]), strict=True)
         return [np.where(stuck, previous[at, None], new[:, None]) for previous, new in pairs]
 

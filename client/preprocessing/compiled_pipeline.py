@@ -76,9 +76,10 @@ def _prepare(
         steps, resets = state.phase[slot] != DONE, state.autoresets != 0
         task.type = select(steps, STEP, select(resets & (local.by_message == 0), RESET, NOTHING))
         state.doing[slot] = select(steps, STEPPING, select(resets, RESETTING, WAITING))
+        with when(_stacks_frames(state)):
+            task.oldest = state.pushes[slot] % state.depth
         with if_else(state.is_atari != 0) as (atari, other):
             with atari:
-                task.oldest = state.pushes[slot] % state.depth
                 with when(steps, likely=True):
                     _encode(state, slot, action, payload)
                 with when(task.type == RESET):
@@ -86,6 +87,11 @@ def _prepare(
             with other:
                 memcpy(payload, action, action_bytes)
     return local.by_message
+
+
+def _stacks_frames(state: View) -> Bool:
+    """Return whether these are Atari envs with any number of seats. `is_atari` means one seat."""
+    return state.pushes.address != 0
 
 
 def _back_up(state: View, stacking: View, spare: Value, slots: Value, count: Value) -> None:
@@ -97,7 +103,7 @@ def _back_up(state: View, stacking: View, spare: Value, slots: Value, count: Val
     with loop(0, count) as position, loop(0, stacking.leaf_count) as index:
         slot, leaf = Array(slots, c_int64)[position], stacking.leaves[index]
         size, part = leaf.frame_bytes, Variables(first=0, frames=stacking.depth)
-        with when((state.is_atari != 0) & (state.phase[slot] != DONE)):
+        with when(_stacks_frames(state) & (state.phase[slot] != DONE)):
             part.first, part.frames = state.pushes[slot] % state.depth, 1
         with when(state.doing[slot] == IDLE, likely=True):  # A busy env's step will be refused.
             at = leaf.in_history + slot * stacking.depth * size
@@ -128,6 +134,8 @@ def _encode(state: View, slot: Value, action: Value, payload: Value) -> None:
             draw = _draw(state.stream[slot], frame + 1)
             # Flipping both sign bits makes the signed comparison an unsigned one.
             sticks.still = as_int((draw ^ _SIGN) <= (state.sticky_below ^ _SIGN))
+        with when(state.planned_sticks[slot] >= 0, likely=False):
+            sticks.still = as_int(frame < state.planned_sticks[slot])
         codes[frame] = select(sticks.still != 0, state.previous_action[slot], chosen)
         with when(is_continuous, likely=False):
             new = Array(action, c_float)[1]
@@ -140,11 +148,10 @@ def _prepare_reset(state: View, slot: Value, task: View, presses: Value) -> None
     with when(state.noop_choices != 0):
         task.noops = _draw(state.stream[slot], 1) % state.noop_choices + state.noop_min
         state.stream[slot] += _GAMMA
-    drawn = select(state.planned_noops[slot] < 0, task.noops, state.planned_noops[slot])
     # With `idles`, a reset that continues the game after a lost life plays one step of NOOP.
     idles = state.idles_after_life != 0
     task.noops = select(
-        idles & same_game, state.frame_skip, maximum(drawn - action_set.noops_saved, 0)
+        idles & same_game, state.frame_skip, maximum(task.noops - action_set.noops_saved, 0)
     )
     task.pool_prologue = idles & (same_game | (action_set.press_count * state.pools_presses != 0))
     task.keep_game, task.keep_history = same_game, same_game & (state.keeps_history != 0)
@@ -169,23 +176,44 @@ def _finish(
     with loop(0, count) as position:
         slot = Array(slots, c_int64)[position]
         row, doing = state.rows.offset(slot * state.row_bytes), state.doing[slot]
-        is_atari, oldest = state.is_atari != 0, Variables(replaced=0, now=0)
         for case in switch(doing, (STEPPING, RESETTING, WAITING)):
             if case == WAITING:
                 _stay_finished(state, slot)
                 continue
             after = _after_step if case == STEPPING else _after_reset
-            oldest.replaced = after(state, slot, View(row, AtariRowHeader))
+            replaced = after(state, slot, View(row, AtariRowHeader))
             with loop(0, state.kept_count) as index:  # Fields that are copied unchanged.
                 kept = state.kept[index]
                 memcpy(kept.array.offset(slot * kept.size), row.offset(kept.in_row), kept.size)
             with when(state.stacked[slot] == 0):
-                shared_code.push(stacking, slot, row, oldest.replaced)
-        with when(is_atari):
-            oldest.now = state.pushes[slot] % state.depth
-        with when((state.stacked[slot] == 0) & (batch >= 0)):
-            shared_code.stack(stacking, slot, oldest.now, batch, Array(rows, c_int64)[position])
-        state.stacked[slot], state.doing[slot] = 0, IDLE
+                shared_code.push(stacking, slot, row, replaced)
+        _stack_if_due(state, stacking, slot, batch, Array(rows, c_int64)[position])
+        state.doing[slot] = IDLE
+
+
+def _finish_frames(
+    state: View, stacking: View, slots: Value, rows: Value, count: Value, batch: Value
+) -> None:
+    """The part of `_finish` that multi-agent games need. Matches `FrameStack`."""
+    with loop(0, count) as position:
+        slot = Array(slots, c_int64)[position]
+        row, steps = state.rows.offset(slot * state.row_bytes), state.doing[slot] == STEPPING
+        with when(state.doing[slot] != WAITING):
+            with when(state.stacked[slot] == 0):
+                replaced = select(steps, state.pushes[slot] % state.depth, -1)
+                shared_code.push(stacking, slot, row, replaced)
+            state.pushes[slot] = select(steps, state.pushes[slot] + 1, 0)
+        _stack_if_due(state, stacking, slot, batch, Array(rows, c_int64)[position])
+
+
+def _stack_if_due(state: View, stacking: View, slot: Value, batch: Value, row: Value) -> None:
+    """Copy an env's history to the batch, unless its worker or relay has."""
+    with when((state.stacked[slot] == 0) & (batch >= 0)):
+        oldest = Variables(frame=0)
+        with when(_stacks_frames(state)):
+            oldest.frame = state.pushes[slot] % state.depth
+        shared_code.stack(stacking, slot, oldest.frame, batch, row)
+    state.stacked[slot] = 0
 
 
 def _after_step(state: View, slot: Value, row: View) -> Int:
@@ -281,6 +309,7 @@ class CompiledPipeline(NamedTuple):
     prepare: Callable[[int, np.ndarray, np.ndarray, int, int, np.ndarray, int, int], int]
     back_up: Callable[[int, int, int, np.ndarray, int], int]
     finish: Callable[[int, int, np.ndarray, np.ndarray, int, int], int]
+    finish_frames: Callable[[int, int, np.ndarray, np.ndarray, int, int], int]
 
 
 _functions = library.load(
@@ -290,6 +319,7 @@ _functions = library.load(
         _prepare: (PipelineStruct, np.ndarray, np.ndarray, int, int, np.ndarray, int, int),
         _back_up: (PipelineStruct, Stacking, c_void_p, np.ndarray, int),
         _finish: (PipelineStruct, Stacking, np.ndarray, np.ndarray, int, int),
+        _finish_frames: (PipelineStruct, Stacking, np.ndarray, np.ndarray, int, int),
     },
 )
 PIPELINE = CompiledPipeline(*_functions)

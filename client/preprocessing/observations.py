@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces as gym_spaces
@@ -39,7 +40,13 @@ class Observations(abc.ABC):
         """Write these envs' observations to `out`, which has an array per leaf of the space."""
 
     @abc.abstractmethod
-    def of_seats(self, envs: np.ndarray, seats: np.ndarray) -> list[np.ndarray]:
+    def forms(self) -> dict[str, tuple[tuple[int, ...], Any]]:
+        """Return the shape and dtype of one env's part of each array of `write`, by leaf name."""
+
+    @abc.abstractmethod
+    def of_seats(
+        self, envs: np.ndarray, seats: np.ndarray, history: History | None
+    ) -> list[np.ndarray]:
         """Return new arrays, one per leaf, with a row for each pair of env and seat."""
 
 
@@ -77,7 +84,13 @@ class PlainObservations(Observations):
         for leaf, target in zip(history.values() if history else self._leaves, out, strict=True):
             target[...] = leaf[at]
 
-    def of_seats(self, envs: np.ndarray, seats: np.ndarray) -> list[np.ndarray]:
+    def forms(self) -> dict[str, tuple[tuple[int, ...], Any]]:
+        leaves = zip(rows.observation_names(self.space), self._leaves, strict=True)
+        return {name: (leaf.shape[1:], leaf.dtype) for name, leaf in leaves}
+
+    def of_seats(
+        self, envs: np.ndarray, seats: np.ndarray, history: History | None
+    ) -> list[np.ndarray]:
         return [leaf[envs, seats] for leaf in self._leaves]
 
 
@@ -125,7 +138,12 @@ class FrameStack(Observations):
         # The default mode, "raise", would copy through a temporary buffer.
         flat.take(order, axis=0, out=out[0], mode="clip")
 
-    def of_seats(self, envs: np.ndarray, seats: np.ndarray) -> list[np.ndarray]:
+    def forms(self) -> dict[str, tuple[tuple[int, ...], Any]]:
+        return {"obs0": (self._frames.shape[1:], self._frames.dtype)}
+
+    def of_seats(
+        self, envs: np.ndarray, seats: np.ndarray, history: History | None
+    ) -> list[np.ndarray]:
         leaves = [np.empty((len(envs), *self._frames.shape[1:]), self._frames.dtype)]
-        self.write(envs, leaves)
+        self.write(envs, leaves, history)
         return leaves

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import numpy as np
 
 from envwire.client.preprocessing.actions import Actions
 from envwire.client.preprocessing.observations import Observations
+from envwire.client.preprocessing.presets import INFO_KEYS
 from envwire.client.preprocessing.scores import Scores
 from envwire.client.state.env_state import Index
 from envwire.protocol import messages as m
 from envwire.protocol import rows
-
-_EXTRAS = ("ram", "screen")  # Optional fields of a row, present if `info_keys` names them.
 
 
 def without_seat_axis(latest_rows: rows.Rows) -> dict[str, np.ndarray]:
@@ -33,7 +33,7 @@ class Pipeline:
     Attributes:
         settings: For each slot, the settings that affect the env's results. A snapshot that was
             taken with other settings is "foreign".
-        extras: The `ram` and `screen` entries of `info`, if they were asked for.
+        extras: The entries of `info` that `info_keys` asks for.
         checks: The checksum in each env's row.
     """
 
@@ -46,12 +46,18 @@ class Pipeline:
         settings: list[dict[str, Any]],
     ) -> None:
         self.actions, self.observations, self.scores = actions, observations, scores
-        self.settings = settings
+        self.settings, self._observes = settings, True
         self._latest = latest = latest_rows.fields
         # These are copies, because a step in flight may already have changed the rows. Snapshots do
         # not hold them: the worker sends them again after a restore.
-        self.extras = {n: np.zeros_like(latest[n], order="C") for n in _EXTRAS if n in latest}
+        self.extras = {n: np.zeros_like(latest[n], order="C") for n in INFO_KEYS if n in latest}
         self.checks = np.zeros_like(latest["check"], order="C")
+
+    def without_observations(self) -> Pipeline:
+        """Return a view of this pipeline for a stepper that updates the observations itself."""
+        view = copy.copy(self)
+        view._observes = False
+        return view
 
     def allows(self, at: np.ndarray, actions: np.ndarray) -> np.ndarray:
         """Return whether each of these single-agent envs' actions is legal now."""
@@ -65,13 +71,16 @@ class Pipeline:
 
     def after_step(self, at: Index) -> None:
         self.actions.after_step(at)
-        self.observations.after_step(at)
+        if self._observes:
+            self.observations.after_step(at)
         self.scores.after_step(at)
         self.after_restore(at)
 
     def after_reset(self, at: np.ndarray) -> None:
         self.actions.after_reset(at)
-        self.observations.after_reset(at, same_game=self.scores.after_reset(at))
+        same_game = self.scores.after_reset(at)
+        if self._observes:
+            self.observations.after_reset(at, same_game)
         self.after_restore(at)
 
     def after_restore(self, at: Index) -> None:

@@ -21,7 +21,7 @@ from envwire.steppath.tasks import MAX_FRAMES
 _STORED = formats.ANY_ENV_RECORD | formats.ATARI_RECORD | {"pushes": formats.RECORD["pushes"]}
 _ARRAYS: dict[str, Any] = _STORED | {"doing": "u1", "stacked": "?", "ended": "?", "strength": "f4"}
 _ARRAYS |= {"ended_return": "f8", "ended_length": "i8"}
-_ARRAYS |= {"action_set": "i8", "planned_noops": "i8"}
+_ARRAYS |= {"action_set": "i8", "planned_sticks": "i8"}
 # The fields of a worker's row that are copied unchanged to the `EnvState` array of the same name.
 _COPIED = ("mask", "action_meta", "illegal", "strength")
 # The structure's integer settings. `_set_atari_settings` shows what the Atari ones come from.
@@ -74,7 +74,7 @@ def make_pipeline_struct(
     arrays, actions, scores = state.arrays | more, pipeline.actions, pipeline.scores
     if isinstance(actions, StickyActions) and isinstance(scores, AtariScores):
         arrays |= {name: getattr(scores, name) for name in _ARRAYS if name.startswith("ended")}
-        arrays |= {"action_set": actions.sets.number, "planned_noops": actions.planned_noops}
+        arrays |= {"action_set": actions.sets.number, "planned_sticks": actions.planned_sticks}
         _set_atari_settings(struct, actions, actions.atari, scores.life_loss_floor)
     for name in _ARRAYS.keys() & arrays.keys():
         setattr(struct, name, arrays[name].ctypes.data_as(type(getattr(struct, name))))

@@ -14,6 +14,8 @@ from envwire.protocol import checks, reduction
 from envwire.protocol import messages as m
 from envwire.protocol.errors import UsageError, UsageTypeError
 
+INFO_KEYS = ("ram", "screen", "frame_actions")  # Optional fields of a row, and entries of `info`.
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class AtariSettings:
@@ -80,6 +82,12 @@ class AtariSettings:
     def noop_choices(self) -> int:
         """How many different no-op counts a reset can draw."""
         return self.noop_max - self.noop_min + 1
+
+    @property
+    def most_frames(self) -> int:
+        """The most frames that a step or a reset's no-ops and presses can have."""
+        presses = 2 * self.frame_skip if self.fire_on_reset else 0
+        return max(self.frame_skip, self.noop_max) + presses
 
     @property
     def restarts_at_life(self) -> bool:
@@ -186,4 +194,4 @@ def _info_keys(name: str, value: Any) -> tuple[str, ...]:
     keys = value.replace(",", " ").split() if isinstance(value, str) else value
     if not isinstance(keys, list | tuple | set):
         raise UsageTypeError(f"{name} must be a tuple such as ('ram',), not {value!r:.80}.")
-    return tuple(sorted({checks.choice(name, key, ("ram", "screen")) for key in keys}))
+    return tuple(sorted({checks.choice(name, key, INFO_KEYS) for key in keys}))

@@ -28,7 +28,8 @@ _WORKERS, _MOST_STRETCH = 16, 4
 _SECONDS, _MAX_STEPS, MAX_BYTES = 0.1, 2048, 32 << 20
 _MAX_PACED_STEPS = 1 << 16  # Replaces _MAX_STEPS when a `Pace` schedules the checkpoints.
 
-Assignments = dict[tuple[int, str], Any]  # The values from `set_attr`, by env and attribute name.
+# The latest request of `set_attr` and `hold_ram` for each env, by env and attribute name.
+Assignments = dict[tuple[int, str], m.SetAttr | m.SetRam]
 
 
 class Tasks(NamedTuple):
@@ -57,8 +58,8 @@ class Journal:
     Attributes:
         checkpoint: The RestoreState request that puts a new worker at the checkpoint.
         answered: The entries to replay after the checkpoint, in order.
-        assigned: The values that `set_attr` had set by the time of the checkpoint. A replay sets
-            them again in the envs that the checkpoint cannot restore.
+        assigned: The `Assignments` up to the time of the checkpoint. A replay repeats them
+            in the envs that the checkpoint cannot restore.
         unsaved: The envs whose state the checkpoint lacks, each with the reason.
         no_standby: Why no standby process waits at the checkpoint, if none does.
         interval: The least number of steps between checkpoints.

@@ -34,6 +34,7 @@ _MAX_STRIKES = 3
 # With on_fault="truncate", how long to wait after giving up on a worker before restarting it.
 _REST_S = 60.0
 _CHECKPOINTING = (m.CloneState, m.Commit)
+_QUERIES = (m.CloneState, m.GetRam)
 _STARTS_EPISODE = (m.Reset, m.RestoreState)
 
 
@@ -233,7 +234,7 @@ class Recovery:
             return
         self._note_envs(worker, pending, reply)
         # A Gymnasium env may change as it renders. For example, LunarLander's particles fade.
-        is_query = kind is m.CloneState or (kind is m.Render and not (journal and journal.pace))
+        is_query = kind in _QUERIES or (kind is m.Render and not (journal and journal.pace))
         if journal is not None and pending.id and not is_query:
             journal.answered.append(pending)
         # With on_fault="truncate" a reset follows every fault, so a reset does not show progress.
@@ -241,7 +242,7 @@ class Recovery:
             record.failures = 0
 
     def _note_envs(self, worker: WorkerHandle, pending: PendingRequest, reply: Any) -> None:
-        """Update which envs are in an episode, and which attributes `set_attr` has set."""
+        """Update which envs are in an episode, and their `Assignments`."""
         request, failed = pending.request, {each.env: each for each in reply.failures or ()}
         for env, failure in failed.items():
             if type(reply) is m.Result and not faults.from_reply(failure).harmless:
@@ -251,10 +252,11 @@ class Recovery:
                 if env not in failed:
                     self._in_episode.add(slot)
                     self.lost.pop(slot, None)
-        elif type(request) is m.SetAttr:
-            for env, value in zip(request.envs, request.values, strict=True):
+        elif type(request) is m.SetAttr or (type(request) is m.SetRam and request.hold):
+            name = request.name if type(request) is m.SetAttr else "held RAM"
+            for position, env in enumerate(request.envs):
                 if env not in failed:
-                    self._records[worker].assigned[env, request.name] = value
+                    self._records[worker].assigned[env, name] = narrowed(request, [position])
 
     # Moving envs
 

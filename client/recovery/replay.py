@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -42,10 +43,10 @@ class Replay:
             self._play(PendingRequest(request))
 
     def assign(self, assigned: Assignments) -> None:
-        """Repeat `set_attr` for the envs that were not restored. Restored envs keep the values."""
-        for (env, name), value in assigned.items():
+        """Repeat assignments in the envs that were not restored. Restored envs keep the values."""
+        for (env, _), request in assigned.items():
             if self._checks.get(env) is None:
-                self._play(PendingRequest(m.SetAttr(envs=[env], name=name, values=[value])))
+                self._play(PendingRequest(dataclasses.replace(request, envs=[env])))
 
     def why_lost(self, env: int, check: int | None) -> str | None:
         """Return why an env differs from its state before the fault, or None if it does not.

@@ -22,6 +22,8 @@ class Selection:
         ascending: The slots, sorted.
         slots: `ascending`, converted to a list.
         order: The permutation that sorts: `given[order]` is `ascending`.
+        batch_rows: Each env's row in a batch of results, in ascending order of envs. It is `order`,
+            unless a multi-agent pool has replaced it by each env's first row.
         at: Indexes a whole-pool array in ascending order.
         rows: Indexes a whole-pool array in the caller's order.
         is_all: Whether these are all the pool's envs, in ascending order.
@@ -29,7 +31,7 @@ class Selection:
 
     def __init__(self, given: np.ndarray, count: int) -> None:
         self.given, self.count = given, len(given)
-        self.order = np.argsort(given)
+        self.order = self.batch_rows = np.argsort(given)
         self.ascending = given[self.order]
         self.slots: list[int] = self.ascending.tolist()
         self.in_order = self.slots == given.tolist()

@@ -23,21 +23,27 @@ _NO_ACTIONS = np.zeros(0, np.uint8), 0
 class CompiledStepper(Stepper):
     """Needs an engine with mailboxes.
 
-    Generated code knows nothing of seats. So for multi-agent envs it only writes the tasks, and
-    `finish` is the reference stepper's.
+    For multi-agent envs, generated code writes the tasks and stacks the frames of Atari games. The
+    seats' rewards and flags are left to the reference stepper's numpy code.
 
     Attributes:
-        memory: Where observations are stacked, or None for multi-agent envs.
+        memory: Where observations are stacked, or None for multi-agent envs other than Atari.
     """
 
-    def __init__(self, engine: Engine, state: EnvState, pipeline: Pipeline) -> None:
+    def __init__(
+        self, engine: Engine, state: EnvState, pipeline: Pipeline, row_offsets: np.ndarray | None
+    ) -> None:
+        """`row_offsets` is for `Attach`, or None for single-agent envs."""
         from envwire.client.preprocessing.compiled_pipeline import PIPELINE
 
         super().__init__(engine, state, pipeline)
-        mailboxes, has_seats = engine.mailboxes, engine.schema.seat_names is not None
+        mailboxes, has_seats = engine.mailboxes, row_offsets is not None
         assert mailboxes is not None
         self._code = PIPELINE
-        self.memory = None if has_seats else ObservationMemory(engine, state, pipeline.observations)
+        self.memory, self._in_numpy = None, pipeline if has_seats else None
+        if mailboxes.form.frames or not has_seats:
+            self.memory = ObservationMemory(engine, state, pipeline.observations, row_offsets)
+            self._in_numpy = self._in_numpy and pipeline.without_observations()
         more = {"doing": self.doing, "stacked": mailboxes.stacked}
         self._struct = struct = make_pipeline_struct(state, pipeline, engine.latest_rows, more)
         struct.tasks, struct.task_bytes = mailboxes.tasks.ctypes.data, mailboxes.form.size
@@ -58,20 +64,24 @@ class CompiledStepper(Stepper):
             packed, floats = pack_actions(self._pipeline.actions.for_tasks(chosen.at, actions))
         size = packed.nbytes // (count or 1)
         by_message = self._code.prepare(
-            self._address, at, chosen.order, count, index, packed, size, floats
+            self._address, at, chosen.batch_rows, count, index, packed, size, floats
         )
         self._engine.post(at)
         return by_message != 0
 
     def finish(self, chosen: Selection, batch: Batch | None) -> None:
-        if (memory := self.memory) is None:
-            finish_in_numpy(self._state, self._pipeline, self.doing, chosen)
-            return
-        index = -1 if batch is None or batch.ring.retired else batch.index
-        at, rows = chosen.ascending, chosen.order
-        self._code.finish(self._address, memory.stacking, at, rows, chosen.count, index)
-        if batch is not None:
-            batch.filled = index >= 0 and not batch.ring.retired  # Another thread may have forked.
+        if (memory := self.memory) is not None:
+            index = -1 if batch is None or batch.ring.retired else batch.index
+            finish = self._code.finish_frames if self._in_numpy else self._code.finish
+            at, rows = chosen.ascending, chosen.batch_rows
+            finish(self._address, memory.stacking, at, rows, chosen.count, index)
+            if batch is not None:  # Another thread may have forked meanwhile.
+                batch.filled = index >= 0 and not batch.ring.retired
+        if self._in_numpy is not None:
+            finish_in_numpy(self._state, self._in_numpy, self.doing, chosen)
+
+    def send_resets_as_requests(self) -> None:
+        self._struct.resets_by_message = True
 
     def back_up_history(self, chosen: Selection) -> None:
         if (memory := self.memory) is not None:

@@ -34,7 +34,16 @@ class ObservationMemory:
         spare: The backup of the frames that steps in flight overwrite.
     """
 
-    def __init__(self, engine: Engine, state: EnvState, observations: Observations) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        state: EnvState,
+        observations: Observations,
+        row_offsets: np.ndarray | None,
+    ) -> None:
+        """`row_offsets` is for `Attach`, if the envs have several seats."""
+        self._row_offsets = row_offsets
+        count = state.count * (1 if row_offsets is None else 1 + row_offsets.shape[1])
         self._engine, self._state, self._observations = engine, state, observations
         self.spare = SpareHistory(state, observations.depth)
         self._ring: Ring | None = None
@@ -42,10 +51,10 @@ class ObservationMemory:
         space = observations.space
         leaves = zip(rows.observation_names(space), spaces.leaves(space), strict=True)
         layout = BlockLayout(
-            {name: (np.dtype(x.dtype).name, (state.count, *(x.shape or ()))) for name, x in leaves}
+            {name: (np.dtype(x.dtype).name, (count, *(x.shape or ()))) for name, x in leaves}
         )
         fitting = _RING_BYTES // max(layout.size, 1)
-        self._shape = layout, state.count, min(max(fitting, _FEWEST_BATCHES), _MOST_BATCHES)
+        self._shape = layout, count, min(max(fitting, _FEWEST_BATCHES), _MOST_BATCHES)
         self._exported = self._warned = False
         self._point_at(None)
         engine.on_revoke.append(self._revoke)
@@ -87,6 +96,7 @@ class ObservationMemory:
             in_batch=[layout.spans[n].start for n in rows.observation_names(observations.space)],
             batch_bytes=ring.batch_bytes if ring else max(layout.size, 1),
             batch_rows=batch_rows,
+            row_offsets=self._row_offsets,
         )
         row, batches = self._engine.latest_rows.row, ring.pages.whole if ring else b""
         stacking = stacking_for(plan, row, state.count, state.history, batches)

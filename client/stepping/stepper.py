@@ -56,6 +56,9 @@ class Stepper(abc.ABC):
         """Return a batch that a step of `count` envs can stack its observations into, if any."""
         return None
 
+    def send_resets_as_requests(self) -> None:  # noqa: B027
+        """From now on, leave all resets to the caller of `start`, and so to the numpy pipeline."""
+
     def back_up_history(self, chosen: Selection) -> None:  # noqa: B027
         """Prepare for `history_before`. Call this before a step that is left in flight."""
 

@@ -37,7 +37,7 @@ def narrowed(request: Any, positions: list[int]) -> Any:
     for name, items in fields.items():
         if items is None:
             continue
-        if name in _PER_ENV:
+        if name in _PER_ENV and type(items) is list:
             fields[name] = [items[position] for position in positions]
         elif name == "actions" and type(items) is list:
             fields[name] = [leaf[positions] for leaf in items]

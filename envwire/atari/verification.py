@@ -7,16 +7,16 @@ game over. `trace` then narrows a difference down to one instruction.
 from __future__ import annotations
 
 import random
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from envwire.atari.ale.plain import PlainAle
 from envwire.atari.console.driver import new_board
-from envwire.atari.console.emulator import ConsoleEmulator
+from envwire.atari.console.emulator import ConsoleEmulator, MultiAgentConsole
 from envwire.atari.console.machine import RAM_BYTES
 from envwire.atari.console.translator import translation
-from envwire.atari.emulators import Emulator
+from envwire.atari.emulators import Emulator, MultiAgentEmulator
 from envwire.atari.games.actions import NAMES
 from envwire.atari.games.rom_file import Rom
 
@@ -37,8 +37,17 @@ class Comparison:
     workers do. `restart`, `step` and `play_randomly` raise DifferenceError at the first difference.
     """
 
-    def __init__(self, rom: Rom, mode: int | None = None, difficulty: int | None = None) -> None:
-        self.ale = PlainAle(rom, mode, difficulty)
+    def __init__(
+        self,
+        rom: Rom,
+        mode: int | None = None,
+        difficulty: int | None = None,
+        reference: Emulator | None = None,
+    ) -> None:
+        """`reference` is the ALE to compare with. A game with several players needs one."""
+        assert rom.game is not None
+        self.ale: Any = reference or PlainAle(rom, mode, difficulty)
+        self._seats = rom.game.seats
         self.consoles: dict[str, ConsoleEmulator] = {}
         self.frames = self.resets = 0
         self._rom, self._choices = rom, (mode, difficulty)
@@ -53,7 +62,10 @@ class Comparison:
         `code` is the game's translation to machine code, or None for the interpreter.
         """
         for way in ways:
-            self.consoles[f"{name}, {way}"] = console = ConsoleEmulator(self._rom, *self._choices)
+            kind, choices = (
+                (MultiAgentConsole, ()) if self._seats > 1 else (ConsoleEmulator, self._choices)
+            )
+            self.consoles[f"{name}, {way}"] = console = kind(self._rom, *choices)
             console.driver.plug_in(board := new_board(console.game, self._rom.image))
             if code is not None:
                 translation.install(board, code)
@@ -68,39 +80,46 @@ class Comparison:
             console.screen(self._ours[1])
             self._compare(name, console, "a reset", screen=(self._ours[1], self._theirs[1]))
 
-    def step(self, codes: bytes) -> bool:
-        """Play one frame per action code on every emulator, and return whether the game is over."""
+    def step(self, codes: Any) -> bool:
+        """Give `codes` to every emulator's `play`, and return whether the game is over."""
         total, played, over, before = 0, 0, False, np.empty_like(self._theirs[1])
-        for code in codes:
+        for frame in range(len(codes)):
+            if over and self._seats > 1:
+                break
             self.ale.screen(before)
-            outcome = reward, frames, over = self.ale.play(bytes([code]), self._theirs)
+            outcome = reward, frames, over = self.ale.play(codes[frame : frame + 1], self._theirs)
             total, played, self.frames = total + reward, played + frames, self.frames + frames
-            self._play_consoles("drawing", bytes([code]), outcome, self._theirs)
+            self._play_consoles("drawing", codes[frame : frame + 1], outcome, self._theirs)
         shown = self._theirs[1]
         screens = np.stack([shown if over or len(codes) == 1 else before, shown])
         self._play_consoles("skipping", codes, (total, played, over), screens)
         return over
 
-    def play_randomly(self, frames: int, seed: int) -> None:
-        """Reset, and play `frames` frames, in whole steps, of random actions out of all 18.
+    def play_randomly(self, frames: int, seed: int, reset: bool = True) -> None:
+        """Play `frames` frames, in whole steps, of random actions out of all 18, after any reset.
 
         Play stops sooner if games are so short that the resets alone take about `frames` frames.
         """
-        rng, game_steps, action, until = random.Random(seed), 0, 0, self.frames + frames
+        rng, game_steps, until = random.Random(seed), 0, self.frames + frames
+        codes = np.zeros((FRAMES_PER_STEP, self._seats), np.uint8)
         most_resets = self.resets + frames // _RESET_FRAMES + 2
-        self.restart()
+        if reset:
+            self.restart()
         # In some modes a game is over as soon as it begins, and `self.frames` never grows. The
         # bound on resets ends the loop then.
         while self.frames < until and self.resets < most_resets:
-            if rng.random() < 0.5:
-                action = rng.choice(rng.choice([self.ale.minimal_actions, range(len(NAMES))]))
+            for seat in range(self._seats):
+                if rng.random() < 0.5:
+                    choices = rng.choice([self.ale.minimal_actions, range(len(NAMES))])
+                    codes[:, seat] = rng.choice(choices)
             game_steps += 1
-            if self.step(bytes([action]) * FRAMES_PER_STEP) or game_steps == _MAX_STEPS_PER_GAME:
+            over = self.step(codes if self._seats > 1 else codes.tobytes())
+            if over or game_steps == _MAX_STEPS_PER_GAME:
                 self.restart()
                 game_steps = 0
 
     def _play_consoles(
-        self, way: str, codes: bytes, outcome: tuple[Any, ...], screens: np.ndarray
+        self, way: str, codes: Any, outcome: tuple[Any, ...], screens: np.ndarray
     ) -> None:
         """Play `codes` on the consoles of one way, and compare with ALE's results."""
         for name, console in self.consoles.items():
@@ -109,7 +128,7 @@ class Comparison:
                 self._compare(
                     name,
                     console,
-                    NAMES[codes[-1]],
+                    " and ".join(NAMES[code] for code in bytes(codes[-1:])),
                     reward=(reward, outcome[0]),
                     frame_count=(frames, outcome[1]),
                     game_over=(over, outcome[2]),
@@ -123,6 +142,10 @@ class Comparison:
         pairs = {"RAM": (self._rams[0], self._rams[1]), **pairs}
         pairs["lives"] = console.lives(), self.ale.lives()
         pairs["frame_number"] = console.frame_number(), self.ale.frame_number()
+        if self._seats > 1:
+            pairs["list_of_seats_alive"] = tuple(
+                cast(MultiAgentEmulator, each).alive for each in (console, self.ale)
+            )
         for what, (ours, theirs) in pairs.items():
             if _comparable(ours) != _comparable(theirs):
                 at = tuple(np.argwhere(np.atleast_1d(ours != theirs))[0].tolist())

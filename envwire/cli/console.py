@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import importlib.util
 import multiprocessing
 import os
 import platform
@@ -14,19 +15,21 @@ import rich.progress
 import typer
 
 from envwire.atari import emulators
-from envwire.atari.games import roms
-from envwire.atari.games.game import game_named
+from envwire.atari.games import multi_agent, roms
 from envwire.atari.games.rom_file import Rom
 from envwire.native import disk_cache
 from envwire.native.settings import fallback_reason
 from envwire.protocol import checks
 from envwire.protocol.errors import Error, UsageError, suggest
-from envwire.system import host, machine
+from envwire.system import extras, host, machine
 
 T = TypeVar("T")
 Games = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[GAME]...", help="Names, or paths of ROMs. Default: all games."),
+    typer.Argument(
+        metavar="[GAME]...",
+        help="Names (pong; pong_v3 for two players) or paths of ROMs. Default: all games.",
+    ),
 ]
 Jobs = Annotated[int | None, typer.Option(help="Processes to use. Default: one for each core.")]
 
@@ -57,7 +60,12 @@ def verify(
 ) -> None:
     """Play envwire's console and ALE side by side, and report the first difference in each game."""
     chosen = _chosen_roms(games)
+    if not games and importlib.util.find_spec("multi_agent_ale_py") is None:
+        print(f"The games for several players are left out. {extras.remedy('pettingzoo')}")
+        chosen = [rom for rom in chosen if rom.name not in multi_agent.envs()]
     checks.integer("--frames", frames, 1, 10**9)
+    if (mode, difficulty) != (None, None):
+        chosen = _of_one_player(chosen)
     if trace:
         _check_can_trace()
     versions = (f"{name} {machine.version_of(name)}" for name in ("envwire", "ale-py", "llvmlite"))
@@ -75,13 +83,21 @@ def verify(
 
 
 def _chosen_roms(games: list[str] | None) -> list[Rom]:
-    """Return the ROMs that the arguments name, without duplicates; by default all games."""
+    """Return the ROMs that the arguments name, without duplicates; by default all games.
+
+    The ROM of a game for several players is named after its PettingZoo env.
+    """
     bundled, found = roms.bundled_roms(), {}
-    for given in ",".join(games or ()).split(",") if games else bundled:
+    known = [*bundled, *multi_agent.envs()]
+    for given in ",".join(games or ()).split(",") if games else known:
+        if (env := given.strip().casefold()) in multi_agent.envs():
+            if rom := emulators.load_multi_agent_rom(env, {}):
+                found[env] = rom._replace(name=env)
+            continue
         name, path = roms.game_name(given), checks.path("The ROM", given)
         if name is None and not (given.strip() and os.path.exists(path)):
             raise UsageError(
-                f"{given!r:.80} is neither a game nor a file.{suggest(given, bundled)} "
+                f"{given!r:.80} is neither a game nor a file.{suggest(given, known)} "
                 "`envwire games` lists the games."
             )
         rom = emulators.load_rom(bundled[name] if name else path)
@@ -109,9 +125,7 @@ def _map_in_processes(
     )
     pool = concurrent.futures.ProcessPoolExecutor(min(count, len(chosen)), context)
     try:
-        # `Game` objects compare by identity, so a pickled copy would not work. Each process looks
-        # the game up by the ROM's name instead.
-        results = pool.map(work, [rom._replace(game=None) for rom in chosen])
+        results = pool.map(work, chosen)
         with bar:
             yield from bar.track(results, len(chosen), description=label)
     except concurrent.futures.BrokenExecutor:
@@ -124,7 +138,8 @@ def _compile(rom: Rom) -> bool:
     """Translate a game, and return whether the result is now in the cache on disk."""
     from envwire.atari.console.translator import translation
 
-    game = game_named(rom.name)
+    game = rom.game
+    assert game is not None
     return translation.compiled(game, rom.image) == disk_cache.stored(translation.cache_name(game))
 
 
@@ -135,19 +150,28 @@ def _verify(
     from envwire.atari.console.translator import translation
     from envwire.atari.trace import explain
     from envwire.atari.verification import Comparison, DifferenceError
+    from envwire.workers.backends.multi_agent import building
 
-    game = game_named(rom.name)
-    rom = rom._replace(game=game)
-    comparison = Comparison(rom, mode, difficulty)
+    game, reference = rom.game, None
+    assert game is not None
+    if game.seats > 1:  # Such a game has one mode, and its emulator cannot be traced.
+        reference, trace = building.reference_emulator(rom.name, {}), False
+    comparison = Comparison(rom, mode, difficulty, reference)
     comparison.add("interpreter", None)
     comparison.add("translation", translation.compiled(game, rom.image))
     try:
         comparison.play_randomly(frames, seed)
     except DifferenceError as difference:
         listing = f"\n{explain(rom, mode, difficulty, frames, seed)}" if trace else ""
-        return False, f"{rom.name:20} {rom.md5}  DIFFERENT. {difference}{listing}"
+        return False, f"{rom.name:23} {rom.md5}  DIFFERENT. {difference}{listing}"
     played = f"{comparison.frames:,} frames and {comparison.resets:,} resets"
-    return True, f"{rom.name:20} {rom.md5}  equal in {played}"
+    return True, f"{rom.name:23} {rom.md5}  equal in {played}"
+
+
+def _of_one_player(chosen: list[Rom]) -> list[Rom]:
+    if not (kept := [rom for rom in chosen if rom.name not in multi_agent.envs()]):
+        raise UsageError("--mode and --difficulty are for games of one player. Leave them out.")
+    return kept
 
 
 def _check_can_trace() -> None:

@@ -34,6 +34,15 @@ def push(stacking: View, slot: Value, row: Value, oldest: Value) -> None:
 
 @subroutine
 def stack(stacking: View, slot: Value, oldest: Value, batch: Value, row: Value) -> None:
+    """Copy an env's history to its row of a batch, and to the rows of any further seats."""
+    _stack_row(stacking, slot, oldest, batch, row)
+    with loop(0, stacking.more_rows) as seat:
+        other = row + stacking.row_offsets[slot * stacking.more_rows + seat]
+        with when(in_range(other, 0, stacking.batch_rows)):
+            _stack_row(stacking, slot, oldest, batch, other)
+
+
+def _stack_row(stacking: View, slot: Value, oldest: Value, batch: Value, row: Value) -> None:
     """Copy an env's history to a row of a batch, beginning with frame `oldest`."""
     with loop(0, stacking.leaf_count) as index:
         leaf = stacking.leaves[index]

@@ -7,7 +7,7 @@ The history is a circular buffer of an env's latest frames. Only Atari envs keep
 from __future__ import annotations
 
 import ctypes
-from ctypes import POINTER, c_int64, c_void_p
+from ctypes import POINTER, c_int32, c_int64, c_void_p
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from envwire.protocol import messages as m
 from envwire.protocol.errors import UsageError
 from envwire.protocol.rows import observation_bytes
 
-MAX_DEPTH = 64
+MAX_DEPTH, MAX_ROWS = 64, 1 << 16
 
 
 class Leaf(ctypes.Structure):
@@ -37,6 +37,8 @@ class Stacking(ctypes.Structure):
         ("history", c_void_p),
         ("ring", c_void_p),
         *((name, c_int64) for name in ("batch_bytes", "batches", "batch_rows")),
+        ("row_offsets", POINTER(c_int32)),
+        ("more_rows", c_int64),  # The number of `row_offsets` for each env.
     )
 
 
@@ -51,7 +53,7 @@ def stacking_for(
     frames = observation_bytes(row)
     depth = checks.integer("depth", plan.depth, 1, MAX_DEPTH)
     slots = checks.integer("first_slot", plan.first_slot, 0, limits.MAX_ENVS_PER_POOL) + envs
-    checks.integer("batch_rows", plan.batch_rows, 1, limits.MAX_ENVS_PER_POOL)
+    checks.integer("batch_rows", plan.batch_rows, 1, MAX_ROWS)
     if len(ring):  # A client that has no room for a ring stacks only the history.
         checks.integer("batch_bytes", plan.batch_bytes, 1, len(ring))
     if not len(frames) == len(plan.in_history) == len(plan.in_batch):
@@ -67,5 +69,10 @@ def stacking_for(
         *(leaves, len(leaves), depth, plan.zero_padded, history.ctypes.data, ring.ctypes.data),
         *(plan.batch_bytes, len(ring) // plan.batch_bytes, plan.batch_rows),
     )
+    if (offsets := plan.row_offsets) is not None:
+        if offsets.dtype != np.int32 or offsets.ndim != 2 or len(offsets) < slots:
+            raise UsageError(f"row_offsets must be int32, with a row for each of {slots} envs.")
+        stacking.row_offsets = (c_int32 * offsets.size)(*offsets.ravel().tolist())
+        stacking.more_rows = offsets.shape[1]
     vars(stacking)["keeps_mapped"] = history, ring
     return stacking

@@ -24,11 +24,13 @@ def preload(game: str) -> None:
 
 def build(name: str, options: dict[str, Any], request: Open) -> AtariBackend:
     """Return a game's back end. `name` is a bundled game, or the path of a ROM."""
-    checks.keywords("An Atari game", options, ("mode", "difficulty"))
-    chosen = {k: checks.integer(k, v, 0, 255) for k, v in options.items() if v is not None}
+    checks.keywords("An Atari game", options, ("mode", "difficulty", "game"))
+    given = {key: value for key, value in options.items() if value is not None}
+    game = str(given.pop("game")) if "game" in given else None
+    chosen = {key: checks.integer(key, value, 0, 255) for key, value in given.items()}
     kind = checks.choice("emulator", request.emulator or EMULATORS[0], EMULATORS)
     path = roms.bundled_roms().get(name, Path(name))
-    rom = emulators.load_rom(path)
+    rom = emulators.load_rom(path, game)
     emulator = emulators.open_emulator(rom, kind, **chosen)
     if kind == "console" and emulators.has_console():
         from envwire.atari.console.emulator import ConsoleEmulator

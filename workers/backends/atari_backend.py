@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import itertools
 import struct
 import zlib
 from typing import Any
@@ -25,6 +26,10 @@ from envwire.workers.backends.formats import AtariFormat
 
 # The header of a state: frame number, game over, last action. The emulator's bytes follow.
 STATE_HEADER = struct.Struct("<q?B")
+# While RAM is held, this comes between the two: the version 3, a count, and then that many pairs of
+# an address and a value. It cannot be mistaken for an emulator's bytes, which begin with 1 or 2.
+_HELD_RAM = struct.Struct("<HB")
+_HELD_RAM_VERSION = 3
 
 
 class AtariBackend(Backend):
@@ -47,6 +52,7 @@ class AtariBackend(Backend):
         self._request = request
         self._episode = Episode(frame_cap=request.max_episode_frames or 2**62)
         self._conventions = set(request.conventions or ())
+        self._held: dict[int, int] = {}
 
     @property
     def running(self) -> bool:
@@ -89,6 +95,7 @@ class AtariBackend(Backend):
             self._restart(fresh)
         codes = b"" if request.prologue is None else request.prologue[position].tobytes()
         codes = codes.rstrip(PADDING)
+        self._list_frames(codes)
         pool = request.pool_prologue is not None and request.pool_prologue[position]
         reward, ended, pooled = 0.0, False, False
         while codes:
@@ -120,6 +127,7 @@ class AtariBackend(Backend):
             reward, played, self._episode.over = self._play(action)
         self._episode.frame += played
         self._episode.action = action[played - 1]
+        self._list_frames(action[:played])
         capped = played >= left
         if capped or m.UNPOOLED in self._conventions:
             self._show_unpooled()
@@ -155,7 +163,35 @@ class AtariBackend(Backend):
 
     def clone(self) -> bytes:
         head = STATE_HEADER.pack(self._episode.frame, self._episode.over, self._episode.action)
+        if self._held:
+            head += _HELD_RAM.pack(_HELD_RAM_VERSION, len(self._held))
+            head += bytes(itertools.chain(*self._held.items()))
         return head + self._game.clone()
+
+    def get_ram(self) -> np.ndarray:
+        self._game.ram(ram := np.empty(RAM_BYTES, np.uint8))
+        return ram
+
+    def set_ram(self, values: dict[int, int], hold: bool) -> None:
+        if hold:
+            self._game.hold_ram(values)
+            self._held = dict(sorted(values.items()))
+        else:
+            self._game.set_ram(values)
+            self._write_ram()
+
+    def _write_ram(self) -> None:
+        """Bring the row's checksum and its copies of the RAM up to date."""
+        ram = self.get_ram()
+        self._row["check"][()] = zlib.crc32(ram.data, self._episode.frame & 0xFFFFFFFF)
+        for name in ("ram", *["obs0"] * (self._request.observe == "ram")):
+            if name in self._row:
+                self._row[name][:] = ram
+
+    def _list_frames(self, codes: bytes) -> None:
+        """Write the action codes of the frames played, if the row has a place for them."""
+        if (listed := self._row.get("frame_actions")) is not None:
+            listed.data[:] = codes.ljust(len(listed), PADDING)[: len(listed)]
 
     def restore(self, state: bytes, seed: int | None) -> None:
         self._load(state)
@@ -166,7 +202,11 @@ class AtariBackend(Backend):
         """Restore a state without updating the row."""
         if len(state) < STATE_HEADER.size or not 0 <= STATE_HEADER.unpack_from(state)[0] < 2**62:
             raise SnapshotError("This is no state of an Atari env. Use what CloneState returned.")
-        self._game.restore(state[STATE_HEADER.size :])
+        held, rest = _split_held_ram(state[STATE_HEADER.size :])
+        self._game.restore(rest)
+        if held or self._held:
+            self.set_ram(held, hold=True)
+        self._list_frames(b"")
         self._episode.frame, self._episode.over, self._episode.action = STATE_HEADER.unpack_from(
             state
         )
@@ -206,3 +246,14 @@ class AtariBackend(Backend):
                 row["ram"][:] = self._ram
             if "screen" in row:
                 game.rgb_palette.take(self._screens[1], axis=0, out=row["screen"], mode="clip")
+
+
+def _split_held_ram(stored: bytes) -> tuple[dict[int, int], bytes]:
+    """Return the RAM that a state holds, and the emulator's bytes."""
+    if len(stored) < _HELD_RAM.size or _HELD_RAM.unpack_from(stored)[0] != _HELD_RAM_VERSION:
+        return {}, stored
+    end = _HELD_RAM.size + 2 * _HELD_RAM.unpack_from(stored)[1]
+    pairs = stored[_HELD_RAM.size : end]
+    if len(stored) < end or max(pairs[::2], default=0) >= RAM_BYTES:
+        raise SnapshotError("The state's held RAM is damaged. Use what CloneState returned.")
+    return dict(zip(pairs[::2], pairs[1::2], strict=True)), stored[end:]

@@ -218,6 +218,14 @@ class Backend(abc.ABC):
         """Return an attribute, or its result if it is a method."""
         raise self._no_attributes()
 
+    def get_ram(self) -> np.ndarray:
+        """Return a copy of an Atari game's RAM."""
+        raise NotImplementedError
+
+    def set_ram(self, values: dict[int, int], hold: bool) -> None:
+        """Write bytes of an Atari game's RAM now, or with `hold` before each frame from now on."""
+        raise NotImplementedError
+
     def set_attr(self, name: str, value: Any) -> None:
         raise self._no_attributes()
 

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from envwire.atari.console import core
+from envwire.atari.console import core, palettes
 from envwire.atari.console.board import Env, Episode, StateCopies, Steps
-from envwire.atari.console.emulator import ConsoleEmulator
+from envwire.atari.console.emulator import ConsoleEmulator, MultiAgentConsole
+from envwire.atari.console.states import rng
 from envwire.atari.console.translator.background import translator_of
 from envwire.atari.pixels.layout import attach
 from envwire.atari.pixels.reducer import plan_for
@@ -35,28 +36,33 @@ class CompiledConsoleBackend(AtariBackend):
         env.digest[:] = struct.unpack("<2q", bytes.fromhex(driver.game.md5))
         env.stops_at_life = m.STOP_AT_LIFE in self._conventions
         driver.console.unpooled = m.UNPOOLED in self._conventions
+        env.max_resets = rng.max_resets(driver.game)
         self._address = ctypes.addressof(env)
         self._observed = request.observe != "ram"
         if request.observe == "screens":
             env.screen_bytes = emulator.screen_shape[0] * emulator.screen_shape[1]
         elif request.observe == "reduced":
-            palettes = emulator.rgb_palette, emulator.gray_palette
-            plan = plan_for(reduction_of(request), emulator.screen_shape, *palettes)
+            colors = emulator.rgb_palette, emulator.gray_palette
+            plan = plan_for(reduction_of(request), emulator.screen_shape, *colors)
             self._reduced = attach(driver.console.canvas, plan)
             env.frame_bytes = self._reduced.nbytes
 
     def bind(self, rows: Rows, index: int) -> None:
         env, self._row = self._env, rows.of(index)
         self._raw = rows.raw[index]
-        env.status = self._raw.ctypes.data_as(ctypes.POINTER(AtariRowHeader))
+        env.status = self._raw[8 * (self._driver.game.seats - 1) :].ctypes.data_as(
+            ctypes.POINTER(AtariRowHeader)
+        )
         observation = self._row["obs0"].ctypes.data
         env.observation = observation if self._observed else None
         env.rams[0] = None if self._observed else observation
         env.rams[1] = self._row["ram"].ctypes.data if "ram" in self._row else None
         if "screen" in self._row:
             env.rgb_screen = self._row["screen"].ctypes.data
-            padded = np.pad(self._game.rgb_palette, ((0, 0), (0, 1)))
+            padded = palettes.padded(self._game.rgb_palette)
             env.rgb_palette = (ctypes.c_uint32 * len(padded)).from_buffer_copy(padded.data)
+        if (frames := self._row.get("frame_actions")) is not None:
+            env.frame_actions, env.frame_action_count = frames.ctypes.data, len(frames)
         if "strength" in self._row:
             env.strength = self._row["strength"].ctypes.data_as(ctypes.POINTER(ctypes.c_float))
 
@@ -78,7 +84,7 @@ class CompiledConsoleBackend(AtariBackend):
 
     def restore_without_observation(self, state: bytes, seed: int | None) -> None:
         self._load(state)
-        core.report(self._address, 0, self._episode.over, False)
+        self._write(0, self._episode.over, False, core.report)
 
     def _play(self, codes: bytes) -> tuple[float, int, bool]:
         return self._driver.play(codes, self._observed)
@@ -87,8 +93,34 @@ class CompiledConsoleBackend(AtariBackend):
         if self._observed:
             self._driver.show()
 
-    def _write(self, reward: float, terminated: bool, truncated: bool) -> None:
-        core.publish(self._address, int(reward), terminated, truncated)
+    def _write(
+        self,
+        reward: Any,
+        terminated: bool,
+        truncated: bool,
+        write: Callable[..., int] = core.publish,
+    ) -> None:
+        seats, all_seats = self._driver.game.seats, self._driver.board.all_seats
+        self._driver.console.rewards[:seats] = np.full(seats, reward, np.int64).tolist()
+        write(self._address, terminated * all_seats, truncated * all_seats)
+
+
+class MultiAgentConsoleBackend(CompiledConsoleBackend):
+    """A game with several players on the console. It gives the rows of `MultiAgentAtariBackend`."""
+
+    def __init__(self, emulator: MultiAgentConsole, name: str, request: Open) -> None:
+        super().__init__(emulator, name, emulator.identity, request)
+        self.description.metadata["turn_based"] = False
+        self.seat_names = emulator.seat_names
+
+    def step(self, action: Any) -> None:
+        self._driver.console.seat_stride = frames = action.shape[1]
+        core.step(self._address, action.tobytes(), frames)
+
+    def _play(self, codes: bytes) -> tuple[Any, int, bool]:
+        seats = self._driver.game.seats
+        _, played, over = super()._play(codes * seats)
+        return np.array(self._driver.console.rewards[:seats]), played, over
 
 
 class _BatchedConsoles(BatchedBackend):
@@ -117,7 +149,7 @@ class _BatchedConsoles(BatchedBackend):
     def step_job(self, actions: list[np.ndarray]) -> Job:
         codes, *strengths = actions
         steps = Steps(self._envs, codes.ctypes.data)
-        steps.code_stride, steps.width = codes.strides[0], codes.shape[1]
+        steps.code_stride, steps.width = codes.strides[0], codes.shape[-1]
         for each in strengths:
             steps.strengths, steps.strength_stride = each.ctypes.data, each.strides[0]
         return _job(core.step_job, steps)

@@ -6,6 +6,7 @@ import dataclasses
 import struct
 import zlib
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -117,6 +118,11 @@ class _MockGame:
 
     def frame_number(self) -> int:
         return self._frames
+
+    def set_ram(self, values: Mapping[int, int]) -> None:
+        raise UsageError("The mock's RAM follows from its script, and cannot be set.")
+
+    hold_ram = set_ram
 
     def lives(self) -> int:
         return self._lives[min(self.steps, len(self._lives) - 1)]

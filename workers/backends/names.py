@@ -18,6 +18,7 @@ MOCK_SCRIPT = ("episode_length", "rewards", "lives", "frames", "num_actions", "e
 MOCK_FAULT_OPTIONS = ("raise_at", "hang_at", "crash_at", "garbage_at", "fault_envs", "faults")
 MOCK_OPTIONS = MOCK_SCRIPT + MOCK_FAULT_OPTIONS
 WEISS = "weiss-sim"
+_ATARI_ENTRY_POINTS = ("ale_py", "envwire.compat.ale")
 
 
 def resolve(name: str | os.PathLike[str]) -> EnvSpec:
@@ -34,7 +35,7 @@ def resolve(name: str | os.PathLike[str]) -> EnvSpec:
     # A user's registered "Tetris-v0" wins over the Atari game of that name. If gymnasium has not
     # been imported, nothing can be registered.
     registered = getattr(sys.modules.get("gymnasium"), "registry", {}).get(text.strip())
-    if registered is not None and "ale_py" not in str(registered.entry_point):
+    if registered is not None and not str(registered.entry_point).startswith(_ATARI_ENTRY_POINTS):
         return EnvSpec(kind="gym", name=registered.id)
     if spec := multi_agent_names.unmistakable_game(text):
         return spec

@@ -1,72 +1,58 @@
-"""Runs PettingZoo's multi-agent Atari games, on the ROMs that ale-py ships.
+"""Runs a multi-agent Atari game on PettingZoo's own build of ALE, the console's reference.
 
-ale-py has no second player, so these games run on PettingZoo's own build of ALE. PettingZoo's env
-chooses the ROM and the mode. This module then steps that ALE directly, by PettingZoo's rules, which
-avoids PettingZoo's RGB copy of every frame.
+ale-py has no second player. PettingZoo's env chooses the ROM and the mode. This module then steps
+its ALE directly, by PettingZoo's rules, which avoids PettingZoo's RGB copy of every frame.
 """
 
 from __future__ import annotations
 
 import ctypes
-import hashlib
-import re
-import struct
 import sys
-import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from envwire.atari.ale.state_check import StateCheck
-from envwire.atari.games import roms
-from envwire.protocol.errors import SnapshotError, UsageTypeError
+from envwire.atari.console.machine import Machine
+from envwire.atari.console.states import format2, multi_agent1, rng
+from envwire.atari.console.states.state import counters_of, format_of, set_counters
+from envwire.atari.games import multi_agent, roms
+from envwire.atari.games.game import Game
+from envwire.atari.games.rom_file import read_rom
 from envwire.protocol.rows import RAM_BYTES
 
-_FORMAT = 1
-_HEADER = struct.Struct("<H8sI")  # The format, a hash of the game and mode, a CRC of the rest.
-_RESERVED_OPTIONS = {"obs_type", "seed", "full_action_space", "max_cycles", "render_mode"}
 _GRAY = (0.2989, 0.587, 0.114)  # The weights of red, green and blue in a gray.
-# Matches a serialized state of PettingZoo's ALE. The groups are: four paddles and two frame
-# numbers; the mode and difficulty; the size of the rest; ALE's `System` (the bus) up to its cycle
-# count; the chips; the length of the random generator's text; that text; the game's own counters.
-_STATE = re.compile(
-    rb"(?s)(.{24})(.{8})(.{4})(.{40}\x06\0\0\0System.{4})(.*?)(..\0\0)"
-    rb"((?:\d{1,10} ){624}\d{1,3})(.*)"
-)
-_NO_GENERATOR = struct.pack("<3I", 0xBAD1BAD2, 0, 0)  # How ale-py ends a state with no generator.
 
 
 def pettingzoo_options(options: dict[str, Any]) -> dict[str, Any]:
     """Return the keywords for PettingZoo's env: the user's `options`, and those that we set."""
-    for name in _RESERVED_OPTIONS & options.keys():
-        raise UsageTypeError(f"{name} is not for the game to decide. Use the pool's own settings.")
-    folder = next(iter(roms.bundled_roms().values())).parent
     # As in one-player games, the pool's seed affects sticky actions and no-ops, never the emulator.
-    # So ALE's seed is fixed. It is 1, because 0 would seed from the time of day.
-    return {"auto_rom_install_path": str(folder), "seed": 1, "obs_type": "ram"} | options
+    fixed = {"seed": rng.SHARED_SEED, "obs_type": "ram"}
+    return {"auto_rom_install_path": str(roms.bundled_folder())} | fixed | options
 
 
-class MultiAgentEmulator:
-    """An `Emulator` for a game with several players. A seat is one player's place in the game.
+class PettingZooAle:
+    """An `emulators.MultiAgentEmulator` on the ALE of a PettingZoo env.
 
-    A state consists of a header, a flag for each seat that is still alive, the RAM, the screen and
-    ALE's own state. The RAM and the screen are stored because, after a restore, ALE would go on
-    returning the RAM and the screen that it had before the restore.
+    It writes states in the format of `multi_agent1`. Those hold the RAM and the screen because,
+    after a restore, ALE would go on returning the ones that it had before. If `game` describes the
+    env, it also reads the console's states.
     """
 
     kind = "ale"
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Any, game: Game | None) -> None:
+        self._game, self._held = game, dict[int, int]()
         self._ale = ale = env.ale
         self._library = library = sys.modules[type(ale).__module__].ale_lib
         self.seat_names = [str(agent) for agent in env.possible_agents]
         width, height = ale.getScreenDims()
         self.screen_shape = (height, width)
         self.minimal_actions = tuple(ale.getMinimalActionSet().tolist())
-        rom = hashlib.md5(Path(env.rom_path).read_bytes(), usedforsecurity=False).hexdigest()
-        self.identity = f"rom:{rom}:mode {env.mode}:{len(self.seat_names)} seats"
-        self._identity_hash = hashlib.sha256(self.identity.encode()).digest()[:8]
+        md5 = read_rom(Path(env.rom_path)).md5
+        self.identity = multi_agent.identity(md5, env.mode, len(self.seat_names))
 
         # A PAL game's screen has 250 rows or more. In both the PAL and the NTSC palette, each odd
         # entry is the gray version of the even entry before it.
@@ -84,7 +70,7 @@ class MultiAgentEmulator:
         self._codes, self._rewards = np.zeros((2, seats), np.intc)
         self._lives = np.zeros(max(seats, len(ale.allLives())), np.intc)
         self._env, self._first_state = env, env.clone_full_state()
-        self._check = StateCheck(_in_ale_py_layout(self._first_state.tobytes()))
+        self._check = StateCheck(multi_agent1.split(self._first_state.tobytes()).common)
 
     def restart(self, fresh: bool) -> None:
         if fresh:
@@ -94,16 +80,12 @@ class MultiAgentEmulator:
         self._refresh()
 
     def play(self, codes: Any, screens: np.ndarray, strength: float = 1.0) -> tuple[Any, int, bool]:
-        """Play as `Emulator.play` does, but return one reward per seat.
-
-        `codes` is an array of shape (frames, seats), or bytes to give all seats the same actions.
-        `strength` is ignored.
-        """
         library, ale, alive = self._library, self._ale.obj, self.alive
         chosen, rewards, lives = (a.ctypes.data for a in (self._codes, self._rewards, self._lives))
         total, frames = np.zeros(len(alive)), 0
         for code in codes:
             np.multiply(code, alive, out=self._codes)  # A seat that is not alive plays NOOP.
+            self.set_ram(self._held)
             library.actMulti(ale, chosen, rewards)
             total += self._rewards * alive
             frames += 1
@@ -129,6 +111,14 @@ class MultiAgentEmulator:
     def ram(self, out: np.ndarray) -> None:
         out[:] = self._ram
 
+    def set_ram(self, values: Mapping[int, int]) -> None:
+        for address, value in values.items():
+            self._ale.setRAM(address, value)
+            self._ram[address] = value
+
+    def hold_ram(self, values: Mapping[int, int]) -> None:
+        self._held = dict(values)
+
     def lives(self) -> int:
         return int(self._ale.lives())
 
@@ -137,36 +127,47 @@ class MultiAgentEmulator:
 
     def clone(self) -> bytes:
         body: bytes = self._visible.tobytes() + self._env.clone_full_state().tobytes()
-        return _HEADER.pack(_FORMAT, self._identity_hash, zlib.crc32(body)) + body
+        return multi_agent1.with_header(self.identity, body)
 
     def restore(self, state: bytes) -> None:
-        body = np.frombuffer(state[_HEADER.size :], np.uint8).copy()
-        shown, saved = np.split(body, [len(self._visible)])
-        if not (
-            state.startswith(_HEADER.pack(_FORMAT, self._identity_hash, zlib.crc32(body.data)))
-            and saved[24:32].tobytes() == self._first_state[24:32].tobytes()  # Mode and difficulty.
-            and self._check.passes(_in_ale_py_layout(saved.tobytes()))
-        ):
-            raise SnapshotError("This is no state of this game. Use what CloneState returned.")
+        if self._game is not None and not multi_agent1.is_this_format(state):
+            return self._restore_from_console(self._game, state)
+        body = multi_agent1.body_of(self.identity, state)
+        self._env.restore_full_state(self._checked(body[len(self._visible) :]))
+        self._visible[:] = np.frombuffer(body, np.uint8, len(self._visible))
+        self.alive[:] = self._visible[: len(self.alive)] != 0
+        return None
+
+    def _checked(self, saved: bytes) -> np.ndarray:
+        """Return a state of ALE as PettingZoo takes it, if it is safe and has this env's mode."""
+        same_mode = saved[24:32] == self._first_state[24:32].tobytes()  # And the same difficulty.
+        if not (same_mode and self._check.passes(multi_agent1.split(saved).common)):
+            raise multi_agent1.refusal()
+        return np.frombuffer(saved, np.uint8).copy()
+
+    def _restore_from_console(self, game: Game, state: bytes) -> None:
+        """Restore format 2, which stores each screen as the state from which to replay its frame.
+
+        The older frame is replayed first. That also sets the object masks, which ALE cannot load.
+        """
+        format_of(game, state)
+        machine, screens, rng_state = format2.read(game, state)
+        twister = rng.packed(rng_state.shared_at(machine.frames, game.seats).shared_twister())
+
+        def for_replay(start: Machine) -> np.ndarray:
+            set_counters(start, game.rules, counters_of(start, game.rules) | {"over": 0})
+            return self._checked(multi_agent1.for_ale(game, start, twister))
+
+        replays = [(for_replay(s.frame_start), s.action) for s in screens if s.frame_start]
+        saved = self._checked(multi_agent1.for_ale(game, machine, twister))
+        for start, action in reversed(replays):
+            self._env.restore_full_state(start)
+            self._ale.act(np.array([*action.to_bytes(game.seats, "little")], np.intc))
+        self._refresh()
         self._env.restore_full_state(saved)
-        self._visible[:] = shown
-        self.alive[:] = shown[: len(self.alive)] != 0
-
-
-def _in_ale_py_layout(state: bytes) -> bytes:
-    """Rearrange a state into ale-py's layout, which `StateCheck` reads.
-
-    Return empty bytes, which fail the check, if the state's lengths or its generator are invalid.
-    """
-    if not (parsed := _STATE.fullmatch(state)):
-        return b""
-    counts, mode, size, system, chips, text_size, text, game = parsed.groups()
-    numbers = [int(word) for word in text.split()]
-    if not (
-        int.from_bytes(size, "little") == parsed.end() - parsed.end(3) - 8
-        and int.from_bytes(text_size, "little") == len(text)
-        and max(numbers) < 2**32
-        and numbers[-1] < len(numbers)
-    ):
-        return b""
-    return b"".join((counts[8:], mode, bytes(4), system, bytes(4), chips, game, _NO_GENERATOR))
+        tail, covered = screens[0].tail, screens[0].covered
+        self._screen.reshape(-1)[covered:] = bytearray(
+            tail.ljust(self._screen.size - covered, b"\0")
+        )
+        self._ram[:] = machine.memory[:RAM_BYTES]
+        self.alive[:] = [not machine.seats_out >> 8 * seat & 1 for seat in range(game.seats)]

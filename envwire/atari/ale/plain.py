@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import ale_py
 import numpy as np
 from ale_py import ALEInterface, LoggerMode
@@ -29,6 +31,7 @@ class PlainAle:
     def __init__(self, rom: Rom, mode: int | None = None, difficulty: int | None = None) -> None:
         ALEInterface.setLoggerMode(LoggerMode.Error)
         self.rom, self._choices = rom, (mode, difficulty)
+        self._held: Mapping[int, int] = {}
         self.ale = ale = ALEInterface()
         ale.setFloat("repeat_action_probability", 0.0)
         ale.setInt("max_num_frames_per_episode", 0)
@@ -57,6 +60,7 @@ class PlainAle:
         for code in codes:
             if over:
                 break
+            self.set_ram(self._held)
             reward += act(code, strength)
             over = game_over()
             frames += 1
@@ -73,6 +77,13 @@ class PlainAle:
     def ram(self, out: np.ndarray) -> None:
         self.ale.getRAM(out)
 
+    def set_ram(self, values: Mapping[int, int]) -> None:
+        for address, value in values.items():
+            self.ale.setRAM(address, value)
+
+    def hold_ram(self, values: Mapping[int, int]) -> None:
+        self._held = values
+
     def lives(self) -> int:
         return self.ale.lives()
 
@@ -87,8 +98,7 @@ class PlainAle:
 
     def _load_rom(self) -> None:
         ale, name, (mode, difficulty) = self.ale, self.rom.name, self._choices
-        with host.path_to(self.rom.image) as path:
-            ale.loadROM(path)
+        palettes.load_as(ale, self.rom.image, name)
         if mode is not None:
             ale.setMode(checked_choice(name, "mode", mode, ale.getAvailableModes()))
         if difficulty is not None:
@@ -96,6 +106,11 @@ class PlainAle:
             ale.setDifficulty(checked_choice(name, "difficulty", difficulty, offered))
 
     def _no_snapshots(self) -> UsageError:
+        if self.rom.game is None:
+            return UsageError(
+                f"Only ALE can play this ROM of {self.rom.name}, and its own states do not restore "
+                "exactly. For snapshots, use the ROM that ale-py ships, or a patch of that."
+            )
         return UsageError(
             f"{self.rom.name} runs on ale-py {ale_py.__version__}, whose own states do not restore "
             f"exactly. Use envwire's console, or for emulator='ale' install "

@@ -1,7 +1,7 @@
 """Validates a serialized ALE state of a multi-agent game, before ALE parses it.
 
 ALE trusts every length and index in a state, so a forged state could corrupt its memory.
-`games.toml` does not describe the multi-agent games, so their layout is learned from a sample:
+The ROM may be one that `games.toml` lacks, so the layout is learned from a sample:
 without the random generator, all states of one ROM have the same layout. A state passes if it has
 that layout, and each chip's numbers are within the ranges in `ale_fields`.
 """

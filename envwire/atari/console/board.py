@@ -20,18 +20,26 @@ from ctypes import (
     c_void_p,
 )
 
-from envwire.atari.console.machine import LINE_CLOCKS, LINE_CYCLES, MAX_LINES, SCREEN_BYTES, Machine
+from envwire.atari.console.machine import (
+    LINE_CLOCKS,
+    LINE_CYCLES,
+    MAX_LINES,
+    MAX_SEATS,
+    RAM_BYTES,
+    SCREEN_BYTES,
+    Machine,
+    stored_bytes,
+)
 from envwire.atari.games import actions
+from envwire.atari.games.cartridges import BANK_BYTES
 from envwire.atari.games.game import Game
 from envwire.atari.pixels.layout import Canvas
 from envwire.protocol.rows import AtariRowHeader
 
-# The sizes of the largest ROM, of a bank (which fills the cartridge's address space), and of a
-# slice (the unit in which the ROM is mapped into that space).
-ROM_BYTES, BANK_BYTES, SLICE_BYTES = 0x4000, 0x1000, 0x400
+ROM_BYTES = 0x4000  # The size of the largest ROM.
 SELECT = actions.RESET + 1  # An action code that ALE lacks: hold only the Select switch.
 ACTIONS = 64  # The size of the tables that action codes index.
-# The states of an analog input that is not connected to paddle 0 or 1: unconnected, or grounded.
+# The states of an analog input that is not connected to a paddle: unconnected, or grounded.
 OPEN, GROUNDED = -1, -2
 MAX_RULE_STEPS = 512
 # No program can change more colors within one line's pixels: BRK writes fastest, 3 registers in 7
@@ -40,18 +48,10 @@ MAX_PALETTE_CHANGES = 24
 
 PADDLE_TURN = 23_000  # The change in a paddle's resistance per frame of LEFT or RIGHT.
 _STICK_BITS = {"UP": 1, "DOWN": 2, "LEFT": 4, "RIGHT": 8}
-# A hotspot is an address that switches banks when accessed. This maps the standard name of each
-# cartridge type to its hotspots, as offsets into the cartridge's 4 KB. In a name, "SC" (Superchip)
-# means 128 bytes of extra RAM.
-_HOTSPOTS = {
-    **dict.fromkeys(("F8", "F8SC", "DPC"), range(0xFF8, 0xFFA)),
-    **dict.fromkeys(("F6", "F6SC"), range(0xFF6, 0xFFA)),
-    "E0": range(0xFE0, 0xFF8),
-}
 
 
 class Controls(Structure):
-    """The state of the controllers and switches under one action. A pressed input reads as 0."""
+    """The controllers and switches under one seat's action. A pressed input reads as 0."""
 
     _fields_ = (
         ("turn", c_int32),  # The change in the resistance of the player's paddle.
@@ -74,15 +74,15 @@ class Board(Structure):
         ("rom", c_uint8 * ROM_BYTES),
         ("translation", c_void_p),  # The ROM's translated code, or null while there is none.
         ("compiled_rules", c_void_p),  # The same for `rules`.
-        # The cartridge's addresses in this range are plain ROM: reading them has no side effect.
+        # These eight fields come from the game's `Cartridge`.
         ("plain_from", c_int32),
         ("plain_to", c_int32),
         ("first_hotspot", c_int32),
         ("hotspots", c_int32),  # The number of hotspots.
-        ("bank_bit", c_int32),  # An FE cartridge shows bank 1 where this address bit is clear.
-        ("sliced", c_uint8),  # Whether a hotspot maps in one 1 KB slice (E0), not a whole bank.
-        ("has_ram", c_uint8),  # Whether the cartridge has RAM of its own.
-        ("has_dpc", c_uint8),  # Whether it has the extra chip of `chips.dpc`.
+        ("bank_bit", c_int32),
+        ("sliced", c_uint8),
+        ("has_ram", c_uint8),
+        ("has_dpc", c_uint8),
         ("pal", c_uint8),
         ("hmove_blanks", c_uint8),  # Whether a write to HMOVE can black out the start of a line.
         ("top", c_int32),  # The color clocks at which the visible screen begins and ends.
@@ -91,7 +91,10 @@ class Board(Structure):
         ("cutoff", c_int32),  # From this cycle on, any write to the TIA ends the frame.
         ("paddle_max", c_int32),
         ("analog_inputs", c_int8 * 4),  # INPT0 to INPT3: a paddle's number, OPEN or GROUNDED.
-        ("controls", Controls * ACTIONS),
+        ("seats", c_int32),
+        ("all_seats", c_uint32),  # A byte of 1 for each seat, as in `Machine.seats_out`.
+        ("machine_bytes", c_int32),  # See `machine.stored_bytes`.
+        ("controls", Controls * ACTIONS * MAX_SEATS),  # By seat, then action code.
         ("played_as", c_uint8 * ACTIONS),  # `Game.played_as` for each of the agent's action codes.
         ("rule_count", c_int32),
         ("rules", RuleStep * MAX_RULE_STEPS),
@@ -131,7 +134,7 @@ class FrameBuffer(Structure):
 
     _fields_ = (
         ("frame_start", Machine),
-        ("action", c_uint32),
+        ("action", c_uint32),  # A byte for each seat.
         ("covered", c_uint32),
         ("stale", c_uint32),
         ("pixels", c_void_p),  # The address of a `Picture`, which begins with its pixels.
@@ -188,13 +191,17 @@ class Console(Structure):
         ("canvas", Canvas),  # The two observed screens, as the input of `atari.pixels`.
         # The parts of the `RngState` that compiled code needs.
         ("resets", c_uint64),
-        ("has_env_rng", c_bool),
+        ("rng_frames", c_int32),
+        ("has_twister", c_bool),
         # Settings of `frames.play`.
         ("unpooled", c_bool),  # Observe only the last frame, with no max-pooling.
         ("stop_below", c_int64),  # Stop early if 0 < lives < this number.
         ("strengths", POINTER(c_float)),  # Each frame's share of a paddle's full turn, or null.
+        ("seat_stride", c_int64),  # The distance from one seat's action codes to the next seat's.
+        ("held_count", c_int64),  # The number of bytes of RAM that are set before each frame.
+        *((name, c_uint8 * RAM_BYTES) for name in ("held_addresses", "held_values")),
         # Results of `frames.play`.
-        ("reward", c_int64),
+        ("rewards", c_int64 * MAX_SEATS),
         ("played", c_int64),  # The number of frames.
         # Null, or the profile that the interpreter records: see `interpreter.VISITS_SHAPE`.
         ("visits", POINTER(c_uint32)),
@@ -220,6 +227,8 @@ class Env(Structure):
     _fields_ = (
         ("console", POINTER(Console)),
         ("episode", POINTER(Episode)),
+        # With several seats, this begins at the last seat's reward, and each flag has a byte for
+        # each seat. The row's `alive` and `acting` follow it.
         ("status", POINTER(AtariRowHeader)),
         ("rams", c_void_p * 2),  # Up to two places that get a copy of the RAM; null if unused.
         ("observation", c_void_p),  # Where the pixels go, or null.
@@ -229,7 +238,10 @@ class Env(Structure):
         ("rgb_screen", c_void_p),  # Where the last screen goes in RGB, or null.
         ("rgb_palette", POINTER(c_uint32)),  # The bytes of each color, padded to four.
         ("strength", POINTER(c_float)),  # Where a continuous action's strength goes, or null.
+        ("frame_actions", c_void_p),  # Where the codes of the frames played go, or null.
+        ("frame_action_count", c_int64),  # The room there.
         ("digest", c_int64 * 2),  # The ROM's MD5.
+        ("max_resets", c_int64),  # `rng.max_resets` of the game.
         ("stops_at_life", c_bool),  # Whether a step ends early when a life is lost.
     )
 
@@ -238,8 +250,8 @@ class Steps(Structure):
     """The context of `envs.step_job`.
 
     `envs` holds the addresses of all the worker's `Env`s. `codes` is a strided array with a row of
-    `width` action codes for each step, padded with NO_FRAME. `strengths` is null, or has a float32
-    for each of those codes.
+    `width` action codes for each seat of each step, padded with NO_FRAME. `strengths` is null, or
+    has a float32 for each of those codes.
     """
 
     _fields_ = (
@@ -265,14 +277,15 @@ class StateCopies(Structure):
 def make_board(game: Game, image: bytes) -> Board:
     """Return the board for a game and its ROM. `scoring.install` adds the rules."""
     board, kind = Board(), game.cartridge
-    image = image * 2 if kind == "2K" else image
+    image = image[: kind.sizes[0]] * max(BANK_BYTES // kind.sizes[0], 1)
     board.rom[: len(image)] = image
-    hotspots = _HOTSPOTS.get(kind, range(BANK_BYTES, BANK_BYTES))
-    board.first_hotspot, board.hotspots = hotspots.start, len(hotspots)
-    board.sliced, board.has_ram, board.has_dpc = kind == "E0", kind.endswith("SC"), kind == "DPC"
-    board.bank_bit = 0x2000 * (kind == "FE")
-    board.plain_from = 0x100 if board.has_ram else 0x80 if board.has_dpc else 0
-    board.plain_to = 0xFC0 if board.has_dpc else hotspots.start
+    board.first_hotspot, board.hotspots = kind.hotspots.start, len(kind.hotspots)
+    board.sliced, board.has_ram, board.has_dpc = kind.sliced, kind.ram_bytes > 0, kind.has_dpc
+    board.plain_from, board.plain_to, board.bank_bit = (
+        kind.plain.start,
+        kind.plain.stop,
+        kind.bank_bit,
+    )
 
     board.pal, board.hmove_blanks = game.pal, game.hmove_blanks
     board.top, board.height = game.first_line * LINE_CLOCKS, game.height
@@ -280,25 +293,29 @@ def make_board(game: Game, image: bytes) -> Board:
     board.cutoff = (343 if game.pal else 291) * LINE_CYCLES
 
     board.paddle_max = game.paddle_max
-    our_port = [1, 0] if game.swap_paddles else [0, 1]
-    other_port = [GROUNDED if game.controllers[1] == "paddles" else OPEN] * 2
-    our_port = our_port if game.controllers[0] == "paddles" else [OPEN] * 2
-    board.analog_inputs[:] = other_port + our_port if game.swap_ports else our_port + other_port
+    pairs = [[pair + game.swap_paddles, pair + 1 - game.swap_paddles] for pair in (0, 2)]
+    if game.seats == 1:  # ALE then never sets the resistance of the second pair.
+        pairs[1] = [GROUNDED] * 2
+    ports = [pairs[side] if game.controllers[side] == "paddles" else [OPEN] * 2 for side in (0, 1)]
+    board.analog_inputs[:] = ports[game.swap_ports] + ports[not game.swap_ports]
+    board.seats, board.machine_bytes = game.seats, stored_bytes(game.seats)
+    board.all_seats = int.from_bytes(b"\1" * game.seats, "little")
     names = dict(enumerate(actions.NAMES)) | {actions.RESET: "RESET", SELECT: "SELECT"}
-    for code, name in names.items():
-        board.controls[code] = _controls(game, name)
+    for seat in range(game.seats):
+        for code, name in names.items():
+            board.controls[seat][code] = _controls(game, seat, name)
     board.played_as[: len(actions.NAMES)] = [*map(game.played_as, range(len(actions.NAMES)))]
     return board
 
 
-def _controls(game: Game, action: str) -> Controls:
-    """Return the inputs for an action's name, such as "UPFIRE"."""
-    port, fires = int(game.swap_ports), "FIRE" in action
+def _controls(game: Game, seat: int, action: str) -> Controls:
+    """Return the inputs for a seat's action, by its name, such as "UPFIRE"."""
+    port, fires = (seat // 2 if game.uses_paddles else seat) ^ game.swap_ports, "FIRE" in action
     controls = Controls(switches=0x3F ^ {"RESET": 1, "SELECT": 2}.get(action, 0))
     controls.buttons[:] = 0x80, 0x80
     if game.uses_paddles:
         controls.turn = PADDLE_TURN * (("LEFT" in action) - ("RIGHT" in action))
-        pressed = fires * (4 if game.swap_paddles else 8)
+        pressed = fires * (4 if seat % 2 ^ game.swap_paddles else 8)
     else:
         controls.buttons[port] = 0 if fires else 0x80
         pressed = sum(bit for way, bit in _STICK_BITS.items() if way in action)

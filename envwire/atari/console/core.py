@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import functools
 
+import numpy as np
+
 from envwire.atari.console import envs, frames, interpreter, state_buffers
 from envwire.atari.console.board import Console, Env, StateCopies, Steps
 from envwire.native import library, sources
@@ -19,10 +21,11 @@ _EXPORTS: library.Exports = {
     frames.draw: (Console, int),
     envs.step: (Env, bytes, int),
     envs.step_job: (Steps, int, int),
-    envs.report: (Env, int, int, int),
-    envs.publish: (Env, int, int, int),
+    envs.report: (Env, int, int),
+    envs.publish: (Env, int, int),
     state_buffers.load_job: (StateCopies, int, int),
     state_buffers.save_job: (StateCopies, int, int),
+    envs.convert_screen: (Console, np.ndarray, int, np.ndarray),
     frames.begin_stepping: (Console, int),
     interpreter.interpret: (Console, int),
 }
@@ -30,5 +33,5 @@ _EXPORTS: library.Exports = {
 
 write = functools.partial(library.write, _EXPORTS)
 _functions = library.load("console", sources.fingerprint(__name__), _EXPORTS)
-play, hold, show, draw, step, step_job, report, publish, load_job, save_job = _functions[:-2]
-begin_stepping, interpret = _functions[-2:]
+play, hold, show, draw, step, step_job, report, publish, load_job, save_job = _functions[:-3]
+convert_screen, begin_stepping, interpret = _functions[-3:]

@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import functools
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -63,10 +63,27 @@ class Driver:
     def play(self, codes: bytes, observed: bool) -> tuple[int, int, bool]:
         """Play one frame per action code. Return the reward, the frames played, and game over.
 
-        If `observed`, the last two frames are drawn, and the method `observed()` returns them.
+        With several seats, `codes` has all the frames of each seat in turn, and the reward is the
+        first seat's. If `observed`, the last two frames are drawn, and `observed()` returns them.
         """
-        core.play(self.address, bytes(codes), len(codes), observed)
-        return self.console.reward, self.console.played, bool(self.machine.rule_values[OVER])
+        console = self.console
+        console.seat_stride = frames = len(codes) // self.game.seats
+        core.play(self.address, bytes(codes), frames, observed)
+        return console.rewards[0], console.played, bool(self.machine.rule_values[OVER])
+
+    def hold_ram(self, values: Mapping[int, int]) -> None:
+        """From now on, set these bytes of RAM, by address, before each frame of `play`."""
+        console = self.console
+        console.held_count = count = len(values)
+        console.held_addresses[:count], console.held_values[:count] = [*values], [*values.values()]
+
+    @contextlib.contextmanager
+    def without_held_ram(self) -> Iterator[None]:
+        count, self.console.held_count = self.console.held_count, 0
+        try:
+            yield
+        finally:
+            self.console.held_count = count
 
     @contextlib.contextmanager
     def turning(self, strengths: np.ndarray | None) -> Iterator[None]:
@@ -101,6 +118,13 @@ class Driver:
     def draw(self, which: int) -> None:
         """Bring the pixels of frame buffer 0 or 1 up to date."""
         core.draw(self.address, which)
+
+    def last_two_frames(self) -> list[np.ndarray]:
+        """Draw and return views of the current frame buffer, and of the other."""
+        order = self.console.current, 1 - self.console.current
+        for which in order:
+            self.draw(which)
+        return [self._screens[self._frame_buffers[which].pixels] for which in order]
 
     def screens(self) -> tuple[Screen, Screen]:
         """Return the current and the other frame buffer, in the form that a state stores.

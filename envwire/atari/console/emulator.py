@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from envwire.atari.console import palettes, resets
 from envwire.atari.console.driver import Driver
-from envwire.atari.console.machine import LIVES, RAM_BYTES, WIDTH
-from envwire.atari.console.states import format1, format2
+from envwire.atari.console.machine import LIVES, MAX_SEATS, RAM_BYTES, WIDTH
+from envwire.atari.console.states import format1, format2, multi_agent1
 from envwire.atari.console.states.rng import RngState
 from envwire.atari.console.states.state import State, format_of
+from envwire.atari.games import multi_agent
 from envwire.atari.games.actions import check_codes
 from envwire.atari.games.game import Game
 from envwire.atari.games.rom_file import Rom, checked_choice
@@ -44,12 +47,14 @@ class ConsoleEmulator:
 
     @property
     def _rng_state(self) -> RngState:
-        return RngState(self.driver.console.resets, *self._twister)
+        console = self.driver.console
+        return RngState(console.resets, self._twister, console.rng_frames)
 
     @_rng_state.setter
     def _rng_state(self, rng_state: RngState) -> None:
-        console, self._twister = self.driver.console, (rng_state.twister, rng_state.frames)
-        console.resets, console.has_env_rng = rng_state.resets, any(self._twister)
+        console = self.driver.console
+        console.resets, self._twister, console.rng_frames = rng_state
+        console.has_twister = bool(rng_state.twister)
 
     def restart(self, fresh: bool) -> None:
         if fresh:
@@ -57,9 +62,7 @@ class ConsoleEmulator:
         else:
             self._rng_state = resets.next_game(self.driver, self._rng_state)
 
-    def play(
-        self, codes: bytes, screens: np.ndarray, strength: float = 1.0
-    ) -> tuple[int, int, bool]:
+    def play(self, codes: Any, screens: np.ndarray, strength: float = 1.0) -> tuple[Any, int, bool]:
         check_codes(codes)
         with self.driver.turning(np.full(len(codes), strength, np.float32)):
             outcome = self.driver.play(codes, observed=True)
@@ -71,6 +74,12 @@ class ConsoleEmulator:
 
     def ram(self, out: np.ndarray) -> None:
         out[:] = self._ram
+
+    def set_ram(self, values: Mapping[int, int]) -> None:
+        self._ram[list(values)] = list(values.values())
+
+    def hold_ram(self, values: Mapping[int, int]) -> None:
+        self.driver.hold_ram(values)
 
     def lives(self) -> int:
         return int(self.driver.machine.rule_values[LIVES])
@@ -89,6 +98,35 @@ class ConsoleEmulator:
     def _load(self, state: State) -> None:
         self.driver.load(state.machine, state.screens)
         self._rng_state = state.rng_state
+
+
+class MultiAgentConsole(ConsoleEmulator):
+    """An `emulators.MultiAgentEmulator` that runs on the console."""
+
+    def __init__(self, rom: Rom) -> None:
+        super().__init__(rom)
+        game = self.game
+        # PettingZoo's ALE gives an odd index the same gray as the even one before it.
+        self.gray_palette = self.rgb_palette[1::2, 0].repeat(2)
+        self.seat_names = multi_agent.seat_names(game.seats)
+        self.identity = multi_agent.identity(game.md5, game.default_mode, game.seats)
+
+    @property
+    def alive(self) -> np.ndarray:
+        out = self.driver.machine.seats_out.to_bytes(MAX_SEATS, "little")
+        return np.equal(np.frombuffer(out, np.uint8, self.game.seats), 0)
+
+    def play(self, codes: Any, screens: np.ndarray, strength: float = 1.0) -> tuple[Any, int, bool]:
+        seats = self.game.seats
+        by_seat = codes * seats if isinstance(codes, bytes) else codes.T.tobytes()
+        _, played, over = super().play(by_seat, screens)
+        return np.array(self.driver.console.rewards[:seats], np.float64), played, over
+
+    def restore(self, state: bytes) -> None:
+        if multi_agent1.is_this_format(state):
+            return self._load(multi_agent1.read(self.game, state))
+        format_of(self.game, state)
+        return self._load(format2.read(self.game, state))
 
 
 @functools.lru_cache(256)

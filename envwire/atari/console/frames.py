@@ -23,21 +23,25 @@ from envwire.atari.console.machine import (
     LINE_CLOCKS,
     LINE_CYCLES,
     LIVES,
+    MAX_SEATS,
     NO_LINE,
     OVER,
     PADDLE_MIN,
     RAM_BYTES,
     REWARD,
     SCREEN_BYTES,
+    SEAT_LIVES,
+    SEAT_REWARDS,
     WIDTH,
     next_hmove_line,
     pixels_before,
 )
 from envwire.atari.console.scoring import apply_rules
+from envwire.atari.games.actions import NAMES
 from envwire.atari.pixels.code import differing_words
-from envwire.native.codegen import call, jump_if, loop, repeat, ret, subroutine, when
+from envwire.native.codegen import call, if_else, jump_if, loop, repeat, ret, subroutine, when
 from envwire.native.memory import Array, Variables, View, memcpy, memset
-from envwire.native.values import DOUBLE, NULL, Bool, Value, as_int, maximum, minimum, select
+from envwire.native.values import DOUBLE, NULL, Bool, Int, Value, as_int, maximum, minimum, select
 from envwire.protocol.messages import MAX_STRENGTH
 
 MAX_INSTRUCTIONS = 25_000  # After this many, ALE leaves a frame half drawn until the next action.
@@ -45,15 +49,16 @@ MAX_INSTRUCTIONS = 25_000  # After this many, ALE leaves a frame half drawn unti
 
 @subroutine
 def play(console: View, codes: Value, count: Value, observed: Value) -> None:
-    """Play one frame for each of `count` action codes.
+    """Play one frame for each of `count` action codes. Further seats have codes of their own.
 
     Play stops early at game over, or at a lost life if `console.stop_below` asks for that.
     If `observed` is 1, the last two frames are drawn and put on `console.canvas`, the input of the
     pixel reduction. If it is 0, no frame needs to be drawn.
-    The results go to `console.reward` and `console.played`.
+    The results go to `console.rewards` and `console.played`.
     """
     machine, before_last = console.machine, Variables(pixels=NULL)
-    console.reward = console.played = 0
+    console.played, has_seats = 0, console.board[0].seats > 1
+    clear_rewards(console)
     max_pools = (count > 1) & (console.unpooled == 0)
     with repeat() as done:
         left = count - console.played
@@ -65,19 +70,55 @@ def play(console: View, codes: Value, count: Value, observed: Value) -> None:
                 memcpy(console.spare_screen, pixels, SCREEN_BYTES)
                 before_last.pixels = console.spare_screen
         code = Array(codes, c_uint8)[console.played]
-        action = console.board[0].played_as[code % ACTIONS]
+        action = Variables(codes=console.board[0].played_as[code % ACTIONS])
+        with when(has_seats):
+            action.codes = action_of_seats(console, codes, console.played, machine.seats_out)
+        with loop(0, console.held_count) as held:
+            machine.memory[console.held_addresses[held] % RAM_BYTES] = console.held_values[held]
         with when(console.strengths.address != 0, likely=False):
-            _turn_partly(console, action, console.strengths[console.played])
-        _play_frame(console, action, observed * as_int(left <= 1 + as_int(max_pools)))
+            _turn_partly(console, action.codes, console.strengths[console.played])
+        _play_frame(console, action.codes, observed * as_int(left <= 1 + as_int(max_pools)))
         apply_rules(console)
         machine.frames += 1
         machine.episode_frames += 1
-        console.reward += machine.rule_values[REWARD]
+        with if_else(has_seats) as (several_players, one_player):
+            with several_players:
+                _score_seats(console)
+            with one_player:
+                console.rewards[0] += machine.rule_values[REWARD]
         console.played += 1
     with when(observed != 0):
         last = _pixels_of(console, _current_buffer(console))
         pooled = max_pools & ~_has_ended(console)
         _observe(console, select(pooled, before_last.pixels, last), last)
+
+
+def clear_rewards(console: View) -> None:
+    for seat in range(MAX_SEATS):
+        console.rewards[seat] = 0
+
+
+@subroutine
+def action_of_seats(console: View, codes: Value, frame: Value, seats_out: Value) -> Int:
+    """Return a frame's action codes, a byte for each seat. A seat that is out plays NOOP."""
+    action = Variables(codes=0)
+    with loop(0, console.board[0].seats) as seat:
+        code = Array(codes, c_uint8)[seat * console.seat_stride + frame]
+        action.codes |= select(code < len(NAMES), code, 0) << 8 * seat
+    return action.codes & ~(seats_out * 0xFF)
+
+
+@subroutine
+def _score_seats(console: View) -> None:
+    """Add a frame's rewards, and note the seats that have left. The game is over once all have."""
+    machine, board, values = console.machine, console.board[0], console.machine.rule_values
+    with loop(0, board.seats) as seat:
+        was_playing = ~machine.seats_out >> 8 * seat & 1
+        console.rewards[seat] += values[SEAT_REWARDS + seat] * was_playing
+        machine.seats_out |= (
+            as_int((values[SEAT_LIVES + seat] < 0) | (values[OVER] != 0)) << 8 * seat
+        )
+    values[OVER] = machine.seats_out == board.all_seats
 
 
 def _has_ended(console: View) -> Bool:
@@ -94,7 +135,7 @@ def _turn_partly(console: View, action: Value, strength: Value) -> None:
     beforehand. A replay of the frame then needs only the machine and the action.
     """
     paddles, board = console.machine.paddles, console.board[0]
-    usual = board.controls[action % ACTIONS].turn
+    usual = board.controls[0][action % ACTIONS].turn
     valid = select((strength >= 0) & (strength <= MAX_STRENGTH), strength, 0)
     turned = paddles[0] + (valid * usual.to_float()).to_int()
     paddles[0] = minimum(maximum(turned, PADDLE_MIN), board.paddle_max) - usual
@@ -256,14 +297,24 @@ def _play_exact(console: View, action: Value) -> None:
 def _apply_action(console: View, action: Value) -> None:
     """Set the controllers and switches for an action, and let a halted CPU resume unless jammed."""
     machine, board = console.machine, console.board[0]
-    console.controls = board.controls[action % ACTIONS]
-    console.controls.switches |= machine.difficulty << 6
-    turned = machine.paddles[0] + console.controls.turn
-    machine.paddles[0] = minimum(maximum(turned, PADDLE_MIN), board.paddle_max)
+    controls = console.controls
+    console.controls = board.controls[0][action % ACTIONS]
+    controls.switches |= machine.difficulty << 6
+    for seat in range(MAX_SEATS):
+        with when(seat == 0 or seat < board.seats):
+            own = board.controls[seat][(action >> 8 * seat) % ACTIONS]
+            controls.sticks &= own.sticks
+            for port in range(2):
+                controls.buttons[port] &= own.buttons[port]
+            pair = machine.more_paddles if seat >= 2 else machine.paddles
+            pair[seat % 2] = minimum(
+                maximum(pair[seat % 2] + own.turn, PADDLE_MIN), board.paddle_max
+            )
     for each in range(4):
         paddle = board.analog_inputs[each]
         # The time that the paddle's 0.01 µF capacitor takes to charge through its resistance.
-        seconds = machine.paddles[paddle & 1].to_float(DOUBLE) * 1.6 * 0.01e-6
+        ohms = select(paddle >= 2, machine.more_paddles[paddle & 1], machine.paddles[paddle & 1])
+        seconds = ohms.to_float(DOUBLE) * 1.6 * 0.01e-6
         console.charge_cycles[each] = select(paddle < 0, paddle, (seconds * 1.19e6).to_int())
     machine.cpu.halted &= JAMMED
     # Put on the data bus the byte that ALE would have read last: the RAM's last byte, or after a

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from ctypes import c_uint64
 
-from envwire.atari.console.board import BANK_BYTES, SLICE_BYTES
 from envwire.atari.console.chips import bus, cartridge
 from envwire.atari.console.chips.instructions import (
     ANYWHERE,
@@ -16,6 +15,7 @@ from envwire.atari.console.chips.instructions import (
 )
 from envwire.atari.console.chips.opcodes import OPCODES, Access, Mode
 from envwire.atari.console.machine import RAM_BYTES, Cpu
+from envwire.atari.games.cartridges import BANK_BYTES, SLICE_BYTES
 from envwire.native.codegen import if_else, jump_if, repeat, subroutine, switch, when
 from envwire.native.memory import Array, Variables, View, constant_array, stack_array
 from envwire.native.values import Bool, Int, Value, as_int, in_range, maximum, minimum, select

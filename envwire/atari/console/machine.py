@@ -11,7 +11,7 @@ pixel to a clock. A stored time may lie in an earlier frame, and wraps around at
 
 from __future__ import annotations
 
-from ctypes import Structure, c_double, c_int8, c_int32, c_uint8, c_uint16, c_uint32
+from ctypes import Structure, c_double, c_int8, c_int32, c_uint8, c_uint16, c_uint32, sizeof
 from typing import Any, TypeAlias
 
 _Number: TypeAlias = Any  # A Python int or an LLVM value. `native.values.Int` would need llvmlite.
@@ -38,7 +38,8 @@ BAR = 32
 NO_SHAPE, SHAPES = 64, 128  # The shape with no pixels, and the size of a table of shapes.
 FRAME_ENDED, JAMMED = 1, 2  # Values of `Cpu.halted`. An illegal JAM opcode stops the CPU.
 REWARD, LIVES, OVER, FIRST_COUNTER = range(4)  # Indices into `Machine.rule_values`.
-RULE_VALUE_COUNT = 16
+MAX_SEATS = 4  # A seat is one player's place in a game.
+SEAT_REWARDS, SEAT_LIVES, RULE_VALUE_COUNT = 16, 20, 24  # Where each seat's rule values begin.
 NO_LINE = -1
 NEVER = 2**31 - 1  # A time that is never reached.
 
@@ -158,11 +159,19 @@ class Machine(Structure):
         ("slices", c_uint8 * 4),  # The 1 KB slice of the ROM in each KB of the cartridge's space.
         ("memory", c_uint8 * (2 * RAM_BYTES)),  # The RAM, then any RAM in the cartridge.
         ("dpc", Dpc),
-        ("paddles", c_int32 * 2),  # The resistance of each paddle.
+        ("paddles", c_int32 * 2),  # The resistance of paddles 0 and 1.
         ("frames", c_int32),  # ALE's frame number: the frames counted since the ROM was loaded.
         ("episode_frames", c_int32),  # The frames counted since the last reset.
         ("mode", c_uint32),
         ("difficulty", c_uint32),
         # The reward, lives and game over, then the counters of the game's rules.
+        # From `SEAT_REWARDS` on, this structure is used and stored only with several players.
         ("rule_values", c_int32 * RULE_VALUE_COUNT),
+        ("more_paddles", c_int32 * 2),  # Paddles 2 and 3.
+        ("seats_out", c_uint32),  # A byte for each seat, which is 1 once it has left the game.
     )
+
+
+def stored_bytes(seats: int) -> int:
+    """Return how many bytes of a `Machine` a state stores, in a game with this many seats."""
+    return sizeof(Machine) if seats > 1 else Machine.rule_values.offset + 4 * SEAT_REWARDS

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -30,16 +31,26 @@ def of(pal: bool) -> tuple[np.ndarray, np.ndarray]:
     return rgb, np.append(rgb[1:, 2], np.uint8(0))
 
 
+def load_as(ale: Any, image: bytes, game: str) -> None:
+    """Load a ROM in ale-py's interface. For an unknown MD5, it takes the rules of `game`."""
+    with tempfile.TemporaryDirectory(dir=user_folder()) as folder:
+        (path := Path(folder) / f"{game}.bin").write_bytes(image)
+        ale.loadROM(path)
+
+
+def padded(palette: np.ndarray) -> np.ndarray:
+    """Return a palette as compiled code takes it: a uint32 with the bytes of each color."""
+    colors = palette.reshape(len(palette), -1)
+    return np.pad(colors, ((0, 0), (0, 4 - colors.shape[1]))).view(np.uint32)
+
+
 def _measure(pal: bool) -> bytes:
     """Return the RGB bytes of the 128 colors, as ALE shows them."""
     from ale_py import ALEInterface, LoggerMode
 
     ALEInterface.setLoggerMode(LoggerMode.Error)
     ale = ALEInterface()
-    with tempfile.TemporaryDirectory(dir=user_folder()) as folder:
-        path = Path(folder) / "boxing.bin"  # ALE loads an unknown ROM only under a game's name.
-        path.write_bytes(_color_bars_rom(lines=312 if pal else 262))
-        ale.loadROM(path)
+    load_as(ale, _color_bars_rom(lines=312 if pal else 262), "boxing")
     indices, places = np.unique(ale.getScreen(), return_index=True)
     assert indices.tolist() == list(range(0, 256, 2))
     return bytes(ale.getScreenRGB().reshape(-1, 3)[places])

@@ -12,7 +12,8 @@ from collections.abc import Callable
 from ctypes import c_int32
 
 from envwire.atari.console.board import MAX_RULE_STEPS, Board, RuleStep
-from envwire.atari.console.machine import FIRST_COUNTER, LIVES, OVER, REWARD
+from envwire.atari.console.machine import FIRST_COUNTER
+from envwire.atari.console.states.state import reports_of
 from envwire.atari.games import expressions as e
 from envwire.atari.games.rules import Rules
 from envwire.native.codegen import call, loop, ret, subroutine, switch, when
@@ -51,7 +52,7 @@ def install(rules: Rules, board: Board) -> None:
     names: dict[str, int] = {}
     for name, tree in rules.assignments:
         names[name] = value_of(tree)
-    results = {REWARD: rules.reward, LIVES: rules.lives, OVER: rules.over}
+    results = reports_of(rules)
     results |= {place: e.Variable(name) for name, place in places.items() if name in names}
     # The list is built first, so that every load of a counter precedes every store.
     for place, value in [(place, value_of(tree)) for place, tree in results.items()]:

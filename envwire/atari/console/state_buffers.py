@@ -6,8 +6,8 @@ state's length as an int64, then the back end's episode counters, then a state i
 
 The code gives the same bytes as the back end's `clone` and `restore` in Python, but handles only
 the common case: both screens can be redrawn by replaying a frame (their `Screen.tail` is empty),
-and the state stores no random generator. For any other state it reports failure, and the caller
-falls back to Python.
+no RAM is held, and the state stores no random generator. For any other state it reports failure,
+and the caller falls back to Python.
 
 A screen's `covered` is the number of pixels that its frame drew. The `twister_*` fields describe
 ALE's random generator, a Mersenne Twister, and `digest` is the ROM's MD5.
@@ -19,6 +19,7 @@ import ctypes
 from ctypes import c_bool, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64
 
 from envwire.atari.console import envs as env_code
+from envwire.atari.console import frames
 from envwire.atari.console.board import Picture
 from envwire.atari.console.chips.video import painter
 from envwire.atari.console.machine import WIDTH, Machine
@@ -29,9 +30,6 @@ from envwire.native.memory import Array, Variables, View, memcpy, memset
 from envwire.native.values import NULL, Int, Value, as_int, bitwise_or, in_range
 from envwire.protocol.limits import STATE_BUFFER_BYTES
 
-_MACHINE_BYTES = ctypes.sizeof(Machine)
-_MAX_RESETS = 1 << 22  # Up to this many resets, `RngState.is_valid` holds for every game.
-
 
 class _ScreenHeader(ctypes.Structure):
     _fields_ = tuple((name, c_uint32) for name in ("covered", "action", "tail_bytes"))
@@ -40,7 +38,8 @@ class _ScreenHeader(ctypes.Structure):
 class _StateBuffer(ctypes.Structure):
     """The fixed-size start of a state buffer.
 
-    It is followed by each screen's `frame_start` (see `states.state.Screen`), and then a CRC-32.
+    It is followed by the machine, each screen's `frame_start` (see `states.state.Screen`), and then
+    a CRC-32.
     """
 
     _pack_, _layout_ = 1, "ms"
@@ -50,11 +49,10 @@ class _StateBuffer(ctypes.Structure):
         *(("twister_frames", c_int32), ("twister_bytes", c_uint16)),
         ("compressed_starts", c_uint16),
         ("screens", _ScreenHeader * 2),
-        ("machine", c_uint8 * _MACHINE_BYTES),
     )
 
 
-_FRAME_STARTS_AT = ctypes.sizeof(_StateBuffer)
+_MACHINE_AT = ctypes.sizeof(_StateBuffer)
 _STATE_AT, _FORMAT_2_AT = _StateBuffer.frame.offset, _StateBuffer.version.offset
 
 
@@ -74,9 +72,11 @@ def _buffer_at(copies: View, position: Value) -> View:
 
 @subroutine
 def _save(env: View, state: View) -> Int:
-    """Clone one env. Return 1, or 0 if its state must store pixels or a random generator."""
-    console, episode, end = env.console[0], env.episode[0], Variables(at=_FRAME_STARTS_AT)
-    with when(console.has_env_rng != 0, likely=False):
+    """Clone one env. Return 1, or 0 if its state is not of the common case."""
+    console, episode = env.console[0], env.episode[0]
+    machine_bytes = console.board[0].machine_bytes
+    end = Variables(at=_MACHINE_AT + machine_bytes)
+    with when(console.has_twister | console.held_count != 0, likely=False):
         ret(0)
     for which in range(2):
         frame_buffer, screen = console.frame_buffers[console.current ^ which], state.screens[which]
@@ -86,14 +86,14 @@ def _save(env: View, state: View) -> Int:
         screen.covered, screen.action, screen.tail_bytes = frame_buffer.covered, 0, 0
         with when(frame_buffer.covered != 0):
             screen.action = frame_buffer.action
-            memcpy(state.address.offset(end.at), frame_buffer.frame_start.address, _MACHINE_BYTES)
-            end.at += _MACHINE_BYTES
+            memcpy(state.address.offset(end.at), frame_buffer.frame_start.address, machine_bytes)
+            end.at += machine_bytes
     state.frame, state.over, state.action = episode.frame, episode.over, episode.action
     state.version, state.resets = format2.VERSION, console.resets
-    state.twister_frames = state.twister_bytes = state.compressed_starts = 0
+    state.twister_frames, state.twister_bytes, state.compressed_starts = console.rng_frames, 0, 0
     for half in range(2):
         state.digest[half] = env.digest[half]
-    memcpy(state.machine.address, console.machine.address, _MACHINE_BYTES)
+    memcpy(state.address.offset(_MACHINE_AT), console.machine.address, machine_bytes)
     _checksum_at(state, end.at)[0] = _checksum(state, end.at)
     state.length = end.at + 4 - _STATE_AT
     return 1
@@ -106,34 +106,36 @@ def _load(env: View, state: View) -> Int:
     No contents of the state buffer can make this write outside of the console's memory.
     """
     console, episode, size = env.console[0], env.episode[0], _screen_bytes(env.console[0])
-    machine = View(state.machine.address, Machine)
+    machine, board = View(state.address.offset(_MACHINE_AT), Machine), console.board[0]
+    starts_at = _MACHINE_AT + board.machine_bytes
     coverage = [state.screens[which].covered for which in range(2)]
-    end = _FRAME_STARTS_AT + _MACHINE_BYTES * sum(as_int(covered != 0) for covered in coverage)
+    end = starts_at + board.machine_bytes * sum(as_int(covered != 0) for covered in coverage)
     actions = [state.screens[which].action for which in range(2)]
     unsupported = [
         (state.length != end + 4 - _STATE_AT)
         | (_checksum(state, end) != _checksum_at(state, end)[0]),
-        *((action >= len(NAMES)) & (action != RESET) for action in actions),
-        (state.twister_frames != 0) | (state.compressed_starts != 0),
-        (state.version != format2.VERSION)
-        | (state.twister_bytes != 0)
-        | (console.has_env_rng != 0),
-        ~in_range(state.resets, 0, _MAX_RESETS) | ~in_range(state.frame, 0, 1 << 62),
+        *((action & 0xFF >= len(NAMES)) & (action != RESET) for action in actions),
+        *(action >> 8 * seat & 0xFF >= len(NAMES) for action in actions for seat in (1, 2, 3)),
+        *(action >> 8 * board.seats != 0 for action in actions),
+        (state.version != format2.VERSION) | (state.compressed_starts | state.twister_bytes != 0),
+        console.has_twister | console.held_count != 0,
+        ~in_range(state.resets, 0, env.max_resets) | ~in_range(state.frame, 0, 1 << 62),
         (machine.mode != console.machine.mode) | (machine.difficulty != console.machine.difficulty),
         *(state.digest[half] != env.digest[half] for half in range(2)),
         *((state.screens[i].tail_bytes != 0) | (coverage[i] > size) for i in range(2)),
     ]
     with when(bitwise_or(unsupported), likely=False):
         ret(0)
-    console.machine, console.current, console.resets = machine, 0, state.resets
+    memcpy(console.machine.address, machine.address, board.machine_bytes)
+    console.current, console.resets, console.rng_frames = 0, state.resets, state.twister_frames
     for which, covered in enumerate(coverage):  # The same work as `Driver.set_screens`.
         frame_buffer = console.frame_buffers[which]
         action, stale = state.screens[which].action, covered != 0
         frame_buffer.covered, frame_buffer.action, frame_buffer.stale = covered, action, stale
         with when(covered != 0):
-            before = which * as_int(coverage[0] != 0) * _MACHINE_BYTES
-            start = state.address.offset(_FRAME_STARTS_AT + before)
-            frame_buffer.frame_start = View(start, Machine)
+            before = which * as_int(coverage[0] != 0) * board.machine_bytes
+            start = state.address.offset(starts_at + before)
+            memcpy(frame_buffer.frame_start.address, start, board.machine_bytes)
         with when(covered < size):
             memset(frame_buffer.pixels.offset(covered), 0, size - covered)
             painter.clear_keys(View(frame_buffer.pixels, Picture))
@@ -141,7 +143,9 @@ def _load(env: View, state: View) -> Int:
     over = state.over != 0
     frame, action, running = state.frame, state.action, ~over
     episode.frame, episode.over, episode.action, episode.running = frame, over, action, running
-    env_code.report(env, 0, as_int(over), 0)
+    frames.clear_rewards(console)
+    env_code.report(env, as_int(over) * board.all_seats, 0)
+    env_code.list_frames(env, state.address, 0)
     return 1
 
 

@@ -92,8 +92,8 @@ def select_mode(menu: Sequence[MenuStep], mode: int, console: MenuControls) -> N
         while not _is_done(step, mode, before, console.memory()):
             if rounds == MAX_ROUNDS:
                 raise UsageError(
-                    f"The game's menu did not reach mode {mode} in {MAX_ROUNDS} tries. Use an "
-                    "unmodified ROM, and one of the game's modes."
+                    f"The game's menu did not reach mode {mode} in {MAX_ROUNDS} tries. If the "
+                    "ROM is patched, check that it is of this game, and still has this mode."
                 )
             _play_round(step, console)
             rounds += 1

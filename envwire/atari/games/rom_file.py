@@ -10,17 +10,17 @@ from typing import NamedTuple
 from envwire.atari.games.game import Game, game_of
 from envwire.protocol.errors import UsageError
 
-REMEDY = "Give the path of an unmodified, unzipped ROM of a game that ALE supports."
+REMEDY = "Give the path of an unzipped ROM of a game that ALE supports."
 _MAX_BYTES = 1 << 20
 
 
 class Rom(NamedTuple):
-    """A ROM file's contents (`image`). `name` is the game's, or the file's for an unknown ROM."""
+    """A ROM file's contents (`image`). `name` is the game's, or else the file's."""
 
     name: str
     image: bytes
     md5: str
-    game: Game | None  # None if `games.toml` does not list this ROM.
+    game: Game | None  # None if the console cannot play this ROM.
 
 
 def read_rom(path: Path) -> Rom:

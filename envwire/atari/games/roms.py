@@ -19,13 +19,18 @@ _ATARI_ID = re.compile(
 _STICKY_P = 0.25
 
 
-@functools.cache
-def bundled_roms() -> dict[str, Path]:
-    """Return the path of each one-player ROM that ale-py ships, by game name."""
+def bundled_folder() -> Path:
+    """Return the folder of the ROMs that ale-py ships."""
     package = importlib.util.find_spec("ale_py")
     assert package is not None
     assert package.origin is not None
-    paths = sorted(Path(package.origin).with_name("roms").glob("*.bin"))
+    return Path(package.origin).with_name("roms")
+
+
+@functools.cache
+def bundled_roms() -> dict[str, Path]:
+    """Return the path of each one-player ROM that ale-py ships, by game name."""
+    paths = sorted(bundled_folder().glob("*.bin"))
     return {path.stem: path for path in paths if path.stem not in _TWO_PLAYER_ONLY}
 
 

@@ -49,6 +49,9 @@ class Rules:
     reward: Expression
     lives: Expression
     over: Expression  # 0 or 1.
+    # The same for each seat of a game with several players. A seat with lives below 0 is out.
+    seat_rewards: tuple[Expression, ...]
+    seat_lives: tuple[Expression, ...]
 
     # The counters in ALE's serialized state, 4 bytes each. They come just before the flag that says
     # whether a random generator follows.
@@ -86,17 +89,22 @@ def parse_rules(table: Mapping[str, Any]) -> Rules:
         starts[name] = text
     counters = {name: parse(text) for name, text in starts.items()}
 
-    report = {"lives": "0 if over else lives" if has_lives else "0", "over": "over"}
+    report: dict[str, Any] = {"lives": "0 if over else lives" if has_lives else "0", "over": "over"}
     report |= table.get("report", {})
-    reward, lives, over = Variable("reward"), parse(report["lives"]), parse(report["over"])
+    seat_rewards = tuple(map(parse, report.get("rewards", ())))
+    seat_lives = tuple(map(parse, report["lives"] if seat_rewards else ()))
+    lives = seat_lives[0] if seat_lives else parse(report["lives"])
+    reward, over = Variable("reward"), parse(report["over"])
     _check_reads_only(counters.values(), {"mode"})
-    _check_reads_only((reward, lives, over), set(counters))
+    _check_reads_only((reward, lives, over, *seat_rewards, *seat_lives), set(counters))
     return Rules(
         counters=counters,
         assignments=_in_dependency_order(formulas, list(counters)),
         reward=reward,
         lives=lives,
         over=over,
+        seat_rewards=seat_rewards,
+        seat_lives=seat_lives,
         saved=saved,
         unsaved=unsaved,
     )

@@ -11,6 +11,8 @@ from helpers import assert_same
 import envwire
 from envwire.compat import ale
 
+STICKY = {"repeat_action_probability": 0.7}
+
 
 @pytest.fixture
 def pair(ipc):
@@ -45,13 +47,22 @@ def test_the_arguments_and_their_defaults_are_ales():
 @pytest.mark.parametrize(
     ("game", "keywords"),
     [
-        ("breakout", {}),
-        ("breakout", {"autoreset_mode": "SameStep", "life_loss_info": True, "num_threads": 1}),
-        ("breakout", {"episodic_life": True, "maxpool": False, "continuous": True}),
+        ("breakout", {"repeat_action_probability": 0.25, "frameskip": 16}),
+        (
+            "breakout",
+            {"autoreset_mode": "SameStep", "life_loss_info": True, "num_threads": 1} | STICKY,
+        ),
+        ("breakout", {"episodic_life": True, "maxpool": False, "continuous": True} | STICKY),
         ("breakout", {"episodic_life": True, "continuous": True, "emulator": "ale"}),
         ("asterix", {"episodic_life": True, "reward_clipping": False, "frameskip": 7}),
-        ("air_raid", {"max_num_frames_per_episode": 250, "grayscale": False, "img_width": 50}),
-        ("berzerk", {"life_loss_info": True, "noop_max": 0, "frameskip": 9, "stack_num": 2}),
+        (
+            "air_raid",
+            {"max_num_frames_per_episode": 250, "grayscale": False, "img_width": 50} | STICKY,
+        ),
+        (
+            "berzerk",
+            {"life_loss_info": True, "noop_max": 0, "frameskip": 9, "stack_num": 2} | STICKY,
+        ),
         ("surround", {"use_fire_reset": False, "max_num_frames_per_episode": 99, "frameskip": 1}),
         ("double_dunk", {"max_num_frames_per_episode": 300, "full_action_space": True}),
         ("pong", {"continuous": True, "continuous_action_threshold": 0.2, "frameskip": 16}),

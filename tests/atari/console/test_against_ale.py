@@ -8,11 +8,11 @@ from helpers import ALL_GAMES
 
 from envwire.atari.ale.exact import ExactAle
 from envwire.atari.console.chips import bus
-from envwire.atari.console.search import search
 from envwire.atari.console.states.state import counters_of
 from envwire.atari.games.game import game_names
 from envwire.atari.games.rom_file import read_rom
 from envwire.atari.games.roms import bundled_roms
+from envwire.atari.search import search
 from envwire.atari.verification import Comparison, DifferenceError
 
 

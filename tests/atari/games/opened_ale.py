@@ -47,7 +47,7 @@ class OpenedAle:
 
     def memory(self):
         ram = self.ale.getRAM().tobytes()
-        if not self.game.cartridge.endswith("SC"):
+        if not self.game.cartridge.ram_bytes:
             return ram
         state = self.state()
         return ram + bytes(struct.unpack_from("<128i", state, self._cartridge_ram_at(state)))
@@ -64,7 +64,7 @@ class OpenedAle:
                 self.ale.setRAM(address, new)
 
     def _cartridge_ram_at(self, state):
-        name = b"Cartridge" + self.game.cartridge.encode()
+        name = b"Cartridge" + self.game.cartridge.name.encode()
         return state.rindex(name) + len(name) + 8  # After the bank and the RAM's size.
 
     def assert_rules_agree(self, counters):

@@ -48,7 +48,7 @@ def test_choices_are_ales(opened):
 def test_machine_is_ales(opened):
     game, state = opened.game, opened.state()
     assert (game.height, 160) == tuple(opened.ale.getScreenDims())
-    assert re.search(rb"Cartridge" + game.cartridge.encode() + rb"(?!SC)", state)
+    assert re.search(rb"Cartridge" + game.cartridge.name.encode() + rb"(?!SC)", state)
     began, top = struct.unpack_from("<2i", state, state.index(b"TIA") + 3)
     assert top - began == 228 * game.first_line
     assert game.paddle_max == struct.unpack("<i", state[-4:])[0]

@@ -1,11 +1,11 @@
-"""The back end for PettingZoo's multi-player Atari games."""
+"""The back end for multi-player Atari games on PettingZoo's ALE, which defines their rows."""
 
 from __future__ import annotations
 
 import zlib
 from typing import Any
 
-from envwire.atari.ale.multi_agent import MultiAgentEmulator
+from envwire.atari.emulators import MultiAgentEmulator
 from envwire.protocol.messages import Open
 from envwire.workers.backends.atari_backend import AtariBackend
 

@@ -6,9 +6,10 @@ of the ROM each window shows. Accessing a hotspot address changes that mapping.
 
 from __future__ import annotations
 
-from envwire.atari.console.board import BANK_BYTES, ROM_BYTES, SLICE_BYTES, Board
+from envwire.atari.console.board import ROM_BYTES, Board
 from envwire.atari.console.chips import dpc
 from envwire.atari.console.machine import RAM_BYTES
+from envwire.atari.games.cartridges import BANK_BYTES, SLICE_BYTES
 from envwire.native.codegen import if_else, ret, subroutine, when
 from envwire.native.memory import View
 from envwire.native.values import Bool, Int, Value, in_range

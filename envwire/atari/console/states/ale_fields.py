@@ -18,6 +18,7 @@ from typing import NamedTuple
 from envwire.atari.console.machine import LINE_CLOCKS, RAM_BYTES, WIDTH
 from envwire.atari.console.states import rng
 from envwire.atari.console.states.state import out_of_range
+from envwire.atari.games.cartridges import CARTRIDGES, Cartridge
 from envwire.atari.games.game import Game
 
 Fields = dict[str, int]
@@ -51,7 +52,6 @@ _RANGES = {
     "slice": range(8),
     "counter": range(0x800),
 }
-_BANKS = {"F8": 2, "F8SC": 2, "DPC": 2, "F6": 4, "F6SC": 4}
 
 
 class _Field(NamedTuple):
@@ -101,14 +101,9 @@ def _twister(ending: bytes) -> bytes:
     if ending == _INT.pack(FALSE):
         return b""
     text = ending[2 * _INT.size :]
-    words = text.split(b" ")
-    if not (
-        ending == _INT.pack(TRUE) + _with_size(text)
-        and len(words) == rng.WORDS + 1
-        and all(word.isdigit() and len(word) <= 10 and int(word) < 2**32 for word in words)
-    ):
+    if ending != _INT.pack(TRUE) + _with_size(text) or not (twister := rng.from_text(text)):
         raise out_of_range()
-    return rng.TWISTER.pack(*map(int, words))
+    return twister
 
 
 def _packed(field: _Field, fields: Mapping[str, int]) -> bytes:
@@ -120,7 +115,7 @@ def _packed(field: _Field, fields: Mapping[str, int]) -> bytes:
 def fields_after(title: str) -> tuple[_Field, ...]:
     """Return the fields that follow a chip's name, such as "TIA", in a serialized state."""
     if title.startswith("Cartridge"):
-        return tuple(_cartridge(title.removeprefix("Cartridge")))
+        return tuple(_cartridge(CARTRIDGES.get(title.removeprefix("Cartridge"), CARTRIDGES["4K"])))
     return {
         "System": (*_fields("cycle"), _constant(0)),  # The 0 is the length of the empty twister.
         "M6502Low": (*_fields(_CPU),),
@@ -134,20 +129,20 @@ def fields_after(title: str) -> tuple[_Field, ...]:
 def _layout(game: Game) -> tuple[bytes | _Field, ...]:
     """Return the parts of a game's state in order: fields, and the fixed bytes of strings."""
     layout: list[bytes | _Field] = [*_fields(_ENVIRONMENT)]
-    for title in (game.md5, *_CHIPS, f"Cartridge{game.cartridge}"):
+    for title in (game.md5, *_CHIPS, f"Cartridge{game.cartridge.name}"):
         layout += [_with_size(title.encode()), *fields_after(title)]
     rules = " ".join(f"rules.{each.counter}" + "?" * each.is_bool for each in game.rules.saved)
     return (*layout, *_fields(rules))
 
 
-def _cartridge(kind: str) -> Iterator[_Field]:
-    if kind in _BANKS:
-        yield _Field("bank", False, range(_BANKS[kind]))
-    if kind.endswith("SC"):
-        yield from _array("extra_ram", RAM_BYTES)
-    if kind == "E0":
+def _cartridge(kind: Cartridge) -> Iterator[_Field]:
+    if kind.banks:
+        yield _Field("bank", False, range(kind.banks))
+    if kind.ram_bytes:
+        yield from _array("extra_ram", kind.ram_bytes)
+    if kind.sliced:
         yield from _array("slice", 4)
-    if kind == "DPC":
+    if kind.has_dpc:
         for name in ("tops", "bottoms", "counter", "flags"):
             yield from _array(name, 8)
         yield from _array("music_mode?", 3)

@@ -83,10 +83,10 @@ def machine_of(game: Game, fields: Mapping[str, int]) -> Machine:
             assign = setattr if isinstance(key, str) else type(owner).__setitem__
             assign(owner, key, fields[name] + machine.start_cycle * per_cycle)
     machine.cpu.nz = fields["negative"] << 8 | fields["nonzero"]
-    if game.cartridge != "E0":
+    if not game.cartridge.sliced:
         machine.slices[:] = range(4 * fields.get("bank", 0), 4 * fields.get("bank", 0) + 4)
     # Only a DPC cartridge stores this field. For the others it must be 1, as after a reset.
-    machine.dpc.random |= game.cartridge != "DPC"
+    machine.dpc.random |= not game.cartridge.has_dpc
 
     tia, playfield = machine.tia, fields["playfield"]
     tia.top = max(m.pixels_before(tia.beam_clock) - fields["cursor"], 0) // WIDTH * LINE_CLOCKS
@@ -104,6 +104,19 @@ def machine_of(game: Game, fields: Mapping[str, int]) -> Machine:
         tia.shapes[player] |= m.REFLECTED * reflected
         tia.graphics[player] = _reversed_if(reflected, fields[f"shown{player}"] & 0xFF)
     return machine
+
+
+def implied_fields(game: Game, fields: Mapping[str, int]) -> Fields:
+    """Return the fields that ALE leaves out of a state, as its registers imply them."""
+    sizes, control = (fields["nusiz0"], fields["nusiz1"]), fields["ctrlpf"]
+    missiles = (m.BAR | (size & 7) << 2 | size >> 4 & 3 for size in sizes)
+    shapes = (*(size & 7 for size in sizes), *missiles, m.BAR | control >> 4 & 3)
+    drawn = m.pixels_before(fields["beam_clock"] - fields["began"]) - game.first_line * WIDTH
+    half_drawn = int(fields["halted"] != m.FRAME_ENDED)
+    found = {"half_drawn": half_drawn, "grayed": half_drawn, "cursor": drawn, "mask5": control & 1}
+    for index, each in enumerate(_MASK_ORDER):
+        found[f"mask{index}"] = _mask_offset(each, shapes[each], fields[f"position{each}"])
+    return found
 
 
 def _shared_fields(machine: Machine) -> Iterator[tuple[str, Any, Any, int]]:
@@ -129,6 +142,7 @@ def _shared_fields(machine: Machine) -> Iterator[tuple[str, Any, Any, int]]:
         yield from ((name, owner, name, per_cycle) for name in names.split())
     for name, array, places in (
         ("paddle", machine.paddles, range(2)),
+        ("more_paddle", machine.more_paddles, range(2)),
         ("ram", machine.memory, range(RAM_BYTES)),
         ("extra_ram", machine.memory, range(RAM_BYTES, 2 * RAM_BYTES)),
         ("slice", machine.slices, range(4)),

@@ -110,7 +110,7 @@ def write(game: Game, state: State) -> bytes:
         fields["cursor"] % 2**32,
         tuple(fields[f"mask{index}"] for index in range(6)),
         ale_fields.pack(game, fields, twister),
-        _unsaved_layout(game).pack(*[machine.dpc.phase] * (game.cartridge == "DPC"), *unsaved),
+        _unsaved_layout(game).pack(*[machine.dpc.phase] * game.cartridge.has_dpc, *unsaved),
         (current, other),
     )
     return join(game, parts)
@@ -126,7 +126,7 @@ def _state_of(game: Game, parts: AleParts) -> State:
     fields |= {f"mask{index}": offset for index, offset in enumerate(parts.masks)}
     machine = ale_machine.machine_of(game, fields)
     unsaved = list(_unsaved_layout(game).unpack(parts.unsaved))
-    if game.cartridge == "DPC":
+    if game.cartridge.has_dpc:
         machine.dpc.phase = unsaved.pop(0)
     counters = {field.counter: fields[f"rules.{field.counter}"] for field in game.rules.saved}
     counters |= zip((field.counter for field in game.rules.unsaved), unsaved, strict=True)
@@ -160,7 +160,7 @@ def masks_are_valid(offsets: tuple[int, ...]) -> bool:
 def _unsaved_layout(game: Game) -> struct.Struct:
     """Return the layout of `AleParts.unsaved`: the DPC's music phase if any, then the counters."""
     codes = "".join("B" if field.is_bool else "i" for field in game.rules.unsaved)
-    return struct.Struct("<" + "d" * (game.cartridge == "DPC") + codes)
+    return struct.Struct("<" + "d" * game.cartridge.has_dpc + codes)
 
 
 def _checksum(front: bytes, pixels: np.ndarray) -> bytes:

@@ -12,7 +12,7 @@ In place of its pixels, a screen is stored as the `Machine` at the start of the 
         2  T, the length of `RngState.twister`
         2  1 if the frame starts are compressed, or else 0
    2 * 12  for each screen: the pixels covered, the frame's action, and the length of the tail
-        M  the `Machine`
+        M  the `Machine`, up to `machine.stored_bytes`
    0..2 M  unless compressed, the frame start of each screen that covers any pixels
         T  the twister
            one zlib stream, omitted if empty: the frame starts if compressed, then both tails
@@ -28,7 +28,7 @@ import ctypes
 import struct
 import zlib
 
-from envwire.atari.console.machine import WIDTH, Machine
+from envwire.atari.console.machine import WIDTH, Machine, stored_bytes
 from envwire.atari.console.states.rng import RngState
 from envwire.atari.console.states.state import (
     PREFIX,
@@ -44,8 +44,7 @@ from envwire.atari.games.game import Game
 VERSION = 2
 
 _HEADER = struct.Struct(PREFIX.format + "QiHH6I")
-_MACHINE_BYTES, _CHECKSUM_BYTES = ctypes.sizeof(Machine), 4
-_FRAME_STARTS_AT = _HEADER.size + _MACHINE_BYTES
+_CHECKSUM_BYTES = 4
 _ACTIONS = {*range(len(NAMES)), RESET}
 
 
@@ -60,45 +59,61 @@ def write(game: Game, state: State) -> bytes:
         *(rng_state.resets, rng_state.frames, len(rng_state.twister), compressed_starts),
         *(shown.covered, shown.action, len(tails[0]), other.covered, other.action, len(tails[1])),
     )
-    frame_starts = b"".join(
-        screen.frame_start for screen in (shown, other) if screen.frame_start is not None
-    )
+    size, starts = stored_bytes(game.seats), (shown.frame_start, other.frame_start)
+    frame_starts = b"".join(bytes(start)[:size] for start in starts if start is not None)
     plain, rest = (b"", frame_starts) if compressed_starts else (frame_starts, b"")
     rest += b"".join(tails)
-    body = b"".join((header, machine, plain, rng_state.twister, rest and zlib.compress(rest)))
+    body = (
+        header + bytes(machine)[:size] + plain + rng_state.twister + (rest and zlib.compress(rest))
+    )
     return body + zlib.crc32(body).to_bytes(_CHECKSUM_BYTES, "little")
 
 
 def read(game: Game, stored: bytes) -> State:
     """Parse a stored state. Raise SnapshotError if it is damaged or holds values out of range."""
-    body, checksum = stored[:-_CHECKSUM_BYTES], stored[-_CHECKSUM_BYTES:]
-    if len(body) < _HEADER.size or zlib.crc32(body) != int.from_bytes(checksum, "little"):
-        raise damaged("its checksum is wrong")
+    body = _checked_body(stored)
     _, _, resets, frames, twister_bytes, compressed_starts, *numbers = _HEADER.unpack_from(body)
     shown, other = numbers[:3], numbers[3:]  # Each is (covered, action, length of the tail).
-    other_at = _MACHINE_BYTES * (shown[0] > 0)
-    start_bytes = other_at + _MACHINE_BYTES * (other[0] > 0)
-    twister_at = _FRAME_STARTS_AT + (0 if compressed_starts else start_bytes)
+    size = stored_bytes(game.seats)
+    other_at, starts_at = size * (shown[0] > 0), _HEADER.size + size
+    start_bytes = other_at + size * (other[0] > 0)
+    twister_at = starts_at + (0 if compressed_starts else start_bytes)
     if compressed_starts > 1 or len(body) < (compressed_at := twister_at + twister_bytes):
         raise out_of_range()
     for covered, action, tail_bytes in (shown, other):
-        if covered + tail_bytes > game.height * WIDTH or action not in _ACTIONS:
+        is_known = action < 256**game.seats and _ACTIONS.issuperset(action.to_bytes(4, "little"))
+        if covered + tail_bytes > game.height * WIDTH or not is_known:
             raise out_of_range()
-    parts = body[_FRAME_STARTS_AT:twister_at]  # Will hold the frame starts, then the tails.
+    parts = body[starts_at:twister_at]  # Will hold the frame starts, then the tails.
     parts += _inflate(body[compressed_at:], start_bytes + shown[2] + other[2] - len(parts))
-    machine, tails = Machine.from_buffer_copy(body, _HEADER.size), parts[start_bytes:]
+    machine, tails = _machine(body[_HEADER.size : starts_at]), parts[start_bytes:]
     screens = (
-        _screen(tails[: shown[2]], shown[0], shown[1], parts, 0),
-        _screen(tails[shown[2] :], other[0], other[1], parts, other_at),
+        _screen(tails[: shown[2]], shown[0], shown[1], parts[:size]),
+        _screen(tails[shown[2] :], other[0], other[1], parts[other_at:start_bytes]),
     )
     rng_state = RngState(resets, body[twister_at:compressed_at], frames)
     check_choices(game, machine, rng_state)
     return State(machine, screens, rng_state)
 
 
-def _screen(tail: bytes, covered: int, action: int, frame_starts: bytes, at: int) -> Screen:
-    frame_start = Machine.from_buffer_copy(frame_starts, at) if covered else None
-    return Screen(tail, covered, action, frame_start)
+def machine_in(stored: bytes) -> Machine:
+    """Return the machine of a one-player state, of any game. Raise SnapshotError for damage."""
+    return _machine(_checked_body(stored)[_HEADER.size :][: stored_bytes(1)])
+
+
+def _checked_body(stored: bytes) -> bytes:
+    body, checksum = stored[:-_CHECKSUM_BYTES], stored[-_CHECKSUM_BYTES:]
+    if len(body) < _HEADER.size or zlib.crc32(body) != int.from_bytes(checksum, "little"):
+        raise damaged("its checksum is wrong")
+    return body
+
+
+def _screen(tail: bytes, covered: int, action: int, frame_start: bytes) -> Screen:
+    return Screen(tail, covered, action, _machine(frame_start) if covered else None)
+
+
+def _machine(stored: bytes) -> Machine:
+    return Machine.from_buffer_copy(stored.ljust(ctypes.sizeof(Machine), b"\0"))
 
 
 def _inflate(compressed: bytes, size: int) -> bytes:

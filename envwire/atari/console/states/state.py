@@ -6,9 +6,17 @@ import struct
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from envwire.atari.console.machine import FIRST_COUNTER, LIVES, OVER, REWARD, Machine
+from envwire.atari.console.machine import (
+    FIRST_COUNTER,
+    LIVES,
+    OVER,
+    REWARD,
+    SEAT_LIVES,
+    SEAT_REWARDS,
+    Machine,
+)
 from envwire.atari.console.states.rng import RngState
-from envwire.atari.games.expressions import evaluate
+from envwire.atari.games.expressions import Expression, evaluate
 from envwire.atari.games.game import Game
 from envwire.atari.games.rules import Rules
 from envwire.protocol.errors import SnapshotError
@@ -83,5 +91,11 @@ def set_counters(machine: Machine, rules: Rules, counters: Mapping[str, int]) ->
     """Store the counters in the machine, with the reward, lives and game over that they imply."""
     for place, name in enumerate(rules.counters, FIRST_COUNTER):
         machine.rule_values[place] = counters[name]
-    for place, report in ((REWARD, rules.reward), (LIVES, rules.lives), (OVER, rules.over)):
+    for place, report in reports_of(rules).items():
         machine.rule_values[place] = evaluate(report, (), counters)
+
+
+def reports_of(rules: Rules) -> dict[int, Expression]:
+    """Return the results that the rules report, by their index in `Machine.rule_values`."""
+    seats = (*enumerate(rules.seat_rewards, SEAT_REWARDS), *enumerate(rules.seat_lives, SEAT_LIVES))
+    return {REWARD: rules.reward, LIVES: rules.lives, OVER: rules.over, **dict(seats)}

@@ -9,12 +9,13 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from envwire.atari.console.board import BANK_BYTES, Board
+from envwire.atari.console.board import Board
 from envwire.atari.console.chips import bus, cartridge, dpc, riot, tia
 from envwire.atari.console.chips.instructions import ANYWHERE, STACK, Processor
 from envwire.atari.console.chips.video import hmove
 from envwire.atari.console.machine import LINE_CYCLES, RAM_BYTES, narrow
 from envwire.atari.console.translator.discovery import Region
+from envwire.atari.games.cartridges import BANK_BYTES
 from envwire.native.codegen import if_else, when
 from envwire.native.memory import Variables, View, constant_array
 from envwire.native.values import Bool, Int

@@ -11,12 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from envwire.atari.console.board import BANK_BYTES, Board
+from envwire.atari.console.board import Board
 from envwire.atari.console.chips import cartridge, tia
 from envwire.atari.console.chips.bus import is_cartridge, is_tia
 from envwire.atari.console.chips.opcodes import BRANCHES, JUMPS, OPCODES, Access, Mode, Opcode
 from envwire.atari.console.interpreter import OPCODE_SHIFT
 from envwire.atari.console.machine import RAM_BYTES
+from envwire.atari.games.cartridges import BANK_BYTES
 from envwire.native.values import sign_extend
 
 _LIKELY_DATA = {"BRK", "RTI"}  # These bytes count as code only if the profile saw them run.

@@ -45,5 +45,8 @@ def of_random_play(game: Game, image: bytes) -> np.ndarray:
         for step in range(FRAMES // _FRAMES_PER_ACTION):
             if step == 0 or driver.machine.rule_values[OVER]:
                 rng_state = resets.next_game(driver, rng_state)
-            driver.play(bytes([rng.choice(game.actions)]) * _FRAMES_PER_ACTION, observed=False)
+            codes = (
+                bytes([rng.choice(game.actions)]) * _FRAMES_PER_ACTION for _ in range(game.seats)
+            )
+            driver.play(b"".join(codes), observed=False)
     return visits

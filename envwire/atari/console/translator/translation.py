@@ -16,12 +16,19 @@ _HOT_PER_FRAME = 4  # An instruction that runs this often per frame is optimized
 
 def cache_name(game: Game) -> str:
     """Return the name of the game's translation in the cache on disk."""
-    return jit.cache_name(game.name, _VERSION)
+    return jit.cache_name(game.name, _version_for(game))
 
 
 def compiled(game: Game, image: bytes) -> bytes:
     """Return the game's translation as an object file. Without a cached one, this takes seconds."""
-    return jit.object_file(game.name, _VERSION, lambda module: writer(game, image)(module))
+    return jit.object_file(
+        game.name, _version_for(game), lambda module: writer(game, image)(module)
+    )
+
+
+def _version_for(game: Game) -> bytes:
+    """Return what a translation depends on, besides the game's name."""
+    return _VERSION + f"{game.md5} {game.seats} {game.default_mode}".encode()
 
 
 def writer(game: Game, image: bytes) -> jit.Writer:

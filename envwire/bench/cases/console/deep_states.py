@@ -28,7 +28,7 @@ class _Restoring:
     """A pool that plays a few steps at a time from deep states. Restores are not timed."""
 
     def __init__(self, settings: Settings) -> None:
-        from envwire.atari.console.search import search
+        from envwire.atari.search import search
 
         self._player = envwire_player(settings, envs_per_worker="auto")
         starts, rom = self._player.env.clone_state(), read_rom(roms.bundled_roms()[settings.game])

@@ -23,13 +23,15 @@ ONE = "combat_tank_v2"
 
 
 @functools.lru_cache(maxsize=1)
-def group_of(game):
-    return EnvGroup(m.Open(envs=[multi_agent_names.game(game)] * 2), Catalog(envs=(game,)), 0)
+def group_of(game, emulator="ale"):
+    request = m.Open(envs=[multi_agent_names.game(game)] * 2, emulator=emulator)
+    return EnvGroup(request, Catalog(envs=(game,)), 0)
 
 
 @pytest.mark.parametrize("game", GAMES if EVERYTHING else [ONE])
-def test_a_seed_or_a_state_makes_two_consoles_alike_whatever_they_played_before(game):
-    group, random = group_of(game), np.random.default_rng(0)
+@pytest.mark.parametrize("emulator", ["console", "ale"])
+def test_a_seed_or_a_state_makes_two_consoles_alike_whatever_they_played_before(game, emulator):
+    group, random = group_of(game, emulator), np.random.default_rng(0)
     opened, backends = group.opened, group._backends
     assert opened.seats == multi_agent_names.known_seats(game)
 
@@ -64,6 +66,8 @@ def test_a_seed_or_a_state_makes_two_consoles_alike_whatever_they_played_before(
     group.handle(m.Reset(envs=[0, 1], seeds=[None, None]))
     check_alike()
 
+    if emulator == "console":
+        return
     ale, console = backends[0]._emulator._ale, opened.envs[0].console
     assert (group.handle(m.Render(envs=[0])).values[0] == ale.getScreenRGB()).all()
     assert (console.gray_palette[ale.getScreen()] == ale.getScreenGrayscale().ravel()).all()

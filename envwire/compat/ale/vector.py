@@ -1,4 +1,4 @@
-"""A replacement for ALE's vector env: `from envwire.compat.ale import AtariVectorEnv`."""
+"""`AtariVectorEnv`, a replacement for ALE's vector env, on a pool."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from gymnasium.vector.utils import batch_space
 from numpy.typing import ArrayLike
 
 from envwire.client import xla
-from envwire.client.preprocessing.actions import StickyActions
 from envwire.client.state import selection
 from envwire.client.state.settings import autoreset_mode_of
 from envwire.client.state.type_aliases import ResetResult, Seeds
 from envwire.client.stepping.results import Stepped
 from envwire.compat.adapters.pending import Columns, PendingResults
+from envwire.compat.ale.pool_draws import PoolDraws
 from envwire.compat.pools import adapted_pool, envs_per_worker_for
 from envwire.env_specs import settings_of_ids
 from envwire.protocol import checks, limits
@@ -106,7 +106,7 @@ class AtariVectorEnv(VectorEnv[Any, Any, Any]):
         self.batch_size = checks.integer("batch_size", batch_size, 0, count) or count
         self.autoreset_mode = autoreset_mode_of(autoreset_mode)
         checks.choice("autoreset_mode", self.autoreset_mode.value, ("NextStep", "SameStep"))
-        self._noop_choices = max(checks.integer("noop_max", noop_max, 0, 512), 1)
+        noop_choices = max(checks.integer("noop_max", noop_max, 0, 512), 1)
         self._life_loss_info = checks.flag("life_loss_info", life_loss_info)
         self.continuous, self.grayscale = continuous, grayscale
         self.continuous_action_threshold = continuous_action_threshold
@@ -128,17 +128,14 @@ class AtariVectorEnv(VectorEnv[Any, Any, Any]):
             "frame_stack": stack_num,
             "frame_skip": frameskip,
             "max_pool": maxpool,
-            "noop_max": self._noop_choices - 1,
+            "noop_max": noop_choices - 1,
             "life_loss": "stop" if checks.flag("episodic_life", episodic_life) else "ignore",
             "reward_clip": reward_clipping,
             "fire_on_reset": checks.flag("use_fire_reset", use_fire_reset) and "first",
         }
         options = {"envs_per_worker": envs_per_worker_for(num_threads, count)} | options
         with adapted_pool(game, options, **fixed) as pool:
-            self.pool, actions = pool, pool._core.pipeline.actions
-        assert isinstance(actions, StickyActions)
-        # The pool reads the number of no-ops for each env's next reset from `_noops`.
-        self._noops, self._action_sets = actions.planned_noops, actions.sets
+            self.pool, self._draws = pool, PoolDraws(pool._core)
         self.single_observation_space = pool.single_observation_space
         self.single_action_space = pool.single_action_space
         self.observation_space = batch_space(self.single_observation_space, self.batch_size)
@@ -147,12 +144,9 @@ class AtariVectorEnv(VectorEnv[Any, Any, Any]):
 
         self._pending = PendingResults(count, self.batch_size)
         self._last_returned: np.ndarray | None = None  # The envs that the next actions are for.
-        self._noop_rngs = [np.random.RandomState() for _ in range(count)]
         self._ended = np.zeros(count, np.bool_)
         # Per env: its lives, the frames of this game, and the frames of all earlier games.
         self._lives, self._frames, self._earlier_frames = np.zeros((3, count), np.int64)
-        for env in range(count):
-            self._plan_noops(env)
 
     def reset(self, *, seed: Seeds = None, options: dict[str, Any] | None = None) -> ResetResult:
         """Start new games.
@@ -182,15 +176,13 @@ class AtariVectorEnv(VectorEnv[Any, Any, Any]):
         for each in seeded.values():
             checks.integer("A seed", each, 0, 2**32 - 1)
         for env, each in seeded.items():
-            self._noop_rngs[env].seed(each)
-            self._plan_noops(env)
+            self._draws.seed(env, each)
         obs, info = self.pool.reset_indices(envs, seeds)
         for env in range(self.num_envs) if self._last_returned is None else seeded:
             # ALE loads the ROM at the first reset and at each seeded one, and restarts its
             # `frame_number`. Loading resets the game once more, so any frames that the game's
             # own reset plays are counted twice.
-            # A FIRE press replaces one of the no-ops, and is played even if none were drawn.
-            prologue = max(self._noops[env], self._action_sets.of(env).noops_saved)
+            prologue = self._draws.prologue_frames[env]
             self._earlier_frames[env], self._frames[env] = info["frame_number"][env] - prologue, 0
         self._begin_games(envs, self._frames[envs])
         zeros = np.zeros(self.num_envs, np.bool_)
@@ -224,6 +216,7 @@ class AtariVectorEnv(VectorEnv[Any, Any, Any]):
         if (envs := self._last_returned) is None:
             raise NeedsResetError("No episode is under way. Call reset() first.")
         self._pending.check_idle(envs)
+        self._draws.plan_step(envs)
         self.pool.send(actions, envs if self._pending.is_async else None)
         self._pending.expect(envs)
 
@@ -313,17 +306,3 @@ class AtariVectorEnv(VectorEnv[Any, Any, Any]):
         """Note that `envs` began new games, after games of `last_lengths` frames."""
         self._earlier_frames[envs] += last_lengths
         self._ended[envs] = False
-        for env in envs.tolist():
-            self._plan_noops(env)
-
-    def _plan_noops(self, env: int) -> None:
-        """Draw the number of no-ops for the env's next reset, exactly as ALE does.
-
-        ALE's build for Linux maps the output of a Mersenne Twister to the range by Lemire's method.
-        """
-        choices, rng = self._noop_choices, self._noop_rngs[env]
-        while True:
-            high, low = divmod(int(rng.randint(2**32, dtype=np.uint32)) * choices, 2**32)
-            if low >= 2**32 % choices:
-                self._noops[env] = high
-                return
