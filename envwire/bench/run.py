@@ -22,7 +22,7 @@ from envwire.bench.cases import (
     snapshots,
     throughput,
 )
-from envwire.bench.cases.console import cleanrl, deep_states, games
+from envwire.bench.cases.console import cleanrl, deep_states, drop_in, games, two_players
 from envwire.bench.harness import hardware
 from envwire.bench.harness.bare_emulators import precompile
 from envwire.bench.harness.figures import Section
@@ -35,6 +35,8 @@ SECTIONS: dict[str, Callable[[Runner], Section]] = {
     "large": throughput.measure_large,
     "deep": deep_states.measure,
     "cleanrl": cleanrl.measure,
+    "drop-in": drop_in.measure,
+    "two-players": two_players.measure,
     "policy": throughput.measure_with_policy,
     "single": other_baselines.measure_single,
     "tcp": other_baselines.measure_tcp,

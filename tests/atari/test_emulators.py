@@ -365,17 +365,21 @@ def test_a_rom_loads_under_any_name(pong, kind, tmp_path, name):
 
 @pytest.mark.parametrize("game", UNLOADABLE)
 def test_games_that_would_exit_the_process_are_refused(game):
-    with pytest.raises(UsageError, match="single-player"):
+    with pytest.raises(UsageError, match="no one-player mode"):
         load(game)
 
 
 def test_files_that_are_no_rom_are_refused_without_showing_their_content(tmp_path):
     secret = b"hunter2 " * 256
+    (tmp_path / "notes.bin").write_bytes(secret)
     (tmp_path / "pong.bin").write_bytes(secret)
+    (tmp_path / "boxing.bin").write_bytes(secret[:1000])
     (tmp_path / "empty.bin").touch()
     os.mkfifo(tmp_path / "pipe.bin")
     causes = {
-        "pong.bin": "none of the",
+        "notes.bin": "none of the",
+        "pong.bin": "menu did not reach",
+        "boxing.bin": "has 1,000 bytes",
         "empty.bin": "is empty",
         "pipe.bin": "not a regular file",
         ".": "not a regular file",

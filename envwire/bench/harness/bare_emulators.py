@@ -121,7 +121,7 @@ class BareConsoles(BareEmulator):
 
 
 def precompile(game: str) -> None:
-    """Translate the game to machine code, and cache it.
+    """Translate a game, or one of PettingZoo's envs, to machine code, and cache it.
 
     Otherwise the first slices would run on the console's slower 6507 interpreter, and compete with
     the compiler for the cores.
@@ -129,7 +129,10 @@ def precompile(game: str) -> None:
     if emulators.has_console():
         from envwire.atari.console.translator import translation
 
-        if (rom := emulators.load_rom(roms.bundled_roms()[game])).game is not None:
+        rom = emulators.load_multi_agent_rom(game, {}) or emulators.load_rom(
+            roms.bundled_roms()[game]
+        )
+        if rom.game is not None:
             translation.compiled(rom.game, rom.image)
 
 
