@@ -139,10 +139,12 @@ $(VENV)/docs.done: pyproject.toml | $(BIN)/pip
 # uv installs the 160 packages much faster than pip. pip installs torch first, because only pip
 # follows a pip configuration that selects a CPU build, and uv keeps the torch that it finds.
 # Neither compiles bytecode ahead: that takes minutes, and the tests import few of the modules.
+# OCAtari pins numpy 1, although the parts that the tests use work with numpy 2.
 $(VENV)/dev.done: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile --no-deps --constraint constraints.txt torch '$(UV)'
 	UV_HTTP_TIMEOUT=180 $(BIN)/uv pip install --quiet --system-certs --python $(VENV) \
 		--constraint constraints.txt --editable '.[dev]'
+	$(BIN)/uv pip install --quiet --system-certs --python $(VENV) --no-deps ocatari==2.2.1
 	touch $@ $(VENV)/core.done $(VENV)/docs.done
 
 $(NODE_MODULES): examples/javascript/package-lock.json

@@ -11,6 +11,7 @@ nav:
       - install.md
       - pool.md
       - integrations.md
+      - ale.md
       - porting.md
   - How-to:
       - environments.md

@@ -30,7 +30,7 @@ from envwire.workers.listener import TICK_MS, Listener
 from envwire.workers.mailbox import RemoteMailbox, SharedMailbox, compiled_part
 from envwire.workers.standby import Forked
 
-_CAPABILITIES = ["clone", "render", "rollout", "call", "reduce", "deltas", "conventions"]
+_CAPABILITIES = ["clone", "render", "rollout", "call", "ram", "reduce", "deltas", "conventions"]
 _FOREIGN = "This worker belongs to another session. Use your own, or Open."
 _NO_ENVS = "This worker has no envs. Send Open first."
 

@@ -23,12 +23,13 @@ def get_ram(core: PoolCore, indices: Any) -> np.ndarray:
 
 
 def latest_ram(core: PoolCore, chosen: Selection) -> tuple[np.ndarray, Faults]:
-    """Return idle envs' RAM in ascending order, and any faults. Asks workers only if it must."""
-    rows = core.engine.latest_rows.fields
-    if "ram" in rows:
-        return rows["ram"][chosen.at], {}
+    """Return the RAM after a step, in ascending order of envs, and any faults in reading it."""
+    if "ram" in core.pipeline.extras:
+        return core.pipeline.extras["ram"][chosen.at], {}
     if core.engine.workers[0].open_request.observe == "ram":
-        return rows["obs0"][chosen.at, 0], {}
+        stacks = np.empty((len(chosen), core.pipeline.observations.depth, RAM_BYTES), np.uint8)
+        core.pipeline.observations.write(chosen.at, [stacks])
+        return stacks[:, -1], {}
     rams, failed = core.engine.ask(chosen.slots, lambda envs, _: m.GetRam(envs=envs))
     blank = np.zeros(RAM_BYTES, np.uint8)
     return np.array([blank if slot in failed else rams[slot] for slot in chosen.slots]), failed

@@ -6,6 +6,6 @@ Read `core`, which both kinds of pool hold, and then follow a step:
   the `reference_stepper` or the `compiled_stepper`, which also needs `observation_memory`.
 - `results` builds what the call returns, in the arrays that `output` provides.
 
-`rollouts` and `cloning` are built on the same parts. `call_guard` notices interrupted calls, and
-`in_flight` tracks the steps between `send` and `recv`.
+`cloning` is built on the same parts. `call_guard` notices interrupted calls, and `in_flight`
+tracks the steps between `send` and `recv`.
 """

@@ -4,5 +4,6 @@
 - `console` is envwire's own emulator. `ale` wraps ALE, the reference that the console must equal.
 - `emulators` defines the interface of both, and chooses one for a ROM.
 - `verification` compares the two frame by frame, and `trace` instruction by instruction.
+- `search` finds states deep in a game, for those comparisons and for the benchmark.
 - `pixels` reduces screens to observations.
 """

@@ -70,12 +70,10 @@ def train(
     # Merge the flags with a recipe or a checkpoint.
     checkpoint = None if resume is None else read_checkpoint(resume)
     if "recipe" in given:
-        if resume is not None or self_play or env is None:
-            raise UsageError(
-                "--recipe starts a new run of one agent. Name an env, and leave out --resume and "
-                "--self-play."
-            )
-        given, options = with_recipe(given, options, factory.is_atari(env))
+        if resume is not None or env is None:
+            raise UsageError("--recipe starts a new run. Name an env, and leave out --resume.")
+        atari = factory.is_multi_agent_atari(env) if self_play else factory.is_atari(env)
+        given, options = with_recipe(given, options, atari)
     self_play_settings, given = split_settings(factory, self_play, given, env, checkpoint)
     is_atari = factory.is_atari if self_play_settings is None else factory.is_multi_agent_atari
     if env is not None and self_play_settings is not None:

@@ -36,7 +36,7 @@ class _NoGame:
 class ALEInterface(Settings):
     """A replacement for `ale_py.ALEInterface`, with its methods, settings and defaults.
 
-    With the same `random_seed` it gives the same bytes, sticky actions included. docs/porting.md
+    With the same `random_seed` it gives the same bytes, sticky actions included. docs/ale.md
     lists the few differences. A process that cannot run machine code gets ale-py's own class, with
     a warning. Before `loadROM`, all methods but those for settings raise UsageError.
 
@@ -174,7 +174,7 @@ class ALEInterface(Settings):
 
     def saveScreenPNG(self, path: str | os.PathLike[str]) -> None:
         """Write the screen to a PNG file, twice as wide as it is, as ALE does. Needs Pillow."""
-        extras.require("PIL", "saveScreenPNG()", "plot")
+        extras.require("plot", "saveScreenPNG()", "PIL")
         from PIL import Image
 
         Image.fromarray(self.getScreenRGB().repeat(2, axis=1)).save(path, "PNG")

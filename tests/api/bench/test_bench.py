@@ -104,6 +104,8 @@ def test_a_whole_run_reports_every_contender_and_benchmark_case(monkeypatch, cap
     assert measured == {
         "deep": {"steps/s", "x from the start"},
         "cleanrl": {"steps/s", "x EnvPool", "x the default's ratio"},
+        "drop-in": {"steps/s", "x ale-py"},
+        "two-players": {"steps/s", "x one player", "x PettingZoo, a process per core"},
         "single": {"steps/s", "x gymnasium"},
         "tcp": {
             *("steps/s", "x shared memory", "x fastest peer"),
