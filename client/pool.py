@@ -667,8 +667,10 @@ class Pool(CommonMethods, VectorEnv[Any, Any, np.ndarray]):
         """
         listed = [*map(self._core.sendable, args)]
         named = {key: self._core.sendable(value) for key, value in kwargs.items()}
+        chosen = self._core.ready(indices, started=False)
+        self._core.episodes.note_edit(chosen.slots)
         return self._core.query(
-            self._core.ready(indices, started=False),
+            chosen,
             lambda envs, _: m.Call(envs=envs, name=str(name), args=listed, kwargs=named),
         )
 
@@ -707,6 +709,7 @@ class Pool(CommonMethods, VectorEnv[Any, Any, np.ndarray]):
         if len(given) != len(chosen):
             raise UsageError(f"Got {len(given)} values for {len(chosen)} envs. Pass one for each.")
         each = [*map(self._core.sendable, chosen.sort(given))]
+        self._core.episodes.note_edit(chosen.slots)
         self._core.query(
             chosen, lambda envs, part: m.SetAttr(envs=envs, name=str(name), values=each[part])
         )

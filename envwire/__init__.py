@@ -35,6 +35,9 @@ if TYPE_CHECKING:
     from envwire.evaluation import Evaluation, evaluate
     from envwire.factory import make
     from envwire.multi_agent import make_multi_agent, parallel_env
+    from envwire.recording.episodes import Episode, EpisodeSummary
+    from envwire.recording.reader import Recording, open_recording
+    from envwire.replay_buffer.buffer import ReplayBuffer, Sample
     from envwire.trainer.batches.consumer import Batch, BatchData, Batches
     from envwire.trainer.evaluation.suite import SuiteEvaluation
     from envwire.workers.backends.base import CloneableEnv
@@ -50,6 +53,8 @@ __all__ = [
     "Buffers",
     "CloneableEnv",
     "ConnectError",
+    "Episode",
+    "EpisodeSummary",
     "Error",
     "ErrorCode",
     "Evaluation",
@@ -60,6 +65,9 @@ __all__ = [
     "MultiAgentPool",
     "Pool",
     "ProtocolError",
+    "Recording",
+    "ReplayBuffer",
+    "Sample",
     "Snapshot",
     "SnapshotError",
     "SuiteEvaluation",
@@ -72,6 +80,7 @@ __all__ = [
     "make_env",
     "make_multi_agent",
     "open_batches",
+    "open_recording",
     "parallel_env",
     "serve_batches",
 ]
@@ -90,6 +99,9 @@ _LAZY = {
     "evaluation": ["Evaluation", "evaluate"],
     "factory": ["make"],
     "multi_agent": ["make_multi_agent", "parallel_env"],
+    "recording.episodes": ["Episode", "EpisodeSummary"],
+    "recording.reader": ["Recording", "open_recording"],
+    "replay_buffer.buffer": ["ReplayBuffer", "Sample"],
     "trainer.batches.consumer": ["Batch", "BatchData", "Batches"],
     "trainer.evaluation.suite": ["SuiteEvaluation"],
     "workers.backends.base": ["CloneableEnv"],

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import importlib
 import os
 from collections.abc import Callable
@@ -63,6 +62,7 @@ def read_envs(
                     "there (`envwire serve --import MODULE --allow ID`) and pass its id."
                 )
             factory, name = each, f"{getattr(each, '__name__', 'callable')} {id(each):x}"
+            name = each.spec.id if isinstance(each, RegisteredEnv) else name
         else:
             raise UsageTypeError(
                 f"env must be a name, {'' if multi_agent else 'a path, '}a callable that makes "
@@ -121,18 +121,24 @@ def _own_registration(name: str) -> Callable[..., Any] | None:
     if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
         creator: Any = load_env_creator(spec.entry_point)
         spec = dataclasses.replace(spec, entry_point=creator)
-    return functools.partial(_make_registered, spec)
+    return RegisteredEnv(spec)
 
 
-def _make_registered(spec: Any, /, **options: Any) -> Any:
-    """Register a Gymnasium spec in the worker, and make its env."""
-    from envwire.workers.backends.catalog import gym_env
+@dataclasses.dataclass(frozen=True)
+class RegisteredEnv:
+    """A factory that registers a Gymnasium spec in the worker, and makes its env."""
 
-    if isinstance(spec.entry_point, str):  # Its package may register the id when it is imported.
-        with contextlib.suppress(ImportError):  # Gymnasium will raise a clearer error.
-            importlib.import_module(spec.entry_point.partition(":")[0])
-    gymnasium.registry[spec.id] = spec
-    return gym_env(spec.id, options)
+    spec: Any
+
+    def __call__(self, **options: Any) -> Any:
+        from envwire.workers.backends.catalog import gym_env
+
+        spec = self.spec
+        if isinstance(spec.entry_point, str):  # Importing its package may register the id.
+            with contextlib.suppress(ImportError):  # Gymnasium will raise a clearer error.
+                importlib.import_module(spec.entry_point.partition(":")[0])
+        gymnasium.registry[spec.id] = spec
+        return gym_env(spec.id, options)
 
 
 def _pickled(factory: Callable[..., Any]) -> bytes:

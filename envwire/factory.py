@@ -20,12 +20,15 @@ from envwire.client.state.layout import Layout
 from envwire.client.state.settings import PoolSettings
 from envwire.client.stepping.core import PoolCore
 from envwire.client.transport.servers import ServerConnection
-from envwire.env_specs import EnvName, keys_left_to_ids, read_envs, settings_of_ids
+from envwire.env_specs import EnvName, RegisteredEnv, keys_left_to_ids, read_envs, settings_of_ids
 from envwire.protocol import checks, messages, values
 from envwire.protocol.addresses import Address, parse_address
 from envwire.protocol.errors import ProtocolError, UsageError, UsageTypeError
 from envwire.protocol.keys import KeyFile, Keys, load_keys
 from envwire.protocol.messages import ATARI_KINDS, MULTI_AGENT_ATARI
+from envwire.recording.recorder import Recorder
+from envwire.recording.trial import refuse_unless_replayable
+from envwire.recording.writer import new_path
 from envwire.server.private import PrivateServer
 from envwire.workers.backends import names
 
@@ -48,6 +51,8 @@ def make(
     layout: Layout | Mapping[str, Any] | None = None,
     illegal_action: str = "allow",
     copy: bool = True,
+    episode_flags: bool = False,
+    record: str | os.PathLike[str] | None = None,
     on_fault: str = "recover",
     fault_reward: float = 0.0,
     max_restarts: int = 10,
@@ -95,6 +100,10 @@ def make(
             `"refuse"`, `"replace"` or `"terminate"` (docs/output.md#legal-actions).
         copy: False returns arrays that the next call overwrites, including those in `info`. It is
             no faster than the default, which also avoids a copy and returns arrays that you own.
+        episode_flags: Add `"is_first"`, `"is_transition"` and `"stack_cleared"` to `info`, for a
+            replay buffer of your own (docs/off-policy.md).
+        record: A new file, to which the pool writes what `open_recording` needs to play its
+            episodes again (docs/off-policy.md). An existing file is refused.
         on_fault: What happens when a worker fails (docs/faults.md). `"recover"` replaces the worker
             and replays its steps, so that the results do not change. `"truncate"` ends its envs'
             episodes. `"raise"` raises `WorkerError`.
@@ -157,12 +166,14 @@ def start_core(
     key: Any = None,
     server_key: Any = None,
     rom_dir: Any = None,
+    record: Any = None,
     **options: Any,
 ) -> PoolCore:
     """Start the servers and workers for either kind of pool, and return its core.
 
     The keywords are those of `make`. `seating` is None for single-agent envs.
     """
+    record = record if record is None else new_path(record)
     chosen = {name: options.pop(name) for name in _POOL_KEYWORDS if name in options}
     # Validate only the timeout for now. The other settings depend on the number of envs, which may
     # be known only after connecting.
@@ -192,6 +203,13 @@ def start_core(
         atari, env_options = _split_options(specs, preset, options)
         if seating is not None:
             seating.check(settings, atari)
+        if record is not None and atari is None:
+            place = {
+                "address": address if addresses else None,
+                "key": key,
+                "server_key": server_key,
+            }
+            _try_replaying(given, seating, place | options, settings)
         specs = [
             dataclasses.replace(specs[slot % len(specs)], options=env_options, index=slot)
             for slot in range(settings.num_envs)
@@ -200,9 +218,30 @@ def start_core(
             servers = provider.start(factories, settings, cleanup)
         servers = servers or [connect(PrivateServer(factories), None)]
         extra_config = {"preset": atari and (preset or "machado"), "env_options": env_options}
-        return build_core(
+        core = build_core(
             specs, seeds, servers, settings, atari, extra_config, cleanup, seating, provider
         )
+        if record is not None:
+            cleanup.callback(core.close)
+            Recorder(core, record, atari, specs[0])
+            cleanup.pop_all()
+        return core
+
+
+def _try_replaying(
+    env: Any, seating: Seating | None, keywords: dict[str, Any], settings: PoolSettings
+) -> None:
+    """Raise UsageError unless these envs, which are no Atari games, can be recorded."""
+    listed = env if isinstance(env, list | tuple) else [env]
+    if not all(isinstance(each, str | RegisteredEnv) for each in listed):
+        raise UsageError(
+            "A recording stores its env's name, and a callable has none. Register the env, and "
+            "pass its id."
+        )
+    keywords = keywords | {"illegal_action": settings.illegal_action, "on_fault": "raise"}
+    for each in {str(each): each for each in listed}.values():
+        seats = seating and Seating(None, 1, False, None)
+        refuse_unless_replayable(start_core(each, 2, seats, **keywords))
 
 
 def _split_options(

@@ -46,9 +46,9 @@ def make_multi_agent(
             seat once in every n games of its env.
         versions: Each policy's first version: a number of your choice, from 0. By default 0.
         rom_dir: A folder in which to look for Atari ROMs, instead of ale-py's.
-        **options: The keywords of `make`, except `batch_size`, `layout`, `copy` and
-            `autoreset_mode="SameStep"`. Other keywords go to the game. `max_episode_steps` limits
-            the steps of weiss-sim, and of PettingZoo's games other than Atari.
+        **options: The keywords of `make`, except `batch_size`, `layout`, `copy`, `episode_flags`
+            and `autoreset_mode="SameStep"`. Other keywords go to the game. `max_episode_steps`
+            limits the steps of weiss-sim, and of PettingZoo's games other than Atari.
 
     Returns:
         The running pool. Call its `reset` before the first step.
@@ -67,7 +67,7 @@ def make_multi_agent(
         >>> batch.rows[learner], batch.rows[opponent]
         (array([0, 1, 2, 3]), array([4, 5, 6, 7]))
     """
-    _refuse(options, ("batch_size", "layout", "copy"), "make_multi_agent")
+    _refuse(options, ("batch_size", "layout", "copy", "episode_flags"), "make_multi_agent")
     if rom_dir is not None:
         options["auto_rom_install_path"] = os.path.abspath(checks.path("rom_dir", rom_dir))
     seating = Seating(policies, groups, shuffle_seats, versions)

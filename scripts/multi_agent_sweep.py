@@ -9,6 +9,8 @@ on. It prints a line for each variant.
 import concurrent.futures
 import sys
 
+import numpy as np
+
 from envwire.atari import emulators
 from envwire.atari.console.translator import translation
 from envwire.atari.games import multi_agent
@@ -32,10 +34,21 @@ def compare(env, options, frames=FRAMES, exchanges=EXCHANGES, translated=True):
     assert (one.gray_palette == ale.gray_palette).all()
     comparison.play_randomly(frames, seed=0)
     for seed in range(exchanges):
+        while shows_older_frames(other):
+            comparison.play_randomly(1, seed, reset=False)
         one.restore(ale.clone())
         ale.restore(other.clone())
         comparison.play_randomly(FRAMES_PER_EXCHANGE, seed, reset=seed % 4 == 3)
     return comparison
+
+
+def shows_older_frames(console):
+    """Whether the next screens keep pixels of earlier frames, which ALE's state lacks."""
+    state, screens = console.clone(), np.zeros((2, *console.screen_shape), np.uint8)
+    console.play(np.zeros((2, console.game.seats), np.uint8), screens)
+    undrawn = any(screen.covered == 0 for screen in console.driver.screens())
+    console.restore(state)
+    return undrawn
 
 
 def sweep(variant):

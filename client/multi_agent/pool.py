@@ -711,7 +711,7 @@ class MultiAgentPool(CommonMethods):
     def config(self) -> dict[str, Any]:
         """All resolved settings and versions, as JSON data."""
         config = self._core.config()
-        for name in ("batch_size", "layout", "copy"):
+        for name in ("batch_size", "layout", "copy", "episode_flags"):
             del config[name]
         return config | {
             "seat_names": list(self.seat_names),

@@ -117,6 +117,7 @@ class Branching:
         else:
             self.kept.put_back(sources, chosen.at)
         core.cloning.reseed(chosen.slots, seeds, failed)
+        core.episodes.note_break(chosen.slots)
         core.episodes.fail_restores(failed)
         played, handles = play(), np.zeros(core.count, np.int64)
         if not core.episodes.faults.raised:

@@ -27,9 +27,7 @@ def latest_ram(core: PoolCore, chosen: Selection) -> tuple[np.ndarray, Faults]:
     if "ram" in core.pipeline.extras:
         return core.pipeline.extras["ram"][chosen.at], {}
     if core.engine.workers[0].open_request.observe == "ram":
-        stacks = np.empty((len(chosen), core.pipeline.observations.depth, RAM_BYTES), np.uint8)
-        core.pipeline.observations.write(chosen.at, [stacks])
-        return stacks[:, -1], {}
+        return core.pipeline.observations.frame(chosen.ascending)[0], {}
     rams, failed = core.engine.ask(chosen.slots, lambda envs, _: m.GetRam(envs=envs))
     blank = np.zeros(RAM_BYTES, np.uint8)
     return np.array([blank if slot in failed else rams[slot] for slot in chosen.slots]), failed
@@ -61,6 +59,7 @@ def set_ram(core: PoolCore, addresses: Any, values: Any, indices: Any, hold: boo
     failed = core.engine.wait(chosen.ascending)
     if not hold:
         core.pipeline.after_restore(chosen.ascending)
+    core.episodes.note_edit(chosen.slots)
     core.guard.close(failed)
 
 

@@ -40,6 +40,10 @@ class Observations(abc.ABC):
         """Write these envs' observations to `out`, which has an array per leaf of the space."""
 
     @abc.abstractmethod
+    def frame(self, at: np.ndarray, back: int = 0) -> list[np.ndarray]:
+        """Return new arrays with what a step has added to the observation, `back` steps ago."""
+
+    @abc.abstractmethod
     def forms(self) -> dict[str, tuple[tuple[int, ...], Any]]:
         """Return the shape and dtype of one env's part of each array of `write`, by leaf name."""
 
@@ -83,6 +87,9 @@ class PlainObservations(Observations):
     def write(self, at: Index, out: list[np.ndarray], history: History | None = None) -> None:
         for leaf, target in zip(history.values() if history else self._leaves, out, strict=True):
             target[...] = leaf[at]
+
+    def frame(self, at: np.ndarray, back: int = 0) -> list[np.ndarray]:
+        return [leaf[at] for leaf in self._leaves]
 
     def forms(self) -> dict[str, tuple[tuple[int, ...], Any]]:
         leaves = zip(rows.observation_names(self.space), self._leaves, strict=True)
@@ -137,6 +144,9 @@ class FrameStack(Observations):
         flat = history["frames"].reshape(self._flat.shape) if history else self._flat
         # The default mode, "raise", would copy through a temporary buffer.
         flat.take(order, axis=0, out=out[0], mode="clip")
+
+    def frame(self, at: np.ndarray, back: int = 0) -> list[np.ndarray]:
+        return [self._frames[at, (self._pushes[at] - 1 - back) % self.depth]]
 
     def forms(self) -> dict[str, tuple[tuple[int, ...], Any]]:
         return {"obs0": (self._frames.shape[1:], self._frames.dtype)}

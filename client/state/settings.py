@@ -31,6 +31,7 @@ class PoolSettings:
     illegal_action: str = "allow"
     layout: Layout = field(default_factory=Layout)
     copy: bool = True
+    episode_flags: bool = False
     on_fault: str = "recover"
     fault_reward: float = 0.0
     max_restarts: int = 10
@@ -57,6 +58,7 @@ class PoolSettings:
         validate("autoreset_mode", lambda _, mode: autoreset_mode_of(mode))
         validate("illegal_action", checks.choice, ILLEGAL_ACTION_POLICIES)
         validate("copy", checks.flag)
+        validate("episode_flags", checks.flag)
         validate("on_fault", checks.choice, ("recover", "truncate", "raise"))
         validate("fault_reward", checks.number, -1e30, 1e30)
         validate("max_restarts", checks.count, 0, 10**6)

@@ -181,6 +181,7 @@ class PoolCore:
         self.guard.open(plan.chosen.slots)
         self.episodes.discard(plan.chosen)
         failed = self.cloning.restore(plan.chosen, plan.snapshots, plan.seeds, plan.foreign)
+        self.episodes.note_break(plan.chosen.slots)
         if failed:
             self.episodes.fail_restores(failed)
 

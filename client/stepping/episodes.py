@@ -14,6 +14,7 @@ from envwire.client.engine.balancer import Balancer
 from envwire.client.engine.engine import Engine
 from envwire.client.preprocessing.pipeline import Pipeline
 from envwire.client.state.env_state import DONE, IDLE, RESETTING, STEPPING, UNSTARTED, EnvState
+from envwire.client.state.followers import Follower
 from envwire.client.state.selection import Selection
 from envwire.client.stepping.in_flight import InFlight
 from envwire.client.stepping.stepper import Stepper
@@ -51,6 +52,7 @@ class Episodes:
         self.doing = stepper.doing  # Nonzero between `begin` and `finish`.
         self.in_flight = InFlight(state.count)
         self.faults = PendingFaults()
+        self.followers: list[Follower] = []
 
     def begin(
         self, chosen: Selection, actions: list[np.ndarray], batch: Batch | None = None
@@ -60,19 +62,38 @@ class Episodes:
             self._balancer.review()
         if self._engine.recovery.lost and self._stepper.autoresets:
             self._reseed_lost(chosen.ascending[self._state.phase[chosen.at] == DONE])
+        for follower in self.followers:
+            follower.before_step(chosen, actions)
         if self._stepper.start(chosen, actions, batch):
             self._send_reset(chosen.ascending[self.doing[chosen.at] == RESETTING], resume=True)
 
     def finish(self, chosen: Selection, batch: Batch | None = None) -> None:
         """Wait for envs that are not IDLE, and take in their results."""
         if not (failed := self._engine.wait(chosen.ascending)):
-            self._stepper.finish(chosen, batch)
+            self._take_in(chosen, batch)
             return
-        self._stepper.finish(self._select(_without(chosen.ascending, failed)), None)
+        self._take_in(self._select(_without(chosen.ascending, failed)), None)
         stepped = {slot: f for slot, f in failed.items() if self.doing[slot] == STEPPING}
         self.fail(stepped, mid_episode=True)
         self.fail({s: f for s, f in failed.items() if s not in stepped}, mid_episode=False)
         self.doing[chosen.at] = IDLE
+
+    def _take_in(self, chosen: Selection, batch: Batch | None) -> None:
+        if not self.followers:
+            return self._stepper.finish(chosen, batch)
+        doing = self.doing[chosen.at].copy()
+        self._stepper.finish(chosen, batch)
+        for follower in self.followers:
+            follower.after_step(chosen, doing)
+        return None
+
+    def note_break(self, slots: list[int]) -> None:
+        for follower in self.followers if slots else ():
+            follower.after_break(slots)
+
+    def note_edit(self, slots: list[int]) -> None:
+        for follower in self.followers:
+            follower.after_edit(slots)
 
     def reset(
         self,
@@ -98,13 +119,14 @@ class Episodes:
         """Update the state of envs that have been RESETTING or WAITING outside of a step."""
         if len(at):
             self.doing[at] = doing
-            self._stepper.finish(self._select(at), None)
+            self._take_in(self._select(at), None)
 
     def discard(self, chosen: Selection) -> None:
         """Wait for any steps that these envs have in flight, and drop their results."""
         if not np.count_nonzero(doing := self.doing[chosen.at]):
             return
-        self.finish(sent := self._select(chosen.ascending[doing != 0]))
+        self.note_break((sent := self._select(chosen.ascending[doing != 0])).slots)
+        self.finish(sent)
         self.in_flight.take(sent)
         self._pipeline.scores.pop_finished_games(sent.ascending)
         for slot in sent.slots:
@@ -116,6 +138,7 @@ class Episodes:
         self._state.draw_seed(slots)
         self._pipeline.scores.pop_finished_games(np.array(slots, np.int64))
         self.doing[slots] = IDLE
+        self.note_break(slots)
 
     def _select(self, at: np.ndarray) -> Selection:
         return Selection(at, self._state.count)
@@ -146,6 +169,8 @@ class Episodes:
             state.reseed(list(seeded), list(seeded.values()))
             state.episode[list(seeded)] = -1
         whole = m.Reset(envs=slots, seeds=seeds, options=options or None)
+        for follower in self.followers:
+            follower.before_reset(whole, resume)
         self._pipeline.prepare_reset(at, whole, np.array([resume and s is None for s in seeds]))
 
         def part_of(envs: list[int], part: slice) -> Any:
@@ -196,6 +221,7 @@ class Episodes:
         state.reward[at] = rewards
         state.error_code[at] = [min(fault.code, ErrorCode.PROTOCOL) for fault in cut.values()]
         state.fault_id[at] = np.array(ids, np.uint64)
+        self.note_break(list(cut))
 
     def _fault_id(self, slot: int, code: int) -> int:
         state = self._state

@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import spaces as gym_spaces
 
 from envwire.client.state.env_state import Arrays, Index
+from envwire.client.state.followers import EpisodeFlags
 from envwire.client.state.layout import Buffers, Layout
 from envwire.client.stepping.core import PoolCore
 from envwire.protocol import ragged, rows, spaces
@@ -72,6 +73,10 @@ class Output:
         transition = pipeline.transition_info() | {"error_code": state.error_code}
         self.transition_columns = columns_of(transition)
         self.state_columns = columns_of(pipeline.state_info())
+        if core.settings.episode_flags:
+            core.episodes.followers.append(flags := EpisodeFlags(state))
+            self.transition_columns += columns_of(flags.transition_info)
+            self.state_columns += columns_of(flags.state_info)
         self._space = pipeline.observations.space
         self._leaves = spaces.leaves(self._space)
         self._is_one_array = shown is None and spaces.is_array(self._space)

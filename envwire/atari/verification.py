@@ -143,9 +143,7 @@ class Comparison:
         pairs["lives"] = console.lives(), self.ale.lives()
         pairs["frame_number"] = console.frame_number(), self.ale.frame_number()
         if self._seats > 1:
-            pairs["list_of_seats_alive"] = tuple(
-                cast(MultiAgentEmulator, each).alive for each in (console, self.ale)
-            )
+            pairs["list_of_seats_alive"] = cast(MultiAgentEmulator, console).alive, self.ale.alive
         for what, (ours, theirs) in pairs.items():
             if _comparable(ours) != _comparable(theirs):
                 at = tuple(np.argwhere(np.atleast_1d(ours != theirs))[0].tolist())

@@ -23,6 +23,7 @@ from envwire.bench.cases import (
     throughput,
 )
 from envwire.bench.cases.console import cleanrl, deep_states, drop_in, games, two_players
+from envwire.bench.cases.off_policy import recording, replay_buffer
 from envwire.bench.harness import hardware
 from envwire.bench.harness.bare_emulators import precompile
 from envwire.bench.harness.figures import Section
@@ -37,6 +38,8 @@ SECTIONS: dict[str, Callable[[Runner], Section]] = {
     "cleanrl": cleanrl.measure,
     "drop-in": drop_in.measure,
     "two-players": two_players.measure,
+    "recording": recording.measure,
+    "replay-buffer": replay_buffer.measure,
     "policy": throughput.measure_with_policy,
     "single": other_baselines.measure_single,
     "tcp": other_baselines.measure_tcp,

@@ -25,6 +25,7 @@ _COMMANDS = {
     "bench": "bench",
     "train": "train",
     "eval": "train",
+    "replay": "replay",
 }
 
 

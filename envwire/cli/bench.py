@@ -39,7 +39,8 @@ def bench(
     sections: Annotated[
         list[str] | None,
         Option(
-            help="What to measure: throughput, large, deep, cleanrl, policy, single, tcp, remote, "
+            help="What to measure: throughput, large, deep, cleanrl, drop-in, two-players, "
+            "recording, replay-buffer, policy, single, tcp, remote, "
             "cores, cartpole, gymnasium, planner, jax, batches, client, startup, footprint, "
             "scaling, games, reset, snapshot, recovery. Default: all."
         ),

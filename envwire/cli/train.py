@@ -77,6 +77,9 @@ def train(
         str | None, Option(help=f"Settings by name: {', '.join(RECIPES)}. Flags override them.")
     ] = None,
     ranks: Annotated[int, Option(help="Processes on this host, started under torchrun.")] = 1,
+    record: Annotated[
+        bool, Option("--record", help="Record all episodes to the run's folder, for `replay`.")
+    ] = False,
     option: EnvOptions = None,
     address: Addresses = None,
     key: Key = None,
@@ -102,7 +105,16 @@ def train(
     settings["recipe"] = recipe
     given = {name: value for name, value in settings.items() if value is not None}
     options = _options(option) | _connection(address, key, server_key)
-    training.train(env, options, given, out=out, resume=resume, self_play=self_play, launch=launch)
+    training.train(
+        env,
+        options,
+        given,
+        out=out,
+        resume=resume,
+        self_play=self_play,
+        record=record,
+        launch=launch,
+    )
 
 
 def eval(

@@ -6,6 +6,7 @@ returns a single env and `gymnasium.make_vec` returns a pool.
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import gymnasium
@@ -28,7 +29,8 @@ def make_env(env: EnvName | None = None, **options: Any) -> SingleEnv:
 
     Returns:
         An env whose observations and actions have no batch axis. It never resets by itself. Its
-        `pool` attribute is the underlying pool of one, which offers snapshots.
+        `pool` attribute is the underlying pool of one, which offers snapshots. Its `spec`
+        makes another env like it.
 
     Raises:
         UsageError: The env is unknown, or an option is invalid.
@@ -41,7 +43,15 @@ def make_env(env: EnvName | None = None, **options: Any) -> SingleEnv:
         ((4, 84, 84), 5)
     """
     with adapted_pool(env, options, num_envs=1) as pool:
-        return SingleEnv(pool)
+        single = SingleEnv(pool)
+        keywords = {name: value for name, value in options.items() if name != "record"}
+        single.spec = dataclasses.replace(
+            gymnasium.spec("envwire/Env-v0"),
+            kwargs={"env": env, **keywords},
+            order_enforce=False,
+            disable_env_checker=True,
+        )
+        return single
 
 
 def _register(name: str, env: str | None, **traits: Any) -> None:

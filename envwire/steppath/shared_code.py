@@ -5,15 +5,17 @@
 
 from __future__ import annotations
 
-from ctypes import c_uint32
+from ctypes import c_int64, c_uint8, c_uint32
 
-from envwire.native.codegen import if_else, loop, subroutine, when
+from envwire.native.codegen import if_else, jump_if, loop, repeat, subroutine, when
 from envwire.native.memory import Array, Variables, View, atomic_add, fence, memcpy, memset
 from envwire.native.threads import write_wakeup
-from envwire.native.values import Int, Value, in_range, maximum, minimum, select
+from envwire.native.values import Int, Value, as_int, in_range, maximum, minimum, select
 from envwire.protocol.rows import AtariRowHeader
-from envwire.steppath.mailbox import STACKED, UNSTACKED
+from envwire.steppath.mailbox import STACKED, UNSTACKED, bitmap_bytes
 from envwire.steppath.tasks import RESET, STEP, Task
+
+_LANES = 8  # The words that one vector comparison covers.
 
 
 @subroutine
@@ -78,6 +80,29 @@ def finish_task(mailbox: View, env: Value, task: View) -> None:
             stack(stacking, slot, (oldest + 1) % stacking.depth, task.batch, task.row)
     fence()
     mailbox.stages[env] = select(stacks, STACKED, UNSTACKED)
+
+
+@subroutine
+def encode_delta(new: Value, sent: Value, size: Value, delta: Value) -> Int:
+    """Write the delta from `sent` to `new`, update `sent`, and return the delta's size.
+
+    This reads up to a vector past the end of both.
+    """
+    bitmap, words = Array(delta, c_uint8), Array(delta.offset(bitmap_bytes(size)), c_int64)
+    ours, theirs, width = Array(new, c_int64), Array(sent, c_int64), size >> 3
+    memset(delta, 0, bitmap_bytes(size))
+    local = Variables(count=0, differ=0)
+    with loop(0, width, _LANES) as start:
+        differ = as_int(ours.load_vector(start, _LANES) != theirs.load_vector(start, _LANES))
+        with when(differ != 0, likely=False):
+            bitmap[start >> 3] = local.differ = differ & (1 << minimum(width - start, _LANES)) - 1
+            with repeat() as done:
+                jump_if(local.differ == 0, done)
+                word = start + local.differ.trailing_zeros()
+                words[local.count] = theirs[word] = ours[word]
+                local.count += 1
+                local.differ &= local.differ - 1
+    return bitmap_bytes(size) + 8 * local.count
 
 
 def report_finished(mailbox: View, count: Int, busy_ns: Int) -> None:

@@ -9,25 +9,24 @@ A remote worker does not stack observations. It encodes each env's results as de
 from __future__ import annotations
 
 import ctypes
-from ctypes import POINTER, c_bool, c_int64, c_uint8, c_uint16, c_void_p
+from ctypes import POINTER, c_bool, c_int64, c_uint16, c_void_p
 
 import numpy as np
 
 from envwire.native import library, sources
 from envwire.native.codegen import call, if_else, jump_if, loop, repeat, ret, subroutine, when
-from envwire.native.memory import Array, Variables, View, fence, memcpy, memset
+from envwire.native.memory import Array, Variables, View, fence, memcpy
 from envwire.native.threads import Job
 from envwire.native.values import Int, Value, as_int, minimum, select
-from envwire.steppath.mailbox import PLAYED, Mailbox, bitmap_bytes
+from envwire.steppath.mailbox import PLAYED, Mailbox
 from envwire.steppath.shared_code import (
+    encode_delta,
     finish_task,
     queued_task,
     report_finished,
     task_in,
 )
 from envwire.steppath.tasks import STEP
-
-_LANES = 8  # The words that one vector comparison covers.
 
 
 class Player(ctypes.Structure):
@@ -146,31 +145,8 @@ def _finish(player: View, env: Value, task: View) -> None:
         (mailbox.infos, player.sent_infos, mailbox.info_bytes),
     ):
         at = env * size
-        local.size += _encode(new.offset(at), sent.offset(at), size, delta.offset(local.size))
+        local.size += encode_delta(new.offset(at), sent.offset(at), size, delta.offset(local.size))
     player.delta_sizes[env] = local.size
-
-
-@subroutine
-def _encode(new: Value, sent: Value, size: Value, delta: Value) -> Int:
-    """Write the delta from `sent` to `new`, update `sent`, and return the delta's size.
-
-    This reads up to a vector past the end of both.
-    """
-    bitmap, words = Array(delta, c_uint8), Array(delta.offset(bitmap_bytes(size)), c_int64)
-    ours, theirs, width = Array(new, c_int64), Array(sent, c_int64), size >> 3
-    memset(delta, 0, bitmap_bytes(size))
-    local = Variables(count=0, differ=0)
-    with loop(0, width, _LANES) as start:
-        differ = as_int(ours.load_vector(start, _LANES) != theirs.load_vector(start, _LANES))
-        with when(differ != 0, likely=False):
-            bitmap[start >> 3] = local.differ = differ & (1 << minimum(width - start, _LANES)) - 1
-            with repeat() as done:
-                jump_if(local.differ == 0, done)
-                word = start + local.differ.trailing_zeros()
-                words[local.count] = theirs[word] = ours[word]
-                local.count += 1
-                local.differ &= local.differ - 1
-    return bitmap_bytes(size) + 8 * local.count
 
 
 def _gather(player: View, frame: Value, start: Value, room: Value) -> Int:

@@ -10,8 +10,9 @@ import contextlib
 import os
 import secrets
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from envwire.protocol import checks
 from envwire.protocol.errors import UsageError
@@ -30,9 +31,16 @@ def check_writable(path: str | os.PathLike[str]) -> Path:
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
     """Like `replace_file`, for a path that a user chose: a failure raises UsageError."""
-    target = checks.path("The file", path)
+    with writing_atomically(path) as file:
+        file.write(data)
+
+
+@contextlib.contextmanager
+def writing_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """Like `write_atomically`, for content that is written bit by bit."""
     try:
-        replace_file(target, data)
+        with _replacing(checks.path("The file", path)) as file:
+            yield file
     except OSError as error:
         raise UsageError(
             f"Cannot write {os.fspath(path)!r}: {error.strerror}. Choose a file in a folder that "
@@ -42,13 +50,19 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
 
 def replace_file(path: Path, data: bytes) -> None:
     """Write the whole file, or raise OSError and leave the old one."""
+    with _replacing(path) as file:
+        file.write(data)
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
     target = Path(os.path.realpath(path))  # Replace a symlink's target, not the link.
     partial = target.parent / f".envwire-{secrets.token_hex(8)}.partial"
     try:
         if target.exists() and not target.is_file():
             raise OSError(0, "it is not a regular file")
         with partial.open("xb") as file:
-            file.write(data)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(target)

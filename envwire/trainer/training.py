@@ -7,6 +7,8 @@ once. The training loop itself is in `ppo/run.py`.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import itertools
 import shlex
 import sys
 from pathlib import Path
@@ -45,6 +47,7 @@ def train(
     out: Path | None = None,
     resume: Path | None = None,
     self_play: bool = False,
+    record: bool = False,
     launch: RankLauncher | None = None,
 ) -> Path:
     """Train an agent, or continue training one.
@@ -58,6 +61,7 @@ def train(
         out: The run's folder. By default the checkpoint's folder, or `runs/ENV-TIME`.
         resume: A checkpoint, or the folder of a run, to continue from.
         self_play: Train in a multi-agent env, against past versions of the agent.
+        record: Write a recording to the run's folder: a new one for each rank and each resume.
         launch: If given, this process only checks the arguments. It then starts the ranks, each of
             which calls this function without `launch`.
 
@@ -108,7 +112,7 @@ def train(
     folder = choose_folder(factory.canonical_name(env), out, checkpoint)
     plan = RunPlan(factory, env, options, settings, device, ranks)
     if launch is None:
-        _train_on_this_rank(plan, self_play_settings, checkpoint, folder)
+        _train_on_this_rank(plan, self_play_settings, checkpoint, folder, record)
     else:
         with locked_folder(folder, checkpoint):
             if self_play_settings is None:  # Report a bad env once, and not from every rank.
@@ -117,8 +121,17 @@ def train(
     return folder
 
 
+def _next_recording(folder: Path) -> Path:
+    numbered = (folder.absolute() / f"recording-{number}.envrec" for number in itertools.count(1))
+    return next(path for path in numbered if not any(folder.glob(f"{path.stem}.*")))
+
+
 def _train_on_this_rank(
-    plan: RunPlan, self_play: SelfPlaySettings | None, checkpoint: Checkpoint | None, folder: Path
+    plan: RunPlan,
+    self_play: SelfPlaySettings | None,
+    checkpoint: Checkpoint | None,
+    folder: Path,
+    record: bool,
 ) -> None:
     """Start the envs and the learner, restore `checkpoint` if there is one, and run the loop."""
     from envwire.trainer.ppo.run import run, summary
@@ -129,6 +142,10 @@ def _train_on_this_rank(
         if ranks.rank == 0:
             cleanup.enter_context(locked_folder(folder, checkpoint))
         cleanup.enter_context(ranks.joined(plan.device))
+        if record:  # Only rank 0 knows the folder for certain, since its name may have the time.
+            first = ranks.gather(_next_recording(folder))[0]
+            rank = f".rank{ranks.rank}" * (ranks.rank > 0)
+            plan = dataclasses.replace(plan, record=first.with_stem(first.stem + rank))
         learner: BaseLearner
         if self_play is None:
             learner, identity = cleanup.enter_context(start_ppo(plan))

@@ -229,6 +229,7 @@ class Tabular(Walk):
 
 gymnasium.register("LateBonus-v0", LateBonus)
 gymnasium.register("Tabular-v0", Tabular)
+gymnasium.register("Wild-v0", Wild)
 
 
 class Unseeded(Walk):

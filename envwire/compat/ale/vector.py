@@ -133,6 +133,7 @@ class AtariVectorEnv(VectorEnv[Any, Any, Any]):
             "reward_clip": reward_clipping,
             "fire_on_reset": checks.flag("use_fire_reset", use_fire_reset) and "first",
         }
+        fixed["record"] = None  # A recording has no place for ALE's random draws.
         options = {"envs_per_worker": envs_per_worker_for(num_threads, count)} | options
         with adapted_pool(game, options, **fixed) as pool:
             self.pool, self._draws = pool, PoolDraws(pool._core)

@@ -21,7 +21,12 @@ def start_ppo(plan: RunPlan) -> Iterator[tuple[Learner, str]]:
         options["frame_stack"] = 1
     seed = settings.seed + plan.ranks.rank * settings.num_envs
     with plan.factory.open_batches(
-        plan.env, settings.num_envs, groups=settings.groups, seed=seed, **options
+        plan.env,
+        settings.num_envs,
+        groups=settings.groups,
+        seed=seed,
+        record=plan.record,
+        **options,
     ) as batches:
         zero_padded = batches.config.get("stack_padding") == "zero"
         stacking = DeviceFrameStack(depth, zero_padded) if depth else None

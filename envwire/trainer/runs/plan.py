@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ class RunPlan:
     settings: TrainSettings
     device: torch.device
     ranks: Ranks = field(default_factory=Ranks)
+    record: Path | None = None  # The new file to which this rank's envs are recorded.
 
     def pool_options(self) -> dict[str, Any]:
         """Return a copy of `options`, with `envs_per_worker="auto"` as the default."""

@@ -32,6 +32,7 @@ RESERVED_OPTIONS = (
     "batch_size",
     "layout",
     "slots",
+    "record",
 )
 _REMEDY = "Leave it out, or start a new run."
 

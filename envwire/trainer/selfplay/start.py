@@ -87,6 +87,7 @@ def start_self_play(
         groups=settings.groups,
         shuffle_seats=True,
         seed=settings.seed,
+        record=plan.record,
         **options,
     ) as pool:
         learner = SelfPlayLearner(pool, settings, self_play, plan.device, plan.ranks)

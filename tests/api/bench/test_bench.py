@@ -71,7 +71,7 @@ def run_in_process(monkeypatch, *arguments):
 def test_the_help_lists_every_section(monkeypatch, capsys):
     assert run_in_process(monkeypatch, "--help") == 0
     listed = re.search(r"What to measure:(.*?)Default", capsys.readouterr().out, re.DOTALL)[1]
-    assert re.findall(r"[a-z]+", listed) == list(run.SECTIONS)
+    assert re.findall(r"[a-z-]+", re.sub(r"-[\s│]+", "-", listed)) == list(run.SECTIONS)
 
 
 def test_a_whole_run_reports_every_contender_and_benchmark_case(monkeypatch, capsys, tmp_path):
@@ -106,6 +106,14 @@ def test_a_whole_run_reports_every_contender_and_benchmark_case(monkeypatch, cap
         "cleanrl": {"steps/s", "x EnvPool", "x the default's ratio"},
         "drop-in": {"steps/s", "x ale-py"},
         "two-players": {"steps/s", "x one player", "x PettingZoo, a process per core"},
+        "recording": {"steps/s", "x live", "bytes per step"},
+        "replay-buffer": {
+            "us per batch",
+            "x the ring's time",
+            "MB per million",
+            "steps/s",
+            "x the pool alone",
+        },
         "single": {"steps/s", "x gymnasium"},
         "tcp": {
             *("steps/s", "x shared memory", "x fastest peer"),

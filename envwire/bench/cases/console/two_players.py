@@ -62,7 +62,8 @@ class _PettingZoo(BareEmulator):
             screens.append(next(iter(self._env.step(self._plan[0])[0].values())))
             if not self._env.agents:
                 self._env.reset()
-        self._stack.append(self._resize(np.maximum(*screens[-2:])))
+        frame: Any = self._resize(np.maximum(*screens[-2:]))
+        self._stack.append(frame)
         self.observation = np.stack(self._stack)
         return 1
 

@@ -1,0 +1,1 @@
+"""The sections about recordings and the replay buffer."""
