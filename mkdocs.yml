@@ -22,6 +22,7 @@ nav:
       - training.md
       - papers.md
       - self-play.md
+      - off-policy.md
       - batches.md
       - daemons.md
       - clusters.md

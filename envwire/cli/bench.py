@@ -15,7 +15,8 @@ def bench(
         list[str] | None,
         Option(
             help="Comma-separated Atari games, or a suite such as atari57; `envwire games` lists "
-            "them. The sections throughput, large, deep, cleanrl, single, tcp, remote, cores, "
+            "them. The sections throughput, large, deep, cleanrl, drop-in, two-players, recording, "
+            "replay-buffer, single, tcp, remote, cores, "
             "games and planner play all of them, and the others only the first. Default: pong."
         ),
     ] = None,

@@ -30,7 +30,7 @@ def replay(
     rom_dir: Annotated[Path | None, Option(help="A folder in which to look for ROMs.")] = None,
 ) -> None:
     """Summarise a recording, verify its scores, and write a video or a Minari dataset of it."""
-    from envwire.compat import recording_exports as exports
+    from envwire.recording import exports
     from envwire.recording.reader import open_recording
 
     reopen = functools.partial(open_recording, path, emulator=emulator, env=env, rom_dir=rom_dir)

@@ -1,5 +1,6 @@
 """Recordings: a pool's actions and a few states, from which its episodes are played again.
 
-`recorder` writes a file in the format of `blocks`. `entries` loads one, `replayer` plays it, and
-`reader` is the public interface to both. docs/off-policy.md#the-format describes the file.
+To write, read `blocks`, `recorder`, `writer` and `trial`. To read: `entries` loads a file,
+`replayer` plays parts of it into the arrays of `stacks`, `playback` starts the pools for that, and
+`reader` is the public interface. docs/off-policy.md#the-format describes the file.
 """

@@ -63,9 +63,9 @@ class Entries:
     def _load(self, file: BinaryIO) -> None:
         content = blocks.read(file, self.name)
         kind, settings = next(content, (b"", None))
-        self.settings: Any = settings
-        if kind != blocks.SETTINGS:
+        if kind != blocks.SETTINGS or settings is None:
             raise blocks.damaged(self.name, "it has no settings")
+        self.settings: Any = settings
         self.atari = self.settings["atari"] and AtariSettings(**self.settings["atari"])
         counts, starts = np.zeros(len(self.settings["envs"]), np.int64), {}
         parts = collections.defaultdict(list)

@@ -114,7 +114,7 @@ def test_several_players_replay(path, env):
     assert len(episodes) > 1
     live = iter([*seen, batch])
     for episode in episodes:
-        batches = [next(live) for _ in episode.observations]
+        batches = [next(live) for _ in range(episode.summary.length + 1)]
         if options:
             assert_same(np.array(episode.observations), np.array([b.obs[0] for b in batches]))
         else:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from envwire.compat.gymnasium import make_env
+import envwire
 from envwire.protocol import spaces
 from envwire.protocol.errors import UsageError
 from envwire.recording.reader import Recording
@@ -58,7 +58,7 @@ def write_minari(recording: Recording, dataset_id: str, env: Any, progress: Prog
     first = next(episodes)  # Playing checks that the env is the recording's, and safe to make.
     with contextlib.ExitStack() as undo, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="minari")  # It asks for an author and the like.
-        with make_env(env or names.pop(), **recording._playback.make_keywords()) as like:
+        with envwire.make_env(env or names.pop(), **recording._playback.make_keywords()) as like:
             dataset = minari.create_dataset_from_buffers(dataset_id, [], like, jpeg_encoding=False)
         undo.callback(minari.delete_dataset, dataset_id)
         for each in itertools.chain([first], episodes):
