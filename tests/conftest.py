@@ -1,4 +1,5 @@
 import contextlib
+import copy
 import signal
 
 import pytest
@@ -67,6 +68,16 @@ LONG_FILES = [
 def pytest_collection_modifyitems(items):
     ranks = {name: rank for rank, name in enumerate(LONG_FILES)}
     items.sort(key=lambda item: ranks.get(item.path.stem, len(ranks)))
+
+
+@pytest.fixture
+def own_registry(monkeypatch):
+    """Undo `compat.ale.register()`, after which other tests would compare envwire with itself."""
+    import ale_py  # noqa: F401 (It registers its ids.)
+    import gymnasium
+
+    for id, spec in list(gymnasium.registry.items()):
+        monkeypatch.setitem(gymnasium.registry, id, copy.copy(spec))
 
 
 @pytest.fixture(scope="session")

@@ -39,7 +39,7 @@ def docstrings_of(thing):
 
 
 @pytest.mark.parametrize("module", dict(PUBLIC))
-def test_examples_run(module):
+def test_examples_run(module, own_registry):
     runner, examples = doctest.DocTestRunner(verbose=False), 0
     for name in (name for home, name in PUBLIC if home == module):
         for text in docstrings_of(getattr(importlib.import_module(module), name)):

@@ -133,7 +133,9 @@ def test_page_gives_every_dtype_and_space():
 
 def test_page_gives_every_field_of_a_row_in_order():
     shown, seen = table("field"), set()
-    everything = messages.Open(envs=[], extras=["ram", "screen"], conventions=["strengths"])
+    everything = messages.Open(
+        envs=[], extras=["ram", "screen"], conventions=["strengths"], frame_actions=4
+    )
     console = rows.atari_row(everything, [[210, 160]])
     seated = rows.atari_row(messages.Open(envs=[], extras=["ram"]), [[210, 160]], seats=2)
     plain = [rows.env_row(Discrete(2), Discrete(3), 4, 1, seats) for seats in (None, 2)]

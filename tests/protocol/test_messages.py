@@ -21,6 +21,7 @@ MESSAGES = {
             "observe",
             "reduction",
             "extras",
+            "frame_actions",
             "max_episode_frames",
             "illegal_action",
             "deltas",
@@ -49,7 +50,7 @@ MESSAGES = {
         m.Attach,
         [
             *("number", "first_slot", "depth", "zero_padded"),
-            *("in_history", "in_batch", "batch_bytes", "batch_rows", "ragged"),
+            *("in_history", "in_batch", "batch_bytes", "batch_rows", "row_offsets", "ragged"),
         ],
     ),
     "Branch": (
@@ -68,6 +69,8 @@ MESSAGES = {
     "Render": (m.Render, ["envs"]),
     "Call": (m.Call, ["envs", "name", "args", "kwargs"]),
     "SetAttr": (m.SetAttr, ["envs", "name", "values"]),
+    "GetRam": (m.GetRam, ["envs"]),
+    "SetRam": (m.SetRam, ["envs", "addresses", "values", "hold"]),
     "Ping": (m.Ping, []),
     "Close": (m.Close, []),
     "Result": (m.Result, ["rows", "infos", "failures", "trace", "changes", "played", "steps"]),

@@ -79,7 +79,11 @@ class ALEInterface(Settings):
 
     @staticmethod
     def isSupportedROM(rom: str | os.PathLike[str]) -> str | None:
-        """Return the name of the game that has this file's MD5, or None."""
+        """Return the name of the game that has this file's MD5, or None.
+
+        Args:
+            rom: The ROM's path.
+        """
         return ale_py.ALEInterface.isSupportedROM(os.fspath(rom))
 
     # Playing
@@ -104,7 +108,11 @@ class ALEInterface(Settings):
         self._game.reset()
 
     def game_over(self, with_truncation: bool = True) -> bool:
-        """Return whether the game has ended. With `with_truncation`, being truncated counts too."""
+        """Return whether the game has ended.
+
+        Args:
+            with_truncation: Whether being truncated counts too.
+        """
         game = self._game
         return game.rule_values[OVER] != 0 or (with_truncation and game.is_truncated())
 
@@ -144,12 +152,20 @@ class ALEInterface(Settings):
         return list(self._game.game.difficulties)
 
     def setMode(self, mode: int) -> None:
-        """Choose the mode of the next reset. Raises UsageError if the game lacks it."""
+        """Choose the mode of the next reset. Raises UsageError if the game lacks it.
+
+        Args:
+            mode: One of `getAvailableModes()`.
+        """
         game = self._game.game
         self._game.machine.mode = checked_choice(game.name, "mode", mode, game.modes)
 
     def setDifficulty(self, difficulty: int) -> None:
-        """Set the difficulty switches now. Raises UsageError if the game lacks that difficulty."""
+        """Set the difficulty switches now. Raises UsageError if the game lacks that difficulty.
+
+        Args:
+            difficulty: One of `getAvailableDifficulties()`.
+        """
         game = self._game.game
         chosen = checked_choice(game.name, "difficulty", difficulty, game.difficulties)
         self._game.machine.difficulty = chosen
@@ -161,19 +177,35 @@ class ALEInterface(Settings):
         return self._game.screens.shapes["indices"]
 
     def getScreen(self, array: np.ndarray | None = None) -> Any:
-        """Return the palette indices as uint8 `(height, width)`, or write them to `array`."""
+        """Return the palette indices as uint8 `(height, width)`.
+
+        Args:
+            array: An array of that shape and dtype to write to, instead of a new one.
+        """
         return self._game.screens.read("indices", array)
 
     def getScreenGrayscale(self, array: np.ndarray | None = None) -> Any:
-        """Return the screen in gray as uint8 `(height, width)`, or write it to `array`."""
+        """Return the screen in gray as uint8 `(height, width)`.
+
+        Args:
+            array: An array of that shape and dtype to write to, instead of a new one.
+        """
         return self._game.screens.read("gray", array)
 
     def getScreenRGB(self, array: np.ndarray | None = None) -> Any:
-        """Return the screen as uint8 `(height, width, 3)`, or write it to `array`."""
+        """Return the screen as uint8 `(height, width, 3)`.
+
+        Args:
+            array: An array of that shape and dtype to write to, instead of a new one.
+        """
         return self._game.screens.read("rgb", array)
 
     def saveScreenPNG(self, path: str | os.PathLike[str]) -> None:
-        """Write the screen to a PNG file, twice as wide as it is, as ALE does. Needs Pillow."""
+        """Write the screen to a PNG file, twice as wide as it is, as ALE does. Needs Pillow.
+
+        Args:
+            path: The file.
+        """
         extras.require("plot", "saveScreenPNG()", "PIL")
         from PIL import Image
 
@@ -184,16 +216,29 @@ class ALEInterface(Settings):
         return RAM_BYTES
 
     def getRAM(self, array: np.ndarray | None = None) -> Any:
-        """Return a copy of the RAM as uint8 `(128,)`, or write it to `array`."""
+        """Return a copy of the RAM as uint8 `(128,)`.
+
+        Args:
+            array: An array of that shape and dtype to write to, instead of a new one.
+        """
         return self._game.read_ram(array)
 
     def setRAM(self, index: int, value: int) -> None:
-        """Write the byte `value` at `index`, from 0 to 127. Raises UsageError for others."""
+        """Write one byte. Raises UsageError for numbers out of range.
+
+        Args:
+            index: From 0 to 127.
+            value: From 0 to 255.
+        """
         at = checks.integer("setRAM's index", index, 0, RAM_BYTES - 1)
         self._game.ram[at] = checks.integer("setRAM's value", value, 0, 255)
 
     def getAudio(self, array: np.ndarray | None = None) -> NoReturn:
-        """Raises UsageError: the console has no sound."""
+        """Raises UsageError: the console has no sound.
+
+        Args:
+            array: Not used.
+        """
         raise lacking("sound", "getAudio()")
 
     def getAudioSize(self) -> NoReturn:
@@ -203,7 +248,11 @@ class ALEInterface(Settings):
     # States
 
     def cloneState(self, include_rng: bool = False) -> ALEState:
-        """Return the current state. With `include_rng`, it has the generator of sticky actions."""
+        """Return the current state.
+
+        Args:
+            include_rng: Whether it also has the generator of sticky actions.
+        """
         return ALEState(self._game.clone(include_rng))
 
     def cloneSystemState(self) -> ALEState:
@@ -227,5 +276,9 @@ class ALEInterface(Settings):
         self._game.restore(state.serialize())
 
     def restoreSystemState(self, state: ALEState) -> None:
-        """The same as `restoreState`."""
+        """The same as `restoreState`.
+
+        Args:
+            state: What `cloneSystemState` returned.
+        """
         self.restoreState(state)

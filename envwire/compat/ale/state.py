@@ -45,7 +45,11 @@ class ALEState:
         return int(format2.machine_in(self._serialized).episode_frames)
 
     def equals(self, other: object) -> bool:
-        """Return whether `other` is the same state."""
+        """Return whether `other` is the same state.
+
+        Args:
+            other: Any object.
+        """
         return isinstance(other, ALEState) and self._serialized == other._serialized
 
     __eq__ = equals

@@ -129,10 +129,8 @@ def test_what_cannot_be_done_is_refused_by_name_and_changes_nothing(call, messag
 
 
 @pytest.fixture
-def both_ways(monkeypatch):
+def both_ways(own_registry):
     """Return what a function returns with ale-py's ids, and then after `register()`."""
-    for id, spec in list(gymnasium.registry.items()):
-        monkeypatch.setitem(gymnasium.registry, id, copy.copy(spec))
 
     def run(function):
         with without_blend_tables():
