@@ -180,6 +180,10 @@ class Console(Structure):
         ("stop_cycle", c_int64),
         ("line_end", c_int64),  # For translated code: the end of the line after the last WSYNC.
         ("bus", c_uint8),  # The last byte on the data bus.
+        # ALE's `setRAM` leaves its byte on the bus. This is that byte, and the number of the frame
+        # that begins with it, from 1.
+        ("edited_byte", c_uint8),
+        ("edited_frame", c_int32),
         # Set by `chips.bus` at every write, and at every read whose result may change with time.
         ("active", c_bool),
         ("saved_machine", Machine),  # A copy to return to, when a frame is played again.

@@ -320,7 +320,9 @@ def _apply_action(console: View, action: Value) -> None:
     # Put on the data bus the byte that ALE would have read last: the RAM's last byte, or after a
     # reset the high byte of the reset vector. This matters in Star Gunner, which starts by
     # executing the TIA's registers as code.
-    console.bus = select(machine.cycle == 0, machine.cpu.pc >> 8, machine.memory[RAM_BYTES - 1])
+    edited = console.edited_frame == machine.frames + 1
+    last_byte = select(edited, console.edited_byte, machine.memory[RAM_BYTES - 1])
+    console.bus = select(machine.cycle == 0, machine.cpu.pc >> 8, last_byte)
 
 
 @subroutine

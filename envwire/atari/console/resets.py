@@ -91,7 +91,7 @@ def start_game(menu: Menu, draws: Sequence[int]) -> None:
     _reset_chips(driver, draws)
     driver.hold(NOOP, _WARM_UP_FRAMES)
     menu.soft_reset()
-    set_counters(machine, game.rules, game.rules.start(machine.mode))
+    menu.start_counters()
     with driver.without_held_ram():
         select_mode(game.menu, machine.mode, menu)
     menu.soft_reset()
@@ -142,6 +142,10 @@ class Menu:
 
     def __init__(self, driver: Driver, twister: np.random.MT19937 | None = None) -> None:
         self.driver, self._twister, self.acts = driver, twister, 0
+
+    def start_counters(self) -> None:
+        machine, rules = self.driver.machine, self.driver.game.rules
+        set_counters(machine, rules, rules.start(machine.mode))
 
     def memory(self) -> Sequence[int]:
         return bytes(self.driver.machine.memory)

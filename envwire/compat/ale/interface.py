@@ -231,7 +231,7 @@ class ALEInterface(Settings):
             value: From 0 to 255.
         """
         at = checks.integer("setRAM's index", index, 0, RAM_BYTES - 1)
-        self._game.ram[at] = checks.integer("setRAM's value", value, 0, 255)
+        self._game.write_ram(at, checks.integer("setRAM's value", value, 0, 255))
 
     def getAudio(self, array: np.ndarray | None = None) -> NoReturn:
         """Raises UsageError: the console has no sound.

@@ -99,8 +99,14 @@ class LoadedGame:
 
     def reset(self) -> None:
         self._resets += 1
+        self._driver.console.edited_frame = 0
         draws = rng.draws_of_reset(self.game, self._resets, self._hardware_seed)
         resets.start_game(_StickyMenu(self), draws)
+
+    def write_ram(self, address: int, value: int) -> None:
+        console = self._driver.console
+        self.ram[address] = console.edited_byte = value
+        console.edited_frame = self.machine.frames + 1
 
     def read_ram(self, out: np.ndarray | None) -> np.ndarray | None:
         if out is None:
@@ -118,6 +124,7 @@ class LoadedGame:
             raise out_of_range()
         machine, _, rng_state = format2.read(self.game, stored)
         self._driver.console.machine, self._resets = machine, rng_state.resets
+        self._driver.console.edited_frame = 0
         if rng_state.twister:
             self._draws.restore(rng_state.twister)
 
@@ -128,6 +135,12 @@ class _StickyMenu(resets.Menu):
     def __init__(self, game: LoadedGame) -> None:
         super().__init__(game._driver)
         self._game = game
+
+    def start_counters(self) -> None:
+        super().start_counters()
+        # ALE counts all lives until a frame shows otherwise, so the menu's first act is played.
+        values = self._game.rule_values
+        values[LIVES] = max(values[LIVES], self._game._fewest_lives)
 
     def soft_reset(self) -> None:
         super().soft_reset()

@@ -43,6 +43,8 @@ def loaded(game="breakout"):
         ("adventure", {"system_random_seed": 5}),  # Its reset draws from their generator.
         ("galaxian", {"color_averaging": True, "truncate_on_loss_of_life": True}),
         ("skiing", {"random_seed": -7, "reward_min": -1}),
+        ("berzerk", {"frame_skip": 3, "truncate_on_loss_of_life": True}),  # Its menu acts.
+        ("atlantis2", {"frame_skip": 3, "truncate_on_loss_of_life": True}),
     ],
 )
 def test_play_with_sticky_actions_and_ram_edits_is_ales(game, settings):
@@ -51,6 +53,10 @@ def test_play_with_sticky_actions_and_ram_edits_is_ales(game, settings):
     both.call("setDifficulty", both.ours.getAvailableDifficulties()[-1])
     both.call("reset_game")
     both.play(400, random.Random(0))
+
+
+def test_a_crashed_game_finds_the_edited_byte_on_the_bus():
+    Both(ROMS["sir_lancelot"], random_seed=1).play(1000, random.Random(0))
 
 
 def test_every_method_of_ale_py_is_there():
