@@ -71,7 +71,9 @@ def sweep(name):
     try:
         both = Both(rom, random_seed=1)
         both.play(ACTS, rng)
-        both = Both(rom, random_seed=2, frame_skip=3, truncate_on_loss_of_life=True)
+        # In Atlantis II, ALE compares the lives with a number that it has never set.
+        truncates = name != "atlantis2"
+        both = Both(rom, random_seed=2, frame_skip=3, truncate_on_loss_of_life=truncates)
         both.call("setMode", both.ours.getAvailableModes()[-1])
         both.call("setDifficulty", both.ours.getAvailableDifficulties()[-1])
         both.call("reset_game")

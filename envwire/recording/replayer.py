@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -62,7 +63,11 @@ class Replayer:
         self._untouched = core.clone([0])[0]  # Restoring it undoes what an earlier span has held.
         self._results = results_of(core)
         shown = self._shown(core.all) if stacking else []
-        self._burst = [np.empty((_BURST, *leaf.shape), leaf.dtype) for leaf in shown]
+        # A burst's frames go to their spans while the workers play the next, so there are two.
+        self._burst, self._last_burst = (
+            [np.empty((_BURST, *leaf.shape), leaf.dtype) for leaf in shown] for _ in range(2)
+        )
+        self._copies = collections.deque[tuple[Frames, int, list[np.ndarray]]]()
         self._seen = {n: np.empty((_BURST, *a.shape), a.dtype) for n, a in self._results.items()}
 
     def play(
@@ -88,6 +93,7 @@ class Replayer:
                     self._jobs.pop(env).done = True
                     free.append(env)
             while begun and begun[0].done:
+                self._copy_frames()
                 frames = begun.popleft().frames
                 held -= frames.nbytes if frames else 0
                 yield frames
@@ -148,6 +154,7 @@ class Replayer:
         chosen = core.select(at)
         for step in range(steps):
             core.episodes.begin(chosen, [leaf[step] for leaf in actions])
+            self._copy_frames(1 + len(self._copies) // (steps - step))
             core.episodes.finish(chosen)
             core.guard.close()
             self._collect(step, chosen)
@@ -193,7 +200,14 @@ class Replayer:
                     f"env {env}, `{name}` is {ours[index]} here and {theirs[index]} in the file. "
                     f"It was altered, or needs the versions {entries.settings['versions']}."
                 )
+        self._copy_frames()
         for column, (env, first) in enumerate(zip(chosen.slots, firsts.tolist(), strict=True)):
             if frames := self._jobs[env].frames:
-                frames.put(first, [burst[:steps, column] for burst in self._burst])
+                self._copies.append((frames, first, [leaf[:steps, column] for leaf in self._burst]))
+        self._burst, self._last_burst = self._last_burst, self._burst
         self._next[chosen.ascending] += steps
+
+    def _copy_frames(self, most: float = math.inf) -> None:
+        for _ in range(int(min(most, len(self._copies)))):
+            frames, first, leaves = self._copies.popleft()
+            frames.put(first, leaves)

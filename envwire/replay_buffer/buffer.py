@@ -19,6 +19,7 @@ from envwire.replay_buffer import stored
 from envwire.replay_buffer.transitions import NONE, Shape, Transitions
 
 _LEAST_PRIORITY = 1e-6  # Added to each, so that every transition can be drawn.
+_OBS_AND_NEXT = np.array([0, 1])
 
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -106,6 +107,14 @@ class ReplayBuffer:
 
     def _start(self, table: Transitions, random: np.random.Generator, pool: Any) -> None:
         self._table, self._random = table, random
+        shape, ends = table.shape, np.cumsum(table.shape.leaf_bytes).tolist()
+        self._stack = np.arange(1 - shape.depth, 1)
+        self._leaves = [  # Each leaf's bytes in a frame, its dtype and its shape.
+            (slice(end - size, end), np.dtype(leaf.dtype), leaf.shape or ())
+            for leaf, size, end in zip(
+                spaces.leaves(shape.observation_space), shape.leaf_bytes, ends, strict=True
+            )
+        ]
         followers: list[Any] = [table]
         if pool is not None:
             core = getattr(pool, "pool", pool)._core
@@ -144,7 +153,7 @@ class ReplayBuffer:
             raise UsageError("The replay buffer is empty. Step the pool first.")
         places, weights = np.empty((count, steps), np.int64), np.ones(count, np.float32)
         if table.priorities is None:
-            places[:, 0] = self._random.integers(len(self), size=count)
+            places[:, 0] = self._random.random(count) * len(self)  # Faster than `integers`.
         else:
             places[:, 0] = table.priorities.draw(count, self._random)
             chances = table.priorities.weights[places[:, 0]]
@@ -221,44 +230,44 @@ class ReplayBuffer:
     def _gather(self, places: np.ndarray, weights: np.ndarray) -> Sample:
         """Return the transitions in these rows, which are shaped (n,) or (n, steps)."""
         table, shape, mask = self._table, self._table.shape, places != NONE
-        rows = table.rows[places]
+        rows, newest = table.rows.take(places), table.count - 1
+        numbers = newest - (newest - places) % shape.capacity
         if places.ndim > 1:
-            rows[~mask] = 0
-        actions = (rows[name].copy() for name in table.action_names)
-        obs, next_obs = self._observations(rows.reshape(len(rows), -1), mask, places.shape)
-        numbers = table.count - 1 - (table.count - 1 - places) % shape.capacity
+            rows[~mask], numbers[~mask] = 0, NONE
+        obs, next_obs = self._observations(rows, mask)
         return Sample(
             obs=obs,
-            actions=spaces.join(shape.action_space, actions),
+            actions=spaces.join(shape.action_space, (rows[n].copy() for n in table.action_names)),
             rewards=rows["reward"].copy(),
             next_obs=next_obs,
             discounts=rows["discount"].copy(),
-            indices=np.where(mask, numbers, NONE),
+            indices=numbers,
             weights=weights,
             mask=mask,
         )
 
-    def _observations(self, rows: np.ndarray, mask: np.ndarray, axes: tuple[int, ...]) -> list[Any]:
-        """Decode `obs` and `next_obs` of rows shaped (n, steps), with the leading `axes`."""
+    def _observations(self, rows: np.ndarray, mask: np.ndarray) -> list[Any]:
+        """Decode `obs` and `next_obs` of rows that are shaped (n,) or (n, steps)."""
         shape, frames = self._table.shape, self._table.frames
-        oldest = rows["offset"][:, :1, None].astype(np.int64)
-        # The offset of each stack's newest frame from the sequence's first chunk, then of all its
-        # frames. Those before `oldest` are padding.
-        newest = np.empty((2, *rows.shape), np.int64)
-        newest[:] = oldest[..., 0] + rows["age"][:, :1] + np.arange(rows.shape[1])
-        newest[1] += rows["steps"]
-        offsets = newest[..., None] + np.arange(1 - shape.depth, 1)
-        offsets = np.where(offsets < oldest, NONE if shape.zero_padded else oldest, offsets)
-        if len(axes) > 1:
-            offsets[:, ~mask] = NONE
-        out = np.empty((*offsets.shape, frames.frame_bytes), np.uint8)
-        offsets = offsets.reshape(2, len(rows), -1)
-        frames.read(rows["chunk"][:, 0].astype(np.int64), offsets, out.reshape(*offsets.shape, -1))
-        leaves, start, space = [], 0, shape.observation_space
-        for leaf, size in zip(spaces.leaves(space), shape.leaf_bytes, strict=True):
-            part = np.ascontiguousarray(out[..., start : (start := start + size)])
-            leaves.append(part.view(np.dtype(leaf.dtype)).reshape(2, *axes, *(leaf.shape or ())))
-        return [spaces.join(space, (leaf[which] for leaf in leaves)) for which in range(2)]
+        firsts, ages = rows, rows["age"]
+        if rows.ndim > 1:
+            firsts = rows[:, 0]
+            ages = firsts["age"][:, None] + np.arange(rows.shape[1])
+        # Each frame's distance from the oldest that its sample needs. Negative ones are padding.
+        newest = np.multiply.outer(_OBS_AND_NEXT, rows["steps"]) + ages
+        distances = newest[..., None] + self._stack
+        if not shape.zero_padded:
+            np.maximum(distances, 0, out=distances)
+        if rows.ndim > 1:
+            distances[:, ~mask] = NONE
+        out = frames.read(firsts["chunk"], firsts["offset"], distances.reshape(2, len(rows), -1))
+        leaves = [
+            np.ascontiguousarray(out[..., part]).view(dtype).reshape(2, *rows.shape, *form)
+            for part, dtype, form in self._leaves
+        ]
+        return [
+            spaces.join(shape.observation_space, iter(each)) for each in zip(*leaves, strict=True)
+        ]
 
 
 def _traits_of(pool: Any) -> dict[str, Any]:

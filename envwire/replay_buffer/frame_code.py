@@ -27,10 +27,16 @@ def _append(store: View, envs: Value, chunks: Value, frames: Value, count: Value
 
 
 def _read(
-    store: View, chunks: Value, offsets: Value, groups: Value, count: Value, each: Value, out: Value
+    store: View,
+    places: Value,
+    distances: Value,
+    groups: Value,
+    count: Value,
+    each: Value,
+    out: Value,
 ) -> None:
-    """See `FrameStore.read`."""
-    wanted, size = Array(offsets, c_int64), store.frame_bytes
+    """See `FrameStore.read`. `places` has the chunks, and then the offsets."""
+    wanted, size = Array(distances, c_int64), store.frame_bytes
     with loop(0, count) as sample:
         span = Variables(first=1 << 62, last=-1)
         with loop(0, groups) as group, loop(0, each) as place:
@@ -39,8 +45,8 @@ def _read(
             span.last = maximum(span.last, wanted[at])
             with when(wanted[at] < 0):
                 memset(out.offset(at * size), 0, size)
-        cursor = Variables(chunk=Array(chunks, c_int64)[sample], word=0, frames=0)
-        with loop(0, span.last + 1) as frame:
+        cursor = Variables(chunk=Array(places, c_int64)[sample], word=0, frames=0)
+        with loop(0 - Array(places, c_int64)[count + sample], span.last + 1) as frame:
             with when(cursor.frames == store.chunk_frames):
                 cursor.chunk, cursor.frames = store.chunks[cursor.chunk].following, 0
             with when(cursor.frames == 0):

@@ -96,20 +96,27 @@ class FrameStore:
         chunks = np.where(offsets < 0, self._before_newest[envs], self.newest[envs])
         return chunks, offsets % self.chunk_frames
 
-    def read(self, chunks: np.ndarray, offsets: np.ndarray, out: np.ndarray) -> None:
-        """Decode frames. An offset may reach into later chunks, and a negative one gives zeros.
+    def read(self, chunks: np.ndarray, offsets: np.ndarray, distances: np.ndarray) -> np.ndarray:
+        """Decode frames, as uint8 (groups, n, k, frame_bytes).
 
         Args:
-            chunks: int64 (n,).
-            offsets: int64 (groups, n, k): the frames to read from each of `chunks` on.
-            out: uint8 (groups, n, k, frame_bytes).
+            chunks: (n,): the chunk of each sample's oldest frame.
+            offsets: (n,): that frame's offset.
+            distances: int64 (groups, n, k): the frames to read, counted from that one on. They may
+                lie in later chunks. A negative distance gives zeros.
         """
+        out = np.empty((*distances.shape, self.frame_bytes), np.uint8)
         if self._code is not None:
-            self._code.read(self._address, chunks, offsets, *offsets.shape, out)
-            return
-        for index, chunk in enumerate(chunks.tolist()):
-            frames = self._decode_in_numpy(chunk, offsets[:, index].max() + 1)
-            out[:, index] = frames[np.maximum(offsets[:, index], -1), : self.frame_bytes]
+            places = np.array([chunks, offsets], np.int64)
+            self._code.read(self._address, places, distances, *distances.shape, out)
+            return out
+        for index, (chunk, offset) in enumerate(
+            zip(chunks.tolist(), offsets.tolist(), strict=True)
+        ):
+            wanted = distances[:, index]
+            frames = self._decode_in_numpy(chunk, offset + wanted.max() + 1)
+            out[:, index] = frames[np.where(wanted < 0, -1, offset + wanted), : self.frame_bytes]
+        return out
 
     def forget_before(self, envs: np.ndarray, chunks: np.ndarray) -> None:
         """Free each env's chunks up to, but not including, its entry in `chunks`."""

@@ -16,7 +16,7 @@ from envwire.replay_buffer.frames import FrameStore
 from envwire.replay_buffer.priorities import SumTree
 
 NONE = -1
-_CHUNK_FRAMES = 48  # A longer chunk saves memory, and a shorter one is faster to read.
+_CHUNK_FRAMES = 14  # A longer chunk saves memory, and a shorter one is faster to read.
 
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)

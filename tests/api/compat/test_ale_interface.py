@@ -44,7 +44,6 @@ def loaded(game="breakout"):
         ("galaxian", {"color_averaging": True, "truncate_on_loss_of_life": True}),
         ("skiing", {"random_seed": -7, "reward_min": -1}),
         ("berzerk", {"frame_skip": 3, "truncate_on_loss_of_life": True}),  # Its menu acts.
-        ("atlantis2", {"frame_skip": 3, "truncate_on_loss_of_life": True}),
     ],
 )
 def test_play_with_sticky_actions_and_ram_edits_is_ales(game, settings):
