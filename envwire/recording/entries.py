@@ -9,6 +9,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from envwire.client.preprocessing.presets import AtariSettings
+from envwire.client.state.env_state import DONE, RUNNING
 from envwire.protocol import checks
 from envwire.protocol.errors import SnapshotError, UsageError
 from envwire.recording import blocks
@@ -35,7 +36,7 @@ class Entries:
         complete: Whether the pool was closed, so that nothing is missing at the end.
         bounds: Env `e` has the entries from `bounds[e]` up to `bounds[e + 1]`.
         flags: See `blocks`.
-        results: `rewards`, `terminated`, `truncated` and `checks`.
+        results: `rewards`, `terminated`, `truncated`, `checks`, and the `phase` of an `EnvState`.
         actions: An array for each leaf of the action space. Only a STEP's row has an action.
         action_types: For each leaf, the character code of the dtype in which it was given. None if
             the action space has no Box.
@@ -85,10 +86,22 @@ class Entries:
             if position < counts[env]
         }
         self._arrange(parts or {"envs": [np.zeros(0, int)], "flags": [np.zeros(0, np.uint8)]})
-        begins = {*self.bounds[:-1][counts > 0].tolist()}
-        begins |= {*np.flatnonzero(self.flags & blocks.KIND == blocks.RESTORE).tolist()}
-        if any(self.starts[entry].kind not in (blocks.SEED, blocks.RESTORED) for entry in begins):
-            raise ValueError("an episode has no start")
+        self._check_order()
+
+    def _check_order(self) -> None:
+        """Raise ValueError unless steps and resets alternate as an env's would.
+
+        Otherwise an altered file could pass two episodes off as one, with the sum of their scores.
+        """
+        kinds, begun = self.flags & blocks.KIND, np.zeros(len(self.flags), np.uint8)
+        for entry, start in self.starts.items():
+            begun[entry] = {blocks.SEED: blocks.RESET, blocks.RESTORED: blocks.RESTORE}.get(
+                start.kind, 0
+            )
+        follows = np.where(np.roll(self.flags, 1) & blocks.ENDED, blocks.RESET, blocks.STEP)
+        firsts = self.bounds[:-1][np.diff(self.bounds) > 0]
+        if (kinds != np.where(begun, begun, follows)).any() or not begun[firsts].all():
+            raise ValueError("its steps and resets are out of order")
 
     def _arrange(self, parts: dict[str, list[np.ndarray]]) -> None:
         """Join the blocks' columns, and sort the entries by env."""
@@ -109,7 +122,8 @@ class Entries:
         if self.action_types is not None:
             given = self.action_types[self.flags & blocks.KIND == blocks.STEP].T
             self.action_dtypes = [np.result_type(bool, *map(chr, np.unique(t))) for t in given]
-        for leaf in self.actions:
+        self.results["phase"] = np.where(self.flags & blocks.ENDED, DONE, RUNNING).astype(np.uint8)
+        for leaf in (*self.actions, self.results["rewards"]):
             leaf[self.flags & blocks.KIND != blocks.STEP] = 0
 
 

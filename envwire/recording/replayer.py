@@ -61,7 +61,7 @@ class Replayer:
         core.reset(ResetPlan(core.all, [0] * core.count))
         core.guard.close()
         self._untouched = core.clone([0])[0]  # Restoring it undoes what an earlier span has held.
-        self._results = results_of(core)
+        self._results = results_of(core) | {"phase": core.state.phase}
         shown = self._shown(core.all) if stacking else []
         # A burst's frames go to their spans while the workers play the next, so there are two.
         self._burst, self._last_burst = (
@@ -124,10 +124,9 @@ class Replayer:
         for slot, start in zip(at, starts, strict=True):
             if "strength" in start.record:  # A foreign snapshot's is not restored.
                 core.state.arrays["strength"][slot] = start.record["strength"]
-        if seeds := {
-            slot: s.seed for slot, s in zip(at, starts, strict=True) if s.seed is not None
-        }:
-            core.reset(core.plan_reset_indices(list(seeds), list(seeds.values())))
+        if seeds := [start.seed for start in starts if start.seed is not None]:
+            seeded = at[[start.seed is not None for start in starts]]
+            core.reset(core.plan_reset_indices(seeded, seeds))
             core.guard.close()
         following = self._needed_starts[self._needed_starts.searchsorted(self._next[at], "right")]
         self._pause[at] = np.minimum(following, [self._jobs[slot].stop for slot in at.tolist()])
@@ -179,9 +178,8 @@ class Replayer:
     def _collect(self, step: int, chosen: Selection) -> None:
         for name, result in self._results.items():
             self._seen[name][step, : chosen.count] = result[chosen.at]
-        for burst, leaf in zip(
-            self._burst, self._shown(chosen) if self._burst else (), strict=True
-        ):
+        shown = self._shown(chosen) if self._stacking else []
+        for burst, leaf in zip(self._burst, shown, strict=True):
             burst[step, : chosen.count] = leaf
 
     def _keep(self, steps: int, chosen: Selection) -> None:
@@ -190,7 +188,7 @@ class Replayer:
         flags = entries.flags[rows := firsts + np.arange(steps)[:, None]]
         stepped, checked = flags & blocks.KIND == blocks.STEP, flags & blocks.CHECKED != 0
         for name, stored in entries.results.items():
-            known = checked if name == "checks" else stepped
+            known = {"checks": checked, "phase": flags > 0}.get(name, stepped)
             ours, theirs = self._seen[name][:steps, : chosen.count][known], stored[rows[known]]
             if ours.tobytes() != theirs.tobytes():
                 index = next(i for i, a in enumerate(ours) if a.tobytes() != theirs[i].tobytes())

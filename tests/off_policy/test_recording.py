@@ -256,6 +256,21 @@ def test_an_altered_score_or_action_fails_verification(path, column, message):
         rewritten(path, change).verify()
 
 
+@pytest.mark.parametrize(("hidden", "message"), [(0, "out of order"), (blocks.ENDED, "phase")])
+def test_episodes_cannot_be_passed_off_as_one(path, hidden, message):
+    seen = []  # The first two entries are seeded resets, and stay.
+
+    def change(kind, block):
+        if kind == blocks.ENTRIES:
+            flags = block["flags"] = block["flags"] & (255 - hidden)
+            resets = np.flatnonzero(flags & blocks.KIND == blocks.RESET)
+            flags[resets[resets + len(seen) > 1]] ^= blocks.RESET ^ blocks.STEP
+            seen.extend(flags)
+
+    with pytest.raises(SnapshotError, match=message):
+        rewritten(path, change).verify()
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
