@@ -1,7 +1,7 @@
 """Double DQN with n-step returns, on envwire's replay buffer.
 
     python examples/dqn.py CartPole-v1
-    python examples/dqn.py pong --steps 8000000 --envs 64 --batch 256 --hidden 256
+    python examples/dqn.py pong --steps 8000000 --envs 64 --batch 256 --hidden 256 --target-every 200
 
 An Atari game is learned from its RAM.
 """
@@ -17,10 +17,10 @@ from torch import nn
 
 import envwire
 
-GAMMA, N_STEP, LEARNING_RATE, TARGET_EVERY = 0.99, 5, 5e-4, 200
+GAMMA, N_STEP, LEARNING_RATE = 0.99, 5, 5e-4
 
 
-def train(env, steps, envs, batch, hidden, seed=0):
+def train(env, steps, envs, batch, hidden, target_every, seed=0):
     """Return the mean score of the last 50 games."""
     torch.manual_seed(seed)
     torch.set_num_threads(1)
@@ -64,7 +64,7 @@ def train(env, steps, envs, batch, hidden, seed=0):
             nn.functional.smooth_l1_loss(chosen[:, 0], goals).backward()
             optimizer.param_groups[0]["lr"] = LEARNING_RATE * (1 - update / updates)
             optimizer.step()
-            if update % TARGET_EVERY == 0:
+            if update % target_every == 0:
                 target.load_state_dict(online.state_dict())
 
             obs, reward, terminated, truncated, info = pool.recv()
@@ -87,5 +87,6 @@ if __name__ == "__main__":
     parser.add_argument("--envs", type=int, default=32)
     parser.add_argument("--batch", type=int, default=128)
     parser.add_argument("--hidden", type=int, default=64)
+    parser.add_argument("--target-every", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
     train(**vars(parser.parse_args()))

@@ -73,7 +73,15 @@ def python():
     assert sys._getframe().f_code.co_name == "python"
 
 
+def ale():
+    import ale_py
+
+    assert ale_py.AtariEnv("pong")._ezpickle_kwargs["game"] == "pong"
+    assert ale_py._ale_py.__file__.endswith(".so")
+
+
 CHECKS = {
+    ale: ["_ezpickle_kwargs", "_ale_py"],
     ray_state: ["_private"],
     add_info: ["_add_info"],
     generators: ["_np_random", "_np_random_seed"],

@@ -60,7 +60,8 @@ def interpret_skipping_idle_loops(console: View, instructions: Value) -> Int:
     """
     machine, before = console.machine, stack_array(Cpu, 1)
     before[0], began, console.active = machine.cpu, machine.cycle, False
-    count = minimum(instructions, _IDLE_PROBE)
+    # A profile would take the end of each probe for an entry point, which slows a translation.
+    count = select(console.visits.address == 0, minimum(instructions, _IDLE_PROBE), instructions)
     left = instructions - count + interpret(console, count)
     old, new = (Array(cpu.address, c_uint64).load_vector(0, 2) for cpu in (before[0], machine.cpu))
     idles = (as_int(old != new) | console.active == 0) & (left == instructions - _IDLE_PROBE)

@@ -80,7 +80,7 @@ class OpenedAle:
         )
         assert self.state()[:-12].endswith(saved), (counters, self.memory().hex())
 
-        if self.game.cartridge != "DPC":  # There, what is unsaved belongs to the cartridge.
+        if not self.game.cartridge.has_dpc:  # There, what is unsaved belongs to the cartridge.
             unsaved = (struct.pack("<B" if b else "<i", counters[n]) for n, b in rules.unsaved)
             assert b"".join(unsaved) == self.internals.unsaved.tobytes(), counters
 
