@@ -1,7 +1,8 @@
 """Double DQN with n-step returns, on envwire's replay buffer.
 
     python examples/dqn.py CartPole-v1
-    python examples/dqn.py pong --steps 8000000 --envs 64 --batch 256 --hidden 256 --target-every 200
+    python examples/dqn.py pong --steps 8000000 --envs 64 --batch 256 --hidden 256 \\
+        --learning-rate 5e-4 --target-every 200
 
 An Atari game is learned from its RAM.
 """
@@ -17,10 +18,10 @@ from torch import nn
 
 import envwire
 
-GAMMA, N_STEP, LEARNING_RATE = 0.99, 5, 5e-4
+GAMMA, N_STEP = 0.99, 5
 
 
-def train(env, steps, envs, batch, hidden, target_every, seed=0):
+def train(env, steps, envs, batch, hidden, learning_rate, target_every, seed=0):
     """Return the mean score of the last 50 games."""
     torch.manual_seed(seed)
     torch.set_num_threads(1)
@@ -41,7 +42,7 @@ def train(env, steps, envs, batch, hidden, target_every, seed=0):
             nn.Linear(hidden, pool.single_action_space.n),
         )
         target = copy.deepcopy(online)
-        optimizer = torch.optim.Adam(online.parameters(), LEARNING_RATE, fused=True)
+        optimizer = torch.optim.Adam(online.parameters(), learning_rate, fused=True)
 
         def q(network, obs):
             return network((torch.from_numpy(obs).flatten(1) - mean) / std)
@@ -62,7 +63,7 @@ def train(env, steps, envs, batch, hidden, target_every, seed=0):
             chosen = q(online, sample.obs).gather(1, torch.from_numpy(sample.actions)[:, None])
             optimizer.zero_grad()
             nn.functional.smooth_l1_loss(chosen[:, 0], goals).backward()
-            optimizer.param_groups[0]["lr"] = LEARNING_RATE * (1 - update / updates)
+            optimizer.param_groups[0]["lr"] = learning_rate * (1 - update / updates)
             optimizer.step()
             if update % target_every == 0:
                 target.load_state_dict(online.state_dict())
@@ -87,6 +88,7 @@ if __name__ == "__main__":
     parser.add_argument("--envs", type=int, default=32)
     parser.add_argument("--batch", type=int, default=128)
     parser.add_argument("--hidden", type=int, default=64)
-    parser.add_argument("--target-every", type=int, default=20)
+    parser.add_argument("--learning-rate", type=float, default=2e-3)
+    parser.add_argument("--target-every", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     train(**vars(parser.parse_args()))

@@ -26,8 +26,8 @@ ALLOW = [word for env in SERVED for word in ("--allow", env)] + ["--allow-attrib
 # Each file goes whole to one of two workers. These go first, so that neither ends up alone with
 # a long one. `PYTEST_FLAGS=--durations=50` shows which belong here.
 LONG_FILES = [
-    "test_emulators",
     "test_learners",
+    "test_emulators",
     "test_bench",
     "test_ranks",
     "test_programs",
@@ -43,6 +43,9 @@ LONG_FILES = [
     "test_like_dummy_vec_env",
     "test_like_sync_vector_env",
     "test_ray",
+    "test_recording",
+    "test_replay_command",
+    "test_replay_buffer",
     "test_train_command",
     "test_self_play_command",
     "test_snapshots",

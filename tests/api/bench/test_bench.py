@@ -74,6 +74,16 @@ def test_the_help_lists_every_section(monkeypatch, capsys):
     assert re.findall(r"[a-z-]+", re.sub(r"-[\s│]+", "-", listed)) == list(run.SECTIONS)
 
 
+def test_two_players_are_measured_beside_one_and_beside_pettingzoo(monkeypatch, capsys):
+    flags = "--sections two-players --large-envs 1 --slices 2 --slice-seconds 0.001 --json"
+    assert not run_in_process(monkeypatch, *flags.split())
+    measured = {
+        f["measure"]
+        for f in json.loads(capsys.readouterr().out)["sections"]["two-players"]["figures"]
+    }
+    assert measured == {"steps/s", "x one player", "x PettingZoo, a process per core"}
+
+
 def test_a_whole_run_reports_every_contender_and_benchmark_case(monkeypatch, capsys, tmp_path):
     flags = "--game Breakout --num-envs 2 --large-envs 1 --envs-per-core 1 --slices 2 --no-tune"
     files = ["--save", str(tmp_path / "run.json"), "--plot", str(tmp_path / "run.png")]
@@ -105,7 +115,7 @@ def test_a_whole_run_reports_every_contender_and_benchmark_case(monkeypatch, cap
         "deep": {"steps/s", "x from the start"},
         "cleanrl": {"steps/s", "x EnvPool", "x the default's ratio"},
         "drop-in": {"steps/s", "x ale-py"},
-        "two-players": {"steps/s", "x one player", "x PettingZoo, a process per core"},
+        "two-players": set(),  # Breakout has one player.
         "recording": {"steps/s", "x live", "bytes per step"},
         "replay-buffer": {
             "us per batch",

@@ -218,9 +218,9 @@ def test_ctrl_c_while_waiting_leaves_a_pool_that_a_reset_makes_usable(make, on_f
     ("during_recovery", "transport", "stride"),
     [
         (False, "auto", 3),
-        (True, "auto", 13),
+        (True, "auto", 13 if ALL_GAMES else 53),
         (False, "zmq", 5),
-        (True, "zmq", 3 if ALL_GAMES else 97),
+        (True, "zmq", 3 if ALL_GAMES else 293),
     ],
 )
 def test_ctrl_c_at_any_line_of_a_step_leaves_a_pool_that_a_reset_makes_usable(

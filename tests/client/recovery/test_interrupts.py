@@ -56,8 +56,8 @@ def interrupted(call, place):
 
 
 def places(starts_a_server):
-    """That is slow, so outside `make sweep` it happens at every third."""
-    return itertools.count(step=3 if starts_a_server and not ALL_GAMES else 1)
+    """`make sweep` interrupts at every place. Elsewhere it is fewer, since each takes long."""
+    return itertools.count(step=1 if ALL_GAMES else 7 if starts_a_server else 3)
 
 
 def holdings():
