@@ -116,4 +116,10 @@ class Playback:
         seating = self.entries.settings["seats"] and Seating(None, 1, False, None)
         if self._rom_dir is not None:
             keywords["auto_rom_install_path" if seating else "rom_dir"] = str(self._rom_dir)
-        return start_core(self._env or name, count, seating, **keywords)
+        try:
+            return start_core(self._env or name, count, seating, **keywords)
+        except UsageError as error:
+            raise UsageError(
+                f"Cannot make the env of {self.entries.name}. {error} If it was recorded on a ROM "
+                "file, give that file as `env`."
+            ) from None

@@ -17,9 +17,9 @@ SAMPLE = ["pong", "air_raid", "asterix", "elevator_action", "tutankham", "robota
 
 
 def patched(game, path):
-    """Write the game's ROM with one bit of the vector for BRK changed."""
+    """Write the game's ROM with one bit changed: in the vector for BRK, unless the game uses that."""
     image = bytearray(bundled_roms()[game].read_bytes())
-    image[min(len(image), 4096) - 1] ^= 1 << 3
+    image[min(len(image), 4096) - (5 if game in ("backgammon", "star_gunner") else 1)] ^= 1 << 3
     path.write_bytes(image)
     return path
 

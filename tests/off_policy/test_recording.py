@@ -13,6 +13,7 @@ from naive_episodes import EVERYTHING, Driver
 
 import envwire
 from envwire import SnapshotError, UsageError, open_recording
+from envwire.atari.games.roms import bundled_roms
 from envwire.recording import blocks, playback, recorder
 
 FIXTURE = ROOT / "tests" / "fixtures" / "breakout.format1.envrec"
@@ -285,6 +286,15 @@ def test_a_file_chooses_no_module_no_file_and_no_other_game(path, settings, mess
     )
     with pytest.raises(envwire.Error, match=message):
         recording.verify()
+
+
+def test_a_patched_rom_replays_once_its_file_is_named(path):
+    image = bundled_roms()["seaquest"].read_bytes()
+    (rom := path.with_name("hack.bin")).write_bytes(image[:-1] + bytes([image[-1] ^ 8]))
+    driver = Driver(envwire.make(rom, game="seaquest", record=path)).play(20)
+    assert_replays(driver, path, env=rom)
+    with pytest.raises(UsageError, match="give that file as `env`"):
+        open_recording(path).verify()
 
 
 def test_an_existing_file_is_never_overwritten(make, path):
