@@ -17,7 +17,7 @@ SAMPLE = ["pong", "air_raid", "asterix", "elevator_action", "tutankham", "robota
 
 
 def patched(game, path):
-    """Write the game's ROM with one bit changed: in the vector for BRK, unless the game uses that."""
+    """Write the game's ROM with one bit changed in an interrupt vector that it does not use."""
     image = bytearray(bundled_roms()[game].read_bytes())
     image[min(len(image), 4096) - (5 if game in ("backgammon", "star_gunner") else 1)] ^= 1 << 3
     path.write_bytes(image)
