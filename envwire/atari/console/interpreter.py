@@ -40,11 +40,13 @@ def interpret(console: View, instructions: Value) -> Int:
     """
     processor, cpu = _Interpreter(console), console.machine.cpu
     count = Variables(left=instructions)
+    # Where the last call has only run out of instructions, translated code needs no entry point.
+    was_stopped = console.stop_cycle != 1
     console.stop_cycle = cpu.halted == 0
     with repeat() as done:
         jump_if((count.left <= 0) | (console.stop_cycle == 0), done)
         with when(console.visits.address != 0, likely=False):
-            _count_visit(console, processor.pc, count.left == instructions)
+            _count_visit(console, processor.pc, was_stopped & (count.left == instructions))
         processor.step()
         count.left -= 1
     processor.save()
@@ -60,8 +62,7 @@ def interpret_skipping_idle_loops(console: View, instructions: Value) -> Int:
     """
     machine, before = console.machine, stack_array(Cpu, 1)
     before[0], began, console.active = machine.cpu, machine.cycle, False
-    # A profile would take the end of each probe for an entry point, which slows a translation.
-    count = select(console.visits.address == 0, minimum(instructions, _IDLE_PROBE), instructions)
+    count = minimum(instructions, _IDLE_PROBE)
     left = instructions - count + interpret(console, count)
     old, new = (Array(cpu.address, c_uint64).load_vector(0, 2) for cpu in (before[0], machine.cpu))
     idles = (as_int(old != new) | console.active == 0) & (left == instructions - _IDLE_PROBE)
