@@ -94,9 +94,8 @@ class Playback:
             core = self._start(name, min(len(group), _MOST_ENVS), changes)
             with contextlib.closing(core):
                 env = self.entries.env_of(group[0].start)
-                if (wanted := self.entries.settings["identities"][env]) != core.engine.envs[
-                    0
-                ].identity:
+                wanted = self.entries.settings["identities"][env]
+                if wanted != core.engine.envs[0].identity:
                     raise SnapshotError(
                         f"{self.entries.name} was recorded with {wanted!r:.100}, and {name!r} is "
                         f"{core.engine.envs[0].identity!r} here. Name the same one with `env`."
@@ -106,7 +105,7 @@ class Playback:
 
     def _start(self, name: str, count: int, changes: dict[str, Any]) -> PoolCore:
         module = name.rpartition(":")[0]
-        if self._env is None and module and not self.atari and module not in sys.modules:
+        if self._env is None and module and module not in sys.modules:
             raise UsageError(
                 f"The recording's env {name!r:.200} imports a module, which a file may not ask "
                 "for. If you trust it, name the env yourself with `env`."

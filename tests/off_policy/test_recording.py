@@ -276,6 +276,7 @@ def test_episodes_cannot_be_passed_off_as_one(path, hidden, message):
     ("settings", "message"),
     [
         ({"envs": ["this:Zen-v0"] * 2, "atari": None}, "imports a module"),
+        ({"envs": ["this:Zen-v0"] * 2}, "imports a module"),
         ({"options": {"record": "elsewhere"}}, "no recording may"),
         ({"envs": ["pong"] * 2}, "Name the same one"),
     ],
